@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.24)
+project(gemmsmith VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GEMMSMITH_TESTS "Build the C++ tests" OFF)
+option(GEMMSMITH_PYTHON "Build the Python module" OFF)
+option(GEMMSMITH_SANITIZE "Build with ASan and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(GEMMSMITH_SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+
+# Everything behind the entry points. The C library, the Python module and the tests each link it.
+add_library(gemmsmith_internal STATIC)
+target_include_directories(gemmsmith_internal PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(gemmsmith_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+foreach(folder core cuda jit plan engine cpu ops api)
+    add_subdirectory(src/${folder})
+endforeach()
+
+if(GEMMSMITH_TESTS)
+    enable_testing()
+    add_subdirectory(tests/cpp)
+endif()

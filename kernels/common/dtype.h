@@ -1,0 +1,19 @@
+// Element types, shared by host and device code. NVRTC has no standard headers, so this folder includes none.
+#pragma once
+
+namespace gemmsmith {
+
+enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32 };
+
+constexpr bool is_fp8(DType type) {
+    return type == DType::kE4M3 || type == DType::kE5M2;
+}
+
+constexpr int bytes_of(DType type) {
+    if (is_fp8(type)) {
+        return 1;
+    }
+    return type == DType::kBF16 || type == DType::kFP16 ? 2 : 4;
+}
+
+}  // namespace gemmsmith

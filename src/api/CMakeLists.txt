@@ -1,0 +1,5 @@
+if(GEMMSMITH_PYTHON)
+    add_subdirectory(python)
+else()
+    add_subdirectory(c)
+endif()

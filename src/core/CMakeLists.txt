@@ -1,0 +1,1 @@
+target_sources(gemmsmith_internal PRIVATE environment.cpp tensor.cpp)

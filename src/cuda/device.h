@@ -1,0 +1,34 @@
+// The GPUs of this process. The driver is opened on first use.
+#pragma once
+
+#include <string>
+
+#include "core/gpu.h"
+
+namespace gemmsmith::cuda {
+
+// 0 when there is no driver or no GPU. Never throws.
+int device_count();
+
+// The device of this thread's context, or 0 when it has none.
+int current_device();
+
+// Read once for each device. `cluster_capacity` is left empty, since only a loaded kernel can measure it.
+const Gpu& describe(int device);
+
+// The compiler's target for the device, such as "sm_90a". GEMMSMITH_ARCH overrides it.
+const std::string& target_of(int device);
+
+// Makes the device's primary context current on this thread until the end of the scope.
+class DeviceScope {
+public:
+    explicit DeviceScope(int device);
+    ~DeviceScope();
+    DeviceScope(const DeviceScope&) = delete;
+    DeviceScope& operator=(const DeviceScope&) = delete;
+
+private:
+    bool pushed_ = false;
+};
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+namespace gemmsmith::cuda {
+
+struct LaunchShape {
+    int blocks = 1;
+    int threads = 1;
+    int cluster = 1;  // blocks in a cluster; it divides `blocks`
+    int shared_bytes = 0;
+    bool dependent = false;  // programmatic dependent launch
+};
+
+// A kernel that is loaded for one device and stays loaded. Every call needs that device's DeviceScope.
+class Kernel {
+public:
+    // Allows launches with up to `max_shared_bytes`. Works during graph capture.
+    Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes);
+
+    // The kernel has one parameter, a struct, which is copied from `parameters`.
+    void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
+
+    // How many clusters of this shape the device runs at once.
+    [[nodiscard]] int max_active_clusters(const LaunchShape& shape) const;
+
+private:
+    std::string name_;
+    void* function_ = nullptr;
+};
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <iosfwd>
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/tensor_map.h"
+
+namespace gemmsmith::cuda {
+
+// Dimension 0 is the contiguous one. Elements out of range load as zeros and are not stored.
+struct TensorMapSpec {
+    static constexpr int kMaxRank = 4;
+    const void* data = nullptr;
+    DType dtype = DType::kE4M3;
+    int rank = 2;
+    std::array<std::uint64_t, kMaxRank> shape{};
+    std::array<std::uint64_t, kMaxRank - 1> byte_strides{};  // of dimensions 1 and up
+    std::array<std::uint32_t, kMaxRank> box{};
+    int swizzle_bytes = 128;       // 0, 32, 64 or 128
+    int l2_promotion_bytes = 256;  // 0, 64, 128 or 256
+};
+
+std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec);
+
+TensorMap encode(const TensorMapSpec& spec);
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,23 @@
+// Turns kernel source into a cubin, through the disk cache. Needs no GPU. Safe under threads and after a fork.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace gemmsmith::jit {
+
+struct KernelSource {
+    std::string name;  // of the extern "C" kernel that `text` defines
+    std::string text;  // may include any embedded header, by its path from the root: "kernels/sm90/wide.cuh"
+};
+
+struct Binary {
+    std::string cubin;
+    std::string file;       // the cache entry, or "" when no folder could be written
+    bool compiled = false;  // false on a cache hit
+};
+
+// `target` is such as "sm_90a". Under GEMMSMITH_NO_COMPILE a miss throws Error.
+Binary find_or_compile(const KernelSource& source, std::string_view target);
+
+}  // namespace gemmsmith::jit

@@ -1,0 +1,20 @@
+// Checked access to the process-wide settings.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace gemmsmith::ops {
+
+void set_num_sms(std::int64_t count);
+int get_num_sms();
+void set_tc_util(std::int64_t percent);
+int get_tc_util();
+void set_pdl(bool enabled);
+bool get_pdl();
+void set_block_size_multiple_of(std::int64_t m, std::int64_t n);
+void set_mk_alignment_for_contiguous_layout(std::int64_t alignment);
+int get_mk_alignment_for_contiguous_layout();
+int get_theoretical_mk_alignment_for_contiguous_layout(std::optional<std::int64_t> expected_m);
+
+}  // namespace gemmsmith::ops
