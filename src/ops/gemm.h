@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/call_context.h"
+#include "core/gemm_problem.h"
 #include "core/tensor.h"
 
 namespace gemmsmith::ops {
@@ -27,6 +28,9 @@ struct GemmArguments {
     Recipe recipe;
     bool constant_weights = false;
 };
+
+// Checks the arguments and touches no data. Empty when the output has no elements.
+std::optional<GemmProblem> describe_fp8_gemm_nt(const GemmArguments& arguments);
 
 // Checks the arguments, then runs the product on their device. Throws Error before anything is written.
 void fp8_gemm_nt(const GemmArguments& arguments, const CallContext& context);

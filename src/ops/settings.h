@@ -6,7 +6,9 @@
 
 namespace gemmsmith::ops {
 
+// 0 lifts the limit and leaves CUDA untouched. With no GPU any count is accepted, and it has no effect.
 void set_num_sms(std::int64_t count);
+// The limit, or else the current GPU's SMs, or with no GPU the CPU backend's threads.
 int get_num_sms();
 void set_tc_util(std::int64_t percent);
 int get_tc_util();

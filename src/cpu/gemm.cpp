@@ -1,0 +1,163 @@
+// The output is cut into tiles, and one thread computes each from start to end. For every K block it decodes the
+// tile's rows of A to FP32, then a strip of B at a time, and adds their scaled product to the tile's sums.
+#include "cpu/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "core/settings.h"
+#include "cpu/block_product.h"
+#include "cpu/matrix_io.h"
+#include "cpu/threads.h"
+#include "kernels/common/arithmetic.h"
+
+namespace gemmsmith::cpu {
+namespace {
+
+// Larger tiles decode each value less often. These keep a thread's buffers within a 512 KiB cache.
+constexpr int kMaxTileRows = 256;
+constexpr int kMaxTileColumns = 256;
+
+// Costs are counted in multiply-adds. Decoding a value takes about as long as 32 of them, and starting a thread about
+// a tenth of kCostPerThread.
+constexpr double kDecodeCost = 32;
+constexpr double kCostPerThread = 16e6;
+
+struct alignas(64) Workspace {
+    std::array<float, std::size_t{kMaxTileRows} * kScaleBlock> a;
+    std::array<float, std::size_t{kScaleBlock} * kStripWidth> b;
+    std::array<float, std::size_t{kMaxTileRows} * kMaxTileColumns> sums;  // [strip, row, column in the strip]
+    std::array<float, kMaxTileRows> a_scales;
+    std::array<float, kStripWidth> b_scales;
+};
+
+// The scale of each row of `window`, which lies within one K block.
+void load_scales(const Operand& operand, const Window& window, float* out) {
+    if (operand.scales.data == nullptr) {
+        std::fill_n(out, window.rows, 1.0F);
+        return;
+    }
+    const float* scales =
+        static_cast<const float*>(operand.scales.data) + window.column / kScaleBlock * operand.scales.column_stride;
+    for (int row = 0; row < window.rows; ++row) {
+        out[row] = scales[(window.row + row) / operand.rows_per_scale * operand.scales.row_stride];
+    }
+}
+
+// Leaves the tile's product in workspace.sums.
+void multiply(const GemmProblem& problem, const Window& tile, Workspace& workspace) {
+    const AddBlockProduct add_block_product = block_product_versions().back();
+    std::fill_n(workspace.sums.begin(), tile.rows * round_up(tile.columns, kStripWidth), 0.0F);
+    for (std::int64_t k = 0; k < problem.k; k += kScaleBlock) {
+        const int depth = static_cast<int>(std::min<std::int64_t>(kScaleBlock, problem.k - k));
+        const Window a{.row = tile.row, .column = k, .rows = tile.rows, .columns = depth};
+        load(problem.a.values, a, workspace.a.data(), kScaleBlock, 1);
+        load_scales(problem.a, a, workspace.a_scales.data());
+        for (int column = 0; column < tile.columns; column += kStripWidth) {
+            const int width = std::min(kStripWidth, tile.columns - column);
+            if (width < kStripWidth) {  // the columns past the edge are computed too, and never stored
+                workspace.b.fill(0);
+                workspace.b_scales.fill(0);
+            }
+            const Window b{.row = tile.column + column, .column = k, .rows = width, .columns = depth};
+            load(problem.b.values, b, workspace.b.data(), 1, kStripWidth);
+            load_scales(problem.b, b, workspace.b_scales.data());
+            add_block_product({.a = workspace.a.data(),
+                               .a_scales = workspace.a_scales.data(),
+                               .b = workspace.b.data(),
+                               .b_scales = workspace.b_scales.data(),
+                               .sums = workspace.sums.data() + std::ptrdiff_t{column} * tile.rows,
+                               .rows = tile.rows,
+                               .depth = depth});
+        }
+    }
+}
+
+// Adds one row of `matrix`, if it is present, to `values`.
+void add_row(const Matrix& matrix, const Window& row, float* values) {
+    if (matrix.data == nullptr) {
+        return;
+    }
+    std::array<float, kMaxTileColumns> addends;
+    load(matrix, row, addends.data(), 0, 1);
+    for (int column = 0; column < row.columns; ++column) {
+        values[column] += addends[column];
+    }
+}
+
+// d = c + alpha * sum + bias, in FP32, then rounded to d's type.
+void finish(const GemmProblem& problem, const Window& tile, const Workspace& workspace) {
+    std::array<float, kMaxTileColumns> values;
+    for (int row = 0; row < tile.rows; ++row) {
+        for (int column = 0; column < tile.columns; column += kStripWidth) {
+            const float* sums = &workspace.sums[column * tile.rows + row * kStripWidth];
+            for (int j = 0; j < kStripWidth; ++j) {
+                values[column + j] = problem.alpha * sums[j];
+            }
+        }
+        Window line{.row = tile.row + row, .column = tile.column, .rows = 1, .columns = tile.columns};
+        add_row(problem.c, line, values.data());
+        line.row = 0;
+        add_row(problem.bias, line, values.data());
+        store_row(values.data(), tile.columns, problem.d, tile.row + row, tile.column);
+    }
+}
+
+int threads_for(const GemmProblem& problem) {
+    const auto m = static_cast<double>(problem.m);
+    const auto n = static_cast<double>(problem.n);
+    const auto k = static_cast<double>(problem.k);
+    const double worthwhile = (m * n * k + kDecodeCost * (m * k + n * k + m * n)) / kCostPerThread;
+    return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, available_threads()));
+}
+
+// Tiles of even size, as large as they can be while every thread has some.
+class Tiling {
+public:
+    Tiling(std::int64_t m, std::int64_t n, int threads) : m_(m), n_(n) {
+        const std::int64_t down = ceil_div(m, kMaxTileRows);
+        const std::int64_t across = round_up(ceil_div(n, kMaxTileColumns), ceil_div<std::int64_t>(threads, down));
+        rows_ = ceil_div(m, down);
+        columns_ = round_up(ceil_div(n, across), kStripWidth);
+    }
+
+    [[nodiscard]] std::int64_t count() const { return ceil_div(m_, rows_) * ceil_div(n_, columns_); }
+
+    [[nodiscard]] Window tile(std::int64_t index) const {
+        const std::int64_t down = ceil_div(m_, rows_);
+        const std::int64_t row = index % down * rows_;
+        const std::int64_t column = index / down * columns_;
+        return {.row = row,
+                .column = column,
+                .rows = static_cast<int>(std::min(rows_, m_ - row)),
+                .columns = static_cast<int>(std::min(columns_, n_ - column))};
+    }
+
+private:
+    std::int64_t m_;
+    std::int64_t n_;
+    std::int64_t rows_;
+    std::int64_t columns_;
+};
+
+}  // namespace
+
+void run_gemm(const GemmProblem& problem) {
+    const int threads = threads_for(problem);
+    const Tiling tiling(problem.m, problem.n, threads);
+    // Taken first, so that running out of memory leaves the output untouched.
+    std::vector<std::unique_ptr<Workspace>> workspaces(std::min<std::int64_t>(threads, tiling.count()));
+    for (auto& workspace : workspaces) {
+        workspace = std::make_unique_for_overwrite<Workspace>();
+    }
+    parallel_for(tiling.count(), static_cast<int>(workspaces.size()), [&](int worker, std::int64_t index) {
+        const Window tile = tiling.tile(index);
+        multiply(problem, tile, *workspaces[worker]);
+        finish(problem, tile, *workspaces[worker]);
+    });
+    ++counters.cpu_calls;
+}
+
+}  // namespace gemmsmith::cpu

@@ -1,0 +1,24 @@
+// Moves values between a caller's matrix, of any strides, and FP32 buffers.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+
+namespace gemmsmith::cpu {
+
+// A rectangle of a matrix.
+struct Window {
+    std::int64_t row = 0;
+    std::int64_t column = 0;
+    int rows = 0;
+    int columns = 0;
+};
+
+// Puts the window's element [i, j] at out[i * row_step + j * column_step]. Takes any floating-point dtype.
+void load(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step);
+
+// Rounds `count` values into a row of a BF16, FP16 or FP32 matrix whose column stride is 1.
+void store_row(const float* values, int count, const Matrix& matrix, std::int64_t row, std::int64_t column);
+
+}  // namespace gemmsmith::cpu

@@ -1,0 +1,42 @@
+#include "cpu/threads.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <vector>
+
+namespace gemmsmith::cpu {
+
+int available_threads() {
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+        return CPU_COUNT(&allowed);
+    }
+    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+void parallel_for(std::int64_t tasks, int workers, const std::function<void(int, std::int64_t)>& work) {
+    std::atomic<std::int64_t> next = 0;
+    const auto take_tasks = [&](int worker) {
+        for (std::int64_t task = next++; task < tasks; task = next++) {
+            work(worker, task);
+        }
+    };
+    std::vector<std::thread> threads;
+    try {
+        for (int worker = 1; worker < workers; ++worker) {
+            threads.emplace_back(take_tasks, worker);
+        }
+    } catch (const std::exception&) {
+        // The system has no more threads to give, and those that started do all the work.
+    }
+    take_tasks(0);
+    for (std::thread& thread : threads) {
+        thread.join();
+    }
+}
+
+}  // namespace gemmsmith::cpu
