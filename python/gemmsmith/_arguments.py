@@ -1,0 +1,92 @@
+"""The types of arguments, and the errors for wrong ones. Shapes, dtypes and values are checked in C++."""
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+
+class Tensor(Protocol):
+    """A tensor of any framework that speaks DLPack."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+Pair: TypeAlias = Sequence[Tensor]
+"""A quantised operand, `(data, scales)`, as a tuple or a list."""
+
+_INTEGER_LIMIT = 2**63
+
+
+def wrong_type(call: str, name: str, value: object, wanted: str) -> TypeError:
+    if value is None:
+        found = "None"
+    elif hasattr(value, "__dlpack__"):
+        found = f"a tensor of shape {list(getattr(value, 'shape', ()))}"
+    elif isinstance(value, tuple | list) and any(hasattr(item, "__dlpack__") for item in value):
+        found = f"a {type(value).__name__} of length {len(value)}"
+    else:
+        found = f"the {type(value).__name__} {reprlib.repr(value)}"
+    return TypeError(f"{call}: {name} must be {wanted}, not {found}.")
+
+
+def split_pair(call: str, name: str, pair: Any) -> Any:
+    # Plain unpacking would also accept a bare tensor of two rows.
+    if isinstance(pair, (tuple, list)) and len(pair) == 2:
+        return pair
+    raise wrong_type(call, name, pair, "a (data, scales) pair such as gemmsmith.quantize returns")
+
+
+def check_flag(call: str, name: str, value: Any) -> None:
+    is_numpy_bool = getattr(value, "shape", None) == () and str(value.dtype) == "bool"
+    if not is_numpy_bool and not (isinstance(value, numbers.Integral) and value in (0, 1)):
+        raise wrong_type(call, name, value, "True or False")
+
+
+def check_integer(call: str, name: str, value: object) -> None:
+    if not _is_integer(value):
+        raise wrong_type(call, name, value, "a 64-bit integer")
+
+
+def check_integers(call: str, name: str, value: object, length: int) -> None:
+    if not (isinstance(value, tuple | list) and len(value) == length and all(map(_is_integer, value))):
+        raise wrong_type(call, name, value, f"a tuple of {length} integers")
+
+
+def check_number(call: str, name: str, value: object) -> None:
+    if not (_is_integer(value) if isinstance(value, numbers.Integral) else isinstance(value, numbers.Real)):
+        raise wrong_type(call, name, value, "a float")
+
+
+def check_compiled_dims(call: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise wrong_type(call, "compiled_dims", value, "a string such as 'nk'")
+    if value.strip("mnk"):
+        raise RuntimeError(f"{call}: compiled_dims is {reprlib.repr(value)}. Use only the letters m, n and k.")
+
+
+def check_tensor(call: str, name: str, value: Any) -> None:
+    """Raises unless DLPack can describe `value`. It is slow, and meant to explain a call that has failed."""
+    import tvm_ffi
+
+    if not hasattr(value, "__dlpack__"):
+        raise wrong_type(call, name, value, "a tensor")
+    if getattr(value, "is_meta", False):
+        raise RuntimeError(f"{call}: the device of {name} is meta, which holds no data. Use the CPU or a CUDA GPU.")
+    if getattr(value, "is_nested", False):
+        raise RuntimeError(f"{call}: a nested tensor was given for {name}. Pass a dense one.")
+    layout = str(getattr(value, "layout", ""))
+    if layout.startswith("torch.") and layout != "torch.strided":
+        raise RuntimeError(f"{call}: the layout of {name} is {layout}. Make it dense with .to_dense().")
+    try:
+        tvm_ffi.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")  # PyTorch appends a C++ backtrace
+        raise RuntimeError(
+            f"{call}: {name} cannot be shared through DLPack ({reason}). Pass a plain, writable copy."
+        ) from None
+
+
+def _is_integer(value: object) -> bool:
+    # `int` is named first because asking an abstract class is slow.
+    return isinstance(value, (int, numbers.Integral)) and -_INTEGER_LIMIT <= int(value) < _INTEGER_LIMIT

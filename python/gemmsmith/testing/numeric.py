@@ -1,0 +1,58 @@
+"""Comparisons of tensors. PyTorch is imported on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gemmsmith._arguments import wrong_type
+
+if TYPE_CHECKING:
+    import torch
+
+_PIECE_ELEMENTS = 1 << 23  # 64 MiB in FP64
+
+
+def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """How far apart two tensors are: `1 - 2 * sum(x * y) / sum(x^2 + y^2)`, in FP64.
+
+    It works in pieces, so it needs under 300 MiB however large the tensors are. Their shapes are broadcast.
+
+    Returns:
+        A 0-D float64 tensor on their device: 0 for equal tensors, all-zero ones included, and NaN if either has one.
+    """
+    import torch
+
+    for name, value in (("x", x), ("y", y)):
+        if not isinstance(value, torch.Tensor):
+            raise wrong_type("calc_diff", name, value, "a PyTorch tensor")
+    if x.device != y.device:
+        raise RuntimeError(f"calc_diff: x is on {x.device}, but y is on {y.device}. Move one of them.")
+    try:
+        x, y = torch.broadcast_tensors(x.detach(), y.detach())  # type: ignore[no-untyped-call]
+    except RuntimeError:
+        raise RuntimeError(
+            f"calc_diff: x has shape {list(x.shape)}, but y has {list(y.shape)}. Pass tensors of one shape."
+        ) from None
+
+    # sum((x - y)^2) / sum(x^2 + y^2) is the same number, without the cancellation.
+    distance = torch.zeros((), dtype=torch.float64, device=x.device)
+    energy = torch.zeros_like(distance)
+    for x_piece, y_piece in zip(_pieces(x), _pieces(y), strict=True):
+        left = x_piece.double()
+        right = y_piece.double()
+        distance += (left - right).square_().sum()
+        energy += left.square().sum() + right.square().sum()
+    return torch.where(energy == 0, 0.0, distance / energy)
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views that cover the tensor. Flattening it would copy one that is not contiguous."""
+    if tensor.numel() <= _PIECE_ELEMENTS:
+        yield tensor
+    elif tensor.shape[0] == 1:
+        yield from _pieces(tensor[0])
+    else:
+        step = max(1, _PIECE_ELEMENTS * tensor.shape[0] // tensor.numel())
+        for start in range(0, tensor.shape[0], step):
+            yield from _pieces(tensor[start : start + step])
