@@ -2,12 +2,13 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "core/gpu.h"
 
 namespace gemmsmith::cuda {
 
-// 0 when there is no driver or no GPU. Never throws.
+// 0 when there is no driver or no GPU. Never throws. It initialises CUDA, which a forked child then cannot use.
 int device_count();
 
 // The device of this thread's context, or 0 when it has none.
@@ -16,8 +17,14 @@ int current_device();
 // Read once for each device. `cluster_capacity` is left empty, since only a loaded kernel can measure it.
 const Gpu& describe(int device);
 
-// The compiler's target for the device, such as "sm_90a". GEMMSMITH_ARCH overrides it.
+// The compiler's target for the device, such as "sm_90a". GEMMSMITH_ARCH, read once for each device, overrides it.
 const std::string& target_of(int device);
+
+// GEMMSMITH_ARCH, or "" when it is unset. Throws Error unless it has a target's form. Needs no driver.
+std::string target_override();
+
+// Whether the text has the form of "sm_89", "sm_90a" or "sm_100f".
+bool is_target(std::string_view text);
 
 // Makes the device's primary context current on this thread until the end of the scope.
 class DeviceScope {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <iosfwd>
 #include <string>
 
 namespace gemmsmith::cuda {
@@ -12,6 +13,8 @@ struct LaunchShape {
     bool dependent = false;  // programmatic dependent launch
 };
 
+std::ostream& operator<<(std::ostream& out, const LaunchShape& shape);
+
 // A kernel that is loaded for one device and stays loaded. Every call needs that device's DeviceScope.
 class Kernel {
 public:
@@ -21,10 +24,11 @@ public:
     // The kernel has one parameter, a struct, which is copied from `parameters`.
     void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
 
-    // How many clusters of this shape the device runs at once.
+    // How many clusters of this shape the device runs at once. `shape.blocks` is ignored.
     [[nodiscard]] int max_active_clusters(const LaunchShape& shape) const;
 
 private:
+    int device_;
     std::string name_;
     void* function_ = nullptr;
 };

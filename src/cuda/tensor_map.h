@@ -24,6 +24,7 @@ struct TensorMapSpec {
 
 std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec);
 
+// Needs the DeviceScope of the data's device.
 TensorMap encode(const TensorMapSpec& spec);
 
 }  // namespace gemmsmith::cuda

@@ -1,0 +1,151 @@
+#include "cuda/device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/environment.h"
+#include "cuda/driver.h"
+#include "cuda/per_device.h"
+
+namespace gemmsmith::cuda {
+namespace {
+
+constinit Lazy<int> visible_count;
+constinit PerDevice<Gpu> descriptions;
+constinit PerDevice<std::string> targets;
+constinit PerDevice<api::Handle> primary_contexts;
+
+int count_devices() {
+    const api::Functions& functions = driver();
+    return visible_count.get([&] {
+        int count = 0;
+        check(functions.cuDeviceGetCount(&count), "count the GPUs");
+        return std::min(count, kMaxDevices);
+    });
+}
+
+int handle_of(int device) {
+    int handle = 0;
+    check(driver().cuDeviceGet(&handle, device), "find cuda:", device);
+    return handle;
+}
+
+Gpu read_description(int device) {
+    const int handle = handle_of(device);
+    const auto attribute = [&](api::DeviceAttribute which) {
+        int value = 0;
+        check(driver().cuDeviceGetAttribute(&value, which, handle), "read attribute ", which, " of cuda:", device);
+        return value;
+    };
+    std::array<char, 256> name{};
+    check(driver().cuDeviceGetName(name.data(), name.size() - 1, handle), "read the name of cuda:", device);
+    const double transfers_per_us = 2 * (attribute(api::kMemoryClockKilohertz) / 1000.0);  // double data rate
+    return {.name = name.data(),
+            .major = attribute(api::kCapabilityMajor),
+            .minor = attribute(api::kCapabilityMinor),
+            .sms = attribute(api::kMultiprocessorCount),
+            .shared_bytes_per_block = attribute(api::kMaxSharedBytesPerBlock),
+            .l2_bytes = attribute(api::kL2Bytes),
+            .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
+}
+
+std::string choose_target(int device) {
+    if (std::string target = target_override(); !target.empty()) {
+        return target;
+    }
+    // From Hopper on, the tensor-core instructions exist only in the "a" targets.
+    const Gpu& gpu = describe(device);
+    return concat("sm_", gpu.major, gpu.minor, gpu.major >= 9 ? "a" : "");
+}
+
+api::Handle retain_primary_context(int device) {
+    const RelaxedCapture relaxed;
+    api::Handle context = nullptr;
+    check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open a context on cuda:", device);
+    return context;
+}
+
+api::Handle current_context() {
+    api::Handle context = nullptr;
+    check(driver().cuCtxGetCurrent(&context), "read this thread's context");
+    return context;
+}
+
+}  // namespace
+
+void require_device(int device) {
+    const int count = count_devices();
+    if (device < 0 || device >= count) [[unlikely]] {
+        fail(ErrorKind::kInvalidArgument, "there is no cuda:", device, ": this process sees ", count,
+             " GPU(s), numbered from 0. Check the device number and CUDA_VISIBLE_DEVICES.");
+    }
+}
+
+int device_count() {
+    try {
+        return count_devices();
+    } catch (const Error&) {
+        return 0;
+    }
+}
+
+int current_device() {
+    const int count = device_count();
+    if (count <= 1 || current_context() == nullptr) {
+        return 0;
+    }
+    int handle = 0;
+    check(driver().cuCtxGetDevice(&handle), "read this thread's device");
+    for (int device = 0; device < count; ++device) {
+        if (handle_of(device) == handle) {
+            return device;
+        }
+    }
+    fail(ErrorKind::kUnavailable, "this thread's GPU is not among the first ", count,
+         ". Choose fewer with CUDA_VISIBLE_DEVICES.");
+}
+
+const Gpu& describe(int device) {
+    return descriptions.get(device, [&] { return read_description(device); });
+}
+
+bool is_target(std::string_view text) {
+    if (!text.starts_with("sm_")) {
+        return false;
+    }
+    text.remove_prefix(3);
+    if (text.ends_with('a') || text.ends_with('f')) {
+        text.remove_suffix(1);
+    }
+    return (text.size() == 2 || text.size() == 3) && text.find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+std::string target_override() {
+    std::string target = environment_text("GEMMSMITH_ARCH");
+    if (!target.empty() && !is_target(target)) {
+        fail(ErrorKind::kInvalidArgument, "GEMMSMITH_ARCH is '", target,
+             "', which is not a compiler target. Set it to one such as sm_90a, or unset it.");
+    }
+    return target;
+}
+
+const std::string& target_of(int device) {
+    return targets.get(device, [&] { return choose_target(device); });
+}
+
+DeviceScope::DeviceScope(int device) {
+    api::Handle primary = primary_contexts.get(device, [&] { return retain_primary_context(device); });
+    if (current_context() != primary) {
+        check(driver().cuCtxPushCurrent(primary), "switch to cuda:", device);
+        pushed_ = true;
+    }
+}
+
+DeviceScope::~DeviceScope() {
+    if (pushed_) {
+        api::Handle popped = nullptr;
+        driver().cuCtxPopCurrent(&popped);
+    }
+}
+
+}  // namespace gemmsmith::cuda

@@ -1,0 +1,77 @@
+#include "cuda/tensor_map.h"
+
+#include <algorithm>
+#include <ostream>
+
+#include "core/tensor.h"
+#include "cuda/driver.h"
+
+namespace gemmsmith::cuda {
+namespace {
+
+api::TensorMapType type_code(DType dtype) {
+    switch (dtype) {
+        case DType::kE4M3:
+        case DType::kE5M2:
+            return api::kUint8;
+        case DType::kBF16:
+            return api::kBfloat16;
+        case DType::kFP16:
+            return api::kFloat16;
+        case DType::kFP32:
+            return api::kFloat32;
+        case DType::kInt32:
+            return api::kInt32;
+    }
+    fail(ErrorKind::kInternal, "no tensor map holds element type ", static_cast<int>(dtype));
+}
+
+// The driver numbers both swizzles and L2 promotions 0 for none, then 1, 2 and 3 as the width doubles.
+int width_code(int bytes, int narrowest, const TensorMapSpec& spec) {
+    if (bytes == 0) {
+        return 0;
+    }
+    for (int code = 1; code <= 3; ++code) {
+        if (bytes == narrowest << (code - 1)) {
+            return code;
+        }
+    }
+    fail(ErrorKind::kInternal, "a width of ", bytes, " bytes is not allowed in the tensor map ", spec);
+}
+
+template <typename Array>
+void print_list(std::ostream& out, const char* label, const Array& values, int count) {
+    out << ", " << label << " [";
+    for (int i = 0; i < std::min(count, static_cast<int>(values.size())); ++i) {
+        out << (i == 0 ? "" : ", ") << values[i];
+    }
+    out << ']';
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec) {
+    out << '{' << spec.dtype << " at " << spec.data;
+    print_list(out, "shape", spec.shape, spec.rank);
+    print_list(out, "byte strides", spec.byte_strides, spec.rank - 1);
+    print_list(out, "box", spec.box, spec.rank);
+    return out << ", swizzle " << spec.swizzle_bytes << ", L2 promotion " << spec.l2_promotion_bytes << '}';
+}
+
+TensorMap encode(const TensorMapSpec& spec) {
+    if (spec.rank < 1 || spec.rank > TensorMapSpec::kMaxRank) {
+        fail(ErrorKind::kInternal, "rank ", spec.rank, " is not allowed in the tensor map ", spec);
+    }
+    constexpr std::array<std::uint32_t, TensorMapSpec::kMaxRank> kEveryElement = {1, 1, 1, 1};
+    constexpr int kNoInterleave = 0;
+    constexpr int kFillWithZeros = 0;
+    alignas(128) TensorMap map{};  // CUDA 13 declares this alignment; kernels need only 64
+    check(driver().cuTensorMapEncodeTiled(&map, type_code(spec.dtype), spec.rank, const_cast<void*>(spec.data),
+                                          spec.shape.data(), spec.byte_strides.data(), spec.box.data(),
+                                          kEveryElement.data(), kNoInterleave, width_code(spec.swizzle_bytes, 32, spec),
+                                          width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
+          "encode the tensor map ", spec);
+    return TensorMap{map};  // a copy, or the compiler may encode straight into the caller's less aligned object
+}
+
+}  // namespace gemmsmith::cuda
