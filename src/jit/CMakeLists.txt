@@ -1,0 +1,23 @@
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+    ${PROJECT_SOURCE_DIR}/kernels/*.h ${PROJECT_SOURCE_DIR}/kernels/*.cuh)
+
+# The list is rewritten only when it changes, so that removing a file also embeds the rest again.
+set(kernel_list ${CMAKE_CURRENT_BINARY_DIR}/kernel_files.txt)
+list(JOIN kernel_files "\n" kernel_lines)
+file(CONFIGURE OUTPUT ${kernel_list} CONTENT "${kernel_lines}\n" @ONLY)
+
+set(embed_script ${PROJECT_SOURCE_DIR}/cmake/embed_sources.cmake)
+set(embedded ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
+list(TRANSFORM kernel_files PREPEND ${PROJECT_SOURCE_DIR}/)
+add_custom_command(
+    OUTPUT ${embedded}
+    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DLIST=${kernel_list} -DOUTPUT=${embedded} -P ${embed_script}
+    DEPENDS ${embed_script} ${kernel_list} ${kernel_files}
+    COMMENT "Embedding the kernel sources"
+    VERBATIM)
+# The library is defined in another folder, which sees this command only through a target.
+add_custom_target(gemmsmith_embedded DEPENDS ${embedded})
+add_dependencies(gemmsmith_internal gemmsmith_embedded)
+
+target_sources(gemmsmith_internal PRIVATE
+    cache.cpp cache_folders.cpp compile.cpp files.cpp jit.cpp nvrtc.cpp warm_up.cpp ${embedded})

@@ -17,7 +17,8 @@ struct Binary {
     bool compiled = false;  // false on a cache hit
 };
 
-// `target` is such as "sm_90a". Under GEMMSMITH_NO_COMPILE a miss throws Error.
+// `target` is such as "sm_90a". Under GEMMSMITH_NO_COMPILE, or with no NVRTC, it takes the newest cached cubin that
+// the driver can load, whichever NVRTC made it, and a miss throws Error.
 Binary find_or_compile(const KernelSource& source, std::string_view target);
 
 }  // namespace gemmsmith::jit

@@ -1,0 +1,26 @@
+// Where the disk cache is, and what the command line does with it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace gemmsmith::jit {
+
+// GEMMSMITH_CACHE_DIR as it is now, or else the user's cache folder. Empty for a user who has no home.
+std::vector<std::string> cache_folders();
+
+struct CacheFolder {
+    std::string path;
+    std::int64_t entries = 0;
+    std::int64_t bytes = 0;
+    bool writable = false;  // or can be created
+};
+
+// Creates nothing.
+std::vector<CacheFolder> list_cache();
+
+// Removes our files, and no others, from every writable folder. Returns what was removed from each folder.
+std::vector<CacheFolder> clear_cache();
+
+}  // namespace gemmsmith::jit

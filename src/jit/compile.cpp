@@ -1,0 +1,118 @@
+#include "jit/compile.h"
+
+#include <chrono>
+
+#include "core/error.h"
+#include "core/fork_safe.h"
+#include "core/settings.h"
+#include "cuda/device.h"
+#include "jit/embedded.h"
+#include "jit/nvrtc.h"
+
+namespace gemmsmith::jit {
+namespace {
+
+constexpr CompilerVersion kFirstWithOwnCache = {.major = 12, .minor = 9};
+
+class Program {
+public:
+    Program(const Nvrtc& compiler, const KernelSource& source) : compiler_(compiler) {
+        std::vector<const char*> paths;
+        std::vector<const char*> texts;
+        for (const EmbeddedFile& file : embedded_files()) {
+            paths.push_back(file.path);
+            texts.push_back(file.text);
+        }
+        // NVRTC looks for includes beside the source first. A folder that cannot exist keeps the working directory,
+        // which may be a checkout with other kernels, out of the search.
+        const std::string file_name = "/dev/null/" + source.name + ".cu";
+        check(compiler_.nvrtcCreateProgram(&handle_, source.text.c_str(), file_name.c_str(),
+                                           static_cast<int>(paths.size()), texts.data(), paths.data()));
+    }
+    ~Program() { compiler_.nvrtcDestroyProgram(&handle_); }
+    Program(const Program&) = delete;
+    Program& operator=(const Program&) = delete;
+
+    api::Result compile(const std::vector<std::string>& options) {
+        std::vector<const char*> pointers;
+        pointers.reserve(options.size());
+        for (const std::string& option : options) {
+            pointers.push_back(option.c_str());
+        }
+        return compiler_.nvrtcCompileProgram(handle_, static_cast<int>(pointers.size()), pointers.data());
+    }
+
+    [[nodiscard]] std::string log() const {
+        std::string text = fetch(compiler_.nvrtcGetProgramLogSize, compiler_.nvrtcGetProgramLog);
+        std::erase(text, '\0');
+        return text;
+    }
+
+    [[nodiscard]] std::string cubin() const { return fetch(compiler_.nvrtcGetCUBINSize, compiler_.nvrtcGetCUBIN); }
+
+private:
+    void check(api::Result result) const {
+        if (result != api::kSuccess) {
+            fail(ErrorKind::kInternal, "NVRTC failed: ", compiler_.nvrtcGetErrorString(result));
+        }
+    }
+
+    std::string fetch(api::Result (*get_size)(api::Program, std::size_t*),
+                      api::Result (*get_bytes)(api::Program, char*)) const {
+        std::size_t size = 0;
+        check(get_size(handle_, &size));
+        std::string bytes(size, '\0');
+        check(get_bytes(handle_, bytes.data()));
+        return bytes;
+    }
+
+    const Nvrtc& compiler_;
+    api::Program handle_ = nullptr;
+};
+
+[[noreturn]] void fail_to_compile(const Nvrtc& compiler, api::Result result, const std::string& what,
+                                  const std::string& log) {
+    const std::string message = concat("NVRTC ", compiler.version, " (", compiler.path, ") could not compile ", what,
+                                       ": ", compiler.nvrtcGetErrorString(result), ".");
+    switch (result) {
+        case api::kInvalidOption:
+            fail(ErrorKind::kUnavailable, message, " Check the target, or install an NVRTC that knows it.\n", log);
+        case api::kBuiltinsFailure:
+            fail(ErrorKind::kUnavailable, message, " Put libnvrtc-builtins.so.", compiler.version,
+                 " beside it, or install NVRTC again.\n", log);
+        case api::kOutOfMemory:
+            fail(ErrorKind::kOutOfMemory, message, '\n', log);
+        default:
+            fail(ErrorKind::kInternal, message, '\n', log);
+    }
+}
+
+}  // namespace
+
+std::vector<std::string> compile_options(std::string_view target) {
+    if (!cuda::is_target(target)) {
+        fail(ErrorKind::kInvalidArgument, "'", target, "' is not a compiler target. Use one such as sm_90a.");
+    }
+    return {concat("-arch=", target), "-std=c++20", "-default-device", "--ptxas-options=-v"};
+}
+
+Compilation compile(const KernelSource& source, std::string_view target) {
+    std::vector<std::string> options = compile_options(target);
+    const Nvrtc& compiler = nvrtc();
+    if (compiler.version >= kFirstWithOwnCache) {
+        // Its cache would initialise CUDA, after which a forked child has no GPU.
+        options.emplace_back("--no-cache");
+    }
+
+    const DelayFork delay;  // NVRTC has locks of its own
+    const auto start = std::chrono::steady_clock::now();
+    Program program(compiler, source);
+    if (const api::Result result = program.compile(options); result != api::kSuccess) {
+        fail_to_compile(compiler, result, concat(source.name, " for ", target), program.log());
+    }
+    ++counters.compiled;
+    counters.compile_us += (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
+    return {.cubin = program.cubin(), .log = program.log()};
+}
+
+}  // namespace gemmsmith::jit

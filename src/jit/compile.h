@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "jit/jit.h"
+
+namespace gemmsmith::jit {
+
+struct Compilation {
+    std::string cubin;
+    std::string log;  // warnings, and ptxas's account of registers, spills and serialised wgmma
+};
+
+// Always runs NVRTC, and neither reads nor writes the cache. Threads compile in parallel.
+Compilation compile(const KernelSource& source, std::string_view target);
+
+// The options that decide the cubin. Throws Error unless `target` has a target's form.
+std::vector<std::string> compile_options(std::string_view target);
+
+}  // namespace gemmsmith::jit
