@@ -1,0 +1,155 @@
+/* gemmsmith's C interface. It needs no CUDA header, and any thread may call any function.
+ *
+ * A program built against this header works with every later release. A struct whose first field is `size` may gain
+ * fields: zero all of it, set `size` to its sizeof, then fill in what you need. Zero is every field's default.
+ */
+#ifndef GEMMSMITH_GEMMSMITH_H
+#define GEMMSMITH_GEMMSMITH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define GEMMSMITH_VERSION_MAJOR 0
+#define GEMMSMITH_VERSION_MINOR 1
+#define GEMMSMITH_VERSION_PATCH 0
+
+#define GEMMSMITH_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The loaded library's version, such as "0.1.0". */
+GEMMSMITH_API const char* gemmsmith_version(void);
+
+/* ---- Errors ---- */
+
+/* Later releases may add codes. Any code but GEMMSMITH_OK is a failure. */
+typedef int32_t gemmsmith_status;
+enum {
+    GEMMSMITH_OK = 0,
+    GEMMSMITH_INVALID_ARGUMENT = 1, /* the caller can fix the call; nothing was written */
+    GEMMSMITH_UNAVAILABLE = 2,      /* the machine lacks a driver, NVRTC, a supported GPU or a cached kernel */
+    GEMMSMITH_OUT_OF_MEMORY = 3,
+    GEMMSMITH_INTERNAL_ERROR = 4 /* the driver or the compiler failed */
+};
+
+/* What went wrong in this thread's latest failed call, or "". Valid until the thread's next failure. */
+GEMMSMITH_API const char* gemmsmith_last_error(void);
+
+/* ---- Tensors ---- */
+
+typedef int32_t gemmsmith_dtype;
+enum {
+    GEMMSMITH_FLOAT32 = 1,
+    GEMMSMITH_FLOAT16 = 2,
+    GEMMSMITH_BFLOAT16 = 3,
+    GEMMSMITH_FLOAT8_E4M3 = 4, /* the finite form, whose largest value is 448 */
+    GEMMSMITH_FLOAT8_E5M2 = 5,
+    GEMMSMITH_INT32 = 6
+};
+
+/* A GPU's CUDA ordinal, or GEMMSMITH_CPU. */
+typedef int32_t gemmsmith_device;
+enum { GEMMSMITH_CPU = -1 };
+
+enum { GEMMSMITH_MAX_RANK = 6 };
+
+/* A view of the caller's memory. Its layout never changes. Strides count elements. */
+typedef struct gemmsmith_tensor {
+    void* data;
+    gemmsmith_dtype dtype;
+    gemmsmith_device device;
+    int64_t rank;
+    int64_t shape[GEMMSMITH_MAX_RANK];
+    int64_t strides[GEMMSMITH_MAX_RANK];
+} gemmsmith_tensor;
+
+/* A packed row-major matrix. Change `strides` afterwards for any other layout. */
+GEMMSMITH_API gemmsmith_tensor gemmsmith_matrix(const void* data, gemmsmith_dtype dtype, gemmsmith_device device,
+                                                int64_t rows, int64_t columns);
+
+GEMMSMITH_API gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtype dtype, gemmsmith_device device,
+                                                int64_t length);
+
+/* ---- Operations ---- */
+
+/* Where a GPU call runs and gets its scratch memory. Calls on the CPU do not use it. */
+typedef struct gemmsmith_context {
+    size_t size;
+    void* stream; /* a cudaStream_t or CUstream of the tensors' device; NULL is the default stream */
+    /* Give both callbacks or neither. With neither, the driver allocates in stream order.
+     * `allocate` returns 256-byte aligned memory that work queued on `stream` may use, or NULL if there is none.
+     * `release` is called once that work is queued, so the memory may only be reused in stream order. */
+    void* (*allocate)(void* user, size_t bytes, int device, void* stream);
+    void (*release)(void* user, void* memory, int device, void* stream);
+    void* user;
+} gemmsmith_context;
+
+typedef struct gemmsmith_gemm_options {
+    size_t size;
+    const gemmsmith_tensor* c;    /* [M, N] of d's dtype: d itself, or apart from d */
+    const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32 */
+    const double* alpha;          /* in host memory; NULL means 1 */
+    /* The rows and the elements of K that share a scale. Give both or neither: {1, 128} and {128, 128}. */
+    int64_t recipe_a[2];
+    int64_t recipe_b[2];
+    int64_t constant_weights; /* not 0: a promise that no earlier kernel still writes b or its scales */
+} gemmsmith_gemm_options;
+
+/* d = c + alpha * a * transpose(b) + bias, accumulated in FP32.
+ *
+ *   a  [M, K] E4M3    a_scales  [M, ceil(K / 128)] FP32
+ *   b  [N, K] E4M3    b_scales  [ceil(N / 128), ceil(K / 128)] FP32
+ *   d  [M, N] BF16, FP16 or FP32, with last stride 1
+ *
+ * Runs on the tensors' device. On a GPU it queues the work and returns; on the CPU it returns with the result.
+ * `options` and `context` may be NULL. */
+GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_nt(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                     const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                     const gemmsmith_context* context);
+
+/* ---- Settings, for the whole process ---- */
+
+/* The most SMs that a kernel occupies. 0, the default, means all of them. */
+GEMMSMITH_API gemmsmith_status gemmsmith_set_num_sms(int64_t count);
+/* The limit, or else the current GPU's SMs, or with no GPU the CPU's threads. */
+GEMMSMITH_API gemmsmith_status gemmsmith_get_num_sms(int64_t* count);
+
+/* Programmatic dependent launch, which is on by default and never changes a result. */
+GEMMSMITH_API gemmsmith_status gemmsmith_set_pdl(int enabled);
+GEMMSMITH_API gemmsmith_status gemmsmith_get_pdl(int* enabled);
+
+/* A tensor-core throttle from 0 to 100, where 0 means 100. Hopper's kernels do not use it. */
+GEMMSMITH_API gemmsmith_status gemmsmith_set_tc_util(int64_t percent);
+GEMMSMITH_API gemmsmith_status gemmsmith_get_tc_util(int64_t* percent);
+
+/* Asks for tiles whose sides are multiples of these. The default is 1 and 1. */
+GEMMSMITH_API gemmsmith_status gemmsmith_set_block_size_multiple_of(int64_t m, int64_t n);
+
+/* The rows that each group of a contiguous grouped layout is padded to. The default is 128. */
+GEMMSMITH_API gemmsmith_status gemmsmith_set_mk_alignment_for_contiguous_layout(int64_t alignment);
+GEMMSMITH_API gemmsmith_status gemmsmith_get_mk_alignment_for_contiguous_layout(int64_t* alignment);
+
+/* ---- Kernels and counters ---- */
+
+typedef struct gemmsmith_stats {
+    size_t size;
+    int64_t compiled;      /* kernels that NVRTC compiled */
+    int64_t compile_us;    /* the time that took, summed over threads */
+    int64_t cache_hits;    /* kernels read from the disk cache */
+    int64_t loaded;        /* kernels handed to the driver */
+    int64_t launches;      /* kernels queued */
+    int64_t scratch_bytes; /* requested in all */
+    int64_t cpu_calls;     /* products computed on the CPU */
+} gemmsmith_stats;
+
+/* Fills the first `stats->size` bytes with this process's counters, and with 0 for any that it does not know. */
+GEMMSMITH_API gemmsmith_status gemmsmith_get_stats(gemmsmith_stats* stats);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,15 @@
+#include "gemmsmith/gemmsmith.h"
+
+gemmsmith_tensor gemmsmith_matrix(const void* data, gemmsmith_dtype dtype, gemmsmith_device device, int64_t rows,
+                                  int64_t columns) {
+    return {.data = const_cast<void*>(data),
+            .dtype = dtype,
+            .device = device,
+            .rank = 2,
+            .shape = {rows, columns},
+            .strides = {columns, 1}};
+}
+
+gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtype dtype, gemmsmith_device device, int64_t length) {
+    return {.data = const_cast<void*>(data), .dtype = dtype, .device = device, .rank = 1, .shape = {length}, .strides = {1}};
+}
