@@ -49,10 +49,9 @@ void Argument::require_rank(int rank, const char* form) const {
     }
 }
 
-void Argument::require_dtype(std::initializer_list<DType> allowed) const {
+void Argument::require_dtype(std::initializer_list<DType> allowed, const char* fix) const {
     if (std::find(allowed.begin(), allowed.end(), tensor_.dtype) == allowed.end()) {
-        refuse(call_, name_, " has dtype ", tensor_.dtype, ", but must be ", alternatives(allowed),
-               ". Convert it first.");
+        refuse(call_, name_, " has dtype ", tensor_.dtype, ", but must be ", alternatives(allowed), ". ", fix);
     }
 }
 

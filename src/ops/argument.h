@@ -41,7 +41,7 @@ public:
 
     // `form` names the dimensions, as in "[M, K]". Every size must be from 0 to kMaxExtent.
     void require_rank(int rank, const char* form) const;
-    void require_dtype(std::initializer_list<DType> allowed) const;
+    void require_dtype(std::initializer_list<DType> allowed, const char* fix = "Convert it first.") const;
     void require_device_of(const Argument& other) const;
 
     // The checks below are for tensors that have elements.

@@ -13,8 +13,8 @@ std::optional<GemmProblem> describe_fp8_gemm_nt(const GemmArguments& arguments) 
     a.require_rank(2, "[M, K]");
     b.require_rank(2, "[N, K]");
     d.require_rank(2, "[M, N]");
-    a.require_dtype({DType::kE4M3});
-    b.require_dtype({DType::kE4M3});
+    a.require_dtype({DType::kE4M3}, "Quantise it first.");
+    b.require_dtype({DType::kE4M3}, "Quantise it first.");
     d.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
     require_product(a, b, d);
     const Granularity granularity = granularity_of(kCall, arguments.recipe);

@@ -102,7 +102,7 @@ Operand checked_scaled_operand(const Argument& values, const char* scales_name, 
     const Argument factors(values.call(), scales_name, *scales);
     factors.require_rank(2, "[row blocks, K blocks]");
     factors.require_device_of(values);
-    factors.require_dtype({DType::kFP32});
+    factors.require_dtype({DType::kFP32}, "Convert it first, or unpack it if it holds UE8M0 bytes.");
     require_scale_shape(factors, values, rows_per_scale);
     return {.values = checked_input(values, d), .scales = checked_input(factors, d), .rows_per_scale = rows_per_scale};
 }

@@ -71,7 +71,7 @@ private:
     }
 
     // Whether terms 0 to `last`, which reach `reach` together, can add up to `distance`.
-    bool search(std::size_t last, std::int64_t distance, std::int64_t reach) {  // NOLINT(misc-no-recursion): 9 deep
+    bool search(std::size_t last, std::int64_t distance, std::int64_t reach) {
         if (last == 0) {
             return distance <= reach;  // the first stride is one byte
         }
