@@ -87,8 +87,9 @@ int multiply_and_check(int m, int n, int k, cudaStream_t stream) {
 
     const gemmsmith::Quantized activations{gemmsmith_matrix(a.get(), GEMMSMITH_FLOAT8_E4M3, kDevice, m, k),
                                            gemmsmith_matrix(a_scales.get(), GEMMSMITH_FLOAT32, kDevice, m, k_blocks)};
-    const gemmsmith::Quantized weights{gemmsmith_matrix(b.get(), GEMMSMITH_FLOAT8_E4M3, kDevice, n, k),
-                                       gemmsmith_matrix(b_scales.get(), GEMMSMITH_FLOAT32, kDevice, n_blocks, k_blocks)};
+    const gemmsmith::Quantized weights{
+        gemmsmith_matrix(b.get(), GEMMSMITH_FLOAT8_E4M3, kDevice, n, k),
+        gemmsmith_matrix(b_scales.get(), GEMMSMITH_FLOAT32, kDevice, n_blocks, k_blocks)};
     const gemmsmith::Tensor output = gemmsmith_matrix(d.get(), GEMMSMITH_BFLOAT16, kDevice, m, n);
     gemmsmith::fp8_gemm_nt(activations, weights, output, {}, stream);
 

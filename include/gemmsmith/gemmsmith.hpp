@@ -48,7 +48,7 @@ struct GemmOptions {
 
 // A gemmsmith_context with its size set. A stream converts to one.
 struct Context : gemmsmith_context {
-    Context(void* cuda_stream = nullptr) : gemmsmith_context{} {  // NOLINT(google-explicit-constructor)
+    Context(void* cuda_stream = nullptr) : gemmsmith_context{} {
         size = sizeof(gemmsmith_context);
         stream = cuda_stream;
     }

@@ -44,7 +44,8 @@ Device to_device(const char* call, const char* name, gemmsmith_device device) {
 Tensor to_tensor(const char* call, const char* name, const gemmsmith_tensor* tensor) {
     const gemmsmith_tensor& given = required(call, name, tensor);
     if (given.rank < 0 || given.rank > Tensor::kMaxRank) {
-        ops::refuse(call, name, " has rank ", given.rank, ", but must have from 0 to ", Tensor::kMaxRank, " dimensions.");
+        ops::refuse(call, name, " has rank ", given.rank, ", but must have from 0 to ", Tensor::kMaxRank,
+                    " dimensions.");
     }
     Tensor view{.data = given.data,
                 .dtype = to_dtype(call, name, given.dtype),
@@ -65,7 +66,8 @@ std::optional<Tensor> to_optional_tensor(const char* call, const char* name, con
 CallContext to_context(const char* call, const gemmsmith_context* context) {
     const gemmsmith_context given = read_tagged(call, "context", context);
     if ((given.allocate == nullptr) != (given.release == nullptr)) {
-        ops::refuse(call, "context has ", given.allocate != nullptr ? "allocate without release" : "release without allocate",
+        ops::refuse(call, "context has ",
+                    given.allocate != nullptr ? "allocate without release" : "release without allocate",
                     ". Give both callbacks or neither.");
     }
     return {.stream = given.stream,

@@ -5,12 +5,31 @@
 #include "api/c/convert.h"
 #include "api/c/status.h"
 #include "core/settings.h"
+#include "cuda/device.h"
+#include "engine/inspect.h"
+#include "jit/warm_up.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
 
 const char* gemmsmith_version() {
     return GEMMSMITH_BUILD_VERSION;
+}
+
+gemmsmith_status gemmsmith_warmup(const char* target) {
+    return guarded([&] {
+        if (target == nullptr && cuda::device_count() == 0) {
+            fail(ErrorKind::kUnavailable,
+                 "warmup: target is NULL, and there is no GPU to ask. Pass one, such as \"sm_90a\".");
+        }
+        const std::string chosen = target != nullptr ? target : cuda::target_of(cuda::current_device());
+        const jit::WarmUpProgress result =
+            jit::warm_up(engine::kernel_sources(engine::Catalogue::kServing, chosen), chosen);
+        if (result.unsaved > 0) {
+            fail(ErrorKind::kUnavailable, "warmup: ", result.unsaved, " kernels were compiled but could not be saved. ",
+                 "Set GEMMSMITH_CACHE_DIR to a folder that can be written.");
+        }
+    });
 }
 
 gemmsmith_status gemmsmith_get_stats(gemmsmith_stats* stats) {

@@ -11,5 +11,10 @@ gemmsmith_tensor gemmsmith_matrix(const void* data, gemmsmith_dtype dtype, gemms
 }
 
 gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtype dtype, gemmsmith_device device, int64_t length) {
-    return {.data = const_cast<void*>(data), .dtype = dtype, .device = device, .rank = 1, .shape = {length}, .strides = {1}};
+    return {.data = const_cast<void*>(data),
+            .dtype = dtype,
+            .device = device,
+            .rank = 1,
+            .shape = {length},
+            .strides = {1}};
 }
