@@ -1,0 +1,1 @@
+"""What the tests share. Everything is made and judged on the device under test."""

@@ -1,0 +1,70 @@
+"""The forms in which callers may pass arguments."""
+
+import numpy as np
+import pytest
+import torch
+
+import gemmsmith
+from support import memory
+from support.dense import FEW_ROWS, DenseGemm
+from support.foreign import ForeignTensor
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recipe": (1, 128, 128)},
+        {"recipe": [1, 128, 128]},
+        {"recipe": tuple(np.array([1, 128, 128]))},
+        {"recipe_a": (1, 128), "recipe_b": [128, 128]},
+        {"compiled_dims": ""},
+        {"compiled_dims": "mnk"},
+        {"disable_ue8m0_cast": True},
+        {"constant_weights": 1},
+        {"constant_weights": np.True_},
+        {"alpha": 1},
+        {"alpha": np.float32(1)},
+    ],
+    ids=str,
+)
+def test_spellings_of_the_same_call(device, options):
+    DenseGemm(device, *FEW_ROWS).verify(**options)
+
+
+def test_every_argument_by_position_with_lists_for_pairs(device):
+    gemm = DenseGemm(device, *FEW_ROWS, c="separate", alpha=0.5)
+    gemmsmith.fp8_gemm_nt(list(gemm.a), list(gemm.b), gemm.d, gemm.c, None, (1, 128), (128, 128), "mn", True, 0.5)
+    gemm.check()
+
+
+def test_parameters_that_require_gradients(device):
+    gemm = DenseGemm(device, *FEW_ROWS, bias=torch.bfloat16)
+    gemm.verify(b=[torch.nn.Parameter(tensor) for tensor in gemm.b], bias=torch.nn.Parameter(gemm.bias))
+
+
+def test_tensors_made_in_inference_mode(device):
+    with torch.inference_mode():
+        DenseGemm(device, *FEW_ROWS).verify()
+
+
+def test_numpy_arrays_beside_pytorch_tensors():
+    layouts = {"a_scales": memory.SPREAD, "d": memory.PADDED}
+    gemm = DenseGemm(torch.device("cpu"), *FEW_ROWS, dtype=torch.float32, bias=torch.float16, layouts=layouts)
+    gemm.verify(a=(gemm.a[0], gemm.a[1].numpy()), d=gemm.d.numpy(), bias=gemm.bias.numpy())
+
+
+@pytest.mark.parametrize("k", [256, 200])
+def test_tensors_of_another_framework(device, k):
+    """It lends no allocator, so the scratch for k = 200 comes from the driver."""
+    gemm = DenseGemm(device, 40, 136, k)
+    gemm.verify(a=tuple(map(ForeignTensor, gemm.a)), b=tuple(map(ForeignTensor, gemm.b)), d=ForeignTensor(gemm.d))
+
+
+@pytest.mark.parametrize("stride", [0, 1, 3, 2**40])
+def test_stride_of_a_single_row_means_nothing(device, stride):
+    gemm = DenseGemm(device, 1, 136, 256)
+
+    def restride(tensor):
+        return tensor.as_strided(tensor.shape, (stride, 1))
+
+    gemm.verify(a=tuple(map(restride, gemm.a)), d=restride(gemm.d))

@@ -1,0 +1,190 @@
+"""Calls keep their order on a stream, and stay apart on different streams and threads.
+
+With programmatic dependent launch a kernel starts before the one in front has ended, which these tests provoke.
+"""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import gemmsmith
+from support import memory
+from support.data import A_BLOCK, B_BLOCK, ExactData
+from support.dense import BOTH_FAMILIES, DenseGemm, shape_id
+from support.memory import bits
+from support.streams import capture, side_stream, stall, synchronize
+
+both_families = pytest.mark.parametrize("shape", BOTH_FAMILIES, ids=shape_id)
+with_and_without_scratch = pytest.mark.parametrize("layout", [memory.ROW_MAJOR, memory.MISALIGNED], ids=repr)
+ROUNDS = 3  # the first may stop to load a kernel, which hides a race
+
+
+def copying_gemm(target, source, k):
+    """A product with alpha = 0, which copies `c` to `d`. Unlike PyTorch's kernels, it lets the next one start early."""
+    if target.itemsize == 1:
+        target, source = target.view(torch.float16), source.view(torch.float16)
+    target, source = torch.atleast_2d(target, source)
+    data = ExactData(target.device)
+    a = data.quantized((target.shape[0], k), A_BLOCK)
+    b = data.quantized((target.shape[1], k), B_BLOCK)
+    return lambda: gemmsmith.fp8_gemm_nt(a, b, target, source, alpha=0.0)
+
+
+@both_families
+@pytest.mark.parametrize("producer", ["pytorch", "gemm"])
+@pytest.mark.parametrize(
+    ("name", "constant_weights"),
+    [("b", False), ("b_scales", False), *itertools.product(["a", "a_scales", "c", "bias"], [False, True])],
+)
+def test_input_written_by_the_kernel_before(device, shape, producer, name, constant_weights):
+    gemm = DenseGemm(device, *shape, c="separate", bias=torch.bfloat16)
+    tensor = gemm.inputs[name]
+    values = tensor.clone()
+    produce = copying_gemm(tensor, values, k=2048) if producer == "gemm" else lambda: tensor.copy_(values)
+    for _ in range(ROUNDS):
+        gemm.reset()
+        memory.poison(tensor)
+        stall(device)
+        produce()
+        gemm.run(constant_weights=constant_weights)
+        gemm.check()
+
+
+@both_families
+@pytest.mark.parametrize("name", ["a", "a_scales", "b", "b_scales", "c"])
+def test_input_overwritten_by_the_next_call(device, shape, name):
+    gemm = DenseGemm(device, *shape, c="separate")
+    tensor = gemm.inputs[name]
+    values = tensor.clone()
+    erase = copying_gemm(tensor, torch.zeros_like(tensor), k=16)
+    for _ in range(ROUNDS):
+        gemm.reset()
+        stall(device)
+        gemm.run()
+        erase()
+        assert not bits(tensor).any()
+        tensor.copy_(values)
+        gemm.check()
+
+
+@both_families
+@pytest.mark.parametrize("constant_weights", [False, True])
+def test_output_overwritten_by_the_next_call(device, shape, constant_weights):
+    slow = DenseGemm(device, *shape[:2], 4096, seed=1)
+    quick = DenseGemm(device, *shape[:2], 128)
+    for _ in range(ROUNDS):
+        stall(device)
+        slow.run(d=quick.d)
+        quick.run(constant_weights=constant_weights)
+        quick.check()
+
+
+@both_families
+@with_and_without_scratch
+@pytest.mark.parametrize("pdl", [True, False])
+def test_chain_that_accumulates_in_place(device, shape, layout, pdl):
+    gemmsmith.set_pdl(pdl)
+    parts = [DenseGemm(device, *shape, dtype=torch.float32, layouts={"a": layout}, seed=seed) for seed in range(3)]
+    total = parts[0].d
+    for _ in range(ROUNDS):
+        total.zero_()
+        stall(device)
+        for part in parts * 2:
+            part.run(d=total, c=total, constant_weights=True)
+        parts[0].data.judge(total, 2 * sum(part.expected() for part in parts))
+
+
+@both_families
+def test_work_goes_to_the_current_stream(device, shape):
+    gemm = DenseGemm(device, *shape)
+    gemm.verify()
+    scales = gemm.a[1].clone()
+    memory.poison(gemm.a[1])
+    with side_stream(device)():
+        stall(device)
+        gemm.a[1].copy_(scales)
+        gemm.run()  # on any other stream it would read NaN
+    synchronize(device)
+    gemm.check()
+
+
+@pytest.mark.gpu
+@both_families
+@with_and_without_scratch
+def test_warm_call_does_not_wait_for_the_gpu(shape, layout):
+    gemm = DenseGemm(torch.device("cuda"), *shape, layouts={"a": layout})
+    gemm.verify()
+    torch.cuda._sleep(400_000_000)  # about 0.2 s
+    stalled = torch.cuda.Event()
+    stalled.record()
+    gemm.run()
+    assert not stalled.query()
+
+
+@with_and_without_scratch
+@pytest.mark.parametrize("shape", [(16, 256, 7168), (520, 520, 256)], ids=shape_id)
+def test_two_streams_eagerly_and_in_graphs(device, shape, layout):
+    rounds = 64
+    gemms = [DenseGemm(device, *shape, dtype=torch.float32, layouts={"b": layout}, seed=seed) for seed in (0, 1)]
+    eager = [lambda gemm=gemm: gemm.run(c=gemm.d) for gemm in gemms]
+
+    def interleave(steps):
+        for gemm in gemms:
+            gemm.d.zero_()
+        stall(device)
+        streams = [side_stream(device) for _ in steps]
+        for _ in range(rounds):
+            for stream, step in zip(streams, steps, strict=True):
+                with stream():
+                    step()
+        synchronize(device)
+        for gemm in gemms:
+            gemm.data.judge(gemm.d, rounds * gemm.expected())
+            gemm.arena.check()
+
+    interleave(eager)
+    interleave([capture(device, step) for step in eager])
+
+
+@both_families
+@with_and_without_scratch
+def test_graph_follows_new_inputs(device, shape, layout):
+    gemm = DenseGemm(device, *shape, layouts={"a": layout, "d": layout})
+    replay = capture(device, gemm.run)
+    assert memory.is_poisoned(gemm.d)
+    for _ in range(2):
+        for tensor, values in zip(gemm.a, gemm.data.quantized(gemm.a[0].shape, A_BLOCK), strict=True):
+            tensor.copy_(values)
+        gemm.inputs_changed()
+        replay()
+        gemm.check()
+
+
+@with_and_without_scratch
+def test_calls_from_new_threads(device, layout):
+    gemms = [
+        DenseGemm(device, *shape, layouts={"a": layout}, seed=seed) for shape in BOTH_FAMILIES for seed in range(2)
+    ]
+    synchronize(device)
+
+    def work(gemm):  # the thread's first use of CUDA, so it has no context
+        for _ in range(5):
+            gemm.run()
+
+    with ThreadPoolExecutor(len(gemms)) as threads:
+        list(threads.map(work, gemms))
+    synchronize(device)
+    for gemm in gemms:
+        gemm.check()
+
+
+@pytest.mark.gpu
+@both_families
+def test_call_runs_on_the_gpu_of_its_tensors(shape):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    for index in (0, 1, 0):
+        DenseGemm(torch.device("cuda", index), *shape, layouts={"a": memory.MISALIGNED}).verify()
+        assert torch.cuda.current_device() == 0
