@@ -47,6 +47,8 @@ def library() -> Any:
         import tvm_ffi
 
     module = tvm_ffi.load_module(_LIBRARY)
+    for folder in _nvrtc_folders():
+        module.add_nvrtc_folder(os.fsencode(folder))
     return module
 
 
