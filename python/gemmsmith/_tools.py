@@ -1,0 +1,113 @@
+"""What the command line and CI ask of the library. None of it needs a GPU, and failures are RuntimeErrors."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gemmsmith import _native
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class WarmUpProgress:
+    total: int
+    done: int
+    compiled: int  # the rest of `done` were in the cache already
+    unsaved: int  # compiled, but no folder could be written
+
+
+@dataclass(frozen=True)
+class CacheFolder:
+    path: str
+    entries: int
+    bytes: int
+    writable: bool
+
+
+@dataclass(frozen=True)
+class LibraryReport:
+    """One of NVIDIA's libraries. `problem` and `fix` are empty when it can be used."""
+
+    path: str
+    version: str
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str
+    sms: int
+    target: str
+
+
+def load_without_torch() -> None:
+    """Loads the library seconds sooner, in a process that will never pass it a tensor.
+
+    tvm-ffi imports PyTorch wherever that is installed, and does without when the import fails.
+    """
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        _native.library()
+    finally:
+        del sys.modules["torch"]
+
+
+def explain(m: int, n: int, k: int, gpu: str = "") -> str:
+    """The plan for an FP8 product, and why it won. With no `gpu`, for the current one or else an H100."""
+    return str(_native.explain(m, n, k, gpu))
+
+
+def kernel_sources(target: str, *, serving_only: bool) -> list[KernelSource]:
+    return [KernelSource(**_fields(record)) for record in _native.kernel_sources(serving_only, target)]
+
+
+def compile_log(source: KernelSource, target: str) -> str:
+    """Compiles the kernel, past the cache, and returns what NVRTC and ptxas said. Threads compile in parallel."""
+    return str(_native.compile_log(source.name, source.text, target))
+
+
+def warm_up(target: str, on_progress: Callable[[WarmUpProgress], bool]) -> WarmUpProgress:
+    """Puts the serving catalogue in the cache, on all cores, until `on_progress` returns False."""
+    final = _native.warm_up(target, lambda record: on_progress(WarmUpProgress(**_fields(record))))
+    return WarmUpProgress(**_fields(final))
+
+
+def list_cache() -> list[CacheFolder]:
+    return [CacheFolder(**_fields(record)) for record in _native.list_cache()]
+
+
+def clear_cache() -> list[CacheFolder]:
+    """Returns what was removed from each folder."""
+    return [CacheFolder(**_fields(record)) for record in _native.clear_cache()]
+
+
+def driver_report() -> LibraryReport:
+    return LibraryReport(**_fields(_native.driver_report()))
+
+
+def nvrtc_report() -> LibraryReport:
+    return LibraryReport(**_fields(_native.nvrtc_report()))
+
+
+def gpus() -> list[Gpu]:
+    return [Gpu(**_fields(record)) for record in _native.gpus()]
+
+
+def target_override() -> str:
+    """GEMMSMITH_ARCH once it has been checked, or "" when it is unset."""
+    return str(_native.target_override())
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {str(name): os.fsdecode(value) if isinstance(value, bytes) else value for name, value in record.items()}

@@ -1,0 +1,5 @@
+"""The `gemmsmith` command. Nothing in this package is public API."""
+
+from gemmsmith.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,147 @@
+"""The commands and their arguments. Each command imports what it needs when it runs, so that all start quickly."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import gemmsmith
+from gemmsmith import _tools
+from gemmsmith.cli import doctor as diagnosis
+from gemmsmith.cli import kernel_cache
+from gemmsmith.cli.shapes import parse_shape, parse_tokens
+from gemmsmith.cli.terminal import CommandError, console, print_error, printable
+
+app = typer.Typer(
+    help="Fast FP8 matrix products for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_LIST_OPTIONS = ("--shapes", "--tokens")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        console().print(f"gemmsmith {gemmsmith.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
+@app.command()
+def bench(
+    shapes: Annotated[
+        list[str] | None, typer.Option(metavar="MxNxK...", help="Products to run on random data.", show_default=False)
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A folder or a hub name: runs its linear layers.", show_default=False),
+    ] = None,
+    tokens: Annotated[
+        list[str] | None, typer.Option(metavar="M...", help="Values of M for each layer.", show_default=False)
+    ] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write every figure here.", show_default=False)
+    ] = None,
+) -> None:
+    """Check results, and time them against cuBLAS."""
+    if shapes and model is not None:
+        raise CommandError("--shapes and --model each choose what to run. Give one of them.")
+    if shapes and tokens:
+        raise CommandError("--shapes already gives each M, so leave out --tokens.")
+    parsed_shapes = [parse_shape(text) for text in shapes or []]
+    parsed_tokens = [parse_tokens(text) for text in tokens or []]
+    if json_path is not None:
+        _check_writable(json_path)
+
+    from gemmsmith.cli.bench import run
+
+    if not run(parsed_shapes, model, parsed_tokens, json_path):
+        raise typer.Exit(1)
+
+
+@app.command()
+def warmup(
+    arch: Annotated[
+        str | None,
+        typer.Option(metavar="TARGET", help="By default that of each GPU here, or else sm_90a.", show_default=False),
+    ] = None,
+) -> None:
+    """Compile the serving kernels ahead of time. Needs no GPU."""
+    _tools.load_without_torch()
+    kernel_cache.warm_up(arch)
+
+
+@app.command()
+def explain(
+    shape: Annotated[str, typer.Argument(metavar="MxNxK", help="Such as 16x4096x7168.", show_default=False)],
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="h100 or h200. By default the GPU here, or else h100.", show_default=False),
+    ] = None,
+) -> None:
+    """Print the plan for a product, and why it won."""
+    sizes = parse_shape(shape)
+    _tools.load_without_torch()
+    console().print(_tools.explain(*sizes, printable(gpu or "").lower()).rstrip())
+
+
+@app.command()
+def doctor() -> None:
+    """Show what was found and what is missing, with the fix."""
+    if not diagnosis.run():
+        raise typer.Exit(1)
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False) -> None:
+    """Show the size of the kernel cache, or clear it."""
+    _tools.load_without_torch()
+    if clear:
+        kernel_cache.clear()
+    else:
+        kernel_cache.show()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(_with_lists_spelled_out(sys.argv[1:] if arguments is None else arguments), prog_name="gemmsmith")
+    except (CommandError, ImportError, OSError, RuntimeError) as error:  # the last is the library's, or PyTorch's
+        print_error(error)
+        sys.exit(1)
+
+
+def _with_lists_spelled_out(arguments: list[str]) -> list[str]:
+    """Turns `--shapes A B` into `--shapes A --shapes B`, which is the only form that typer reads."""
+    spelled: list[str] = []
+    option = None
+    for argument in arguments:
+        if argument.startswith("-"):
+            name = argument.partition("=")[0]
+            option = name if name in _LIST_OPTIONS else None
+        elif option and spelled[-1] != option:
+            spelled.append(option)
+        spelled.append(argument)
+    return spelled
+
+
+def _check_writable(path: Path) -> None:
+    """Fails now, and not after the run."""
+    if path.is_dir():
+        raise CommandError(f"--json {printable(path)} is a folder. Name a file.")
+    if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise CommandError(
+            f"--json {printable(path)} cannot be written. Name a file in a folder that you can write to."
+        )

@@ -1,0 +1,143 @@
+"""`gemmsmith bench`: chooses the cases, measures each and reports."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+import gemmsmith
+from gemmsmith.cli import cases
+from gemmsmith.cli.checkpoint import Checkpoint
+from gemmsmith.cli.layers import Layer, distinct_layers, load_weight
+from gemmsmith.cli.measure import Ceilings, measure
+from gemmsmith.cli.report import Row, Table, figure, write_json
+from gemmsmith.cli.shapes import DENSE_LAYERS, Shape
+from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
+
+_GPU_TOKENS = (1, 16, 128, 1024, 4096)
+_CPU_TOKENS = (1, 16, 128)
+_CPU_LAYERS = ((576, 576), (1536, 576), (576, 1536), (2048, 2048))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the table to be. Its case is built when its turn comes, since few fit in memory together."""
+
+    label: str
+    build: Callable[[], cases.Case]
+    footprint: int
+    group: object = None  # rows of one group stand together
+    layer: Layer | None = None
+
+
+def run(shapes: Sequence[Shape], model: str | None, tokens: Sequence[int], json_path: Path | None) -> bool:
+    """Returns whether every result was right."""
+    output = console()
+    device = choose_device(output)
+    tokens = tokens or (_GPU_TOKENS if device.type == "cuda" else _CPU_TOKENS)
+    if model is not None:
+        entries = _model_entries(model, tokens, device, output)
+    elif shapes:
+        entries = [_dense_entry(shape, device) for shape in shapes]
+    else:
+        layers = DENSE_LAYERS if device.type == "cuda" else _CPU_LAYERS
+        entries = [_dense_entry(Shape(m, n, k), device, group=m) for m in tokens for n, k in layers]
+    _refuse_what_cannot_fit(entries, device)
+
+    rows: list[Row] = []
+    table = Table(output)
+    with progress_bar(output) as progress:
+        task = progress.add_task("measuring the ceilings", total=len(entries))
+        ceilings = Ceilings(device)
+        for index, entry in enumerate(entries):
+            progress.update(task, description=entry.label)
+            case = entry.build()
+            floor_us = ceilings.floor_us(case)
+            if index == 0:
+                output.print(_describe(ceilings))
+            elif entry.group != entries[index - 1].group:
+                output.print()
+            rows.append(Row.of(case, entry.label, entry.layer.name if entry.layer else None, floor_us, measure(case)))
+            table.add(rows[-1], case.baselines, entry.layer.title if entry.layer else None)
+            del case
+            torch.cuda.empty_cache()  # a graph's memory is not otherwise used again
+            progress.advance(task)
+    table.summarise(rows)
+    if json_path is not None:
+        write_json(json_path, _run_json(device, model, ceilings), rows)
+    return all(row.ours.status == "ok" for row in rows)
+
+
+def choose_device(output: Console) -> torch.device:
+    """The current GPU, or else the CPU. Says which."""
+    if torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        output.print(f"gemmsmith {gemmsmith.__version__} on {printable(_device_name(device))}", style="bold")
+        return device
+    output.print(f"gemmsmith {gemmsmith.__version__} on the CPU", style="bold")
+    output.print("No GPU was found, so this runs the CPU backend, which is built for checking and", style="yellow")
+    output.print("not for speed. `gemmsmith doctor` says what is missing.", style="yellow")
+    return torch.device("cpu")
+
+
+def _dense_entry(shape: Shape, device: torch.device, group: object = None) -> Entry:
+    build = functools.partial(cases.random_fp8_dense, shape, device)
+    return Entry(str(shape), build, cases.fp8_dense_footprint(shape), group)
+
+
+def _model_entries(model: str, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
+    checkpoint = Checkpoint(model)
+    layers = distinct_layers(checkpoint)
+    output.print(f"{printable(model)}: {counted(len(layers), 'distinct linear layer')}")
+
+    @functools.lru_cache(maxsize=1)
+    def weight_of(layer: Layer) -> cases.Pair:
+        return load_weight(checkpoint, layer, device)
+
+    def entry(layer: Layer, m: int) -> Entry:
+        shape = Shape(m, layer.n, layer.k)
+        footprint = cases.fp8_dense_footprint(shape)
+        return Entry(
+            str(shape), lambda: cases.random_fp8_dense(shape, device, weight_of(layer)), footprint, layer, layer
+        )
+
+    return [entry(layer, m) for layer in layers for m in tokens]
+
+
+def _refuse_what_cannot_fit(entries: Sequence[Entry], device: torch.device) -> None:
+    if device.type == "cuda":
+        memory = torch.cuda.mem_get_info(device)[0]
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for entry in entries:
+        if entry.footprint > memory:
+            raise CommandError(
+                f"{entry.label} takes about {entry.footprint / 1e9:,.1f} GB to check and time, and {device} has "
+                f"{memory / 1e9:,.1f} GB. Choose a smaller shape."
+            )
+
+
+def _device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def _describe(ceilings: Ceilings) -> str:
+    rates = [f"{figure(peak / 1e6)} TFLOPS for {name}" for name, peak in ceilings.flops_per_us.items() if peak]
+    return "Ceilings measured now: " + ", ".join([f"{figure(ceilings.bytes_per_us / 1e3)} GB/s", *rates])
+
+
+def _run_json(device: torch.device, model: str | None, ceilings: Ceilings) -> dict[str, object]:
+    return {
+        "gemmsmith": gemmsmith.__version__,
+        "torch": str(torch.__version__),
+        "device": _device_name(device),
+        "model": model,
+        "ceilings": {
+            "gb_per_s": ceilings.bytes_per_us / 1e3,
+            "tflops": {name: peak / 1e6 for name, peak in ceilings.flops_per_us.items() if peak},
+        },
+    }

@@ -1,0 +1,126 @@
+"""`gemmsmith doctor`: what was found and what is missing, with the fix."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import runpy
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.text import Text
+
+import gemmsmith
+from gemmsmith import _tools
+from gemmsmith.cli import kernel_cache
+from gemmsmith.cli.terminal import console, printable
+
+_STYLES = {"ok": "green", "note": "yellow", "missing": "bold red"}
+_MARGIN = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: str  # a key of _STYLES
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def run() -> bool:
+    """Returns whether GPU calls can work."""
+    findings = list(_examine())
+    output = console()
+    for finding in findings:
+        paragraphs = [finding.text, f"Fix: {finding.fix}"] if finding.fix else [finding.text]
+        lines = [line for paragraph in paragraphs for line in _wrap(paragraph, min(output.width, 100) - _MARGIN)]
+        lead = Text.assemble((f"{finding.status:9}", _STYLES[finding.status]), (f"{finding.subject:11}", "bold"))
+        output.print(lead + ("\n" + " " * _MARGIN).join(lines))
+    missing = list(dict.fromkeys(finding.subject for finding in findings if finding.status == "missing"))
+    if not missing:
+        output.print("\nReady to run on the GPU.", style="bold green")
+    elif "gemmsmith" not in missing:
+        output.print(f"\nCalls on the CPU work. For the GPU, see to: {', '.join(missing)}.", style="bold")
+    return not missing
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    lines = (printable(line) for line in text.split("\n"))
+    wrapper = textwrap.TextWrapper(max(width, 30), break_long_words=False, break_on_hyphens=False)
+    return [piece for line in lines for piece in wrapper.wrap(line)]
+
+
+def _examine() -> Iterator[Finding]:
+    try:
+        _tools.load_without_torch()
+        driver = _tools.driver_report()
+    except (ImportError, OSError, RuntimeError) as error:
+        yield Finding("missing", "gemmsmith", str(error), "Install it again with pip.")
+        return
+    versions = f"Python {platform.python_version()}, tvm-ffi {importlib.metadata.version('apache-tvm-ffi')}"
+    yield Finding("ok", "gemmsmith", f"{gemmsmith.__version__} ({versions})")
+    yield _pytorch(driver)
+    yield _library("driver", driver, f"for CUDA {driver.version}")
+    yield from _or_failure("GPU", _gpus)
+    nvrtc = _tools.nvrtc_report()
+    yield _library("NVRTC", nvrtc, nvrtc.version)
+    yield from _cache()
+    for name in sorted(os.environ):
+        if name.startswith("GEMMSMITH_") or name == "CUDA_VISIBLE_DEVICES":
+            yield Finding("note", "setting", f"{name}={os.environ[name]}")
+
+
+def _or_failure(subject: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from examine()
+    except RuntimeError as error:
+        yield Finding("missing", subject, str(error))
+
+
+def _library(subject: str, report: _tools.LibraryReport, version: str) -> Finding:
+    if report.problem:
+        return Finding("missing", subject, report.problem, report.fix)
+    return Finding("ok", subject, f"{version}, {report.path}")
+
+
+def _pytorch(driver: _tools.LibraryReport) -> Finding:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return Finding("note", "PyTorch", "Not installed, and `bench` and `quantize` need it.", "pip install torch")
+    build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))  # importing all of it takes seconds
+    version, cuda = build["__version__"], build["cuda"]
+    if cuda is None:
+        return Finding("missing", "PyTorch", f"{version} is built without CUDA.", "Install a CUDA build of PyTorch.")
+    if driver.path and int(cuda.partition(".")[0]) > int(driver.version.partition(".")[0]):
+        text = f"{version} is built for CUDA {cuda}, which is newer than the driver's {driver.version}."
+        return Finding("missing", "PyTorch", text, f"Update the driver, or install PyTorch for CUDA {driver.version}.")
+    return Finding("ok", "PyTorch", f"{version}, for CUDA {cuda}")
+
+
+def _gpus() -> Iterator[Finding]:
+    override = _tools.target_override()
+    origin = " (from GEMMSMITH_ARCH)" if override else ""
+    gpus = _tools.gpus()
+    for ordinal, gpu in enumerate(gpus):
+        text = f"{gpu.name}: capability {gpu.capability}, {gpu.sms} SMs, target {gpu.target}{origin}"
+        try:
+            _tools.kernel_sources(gpu.target, serving_only=True)
+        except RuntimeError as error:
+            fix = "If the card is not what it reports, set GEMMSMITH_ARCH to its true target, such as sm_90a."
+            yield Finding("missing", f"GPU {ordinal}", f"{text}\n{error}", fix)
+        else:
+            yield Finding("ok", f"GPU {ordinal}", text)
+    if not gpus:
+        target = override or kernel_cache.DEFAULT_TARGET
+        yield Finding("missing", "GPU", f"None. `gemmsmith warmup` would use the target {target}{origin}.")
+
+
+def _cache() -> Iterator[Finding]:
+    folders = _tools.list_cache()
+    for folder in folders:
+        yield Finding("ok", "cache", kernel_cache.describe(folder))
+    if not any(folder.writable for folder in folders):
+        text = "No folder can be written, so each process compiles what it does not find."
+        yield Finding("note", "cache", text, kernel_cache.CHOOSE_A_FOLDER)

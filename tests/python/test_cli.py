@@ -1,0 +1,230 @@
+"""The commands, run as a user runs them. `bench` runs on the GPU where there is one."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import gemmsmith
+from gemmsmith import _tools
+from gemmsmith.cli import cases, main, measure, timing
+from gemmsmith.cli.shapes import Shape, parse_shape
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / "cache"))
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def known_ceilings(monkeypatch):
+    """1 GB/s and 1 TFLOPS, which also spares the seconds that measuring takes."""
+    monkeypatch.setattr(measure, "_bandwidth", lambda device: 1e3)
+    monkeypatch.setattr(measure.Ceilings, "peak", lambda self, arithmetic: 1e6)
+
+
+def row_of(output, shape):
+    (line,) = (line for line in output.splitlines() if line.startswith(f"{shape} "))
+    return line.split()[1:]
+
+
+def test_version(run):
+    assert run("--version") == Result(0, f"gemmsmith {gemmsmith.__version__}\n", "")
+
+
+@pytest.mark.parametrize("text", ["1x20x300", "1X20X300", " 1 x 20 x 300 ", "1\u00d720\u00d7300", "1x20x300,"])
+def test_spellings_of_a_shape(text):
+    assert parse_shape(text) == Shape(m=1, n=20, k=300)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--shapes", "1x2x3", "16x32"], "'16x32' is not a shape"),
+        (["bench", "--shapes", "1x0x3"], "size of 0"),
+        (["bench", "--shapes", "9999999x9999999x128"], "Choose a smaller shape"),
+        (["bench", "--shapes", "1x2x3", "--model", "m"], "Give one of them"),
+        (["bench", "--shapes", "1x2x3", "--tokens", "4"], "leave out --tokens"),
+        (["bench", "--tokens", "4", "0"], "'0' is not a number of tokens"),
+        (["bench", "--json", "absent/out.json"], "absent/out.json cannot be written"),
+        (["bench", "--json", "."], "is a folder"),
+        (["bench", "--model", "./absent"], "no such folder"),
+        (["explain", "1x2x" + "9" * 30], "is not a shape"),
+        (["explain", "99999999999x128x128"], "99999999999"),
+        (["explain", "1x128x128", "--gpu", "z80"], "z80"),
+        (["warmup", "--arch", "sm_11"], "sm_11"),
+    ],
+)
+def test_bad_arguments_get_one_message(run, arguments, message):
+    result = run(*arguments)
+    assert result.status == 1
+    assert result.err.startswith("error: ")
+    assert message in result.err
+
+
+def test_bench_reports_each_shape(run, tmp_path):
+    result = run("bench", "--shapes", "16x256x512", "3x130x200", "--json", tmp_path / "out.json")
+    assert result.status == 0
+    assert ("No GPU" in result.out) != torch.cuda.is_available()
+    assert max(map(len, result.out.splitlines())) <= 80
+    assert "\x1b" not in result.out
+
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [row["shape"] for row in report["rows"]] == ["16x256x512", "3x130x200"]
+    row, ceilings = report["rows"][0], report["ceilings"]
+    flops, moved = 2 * 16 * 256 * 512, 16 * 512 + 256 * 512 + 2 * 16 * 256
+    floor_us = max(moved / ceilings["gb_per_s"] / 1e3, flops / ceilings["tflops"]["FP8"] / 1e6)
+    assert 0 < row["error"] < 4e-3
+    assert row["tflops"] == pytest.approx(flops / row["time_us"] / 1e6)
+    assert row["gb_per_s"] == pytest.approx(moved / row["time_us"] / 1e3)
+    assert row["floor_share"] == pytest.approx(floor_us / row["time_us"])
+    baseline = list(row["baselines"].values())[-1]
+    assert baseline["our_speed"] == pytest.approx(baseline["time_us"] / row["time_us"])
+    printed = row_of(result.out, "16x256x512")
+    assert float(printed[0]) == pytest.approx(row["time_us"], rel=0.01)
+    assert printed[-1] == f"{baseline['our_speed']:.2f}x"
+
+
+@pytest.mark.usefixtures("known_ceilings")
+@pytest.mark.parametrize("spoil", [lambda d: d.mul_(1.02), lambda d: d[-1, -1].fill_(math.nan)], ids=["off", "nan"])
+def test_a_wrong_result_gets_no_time_and_fails(run, monkeypatch, tmp_path, spoil):
+    right = gemmsmith.fp8_gemm_nt
+
+    def wrong_for_four_rows(a, b, d):
+        right(a, b, d)
+        if len(d) == 4:
+            spoil(d)
+
+    monkeypatch.setattr(gemmsmith, "fp8_gemm_nt", wrong_for_four_rows)
+    result = run("bench", "--shapes=4x128x128", "8x128x128", "--json", tmp_path / "out.json")
+    assert result.status == 1
+    assert row_of(result.out, "4x128x128")[0] == "WRONG:"
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [(row["status"], "time_us" in row) for row in rows] == [("wrong", False), ("ok", True)]
+
+
+@pytest.mark.usefixtures("known_ceilings")
+def test_baselines_that_refuse_or_are_wrong_show_as_such(run, monkeypatch):
+    def refuse(operands):
+        raise RuntimeError("not this shape")
+
+    baselines = (cases.Baseline("Other", "fussy", refuse), cases.Baseline("Other", "lazy", lambda o: o["d"].zero_()))
+    monkeypatch.setattr(cases, "_cublas_fp8", lambda device: baselines)
+    monkeypatch.setattr(cases, "_pytorch_fp32", lambda a, b: baselines)
+    result = run("bench", "--shapes", "4x128x128")
+    assert result.status == 0
+    assert row_of(result.out, "4x128x128")[-2:] == ["refused", "wrong"]
+    assert "Speed over" not in result.out
+
+
+@pytest.mark.usefixtures("known_ceilings")
+def test_names_from_a_model_are_printed_as_text(run, tmp_path):
+    name = "[red]a[/b]:smile:\x1b[2J\n\u202e"
+    save_file({f"{name}.weight": torch.ones(48, 160)}, tmp_path / "model.safetensors")
+    shown = r"[red]a[/b]:smile:\x1b[2J\n\u202e"
+    result = run("bench", "--model", tmp_path, "--tokens", 1, 5)
+    assert result.status == 0
+    assert re.search(rf"^{re.escape(shown)}\n1x48x160 .*\n5x48x160 ", result.out, re.MULTILINE)
+
+    save_file({f"{name}.weight": torch.full((48, 160), math.nan)}, tmp_path / "model.safetensors")
+    result = run("bench", "--model", tmp_path)
+    assert result.status == 1
+    assert f"model.safetensors is damaged: {shown}.weight" in result.err
+
+
+def test_copies_keep_strides_and_share_no_memory(device):
+    scales = torch.arange(24.0, device=device).view(3, 8)[:, :5].T
+    copies = [operands["scales"] for operands in timing.rotating_copies({"scales": scales}, 3)]
+    copies[1].zero_()
+    assert [copy.stride() for copy in copies] == [(1, 8)] * 3
+    assert [torch.equal(copy, scales) for copy in copies] == [True, False, True]
+
+
+@pytest.mark.gpu
+def test_copies_outgrow_l2():
+    data = torch.zeros(1 << 20, device="cuda")
+    copies = timing.rotating_copies({"data": data})
+    assert len(copies) * data.nbytes > 4 * torch.cuda.get_device_properties().L2_cache_size
+
+
+def test_explain_depends_on_the_shape_and_the_gpu(run):
+    plans = [
+        run("explain", shape, "--gpu", gpu) for shape in ("1x4096x7168", "4096x4096x7168") for gpu in ("h100", "H200")
+    ]
+    assert [plan.status for plan in plans] == [0] * 4
+    assert len({plan.out for plan in plans}) == 4
+    assert "skinny" in plans[0].out
+    assert "wide" in plans[2].out
+
+
+def test_doctor_names_what_is_missing_and_the_fix(run):
+    result = run("doctor")
+    driver = _tools.driver_report()
+    assert result.status == (1 if re.search("^missing", result.out, re.MULTILINE) else 0)
+    assert re.search(rf"^{'missing' if driver.problem else 'ok'} +driver", result.out, re.MULTILINE)
+    assert " ".join(driver.fix.split()) in " ".join(result.out.split())
+
+
+def test_doctor_shows_the_target_whatever_the_card_is_called(run, monkeypatch):
+    monkeypatch.setattr(_tools, "gpus", lambda: [_tools.Gpu("[bold]L20X", "8.9", 132, "sm_90a")])
+    monkeypatch.setenv("GEMMSMITH_ARCH", "sm_90a")
+    shown = " ".join(run("doctor").out.split())
+    assert "ok GPU 0 [bold]L20X: capability 8.9, 132 SMs, target sm_90a (from GEMMSMITH_ARCH)" in shown
+
+
+def test_warmup_fills_the_cache_and_cache_clears_it(run, monkeypatch, tmp_path):
+    warm_up = _tools.warm_up
+
+    def only_the_first_few(target, on_progress):
+        return warm_up(target, lambda progress: on_progress(progress) and progress.compiled == 0)
+
+    monkeypatch.setattr(_tools, "warm_up", only_the_first_few)
+    result = run("warmup", "--arch", "sm_90a")
+    count = len(list((tmp_path / "cache").glob("*.cubin")))
+    assert result.status == 0
+    assert count > 0
+    assert f"{count} compiled and 0 already cached" in result.out
+    assert f"{tmp_path / 'cache'}: {count} kernel" in run("cache").out
+
+    (tmp_path / "cache" / "notes.txt").write_text("not ours")
+    assert f"removed {count} kernel" in run("cache", "--clear").out
+    assert [file.name for file in (tmp_path / "cache").iterdir()] == ["notes.txt"]
+
+
+def test_warmup_fails_when_it_can_keep_nothing(run, tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    result = run("warmup", "--arch", "sm_90a")
+    assert result.status == 1
+    assert "GEMMSMITH_CACHE_DIR" in result.err
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("arguments", [["--help"], ["explain", "1x128x128"], ["doctor"], ["cache"]], ids=" ".join)
+def test_only_bench_imports_pytorch(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "gemmsmith", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout
+    assert "gemmsmith.cli" in done.stderr
+    assert "torch._C" not in done.stderr
