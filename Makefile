@@ -1,0 +1,91 @@
+# The front door. CMake and pyproject.toml do the work.
+#
+#   make run      set up .venv, build, and run `gemmsmith bench $(ARGS)`
+#   make test     run the C++ tests and pytest, with the GPU tests where there is a GPU
+#   make lint     clang-format, clang-tidy, ruff and mypy
+#   make format   rewrite the sources in the project's style
+
+PYTHON ?= python3
+SANITIZE ?= OFF
+ARGS ?=
+
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export VIRTUAL_ENV := $(VENV)
+
+BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/", /" /g')
+# Each version of these formats or warns a little differently.
+CLANG_TOOLS := clang-format==14.0.6 clang-tidy==22.1.8
+TOOLKIT := $(VENV)/toolkit/nvidia/cu13
+NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
+CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
+	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
+
+.PHONY: run test test-cpp test-python lint format tools packages install linters toolkit configure-tests build-tests clean
+
+run: install
+	.venv/bin/gemmsmith bench $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp: build-tests
+	.venv/bin/ctest --test-dir build/tests --parallel $(shell nproc) --output-on-failure --no-tests=error
+
+test-python: install
+	.venv/bin/python -m pytest $(ARGS)
+
+lint: linters toolkit install configure-tests
+	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
+	.venv/bin/ruff format --check .
+	.venv/bin/ruff check .
+	.venv/bin/mypy
+	.venv/bin/python tools/tidy.py build/tests build/python --toolkit $(TOOLKIT)
+
+format: linters
+	.venv/bin/clang-format -i $(CPP_FILES)
+	.venv/bin/ruff check --select I --fix .
+	.venv/bin/ruff format .
+
+clean:
+	rm -rf build python/gemmsmith/*.so .venv/gemmsmith.done
+
+tools: .venv/tools.done
+packages: .venv/packages.done
+install: .venv/gemmsmith.done
+linters: .venv/linters.done
+toolkit: .venv/toolkit.done
+
+configure-tests: .venv/tools.done
+	.venv/bin/cmake -S . -B build/tests -G Ninja --log-level=WARNING -DGEMMSMITH_TESTS=ON \
+		-DGEMMSMITH_SANITIZE=$(SANITIZE) -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+		-DCMAKE_PROJECT_gemmsmith_INCLUDE="$(CURDIR)/tools/googletest.cmake"
+
+build-tests: configure-tests
+	.venv/bin/cmake --build build/tests --parallel $(shell nproc)
+
+.venv/tools.done:
+	@command -v $(CXX) >/dev/null || { echo "No C++ compiler. On Debian or Ubuntu: apt install g++" >&2; exit 1; }
+	$(PYTHON) -m venv .venv || { echo "Python 3.10 or later is needed. On Debian: apt install python3-venv" >&2; exit 1; }
+	.venv/bin/python -m pip install --quiet uv 'cmake>=3.24' ninja
+	@touch $@
+
+# uv is several times faster, but only pip knows of a mirror or a proxy that is set up for pip.
+.venv/packages.done: .venv/tools.done pyproject.toml
+	.venv/bin/uv pip install --quiet -r pyproject.toml --extra test --extra examples $(BUILD_NEEDS) \
+		|| .venv/bin/python -m pip install --editable '.[test,examples]' $(BUILD_NEEDS)
+	@touch $@
+
+.venv/linters.done: .venv/tools.done Makefile
+	.venv/bin/python -m pip install --quiet mypy ruff $(CLANG_TOOLS)
+	@touch $@
+
+# Only for checking CUDA code: the library itself needs no toolkit.
+.venv/toolkit.done: .venv/tools.done
+	.venv/bin/python -m pip install --quiet --no-compile --upgrade --target .venv/toolkit \
+		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand]==13.0.*'
+	@touch $@
+
+.venv/gemmsmith.done: .venv/packages.done $(NATIVE_SOURCES)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(shell nproc) .venv/bin/python -m pip install --quiet --no-deps --no-build-isolation \
+		--config-settings=build-dir=build/python --editable .
+	@touch $@

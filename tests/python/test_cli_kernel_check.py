@@ -1,0 +1,63 @@
+"""CI's check of the compiled kernels fails on kernels that deserve it."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from gemmsmith._tools import KernelSource
+
+check = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "check_kernels.py"))
+
+# A thousand threads have 64 registers each, and all these values are live through the loop.
+HOLDS_VALUES = """
+extern "C" __global__ void __launch_bounds__(1024) kernel(float* data, int steps) {
+    float held[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) held[i] = data[i * 1024 + threadIdx.x];
+    for (int step = 0; step < steps; ++step) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) held[i] *= held[(i + 1) % COUNT];
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) data[i * 1024 + threadIdx.x] = held[i];
+}
+"""
+
+MULTIPLIES = """
+extern "C" __global__ void kernel(float* out, unsigned long long a, unsigned long long b) {
+    float d[4] = {};
+    asm volatile("wgmma.fence.sync.aligned;");
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n8k32.f32.e4m3.e4m3 {%0, %1, %2, %3}, %4, %5, 1, 1, 1;"
+                     : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a + step), "l"(b));
+        IN_FLIGHT
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;");
+    asm volatile("wgmma.wait_group.sync.aligned 0;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]));
+    out[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+
+
+def faults(text):
+    return "\n".join(check["faults_of"](KernelSource("kernel", text), "sm_90a"))
+
+
+@pytest.mark.parametrize(
+    ("sound", "faulty", "sign"),
+    [
+        (HOLDS_VALUES.replace("COUNT", "8"), HOLDS_VALUES.replace("COUNT", "100"), "spill stores"),
+        (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES.replace("IN_FLIGHT", "out[999 + step] = d[0];"), "(C75"),
+        (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES, "IN_FLIGHT"),
+    ],
+    ids=["spill", "serialised wgmma", "compile error"],
+)
+def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign):
+    assert faults(sound) == ""
+    assert sign in faults(faulty)
+
+
+def test_a_silent_compiler_does_not_pass():
+    assert check["faults_in"]("") != []

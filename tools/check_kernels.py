@@ -1,0 +1,82 @@
+"""Compiles the kernels with no GPU, and fails on what would make one slow without making it wrong.
+
+    python tools/check_kernels.py               # the serving catalogue, and a seeded sample of the other variants
+    python tools/check_kernels.py --others 999  # every variant
+
+A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
+a fence, or dropped `setmaxnreg`. GEMMSMITH_NVRTC chooses the compiler.
+"""
+
+import argparse
+import os
+import random
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from gemmsmith import _tools
+
+SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
+PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
+
+
+def faults_in(log: str) -> list[str]:
+    if not SPILLS.search(log):
+        return ["the log has no account of spills, so it proves nothing"]
+    return [
+        line.strip()
+        for line in log.splitlines()
+        if PTXAS_NOTE.search(line) or any(sizes != ("0", "0") for sizes in SPILLS.findall(line))
+    ]
+
+
+def faults_of(source: _tools.KernelSource, target: str) -> list[str]:
+    try:
+        return faults_in(_tools.compile_log(source, target))
+    except RuntimeError as error:
+        return [str(error)]
+
+
+def choose(target: str, serving_count: int | None, other_count: int, seed: int) -> list[_tools.KernelSource]:
+    serving = _tools.kernel_sources(target, serving_only=True)
+    others = [source for source in _tools.kernel_sources(target, serving_only=False) if source not in serving]
+    sample = random.Random(seed).sample
+    if serving_count is not None:
+        serving = sample(serving, min(serving_count, len(serving)))
+    return serving + sample(others, min(other_count, len(others)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", default="sm_90a")
+    parser.add_argument("--serving", type=int, metavar="COUNT", help="sample the serving catalogue too")
+    parser.add_argument("--others", type=int, default=24, metavar="COUNT", help="how many other variants to sample")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--nvrtc", metavar="VERSION", help="fail unless this is the NVRTC that is found")
+    arguments = parser.parse_args()
+
+    _tools.load_without_torch()
+    nvrtc = _tools.nvrtc_report()
+    if nvrtc.problem:
+        sys.exit(f"{nvrtc.problem} {nvrtc.fix}")
+    if arguments.nvrtc not in (None, nvrtc.version):
+        sys.exit(f"NVRTC {arguments.nvrtc} was asked for, but {nvrtc.path} is {nvrtc.version}.")
+    sources = choose(arguments.arch, arguments.serving, arguments.others, arguments.seed)
+    if not sources:
+        sys.exit("No kernel was chosen.")
+
+    began = time.monotonic()
+    failed = 0
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for source, faults in zip(sources, pool.map(lambda s: faults_of(s, arguments.arch), sources), strict=True):
+            if faults:
+                failed += 1
+                print(source.name, *faults, sep="\n    ", flush=True)
+    print(f"NVRTC {nvrtc.version} for {arguments.arch}, in {time.monotonic() - began:.0f} s")
+    print(f"kernels: {len(sources) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
