@@ -1,0 +1,86 @@
+// A libcuda.so.1 that runs nothing. It models two Hopper GPUs with a context each, refuses what the real driver's
+// documented rules refuse, and records the rest. "Device memory" is host memory.
+//
+// This header is the tests' side door. Any other program can load the stand-in through LD_LIBRARY_PATH.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace stand_in {
+
+struct Card {
+    std::string name = "Stand-in GPU";
+    int major = 9;
+    int minor = 0;
+    int sms = 132;
+};
+
+// Change it before the first use of the driver.
+struct Machine {
+    int driver_version = 13000;  // 0 acts as the toolkit's link-time stub
+    std::vector<Card> cards = {{}, {.sms = 114}};
+    std::size_t largest_allocation = std::size_t{1} << 30;
+    std::string missing_function;
+};
+
+struct Launch {
+    std::string kernel;
+    int device = 0;
+    void* stream = nullptr;
+    unsigned blocks = 0;
+    unsigned threads = 0;
+    unsigned cluster = 1;
+    unsigned shared_bytes = 0;
+    bool dependent = false;
+    std::string parameters;  // as many bytes as the cubin declares
+};
+
+struct Map {
+    int device = 0;
+    int type = 0;
+    const void* data = nullptr;
+    std::vector<std::uint64_t> shape;
+    std::vector<std::uint64_t> byte_strides;
+    std::vector<std::uint32_t> box;
+    int swizzle = 0;
+    int l2_promotion = 0;
+};
+
+struct Allocation {
+    int device = 0;
+    void* stream = nullptr;
+    std::size_t bytes = 0;
+    std::uint64_t pool_keeps_bytes = 0;
+    bool freed = false;
+};
+
+// Read it while no other thread is calling the driver.
+struct Record {
+    std::vector<Launch> launches;
+    std::vector<Map> maps;  // an encoded map starts with its index here
+    std::vector<Allocation> allocations;
+    std::map<std::string, int, std::less<>> calls;  // by the function's name
+    int loaded_modules = 0;
+};
+
+Machine& machine();
+Record& record();
+
+void* create_stream(int device);
+
+// Captures in the global mode, where loading or allocating on any thread spoils the capture unless it is relaxed.
+void begin_capture(void* stream);
+// Whether the capture is still valid.
+bool end_capture(void* stream);
+
+// The device of this thread's context, or -1.
+int thread_device();
+// What cudaSetDevice does.
+void set_thread_device(int device);
+
+}  // namespace stand_in
+#pragma GCC visibility pop
