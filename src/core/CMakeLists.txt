@@ -1,2 +1,1 @@
-target_sources(gemmsmith_internal PRIVATE environment.cpp tensor.cpp)
-target_sources(gemmsmith_internal PRIVATE fork_safe.cpp shared_library.cpp)
+target_sources(gemmsmith_internal PRIVATE environment.cpp fork_safe.cpp shared_library.cpp tensor.cpp)

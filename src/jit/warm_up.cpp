@@ -1,7 +1,5 @@
 #include "jit/warm_up.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <chrono>
 #include <condition_variable>
@@ -10,18 +8,12 @@
 #include <thread>
 #include <vector>
 
+#include "core/cores.h"
+
 namespace gemmsmith::jit {
 namespace {
 
 constexpr std::chrono::milliseconds kCallbackInterval{50};
-
-int usable_cores() {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
-        return CPU_COUNT(&allowed);
-    }
-    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 // What the workers and the calling thread share.
 class Queue {
