@@ -6,9 +6,14 @@ set_target_properties(stand_in_driver PROPERTIES
 add_library(runtime_test_support STATIC support.cpp)
 target_link_libraries(runtime_test_support PUBLIC gemmsmith_internal GTest::gtest)
 
+add_executable(cache_user cache_user.cpp)
+target_link_libraries(cache_user PRIVATE runtime_test_support)
+
 gemmsmith_test(jit_test cache_test.cpp compile_test.cpp fork_safe_test.cpp)
 target_link_libraries(jit_test PRIVATE runtime_test_support)
-target_compile_definitions(jit_test PRIVATE GEMMSMITH_SOURCE_ROOT="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(jit_test PRIVATE
+    GEMMSMITH_SOURCE_ROOT="${PROJECT_SOURCE_DIR}" GEMMSMITH_CACHE_USER="$<TARGET_FILE:cache_user>")
+add_dependencies(jit_test cache_user)
 
 # Linking the stand-in makes it the process's libcuda.so.1. An RPATH, unlike a RUNPATH, also wins over a real driver
 # in LD_LIBRARY_PATH.

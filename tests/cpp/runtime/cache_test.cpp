@@ -179,23 +179,17 @@ NVRTC_TEST(Cache, AFullDiskOnlyCostsTime) {
     EXPECT_EQ(unsaved.cubin, get().cubin);
 }
 
-// The next test runs this one, from two places.
-TEST(Cache, DISABLED_GetsOneKernel) {
-    EXPECT_FALSE(get().cubin.empty());
-}
-
 NVRTC_TEST(Cache, NothingRecompilesAfterTheInstallAndTheCacheMove) {
     const auto run_from = [](const fs::path& install) {
         in_child([&] {
             fs::current_path(install);
             set_variable("GEMMSMITH_CACHE_DIR", install / "cache");
-            execl((install / "program").c_str(), "program", "--gtest_also_run_disabled_tests", "--gtest_brief=1",
-                  "--gtest_filter=Cache.DISABLED_GetsOneKernel", nullptr);
+            execl((install / "program").c_str(), "program", nullptr);
             FAIL() << "could not run the copy";
         });
     };
     fs::create_directory(sandbox() / "old");
-    fs::copy_file("/proc/self/exe", sandbox() / "old" / "program");
+    fs::copy_file(GEMMSMITH_CACHE_USER, sandbox() / "old" / "program");
     run_from(sandbox() / "old");
     ASSERT_EQ(jit::file_names_in(sandbox() / "old" / "cache").size(), 1);
     fs::rename(sandbox() / "old", sandbox() / "new");
