@@ -81,7 +81,7 @@ build-tests: configure-tests
 
 # Only for checking CUDA code: the library itself needs no toolkit.
 .venv/toolkit.done: .venv/tools.done
-	.venv/bin/python -m pip install --quiet --no-compile --upgrade --target .venv/toolkit \
+	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/toolkit \
 		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand]==13.0.*'
 	@touch $@
 

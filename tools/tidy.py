@@ -24,9 +24,11 @@ TARGET = "sm_90a"
 
 
 def cuda_flags(toolkit: Path) -> list[str]:
-    language = ["-x", "cuda", "-std=c++20", "--cuda-device-only", f"--cuda-gpu-arch={TARGET}", "-nocudalib"]
+    language = ["-x", "cuda", "-std=c++20", "--cuda-device-only", f"--cuda-gpu-arch={TARGET}"]
     headers = [f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl", f"-I{ROOT}", f"-I{ROOT}/include"]
-    return ["--", *language, *headers, "-Wno-unknown-cuda-version"]
+    # Device code indexes its tiles in 32 bits on purpose, and clang-tidy takes any two `asm` statements for equal.
+    checks = "--checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-branch-clone"
+    return [checks, "--", *language, *headers, "-Wno-unknown-cuda-version"]
 
 
 def write_kernel_files(folder: Path) -> list[Path]:

@@ -1,5 +1,8 @@
 """The work that `bench` measures. Each operation has a function here that describes it as a `Case`."""
 
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -6,6 +6,9 @@ On a GPU each call is captured in a CUDA graph that walks over copies of the ope
 kernel that the call launches and the gaps between them, but none of the host's work.
 """
 
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
+
 import functools
 import math
 import statistics
