@@ -97,7 +97,7 @@ def test_output_of_over_two_billion_elements():
 
     gemmsmith.fp8_gemm_nt(a, b, d)
 
-    # The rows at which offsets pass 2^31 and 2^32, in bytes and in elements, are among those checked.
+    # The rows at which offsets pass 2^31 bytes and 2^31 elements are among those checked.
     rows = [*range(0, m, 997), *(2**power // n + step for power in (30, 31) for step in (0, 1)), m - 1]
     data.judge(d[rows], real_values(a, A_BLOCK)[rows] @ real_values(b, B_BLOCK).T)
     assert padded[0].isnan().all()

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith import _tools
 from support.dense import BOTH_FAMILIES, FEW_ROWS, DenseGemm
 from support.processes import in_new_process, in_new_processes
 from support.streams import capture
@@ -95,3 +96,40 @@ def test_cache_is_shared_and_survives_damage_and_a_move(device, tmp_path):
         cache.chmod(0o755)
     assert stats["package"] == moved
     assert (stats["compiled"], stats["cache_hits"]) == (0, on_gpu)
+
+
+def serve_after_warm_up():
+    warmed = _tools.warm_up("sm_90a", lambda progress: True)
+    before = gemmsmith.stats()["compiled"]
+    for tokens in (1, 23, 100, 300, 1999, 2125, 5908, 10349):
+        for n, k in ((576, 7168), (7168, 2048)):
+            DenseGemm(torch.device("cuda"), tokens, n, k).verify()
+    return warmed.compiled, gemmsmith.stats()["compiled"] - before
+
+
+@pytest.mark.gpu
+def test_no_token_count_compiles_after_warm_up(tmp_path):
+    warmed, compiled_later = in_new_process(serve_after_warm_up, environment={"GEMMSMITH_CACHE_DIR": tmp_path})
+    assert warmed > 0
+    assert compiled_later == 0
+
+
+def nvrtc_found_with(site_packages):
+    sys.path.insert(0, str(site_packages))
+    return Path(_tools.nvrtc_report().path)
+
+
+@pytest.mark.parametrize("folder", ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"])
+def test_nvrtc_is_found_where_pip_installs_it(tmp_path, folder):
+    report = _tools.nvrtc_report()
+    if report.problem:
+        pytest.skip(report.problem)
+    installed = tmp_path / folder
+    installed.mkdir(parents=True)
+    for library in Path(report.path).parent.glob("libnvrtc*.so*"):
+        if ".alt." not in library.name:
+            shutil.copy(library, installed)  # a link would be taken for the library that PyTorch has loaded
+    try:
+        assert in_new_process(nvrtc_found_with, tmp_path, environment={"GEMMSMITH_NVRTC": None}).parent == installed
+    finally:
+        shutil.rmtree(installed)
