@@ -23,9 +23,7 @@ public:
             paths.push_back(file.path);
             texts.push_back(file.text);
         }
-        // NVRTC looks for includes beside the source first. A folder that cannot exist keeps the working directory,
-        // which may be a checkout with other kernels, out of the search.
-        const std::string file_name = "/dev/null/" + source.name + ".cu";
+        const std::string file_name = source.name + ".cu";
         check(compiler_.nvrtcCreateProgram(&handle_, source.text.c_str(), file_name.c_str(),
                                            static_cast<int>(paths.size()), texts.data(), paths.data()));
     }

@@ -319,7 +319,7 @@ ISOLATED_TEST(Scratch, ComesFromOnePoolForEachDeviceInStreamOrder) {
 ISOLATED_TEST(Scratch, DoesNotSpoilAnotherStreamsCapture) {
     void* captured = stand_in::create_stream(0);
     stand_in::begin_capture(captured);
-    cuda::Scratch(256, 0, {.stream = stand_in::create_stream(0)});
+    EXPECT_NE(cuda::Scratch(256, 0, {.stream = stand_in::create_stream(0)}).data(), nullptr);
     EXPECT_TRUE(stand_in::end_capture(captured));
     EXPECT_TRUE(record().allocations.at(0).freed);
 }
