@@ -23,7 +23,7 @@ SharedLibrary SharedLibrary::find_loaded(const std::string& name) {
 
 std::string SharedLibrary::path() const {
     const link_map* map = nullptr;
-    return is_open() && dlinfo(handle_, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "";
+    return is_open() && dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
 }
 
 void* SharedLibrary::symbol(const char* name) const {

@@ -113,7 +113,7 @@ DriverReport driver_report() {
     }
     const api::Functions* none = nullptr;
     if (initialised.compare_exchange_strong(none, functions.get())) {
-        static_cast<void>(functions.release());
+        [[maybe_unused]] const api::Functions* kept_for_good = functions.release();
     }
     return report("", "");
 }

@@ -44,7 +44,7 @@ void return_to_pool(void* memory, int device, void* stream) noexcept {
         const DeviceScope scope(device);
         const RelaxedCapture relaxed;
         driver().cuMemFreeAsync(reinterpret_cast<api::DevicePointer>(memory), stream);
-    } catch (const Error&) {
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
         // The context is lost, and its memory with it. The next call reports that.
     }
 }

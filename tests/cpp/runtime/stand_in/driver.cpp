@@ -84,7 +84,7 @@ struct State {
     std::map<void*, std::size_t> live_memory;  // to its index in record.allocations
 };
 
-State state;
+State state;  // NOLINT(bugprone-throwing-static-initialization)
 thread_local std::vector<Context*> context_stack;
 thread_local int capture_mode = 0;
 
