@@ -58,7 +58,7 @@ def run(shapes: Sequence[Shape], model: str | None, tokens: Sequence[int], json_
             case = entry.build()
             floor_us = ceilings.floor_us(case)
             if index == 0:
-                output.print(_describe(ceilings))
+                output.print(_describe(ceilings, device))
             elif entry.group != entries[index - 1].group:
                 output.print()
             rows.append(Row.of(case, entry.label, entry.layer.name if entry.layer else None, floor_us, measure(case)))
@@ -125,8 +125,10 @@ def _device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def _describe(ceilings: Ceilings) -> str:
-    rates = [f"{figure(peak / 1e6)} TFLOPS for {name}" for name, peak in ceilings.flops_per_us.items() if peak]
+def _describe(ceilings: Ceilings, device: torch.device) -> str:
+    source = "cuBLAS {}" if device.type == "cuda" else "PyTorch FP32"
+    peaks = ceilings.flops_per_us.items()
+    rates = [f"{figure(peak / 1e6)} TFLOPS ({source.format(name)})" for name, peak in peaks if peak]
     return "Ceilings measured now: " + ", ".join([f"{figure(ceilings.bytes_per_us / 1e3)} GB/s", *rates])
 
 
