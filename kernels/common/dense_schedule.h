@@ -1,0 +1,83 @@
+// Which tiles of a dense product each block computes. Tests on the host walk the same code.
+#pragma once
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/integers.h"
+#include "kernels/common/tile.h"
+
+namespace gemmsmith {
+
+// The operand that the two blocks of a cluster have in common. Each loads half of it for both.
+enum class Sharing : unsigned char { kNone, kA, kB };
+
+// A cluster either splits K or shares an operand. A cluster that splits K takes at most one tile.
+struct ScheduleShape {
+    int m = 0;
+    int n = 0;
+    int k_blocks = 0;
+    int tile_m = 0;
+    int tile_n = 0;
+    int split = 1;
+    int split_reciprocal = 1 << 16;  // 65536 / split rounded up, which divides small numbers by a multiplication
+    Sharing sharing = Sharing::kNone;
+    int clusters = 1;
+    int band = 1;  // rows of patches that are walked together, so that the running tiles share operands in L2
+
+    [[nodiscard]] constexpr int cluster_size() const { return sharing == Sharing::kNone ? split : 2; }
+
+    // A patch is what a cluster computes in one step: one tile, or two that share an operand.
+    [[nodiscard]] constexpr int patch_m() const { return sharing == Sharing::kB ? 2 * tile_m : tile_m; }
+    [[nodiscard]] constexpr int patch_n() const { return sharing == Sharing::kA ? 2 * tile_n : tile_n; }
+    [[nodiscard]] constexpr int patch_rows() const { return ceil_div(m, patch_m()); }
+    [[nodiscard]] constexpr int patch_columns() const { return ceil_div(n, patch_n()); }
+};
+
+struct PatchPosition {
+    int row;
+    int column;
+};
+
+// Walks each band column by column. Odd bands run backwards, so they begin with the columns that L2 still holds.
+constexpr PatchPosition locate_patch(u32 index, u32 rows, u32 columns, u32 band) {
+    const u32 band_index = index / (band * columns);
+    const u32 top = band_index * band;
+    const u32 height = smaller(band, rows - top);
+    const u32 within = index - top * columns;
+    const u32 column = within / height;
+    return {static_cast<int>(top + within % height),
+            static_cast<int>(band_index % 2 == 0 ? column : columns - 1 - column)};
+}
+
+class DenseSchedule {
+public:
+    constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
+        : shape_(shape), rows_(shape.patch_rows()), columns_(shape.patch_columns()), index_(cluster), rank_(rank) {}
+
+    constexpr Tile next() {
+        if (index_ >= rows_ * columns_) {
+            return {};
+        }
+        const PatchPosition patch = locate_patch(index_, rows_, columns_, shape_.band);
+        index_ += shape_.clusters;
+
+        Tile tile;
+        tile.row = patch.row * shape_.patch_m() + (shape_.sharing == Sharing::kB ? rank_ * shape_.tile_m : 0);
+        tile.column = patch.column * shape_.patch_n() + (shape_.sharing == Sharing::kA ? rank_ * shape_.tile_n : 0);
+        tile.rows = tile.column < shape_.n ? larger(0, smaller(shape_.tile_m, shape_.m - tile.row)) : 0;
+        tile.blocks = shape_.k_blocks;
+        if (shape_.split > 1) {
+            tile.first_block = shape_.k_blocks * rank_ / shape_.split;
+            tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split - tile.first_block;
+        }
+        return tile;
+    }
+
+private:
+    const ScheduleShape& shape_;
+    u32 rows_;
+    u32 columns_;
+    u32 index_;
+    int rank_;
+};
+
+}  // namespace gemmsmith

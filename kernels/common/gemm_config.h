@@ -1,0 +1,88 @@
+// What a GEMM kernel is specialised on. Sizes, strides, stage counts and splits are not here: they are run-time values.
+//
+// `wgmma` multiplies 64 rows of a *left* operand by `width` rows of a *right* one. The wide family has a on the left.
+// The skinny family has b there, so that a tile can be as few as 8 rows of a.
+#pragma once
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/dtype.h"
+
+namespace gemmsmith {
+
+constexpr int kMmaRows = 64;
+constexpr int kWarpRows = 16;     // of a wgmma's 64
+constexpr int kBlockBytes = 128;  // of K, in one row of one stage
+constexpr int kScaleRows = 128;   // of b that share a scale
+
+enum class Family : unsigned char { kWide, kSkinny };
+
+// Each consumer warpgroup computes left_parts x right_parts pieces of 64 x width. Warpgroups stack on the left side.
+struct Tiling {
+    Family family = Family::kWide;
+    int warpgroups = 1;
+    int left_parts = 1;
+    int right_parts = 1;
+    int width = 8;
+    int partials = 1;                // with 2, one piece is multiplied while the one before it is scaled and added
+    int unroll = 1;                  // K blocks between two points at which no wgmma of the warpgroup is in flight
+    bool left_in_registers = false;  // read the left operand once for all right parts
+    bool defers_store = false;       // store a tile while the next one's first pieces are multiplied
+    int blocks_per_sm = 1;           // that the register budget leaves room for
+
+    constexpr bool operator==(const Tiling&) const = default;
+
+    [[nodiscard]] constexpr bool skinny() const { return family == Family::kSkinny; }
+    [[nodiscard]] constexpr bool can_split() const { return !defers_store; }
+    [[nodiscard]] constexpr int left_rows() const { return warpgroups * left_parts * kMmaRows; }
+    [[nodiscard]] constexpr int right_rows() const { return right_parts * width; }
+    [[nodiscard]] constexpr int m() const { return skinny() ? right_rows() : left_rows(); }
+    [[nodiscard]] constexpr int n() const { return skinny() ? left_rows() : right_rows(); }
+    [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
+    [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1); }
+
+    // Every thread starts with an equal share of the SM's 65,536 registers. The producers then give up what they can.
+    [[nodiscard]] constexpr int entry_registers() const { return 65536 / (threads() * blocks_per_sm) / 8 * 8; }
+    [[nodiscard]] constexpr int producer_registers() const {
+        return threads() * blocks_per_sm == 384 || warpgroups == 1 ? 40 : 32;
+    }
+    [[nodiscard]] constexpr int consumer_registers() const {
+        return ((warpgroups + 1) * entry_registers() - producer_registers()) / warpgroups / 8 * 8;
+    }
+};
+
+// How results leave the SM. Two kernels compile much faster than one that holds both ways.
+enum class Store : unsigned char {
+    kVectors,   // d is aligned to 16 bytes, and there is no c to load
+    kElements,  // any d and any c
+};
+
+struct GemmConfig {
+    Tiling tiling;
+    DType a = DType::kE4M3;
+    DType b = DType::kE4M3;
+    DType d = DType::kBF16;
+    Store store = Store::kVectors;
+
+    constexpr bool operator==(const GemmConfig&) const = default;
+
+    [[nodiscard]] constexpr bool defers_store() const { return tiling.defers_store && store == Store::kVectors; }
+
+    // Tiles start at multiples of their width, so a run of this many columns never crosses into the next scale of b.
+    [[nodiscard]] constexpr int segment_columns() const {
+        const int lowest_set_bit = tiling.n() & -tiling.n();
+        return smaller(lowest_set_bit, kScaleRows);
+    }
+    [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
+
+    // A slab is what one warp stores at once: its 16 rows of the left operand by this many of the right one.
+    [[nodiscard]] constexpr int slab_width() const {
+        return smaller(tiling.skinny() ? 16 : kBlockBytes / bytes_of(d), tiling.right_rows());
+    }
+    [[nodiscard]] constexpr int slabs_per_part() const { return ceil_div(tiling.right_rows(), slab_width()); }
+    [[nodiscard]] constexpr int slabs_per_warp() const { return tiling.left_parts * slabs_per_part(); }
+    [[nodiscard]] constexpr int width_of_slab(int slab) const {
+        return smaller(slab_width(), tiling.right_rows() - slab % slabs_per_part() * slab_width());
+    }
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,93 @@
+// A GEMM block's shared memory. The host sizes the launch from this file and the kernel addresses by it.
+//
+//     tiles     stages x (left tile, right tile)           1024-byte aligned, for the swizzle
+//     staging   consumer warps x store buffers             likewise
+//     inbox     partial sums from the cluster's other blocks; it may lie over the tiles
+//     headers   stages x (full, empty, b's scales, a's scales)
+//     control   the tile queue and the remaining barriers
+#pragma once
+
+#include "kernels/common/gemm_config.h"
+#include "kernels/common/integers.h"
+#include "kernels/common/tile.h"
+
+namespace gemmsmith {
+
+constexpr int kMaxStages = 32;
+constexpr int kMaxConsumerWarps = 12;
+constexpr int kTileQueueDepth = 4;
+
+struct Control {
+    Tile tiles[kTileQueueDepth];
+    u64 tile_full[kTileQueueDepth];
+    u64 tile_empty[kTileQueueDepth];
+    u64 delivered[kMaxConsumerWarps];
+    u64 started;
+    u64 finished;
+};
+
+// Offsets within a stage, and sizes.
+struct StageLayout {
+    int a;
+    int b;
+    int tile_bytes;
+    int full = 0;
+    int empty = 8;
+    int b_scales = 16;
+    int a_scales;
+    int header_bytes;
+
+    constexpr explicit StageLayout(const GemmConfig& config)
+        : a(config.tiling.skinny() ? config.tiling.n() * kBlockBytes : 0),
+          b(config.tiling.skinny() ? 0 : config.tiling.m() * kBlockBytes),
+          tile_bytes((config.tiling.m() + config.tiling.n()) * kBlockBytes),
+          a_scales(b_scales + round_up(4 * config.segments(), 16)),
+          header_bytes(a_scales + 4 * config.tiling.m()) {}
+};
+
+constexpr int store_buffer_bytes(const GemmConfig& config) {
+    return config.tiling.skinny() ? kWarpRows * 16 * 2 : kWarpRows * kBlockBytes;
+}
+
+constexpr int inbox_slot_bytes(const GemmConfig& config) {
+    return kWarpRows * config.slab_width() * 4;
+}
+
+// The tile's slabs are dealt to the blocks in turn, and a block has a slot for each other block's sum of its slabs.
+constexpr int inbox_bytes(const GemmConfig& config, int split) {
+    const int slabs = config.tiling.consumer_warps() * config.slabs_per_warp();
+    return ceil_div(slabs, split) * (split - 1) * inbox_slot_bytes(config);
+}
+
+// What the planner chooses about shared memory.
+struct Buffering {
+    int stages = 2;
+    int store_buffers = 1;          // of each warp: 1, 2 or 4
+    bool inbox_over_tiles = false;  // saves space, and costs a cluster barrier after the main loop
+};
+
+struct SharedLayout {
+    Buffering buffering;
+    int staging = 0;
+    int inbox = 0;
+    int headers = 0;
+    int control = 0;
+    int bytes = 0;
+};
+
+constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffering, int split) {
+    const StageLayout stage(config);
+    const int inbox = inbox_bytes(config, split);
+    const int tiles = buffering.stages * stage.tile_bytes;
+    SharedLayout layout{.buffering = buffering};
+    layout.staging = buffering.inbox_over_tiles ? larger(tiles, round_up(inbox, 1024)) : tiles;
+    const int staging_end =
+        layout.staging + config.tiling.consumer_warps() * buffering.store_buffers * store_buffer_bytes(config);
+    layout.inbox = buffering.inbox_over_tiles ? 0 : staging_end;
+    layout.headers = buffering.inbox_over_tiles ? staging_end : staging_end + inbox;
+    layout.control = layout.headers + buffering.stages * stage.header_bytes;
+    layout.bytes = layout.control + static_cast<int>(sizeof(Control));
+    return layout;
+}
+
+}  // namespace gemmsmith

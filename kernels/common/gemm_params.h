@@ -1,0 +1,57 @@
+// The one parameter of every GEMM kernel.
+#pragma once
+
+#include "kernels/common/dense_schedule.h"
+#include "kernels/common/gemm_layout.h"
+#include "kernels/common/tensor_map.h"
+
+namespace gemmsmith {
+
+// Strides count bytes.
+struct ScaleParams {
+    const u8* data;
+    i64 row_stride;
+    i64 block_stride;
+};
+
+struct OutputParams {
+    u8* d;
+    const u8* c;     // may be null
+    const u8* bias;  // may be null
+    i64 d_stride;    // in bytes, like the next two
+    i64 c_stride;
+    i64 bias_stride;
+    float alpha;
+    DType bias_type;
+    bool affine;       // there is a bias, or alpha is not 1
+    bool accumulates;  // c is d, and the copy engine adds to it
+    CachePolicy policy;
+};
+
+// What a block does while the previous kernel still runs.
+struct HeadStart {
+    int prefetch_blocks;    // K blocks of b to bring into L2. Always safe, since L2 is coherent
+    int prefetch_interval;  // cycles between two of them
+    int preload_blocks;     // K blocks of b to load into stages. Needs the caller's promise
+    int trigger;
+    int extras;
+};
+
+struct GemmParams {
+    TensorMap a;
+    TensorMap b;
+    TensorMap d;       // wide only: a slab of 128-byte rows, swizzled
+    TensorMap d_tail;  // wide only: the tile's last slab if it is narrower, not swizzled
+    ScheduleShape schedule;
+    SharedLayout layout;
+    ScaleParams a_scales;
+    ScaleParams b_scales;
+    OutputParams output;
+    HeadStart head_start;
+    CachePolicy a_policy;
+    CachePolicy b_policy;
+    int stage_bytes;  // that land in a stage; a box is cut down to an operand with fewer rows than the tile
+    int watchdog_ms;  // 0 for none
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,17 @@
+#pragma once
+
+namespace gemmsmith {
+
+// One step of a block's schedule: a rectangle of d, and the part of K that this block sums for it.
+struct alignas(16) Tile {
+    int row = 0;
+    int column = 0;
+    int group = 0;
+    int rows = 0;  // that hold results; 0 for a tile that only keeps its block in step with the cluster
+    int first_block = 0;
+    int blocks = -1;  // of K; negative once the schedule has ended
+
+    [[nodiscard]] constexpr bool exists() const { return blocks >= 0; }
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,76 @@
+#pragma once
+
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::ptx {
+
+// An mbarrier, named by its shared-memory address. A phase ends when all arrivals and all expected bytes are in.
+struct Barrier {
+    u32 address;
+
+    DEVICE_INLINE void init(int arrivals) const {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+
+    DEVICE_INLINE void arrive() const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+
+    // For an address from address_in_block.
+    DEVICE_INLINE void arrive_in_cluster() const {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+
+    DEVICE_INLINE void arrive_expecting(int bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+    }
+
+    // Arrives once this thread's copy_word_async calls have landed.
+    DEVICE_INLINE void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    }
+
+    // Whether the phase of this parity has ended. It never blocks. A fresh barrier passes parity 1.
+    [[nodiscard]] DEVICE_INLINE bool test(u32 parity) const {
+        u32 ended = 0;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(ended)
+                     : "r"(address), "r"(parity)
+                     : "memory");
+        return ended != 0;
+    }
+
+    DEVICE_INLINE void wait(u32 parity) const {
+        asm volatile(
+            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; }"
+            :
+            : "r"(address), "r"(parity)
+            : "memory");
+    }
+
+    // Skips the barrier's latency when an earlier test has passed.
+    DEVICE_INLINE void wait_unless(bool ended, u32 parity) const {
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bra DONE;"
+            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; DONE: }"
+            :
+            : "r"(address), "r"(parity), "r"(static_cast<u32>(ended))
+            : "memory");
+    }
+
+    // Also makes the data that other blocks sent to this barrier visible.
+    DEVICE_INLINE void wait_for_cluster(u32 parity) const {
+        asm volatile(
+            "{ .reg .pred p;"
+            "AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+            :
+            : "r"(address), "r"(parity)
+            : "memory");
+    }
+};
+
+DEVICE_INLINE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+}  // namespace gemmsmith::ptx

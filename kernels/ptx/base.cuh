@@ -1,0 +1,49 @@
+// What all device code needs. NVRTC has no standard headers, so the few tools that we use are here.
+#pragma once
+
+#include "kernels/common/integers.h"
+
+#define DEVICE_INLINE __device__ __forceinline__
+
+namespace gemmsmith {
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+template <int kValue>
+struct Index {
+    constexpr operator int() const { return kValue; }  // NOLINT(google-explicit-constructor)
+};
+
+// Calls body(Index<0>) to body(Index<kCount - 1>). Register arrays need indices that are constants.
+template <int kCount, int kFirst = 0, typename Body>
+DEVICE_INLINE void unrolled(const Body& body) {
+    if constexpr (kFirst < kCount) {
+        body(Index<kFirst>{});
+        unrolled<kCount, kFirst + 1>(body);
+    }
+}
+
+DEVICE_INLINE int lane_index() {
+    return static_cast<int>(threadIdx.x % 32);
+}
+
+// Tells the compiler that a value is the same in every lane, so that it may live in a uniform register.
+// A shuffle does not: with one, ptxas moves each wgmma's descriptors into uniform registers inside the main loop.
+DEVICE_INLINE int uniform(int value) {
+    return __reduce_max_sync(kAllLanes, value);
+}
+
+// The same for a condition. After a branch that it cannot prove uniform, ptxas gives up on uniform registers.
+DEVICE_INLINE bool uniform(bool condition) {
+    return __all_sync(kAllLanes, condition);
+}
+
+DEVICE_INLINE int warp_index() {
+    return uniform(static_cast<int>(threadIdx.x / 32));
+}
+
+DEVICE_INLINE u32 shared_address(const void* pointer) {
+    return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace gemmsmith

@@ -1,0 +1,78 @@
+// Instructions that steer threads, clusters and dependent launches.
+#pragma once
+
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::ptx {
+
+// True in one lane of a converged warp, always the same one.
+DEVICE_INLINE bool elect_one() {
+    u32 elected = 0;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected != 0;
+}
+
+template <int kRegisters>
+DEVICE_INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+DEVICE_INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Returns once every earlier kernel has finished and its writes are visible.
+DEVICE_INLINE void wait_for_previous_kernel() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+DEVICE_INLINE void let_next_kernel_start() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
+DEVICE_INLINE int cluster_rank() {
+    int rank = 0;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+DEVICE_INLINE int cluster_index() {
+    int index = 0;
+    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    return index;
+}
+
+// The same shared-memory location in another block of the cluster.
+DEVICE_INLINE u32 address_in_block(u32 address, int rank) {
+    u32 mapped = 0;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+// Relaxed, because the releasing form costs a GPU-wide memory barrier.
+DEVICE_INLINE void cluster_arrive() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+DEVICE_INLINE void cluster_wait() {
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+DEVICE_INLINE u64 nanoseconds() {
+    u64 time = 0;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+DEVICE_INLINE u32 cycles() {
+    u32 time = 0;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(time));
+    return time;
+}
+
+DEVICE_INLINE void trap() {
+    asm volatile("trap;");
+}
+
+}  // namespace gemmsmith::ptx

@@ -1,0 +1,44 @@
+// Between FP32 and the output types, rounding to nearest even.
+#pragma once
+
+#include "kernels/common/dtype.h"
+#include "kernels/ptx/memory.cuh"
+
+namespace gemmsmith::ptx {
+
+template <DType kType>
+DEVICE_INLINE u32 pack_pair(float low, float high) {
+    u32 pair = 0;
+    if constexpr (kType == DType::kBF16) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+}
+
+// An element's bits. Loading is apart from converting, so that many loads can be in flight before the first use.
+DEVICE_INLINE u32 load_bits(const u8* from, DType type) {
+    return type == DType::kFP32 ? load_global_32(from) : load_global_16(from);
+}
+
+DEVICE_INLINE float to_float(u32 bits, DType type) {
+    if (type == DType::kFP16) {
+        float value = 0;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
+        return value;
+    }
+    return __uint_as_float(type == DType::kBF16 ? bits << 16 : bits);
+}
+
+template <DType kType>
+DEVICE_INLINE void store_element(u8* to, float value) {
+    if constexpr (kType == DType::kFP32) {
+        asm volatile("st.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
+    } else {
+        const auto bits = static_cast<u16>(pack_pair<kType>(value, 0));
+        asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
+    }
+}
+
+}  // namespace gemmsmith::ptx

@@ -1,0 +1,125 @@
+// Loads and stores. Global loads are volatile, since the compiler may hoist others above the dependent-launch wait.
+#pragma once
+
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::ptx {
+
+DEVICE_INLINE u32 load_global_8(const void* from) {
+    u32 value = 0;
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(value) : "l"(from));
+    return value;
+}
+
+DEVICE_INLINE u16 load_global_16(const void* from) {
+    u16 value = 0;
+    asm volatile("ld.global.b16 %0, [%1];" : "=h"(value) : "l"(from));
+    return value;
+}
+
+DEVICE_INLINE u32 load_global_32(const void* from) {
+    u32 value = 0;
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(value) : "l"(from));
+    return value;
+}
+
+DEVICE_INLINE uint4 load_global_128(const void* from) {
+    uint4 value;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from));
+    return value;
+}
+
+DEVICE_INLINE void store_global_128(void* to, uint4 value) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+                 : "memory");
+}
+
+DEVICE_INLINE void prefetch_line(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE_INLINE void wait_for_word_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Reads 1, 2 or 4 neighbouring floats.
+template <int kCount>
+DEVICE_INLINE void load_shared(float* values, u32 from) {
+    if constexpr (kCount == 4) {
+        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+                     : "r"(from)
+                     : "memory");
+    } else if constexpr (kCount == 2) {
+        asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(values[0]), "=f"(values[1]) : "r"(from) : "memory");
+    } else {
+        asm volatile("ld.shared.f32 %0, [%1];" : "=f"(values[0]) : "r"(from) : "memory");
+    }
+}
+
+DEVICE_INLINE uint4 load_shared_128(u32 from) {
+    uint4 value;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(from)
+                 : "memory");
+    return value;
+}
+
+DEVICE_INLINE void store_shared(u32 to, float first, float second) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second) : "memory");
+}
+
+// Sends four floats to another block's shared memory, and counts their bytes on a barrier of that block.
+DEVICE_INLINE void send_to_block(u32 to, const float* values, u32 barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                 :
+                 : "r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+                 : "memory");
+}
+
+// The matrix instructions move 8 x 8 blocks of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of block i.
+DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE_INLINE void store_matrices(u32 row, const u32 (&blocks)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(row), "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+                 : "memory");
+}
+
+DEVICE_INLINE void store_matrices(u32 row, const u32 (&blocks)[2]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
+                 :
+                 : "r"(row), "r"(blocks[0]), "r"(blocks[1])
+                 : "memory");
+}
+
+DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&blocks)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(row), "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+                 : "memory");
+}
+
+DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&blocks)[2]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 :
+                 : "r"(row), "r"(blocks[0]), "r"(blocks[1])
+                 : "memory");
+}
+
+}  // namespace gemmsmith::ptx

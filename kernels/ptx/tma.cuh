@@ -1,0 +1,75 @@
+// The copy engine. Every tensor map has three dimensions: the contiguous one, rows and groups.
+#pragma once
+
+#include "kernels/common/tensor_map.h"
+#include "kernels/ptx/barrier.cuh"
+
+namespace gemmsmith::ptx {
+
+struct BoxOrigin {
+    int x;
+    int y;
+    int z;
+};
+
+DEVICE_INLINE void prefetch_map(const TensorMap& map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 :
+                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
+DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+        :
+        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "l"(static_cast<u64>(policy))
+        : "memory");
+}
+
+// Writes the same place, and signals the same barrier, in both blocks of a cluster of two.
+DEVICE_INLINE void load_box_for_pair(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
+    constexpr u16 kBothBlocks = 0b11;
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+        :
+        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "h"(kBothBlocks),
+          "l"(static_cast<u64>(policy))
+        : "memory");
+}
+
+DEVICE_INLINE void store_box(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+                 :
+                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(static_cast<u64>(policy))
+                 : "memory");
+}
+
+DEVICE_INLINE void add_box(const TensorMap& map, BoxOrigin at, u32 from) {
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :
+                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
+                 : "memory");
+}
+
+DEVICE_INLINE void commit_stores() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but this thread's newest kPending commits have read their shared memory.
+template <int kPending>
+DEVICE_INLINE void wait_for_store_reads() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Orders this thread's ordinary writes to shared memory before the copy engine's reads.
+DEVICE_INLINE void fence_for_copy_engine() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace gemmsmith::ptx

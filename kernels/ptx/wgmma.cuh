@@ -1,0 +1,48 @@
+// Hopper's asynchronous tensor-core instructions.
+//
+// `wgmma` itself names each accumulator register in its text, so no template can spell it for every width. The host
+// writes it out for one kernel (src/plan/kernel_source.cpp), as a struct that the kernel takes as `Mma`:
+//
+//     static void run(float (&d)[width / 2], u64 or const u32 (&)[4] left, u64 right, bool add);
+//
+// Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i
+// % 2.
+#pragma once
+
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::ptx {
+
+// The low word of a descriptor. Byte offsets are added to it in units of 16.
+DEVICE_INLINE u32 tile_handle(u32 address) {
+    return (address & 0x3FFFF) >> 4;
+}
+
+// A tile of 128-byte rows with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart.
+DEVICE_INLINE u64 tile_descriptor(u32 handle) {
+    return u64{0x40000040} << 32 | handle;
+}
+
+DEVICE_INLINE void wgmma_fence() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE_INLINE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+DEVICE_INLINE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler cannot see that a wait produces the accumulators. This stops it from moving their uses across one.
+template <int kCount>
+DEVICE_INLINE void pin(float (&registers)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+        asm volatile("" : "+f"(registers[i])::"memory");
+    }
+}
+
+}  // namespace gemmsmith::ptx

@@ -1,0 +1,187 @@
+// The Hopper GEMM: a schedule, a main loop and an epilogue, joined by the rings of pipeline.cuh.
+//
+// A block is persistent, and has one to three consumer warpgroups and four producer warps:
+//
+//     scheduler      works out the block's tiles and queues them
+//     tile loader    fills stages with a and b through the copy engine
+//     scale loader   adds their scales to the stages
+//     spare          prefetches while the previous kernel ends; is the watchdog when one is asked for
+//     consumers      multiply, add up a split K across the cluster, and store
+//
+// Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b under the caller's
+// `constant_weights` promise. The next kernel is let in only after that wait, so it never overlaps our predecessor.
+#pragma once
+
+#include "kernels/sm90/head_start.cuh"
+#include "kernels/sm90/scaled_main_loop.cuh"
+#include "kernels/sm90/skinny_epilogue.cuh"
+#include "kernels/sm90/split_reduction.cuh"
+#include "kernels/sm90/tile_loader.cuh"
+#include "kernels/sm90/wide_epilogue.cuh"
+
+namespace gemmsmith::sm90 {
+
+enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare };
+
+template <GemmConfig config>
+DEVICE_INLINE void init_barriers(const GemmParams& params) {
+    constexpr int kConsumerWarps = config.tiling.consumer_warps();
+    static_assert(kConsumerWarps <= kMaxConsumerWarps);
+    const Control& control = control_of(params);
+    StageRing<config>::init_barriers(params);
+    TileQueue(params).init_barriers(kConsumerWarps + 2);
+    if (lane_index() < kConsumerWarps) {
+        barrier_at(control.delivered[lane_index()]).init(1);
+    }
+    if (lane_index() == 0) {
+        barrier_at(control.started).init(1);
+        barrier_at(control.finished).init(kConsumerWarps + 1);
+    }
+    ptx::publish_barriers();
+}
+
+DEVICE_INLINE void report_finished(const GemmParams& params) {
+    if (params.watchdog_ms != 0 && lane_index() == 0) {
+        barrier_at(control_of(params).finished).arrive();
+    }
+}
+
+// Turns a hang into an error, for the first runs of a changed kernel.
+DEVICE_INLINE void watch(const GemmParams& params) {
+    ptx::wait_for_previous_kernel();
+    const u64 deadline = ptx::nanoseconds() + params.watchdog_ms * u64{1000000};
+    while (!barrier_at(control_of(params).finished).test(0)) {
+        __nanosleep(200);
+        if (ptx::nanoseconds() > deadline) {
+            ptx::trap();
+        }
+    }
+}
+
+DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
+    DenseSchedule schedule(params.schedule, ptx::cluster_index(), ptx::cluster_rank());
+    TileQueue queue(params);
+    Tile tile;
+#pragma unroll 1
+    do {
+        tile = schedule.next();
+        queue.push(tile);
+    } while (tile.exists());
+}
+
+template <GemmConfig config>
+DEVICE_INLINE void produce(const GemmParams& params, int role) {
+    if (role == kTileLoader) {
+        TileLoader<config>(params).run();
+        report_finished(params);
+    } else if (role == kScaleLoader) {
+        load_scales<config>(params);
+    } else if (role == kScheduler) {
+        schedule_tiles(params);
+    } else {
+        prefetch_operands<config>(params);
+        if (params.watchdog_ms != 0) {
+            watch(params);
+        }
+    }
+}
+
+template <GemmConfig config>
+DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
+    if constexpr (config.tiling.skinny()) {
+        return SkinnyEpilogue<config>(params, warp);
+    } else {
+        return WideEpilogue<config>(params, warp);
+    }
+}
+
+template <GemmConfig config, typename Mma>
+DEVICE_INLINE void consume(const GemmParams& params, int warp) {
+    constexpr Tiling kTiling = config.tiling;
+    TileQueue queue(params);
+    StageReader<config> stages(params);
+    ScaledMainLoop<config, Mma> main_loop(stages, warp);
+    auto epilogue = make_epilogue<config>(params, warp);
+    Sums<config> sums;
+
+    // A warpgroup whose rows all lie past the edge leaves the tensor cores to the others.
+    const int first_row = kTiling.skinny() ? 0 : first_left_row(kTiling, warp / 4 * 4);
+    const auto has_work = [&](const Tile& tile) { return uniform(first_row < tile.rows); };
+
+    ptx::wait_for_previous_kernel();
+    if (params.head_start.trigger & 2) {
+        ptx::let_next_kernel_start();
+    }
+    while (true) {
+        const Tile& tile = queue.peek();
+        if (uniform(!tile.exists())) {
+            break;
+        }
+        const int blocks = uniform(tile.blocks);
+        if (!has_work(tile)) {
+#pragma unroll 1
+            for (int block = 0; block < blocks; ++block) {
+                stages.release(stages.acquire());
+            }
+            queue.pop();
+            continue;
+        }
+        main_loop.run(sums, blocks, epilogue);
+        if ((params.head_start.trigger & 8) && !queue.peek(1).exists()) {
+            ptx::let_next_kernel_start();
+        }
+
+        u32 owned = ~0U;
+        if constexpr (kTiling.can_split()) {
+            if (params.schedule.split > 1) {
+                owned = reduce_split(params, sums, warp);
+            }
+        }
+        bool deferred = false;
+        if constexpr (config.defers_store()) {
+            deferred = epilogue.defer(sums, tile, has_work(queue.peek(1)));
+        }
+        if (!deferred) {
+            epilogue.store(sums, tile, owned);
+        }
+        queue.pop();
+    }
+    epilogue.finish();
+    report_finished(params);
+}
+
+template <GemmConfig config, typename Mma>
+DEVICE_INLINE void gemm(const GemmParams& params) {
+    constexpr Tiling kTiling = config.tiling;
+    const int warp = warp_index();
+    const bool consumer = warp < kTiling.consumer_warps();
+    if (warp == 0) {
+        init_barriers<config>(params);
+    } else if (warp == 1 && params.schedule.k_blocks > 0 && ptx::elect_one()) {
+        ptx::prefetch_map(params.b);
+        ptx::prefetch_map(params.a);
+        if (!kTiling.skinny() && config.store == Store::kVectors) {
+            ptx::prefetch_map(config.slab_width() * bytes_of(config.d) == kBlockBytes ? params.d : params.d_tail);
+        }
+    }
+    __syncthreads();
+
+    // A pair must see each other's barriers at once. A split waits only in reduce_split, and its consumers arrive
+    // there too if the inbox is not free before.
+    if (params.schedule.sharing != Sharing::kNone) {
+        ptx::cluster_arrive();
+        ptx::cluster_wait();
+    } else if (params.schedule.split > 1 && !(consumer && params.layout.buffering.inbox_over_tiles)) {
+        ptx::cluster_arrive();
+    }
+
+    if (consumer) {
+        ptx::grow_registers<kTiling.consumer_registers()>();
+        consume<config, Mma>(params, warp);
+    } else {
+        ptx::shrink_registers<kTiling.producer_registers()>();
+        produce<config>(params, warp - kTiling.consumer_warps());
+    }
+}
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,172 @@
+// The two rings in shared memory that connect a block's warps: stages of operands, and the queue of tiles.
+#pragma once
+
+#include "kernels/common/gemm_params.h"
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace gemmsmith::sm90 {
+
+extern __shared__ __align__(1024) u8 shared_memory[];
+
+DEVICE_INLINE u32 shared_base() {
+    return shared_address(shared_memory);
+}
+
+DEVICE_INLINE Control& control_of(const GemmParams& params) {
+    return *reinterpret_cast<Control*>(shared_memory + params.layout.control);
+}
+
+DEVICE_INLINE ptx::Barrier barrier_at(const u64& word) {
+    return {shared_address(&word)};
+}
+
+// One warp's place in the ring of stages. `full` ends when a stage's tiles and scales have landed, and `empty` when
+// every consumer warp that reads the stage, in both blocks of a pair, has released it.
+template <GemmConfig config>
+class StageRing {
+public:
+    static constexpr StageLayout kLayout{config};
+
+    // `first_tiles` is what tiles() gives for the first stage.
+    DEVICE_INLINE explicit StageRing(const GemmParams& params, u32 first_tiles = shared_base() / 16)
+        : first_tiles_(first_tiles),
+          first_header_(shared_base() + params.layout.headers),
+          end_header_(shared_base() + params.layout.control),
+          tiles_(first_tiles_),
+          header_(first_header_) {}
+
+    DEVICE_INLINE static void init_barriers(const GemmParams& params) {
+        constexpr int kLoaders = 1 + 32;  // the thread that loads tiles and the warp that loads scales
+        const int readers = config.tiling.consumer_warps() * (params.schedule.sharing == Sharing::kNone ? 1 : 2);
+        if (lane_index() < params.layout.buffering.stages) {
+            StageRing ring(params);
+            ring.header_ += lane_index() * kLayout.header_bytes;
+            ring.full().init(kLoaders);
+            ring.empty().init(readers);
+        }
+    }
+
+    // The stage's address in units of 16 bytes, as a wgmma descriptor counts it.
+    [[nodiscard]] DEVICE_INLINE u32 tiles() const { return tiles_; }
+    [[nodiscard]] DEVICE_INLINE u32 header() const { return header_; }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return {header_ + kLayout.full}; }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return {header_ + kLayout.empty}; }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const { return parity_; }
+
+    DEVICE_INLINE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
+
+    // Keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
+    DEVICE_INLINE void advance() {
+        tiles_ += kLayout.tile_bytes / 16;
+        header_ += kLayout.header_bytes;
+        if (header_ == end_header_) {
+            tiles_ = first_tiles_;
+            header_ = first_header_;
+            parity_ ^= 1;
+        }
+    }
+
+private:
+    u32 first_tiles_;
+    u32 first_header_;
+    u32 end_header_;
+    u32 tiles_;
+    u32 header_;
+    u32 parity_ = 0;
+};
+
+// The consumers' side of the ring.
+template <GemmConfig config>
+class StageReader {
+public:
+    struct Stage {
+        u32 handle;  // of its first tile, for wgmma
+        u32 header;
+    };
+
+    // Lane i tells block i of a pair. Without a pair, lane 0 tells its own block.
+    DEVICE_INLINE explicit StageReader(const GemmParams& params) : ring_(params, ptx::tile_handle(shared_base())) {
+        const bool paired = params.schedule.sharing != Sharing::kNone;
+        const int rank = paired ? lane_index() % 2 : ptx::cluster_rank();
+        releases_ = lane_index() < (paired ? 2 : 1);
+        to_empty_ = ptx::address_in_block(shared_base(), rank) - shared_base() + StageRing<config>::kLayout.empty;
+    }
+
+    // Blocks until the next stage has landed.
+    DEVICE_INLINE Stage acquire() {
+        ring_.full().wait_unless(landed_, ring_.parity());
+        const Stage stage{ring_.tiles(), ring_.header()};
+        ring_.advance();
+        landed_ = false;
+        return stage;
+    }
+
+    // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
+    DEVICE_INLINE void look_ahead() { landed_ = ring_.full().test(ring_.parity()); }
+
+    DEVICE_INLINE void release(const Stage& stage) const {
+        __syncwarp();
+        if (releases_) {
+            ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster();
+        }
+    }
+
+private:
+    StageRing<config> ring_;
+    u32 to_empty_;
+    bool releases_;
+    bool landed_ = false;
+};
+
+// One warp works out the schedule ahead of the others, so that they spend neither time nor registers on it.
+class TileQueue {
+public:
+    DEVICE_INLINE explicit TileQueue(const GemmParams& params) : control_(control_of(params)) {}
+
+    DEVICE_INLINE void init_barriers(int reading_warps) const {
+        if (lane_index() < kTileQueueDepth) {
+            barrier_at(control_.tile_full[lane_index()]).init(1);
+            barrier_at(control_.tile_empty[lane_index()]).init(reading_warps);
+        }
+    }
+
+    DEVICE_INLINE void push(const Tile& tile) {
+        barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
+        if (lane_index() == 0) {
+            control_.tiles[slot()] = tile;
+            barrier_at(control_.tile_full[slot()]).arrive();
+        }
+        ++count_;
+    }
+
+    // Blocks until the tile that is `ahead` places from the front is known. It stays valid until it is popped.
+    [[nodiscard]] DEVICE_INLINE const Tile& peek(u32 ahead = 0) const {
+        barrier_at(control_.tile_full[slot(ahead)]).wait(parity(ahead));
+        return control_.tiles[slot(ahead)];
+    }
+
+    DEVICE_INLINE void pop() {
+        __syncwarp();
+        if (lane_index() == 0) {
+            barrier_at(control_.tile_empty[slot()]).arrive();
+        }
+        ++count_;
+    }
+
+private:
+    [[nodiscard]] DEVICE_INLINE u32 slot(u32 ahead = 0) const { return (count_ + ahead) % kTileQueueDepth; }
+    [[nodiscard]] DEVICE_INLINE u32 parity(u32 ahead = 0) const { return (count_ + ahead) / kTileQueueDepth % 2; }
+
+    Control& control_;
+    u32 count_ = 0;
+};
+
+// A copy of a queued tile that the compiler knows to be the same in every lane.
+DEVICE_INLINE Tile uniform_copy(const Tile& tile) {
+    return {uniform(tile.row),  uniform(tile.column),      uniform(tile.group),
+            uniform(tile.rows), uniform(tile.first_block), uniform(tile.blocks)};
+}
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "kernels/common/gemm_config.h"
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::sm90 {
+
+// One thread's share of a tile, in the order of wgmma's accumulators (kernels/ptx/wgmma.cuh).
+template <GemmConfig config>
+struct Sums {
+    float values[config.tiling.left_parts][config.tiling.right_rows() / 2];
+
+    DEVICE_INLINE void clear() {
+#pragma unroll
+        for (auto& part : values) {
+#pragma unroll
+            for (float& value : part) {
+                value = 0;
+            }
+        }
+    }
+
+    DEVICE_INLINE float* slab(int index) {
+        return values[index / config.slabs_per_part()] + index % config.slabs_per_part() * config.slab_width() / 2;
+    }
+};
+
+// The first row of the left operand that a consumer warp sees. Each further part is 64 rows on.
+constexpr int first_left_row(const Tiling& tiling, int warp) {
+    return warp / 4 * tiling.left_parts * kMmaRows + warp % 4 * kWarpRows;
+}
+
+}  // namespace gemmsmith::sm90

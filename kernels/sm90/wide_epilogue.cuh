@@ -1,0 +1,236 @@
+// Stores a wide tile. Each warp stores its own 16 rows through its own buffers, so no barrier joins the warps.
+// The fast way hands slabs to the copy engine, which clips them at d's edge. The general way takes any alignment and c.
+#pragma once
+
+#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/sums.cuh"
+
+namespace gemmsmith::sm90 {
+
+template <GemmConfig config>
+class WideEpilogue {
+public:
+    DEVICE_INLINE WideEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}
+
+    DEVICE_INLINE void apply_alpha_and_bias(Sums<config>& sums, const Tile& tile) const {
+        constexpr int kRuns = ceil_div(kTiling.n(), 32);
+        const OutputParams& output = params_.output;
+        u32 bits[kRuns] = {};
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            const int column = tile.column + 32 * run + lane_index();
+            if (output.bias != nullptr && column < params_.schedule.n) {
+                bits[run] = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < kTiling.n() / 2; i += 4) {
+            const float biases = ptx::to_float(bits[i / 16], output.bias_type);
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+                const float bias = __shfl_sync(kAllLanes, biases, 2 * (i % 16 + lane_index() % 4) + j);
+#pragma unroll
+                for (auto& part : sums.values) {
+                    part[i + j] = fmaf(part[i + j], output.alpha, bias);
+                    part[i + j + 2] = fmaf(part[i + j + 2], output.alpha, bias);
+                }
+            }
+        }
+    }
+
+    DEVICE_INLINE void store(Sums<config>& sums, const Tile& tile, u32 owned) {
+        if constexpr (config.store == Store::kElements) {
+            store_elements(sums, tile, owned);
+        } else {
+            if constexpr (!config.defers_store()) {
+                prepare(sums, tile);
+            }
+            unrolled<config.slabs_per_warp()>([&](auto slab) {
+                if ((owned >> slab & 1) != 0) {
+                    store_slab<slab>(sums);
+                }
+            });
+        }
+    }
+
+    // Leaves the tile to the next main loop, if there is one. Returns whether it did.
+    DEVICE_INLINE bool defer(Sums<config>& sums, const Tile& tile, bool main_loop_follows) {
+        prepare(sums, tile);
+        deferred_ = main_loop_follows;
+        return deferred_;
+    }
+
+    // Stores the slabs of a deferred tile that begin in this piece.
+    template <int kPiece>
+    DEVICE_INLINE void store_deferred(Sums<config>& sums) {
+        if (!deferred_) {
+            return;
+        }
+        unrolled<config.slabs_per_warp()>([&](auto slab) {
+            constexpr int kFirstColumn = slab % config.slabs_per_part() * config.slab_width();
+            if constexpr (slab / config.slabs_per_part() * kTiling.right_parts + kFirstColumn / kTiling.width ==
+                          kPiece) {
+                store_slab<slab>(sums);
+            }
+        });
+    }
+
+    // Shared memory must outlive the copy engine's reads.
+    DEVICE_INLINE void finish() const {
+        ptx::wait_for_store_reads<0>();
+    }
+
+private:
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr int kBytes = bytes_of(config.d);
+
+    DEVICE_INLINE void prepare(Sums<config>& sums, const Tile& tile) {
+        if (params_.output.affine) {
+            apply_alpha_and_bias(sums, tile);
+        }
+        origin_ = {uniform(tile.column), uniform(tile.row) + first_left_row(kTiling, warp_), 0};
+    }
+
+    // Where 16-byte chunk `chunk` of a row goes. Only full rows are swizzled.
+    template <int kRowBytes>
+    DEVICE_INLINE static u32 chunk_offset(int row, int chunk) {
+        return row * kRowBytes + 16 * (kRowBytes == kBlockBytes ? chunk ^ row % 8 : chunk);
+    }
+
+    template <int kColumns, int kRowBytes>
+    DEVICE_INLINE static void stage_floats(u32 buffer, const float* values) {
+        const int lane = lane_index();
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 2) {
+            const u32 chunk = chunk_offset<kRowBytes>(lane / 4 + i / 2 % 2 * 8, i / 4 * 2 + lane / 2 % 2);
+            ptx::store_shared(buffer + chunk + lane % 2 * 8, values[i], values[i + 1]);
+        }
+    }
+
+    template <int kColumns>
+    DEVICE_INLINE static void stage_halves(u32 buffer, const float* values) {
+        const int lane = lane_index();
+        const auto pack = [&](int i) { return ptx::pack_pair<config.d>(values[i], values[i + 1]); };
+#pragma unroll
+        for (int i = 0; i + 8 <= kColumns / 2; i += 8) {
+            const u32 blocks[4] = {pack(i), pack(i + 2), pack(i + 4), pack(i + 6)};
+            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, i / 4 + lane / 16), blocks);
+        }
+        if constexpr (kColumns % 16 != 0) {
+            const u32 blocks[2] = {pack(kColumns / 2 - 4), pack(kColumns / 2 - 2)};
+            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, kColumns / 8 - 1), blocks);
+        }
+    }
+
+    [[nodiscard]] DEVICE_INLINE u32 buffer_at(u32 index) const {
+        const int buffers = params_.layout.buffering.store_buffers;
+        return shared_base() + params_.layout.staging +
+               (warp_ * buffers + (index & (buffers - 1))) * store_buffer_bytes(config);
+    }
+
+    DEVICE_INLINE u32 acquire_buffer() {
+        const int buffers = params_.layout.buffering.store_buffers;
+        ptx::wait_for_store_reads<3>();
+        if (buffers <= 2) {
+            ptx::wait_for_store_reads<1>();
+        }
+        if (buffers == 1) {
+            ptx::wait_for_store_reads<0>();
+        }
+        __syncwarp();
+        return buffer_at(stored_++);
+    }
+
+    template <int kSlab>
+    DEVICE_INLINE void store_slab(Sums<config>& sums) {
+        constexpr int kColumns = config.width_of_slab(kSlab);
+        const u32 buffer = acquire_buffer();
+        if constexpr (kBytes == 4) {
+            stage_floats<kColumns, 4 * kColumns>(buffer, sums.slab(kSlab));
+        } else {
+            stage_halves<kColumns>(buffer, sums.slab(kSlab));
+        }
+        ptx::fence_for_copy_engine();
+        __syncwarp();
+        if (ptx::elect_one()) {
+            const TensorMap& map = kColumns * kBytes == kBlockBytes ? params_.d : params_.d_tail;
+            const ptx::BoxOrigin at{origin_.x + kSlab % config.slabs_per_part() * config.slab_width(),
+                                    origin_.y + kSlab / config.slabs_per_part() * kMmaRows, origin_.z};
+            if (kBytes == 4 && params_.output.accumulates) {
+                ptx::add_box(map, at, buffer);
+            } else {
+                ptx::store_box(map, at, buffer, params_.output.policy);
+            }
+            ptx::commit_stores();
+        }
+    }
+
+    // Passes runs of 32 columns through shared memory, so that a lane has one column and the warp writes whole rows.
+    // The loop is not unrolled, which keeps this rarer path from doubling the time to compile.
+    DEVICE_INLINE void store_elements(Sums<config>& sums, const Tile& tile, u32 owned) const {
+        constexpr int kRunsPerPart = ceil_div(kTiling.n(), 32);
+        const OutputParams& output = params_.output;
+        const int lane = lane_index();
+        const u32 buffer = buffer_at(0);
+#pragma unroll 1
+        for (int run = 0; run < kTiling.left_parts * kRunsPerPart; ++run) {
+            const int part = run / kRunsPerPart;
+            const int first_column = run % kRunsPerPart * 32;
+            if ((owned >> (part * config.slabs_per_part() + first_column / config.slab_width()) & 1) == 0) {
+                continue;
+            }
+            __syncwarp();
+            unrolled<kTiling.left_parts * kRunsPerPart>([&](auto candidate) {
+                constexpr int kFirst = candidate % kRunsPerPart * 32;
+                if (run == candidate) {
+                    stage_floats<smaller(32, kTiling.n() - kFirst), kBlockBytes>(
+                        buffer, sums.values[candidate / kRunsPerPart] + kFirst / 2);
+                }
+            });
+            __syncwarp();
+
+            const int first_row = first_left_row(kTiling, warp_) + part * kMmaRows;
+            const i64 row = tile.row + first_row;
+            const i64 column = tile.column + first_column + lane;
+            const bool inside = first_column + lane < kTiling.n() && column < params_.schedule.n;
+            const int rows = inside ? tile.rows - first_row : 0;
+            u32 bias_bits = 0;
+            if (output.bias != nullptr && inside) {
+                bias_bits = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
+            }
+            u32 addends[kWarpRows] = {};
+            if (output.c != nullptr) {
+                const u8* from = output.c + row * output.c_stride + column * kBytes;
+#pragma unroll
+                for (int i = 0; i < kWarpRows; ++i) {
+                    if (i < rows) {
+                        addends[i] = ptx::load_bits(from, config.d);
+                    }
+                    from += output.c_stride;
+                }
+            }
+            const float bias = ptx::to_float(bias_bits, output.bias_type);
+            u8* to = output.d + row * output.d_stride + column * kBytes;
+#pragma unroll
+            for (int i = 0; i < kWarpRows; ++i) {
+                float value = 0;
+                ptx::load_shared<1>(&value, buffer + chunk_offset<kBlockBytes>(i, lane / 4) + lane % 4 * 4);
+                if (i < rows) {
+                    ptx::store_element<config.d>(to,
+                                                 fmaf(value, output.alpha, bias) + ptx::to_float(addends[i], config.d));
+                }
+                to += output.d_stride;
+            }
+        }
+    }
+
+    const GemmParams& params_;
+    int warp_;
+    u32 stored_ = 0;
+    bool deferred_ = false;
+    ptx::BoxOrigin origin_{};
+};
+
+}  // namespace gemmsmith::sm90

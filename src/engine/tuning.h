@@ -1,0 +1,24 @@
+// How the sweeps in bench/ and the catalogue's tests steer this thread's GPU calls. It is not a public interface.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace gemmsmith::engine {
+
+struct Tuning {
+    std::string forced;  // the fields of a plan (plan/plan_text.h) to run in place of the planner's
+    bool lists = false;  // a call launches nothing, and leaves its candidates here, the planner's choice first
+
+    struct Candidate {
+        std::string fields;
+        std::string kernel_name;
+        std::string kernel_source;
+        double estimated_us;
+    };
+    std::vector<Candidate> candidates;
+};
+
+Tuning& thread_tuning();
+
+}  // namespace gemmsmith::engine

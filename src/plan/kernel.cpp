@@ -1,0 +1,122 @@
+#include "plan/kernel.h"
+
+#include <array>
+
+#include "core/error.h"
+
+namespace gemmsmith::plan {
+namespace {
+
+struct TypeNames {
+    const char* enumerator;
+    const char* ptx;
+};
+
+TypeNames names_of(DType type) {
+    constexpr std::array<TypeNames, 6> kNames = {{{"kE4M3", "e4m3"},
+                                                  {"kE5M2", "e5m2"},
+                                                  {"kBF16", "bf16"},
+                                                  {"kFP16", "f16"},
+                                                  {"kFP32", "f32"},
+                                                  {"kInt32", "s32"}}};
+    return kNames.at(static_cast<std::size_t>(type));
+}
+
+// "%first, %first + 1, ...", as an asm statement names its operands.
+std::string operand_list(int first, int count) {
+    std::string text;
+    for (int i = first; i < first + count; ++i) {
+        text += concat(i == first ? "%" : ", %", i);
+    }
+    return text;
+}
+
+// The struct that kernels/ptx/wgmma.cuh describes.
+std::string mma_source(const GemmConfig& config) {
+    const int count = config.tiling.width / 2;
+    const bool in_registers = config.tiling.left_in_registers;
+    const int right = count + (in_registers ? 4 : 1);
+    std::string accumulators;
+    for (int i = 0; i < count; ++i) {
+        accumulators += concat(i == 0 ? "" : ", ", "\"+f\"(d[", i, "])");
+    }
+    const std::string left = in_registers ? concat("{", operand_list(count, 4), "}") : operand_list(count, 1);
+    const char* left_parameter = in_registers ? "const u32 (&left)[4]" : "u64 left";
+    const char* left_inputs =
+        in_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))";
+    const bool skinny = config.tiling.skinny();
+    const std::string instruction =
+        concat("wgmma.mma_async.sync.aligned.m64n", config.tiling.width, "k32.f32.",
+               names_of(skinny ? config.b : config.a).ptx, ".", names_of(skinny ? config.a : config.b).ptx, " {",
+               operand_list(0, count), "}, ", left, ", %", right, ", p, 1, 1;");
+    return concat("struct Mma {\n",                                                                   //
+                  "    static DEVICE_INLINE void run(float (&d)[", count, "], ", left_parameter,      //
+                  ", u64 right, bool add) {\n",                                                       //
+                  "        asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", right + 1, ", 0; ",      //
+                  instruction, " }\"\n",                                                              //
+                  "            : ", accumulators, "\n",                                               //
+                  "            : ", left_inputs, ", \"l\"(right), \"r\"(static_cast<u32>(add)));\n",  //
+                  "    }\n};\n");
+}
+
+std::string name(const GemmConfig& config) {
+    const Tiling& tiling = config.tiling;
+    return concat("fp8_gemm_", tiling.skinny() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_",
+                  names_of(config.d).ptx, config.store == Store::kElements ? "_elements" : "");
+}
+
+std::string name(const RepackConfig& config) {
+    return concat(config.transposes ? "repack_transposed_" : "repack_", 8 * config.element_bytes, "bit");
+}
+
+std::string name(const ProbeConfig& /*config*/) {
+    return "occupancy_probe";
+}
+
+std::string text(const GemmConfig& config) {
+    const Tiling& tiling = config.tiling;
+    return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
+                  "constexpr GemmConfig kConfig{\n",                                           //
+                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",  //
+                  ", .warpgroups = ", tiling.warpgroups,                                       //
+                  ", .left_parts = ", tiling.left_parts,                                       //
+                  ", .right_parts = ", tiling.right_parts,                                     //
+                  ", .width = ", tiling.width,                                                 //
+                  ",\n               .partials = ", tiling.partials,                           //
+                  ", .unroll = ", tiling.unroll,                                               //
+                  ", .left_in_registers = ", tiling.left_in_registers,                         //
+                  ", .defers_store = ", tiling.defers_store,                                   //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                         //
+                  "    .a = DType::", names_of(config.a).enumerator,                           //
+                  ", .b = DType::", names_of(config.b).enumerator,                             //
+                  ", .d = DType::", names_of(config.d).enumerator,                             //
+                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements", "};\n\n",
+                  mma_source(config),  //
+                  "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
+                  "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",
+                  "    sm90::gemm<kConfig, Mma>(params);\n}\n");
+}
+
+std::string text(const RepackConfig& config) {
+    return concat(std::boolalpha, "#include \"kernels/portable/repack.cuh\"\nusing namespace gemmsmith;\n\n",
+                  "extern \"C\" __global__ __launch_bounds__(RepackConfig::kThreads)\n",  //
+                  "void ", name(config), "(const __grid_constant__ RepackParams params) {\n",
+                  "    portable::repack<RepackConfig{.element_bytes = ", config.element_bytes,
+                  ", .transposes = ", config.transposes, "}>(params);\n}\n");
+}
+
+std::string text(const ProbeConfig& config) {
+    return concat("extern \"C\" __global__ void ", name(config), "() {}\n");
+}
+
+}  // namespace
+
+std::string name_of(const Kernel& kernel) {
+    return std::visit([](const auto& config) { return name(config); }, kernel);
+}
+
+jit::KernelSource source_of(const Kernel& kernel) {
+    return {name_of(kernel), std::visit([](const auto& config) { return text(config); }, kernel)};
+}
+
+}  // namespace gemmsmith::plan

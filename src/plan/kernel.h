@@ -1,0 +1,24 @@
+#pragma once
+
+#include <variant>
+
+#include "jit/jit.h"
+#include "kernels/common/gemm_config.h"
+#include "kernels/common/repack_params.h"
+
+namespace gemmsmith::plan {
+
+// An empty kernel, with which the driver is asked how many clusters fit on a GPU.
+struct ProbeConfig {
+    bool operator==(const ProbeConfig&) const = default;
+};
+
+// One entry of the catalogue.
+using Kernel = std::variant<GemmConfig, RepackConfig, ProbeConfig>;
+
+// Only a product's own kernel has "gemm" in its name, so that a profile can be searched for it.
+std::string name_of(const Kernel& kernel);
+
+jit::KernelSource source_of(const Kernel& kernel);
+
+}  // namespace gemmsmith::plan

@@ -1,0 +1,53 @@
+// A plan says which kernels a product launches, and how. Planning is a pure function of the request and the GPU.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "core/gpu.h"
+#include "cuda/kernel.h"
+#include "kernels/common/gemm_params.h"
+#include "plan/kernel.h"
+#include "plan/request.h"
+
+namespace gemmsmith::plan {
+
+// What the cost model chooses between. The rest of a plan follows from it.
+struct Choice {
+    Tiling tiling;
+    int split = 1;
+    Sharing sharing = Sharing::kNone;
+};
+
+// Copies an operand to scratch before the product.
+struct RepackStep {
+    RepackConfig config;
+    cuda::LaunchShape launch;
+    std::size_t scratch_offset = 0;
+    std::int64_t row_bytes = 0;
+};
+
+struct Plan {
+    std::optional<RepackStep> repack_a;
+    std::optional<RepackStep> repack_b;
+    std::size_t scratch_bytes = 0;
+
+    GemmConfig config;
+    ScheduleShape schedule;
+    SharedLayout layout;
+    HeadStart head_start{};
+    CachePolicy a_policy = CachePolicy::kNormal;
+    CachePolicy b_policy = CachePolicy::kNormal;
+    CachePolicy d_policy = CachePolicy::kNormal;
+    cuda::LaunchShape launch;
+    double estimated_us = 0;
+};
+
+// Nothing if the choice cannot run this request.
+std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu);
+
+// A plan for every choice that can run the request, the fastest by the cost model first. There is at least one.
+std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu);
+
+}  // namespace gemmsmith::plan
