@@ -42,7 +42,7 @@ struct Barrier {
 
     DEVICE_INLINE void wait(u32 parity) const {
         asm volatile(
-            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; }"
+            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
             :
             : "r"(address), "r"(parity)
             : "memory");
@@ -52,7 +52,7 @@ struct Barrier {
     DEVICE_INLINE void wait_unless(bool ended, u32 parity) const {
         asm volatile(
             "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bra DONE;"
-            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; DONE: }"
+            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; DONE: }"
             :
             : "r"(address), "r"(parity), "r"(static_cast<u32>(ended))
             : "memory");

@@ -60,7 +60,7 @@ bool is_first_log_of(const std::string& text) {
 
 Prepared prepare(const plan::Plan& plan, const Key& key) {
     // Far longer than any honest kernel, even under a sanitizer.
-    constexpr int kWatchdogMs = 10000;
+    constexpr int kWatchdogMs = 4000;
     return {.plan = plan,
             .gemm = &loaded_kernel(plan.config, key.device),
             .repack_a = plan.repack_a ? &loaded_kernel(plan.repack_a->config, key.device) : nullptr,
