@@ -1,0 +1,57 @@
+// The ways in which one call holds several products, and the one reading of their layouts that every backend shares.
+// A layout lives on the device and may hold anything, so each function here clamps it to the tensors.
+#pragma once
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/integers.h"
+
+namespace gemmsmith {
+
+enum class Grouping : unsigned char {
+    kNone,
+
+    // Groups of rows. Each has its own b.
+    kRowIndices,  // layout[i] is the group of row i. A row whose entry names no group gets zeros
+    kRowEnds,     // see span_to_end. The gap up to each aligned end gets zeros, and later rows are left alone
+    kMasked,      // each group has its own a and d too, and layout[g] rows. Later rows are left alone
+
+    // Groups along K. Each has its own c and d, and its own blocks of scales, which follow those of the group before.
+    kKLengths,  // layout[g] is the group's length, and the groups follow each other
+    kKEnds,     // see span_to_end
+};
+
+constexpr bool groups_rows(Grouping kind) {
+    return kind == Grouping::kRowIndices || kind == Grouping::kRowEnds || kind == Grouping::kMasked;
+}
+
+constexpr bool groups_k(Grouping kind) {
+    return kind == Grouping::kKLengths || kind == Grouping::kKEnds;
+}
+
+struct Span {
+    int first = 0;
+    int length = 0;
+};
+
+constexpr int clamp_to(i64 value, int extent) {
+    return static_cast<int>(smaller<i64>(larger<i64>(value, 0), extent));
+}
+
+// Where the group after one that ends at `end` starts.
+constexpr int aligned_end(int end, int alignment, int extent) {
+    return clamp_to(round_up(static_cast<u32>(clamp_to(end, extent)), static_cast<u32>(alignment)), extent);
+}
+
+// A group of a layout of end offsets. The first has a previous end of 0. One that ends before it starts is empty.
+constexpr Span span_to_end(int previous_end, int end, int alignment, int extent) {
+    const int first = aligned_end(previous_end, alignment, extent);
+    return {first, larger(0, clamp_to(end, extent) - first)};
+}
+
+// A group of a layout of lengths, after groups whose lengths, each clamped to the extent, add up to `earlier`.
+constexpr Span span_of_length(i64 earlier, int length, int extent) {
+    const int first = clamp_to(earlier, extent);
+    return {first, clamp_to(length, extent - first)};
+}
+
+}  // namespace gemmsmith
