@@ -1,0 +1,122 @@
+// What the command line and CI ask of the library. python/gemmsmith/_tools.py gives the results their types.
+#include <tvm/ffi/any.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/string.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "api/python/export.h"
+#include "cuda/device.h"
+#include "cuda/driver.h"
+#include "engine/inspect.h"
+#include "jit/cache_folders.h"
+#include "jit/compile.h"
+#include "jit/nvrtc.h"
+#include "jit/warm_up.h"
+
+namespace gemmsmith::python {
+namespace {
+
+using Record = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
+using Records = tvm::ffi::Array<Record>;
+
+// Text that is or may quote a path, which need not be UTF-8.
+tvm::ffi::Bytes raw(const std::string& text) {
+    return {text};
+}
+
+std::string explain(std::int64_t m, std::int64_t n, std::int64_t k, const std::string& gpu) {
+    return engine::explain(m, n, k, gpu);
+}
+
+Records kernel_sources(bool serving_only, const std::string& target) {
+    const auto catalogue = serving_only ? engine::Catalogue::kServing : engine::Catalogue::kAll;
+    Records records;
+    for (const jit::KernelSource& source : engine::kernel_sources(catalogue, target)) {
+        records.push_back({{"name", source.name}, {"text", source.text}});
+    }
+    return records;
+}
+
+std::string compile_log(const std::string& name, const std::string& text, const std::string& target) {
+    return jit::compile({.name = name, .text = text}, target).log;
+}
+
+Record to_record(const jit::WarmUpProgress& progress) {
+    return {{"total", progress.total},
+            {"done", progress.done},
+            {"compiled", progress.compiled},
+            {"unsaved", progress.unsaved}};
+}
+
+Record warm_up(const std::string& target, const tvm::ffi::Function& callback) {
+    const auto sources = engine::kernel_sources(engine::Catalogue::kServing, target);
+    const auto report = [&](const jit::WarmUpProgress& progress) { return callback(to_record(progress)).cast<bool>(); };
+    return to_record(jit::warm_up(sources, target, report));
+}
+
+Records to_records(const std::vector<jit::CacheFolder>& folders) {
+    Records records;
+    for (const jit::CacheFolder& folder : folders) {
+        records.push_back({{"path", raw(folder.path)},
+                           {"entries", folder.entries},
+                           {"bytes", folder.bytes},
+                           {"writable", folder.writable}});
+    }
+    return records;
+}
+
+Records list_cache() {
+    return to_records(jit::list_cache());
+}
+
+Records clear_cache() {
+    return to_records(jit::clear_cache());
+}
+
+Record driver_report() {
+    const cuda::DriverReport report = cuda::driver_report();
+    return {{"path", raw(report.path)},
+            {"version", concat(report.version / 1000, ".", report.version % 1000 / 10)},
+            {"problem", raw(report.problem)},
+            {"fix", raw(report.fix)}};
+}
+
+Record nvrtc_report() {
+    const jit::NvrtcReport report = jit::nvrtc_report();
+    return {{"path", raw(report.path)},
+            {"version", concat(report.version)},
+            {"problem", raw(report.problem)},
+            {"fix", raw(report.fix)}};
+}
+
+Records gpus() {
+    Records records;
+    for (int device = 0; device < cuda::device_count(); ++device) {
+        const Gpu& gpu = cuda::describe(device);
+        records.push_back({{"name", raw(gpu.name)},
+                           {"capability", concat(gpu.major, ".", gpu.minor)},
+                           {"sms", gpu.sms},
+                           {"target", cuda::target_of(device)}});
+    }
+    return records;
+}
+
+}  // namespace
+
+GEMMSMITH_EXPORT(explain, explain)
+GEMMSMITH_EXPORT(kernel_sources, kernel_sources)
+GEMMSMITH_EXPORT(compile_log, compile_log)
+GEMMSMITH_EXPORT(warm_up, warm_up)
+GEMMSMITH_EXPORT(list_cache, list_cache)
+GEMMSMITH_EXPORT(clear_cache, clear_cache)
+GEMMSMITH_EXPORT(driver_report, driver_report)
+GEMMSMITH_EXPORT(nvrtc_report, nvrtc_report)
+GEMMSMITH_EXPORT(gpus, gpus)
+GEMMSMITH_EXPORT(target_override, cuda::target_override)
+
+}  // namespace gemmsmith::python
