@@ -32,7 +32,6 @@ struct Tiling {
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool skinny() const { return family == Family::kSkinny; }
-    [[nodiscard]] constexpr bool can_split() const { return !defers_store; }
     [[nodiscard]] constexpr int left_rows() const { return warpgroups * left_parts * kMmaRows; }
     [[nodiscard]] constexpr int right_rows() const { return right_parts * width; }
     [[nodiscard]] constexpr int m() const { return skinny() ? right_rows() : left_rows(); }
@@ -56,21 +55,40 @@ enum class Store : unsigned char {
     kElements,  // any d and any c
 };
 
+enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups };
+
 struct GemmConfig {
     Tiling tiling;
     DType a = DType::kE4M3;
     DType b = DType::kE4M3;
     DType d = DType::kBF16;
     Store store = Store::kVectors;
+    Schedule schedule = Schedule::kDense;
+    bool b_row_scales = false;  // b has a scale for each row, as in a weight gradient
+    bool a_transposed = false;  // its columns are contiguous, which only the 16-bit wgmma can read
+    bool b_transposed = false;
 
     constexpr bool operator==(const GemmConfig&) const = default;
 
-    [[nodiscard]] constexpr bool defers_store() const { return tiling.defers_store && store == Store::kVectors; }
+    [[nodiscard]] constexpr bool scaled() const { return is_fp8(a); }
+    [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a); }
+    [[nodiscard]] constexpr bool left_transposed() const { return tiling.skinny() ? b_transposed : a_transposed; }
+    [[nodiscard]] constexpr bool right_transposed() const { return tiling.skinny() ? a_transposed : b_transposed; }
+    [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && schedule == Schedule::kDense; }
+    [[nodiscard]] constexpr bool defers_store() const {
+        return tiling.defers_store && store == Store::kVectors && schedule != Schedule::kKGroups;
+    }
+
+    // A group may fill little of a tile. Then a is loaded in boxes of this many rows, and only as far as it goes.
+    [[nodiscard]] constexpr int short_box_rows() const {
+        const int rows = tiling.m() > 64 ? 32 : 16;
+        return schedule == Schedule::kRowGroups && !a_transposed && rows < tiling.m() ? rows : 0;
+    }
 
     // Tiles start at multiples of their width, so a run of this many columns never crosses into the next scale of b.
     [[nodiscard]] constexpr int segment_columns() const {
         const int lowest_set_bit = tiling.n() & -tiling.n();
-        return smaller(lowest_set_bit, kScaleRows);
+        return b_row_scales ? 1 : smaller(lowest_set_bit, kScaleRows);
     }
     [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
 

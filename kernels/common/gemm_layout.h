@@ -22,6 +22,7 @@ struct Control {
     u64 tile_full[kTileQueueDepth];
     u64 tile_empty[kTileQueueDepth];
     u64 delivered[kMaxConsumerWarps];
+    u64 inbox_free;
     u64 started;
     u64 finished;
 };
@@ -42,7 +43,7 @@ struct StageLayout {
           b(config.tiling.skinny() ? 0 : config.tiling.m() * kBlockBytes),
           tile_bytes((config.tiling.m() + config.tiling.n()) * kBlockBytes),
           a_scales(b_scales + round_up(4 * config.segments(), 16)),
-          header_bytes(a_scales + 4 * config.tiling.m()) {}
+          header_bytes(config.scaled() ? a_scales + 4 * config.tiling.m() : b_scales) {}
 };
 
 constexpr int store_buffer_bytes(const GemmConfig& config) {
@@ -63,7 +64,7 @@ constexpr int inbox_bytes(const GemmConfig& config, int split) {
 struct Buffering {
     int stages = 2;
     int store_buffers = 1;          // of each warp: 1, 2 or 4
-    bool inbox_over_tiles = false;  // saves space, and costs a cluster barrier after the main loop
+    bool inbox_over_tiles = false;  // saves space, and costs a round of signals after the main loop
 };
 
 struct SharedLayout {

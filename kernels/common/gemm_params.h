@@ -1,8 +1,9 @@
 // The one parameter of every GEMM kernel.
 #pragma once
 
-#include "kernels/common/dense_schedule.h"
 #include "kernels/common/gemm_layout.h"
+#include "kernels/common/k_groups.h"
+#include "kernels/common/schedule.h"
 #include "kernels/common/tensor_map.h"
 
 namespace gemmsmith {
@@ -12,20 +13,28 @@ struct ScaleParams {
     const u8* data;
     i64 row_stride;
     i64 block_stride;
+    i64 group_stride;
 };
 
 struct OutputParams {
     u8* d;
     const u8* c;     // may be null
     const u8* bias;  // may be null
-    i64 d_stride;    // in bytes, like the next two
+    i64 d_stride;    // in bytes, like the next four
+    i64 d_group_stride;
     i64 c_stride;
+    i64 c_group_stride;
     i64 bias_stride;
     float alpha;
     DType bias_type;
     bool affine;       // there is a bias, or alpha is not 1
     bool accumulates;  // c is d, and the copy engine adds to it
     CachePolicy policy;
+
+    [[nodiscard]] constexpr u8* d_row(int group, int row) const { return d + group * d_group_stride + row * d_stride; }
+    [[nodiscard]] constexpr const u8* c_row(int group, int row) const {
+        return c + group * c_group_stride + row * c_stride;
+    }
 };
 
 // What a block does while the previous kernel still runs.
@@ -39,10 +48,13 @@ struct HeadStart {
 
 struct GemmParams {
     TensorMap a;
+    TensorMap a_short;  // see short_box_rows
     TensorMap b;
     TensorMap d;       // wide only: a slab of 128-byte rows, swizzled
     TensorMap d_tail;  // wide only: the tile's last slab if it is narrower, not swizzled
     ScheduleShape schedule;
+    const int* group_layout;  // for groups of rows
+    const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
     SharedLayout layout;
     ScaleParams a_scales;
     ScaleParams b_scales;
@@ -50,8 +62,13 @@ struct GemmParams {
     HeadStart head_start;
     CachePolicy a_policy;
     CachePolicy b_policy;
-    int stage_bytes;  // that land in a stage; a box is cut down to an operand with fewer rows than the tile
+    int a_bytes;  // that land in a stage; a box is cut down to an operand with fewer rows than the tile
+    int b_bytes;
     int watchdog_ms;  // 0 for none
+
+    // Which tensor maps have a matrix for each group.
+    [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }
+    [[nodiscard]] constexpr bool d_is_grouped() const { return a_is_grouped() || groups_k(schedule.grouping); }
 };
 
 }  // namespace gemmsmith

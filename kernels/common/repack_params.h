@@ -3,6 +3,7 @@
 
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/integers.h"
+#include "kernels/common/k_groups.h"
 
 namespace gemmsmith {
 
@@ -30,6 +31,31 @@ struct RepackParams {
     i64 target_row_stride;
     int lines;
     int length;  // of a line, in elements
+    int groups;
+    i64 source_group_stride;
+    i64 target_group_stride;
+    const KGroup* k_groups;  // or null. Each of these goes to its own first block of the target's K
+    bool packed;             // as in KOperand
 };
+
+// The copy of one group.
+constexpr RepackParams repack_of_group(RepackParams params, int group) {
+    params.source += group * params.source_group_stride;
+    params.target += group * params.target_group_stride;
+    return params;
+}
+
+constexpr RepackParams repack_of_group(const RepackConfig& config, RepackParams params, const KSpan& span) {
+    params.target += i64{span.first_block} * kKGroupBlock * config.element_bytes;
+    if (config.transposes) {
+        params.source += span.first * params.line_stride;
+        params.lines = span.length;
+        return params;
+    }
+    params.source += span.first * params.element_stride * (params.packed ? params.lines : 1);
+    params.line_stride = params.packed ? span.pitch * params.element_stride : params.line_stride;
+    params.length = span.length;
+    return params;
+}
 
 }  // namespace gemmsmith

@@ -7,7 +7,7 @@ struct alignas(16) Tile {
     int row = 0;
     int column = 0;
     int group = 0;
-    int rows = 0;  // that hold results; 0 for a tile that only keeps its block in step with the cluster
+    int rows = 0;  // that hold results. A tile past the last row or column only keeps its block in step with a pair
     int first_block = 0;
     int blocks = -1;  // of K; negative once the schedule has ended
 

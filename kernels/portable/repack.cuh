@@ -125,21 +125,29 @@ DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, in
     }
 }
 
+// The groups' tiles form one list, which the blocks take in turn.
 template <RepackConfig config>
-DEVICE_INLINE void repack(const RepackParams& params) {
+DEVICE_INLINE void repack(const RepackParams& all) {
     constexpr int kTileLength = 128 / config.element_bytes;
-    const int across = ceil_div(params.length, kTileLength);
-    const i64 tiles = config.tiles(params.lines, params.length);
     ptx::wait_for_previous_kernel();
     ptx::let_next_kernel_start();
-    for (i64 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        const int first_line = static_cast<int>(tile / across) * config.tile_lines();
-        const int first_element = static_cast<int>(tile % across) * kTileLength;
-        if constexpr (config.transposes) {
-            transpose_tile<config>(params, first_line, first_element);
-        } else {
-            copy_tile<config>(params, first_line, first_element);
+    i64 tile = blockIdx.x;
+    for (int group = 0; group < all.groups; ++group) {
+        const RepackParams params = all.k_groups == nullptr
+                                        ? repack_of_group(all, group)
+                                        : repack_of_group(config, all, ptx::load_global(all.k_groups[group].span));
+        const int across = ceil_div(params.length, kTileLength);
+        const i64 tiles = config.tiles(params.lines, params.length);
+        for (; tile < tiles; tile += gridDim.x) {
+            const int first_line = static_cast<int>(tile / across) * config.tile_lines();
+            const int first_element = static_cast<int>(tile % across) * kTileLength;
+            if constexpr (config.transposes) {
+                transpose_tile<config>(params, first_line, first_element);
+            } else {
+                copy_tile<config>(params, first_line, first_element);
+            }
         }
+        tile -= tiles;
     }
 }
 

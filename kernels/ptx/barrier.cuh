@@ -12,13 +12,23 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
 
-    DEVICE_INLINE void arrive() const {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+    // The condition is a predicate and not a branch. After a branch on the lane, ptxas may take the warp for diverged
+    // all the way round a loop, and then keeps the loop's addresses out of uniform registers.
+    DEVICE_INLINE void arrive_if(bool arrives) const {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     :
+                     : "r"(address), "r"(static_cast<u32>(arrives))
+                     : "memory");
     }
 
+    DEVICE_INLINE void arrive_once() const { arrive_if(lane_index() == 0); }
+
     // For an address from address_in_block.
-    DEVICE_INLINE void arrive_in_cluster() const {
-        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+    DEVICE_INLINE void arrive_in_cluster_if(bool arrives) const {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                     :
+                     : "r"(address), "r"(static_cast<u32>(arrives))
+                     : "memory");
     }
 
     DEVICE_INLINE void arrive_expecting(int bytes) const {
@@ -41,11 +51,10 @@ struct Barrier {
     }
 
     DEVICE_INLINE void wait(u32 parity) const {
-        asm volatile(
-            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-            :
-            : "r"(address), "r"(parity)
-            : "memory");
+        asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                     :
+                     : "r"(address), "r"(parity)
+                     : "memory");
     }
 
     // Skips the barrier's latency when an earlier test has passed.

@@ -31,6 +31,19 @@ DEVICE_INLINE uint4 load_global_128(const void* from) {
     return value;
 }
 
+// An int, or a struct of four.
+template <typename T>
+DEVICE_INLINE T load_global(const T& from) {
+    if constexpr (sizeof(T) == 4) {
+        return static_cast<T>(load_global_32(&from));
+    } else {
+        static_assert(sizeof(T) == 16 && alignof(T) == 16);
+        const uint4 words = load_global_128(&from);
+        return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z),
+                static_cast<int>(words.w)};
+    }
+}
+
 DEVICE_INLINE void store_global_128(void* to, uint4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  :

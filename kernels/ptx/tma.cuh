@@ -16,6 +16,11 @@ DEVICE_INLINE void prefetch_map(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Before the first use of a map that a kernel wrote.
+DEVICE_INLINE void acquire_map(const TensorMap& map) {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
+}
+
 DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
                  :

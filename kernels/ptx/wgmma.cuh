@@ -18,9 +18,20 @@ DEVICE_INLINE u32 tile_handle(u32 address) {
     return (address & 0x3FFFF) >> 4;
 }
 
-// A tile of 128-byte rows with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart.
-DEVICE_INLINE u64 tile_descriptor(u32 handle) {
-    return u64{0x40000040} << 32 | handle;
+// A row is 128 bytes. That also holds for runs of 64 rows of a transposed tile.
+DEVICE_INLINE u32 handle_of_row(u32 handle, int row) {
+    return handle + row * (128 / 16);
+}
+
+constexpr int kMmasPerBlock = 4;  // each takes 32 bytes of K
+
+// For step `step` of a block of K, in a tile with the 128-byte swizzle, whose groups of 8 lines are 1024 bytes apart.
+// A line of a transposed tile is 64 rows at one K, and its boxes of 64 lines follow each other.
+template <bool kTransposed = false>
+DEVICE_INLINE u64 descriptor(u32 handle, int step) {
+    constexpr u32 kToNextBox = (64 * 128 / 16) << 16;
+    const u32 offset = kTransposed ? kToNextBox + step * (16 * 128 / 16) : step * (32 / 16);
+    return u64{0x40000040} << 32 | (handle + offset);
 }
 
 DEVICE_INLINE void wgmma_fence() {

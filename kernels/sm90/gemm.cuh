@@ -5,7 +5,7 @@
 //     scheduler      works out the block's tiles and queues them
 //     tile loader    fills stages with a and b through the copy engine
 //     scale loader   adds their scales to the stages
-//     spare          prefetches while the previous kernel ends; is the watchdog when one is asked for
+//     spare          prefetches while the previous kernel ends, or clears the padding between groups; watchdog
 //     consumers      multiply, add up a split K across the cluster, and store
 //
 // Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b under the caller's
@@ -13,7 +13,10 @@
 #pragma once
 
 #include "kernels/sm90/head_start.cuh"
+#include "kernels/sm90/padding.cuh"
+#include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
+#include "kernels/sm90/scheduler.cuh"
 #include "kernels/sm90/skinny_epilogue.cuh"
 #include "kernels/sm90/split_reduction.cuh"
 #include "kernels/sm90/tile_loader.cuh"
@@ -24,16 +27,22 @@ namespace gemmsmith::sm90 {
 enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare };
 
 template <GemmConfig config>
+DEVICE_INLINE bool splits(const GemmParams& params) {
+    return config.can_split() && params.schedule.split > 1;
+}
+
+template <GemmConfig config>
 DEVICE_INLINE void init_barriers(const GemmParams& params) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
     static_assert(kConsumerWarps <= kMaxConsumerWarps);
     const Control& control = control_of(params);
     StageRing<config>::init_barriers(params);
-    TileQueue(params).init_barriers(kConsumerWarps + 2);
+    TileQueue(params).init_barriers(kConsumerWarps + (config.scaled() ? 2 : 1));
     if (lane_index() < kConsumerWarps) {
         barrier_at(control.delivered[lane_index()]).init(1);
     }
     if (lane_index() == 0) {
+        barrier_at(control.inbox_free).init(kConsumerWarps * params.schedule.split);
         barrier_at(control.started).init(1);
         barrier_at(control.finished).init(kConsumerWarps + 1);
     }
@@ -41,9 +50,7 @@ DEVICE_INLINE void init_barriers(const GemmParams& params) {
 }
 
 DEVICE_INLINE void report_finished(const GemmParams& params) {
-    if (params.watchdog_ms != 0 && lane_index() == 0) {
-        barrier_at(control_of(params).finished).arrive();
-    }
+    barrier_at(control_of(params).finished).arrive_if(params.watchdog_ms != 0 && lane_index() == 0);
 }
 
 // Turns a hang into an error, for the first runs of a changed kernel.
@@ -58,31 +65,39 @@ DEVICE_INLINE void watch(const GemmParams& params) {
     }
 }
 
-DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
-    DenseSchedule schedule(params.schedule, ptx::cluster_index(), ptx::cluster_rank());
-    TileQueue queue(params);
-    Tile tile;
-#pragma unroll 1
-    do {
-        tile = schedule.next();
-        queue.push(tile);
-    } while (tile.exists());
-}
-
 template <GemmConfig config>
 DEVICE_INLINE void produce(const GemmParams& params, int role) {
     if (role == kTileLoader) {
         TileLoader<config>(params).run();
         report_finished(params);
     } else if (role == kScaleLoader) {
-        load_scales<config>(params);
+        if constexpr (config.scaled()) {
+            load_scales<config>(params);
+        }
     } else if (role == kScheduler) {
-        schedule_tiles(params);
+        schedule_tiles<config>(params);
     } else {
-        prefetch_operands<config>(params);
+        if constexpr (config.schedule == Schedule::kDense) {
+            prefetch_operands<config>(params);
+        } else if constexpr (config.schedule == Schedule::kRowGroups) {
+            clear_padding<config>(params);
+        }
         if (params.watchdog_ms != 0) {
             watch(params);
         }
+    }
+    if (splits<config>(params)) {
+        __syncwarp();
+        ptx::cluster_wait();
+    }
+}
+
+template <GemmConfig config, typename Mma>
+DEVICE_INLINE auto make_main_loop(StageReader<config>& stages, int warp) {
+    if constexpr (config.scaled()) {
+        return ScaledMainLoop<config, Mma>(stages, warp);
+    } else {
+        return PlainMainLoop<config, Mma>(stages, warp);
     }
 }
 
@@ -100,13 +115,15 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     constexpr Tiling kTiling = config.tiling;
     TileQueue queue(params);
     StageReader<config> stages(params);
-    ScaledMainLoop<config, Mma> main_loop(stages, warp);
+    auto main_loop = make_main_loop<config, Mma>(stages, warp);
     auto epilogue = make_epilogue<config>(params, warp);
     Sums<config> sums;
 
     // A warpgroup whose rows all lie past the edge leaves the tensor cores to the others.
     const int first_row = kTiling.skinny() ? 0 : first_left_row(kTiling, warp / 4 * 4);
-    const auto has_work = [&](const Tile& tile) { return uniform(first_row < tile.rows); };
+    const auto has_work = [&](const Tile& tile) {
+        return uniform(first_row < tile.rows && tile.column < params.schedule.n);
+    };
 
     ptx::wait_for_previous_kernel();
     if (params.head_start.trigger & 2) {
@@ -123,6 +140,9 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             for (int block = 0; block < blocks; ++block) {
                 stages.release(stages.acquire());
             }
+            if (splits<config>(params)) {
+                open_inboxes(params);
+            }
             queue.pop();
             continue;
         }
@@ -132,7 +152,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
 
         u32 owned = ~0U;
-        if constexpr (kTiling.can_split()) {
+        if constexpr (config.can_split()) {
             if (params.schedule.split > 1) {
                 owned = reduce_split(params, sums, warp);
             }
@@ -158,21 +178,23 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (warp == 0) {
         init_barriers<config>(params);
     } else if (warp == 1 && params.schedule.k_blocks > 0 && ptx::elect_one()) {
-        ptx::prefetch_map(params.b);
-        ptx::prefetch_map(params.a);
+        if constexpr (config.schedule != Schedule::kKGroups) {
+            ptx::prefetch_map(params.b);
+            ptx::prefetch_map(params.a);
+        }
         if (!kTiling.skinny() && config.store == Store::kVectors) {
             ptx::prefetch_map(config.slab_width() * bytes_of(config.d) == kBlockBytes ? params.d : params.d_tail);
         }
     }
     __syncthreads();
 
-    // A pair must see each other's barriers at once. A split waits only in reduce_split, and its consumers arrive
-    // there too if the inbox is not free before.
+    // A pair must see each other's barriers at once. A split needs them only at the end, and waits there. Every warp
+    // both arrives and waits, so nothing depends on how the cluster barrier counts warps that have exited.
+    if (params.schedule.cluster_size() > 1) {
+        ptx::cluster_arrive();
+    }
     if (params.schedule.sharing != Sharing::kNone) {
-        ptx::cluster_arrive();
         ptx::cluster_wait();
-    } else if (params.schedule.split > 1 && !(consumer && params.layout.buffering.inbox_over_tiles)) {
-        ptx::cluster_arrive();
     }
 
     if (consumer) {

@@ -14,16 +14,17 @@ DEVICE_INLINE void prefetch_operands(const GemmParams& params) {
     const int lane = lane_index();
     DenseSchedule schedule(params.schedule, ptx::cluster_index(), ptx::cluster_rank());
     Tile tile = schedule.next();
-    if (tile.rows == 0) {
+    if (tile.rows == 0 || tile.column >= params.schedule.n) {
         return;
     }
 
-    if (head_start.extras & 1) {
+    if (config.scaled() && (head_start.extras & 1)) {
         if (lane < tile.blocks) {
             const i64 block = tile.first_block + lane;
             const ScaleParams& a = params.a_scales;
             const ScaleParams& b = params.b_scales;
-            ptx::prefetch_line(b.data + tile.column / kScaleRows * b.row_stride + block * b.block_stride);
+            ptx::prefetch_line(b.data + tile.column / (config.b_row_scales ? 1 : kScaleRows) * b.row_stride +
+                               block * b.block_stride);
             if (tile.column == 0) {
 #pragma unroll 1
                 for (int row = 0; row < tile.rows; row += 8) {
@@ -35,23 +36,23 @@ DEVICE_INLINE void prefetch_operands(const GemmParams& params) {
     if ((head_start.extras & 2) && lane == 0) {
         ptx::prefetch_line(params.output.d + tile.row * params.output.d_stride + tile.column * bytes_of(config.d));
     }
-    if ((head_start.extras & 4) && tile.column == 0 && ptx::elect_one()) {
+    if (!config.a_transposed && (head_start.extras & 4) && tile.column == 0 && ptx::elect_one()) {
 #pragma unroll 1
         for (int block = 0; block < smaller(tile.blocks, 8); ++block) {
-            ptx::prefetch_box(params.a, {(tile.first_block + block) * kBlockBytes, tile.row, 0});
+            ptx::prefetch_box(params.a, {(tile.first_block + block) * config.block_elements(), tile.row, 0});
         }
     }
 
     int block = 0;
 #pragma unroll 1
-    for (int count = 0; count < head_start.prefetch_blocks && tile.blocks > 0; ++count) {
+    for (int count = 0; !config.b_transposed && count < head_start.prefetch_blocks && tile.blocks > 0; ++count) {
         if (!(head_start.extras & 8) && __any_sync(kAllLanes, started.test(0))) {
             return;
         }
         if (count >= head_start.preload_blocks && tile.row == 0) {
             const u32 begin = ptx::cycles();
             if (ptx::elect_one()) {
-                ptx::prefetch_box(params.b, {(tile.first_block + block) * kBlockBytes, tile.column, 0});
+                ptx::prefetch_box(params.b, {(tile.first_block + block) * config.block_elements(), tile.column, 0});
             }
             while (ptx::cycles() - begin < head_start.prefetch_interval) {
             }

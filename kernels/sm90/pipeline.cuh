@@ -38,7 +38,8 @@ public:
           header_(first_header_) {}
 
     DEVICE_INLINE static void init_barriers(const GemmParams& params) {
-        constexpr int kLoaders = 1 + 32;  // the thread that loads tiles and the warp that loads scales
+        constexpr int kLoaders =
+            config.scaled() ? 1 + 32 : 1;  // the thread that loads tiles and the warp that loads scales
         const int readers = config.tiling.consumer_warps() * (params.schedule.sharing == Sharing::kNone ? 1 : 2);
         if (lane_index() < params.layout.buffering.stages) {
             StageRing ring(params);
@@ -108,9 +109,7 @@ public:
 
     DEVICE_INLINE void release(const Stage& stage) const {
         __syncwarp();
-        if (releases_) {
-            ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster();
-        }
+        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_);
     }
 
 private:
@@ -136,8 +135,9 @@ public:
         barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
         if (lane_index() == 0) {
             control_.tiles[slot()] = tile;
-            barrier_at(control_.tile_full[slot()]).arrive();
         }
+        __syncwarp();
+        barrier_at(control_.tile_full[slot()]).arrive_once();
         ++count_;
     }
 
@@ -149,9 +149,7 @@ public:
 
     DEVICE_INLINE void pop() {
         __syncwarp();
-        if (lane_index() == 0) {
-            barrier_at(control_.tile_empty[slot()]).arrive();
-        }
+        barrier_at(control_.tile_empty[slot()]).arrive_once();
         ++count_;
     }
 

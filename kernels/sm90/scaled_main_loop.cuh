@@ -15,7 +15,9 @@ template <GemmConfig config, typename Mma>
 class ScaledMainLoop {
 public:
     DEVICE_INLINE ScaledMainLoop(StageReader<config>& stages, int warp)
-        : stages_(stages), warp_row_(first_left_row(kTiling, warp)) {}
+        : stages_(stages),
+          first_row_(first_left_row(kTiling, warp / 4 * 4)),
+          warp_row_(first_left_row(kTiling, warp)) {}
 
     // Sums `blocks` blocks. With defers_store there is at least one: the sums still hold the previous tile, and the
     // epilogue stores each piece while the product that replaces it is in flight.
@@ -44,7 +46,7 @@ private:
     static constexpr Tiling kTiling = config.tiling;
     static constexpr int kPieces = kTiling.left_parts * kTiling.right_parts;
     static constexpr int kAccumulators = kTiling.width / 2;
-    static constexpr int kMmasPerBlock = 4;
+    static constexpr int kMmasPerBlock = ptx::kMmasPerBlock;
     static_assert(!kTiling.left_in_registers || kTiling.left_parts == 1);
 
     // Ends with nothing in flight, because ptxas serialises every wgmma if one crosses a loop's back edge.
@@ -113,18 +115,17 @@ private:
     template <int kPiece>
     DEVICE_INLINE void multiply(float (&partial)[kAccumulators], const u32 (&fragments)[kMmasPerBlock][4],
                                 const Stage& stage) const {
-        constexpr int kUnitsPerRow = kBlockBytes / 16;
-        const u32 left = stage.handle + (warp_row_ / kMmaRows + kPiece / kTiling.right_parts) * kMmaRows * kUnitsPerRow;
+        const u32 left = ptx::handle_of_row(stage.handle, first_row_ + kPiece / kTiling.right_parts * kMmaRows);
         const u32 right =
-            stage.handle + (kTiling.left_rows() + kPiece % kTiling.right_parts * kTiling.width) * kUnitsPerRow;
+            ptx::handle_of_row(stage.handle, kTiling.left_rows() + kPiece % kTiling.right_parts * kTiling.width);
         ptx::pin(partial);
         ptx::wgmma_fence();
 #pragma unroll
         for (int k = 0; k < kMmasPerBlock; ++k) {
             if constexpr (kTiling.left_in_registers) {
-                Mma::run(partial, fragments[k], ptx::tile_descriptor(right + 2 * k), k > 0);
+                Mma::run(partial, fragments[k], ptx::descriptor(right, k), k > 0);
             } else {
-                Mma::run(partial, ptx::tile_descriptor(left + 2 * k), ptx::tile_descriptor(right + 2 * k), k > 0);
+                Mma::run(partial, ptx::descriptor(left, k), ptx::descriptor(right, k), k > 0);
             }
         }
         ptx::wgmma_commit();
@@ -133,6 +134,7 @@ private:
     }
 
     StageReader<config>& stages_;
+    int first_row_;  // of the warpgroup
     int warp_row_;
 };
 

@@ -27,13 +27,51 @@ constexpr int row_of_scale_slot(const Tiling& tiling, bool left, int slot) {
     return slot;
 }
 
+// One lane's place in an operand's scales. It copies every 32nd row, or just one segment.
+template <int kCount>
+class ScaleStream {
+public:
+    DEVICE_INLINE ScaleStream(const ScaleParams& scales, const Tile& tile, int row, int rows_left)
+        : scales_(scales),
+          from_(scales.data + tile.group * scales.group_stride + row * scales.row_stride +
+                tile.first_block * scales.block_stride),
+          rows_left_(rows_left) {}
+
+    DEVICE_INLINE void copy_block(u32 to) {
+        const u8* from = from_;
+#pragma unroll
+        for (int first = 0; first < kCount; first += 32) {
+            if (first < rows_left_) {
+                ptx::copy_word_async(to + 4 * (first + lane_index()), from);
+            }
+            from += 32 * scales_.row_stride;
+        }
+        from_ += scales_.block_stride;
+    }
+
+private:
+    const ScaleParams& scales_;
+    const u8* from_;
+    int rows_left_;
+};
+
+template <GemmConfig config>
+DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
+    const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
+    if constexpr (config.b_row_scales) {
+        const int row = row_of_scale_slot(config.tiling, false, lane_index());
+        return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);
+    } else {
+        static_assert(config.segments() <= 32);
+        const int column = lane_index() * config.segment_columns();
+        return ScaleStream<1>(params.b_scales, tile, (tile.column + column) / kScaleRows, columns - column);
+    }
+}
+
 template <GemmConfig config>
 DEVICE_INLINE void load_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
-    constexpr Tiling kTiling = config.tiling;
-    static_assert(config.segments() <= 32);
-    const int lane = lane_index();
-    const int row = row_of_scale_slot(kTiling, !kTiling.skinny(), lane);
+    const int row = row_of_scale_slot(config.tiling, !config.tiling.skinny(), lane_index());
     TileQueue queue(params);
     StageRing<config> ring(params);
 
@@ -43,34 +81,34 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
     }
     for (Tile tile = queue.peek(); tile.exists(); tile = queue.peek()) {
         queue.pop();
-        const int column = tile.column + lane * config.segment_columns();
-        const bool loads_b = lane < config.segments() && column < params.schedule.n;
-        const u8* a_scale = params.a_scales.data + (tile.row + row) * params.a_scales.row_stride +
-                            tile.first_block * params.a_scales.block_stride;
-        const u8* b_scale = params.b_scales.data + column / kScaleRows * params.b_scales.row_stride +
-                            tile.first_block * params.b_scales.block_stride;
+        ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
+        auto b = stream_b_scales<config>(params, tile);
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
             ring.wait_until_empty();
-            const u32 slot = ring.header() + 4 * lane;
-            if (loads_b) {
-                ptx::copy_word_async(slot + kLayout.b_scales, b_scale);
-            }
-            const u8* from = a_scale;
-#pragma unroll
-            for (int first = 0; first < kTiling.m(); first += 32) {
-                if (first + row < tile.rows) {
-                    ptx::copy_word_async(slot + kLayout.a_scales + 4 * first, from);
-                }
-                from += 32 * params.a_scales.row_stride;
-            }
+            b.copy_block(ring.header() + kLayout.b_scales);
+            a.copy_block(ring.header() + kLayout.a_scales);
             ring.full().arrive_after_copies();
             ring.advance();
-            a_scale += params.a_scales.block_stride;
-            b_scale += params.b_scales.block_stride;
         }
     }
     ptx::wait_for_word_copies();
+}
+
+// The scales of a thread's two rows of the left operand.
+DEVICE_INLINE void read_left_scales(float (&scales)[2], u32 from, int warp_row) {
+    ptx::load_shared<2>(scales, from + 4 * warp_row + 8 * (lane_index() / 4));
+}
+
+// The scales of a thread's quarter of one piece's rows of the right operand.
+template <Tiling tiling, int kRightPart>
+DEVICE_INLINE void read_right_scales(float (&scales)[tiling.width / 4], u32 from) {
+    constexpr int kVector = right_scale_vector(tiling);
+    const u32 first = from + 4 * (kRightPart * tiling.width + lane_index() % 4 * kVector);
+#pragma unroll
+    for (int i = 0; i < tiling.width / 4; i += kVector) {
+        ptx::load_shared<kVector>(scales + i, first + 16 * i);
+    }
 }
 
 // scale_a * scale_b for each accumulator of one piece in the wide family: two rows by the piece's segments.
@@ -79,7 +117,7 @@ class WideFactors {
 public:
     DEVICE_INLINE WideFactors(u32 header, int warp_row) {
         float rows[2];
-        ptx::load_shared<2>(rows, header + kLayout.a_scales + 4 * warp_row + 8 * (lane_index() / 4));
+        read_left_scales(rows, header + kLayout.a_scales, warp_row);
         constexpr int kVector = kSegments > 2 ? 4 : 1;
         constexpr int kFirstRead = kFirstSegment / kVector * kVector;
         float segments[round_up(kFirstSegment + kSegments, kVector)];
@@ -114,15 +152,9 @@ template <GemmConfig config, int kRightPart>
 class SkinnyFactors {
 public:
     DEVICE_INLINE SkinnyFactors(u32 header, int warp_row) {
-        constexpr int kVector = right_scale_vector(config.tiling);
         float weight = 0;
         ptx::load_shared<1>(&weight, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
-        const u32 tokens =
-            header + kLayout.a_scales + 4 * (kRightPart * config.tiling.width + lane_index() % 4 * kVector);
-#pragma unroll
-        for (int i = 0; i < kCount; i += kVector) {
-            ptx::load_shared<kVector>(products_ + i, tokens + 16 * i);
-        }
+        read_right_scales<config.tiling, kRightPart>(products_, header + kLayout.a_scales);
 #pragma unroll
         for (float& product : products_) {
             product *= weight;
@@ -136,14 +168,36 @@ public:
 
 private:
     static constexpr StageLayout kLayout{config};
-    static constexpr int kCount = config.tiling.width / 4;
 
-    float products_[kCount];
+    float products_[config.tiling.width / 4];
+};
+
+// The same where both operands have a scale for each row, so that no two accumulators share a product.
+template <GemmConfig config, int kRightPart>
+class OuterFactors {
+public:
+    DEVICE_INLINE OuterFactors(u32 header, int warp_row) {
+        read_left_scales(rows_, header + kLayout.a_scales, warp_row);
+        read_right_scales<config.tiling, kRightPart>(columns_, header + kLayout.b_scales);
+    }
+
+    DEVICE_INLINE float operator[](int accumulator) const {
+        return rows_[accumulator / 2 % 2] * columns_[accumulator / 4 * 2 + accumulator % 2];
+    }
+
+private:
+    static_assert(!config.tiling.skinny());
+    static constexpr StageLayout kLayout{config};
+
+    float rows_[2];
+    float columns_[config.tiling.width / 4];
 };
 
 template <GemmConfig config, int kRightPart>
 DEVICE_INLINE auto read_factors(u32 header, int warp_row) {
-    if constexpr (config.tiling.skinny()) {
+    if constexpr (config.b_row_scales) {
+        return OuterFactors<config, kRightPart>(header, warp_row);
+    } else if constexpr (config.tiling.skinny()) {
         return SkinnyFactors<config, kRightPart>(header, warp_row);
     } else {
         return WideFactors<config, kRightPart>(header, warp_row);

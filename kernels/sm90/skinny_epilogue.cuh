@@ -83,8 +83,7 @@ private:
         const int row = first_row(kSlab) + lane / 16 * 8 + lane % 8;
         const int column = first_column(tile, kSlab / config.slabs_per_part()) + lane / 8 % 2 * 8;
         if (row < tile.rows && column < params_.schedule.n) {
-            ptx::store_global_128(params_.output.d + (tile.row + row) * params_.output.d_stride + i64{column} * kBytes,
-                                  vector);
+            ptx::store_global_128(params_.output.d_row(tile.group, tile.row + row) + i64{column} * kBytes, vector);
         }
     }
 
@@ -107,12 +106,12 @@ private:
         u32 addends[kValues] = {};
         if (output.c != nullptr) {
             for_each_element([&](int i, int at_row, i64 offset) {
-                addends[i] = ptx::load_bits(output.c + at_row * output.c_stride + offset, config.d);
+                addends[i] = ptx::load_bits(output.c_row(tile.group, at_row) + offset, config.d);
             });
         }
         for_each_element([&](int i, int at_row, i64 offset) {
             const float value = values[i] + ptx::to_float(addends[i], config.d);
-            ptx::store_element<config.d>(output.d + at_row * output.d_stride + offset, value);
+            ptx::store_element<config.d>(output.d_row(tile.group, at_row) + offset, value);
         });
     }
 

@@ -9,6 +9,18 @@
 
 namespace gemmsmith::sm90 {
 
+// Every consumer warp calls this after its last stage, whether or not it has sums to add.
+DEVICE_INLINE void open_inboxes(const GemmParams& params) {
+    ptx::cluster_wait();  // the other blocks' barriers are ready
+    if (params.layout.buffering.inbox_over_tiles) {
+        const ptx::Barrier inbox_free = barrier_at(control_of(params).inbox_free);
+        const bool signals = lane_index() < params.schedule.split;
+        ptx::Barrier{ptx::address_in_block(inbox_free.address, signals ? lane_index() : 0)}.arrive_in_cluster_if(
+            signals);
+        inbox_free.wait(0);
+    }
+}
+
 // Returns a mask of this warp's slabs that now hold whole sums.
 template <GemmConfig config>
 DEVICE_INLINE u32 reduce_split(const GemmParams& params, Sums<config>& sums, int warp) {
@@ -20,12 +32,7 @@ DEVICE_INLINE u32 reduce_split(const GemmParams& params, Sums<config>& sums, int
     const u32 inbox = shared_base() + params.layout.inbox + 16 * lane_index();
     const ptx::Barrier delivered = barrier_at(control_of(params).delivered[warp]);
 
-    // After this barrier every inbox may be written.
-    if (params.layout.buffering.inbox_over_tiles) {
-        ptx::cluster_arrive();
-    }
-    ptx::cluster_wait();
-
+    open_inboxes(params);
     u32 owned = 0;
     int expected_bytes = 0;
     u32 slots[kSlabs];
@@ -53,6 +60,7 @@ DEVICE_INLINE u32 reduce_split(const GemmParams& params, Sums<config>& sums, int
     if (lane_index() == 0) {
         delivered.arrive_expecting(expected_bytes);
     }
+    __syncwarp();
     delivered.wait_for_cluster(0);
 
     unrolled<kSlabs>([&](auto slab) {

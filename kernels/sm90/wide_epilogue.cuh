@@ -85,12 +85,18 @@ public:
 private:
     static constexpr Tiling kTiling = config.tiling;
     static constexpr int kBytes = bytes_of(config.d);
+    static constexpr bool kRagged = config.schedule == Schedule::kRowGroups;  // a tile may end inside d
 
     DEVICE_INLINE void prepare(Sums<config>& sums, const Tile& tile) {
         if (params_.output.affine) {
             apply_alpha_and_bias(sums, tile);
         }
-        origin_ = {uniform(tile.column), uniform(tile.row) + first_left_row(kTiling, warp_), 0};
+        const int first_row = first_left_row(kTiling, warp_);
+        const bool grouped = config.schedule != Schedule::kDense && params_.d_is_grouped();
+        origin_ = {uniform(tile.column), uniform(tile.row) + first_row, grouped ? uniform(tile.group) : 0};
+        if constexpr (kRagged) {
+            rows_ = uniform(tile.rows) - first_row;
+        }
     }
 
     // Where 16-byte chunk `chunk` of a row goes. Only full rows are swizzled.
@@ -140,7 +146,7 @@ private:
             ptx::wait_for_store_reads<0>();
         }
         __syncwarp();
-        return buffer_at(stored_++);
+        return buffer_at(stored_);
     }
 
     template <int kSlab>
@@ -152,18 +158,40 @@ private:
         } else {
             stage_halves<kColumns>(buffer, sums.slab(kSlab));
         }
+        const int part_row = kSlab / config.slabs_per_part() * kMmaRows;
+        const ptx::BoxOrigin at{origin_.x + kSlab % config.slabs_per_part() * config.slab_width(), origin_.y + part_row,
+                                origin_.z};
+        if (kRagged && uniform(rows_ - part_row < kWarpRows)) {
+            copy_rows<kColumns * kBytes>(buffer, at, rows_ - part_row);
+            return;
+        }
         ptx::fence_for_copy_engine();
         __syncwarp();
         if (ptx::elect_one()) {
             const TensorMap& map = kColumns * kBytes == kBlockBytes ? params_.d : params_.d_tail;
-            const ptx::BoxOrigin at{origin_.x + kSlab % config.slabs_per_part() * config.slab_width(),
-                                    origin_.y + kSlab / config.slabs_per_part() * kMmaRows, origin_.z};
             if (kBytes == 4 && params_.output.accumulates) {
                 ptx::add_box(map, at, buffer);
             } else {
                 ptx::store_box(map, at, buffer, params_.output.policy);
             }
             ptx::commit_stores();
+        }
+        __syncwarp();
+        ++stored_;
+    }
+
+    // The slab in which a group ends. The copy engine would write all 16 rows.
+    template <int kRowBytes>
+    DEVICE_INLINE void copy_rows(u32 buffer, ptx::BoxOrigin at, int rows) const {
+        const int chunk = lane_index() % 8;
+        const int column = at.x + chunk * 16 / kBytes;
+        __syncwarp();
+        if (16 * chunk < kRowBytes && column < params_.schedule.n) {
+#pragma unroll 1
+            for (int row = lane_index() / 8; row < rows; row += 4) {
+                const uint4 vector = ptx::load_shared_128(buffer + chunk_offset<kRowBytes>(row, chunk));
+                ptx::store_global_128(params_.output.d_row(at.z, at.y + row) + i64{column} * kBytes, vector);
+            }
         }
     }
 
@@ -192,7 +220,7 @@ private:
             __syncwarp();
 
             const int first_row = first_left_row(kTiling, warp_) + part * kMmaRows;
-            const i64 row = tile.row + first_row;
+            const int row = tile.row + first_row;
             const i64 column = tile.column + first_column + lane;
             const bool inside = first_column + lane < kTiling.n() && column < params_.schedule.n;
             const int rows = inside ? tile.rows - first_row : 0;
@@ -202,7 +230,7 @@ private:
             }
             u32 addends[kWarpRows] = {};
             if (output.c != nullptr) {
-                const u8* from = output.c + row * output.c_stride + column * kBytes;
+                const u8* from = output.c_row(tile.group, row) + column * kBytes;
 #pragma unroll
                 for (int i = 0; i < kWarpRows; ++i) {
                     if (i < rows) {
@@ -212,7 +240,7 @@ private:
                 }
             }
             const float bias = ptx::to_float(bias_bits, output.bias_type);
-            u8* to = output.d + row * output.d_stride + column * kBytes;
+            u8* to = output.d_row(tile.group, row) + column * kBytes;
 #pragma unroll
             for (int i = 0; i < kWarpRows; ++i) {
                 float value = 0;
@@ -230,7 +258,8 @@ private:
     int warp_;
     u32 stored_ = 0;
     bool deferred_ = false;
-    ptx::BoxOrigin origin_{};
+    ptx::BoxOrigin origin_{};  // of this warp's rows
+    int rows_ = 0;             // from there to the tile's last
 };
 
 }  // namespace gemmsmith::sm90

@@ -8,20 +8,28 @@
 namespace gemmsmith::engine {
 namespace {
 
-struct Box {
-    int rows;
-    int bytes;
+struct Extents {
+    std::int64_t matrices;
+    std::int64_t rows;
+    std::int64_t columns;
 };
 
-TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_t columns, Box box, std::ostream* log) {
+struct Box {
+    int rows;
+    int bytes = kBlockBytes;
+};
+
+TensorMap tensor_map(const Matrix& matrix, Extents extents, Box box, std::ostream* log) {
     const int bytes = bytes_of(matrix.dtype);
-    const std::uint64_t row_bytes = rows == 1 ? round_up(columns * bytes, 16) : matrix.row_stride * bytes;
+    const std::uint64_t row_bytes =
+        extents.rows == 1 ? round_up(extents.columns * bytes, 16) : matrix.row_stride * bytes;
     const cuda::TensorMapSpec spec{
         .data = matrix.data,
         .dtype = matrix.dtype,
         .rank = 3,
-        .shape = {static_cast<std::uint64_t>(columns), static_cast<std::uint64_t>(rows), 1},
-        .byte_strides = {row_bytes, row_bytes},
+        .shape = {static_cast<std::uint64_t>(extents.columns), static_cast<std::uint64_t>(extents.rows),
+                  static_cast<std::uint64_t>(extents.matrices)},
+        .byte_strides = {row_bytes, extents.matrices == 1 ? row_bytes : matrix.group_stride * bytes},
         .box = {static_cast<std::uint32_t>(box.bytes / bytes), static_cast<std::uint32_t>(box.rows), 1},
         .swizzle_bytes = box.bytes == kBlockBytes ? kBlockBytes : 0};
     if (log != nullptr) {
@@ -30,83 +38,184 @@ TensorMap tensor_map(const Matrix& matrix, std::int64_t rows, std::int64_t colum
     return cuda::encode(spec);
 }
 
-ScaleParams scale_params(const Matrix& scales) {
-    return {static_cast<const u8*>(scales.data), 4 * scales.row_stride, 4 * scales.column_stride};
-}
+// One of a and b, as the product's kernel reads it.
+struct Side {
+    Matrix values;
+    Extents extents;
+    int tile_rows;
+    bool shared;
+    bool transposed;
+    bool packed;
+    bool repacked = false;
 
-OutputParams output_params(const plan::Plan& plan, const GemmProblem& problem) {
-    const int bytes = bytes_of(problem.d.dtype);
-    return {.d = static_cast<u8*>(problem.d.data),
-            .c = static_cast<const u8*>(problem.c.data),
-            .bias = static_cast<const u8*>(problem.bias.data),
-            .d_stride = problem.d.row_stride * bytes,
-            .c_stride = problem.c.row_stride * bytes,
-            .bias_stride = problem.bias.column_stride * bytes_of(problem.bias.dtype),
-            .alpha = problem.alpha,
-            .bias_type = problem.bias.dtype,
-            .affine = problem.bias.data != nullptr || problem.alpha != 1,
-            .accumulates = plan::accumulates_in_place(problem),
-            .policy = plan.d_policy};
-}
-
-void bind_operands(GemmParams& params, const GemmProblem& problem, std::ostream* log) {
-    const ScheduleShape& shape = params.schedule;
     // The copy engine is slow to fill rows past the edge with zeros, so a box is no taller than its operand.
-    const auto bind = [&](TensorMap& map, const Matrix& values, int rows, int tile_rows, bool shared) {
-        const int box_rows = shared ? tile_rows / 2 : std::min(rows, tile_rows);
-        map = tensor_map(values, rows, problem.k, {box_rows, kBlockBytes}, log);
-        params.stage_bytes += (shared ? tile_rows : box_rows) * kBlockBytes;
-    };
-    bind(params.a, problem.a.values, shape.m, shape.tile_m, shape.sharing == Sharing::kA);
-    bind(params.b, problem.b.values, shape.n, shape.tile_n, shape.sharing == Sharing::kB);
+    [[nodiscard]] int loaded_rows() const {
+        return shared || transposed ? tile_rows : static_cast<int>(std::min<std::int64_t>(extents.rows, tile_rows));
+    }
+
+    [[nodiscard]] Box box() const {
+        if (transposed) {
+            return {kBlockBytes / bytes_of(values.dtype)};
+        }
+        return {shared ? tile_rows / 2 : loaded_rows()};
+    }
+
+    [[nodiscard]] TensorMap map(std::ostream* log) const {
+        if (transposed) {
+            return tensor_map(plan::transposed(values), {extents.matrices, extents.columns, extents.rows}, box(), log);
+        }
+        return tensor_map(values, extents, box(), log);
+    }
+};
+
+// Returns the step's parameters, and makes `side` describe the copy.
+RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* scratch, const GemmParams& gemm) {
+    const Matrix& values = side.values;
+    const int bytes = bytes_of(values.dtype);
+    RepackParams params{.source = static_cast<const u8*>(values.data),
+                        .target = reinterpret_cast<u8*>(scratch + step.scratch_offset),
+                        .line_stride = values.row_stride * bytes,
+                        .element_stride = side.packed ? bytes : values.column_stride * bytes,
+                        .target_row_stride = step.row_bytes,
+                        .lines = static_cast<int>(side.extents.rows),
+                        .length = static_cast<int>(side.extents.columns),
+                        .groups = gemm.k_groups == nullptr ? step.matrices : gemm.schedule.groups,
+                        .source_group_stride = values.group_stride * bytes,
+                        .target_group_stride = side.extents.rows * step.row_bytes,
+                        .k_groups = gemm.k_groups,
+                        .packed = side.packed};
+    if (step.config.transposes) {
+        std::swap(params.line_stride, params.element_stride);
+        std::swap(params.lines, params.length);
+    }
+    side.values = {.data = params.target,
+                   .dtype = values.dtype,
+                   .row_stride = step.row_bytes / bytes,
+                   .column_stride = 1,
+                   .group_stride = params.target_group_stride / bytes};
+    side.packed = false;
+    side.repacked = true;
+    return params;
 }
 
-void bind_output_maps(GemmParams& params, const GemmConfig& config, const GemmProblem& problem, std::ostream* log) {
-    const int row_bytes = config.tiling.n() * bytes_of(config.d);
+KOperand k_operand(const Side& side, std::ostream* log) {
+    const Matrix& values = side.values;
+    const int bytes = bytes_of(values.dtype);
+    // A dimension of size 1 may have any stride, and a map needs a multiple of 16.
+    const i64 outer_stride = round_up((side.transposed ? values.column_stride : values.row_stride) * bytes, 16);
+    KOperand operand{.map = tensor_map(values, {1, 1, 1}, side.box(), log),
+                     .data = static_cast<const u8*>(values.data),
+                     .outer_stride = std::max<i64>(outer_stride, 16),
+                     .rows = static_cast<int>(side.extents.rows),
+                     .transposed = side.transposed,
+                     .packed = side.packed};
+    if (side.repacked) {
+        operand.stride_of_block = i64{kKGroupBlock} * bytes;
+    } else if (side.packed) {
+        operand.stride_of_first = side.extents.rows * bytes;
+    } else {
+        operand.stride_of_first = side.transposed ? operand.outer_stride : bytes;
+    }
+    return operand;
+}
+
+ScaleParams scale_params(const Matrix& scales, std::int64_t matrices) {
+    return {.data = static_cast<const u8*>(scales.data),
+            .row_stride = 4 * scales.row_stride,
+            .block_stride = 4 * scales.column_stride,
+            .group_stride = matrices == 1 ? 0 : 4 * scales.group_stride};
+}
+
+void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmProblem& problem, std::byte* scratch,
+                   std::ostream* log) {
+    GemmParams& gemm = parameters.gemm;
+    const ScheduleShape& shape = plan.schedule;
+    Side a{.values = problem.a.values,
+           .extents = {plan::a_matrices(shape.grouping, shape.groups), problem.m, problem.k},
+           .tile_rows = shape.tile_m,
+           .shared = shape.sharing == Sharing::kA,
+           .transposed = plan.config.a_transposed,
+           .packed = problem.groups.packed};
+    Side b{.values = problem.b.values,
+           .extents = {plan::b_matrices(shape.grouping, shape.groups), problem.n, problem.k},
+           .tile_rows = shape.tile_n,
+           .shared = shape.sharing == Sharing::kB,
+           .transposed = plan.config.b_transposed,
+           .packed = problem.groups.packed};
+    if (plan.repack_a) {
+        parameters.repack_a = bind_repack(*plan.repack_a, a, scratch, gemm);
+    }
+    if (plan.repack_b) {
+        parameters.repack_b = bind_repack(*plan.repack_b, b, scratch, gemm);
+    }
+    gemm.a_scales = scale_params(problem.a.scales, a.extents.matrices);
+    gemm.b_scales = scale_params(problem.b.scales, b.extents.matrices);
+    gemm.a_bytes = a.loaded_rows() * kBlockBytes;
+    gemm.b_bytes = b.loaded_rows() * kBlockBytes;
+    if (parameters.k_table) {
+        parameters.k_table->a = k_operand(a, log);
+        parameters.k_table->b = k_operand(b, log);
+        return;
+    }
+    gemm.a = a.map(log);
+    gemm.b = b.map(log);
+    if (plan.config.short_box_rows() > 0) {
+        gemm.a_short = tensor_map(a.values, a.extents, {plan.config.short_box_rows()}, log);
+    }
+}
+
+void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& problem, std::ostream* log) {
+    const int bytes = bytes_of(problem.d.dtype);
+    const Extents extents{plan::d_matrices(problem.groups.kind, problem.groups.count), problem.m, problem.n};
+    gemm.output = {.d = static_cast<u8*>(problem.d.data),
+                   .c = static_cast<const u8*>(problem.c.data),
+                   .bias = static_cast<const u8*>(problem.bias.data),
+                   .d_stride = problem.d.row_stride * bytes,
+                   .d_group_stride = extents.matrices == 1 ? 0 : problem.d.group_stride * bytes,
+                   .c_stride = problem.c.row_stride * bytes,
+                   .c_group_stride = extents.matrices == 1 ? 0 : problem.c.group_stride * bytes,
+                   .bias_stride = problem.bias.column_stride * bytes_of(problem.bias.dtype),
+                   .alpha = problem.alpha,
+                   .bias_type = problem.bias.dtype,
+                   .affine = problem.bias.data != nullptr || problem.alpha != 1,
+                   .accumulates = plan::accumulates_in_place(problem),
+                   .policy = plan.d_policy};
+    if (plan.config.tiling.skinny() || plan.config.store == Store::kElements) {
+        return;
+    }
+    const int row_bytes = plan.schedule.tile_n * bytes;
     if (row_bytes >= kBlockBytes) {
-        params.d = tensor_map(problem.d, problem.m, problem.n, {kWarpRows, kBlockBytes}, log);
+        gemm.d = tensor_map(problem.d, extents, {kWarpRows}, log);
     }
     if (row_bytes % kBlockBytes != 0) {
-        params.d_tail = tensor_map(problem.d, problem.m, problem.n, {kWarpRows, row_bytes % kBlockBytes}, log);
+        gemm.d_tail = tensor_map(problem.d, extents, {kWarpRows, row_bytes % kBlockBytes}, log);
     }
 }
 
 }  // namespace
 
-RepackParams bind_repack(const plan::RepackStep& step, Matrix& values, std::int64_t rows, std::int64_t k,
-                         std::byte* scratch) {
-    const int bytes = bytes_of(values.dtype);
-    RepackParams params{.source = static_cast<const u8*>(values.data),
-                        .target = reinterpret_cast<u8*>(scratch + step.scratch_offset),
-                        .line_stride = values.row_stride * bytes,
-                        .element_stride = values.column_stride * bytes,
-                        .target_row_stride = step.row_bytes,
-                        .lines = static_cast<int>(rows),
-                        .length = static_cast<int>(k)};
-    if (step.config.transposes) {
-        std::swap(params.line_stride, params.element_stride);
-        std::swap(params.lines, params.length);
+Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* scratch, std::ostream* log) {
+    Parameters parameters{.gemm = {.schedule = plan.schedule,
+                                   .group_layout = problem.groups.layout,
+                                   .layout = plan.layout,
+                                   .head_start = plan.head_start,
+                                   .a_policy = plan.a_policy,
+                                   .b_policy = plan.b_policy}};
+    if (plan.k_table) {
+        parameters.k_table = {.layout = {.values = problem.groups.layout,
+                                         .grouping = plan.schedule.grouping,
+                                         .groups = plan.schedule.groups,
+                                         .alignment = plan.schedule.alignment,
+                                         .k = plan.request.k,
+                                         .blocks = plan.request.k_group_blocks},
+                              .table = reinterpret_cast<KGroup*>(scratch)};
+        parameters.gemm.k_groups = parameters.k_table->table;
     }
-    values = {.data = params.target, .dtype = values.dtype, .row_stride = step.row_bytes / bytes, .column_stride = 1};
-    return params;
-}
-
-GemmParams bind_gemm(const plan::Plan& plan, const GemmProblem& problem, std::ostream* log) {
-    GemmParams params{.schedule = plan.schedule,
-                      .layout = plan.layout,
-                      .a_scales = scale_params(problem.a.scales),
-                      .b_scales = scale_params(problem.b.scales),
-                      .output = output_params(plan, problem),
-                      .head_start = plan.head_start,
-                      .a_policy = plan.a_policy,
-                      .b_policy = plan.b_policy};
     if (problem.k > 0) {
-        bind_operands(params, problem, log);
+        bind_operands(parameters, plan, problem, scratch, log);
     }
-    if (!plan.config.tiling.skinny() && plan.config.store == Store::kVectors) {
-        bind_output_maps(params, plan.config, problem, log);
-    }
-    return params;
+    bind_output(parameters.gemm, plan, problem, log);
+    return parameters;
 }
 
 }  // namespace gemmsmith::engine

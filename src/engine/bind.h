@@ -8,11 +8,14 @@
 
 namespace gemmsmith::engine {
 
-// Returns the step's parameters, and makes `values` describe the copy.
-RepackParams bind_repack(const plan::RepackStep& step, Matrix& values, std::int64_t rows, std::int64_t k,
-                         std::byte* scratch);
+struct Parameters {
+    std::optional<KTableParams> k_table;
+    std::optional<RepackParams> repack_a;
+    std::optional<RepackParams> repack_b;
+    GemmParams gemm;
+};
 
-// The problem's operands must be ones that the copy engine can address. Tensor maps are listed in `log`, if given.
-GemmParams bind_gemm(const plan::Plan& plan, const GemmProblem& problem, std::ostream* log);
+// Tensor maps are listed in `log`, if there is one.
+Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* scratch, std::ostream* log);
 
 }  // namespace gemmsmith::engine

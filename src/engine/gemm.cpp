@@ -21,6 +21,7 @@ namespace {
 struct Prepared {
     plan::Plan plan;
     const LoadedKernel* gemm = nullptr;
+    const LoadedKernel* k_table = nullptr;
     const LoadedKernel* repack_a = nullptr;
     const LoadedKernel* repack_b = nullptr;
     int watchdog_ms = 0;
@@ -37,7 +38,8 @@ struct Key {
 struct KeyHash {
     std::size_t operator()(const Key& key) const {
         const plan::Request& request = key.request;
-        return ((std::size_t{1000003} * request.m + request.n) * 1000003 + request.k) * 251 + request.sm_limit;
+        return ((std::size_t{1000003} * request.m + request.n) * 1000003 + request.k) * 251 + request.sm_limit +
+               request.expected_rows;
     }
 };
 
@@ -63,6 +65,7 @@ Prepared prepare(const plan::Plan& plan, const Key& key) {
     constexpr int kWatchdogMs = 4000;
     return {.plan = plan,
             .gemm = &loaded_kernel(plan.config, key.device),
+            .k_table = plan.k_table ? &loaded_kernel(plan::KTableConfig{}, key.device) : nullptr,
             .repack_a = plan.repack_a ? &loaded_kernel(plan.repack_a->config, key.device) : nullptr,
             .repack_b = plan.repack_b ? &loaded_kernel(plan.repack_b->config, key.device) : nullptr,
             .watchdog_ms = environment_flag("GEMMSMITH_WATCHDOG") ? kWatchdogMs : 0,
@@ -81,27 +84,22 @@ Prepared& prepared_for(const Key& key, ThreadState& state) {
 }
 
 // All that can fail on the host comes before the first launch.
-void launch(const Prepared& prepared, GemmProblem problem, const CallContext& context, std::ostream* log) {
+void launch(const Prepared& prepared, const GemmProblem& problem, const CallContext& context, std::ostream* log) {
     const plan::Plan& plan = prepared.plan;
     const cuda::Scratch scratch(plan.scratch_bytes, problem.device.ordinal, context);
-    RepackParams repack_a{};
-    RepackParams repack_b{};
-    if (plan.repack_a) {
-        repack_a = bind_repack(*plan.repack_a, problem.a.values, problem.m, problem.k, scratch.data());
-    }
-    if (plan.repack_b) {
-        repack_b = bind_repack(*plan.repack_b, problem.b.values, problem.n, problem.k, scratch.data());
-    }
-    GemmParams params = bind_gemm(plan, problem, log);
-    params.watchdog_ms = prepared.watchdog_ms;
+    Parameters parameters = bind(plan, problem, scratch.data(), log);
+    parameters.gemm.watchdog_ms = prepared.watchdog_ms;
 
+    if (plan.k_table) {
+        prepared.k_table->kernel.launch(*plan.k_table, &*parameters.k_table, context.stream);
+    }
     if (plan.repack_a) {
-        prepared.repack_a->kernel.launch(plan.repack_a->launch, &repack_a, context.stream);
+        prepared.repack_a->kernel.launch(plan.repack_a->launch, &*parameters.repack_a, context.stream);
     }
     if (plan.repack_b) {
-        prepared.repack_b->kernel.launch(plan.repack_b->launch, &repack_b, context.stream);
+        prepared.repack_b->kernel.launch(plan.repack_b->launch, &*parameters.repack_b, context.stream);
     }
-    prepared.gemm->kernel.launch(plan.launch, &params, context.stream);
+    prepared.gemm->kernel.launch(plan.launch, &parameters.gemm, context.stream);
 }
 
 void run(Prepared& prepared, const Key& key, const GemmProblem& problem, const CallContext& context) {

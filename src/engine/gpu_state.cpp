@@ -44,7 +44,8 @@ const LoadedKernel& loaded_kernel(const plan::Kernel& kernel, int device) {
     // Compiling holds no lock, so that calls which need other kernels go on.
     const jit::KernelSource source = plan::source_of(kernel);
     const jit::Binary binary = jit::find_or_compile(source, cuda::target_of(device));
-    const bool has_static_shared = std::holds_alternative<RepackConfig>(kernel);
+    const bool has_static_shared =
+        std::holds_alternative<RepackConfig>(kernel) || std::holds_alternative<plan::KTableConfig>(kernel);
     const int shared_bytes = has_static_shared ? 0 : cuda::describe(device).shared_bytes_per_block;
 
     const std::lock_guard lock(table.mutex);

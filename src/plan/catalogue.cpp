@@ -25,8 +25,19 @@ void add_gemms(std::vector<Kernel>& kernels, DType output) {
 
 }  // namespace
 
-std::vector<Tiling> tilings_for(const Request& /*request*/) {
-    return {kTilings.begin(), kTilings.end()};
+std::vector<Tiling> tilings_for(const Request& request) {
+    if (request.b_row_scales) {
+        return {Tiling{.warpgroups = 2, .right_parts = 3, .width = 64, .partials = 2, .left_in_registers = true}};
+    }
+    if (is_fp8(request.a)) {
+        return {kTilings.begin(), kTilings.end()};
+    }
+    std::vector tilings = {Tiling{.family = kSkinny, .width = 64, .blocks_per_sm = 2},
+                           Tiling{.warpgroups = 2, .width = 256}};
+    if (request.a_access != Access::kTransposed) {
+        tilings.push_back({.family = kSkinny, .width = 16, .blocks_per_sm = 2});
+    }
+    return tilings;
 }
 
 std::vector<Kernel> serving_catalogue() {

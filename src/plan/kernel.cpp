@@ -45,10 +45,12 @@ std::string mma_source(const GemmConfig& config) {
     const char* left_inputs =
         in_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))";
     const bool skinny = config.tiling.skinny();
+    const std::string transposes =
+        config.scaled() ? "" : concat(", ", config.left_transposed(), ", ", config.right_transposed());
     const std::string instruction =
-        concat("wgmma.mma_async.sync.aligned.m64n", config.tiling.width, "k32.f32.",
+        concat("wgmma.mma_async.sync.aligned.m64n", config.tiling.width, config.scaled() ? "k32" : "k16", ".f32.",
                names_of(skinny ? config.b : config.a).ptx, ".", names_of(skinny ? config.a : config.b).ptx, " {",
-               operand_list(0, count), "}, ", left, ", %", right, ", p, 1, 1;");
+               operand_list(0, count), "}, ", left, ", %", right, ", p, 1, 1", transposes, ";");
     return concat("struct Mma {\n",                                                                   //
                   "    static DEVICE_INLINE void run(float (&d)[", count, "], ", left_parameter,      //
                   ", u64 right, bool add) {\n",                                                       //
@@ -61,8 +63,15 @@ std::string mma_source(const GemmConfig& config) {
 
 std::string name(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
-    return concat("fp8_gemm_", tiling.skinny() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_",
-                  names_of(config.d).ptx, config.store == Store::kElements ? "_elements" : "");
+    constexpr std::array kSchedules = {"", "m_grouped_", "k_grouped_"};
+    return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
+                  config.scaled() ? "fp8" : names_of(config.a).ptx, "_gemm_", tiling.skinny() ? "skinny_" : "wide_",
+                  tiling.m(), "x", tiling.n(), "_to_", names_of(config.d).ptx,
+                  config.store == Store::kElements ? "_elements" : "");
+}
+
+std::string name(const KTableConfig& /*config*/) {
+    return "k_group_table";
 }
 
 std::string name(const RepackConfig& config) {
@@ -75,22 +84,27 @@ std::string name(const ProbeConfig& /*config*/) {
 
 std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
+    constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups"};
     return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "constexpr GemmConfig kConfig{\n",                                           //
-                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",  //
-                  ", .warpgroups = ", tiling.warpgroups,                                       //
-                  ", .left_parts = ", tiling.left_parts,                                       //
-                  ", .right_parts = ", tiling.right_parts,                                     //
-                  ", .width = ", tiling.width,                                                 //
-                  ",\n               .partials = ", tiling.partials,                           //
-                  ", .unroll = ", tiling.unroll,                                               //
-                  ", .left_in_registers = ", tiling.left_in_registers,                         //
-                  ", .defers_store = ", tiling.defers_store,                                   //
-                  ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                         //
-                  "    .a = DType::", names_of(config.a).enumerator,                           //
-                  ", .b = DType::", names_of(config.b).enumerator,                             //
-                  ", .d = DType::", names_of(config.d).enumerator,                             //
-                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements", "};\n\n",
+                  "constexpr GemmConfig kConfig{\n",                                                          //
+                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                 //
+                  ", .warpgroups = ", tiling.warpgroups,                                                      //
+                  ", .left_parts = ", tiling.left_parts,                                                      //
+                  ", .right_parts = ", tiling.right_parts,                                                    //
+                  ", .width = ", tiling.width,                                                                //
+                  ",\n               .partials = ", tiling.partials,                                          //
+                  ", .unroll = ", tiling.unroll,                                                              //
+                  ", .left_in_registers = ", tiling.left_in_registers,                                        //
+                  ", .defers_store = ", tiling.defers_store,                                                  //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                                        //
+                  "    .a = DType::", names_of(config.a).enumerator,                                          //
+                  ", .b = DType::", names_of(config.b).enumerator,                                            //
+                  ", .d = DType::", names_of(config.d).enumerator,                                            //
+                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",           //
+                  ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),  //
+                  ", .b_row_scales = ", config.b_row_scales,                                                  //
+                  ", .a_transposed = ", config.a_transposed,                                                  //
+                  ", .b_transposed = ", config.b_transposed, "};\n\n",
                   mma_source(config),  //
                   "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
                   "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",
@@ -103,6 +117,12 @@ std::string text(const RepackConfig& config) {
                   "void ", name(config), "(const __grid_constant__ RepackParams params) {\n",
                   "    portable::repack<RepackConfig{.element_bytes = ", config.element_bytes,
                   ", .transposes = ", config.transposes, "}>(params);\n}\n");
+}
+
+std::string text(const KTableConfig& config) {
+    return concat("#include \"kernels/sm90/k_table.cuh\"\nusing namespace gemmsmith;\n\n",
+                  "extern \"C\" __global__ void ", name(config), "(const __grid_constant__ KTableParams params) {\n",
+                  "    sm90::write_k_table(params);\n}\n");
 }
 
 std::string text(const ProbeConfig& config) {

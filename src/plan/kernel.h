@@ -13,8 +13,12 @@ struct ProbeConfig {
     bool operator==(const ProbeConfig&) const = default;
 };
 
+struct KTableConfig {
+    bool operator==(const KTableConfig&) const = default;
+};
+
 // One entry of the catalogue.
-using Kernel = std::variant<GemmConfig, RepackConfig, ProbeConfig>;
+using Kernel = std::variant<GemmConfig, RepackConfig, KTableConfig, ProbeConfig>;
 
 // Only a product's own kernel has "gemm" in its name, so that a profile can be searched for it.
 std::string name_of(const Kernel& kernel);

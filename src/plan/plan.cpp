@@ -22,6 +22,39 @@ int resident_clusters(int size, int blocks_per_sm, const Request& request, const
     return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * blocks_per_sm;
 }
 
+// Each block of a pair loads half of the shared tile, which must be whole boxes, and whole groups of the swizzle's
+// rows.
+bool halves(int tile_rows, int operand_rows, bool transposed) {
+    return tile_rows % (transposed ? 2 * kMmaRows : 16) == 0 && operand_rows > tile_rows / 2;
+}
+
+bool is_possible(const Choice& choice, const Request& request) {
+    const Tiling& tiling = choice.tiling;
+    const GemmConfig config = request.config(tiling);
+    if (config.defers_store() && request.k == 0) {
+        return false;
+    }
+    if (choice.split > 1) {
+        return config.can_split() && !request.deterministic && choice.sharing == Sharing::kNone &&
+               choice.split <= request.k_blocks();
+    }
+    if (choice.sharing == Sharing::kA) {
+        return halves(tiling.m(), request.m, config.a_transposed) && request.n > tiling.n();
+    }
+    if (choice.sharing == Sharing::kB) {
+        return halves(tiling.n(), request.n, config.b_transposed) && request.m > tiling.m() &&
+               request.grouping != Grouping::kRowIndices;
+    }
+    return true;
+}
+
+// An upper bound, where the device decides.
+std::int64_t most_patches(const ScheduleShape& shape) {
+    const std::int64_t columns = shape.patch_columns;
+    const std::int64_t partial_rows = shape.grouping == Grouping::kRowEnds ? shape.groups : 0;
+    return (ceil_div(shape.m, shape.patch_m()) + partial_rows) * columns * d_matrices(shape.grouping, shape.groups);
+}
+
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {
     const Tiling& tiling = choice.tiling;
     ScheduleShape shape{.m = request.m,
@@ -31,26 +64,21 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
                         .tile_n = tiling.n(),
                         .split = choice.split,
                         .split_reciprocal = ceil_div(1 << 16, choice.split),
-                        .sharing = choice.sharing};
-    const std::int64_t patches = std::int64_t{shape.patch_rows()} * shape.patch_columns();
+                        .sharing = choice.sharing,
+                        .grouping = request.grouping,
+                        .groups = request.groups,
+                        .alignment = request.alignment};
+    shape.patch_columns = ceil_div(shape.n, shape.patch_n());
+    const int patch_rows = ceil_div(shape.m, shape.patch_m());
+    const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
     const int resident = resident_clusters(shape.cluster_size(), tiling.blocks_per_sm, request, gpu);
-    if (resident == 0 || patches > INT32_MAX || (tiling.defers_store && request.k == 0)) {
+    if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
         return std::nullopt;
     }
-    if (choice.split > 1 && (!tiling.can_split() || choice.sharing != Sharing::kNone || choice.split > shape.k_blocks ||
-                             patches > resident)) {
-        return std::nullopt;
-    }
-    // Each block of a pair loads half of the shared tile, which must be whole groups of the swizzle's 8 rows.
-    if ((choice.sharing == Sharing::kA &&
-         (tiling.m() % 16 != 0 || request.m <= tiling.m() / 2 || request.n <= tiling.n())) ||
-        (choice.sharing == Sharing::kB &&
-         (tiling.n() % 16 != 0 || request.n <= tiling.n() / 2 || request.m <= tiling.m()))) {
-        return std::nullopt;
-    }
-    shape.clusters = static_cast<int>(std::min<std::int64_t>(patches, resident));
-    const int bands = ceil_div(shape.patch_rows(), std::max(1, 2048 / shape.patch_m()));
-    shape.band = ceil_div(shape.patch_rows(), bands);
+    shape.patches = static_cast<u32>(patches);
+    shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
+    const int bands = ceil_div(patch_rows, std::max(1, 2048 / shape.patch_m()));
+    shape.band = ceil_div(patch_rows, bands);
     return shape;
 }
 
@@ -86,21 +114,39 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
     return lay_out(config, buffering, shape.split);
 }
 
-std::optional<RepackStep> repack_step(Access access, int rows, DType type, const Request& request, const Gpu& gpu,
-                                      std::size_t& scratch_bytes) {
-    if (access == Access::kDirect) {
+cuda::LaunchShape helper_launch(std::int64_t wanted_blocks, int threads, const Request& request, const Gpu& gpu) {
+    constexpr int kBlocksPerSm = 8;
+    return {.blocks = static_cast<int>(
+                std::min<std::int64_t>(wanted_blocks, resident_clusters(1, kBlocksPerSm, request, gpu))),
+            .threads = threads,
+            .dependent = request.pdl};
+}
+
+std::optional<RepackStep> repack_step(Access access, int matrices, int rows, Plan& plan, const Gpu& gpu) {
+    if (access == Access::kDirect || access == Access::kTransposed) {
         return std::nullopt;
     }
-    constexpr int kBlocksPerSm = 8;
-    RepackStep step{.config = {.element_bytes = bytes_of(type), .transposes = access == Access::kRepackTransposed},
-                    .scratch_offset = scratch_bytes,
-                    .row_bytes = round_up(std::int64_t{request.k} * bytes_of(type), 32)};
+    const Request& request = plan.request;
+    const std::int64_t k = groups_k(request.grouping) ? std::int64_t{request.k_group_blocks} * kKGroupBlock : request.k;
+    RepackStep step{.config = {.element_bytes = bytes_of(request.a), .transposes = access == Access::kRepackTransposed},
+                    .scratch_offset = plan.scratch_bytes,
+                    .row_bytes = round_up(k * bytes_of(request.a), 32),
+                    .matrices = matrices};
     const i64 tiles = step.config.transposes ? step.config.tiles(request.k, rows) : step.config.tiles(rows, request.k);
-    step.launch = {.blocks = static_cast<int>(std::min<i64>(tiles, resident_clusters(1, kBlocksPerSm, request, gpu))),
-                   .threads = RepackConfig::kThreads,
-                   .dependent = request.pdl};
-    scratch_bytes += round_up(rows * step.row_bytes, 256);
+    step.launch = helper_launch(matrices * tiles, RepackConfig::kThreads, request, gpu);
+    plan.scratch_bytes += round_up(static_cast<std::size_t>(step.row_bytes) * rows * matrices, 256);
     return step;
+}
+
+void add_preparation(Plan& plan, const Gpu& gpu) {
+    const Request& request = plan.request;
+    if (groups_k(request.grouping)) {
+        plan.k_table =
+            helper_launch(ceil_div(request.groups, KTableParams::kWarps), 32 * KTableParams::kWarps, request, gpu);
+        plan.scratch_bytes = round_up(request.groups * sizeof(KGroup), 256);
+    }
+    plan.repack_a = repack_step(request.a_access, a_matrices(request.grouping, request.groups), request.m, plan, gpu);
+    plan.repack_b = repack_step(request.b_access, b_matrices(request.grouping, request.groups), request.n, plan, gpu);
 }
 
 bool honours_tile_multiples(const Plan& plan, const Request& request) {
@@ -110,24 +156,30 @@ bool honours_tile_multiples(const Plan& plan, const Request& request) {
 }  // namespace
 
 std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
+    if (!is_possible(choice, request)) {
+        return std::nullopt;
+    }
     const std::optional<ScheduleShape> schedule = schedule_for(choice, request, gpu);
     if (!schedule) {
         return std::nullopt;
     }
     Plan plan;
-    plan.config = {.tiling = choice.tiling, .a = request.a, .b = request.b, .d = request.d, .store = request.store};
+    plan.request = request;
+    plan.config = request.config(choice.tiling);
     plan.schedule = *schedule;
     const std::optional<SharedLayout> layout = layout_for(plan.config, plan.schedule, gpu);
     if (!layout) {
         return std::nullopt;
     }
     plan.layout = *layout;
-    plan.repack_a = repack_step(request.a_access, request.m, request.a, request, gpu, plan.scratch_bytes);
-    plan.repack_b = repack_step(request.b_access, request.n, request.b, request, gpu, plan.scratch_bytes);
-    plan.head_start = {.preload_blocks = request.constant_weights && !plan.repack_b ? layout->buffering.stages : 0,
-                       .trigger = 3,
-                       .extras = 1};
-    plan.b_policy = schedule->patch_rows() == 1 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    add_preparation(plan, gpu);
+    plan.head_start = {
+        .preload_blocks = request.constant_weights && !plan.repack_b && request.grouping == Grouping::kNone
+                              ? layout->buffering.stages
+                              : 0,
+        .trigger = 3,
+        .extras = 1};
+    plan.b_policy = request.m <= schedule->patch_m() ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),
                    .threads = choice.tiling.threads(),
                    .cluster = schedule->cluster_size(),

@@ -26,9 +26,12 @@ struct RepackStep {
     cuda::LaunchShape launch;
     std::size_t scratch_offset = 0;
     std::int64_t row_bytes = 0;
+    int matrices = 1;
 };
 
 struct Plan {
+    Request request;
+    std::optional<cuda::LaunchShape> k_table;  // writes the table of groups along K, at the start of the scratch
     std::optional<RepackStep> repack_a;
     std::optional<RepackStep> repack_b;
     std::size_t scratch_bytes = 0;

@@ -83,13 +83,12 @@ std::string headline_of(const Plan& plan) {
 
 std::ostream& operator<<(std::ostream& out, const Plan& plan) {
     const ScheduleShape& shape = plan.schedule;
-    const std::int64_t patches = std::int64_t{shape.patch_rows()} * shape.patch_columns();
     out << "  plan      " << headline_of(plan) << "\n";
     print_repack(out, "a", plan.repack_a);
     print_repack(out, "b", plan.repack_b);
     return out << "  kernel    " << name_of(plan.config) << "\n"
                << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
-               << ", up to " << ceil_div(patches, shape.clusters) << " for a block, each "
+               << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
                << ceil_div(shape.k_blocks, shape.split) << " steps of K through " << plan.layout.buffering.stages
                << " stages\n"
                << "  launch    " << plan.launch << "\n"
@@ -128,6 +127,9 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     plan->head_start.preload_blocks = smaller(plan->head_start.preload_blocks, plan->layout.buffering.stages);
     plan->launch.blocks = plan->schedule.clusters * plan->schedule.cluster_size();
     plan->launch.shared_bytes = plan->layout.bytes;
+    if (choice.split > 1 && plan->schedule.clusters != static_cast<int>(plan->schedule.patches)) {
+        fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' splits K, which needs a cluster for each tile.");
+    }
     if (plan->layout.bytes > gpu.shared_bytes_per_block) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,
              " bytes of shared memory. Use fewer stages.");

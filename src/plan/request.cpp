@@ -5,26 +5,54 @@
 namespace gemmsmith::plan {
 namespace {
 
-// The copy engine needs contiguous rows that start on 16-byte boundaries, less than 2^40 bytes apart.
-bool addressable(const Matrix& matrix, std::int64_t rows, std::int64_t columns) {
-    const std::int64_t row_bytes = matrix.row_stride * bytes_of(matrix.dtype);
-    const bool rows_fit =
-        rows == 1 || (row_bytes % 16 == 0 && matrix.row_stride >= columns && row_bytes < (std::int64_t{1} << 40));
-    return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 && rows_fit &&
-           (columns == 1 || matrix.column_stride == 1);
+bool fits_copy_engine(std::int64_t stride, DType type) {
+    const std::int64_t bytes = stride * bytes_of(type);
+    return bytes > 0 && bytes % 16 == 0 && bytes < (std::int64_t{1} << 40);
 }
 
-Access access_to(const Matrix& values, std::int64_t rows, std::int64_t k) {
-    if (k == 0 || addressable(values, rows, k)) {
+// The copy engine needs contiguous rows that start on 16-byte boundaries.
+bool addressable(const Matrix& matrix, std::int64_t groups, std::int64_t rows, std::int64_t columns) {
+    return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 && (columns == 1 || matrix.column_stride == 1) &&
+           (rows == 1 || (matrix.row_stride >= columns && fits_copy_engine(matrix.row_stride, matrix.dtype))) &&
+           (groups == 1 || fits_copy_engine(matrix.group_stride, matrix.dtype));
+}
+
+// Whether each group along K is known to start on a 16-byte boundary of a row.
+bool k_groups_start_aligned(const Groups& groups) {
+    return groups.kind == Grouping::kKEnds ? groups.alignment % 16 == 0 : groups.lengths_fit_16;
+}
+
+Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, const GemmProblem& problem) {
+    if (problem.k == 0) {
         return Access::kDirect;
     }
-    const bool columns_are_contiguous = rows > 1 && values.row_stride == 1 && values.column_stride != 1;
-    return columns_are_contiguous ? Access::kRepackTransposed : Access::kRepack;
+    const bool starts_aligned = !groups_k(problem.groups.kind) || k_groups_start_aligned(problem.groups);
+    if (problem.groups.packed) {
+        return starts_aligned && addressable(values, 1, 1, 1) ? Access::kDirect : Access::kRepack;
+    }
+    if (starts_aligned && addressable(values, groups, rows, problem.k)) {
+        return Access::kDirect;
+    }
+    if (rows == 1 || values.row_stride != 1 || values.column_stride == 1) {
+        return Access::kRepack;
+    }
+    const bool readable = !is_fp8(values.dtype) && addressable(transposed(values), groups, problem.k, rows);
+    return readable ? Access::kTransposed : Access::kRepackTransposed;
 }
 
 // Rows must also end on a 16-byte boundary, since a vector is stored whole or not at all.
 bool takes_vectors(const GemmProblem& problem) {
-    return addressable(problem.d, problem.m, problem.n) && problem.n * bytes_of(problem.d.dtype) % 16 == 0;
+    return addressable(problem.d, d_matrices(problem.groups.kind, problem.groups.count), problem.m, problem.n) &&
+           problem.n * bytes_of(problem.d.dtype) % 16 == 0;
+}
+
+int k_group_blocks(const GemmProblem& problem) {
+    if (!groups_k(problem.groups.kind) || problem.k == 0) {
+        return 0;
+    }
+    const bool scaled = problem.a.scales.data != nullptr;
+    return static_cast<int>(scaled ? problem.groups.scale_blocks
+                                   : ceil_div(problem.k, kScaleBlock) + problem.groups.count);
 }
 
 }  // namespace
@@ -34,15 +62,35 @@ bool accumulates_in_place(const GemmProblem& problem) {
     return problem.c.data == problem.d.data && problem.d.dtype == DType::kFP32 && takes_vectors(problem);
 }
 
+GemmConfig Request::config(const Tiling& tiling) const {
+    const Schedule grouped = groups_k(grouping) ? Schedule::kKGroups : Schedule::kRowGroups;
+    return {.tiling = tiling,
+            .a = a,
+            .b = b,
+            .d = d,
+            .store = store,
+            .schedule = grouping == Grouping::kNone ? Schedule::kDense : grouped,
+            .b_row_scales = b_row_scales,
+            .a_transposed = a_access == Access::kTransposed,
+            .b_transposed = b_access == Access::kTransposed};
+}
+
 Request request_for(const GemmProblem& problem) {
+    const Groups& groups = problem.groups;
     const bool loads_c = problem.c.data != nullptr && !accumulates_in_place(problem);
     Request request{.m = static_cast<int>(problem.m),
                     .n = static_cast<int>(problem.n),
                     .k = static_cast<int>(problem.k),
                     .d = problem.d.dtype,
-                    .a_access = access_to(problem.a.values, problem.m, problem.k),
-                    .b_access = access_to(problem.b.values, problem.n, problem.k),
+                    .a_access = access_to(problem.a.values, a_matrices(groups.kind, groups.count), problem.m, problem),
+                    .b_access = access_to(problem.b.values, b_matrices(groups.kind, groups.count), problem.n, problem),
                     .store = takes_vectors(problem) && !loads_c ? Store::kVectors : Store::kElements,
+                    .grouping = groups.kind,
+                    .groups = static_cast<int>(groups.count),
+                    .alignment = static_cast<int>(groups.alignment),
+                    .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
+                    .k_group_blocks = k_group_blocks(problem),
+                    .deterministic = settings.deterministic,
                     .constant_weights = problem.constant_weights,
                     .pdl = settings.pdl,
                     .sm_limit = settings.sm_limit,
@@ -51,6 +99,7 @@ Request request_for(const GemmProblem& problem) {
     if (problem.k > 0) {
         request.a = problem.a.values.dtype;
         request.b = problem.b.values.dtype;
+        request.b_row_scales = is_fp8(request.b) && problem.b.rows_per_scale == 1;
     }
     return request;
 }

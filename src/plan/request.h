@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/gemm_problem.h"
 #include "kernels/common/gemm_config.h"
@@ -10,8 +11,9 @@ namespace gemmsmith::plan {
 // How an operand lies in memory, as far as the copy engine cares.
 enum class Access : std::uint8_t {
     kDirect,
+    kTransposed,        // its columns are contiguous, and wgmma can read it so
     kRepack,            // its rows are misaligned, overlap or are strided
-    kRepackTransposed,  // its columns are the contiguous dimension
+    kRepackTransposed,  // its columns are contiguous, and it is FP8 or misaligned
 };
 
 // All that a plan depends on, apart from the GPU. It holds no address, so equal requests share a plan.
@@ -25,6 +27,13 @@ struct Request {
     Access a_access = Access::kDirect;
     Access b_access = Access::kDirect;
     Store store = Store::kVectors;
+    bool b_row_scales = false;
+    Grouping grouping = Grouping::kNone;
+    int groups = 1;
+    int alignment = 1;
+    int expected_rows = 0;   // of a group; 0 when unknown
+    int k_group_blocks = 0;  // the most blocks of 128 that groups along K can have in all
+    bool deterministic = false;
     bool constant_weights = false;
     bool pdl = true;
     int sm_limit = 0;  // 0 for none
@@ -34,7 +43,28 @@ struct Request {
     bool operator==(const Request&) const = default;
 
     [[nodiscard]] int k_blocks() const { return ceil_div(k, kBlockBytes / bytes_of(a)); }
+
+    // The kernel for this request with the given tiling.
+    [[nodiscard]] GemmConfig config(const Tiling& tiling) const;
 };
+
+inline Matrix transposed(Matrix matrix) {
+    std::swap(matrix.row_stride, matrix.column_stride);
+    return matrix;
+}
+
+// How many matrices each tensor holds.
+constexpr int a_matrices(Grouping kind, std::int64_t groups) {
+    return kind == Grouping::kMasked ? static_cast<int>(groups) : 1;
+}
+
+constexpr int b_matrices(Grouping kind, std::int64_t groups) {
+    return groups_rows(kind) ? static_cast<int>(groups) : 1;
+}
+
+constexpr int d_matrices(Grouping kind, std::int64_t groups) {
+    return kind == Grouping::kMasked || groups_k(kind) ? static_cast<int>(groups) : 1;
+}
 
 // Reads the process's settings too.
 Request request_for(const GemmProblem& problem);

@@ -1,7 +1,8 @@
-// Which tiles of a dense product each block computes. Tests on the host walk the same code.
+// Which tiles each block computes, and the schedule of a dense product. Tests on the host walk the same code.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/grouping.h"
 #include "kernels/common/integers.h"
 #include "kernels/common/tile.h"
 
@@ -20,16 +21,19 @@ struct ScheduleShape {
     int split = 1;
     int split_reciprocal = 1 << 16;  // 65536 / split rounded up, which divides small numbers by a multiplication
     Sharing sharing = Sharing::kNone;
+    int patch_columns = 0;
+    u32 patches = 0;  // of one product with m rows
     int clusters = 1;
     int band = 1;  // rows of patches that are walked together, so that the running tiles share operands in L2
+    Grouping grouping = Grouping::kNone;
+    int groups = 1;
+    int alignment = 1;
 
     [[nodiscard]] constexpr int cluster_size() const { return sharing == Sharing::kNone ? split : 2; }
 
     // A patch is what a cluster computes in one step: one tile, or two that share an operand.
     [[nodiscard]] constexpr int patch_m() const { return sharing == Sharing::kB ? 2 * tile_m : tile_m; }
     [[nodiscard]] constexpr int patch_n() const { return sharing == Sharing::kA ? 2 * tile_n : tile_n; }
-    [[nodiscard]] constexpr int patch_rows() const { return ceil_div(m, patch_m()); }
-    [[nodiscard]] constexpr int patch_columns() const { return ceil_div(n, patch_n()); }
 };
 
 struct PatchPosition {
@@ -48,23 +52,28 @@ constexpr PatchPosition locate_patch(u32 index, u32 rows, u32 columns, u32 band)
             static_cast<int>(band_index % 2 == 0 ? column : columns - 1 - column)};
 }
 
+// Block `rank`'s tile of patch `index`, in a product with m rows.
+constexpr Tile tile_of_patch(const ScheduleShape& shape, int m, u32 index, int rank) {
+    const PatchPosition patch = locate_patch(index, ceil_div(m, shape.patch_m()), shape.patch_columns, shape.band);
+    Tile tile;
+    tile.row = patch.row * shape.patch_m() + (shape.sharing == Sharing::kB ? rank * shape.tile_m : 0);
+    tile.column = patch.column * shape.patch_n() + (shape.sharing == Sharing::kA ? rank * shape.tile_n : 0);
+    tile.rows = larger(0, smaller(shape.tile_m, m - tile.row));
+    tile.blocks = shape.k_blocks;
+    return tile;
+}
+
 class DenseSchedule {
 public:
     constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), rows_(shape.patch_rows()), columns_(shape.patch_columns()), index_(cluster), rank_(rank) {}
+        : shape_(shape), index_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        if (index_ >= rows_ * columns_) {
+        if (index_ >= shape_.patches) {
             return {};
         }
-        const PatchPosition patch = locate_patch(index_, rows_, columns_, shape_.band);
+        Tile tile = tile_of_patch(shape_, shape_.m, index_, rank_);
         index_ += shape_.clusters;
-
-        Tile tile;
-        tile.row = patch.row * shape_.patch_m() + (shape_.sharing == Sharing::kB ? rank_ * shape_.tile_m : 0);
-        tile.column = patch.column * shape_.patch_n() + (shape_.sharing == Sharing::kA ? rank_ * shape_.tile_n : 0);
-        tile.rows = tile.column < shape_.n ? larger(0, smaller(shape_.tile_m, shape_.m - tile.row)) : 0;
-        tile.blocks = shape_.k_blocks;
         if (shape_.split > 1) {
             tile.first_block = shape_.k_blocks * rank_ / shape_.split;
             tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split - tile.first_block;
@@ -74,8 +83,6 @@ public:
 
 private:
     const ScheduleShape& shape_;
-    u32 rows_;
-    u32 columns_;
     u32 index_;
     int rank_;
 };

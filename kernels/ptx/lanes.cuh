@@ -1,0 +1,69 @@
+// Loops over a list that a converged warp runs 32 items at a time. Every lane gets the result.
+#pragma once
+
+#include "kernels/common/group_schedules.h"
+#include "kernels/ptx/memory.cuh"
+
+namespace gemmsmith {
+
+struct WarpLanes {
+    template <typename T>
+    DEVICE_INLINE static T load(const T& from) {
+        return ptx::load_global(from);
+    }
+
+    template <typename Item>
+    DEVICE_INLINE static i64 sum(int count, const Item& item) {
+        i64 total = 0;
+#pragma unroll 1
+        for (int i = lane_index(); i < count; i += 32) {
+            total += item(i);
+        }
+#pragma unroll
+        for (int distance = 16; distance > 0; distance /= 2) {
+            total += __shfl_xor_sync(kAllLanes, total, distance);
+        }
+        return total;
+    }
+
+    // How many items pass before the first that does not. Four loads are in flight at a time.
+    template <typename Test>
+    DEVICE_INLINE static int count_leading(int count, const Test& passes) {
+#pragma unroll 1
+        for (int first = 0; first < count; first += 128) {
+            int failed = count;
+#pragma unroll
+            for (int round = 3; round >= 0; --round) {
+                const int i = smaller(first + 32 * round + lane_index(), count - 1);
+                failed = passes(i) ? failed : i;
+            }
+            failed = __reduce_min_sync(kAllLanes, failed);
+            if (failed < count) {
+                return failed;
+            }
+        }
+        return count;
+    }
+
+    // The leading items whose sum is within the budget, which is below 2^31 like each item.
+    template <typename Item>
+    DEVICE_INLINE static Skipped skip_within(int count, u32 budget, const Item& item) {
+        Skipped skipped{0, 0};
+#pragma unroll 1
+        for (int first = 0; first < count && skipped.count == first; first += 32) {
+            const bool inside = first + lane_index() < count;
+            u64 total = inside ? item(first + lane_index()) : 0;
+#pragma unroll
+            for (int distance = 1; distance < 32; distance *= 2) {
+                const u64 earlier = __shfl_up_sync(kAllLanes, total, distance);
+                total += lane_index() >= distance ? earlier : 0;
+            }
+            const bool within = inside && total <= budget - skipped.sum;
+            skipped.count += __popc(__ballot_sync(kAllLanes, within));
+            skipped.sum += __reduce_max_sync(kAllLanes, within ? static_cast<u32>(total) : 0);
+        }
+        return skipped;
+    }
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,69 @@
+// The main loop for BF16 and FP16. The tensor cores add straight into the sums, and one block's wgmmas stay in flight
+// while the next block's are issued.
+#pragma once
+
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/sums.cuh"
+
+namespace gemmsmith::sm90 {
+
+template <GemmConfig config, typename Mma>
+class PlainMainLoop {
+public:
+    DEVICE_INLINE PlainMainLoop(StageReader<config>& stages, int warp)
+        : stages_(stages), first_part_(warp / 4 * kTiling.left_parts) {}
+
+    template <typename Epilogue>
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
+        sums.clear();
+        if (uniform(blocks == 0)) {
+            return;
+        }
+        Stage stage = stages_.acquire();
+        pin(sums);
+        multiply(sums, stage);
+#pragma unroll 1
+        for (int block = 1; block < blocks; ++block) {
+            const Stage previous = stage;
+            stage = stages_.acquire();
+            multiply(sums, stage);
+            ptx::wgmma_wait<1>();
+            stages_.release(previous);
+        }
+        ptx::wgmma_wait<0>();
+        pin(sums);
+        stages_.release(stage);
+    }
+
+private:
+    using Stage = typename StageReader<config>::Stage;
+    static constexpr Tiling kTiling = config.tiling;
+    static_assert(kTiling.right_parts == 1 && !kTiling.left_in_registers && !kTiling.defers_store);
+
+    DEVICE_INLINE static void pin(Sums<config>& sums) {
+#pragma unroll
+        for (auto& part : sums.values) {
+            ptx::pin(part);
+        }
+    }
+
+    DEVICE_INLINE void multiply(Sums<config>& sums, const Stage& stage) const {
+        const u32 right = ptx::handle_of_row(stage.handle, kTiling.left_rows());
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int part = 0; part < kTiling.left_parts; ++part) {
+            const u32 left = ptx::handle_of_row(stage.handle, (first_part_ + part) * kMmaRows);
+#pragma unroll
+            for (int step = 0; step < ptx::kMmasPerBlock; ++step) {
+                Mma::run(sums.values[part], ptx::descriptor<config.left_transposed()>(left, step),
+                         ptx::descriptor<config.right_transposed()>(right, step), true);
+            }
+        }
+        ptx::wgmma_commit();
+    }
+
+    StageReader<config>& stages_;
+    int first_part_;
+};
+
+}  // namespace gemmsmith::sm90

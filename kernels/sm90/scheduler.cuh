@@ -1,0 +1,42 @@
+// The warp that walks the block's schedule and queues its tiles.
+#pragma once
+
+#include "kernels/ptx/lanes.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace gemmsmith::sm90 {
+
+template <typename AnySchedule>
+DEVICE_INLINE void queue_tiles(const GemmParams& params, AnySchedule schedule) {
+    TileQueue queue(params);
+    Tile tile;
+#pragma unroll 1
+    do {
+        tile = schedule.next();
+        queue.push(tile);
+    } while (tile.exists());
+}
+
+template <GemmConfig config>
+DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
+    const ScheduleShape& shape = params.schedule;
+    const int cluster = ptx::cluster_index();
+    const int rank = ptx::cluster_rank();
+    if constexpr (config.schedule == Schedule::kDense) {
+        queue_tiles(params, DenseSchedule(shape, cluster, rank));
+    } else if constexpr (config.schedule == Schedule::kKGroups) {
+        ptx::wait_for_previous_kernel();
+        const bool in_place = params.output.c == params.output.d;
+        queue_tiles(params, KGroupSchedule<WarpLanes>(shape, params.k_groups, config.block_elements(), in_place,
+                                                      cluster, rank));
+    } else {
+        ptx::wait_for_previous_kernel();
+        if (shape.grouping == Grouping::kRowIndices) {
+            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
+        } else {
+            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
+        }
+    }
+}
+
+}  // namespace gemmsmith::sm90
