@@ -1,15 +1,18 @@
-// The output is cut into tiles, and one thread computes each from start to end. For every K block it decodes the
-// tile's rows of A to FP32, then a strip of B at a time, and adds their scaled product to the tile's sums.
+// The output of each piece is cut into tiles, and one thread computes each from start to end. For every K block it
+// decodes the tile's rows of A to FP32, then a strip of B at a time, and adds their scaled product to the tile's sums.
 #include "cpu/gemm.h"
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <memory>
 #include <vector>
 
+#include "core/cores.h"
 #include "core/settings.h"
 #include "cpu/block_product.h"
 #include "cpu/matrix_io.h"
+#include "cpu/pieces.h"
 #include "cpu/threads.h"
 #include "kernels/common/arithmetic.h"
 
@@ -105,12 +108,16 @@ void finish(const GemmProblem& problem, const Window& tile, const Workspace& wor
     }
 }
 
-int threads_for(const GemmProblem& problem) {
-    const auto m = static_cast<double>(problem.m);
-    const auto n = static_cast<double>(problem.n);
-    const auto k = static_cast<double>(problem.k);
-    const double worthwhile = (m * n * k + kDecodeCost * (m * k + n * k + m * n)) / kCostPerThread;
-    return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, available_threads()));
+double cost_of(const Piece& piece, std::int64_t columns) {
+    const auto m = static_cast<double>(piece.rows.length);
+    const auto n = static_cast<double>(columns);
+    const auto k = static_cast<double>(piece.k.length);
+    return m * n * k + kDecodeCost * (m * k + n * k + m * n);
+}
+
+int threads_for(double cost) {
+    const double worthwhile = cost / kCostPerThread;
+    return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, usable_cores()));
 }
 
 // Tiles of even size, as large as they can be while every thread has some.
@@ -142,21 +149,65 @@ private:
     std::int64_t columns_;
 };
 
+// The tiles of all pieces in one list, so that threads start once and share many small groups.
+class Schedule {
+public:
+    explicit Schedule(const GemmProblem& problem) {
+        const std::vector<Piece> pieces = pieces_of(problem);
+        double cost = 0;
+        for (const Piece& piece : pieces) {
+            cost += cost_of(piece, problem.n);
+        }
+        threads_ = threads_for(cost);
+        entries_.reserve(pieces.size());
+        for (const Piece& piece : pieces) {
+            const auto share = static_cast<int>(std::ceil(cost_of(piece, problem.n) / cost * threads_));
+            const Tiling tiling(piece.rows.length, problem.n, share);
+            entries_.push_back({.piece = piece, .tiling = tiling, .first_tile = tiles_});
+            tiles_ += tiling.count();
+        }
+    }
+
+    [[nodiscard]] std::int64_t tiles() const { return tiles_; }
+    [[nodiscard]] int threads() const { return static_cast<int>(std::min<std::int64_t>(threads_, tiles_)); }
+
+    // The window is counted from the piece's first row.
+    [[nodiscard]] std::pair<Piece, Window> tile(std::int64_t index) const {
+        const Entry& entry = *std::prev(std::ranges::upper_bound(entries_, index, {}, &Entry::first_tile));
+        return {entry.piece, entry.tiling.tile(index - entry.first_tile)};
+    }
+
+private:
+    struct Entry {
+        Piece piece;
+        Tiling tiling;
+        std::int64_t first_tile;
+    };
+
+    std::vector<Entry> entries_;
+    std::int64_t tiles_ = 0;
+    int threads_ = 1;
+};
+
 }  // namespace
 
-void run_gemm(const GemmProblem& problem) {
-    const int threads = threads_for(problem);
-    const Tiling tiling(problem.m, problem.n, threads);
+void compute(const GemmProblem& problem) {
+    const Schedule schedule(problem);
     // Taken first, so that running out of memory leaves the output untouched.
-    std::vector<std::unique_ptr<Workspace>> workspaces(std::min<std::int64_t>(threads, tiling.count()));
+    std::vector<std::unique_ptr<Workspace>> workspaces(schedule.threads());
     for (auto& workspace : workspaces) {
         workspace = std::make_unique_for_overwrite<Workspace>();
     }
-    parallel_for(tiling.count(), static_cast<int>(workspaces.size()), [&](int worker, std::int64_t index) {
-        const Window tile = tiling.tile(index);
-        multiply(problem, tile, *workspaces[worker]);
-        finish(problem, tile, *workspaces[worker]);
+    parallel_for(schedule.tiles(), schedule.threads(), [&](int worker, std::int64_t index) {
+        const auto [piece, tile] = schedule.tile(index);
+        const GemmProblem plain = plain_problem(problem, piece);
+        multiply(plain, tile, *workspaces[worker]);
+        finish(plain, tile, *workspaces[worker]);
     });
+}
+
+void run_gemm(const GemmProblem& problem) {
+    compute(problem);
     ++counters.cpu_calls;
 }
 

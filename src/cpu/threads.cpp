@@ -1,22 +1,11 @@
 #include "cpu/threads.h"
 
-#include <sched.h>
-
-#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
 #include <vector>
 
 namespace gemmsmith::cpu {
-
-int available_threads() {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
-        return CPU_COUNT(&allowed);
-    }
-    return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 void parallel_for(std::int64_t tasks, int workers, const std::function<void(int, std::int64_t)>& work) {
     std::atomic<std::int64_t> next = 0;

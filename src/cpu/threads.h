@@ -5,9 +5,6 @@
 
 namespace gemmsmith::cpu {
 
-// The cores that the calling thread's affinity mask allows.
-int available_threads();
-
 // Calls `work(worker, task)` once for each task below `tasks`, on up to `workers` threads, the caller's among them.
 // No two calls at once have the same `worker`. `work` must not throw. No thread outlives the call, so a process may
 // fork at any time.

@@ -31,7 +31,14 @@ std::ostream& operator<<(std::ostream& out, List list) {
     return out << ']';
 }
 
-void Argument::require_rank(int rank, const char* form) const {
+Shape Argument::shape_for(std::int64_t groups, std::int64_t rows, std::int64_t columns) const {
+    Shape wanted{.sizes = {groups}, .rank = tensor_.rank};
+    wanted.sizes[row_dimension()] = rows;
+    wanted.sizes[column_dimension()] = columns;
+    return wanted;
+}
+
+void Argument::require_rank(int rank, const char* form, std::int64_t largest_size) const {
     if (tensor_.rank < 0 || tensor_.rank > Tensor::kMaxRank) {
         refuse(call_, name_, " has ", tensor_.rank, " dimensions, but must be ", form, ".");
     }
@@ -42,8 +49,8 @@ void Argument::require_rank(int rank, const char* form) const {
         if (size < 0) {
             refuse(call_, name_, " has shape ", shape(), ", but no size may be negative.");
         }
-        if (size > kMaxExtent) {
-            refuse(call_, name_, " has shape ", shape(), ", but the largest size is ", kMaxExtent,
+        if (size > largest_size) {
+            refuse(call_, name_, " has shape ", shape(), ", but the largest size is ", largest_size,
                    ". Split the call into smaller ones.");
         }
     }
@@ -84,7 +91,8 @@ void Argument::require_addressable() const {
 
 void Argument::require_contiguous_rows() const {
     if (columns() > 1 && tensor_.strides[tensor_.rank - 1] != 1) {
-        refuse(call_, name_, " has strides ", strides(), ", but its last stride must be 1. Pass a row-major tensor.");
+        refuse(call_, name_, " has strides ", strides(), ", but its last stride must be 1. Pass a ",
+               tensor_.rank == 1 ? "contiguous" : "row-major", " tensor.");
     }
 }
 
@@ -117,8 +125,9 @@ void Argument::require_apart_from(const Argument& input) const {
 Matrix Argument::matrix() const {
     return {.data = tensor_.data,
             .dtype = tensor_.dtype,
-            .row_stride = rows() > 1 ? tensor_.strides[tensor_.rank - 2] : columns(),
-            .column_stride = columns() > 1 ? tensor_.strides[tensor_.rank - 1] : 1};
+            .row_stride = rows() > 1 ? tensor_.strides[row_dimension()] : columns(),
+            .column_stride = columns() > 1 ? tensor_.strides[column_dimension()] : 1,
+            .group_stride = groups() > 1 ? tensor_.strides[0] : 0};
 }
 
 }  // namespace gemmsmith::ops

@@ -65,7 +65,6 @@ void gemm(const MaskedCall& call, const GemmArguments& arguments, const MaskedGr
           const CallContext& context);
 void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups, const CallContext& context);
 
-std::optional<GemmProblem> describe_fp8_gemm_nt(const GemmArguments& arguments);
 void fp8_gemm_nt(const GemmArguments& arguments, const CallContext& context);
 
 }  // namespace gemmsmith::ops

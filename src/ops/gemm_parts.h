@@ -1,34 +1,54 @@
-// The parts that GEMM calls build a GemmProblem from. Each checks some arguments, whose ranks are already right.
+// The parts that GEMM calls build a GemmProblem from.
 #pragma once
 
 #include <optional>
 
-#include "core/call_context.h"
 #include "core/gemm_problem.h"
 #include "ops/argument.h"
+#include "ops/gemm.h"
 
 namespace gemmsmith::ops {
 
-// `a` is [M, K], `b` is [N, K] and `d` is [M, N], on one device and within the size limits.
-void require_product(const Argument& a, const Argument& b, const Argument& d);
+// 2 for a matrix, 3 for one matrix for each group, and 1 for an operand that is packed group after group.
+struct Ranks {
+    int a;
+    int b;
+    int d;
+};
 
-// Shape, dtype and device, which must be right even when there is nothing to compute.
-void require_addend_fits(const Argument& c, const Argument& d);
-void require_bias_fits(const Argument& bias, const Argument& d);
+// A call's main tensors. Whatever its suffix, the rows of a and b run along M and N, and their columns along K.
+struct GemmTensors {
+    Argument a;
+    Argument b;
+    Argument d;
+};
 
-float checked_alpha(const char* call, double alpha);
+// Checks ranks, dtypes, devices and the limits on groups and on the output. Sizes are not yet compared.
+GemmTensors checked_tensors(const GemmCall& call, const GemmArguments& arguments, Ranks ranks);
 
-// The functions below are for tensors that have elements. The output comes first, since the others rely on it.
+// Refuses an option that a call does not take.
+void require_absent(const GemmCall& call, const char* name, bool given);
 
-Matrix checked_output(const Argument& d);
+// a and b have the same K, and d has their M and N. The operands that have groups agree on how many.
+void require_product(const GemmTensors& tensors);
+
+// A problem with its sizes, d, c, bias and alpha, but no operands or groups. Empty when d has no elements.
+std::optional<GemmProblem> checked_output(const GemmTensors& tensors, const GemmArguments& arguments, std::int64_t k);
+
+// Both of the above, and the operands, for a call whose scale blocks run along the whole of K.
+std::optional<GemmProblem> checked_product(const GemmTensors& tensors, const GemmArguments& arguments);
+
+// The scales of FP8 `values`, with their rank, dtype and device checked. `name` is what messages call them.
+Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales);
+
+// Rank, dtype, device and size, which must be right even when there is nothing to compute.
+// `form` is "[M]" or "[G]", and `source` is the tensor that `size` was taken from.
+void require_layout_fits(const Argument& layout, const char* form, std::int64_t size, const Argument& source);
+
+// The functions below are for tensors that have elements, after checked_output().
+
 // Any tensor that is only read.
 Matrix checked_input(const Argument& input, const Argument& d);
-Matrix checked_addend(const Argument& c, const Argument& d);
-// `scales_name` is what messages call the scales, which may be of any rank or missing.
-Operand checked_scaled_operand(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
-                               int rows_per_scale, const Argument& d);
-
-// Hands the problem to the backend of its device.
-void run(const GemmProblem& problem, const CallContext& context);
+Groups checked_groups(Grouping kind, std::int64_t count, const Argument& layout, const Argument& d);
 
 }  // namespace gemmsmith::ops

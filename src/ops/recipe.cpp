@@ -3,13 +3,20 @@
 #include "ops/argument.h"
 
 namespace gemmsmith::ops {
+namespace {
 
-Granularity granularity_of(const char* call, const Recipe& recipe) {
-    constexpr Granularity kSupported;
-    constexpr std::array<std::int64_t, 3> kBoth = {kSupported.a_rows, kSupported.b_rows, kScaleBlock};
-    constexpr std::array<std::int64_t, 2> kA = {kSupported.a_rows, kScaleBlock};
-    constexpr std::array<std::int64_t, 2> kB = {kSupported.b_rows, kScaleBlock};
-    constexpr const char* kFix = ". Quantise a in 1x128 blocks and b in 128x128 blocks.";
+bool is_supported_for_a(std::int64_t rows, std::int64_t k) {
+    return rows == 1 && k == kScaleBlock;
+}
+
+bool is_supported_for_b(std::int64_t rows, std::int64_t k) {
+    return (rows == 1 || rows == kBlockRows) && k == kScaleBlock;
+}
+
+}  // namespace
+
+Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback) {
+    constexpr const char* kFix = ". Quantise a in 1x128 blocks, and b in 128x128 or 1x128 blocks.";
 
     if (recipe.both && (recipe.a || recipe.b)) {
         refuse(call, "recipe was given together with ", recipe.a ? "recipe_a" : "recipe_b",
@@ -19,19 +26,24 @@ Granularity granularity_of(const char* call, const Recipe& recipe) {
         refuse(call, recipe.a ? "recipe_a was given without recipe_b" : "recipe_b was given without recipe_a",
                ". Give both, or recipe, or none.");
     }
-    if (recipe.both && *recipe.both != kBoth) {
+    if (recipe.both) {
         const auto [m, n, k] = *recipe.both;
-        refuse(call, "recipe is (", m, ", ", n, ", ", k, "), but only (1, 128, 128) is supported", kFix);
+        if (!is_supported_for_a(m, k) || !is_supported_for_b(n, k)) {
+            refuse(call, "recipe is (", m, ", ", n, ", ", k, "), but must be (1, 128, 128) or (1, 1, 128)", kFix);
+        }
+        return {.b_rows = static_cast<int>(n)};
     }
-    if (recipe.a && *recipe.a != kA) {
-        const auto [m, k] = *recipe.a;
-        refuse(call, "recipe_a is (", m, ", ", k, "), but only (1, 128) is supported", kFix);
+    if (!recipe.a) {
+        return fallback;
     }
-    if (recipe.b && *recipe.b != kB) {
-        const auto [n, k] = *recipe.b;
-        refuse(call, "recipe_b is (", n, ", ", k, "), but only (128, 128) is supported", kFix);
+    if (const auto [m, k] = *recipe.a; !is_supported_for_a(m, k)) {
+        refuse(call, "recipe_a is (", m, ", ", k, "), but must be (1, 128)", kFix);
     }
-    return kSupported;
+    const auto [n, k] = *recipe.b;
+    if (!is_supported_for_b(n, k)) {
+        refuse(call, "recipe_b is (", n, ", ", k, "), but must be (128, 128) or (1, 128)", kFix);
+    }
+    return {.b_rows = static_cast<int>(n)};
 }
 
 }  // namespace gemmsmith::ops

@@ -1,7 +1,8 @@
 #include "ops/settings.h"
 
+#include "core/cores.h"
+#include "core/environment.h"
 #include "core/settings.h"
-#include "cpu/threads.h"
 #include "cuda/device.h"
 #include "ops/argument.h"
 
@@ -10,6 +11,22 @@ namespace {
 
 // On Hopper it does not depend on how many rows a group has.
 constexpr int kBestContiguousAlignment = 128;
+
+// Runs when the library is loaded, so that no call has to ask whether the variable has been read.
+[[gnu::constructor]] void read_deterministic_variable() {
+    settings.deterministic = environment_flag("GEMMSMITH_DETERMINISTIC");
+}
+
+constexpr int kUnread = -1;
+constinit std::atomic<int> known_check_level = kUnread;
+
+int read_check_level() {
+    const std::string text = environment_text("GEMMSMITH_CHECK");
+    if (!text.empty() && text != "0" && text != "1" && text != "2") {
+        fail(ErrorKind::kInvalidArgument, "GEMMSMITH_CHECK is '", text, "', but must be 0, 1 or 2.");
+    }
+    return text.empty() ? 0 : text[0] - '0';
+}
 
 int in_range(const char* call, const char* name, std::int64_t value, std::int64_t least, std::int64_t most) {
     if (value < least || value > most) {
@@ -39,7 +56,7 @@ int get_num_sms() {
     if (const int limit = settings.sm_limit; limit > 0) {
         return limit;
     }
-    return cuda::device_count() > 0 ? current_gpu_sms() : cpu::available_threads();
+    return cuda::device_count() > 0 ? current_gpu_sms() : usable_cores();
 }
 
 void set_tc_util(std::int64_t percent) {
@@ -57,6 +74,21 @@ void set_pdl(bool enabled) {
 
 bool get_pdl() {
     return settings.pdl;
+}
+
+void use_deterministic_algorithms(bool enabled) {
+    settings.deterministic = enabled;
+}
+
+bool are_deterministic_algorithms_enabled() {
+    return settings.deterministic;
+}
+
+CheckLevel check_level() {
+    if (known_check_level == kUnread) [[unlikely]] {
+        known_check_level = read_check_level();
+    }
+    return static_cast<CheckLevel>(known_check_level.load());
 }
 
 void set_block_size_multiple_of(std::int64_t m, std::int64_t n) {

@@ -40,14 +40,14 @@ protected:
 
     // Also checks that nothing was written, and makes the call valid again.
     void expect_refusal(std::initializer_list<std::string_view> phrases) {
-        const auto run = [&] { ops::fp8_gemm_nt(call, {}); };
+        const auto run = [&] { ops::gemm(ops::kFp8GemmNt, call, {}); };
         EXPECT_TRUE(refuses(run, phrases));
         EXPECT_TRUE(refuses(run, {"fp8_gemm_nt: "}));
         EXPECT_EQ(std::ranges::count(memory, kFill), std::ssize(memory));
         call = sized(kM, kN, kK);
     }
 
-    GemmProblem problem() { return ops::describe_fp8_gemm_nt(call).value(); }
+    GemmProblem problem() { return ops::describe(ops::kFp8GemmNt, call).value(); }
 
     std::vector<std::pair<std::string, Tensor*>> tensors() {
         return {{"a ", &call.a},       {"a's scale", &*call.a_scales},
@@ -110,7 +110,7 @@ TEST_F(Checks, NameWhicheverTensorIsAtFault) {
             expect_refusal({subject, "multiple of"});
         }
     }
-    ops::fp8_gemm_nt(call, {});
+    ops::gemm(ops::kFp8GemmNt, call, {});
     EXPECT_NE(*slot(6), kFill);
 }
 
@@ -246,7 +246,7 @@ TEST_F(Checks, ExamineNoDataOrScalesOfAnEmptyProblem) {
         call.a_scales->rank = 0;
         call.b_scales.reset();
         call.a.data = call.b.data = call.d.data = nullptr;
-        EXPECT_FALSE(ops::describe_fp8_gemm_nt(call));
+        EXPECT_FALSE(ops::describe(ops::kFp8GemmNt, call));
         call.b.shape[1] = 1;
         expect_refusal({"same K"});
     }

@@ -11,6 +11,7 @@
 #include <random>
 #include <vector>
 
+#include "core/cores.h"
 #include "cpu/block_product.h"
 #include "cpu/float_formats.h"
 #include "cpu/gemm.h"
@@ -270,7 +271,7 @@ TEST_F(CpuGemm, GivesTheSameBitsForAnyMAndThreadCount) {
     CPU_ZERO(&one_core);
     CPU_SET(sched_getcpu(), &one_core);
     ASSERT_EQ(sched_setaffinity(0, sizeof(one_core), &one_core), 0);
-    EXPECT_EQ(available_threads(), 1);
+    EXPECT_EQ(usable_cores(), 1);
     EXPECT_TRUE(output_of(problem) == threaded);
     ASSERT_EQ(sched_setaffinity(0, sizeof(allowed), &allowed), 0);
 

@@ -1,0 +1,21 @@
+#include "ops/gemm.h"
+#include "ops/gemm_parts.h"
+#include "ops/run.h"
+
+namespace gemmsmith::ops {
+
+std::optional<GemmProblem> describe(const DenseCall& call, const GemmArguments& arguments) {
+    return checked_product(checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2}), arguments);
+}
+
+void gemm(const DenseCall& call, const GemmArguments& arguments, const CallContext& context) {
+    if (const auto problem = describe(call, arguments)) {
+        run(*problem, context);
+    }
+}
+
+void fp8_gemm_nt(const GemmArguments& arguments, const CallContext& context) {
+    gemm(kFp8GemmNt, arguments, context);
+}
+
+}  // namespace gemmsmith::ops

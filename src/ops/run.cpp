@@ -1,0 +1,29 @@
+#include "ops/run.h"
+
+#include "cpu/gemm.h"
+#include "engine/gemm.h"
+#include "ops/checked_run.h"
+#include "ops/settings.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
+    if (problem.device.kind == Device::Kind::kCpu) {
+        cpu::run_gemm(problem);
+    } else {
+        engine::run_gemm(problem, context);
+    }
+}
+
+}  // namespace
+
+void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu) {
+    if (const CheckLevel level = check_level(); level != CheckLevel::kNone) [[unlikely]] {
+        run_checked(problem, context, ks_cpu, level, run_on_its_device);
+    } else {
+        run_on_its_device(problem, context);
+    }
+}
+
+}  // namespace gemmsmith::ops
