@@ -1,0 +1,1 @@
+gemmsmith_test(plan_test schedule_test.cpp)

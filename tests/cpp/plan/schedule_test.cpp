@@ -1,0 +1,226 @@
+// Walks the schedules that the kernels run, for the plans that the planner makes.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <vector>
+
+#include "plan/plan_text.h"
+#include "support.h"
+
+namespace gemmsmith::testing {
+namespace {
+
+// The tiles of all blocks. Fails unless the blocks of a cluster can keep step.
+template <typename MakeSchedule>
+std::vector<Tile> walk(const ScheduleShape& shape, const MakeSchedule& make_schedule) {
+    std::vector<Tile> all;
+    for (int cluster = 0; cluster < shape.clusters; ++cluster) {
+        std::vector<std::vector<Tile>> blocks(shape.cluster_size());
+        for (int rank = 0; rank < shape.cluster_size(); ++rank) {
+            auto schedule = make_schedule(cluster, rank);
+            for (Tile tile = schedule.next(); tile.exists(); tile = schedule.next()) {
+                blocks[rank].push_back(tile);
+                all.push_back(tile);
+            }
+            EXPECT_EQ(blocks[rank].size(), blocks[0].size());
+            EXPECT_TRUE(shape.split == 1 || blocks[rank].size() == 1);
+        }
+        for (std::size_t step = 0; shape.sharing != Sharing::kNone && step < blocks[0].size(); ++step) {
+            const Tile& first = blocks[0][step];
+            const Tile& second = blocks[1].at(step);
+            EXPECT_EQ(first.blocks, second.blocks);
+            EXPECT_EQ(first.group, second.group);
+            EXPECT_TRUE(shape.sharing == Sharing::kA ? first.row == second.row && first.rows == second.rows
+                                                     : first.column == second.column);
+        }
+    }
+    return all;
+}
+
+// For each (group, row) that has a result, how many (column tile, block of K) pairs were summed. Fails on a repeat.
+using Coverage = std::map<std::pair<int, int>, int>;
+
+Coverage coverage_of(const std::vector<Tile>& tiles, const ScheduleShape& shape) {
+    std::map<std::tuple<int, int, int>, u64> summed_blocks;
+    Coverage coverage;
+    for (const Tile& tile : tiles) {
+        EXPECT_EQ(tile.column % shape.tile_n, 0);
+        EXPECT_LE(tile.rows, shape.tile_m);
+        const u64 blocks = ((u64{1} << tile.blocks) - 1) << tile.first_block;
+        for (int row = tile.row; row < tile.row + tile.rows && tile.column < shape.n; ++row) {
+            u64& summed = summed_blocks[{tile.group, row, tile.column}];
+            EXPECT_EQ(summed & blocks, 0);
+            summed |= blocks;
+            coverage[{tile.group, row}] += tile.blocks;
+        }
+    }
+    return coverage;
+}
+
+void add_rows(Coverage& coverage, int group, Span rows, int blocks, const ScheduleShape& shape) {
+    for (int row = rows.first; row < rows.first + rows.length; ++row) {
+        coverage[{group, row}] = blocks * ceil_div(shape.n, shape.tile_n);
+    }
+}
+
+// Calls check(shape, random) for the planner's pick and for another candidate, at every SM limit.
+template <typename Check>
+void for_random_plans(Grouping grouping, const Check& check) {
+    Random random(static_cast<unsigned>(grouping));
+    for (int sms = 1; sms <= 144; ++sms) {
+        const plan::Request request{.m = random.size(grouping == Grouping::kNone ? 1500 : 500),
+                                    .n = random.size(3000),
+                                    .k = random.size(4096),
+                                    .grouping = grouping,
+                                    .groups = grouping == Grouping::kNone ? 1 : random.size(40),
+                                    .alignment = random.one_of({1, 16, 50, 128}),
+                                    .sm_limit = sms};
+        const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu_with(144));
+        for (const int index : {0, random.between(0, static_cast<int>(plans.size()) - 1)}) {
+            SCOPED_TRACE(::testing::Message() << request << "\n" << plans[index]);
+            check(plans[index].schedule, random);
+        }
+    }
+}
+
+int bad_value(Random& random) {
+    return random.one_of({-1, -77, INT_MIN, INT_MAX, 1 << 20});
+}
+
+TEST(Schedule, DenseSumsEveryBlockOfEveryTileOnce) {
+    for_random_plans(Grouping::kNone, [](const ScheduleShape& shape, Random& /*random*/) {
+        Coverage expected;
+        add_rows(expected, 0, {0, shape.m}, shape.k_blocks, shape);
+        const auto tiles = walk(shape, [&](int cluster, int rank) { return DenseSchedule(shape, cluster, rank); });
+        EXPECT_EQ(coverage_of(tiles, shape), expected);
+    });
+}
+
+TEST(Schedule, RowIndicesMayBeAnything) {
+    for_random_plans(Grouping::kRowIndices, [](const ScheduleShape& shape, Random& random) {
+        std::vector<int> layout;
+        while (std::ssize(layout) < shape.m) {
+            const int value = random.between(0, 2) == 0 ? bad_value(random) : random.between(0, shape.groups - 1);
+            layout.resize(std::min<std::size_t>(shape.m, layout.size() + random.size(300)), value);
+        }
+        Coverage expected;
+        for (int row = 0; row < shape.m; ++row) {
+            const bool padding = layout[row] < 0 || layout[row] >= shape.groups;
+            EXPECT_EQ(is_padding<LoopLanes>(shape, layout.data(), row), padding);
+            add_rows(expected, layout[row], {row, padding ? 0 : 1}, shape.k_blocks, shape);
+        }
+        const auto tiles = walk(shape, [&](int cluster, int rank) {
+            return RowIndexSchedule<LoopLanes>(shape, layout.data(), cluster, rank);
+        });
+        EXPECT_EQ(coverage_of(tiles, shape), expected);
+    });
+}
+
+Coverage span_coverage(const ScheduleShape& shape, const std::vector<int>& layout) {
+    const auto tiles = walk(
+        shape, [&](int cluster, int rank) { return RowSpanSchedule<LoopLanes>(shape, layout.data(), cluster, rank); });
+    return coverage_of(tiles, shape);
+}
+
+TEST(Schedule, MasksAreClampedToTheCapacity) {
+    for_random_plans(Grouping::kMasked, [](const ScheduleShape& shape, Random& random) {
+        std::vector<int> layout;
+        Coverage expected;
+        for (int group = 0; group < shape.groups; ++group) {
+            layout.push_back(random.between(0, 9) == 0 ? bad_value(random) : random.size(shape.m + 1) - 1);
+            add_rows(expected, group, {0, std::clamp(layout.back(), 0, shape.m)}, shape.k_blocks, shape);
+        }
+        EXPECT_EQ(span_coverage(shape, layout), expected);
+    });
+}
+
+TEST(Schedule, EndOffsetsGiveGroupsAndGaps) {
+    for_random_plans(Grouping::kRowEnds, [](const ScheduleShape& shape, Random& random) {
+        std::vector<int> layout;
+        std::vector<bool> gap(shape.m);
+        Coverage expected;
+        int start = 0;
+        for (int group = 0; group < shape.groups; ++group) {
+            layout.push_back(std::min(shape.m, start + random.size(200) - 1));
+            add_rows(expected, group, {start, layout.back() - start}, shape.k_blocks, shape);
+            start = std::min(shape.m, round_up(layout.back(), shape.alignment));
+            std::fill(gap.begin() + layout.back(), gap.begin() + start, true);
+        }
+        EXPECT_EQ(span_coverage(shape, layout), expected);
+        for (int row = 0; row < shape.m; ++row) {
+            EXPECT_EQ(is_padding<LoopLanes>(shape, layout.data(), row), gap[row]);
+        }
+
+        layout[random.between(0, shape.groups - 1)] = bad_value(random);
+        for (const auto& [place, blocks] : span_coverage(shape, layout)) {
+            EXPECT_TRUE(place.second >= 0 && place.second < shape.m);
+        }
+    });
+}
+
+std::vector<KGroup> k_table(const KLayout& layout) {
+    std::vector<KGroup> table(layout.groups);
+    for (int group = 0; group < layout.groups; ++group) {
+        table[group].span = k_span_of<LoopLanes>(layout, group);
+    }
+    return table;
+}
+
+TEST(Schedule, GroupsAlongKFollowEachOther) {
+    for_random_plans(Grouping::kKLengths, [](const ScheduleShape& shape, Random& random) {
+        std::vector<int> lengths(shape.groups);
+        std::ranges::generate(lengths, [&] { return random.size(129) - 1 + 128 * (random.between(0, 5) / 5); });
+        const auto table = k_table({lengths.data(), Grouping::kKLengths, shape.groups, 1, 1 << 20, 1 << 10});
+        Coverage expected;
+        KSpan next;
+        for (int group = 0; group < shape.groups; ++group) {
+            const KSpan& span = table[group].span;
+            EXPECT_EQ(std::tie(span.first, span.length, span.first_block), std::tie(next.first, lengths[group], next.first_block));
+            next.first += span.length;
+            next.first_block += ceil_div(span.length, 128);
+            add_rows(expected, group, {0, shape.m}, ceil_div(span.length, 128), shape);
+        }
+        const auto tiles = walk(shape, [&](int cluster, int rank) {
+            return KGroupSchedule<LoopLanes>(shape, table.data(), 128, false, cluster, rank);
+        });
+        EXPECT_EQ(coverage_of(tiles, shape), expected);
+    });
+}
+
+TEST(Schedule, BadLayoutsAlongKStayInsideTheTensors) {
+    Random random(7);
+    for (int trial = 0; trial < 2000; ++trial) {
+        std::vector<int> values(random.size(20));
+        std::ranges::generate(values, [&] { return random.between(0, 3) == 0 ? bad_value(random) : random.size(3000); });
+        const KLayout layout{.values = values.data(),
+                             .grouping = random.one_of({Grouping::kKLengths, Grouping::kKEnds}),
+                             .groups = static_cast<int>(values.size()),
+                             .alignment = random.size(256),
+                             .k = random.size(8000),
+                             .blocks = random.size(80)};
+        for (const KGroup& group : k_table(layout)) {
+            const KSpan& span = group.span;
+            EXPECT_TRUE(span.first >= 0 && span.first_block >= 0 && span.length >= 0 && span.length <= span.pitch);
+            EXPECT_LE(span.first + span.pitch, layout.k);
+            EXPECT_LE(span.first_block + ceil_div(span.length, 128), layout.blocks);
+        }
+    }
+}
+
+TEST(Schedule, ReachesTheLastTileOfTheLargestProducts) {
+    const int longest = static_cast<int>(kMaxExtent);
+    for (const auto& [m, n] : {std::pair{longest, 128}, {128, longest}, {1 << 19, 1 << 19}, {longest, 1}}) {
+        for (const plan::Plan& plan : plan::ranked_plans({.m = m, .n = n, .k = longest}, gpu_with(132))) {
+            const ScheduleShape& shape = plan.schedule;
+            const Tile last = DenseSchedule(shape, static_cast<int>(shape.patches) - 1, 0).next();
+            EXPECT_LT(last.row, m);
+            EXPECT_LE(m - last.row, shape.patch_m());
+            EXPECT_TRUE(last.column == 0 || n - last.column <= shape.patch_n());
+        }
+    }
+}
+
+}  // namespace
+}  // namespace gemmsmith::testing
