@@ -43,14 +43,20 @@ def check_flag(call: str, name: str, value: Any) -> None:
         raise wrong_type(call, name, value, "True or False")
 
 
+def to_flag(call: str, name: str, value: Any) -> bool:
+    if value is not False and value is not True:
+        check_flag(call, name, value)
+    return bool(value)
+
+
 def check_integer(call: str, name: str, value: object) -> None:
     if not _is_integer(value):
         raise wrong_type(call, name, value, "a 64-bit integer")
 
 
-def check_integers(call: str, name: str, value: object, length: int) -> None:
-    if not (isinstance(value, tuple | list) and len(value) == length and all(map(_is_integer, value))):
-        raise wrong_type(call, name, value, f"a tuple of {length} integers")
+def check_integers(call: str, name: str, value: object, length: int | None = None) -> None:
+    if not (isinstance(value, tuple | list) and length in (None, len(value)) and all(map(_is_integer, value))):
+        raise wrong_type(call, name, value, "a list of integers" if length is None else f"a tuple of {length} integers")
 
 
 def check_number(call: str, name: str, value: object) -> None:

@@ -39,6 +39,20 @@ def get_pdl() -> bool:
     return bool(_native.get_pdl())
 
 
+def use_deterministic_algorithms(enabled: bool, /) -> None:
+    """Makes a row's bits independent of the other rows, of M, of the SM limit and of the grouping.
+
+    The same call always repeats its bits. This mode also never splits K between blocks, which slows small batches.
+    """
+    check_flag("use_deterministic_algorithms", "the flag", enabled)
+    _native.use_deterministic_algorithms(bool(enabled))
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    """Whether deterministic mode is on. The default is False, unless GEMMSMITH_DETERMINISTIC is set."""
+    return bool(_native.are_deterministic_algorithms_enabled())
+
+
 def set_ignore_compile_dims(ignore: bool, /) -> None:
     """Has no effect: `compiled_dims` is always ignored, since no kernel is specialised on sizes."""
     check_flag("set_ignore_compile_dims", "the flag", ignore)
@@ -56,7 +70,7 @@ def set_block_size_multiple_of(multiple: int | Sequence[int], /) -> None:
 
 
 def set_mk_alignment_for_contiguous_layout(alignment: int, /) -> None:
-    """Records the multiple of rows at which each group of a contiguous grouped layout starts."""
+    """Sets the multiple at which each group of a psum layout starts. For a row layout it is only a hint."""
     check_integer("set_mk_alignment_for_contiguous_layout", "the alignment", alignment)
     _native.set_mk_alignment_for_contiguous_layout(alignment)
 

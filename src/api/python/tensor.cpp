@@ -35,8 +35,8 @@ DType to_dtype(DLDataType type, const char* call, const char* argument) {
         }
     }
     fail(ErrorKind::kInvalidArgument, call, ": the dtype of ", argument, " is ", name_of(type),
-         ", which gemmsmith does not take. Use float8_e4m3fn for quantised data, float32 for scales, and bfloat16, "
-         "float16 or float32 for the rest.");
+         ", which gemmsmith does not take. Use float8_e4m3fn for quantised data, float32 for scales, int32 for "
+         "layouts, and bfloat16, float16 or float32 for the rest.");
 }
 
 Device to_device(DLDevice device, const char* call, const char* argument) {

@@ -1,0 +1,95 @@
+"""Products whose summed dimension is in groups, each with its own output: the weight gradients of experts."""
+
+from collections.abc import Sequence
+
+from gemmsmith import _binding
+from gemmsmith._arguments import Pair, Tensor
+
+_PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
+
+
+def k_grouped_fp8_gemm_tn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    recipe: Sequence[int] = _PER_ROW,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """Writes `c[g] + alpha * a_g.T @ b_g` into `d[g]`, where `a_g` and `b_g` are group g's rows of `a` and `b`.
+
+    A length may be any number from 0. Each group has its own ceil(length / 128) blocks of scales, which follow those of
+    the group before. Below, K counts the rows of all groups, and S their blocks.
+
+    Args:
+        a: `(data, scales)`: FP8 [K, M] and float32 [S, M].
+        b: `(data, scales)`: FP8 [K, N] and float32 [S, N].
+        d: The output, [G, M, N] in float32, bfloat16 or float16, with column stride 1.
+        ks_cpu: The lengths as a list, rounded up to the alignment with `use_psum_layout`. With None or [] they are
+            read only on the device, and a captured graph may be replayed with any others that fit.
+        grouped_layout: Contiguous int32 [G] on the tensors' device: the lengths.
+        c: Added to the products. It has `d`'s shape and dtype, and may be `d` itself.
+        recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)].
+        use_psum_layout: Takes `grouped_layout` as end offsets. A group starts at the end of the one before, rounded up
+            to `get_mk_alignment_for_contiguous_layout()`. The gaps have no scales.
+
+    The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
+    """
+    call = "k_grouped_fp8_gemm_tn_contiguous"
+    operands = _binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
+    _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
+
+
+def k_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    recipe: Sequence[int] = _PER_ROW,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """`k_grouped_fp8_gemm_tn_contiguous` for operands in which K is contiguous.
+
+    Args:
+        a: `(data, scales)`: FP8 [K * M], each group's row-major [M, length] matrix in turn, and float32 [M, S].
+        b: `(data, scales)`: FP8 [K * N], laid out likewise, and float32 [N, S].
+    """
+    call = "k_grouped_fp8_gemm_nt_contiguous"
+    operands = _binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
+    _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
+
+
+def k_grouped_bf16_gemm_tn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """`k_grouped_fp8_gemm_tn_contiguous` for plain tensors: `a` [K, M] and `b` [K, N], in bfloat16 or float16."""
+    _binding.k_grouped(
+        "k_grouped_bf16_gemm_tn_contiguous",
+        _binding.plain(a, b),
+        d,
+        ks_cpu,
+        grouped_layout,
+        c,
+        compiled_dims,
+        use_psum_layout,
+        alpha,
+    )
