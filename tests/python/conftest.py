@@ -36,3 +36,4 @@ def default_settings():
     gemmsmith.set_tc_util(100)
     gemmsmith.set_block_size_multiple_of(1)
     gemmsmith.set_mk_alignment_for_contiguous_layout(128)
+    gemmsmith.use_deterministic_algorithms(False)

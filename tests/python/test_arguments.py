@@ -1,5 +1,7 @@
 """The forms in which callers may pass arguments."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import gemmsmith
 from support import memory
 from support.dense import FEW_ROWS, DenseGemm
 from support.foreign import ForeignTensor
+from support.operations import every_operation
 
 
 @pytest.mark.parametrize(
@@ -68,3 +71,42 @@ def test_stride_of_a_single_row_means_nothing(device, stride):
         return tensor.as_strided(tensor.shape, (stride, 1))
 
     gemm.verify(a=tuple(map(restride, gemm.a)), d=restride(gemm.d))
+
+
+# DeepGEMM's callers pass these by position, and by these names.
+RECIPES = "recipe=None, recipe_a=None, recipe_b=None"
+PSUM = "use_psum_layout=False, ensure_zero_padding=True"
+SIGNATURES = {
+    "fp8_gemm_nt fp8_gemm_nn": f"c=None, {RECIPES}, compiled_dims='nk', disable_ue8m0_cast=False, alpha=None",
+    "fp8_gemm_tn fp8_gemm_tt": f"c=None, {RECIPES}, compiled_dims='mn', disable_ue8m0_cast=False, alpha=None",
+    "bf16_gemm_nt bf16_gemm_nn": "c=None, compiled_dims='nk', alpha=None",
+    "bf16_gemm_tn bf16_gemm_tt": "c=None, compiled_dims='mn', alpha=None",
+    "m_grouped_fp8_gemm_nt_contiguous": (
+        f"grouped_layout, {RECIPES}, compiled_dims='nk', disable_ue8m0_cast=False, {PSUM}, "
+        "expected_m_for_psum_layout=None"
+    ),
+    "m_grouped_fp8_gemm_nn_contiguous": (
+        f"grouped_layout, {RECIPES}, compiled_dims='nk', disable_ue8m0_cast=False, {PSUM}"
+    ),
+    "m_grouped_bf16_gemm_nt_contiguous": f"grouped_layout, compiled_dims='nk', {PSUM}, expected_m_for_psum_layout=None",
+    "m_grouped_bf16_gemm_nn_contiguous": f"grouped_layout, compiled_dims='nk', {PSUM}",
+    "m_grouped_fp8_gemm_nt_masked": f"masked_m, expected_m, {RECIPES}, compiled_dims='nk', disable_ue8m0_cast=False",
+    "m_grouped_bf16_gemm_nt_masked": "masked_m, expected_m, compiled_dims='nk'",
+    "k_grouped_fp8_gemm_nt_contiguous k_grouped_fp8_gemm_tn_contiguous": (
+        "ks_cpu, grouped_layout, c=None, recipe=(1, 1, 128), compiled_dims='mn', use_psum_layout=False"
+    ),
+    "k_grouped_bf16_gemm_tn_contiguous": "ks_cpu, grouped_layout, c=None, compiled_dims='mn', use_psum_layout=False",
+}
+
+
+@pytest.mark.parametrize("names", SIGNATURES)
+def test_positional_arguments_are_those_of_deepgemm(names):
+    for name in names.split():
+        parameters = inspect.signature(getattr(gemmsmith, name)).parameters.values()
+        positional = [str(p.replace(annotation=p.empty)) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        assert ", ".join(positional) == f"a, b, d, {SIGNATURES[names]}"
+
+
+@every_operation
+def test_every_operation_takes_alpha(device, make):
+    make(device, alpha=-0.5).verify()

@@ -1,8 +1,6 @@
 """Bad input is refused by name, nothing is written, and the next call works."""
 
 import gc
-import re
-import traceback
 import weakref
 
 import numpy as np
@@ -10,27 +8,12 @@ import pytest
 import torch
 
 import gemmsmith
-from support import memory
 from support.data import FP8
 from support.dense import DenseGemm
 from support.foreign import on_device
+from support.refusals import assert_refused
 
 M, N, K = 6, 264, 512
-
-
-def assert_refused(gemm, error, fragments, overrides):
-    with pytest.raises(error) as caught:
-        gemm.run(**overrides)
-    message = str(caught.value)
-    assert type(caught.value) is error
-    assert message.startswith("fp8_gemm_nt: ")
-    assert "\n" not in message
-    for fragment in fragments:
-        assert re.search(rf"(?<!\w){re.escape(fragment)}(?!\w)", message), message
-    assert not [frame for frame in traceback.extract_tb(caught.tb) if frame.filename.endswith((".cpp", ".h"))]
-    assert memory.is_poisoned(gemm.d)
-    gemm.arena.check()
-    gemm.verify()
 
 
 def huge(g, m, n, k):

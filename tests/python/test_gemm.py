@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmsmith
@@ -12,6 +12,7 @@ from support import memory
 from support.data import A_BLOCK, B_BLOCK, OUTPUT_DTYPES, ExactData, RandomData, real_values
 from support.dense import BOTH_FAMILIES, DenseGemm, shape_id
 from support.memory import Arena, bits
+from support.sampling import SEEDS, SHARES_OF_SMS, seeded, sizes, use_share_of_sms
 
 both_families = pytest.mark.parametrize("shape", BOTH_FAMILIES, ids=shape_id)
 every_output_dtype = pytest.mark.parametrize("dtype", OUTPUT_DTYPES, ids=str)
@@ -227,21 +228,7 @@ def test_output_may_lie_between_the_rows_of_an_input(device):
     assert torch.equal(bits(values), bits(gemm.a[0]))
 
 
-def sizes(most):
-    aligned = st.sampled_from(range(16, most + 1, 16))
-    beside_an_edge = st.sampled_from([edge + step for edge in range(64, most + 1, 64) for step in (-1, 0, 1)])
-    return st.integers(1, most) | aligned | beside_an_edge
-
-
-# Shrinking is left out: it would repeat a failing GPU call hundreds of times.
-@settings(
-    max_examples=100,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@seeded(100)
 @given(
     shape=st.tuples(sizes(64) | sizes(700), sizes(900), sizes(1500)),
     dtype=st.sampled_from(OUTPUT_DTYPES),
@@ -256,10 +243,9 @@ def sizes(most):
             "d": st.sampled_from(memory.OUTPUT_LAYOUTS),
         },
     ),
-    share_of_sms=st.just(1.0) | st.floats(0, 1),
-    seed=st.integers(0, 2**16),
+    share_of_sms=SHARES_OF_SMS,
+    seed=SEEDS,
 )
 def test_random_calls(device, shape, dtype, c, alpha, bias, layouts, share_of_sms, seed):
-    gemmsmith.set_num_sms(0)
-    gemmsmith.set_num_sms(max(round(share_of_sms * gemmsmith.get_num_sms()), 1))
+    use_share_of_sms(share_of_sms)
     DenseGemm(device, *shape, dtype=dtype, c=c, alpha=alpha, bias=bias, layouts=layouts, seed=seed).verify()

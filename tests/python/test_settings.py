@@ -13,6 +13,7 @@ from support.processes import in_new_process
 def read_settings():
     return {
         "pdl": gemmsmith.get_pdl(),
+        "deterministic": gemmsmith.are_deterministic_algorithms_enabled(),
         "tc_util": gemmsmith.get_tc_util(),
         "mk_alignment_for_contiguous_layout": gemmsmith.get_mk_alignment_for_contiguous_layout(),
     }
@@ -20,7 +21,19 @@ def read_settings():
 
 @pytest.mark.process
 def test_defaults():
-    assert in_new_process(read_settings) == {"pdl": True, "tc_util": 100, "mk_alignment_for_contiguous_layout": 128}
+    defaults = {"pdl": True, "deterministic": False, "tc_util": 100, "mk_alignment_for_contiguous_layout": 128}
+    assert in_new_process(read_settings, environment={"GEMMSMITH_DETERMINISTIC": None}) == defaults
+
+
+@pytest.mark.process
+def test_deterministic_mode_from_the_environment():
+    assert in_new_process(read_settings, environment={"GEMMSMITH_DETERMINISTIC": 1})["deterministic"]
+
+
+def test_deterministic_mode_is_turned_on_and_off():
+    for enabled in (True, False):
+        gemmsmith.use_deterministic_algorithms(enabled)
+        assert gemmsmith.are_deterministic_algorithms_enabled() is enabled
 
 
 @pytest.mark.parametrize(
@@ -79,6 +92,7 @@ def test_hints_do_not_change_the_result(device):
         ("set_tc_util", 101, RuntimeError),
         ("set_tc_util", None, TypeError),
         ("set_pdl", "off", TypeError),
+        ("use_deterministic_algorithms", "on", TypeError),
         ("set_ignore_compile_dims", None, TypeError),
         ("set_block_size_multiple_of", 0, RuntimeError),
         ("set_block_size_multiple_of", (1, 2, 3), TypeError),

@@ -5,9 +5,12 @@ import torch
 import gemmsmith
 
 FP8 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
+BF16 = torch.bfloat16
 OUTPUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 A_BLOCK = (1, 128)
 B_BLOCK = (128, 128)
+PER_ROW = (1, 1, 128)  # the recipe of weight gradients
 
 
 class ExactData:
@@ -19,9 +22,9 @@ class ExactData:
     def values(self, shape, dtype):
         return self._integers(-3, 3, shape).to(dtype)
 
-    def quantized(self, shape, block):
+    def quantized(self, shape, block, dtype=FP8):
         *leading, rows, columns = shape
-        return self.values(shape, FP8), self._scales([*leading, -(-rows // block[0]), -(-columns // block[1])])
+        return self.values(shape, dtype), self._scales([*leading, -(-rows // block[0]), -(-columns // block[1])])
 
     def judge(self, result, expected, inputs=FP8):
         """The result must be the float64 `expected`, rounded once."""
@@ -57,8 +60,9 @@ class RandomData:
     def values(self, shape, dtype):
         return torch.randn(tuple(shape), generator=self.generator, device=self.generator.device).to(dtype)
 
-    def quantized(self, shape, block):
-        return gemmsmith.quantize(self.values(shape, torch.float32), block)
+    def quantized(self, shape, block, dtype=FP8):
+        values, scales = gemmsmith.quantize(self.values(shape, torch.float32), block)
+        return values if dtype == FP8 else values.float().to(dtype), scales
 
     def judge(self, result, expected, inputs=FP8):
         """The relative Frobenius error against the float64 `expected` must be small for the types."""
@@ -69,9 +73,24 @@ class RandomData:
         assert error < tolerance
 
 
-def real_values(pair, block):
-    """What a quantised pair stands for, in float64. It shares no code with the library."""
-    data, scales = pair
+def parts(operand):
+    """The tensors of an operand, which is a quantised pair or a plain tensor."""
+    return (operand,) if isinstance(operand, torch.Tensor) else tuple(operand)
+
+
+def each_part(operand, change):
+    return change(operand) if isinstance(operand, torch.Tensor) else tuple(map(change, operand))
+
+
+def transposed(operand):
+    return each_part(operand, lambda tensor: tensor.mT)
+
+
+def real_values(operand, block):
+    """What an operand stands for, in float64. It shares no code with the library."""
+    if isinstance(operand, torch.Tensor):
+        return operand.double()
+    data, scales = operand
     rows = torch.arange(data.shape[-2], device=data.device) // block[0]
     columns = torch.arange(data.shape[-1], device=data.device) // block[1]
     return data.float().double().mul_(scales.double()[..., rows, :][..., columns])
