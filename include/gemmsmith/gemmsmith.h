@@ -31,7 +31,7 @@ enum {
     GEMMSMITH_INVALID_ARGUMENT = 1, /* the caller can fix the call; nothing was written */
     GEMMSMITH_UNAVAILABLE = 2,      /* the machine lacks a driver, NVRTC, a supported GPU or a cached kernel */
     GEMMSMITH_OUT_OF_MEMORY = 3,
-    GEMMSMITH_INTERNAL_ERROR = 4 /* the driver or the compiler failed */
+    GEMMSMITH_INTERNAL_ERROR = 4 /* the driver or the compiler failed, or GEMMSMITH_CHECK=2 found a wrong value */
 };
 
 /* What went wrong in this thread's latest failed call, or "". Valid until the thread's next failure. */
@@ -69,6 +69,10 @@ typedef struct gemmsmith_tensor {
 GEMMSMITH_API gemmsmith_tensor gemmsmith_matrix(const void* data, gemmsmith_dtype dtype, gemmsmith_device device,
                                                 int64_t rows, int64_t columns);
 
+/* One packed row-major matrix for each group, one after another. */
+GEMMSMITH_API gemmsmith_tensor gemmsmith_matrices(const void* data, gemmsmith_dtype dtype, gemmsmith_device device,
+                                                  int64_t groups, int64_t rows, int64_t columns);
+
 GEMMSMITH_API gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtype dtype, gemmsmith_device device,
                                                 int64_t length);
 
@@ -86,29 +90,115 @@ typedef struct gemmsmith_context {
     void* user;
 } gemmsmith_context;
 
+/* A call refuses an option that it does not take. */
 typedef struct gemmsmith_gemm_options {
     size_t size;
-    const gemmsmith_tensor* c;    /* [M, N] of d's dtype: d itself, or apart from d */
-    const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32 */
+    const gemmsmith_tensor* c;    /* of d's shape and dtype: d itself, or apart from d. Not for m_grouped calls */
+    const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32. Only for calls without groups */
     const double* alpha;          /* in host memory; NULL means 1 */
-    /* The rows and the elements of K that share a scale. Give both or neither: {1, 128} and {128, 128}. */
+    /* The rows and the elements of K that share a scale. Give both or neither. `recipe_a` is {1, 128}. `recipe_b` is
+     * {128, 128} or {1, 128}; the first is the default, except in k_grouped calls. */
     int64_t recipe_a[2];
     int64_t recipe_b[2];
     int64_t constant_weights; /* not 0: a promise that no earlier kernel still writes b or its scales */
+    int64_t use_psum_layout;  /* not 0: grouped_layout holds end offsets */
+    int64_t expected_m;       /* a hint of a group's rows, for masked calls and m_grouped calls with end offsets */
+    const int64_t* ks_cpu;    /* for k_grouped calls: a copy of the lengths in host memory, or NULL */
+    int64_t ks_cpu_count;     /* G, or 0 without ks_cpu */
 } gemmsmith_gemm_options;
 
-/* d = c + alpha * a * transpose(b) + bias, accumulated in FP32.
+/* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
+ * the CPU it returns with the result. `options` and `context` may be NULL.
  *
- *   a  [M, K] E4M3    a_scales  [M, ceil(K / 128)] FP32
- *   b  [N, K] E4M3    b_scales  [ceil(N / 128), ceil(K / 128)] FP32
- *   d  [M, N] BF16, FP16 or FP32, with last stride 1
+ * In an fp8 call, a and b are each E4M3 or E5M2, and their scales are FP32. In a bf16 call, both are BF16 or both are
+ * FP16. d is BF16, FP16 or FP32, with last stride 1. Inputs may have any strides. */
+
+/* d = c + alpha * a * transpose(b) + bias. The shapes of an nt call are:
  *
- * Runs on the tensors' device. On a GPU it queues the work and returns; on the CPU it returns with the result.
- * `options` and `context` may be NULL. */
+ *   a  [M, K]    a_scales  [M, ceil(K / 128)]
+ *   b  [N, K]    b_scales  [ceil(N / recipe_b[0]), ceil(K / 128)]
+ *   d  [M, N]
+ *
+ * An nn call takes b and its scales transposed, a tt call takes a and its scales transposed, and a tn call both. */
 GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_nt(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
                                                      const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                                      const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                                      const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_nn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                     const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                     const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_tn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                     const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                     const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_tt(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                     const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                     const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_bf16_gemm_nt(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                      const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                      const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_bf16_gemm_nn(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                      const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                      const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_bf16_gemm_tn(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                      const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                      const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_bf16_gemm_tt(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                      const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                                      const gemmsmith_context* context);
+
+/* Each row of a [M, K] is multiplied by its own group's matrix of b [G, N, K], or [G, K, N] for nn, into d [M, N].
+ *
+ * `grouped_layout` is contiguous INT32 on the tensors' device. It is [M], and holds each row's group, or -1 for a row
+ * of padding. With `use_psum_layout` it is [G], and holds each group's end row; a group starts at the previous end,
+ * rounded up to the alignment setting. Padding gets zeros. Rows past the last aligned end are left alone. */
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
+    const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* grouped_layout,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nn_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
+    const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* grouped_layout,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+    const gemmsmith_tensor* grouped_layout, const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nn_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+    const gemmsmith_tensor* grouped_layout, const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+
+/* The first masked_m[g] rows of a[g] are multiplied by b[g] into d[g], and later rows of d[g] are left alone.
+ * a is [G, M, K], b is [G, N, K], d is [G, M, N], and `masked_m` is contiguous INT32 [G] on their device. */
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_masked(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
+    const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* masked_m,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_masked(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d, const gemmsmith_tensor* masked_m,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+
+/* d[g] = c[g] + alpha * a_g * transpose(b_g), where d is [G, M, N] and each group has its own length along K.
+ *
+ *   tn  a [K, M]    a_scales [S, M]    the groups are stacked along K
+ *   nt  a [K * M]   a_scales [M, S]    each group's row-major [M, length] matrix, one after another
+ *
+ * b is like a, with N for M. K is the sum of the lengths, and S the sum of ceil(length / 128).
+ *
+ * `grouped_layout` is contiguous INT32 [G] on the tensors' device, and holds the lengths. With `use_psum_layout`, for
+ * tn only, it holds end offsets as above. K then includes the gaps, and `ks_cpu` holds the lengths rounded up. */
+GEMMSMITH_API gemmsmith_status gemmsmith_k_grouped_fp8_gemm_nt_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
+    const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* grouped_layout,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_k_grouped_fp8_gemm_tn_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
+    const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* grouped_layout,
+    const gemmsmith_gemm_options* options, const gemmsmith_context* context);
+GEMMSMITH_API gemmsmith_status gemmsmith_k_grouped_bf16_gemm_tn_contiguous(
+    const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+    const gemmsmith_tensor* grouped_layout, const gemmsmith_gemm_options* options, const gemmsmith_context* context);
 
 /* ---- Settings, for the whole process ---- */
 
@@ -120,6 +210,11 @@ GEMMSMITH_API gemmsmith_status gemmsmith_get_num_sms(int64_t* count);
 /* Programmatic dependent launch, which is on by default and never changes a result. */
 GEMMSMITH_API gemmsmith_status gemmsmith_set_pdl(int enabled);
 GEMMSMITH_API gemmsmith_status gemmsmith_get_pdl(int* enabled);
+
+/* Results always repeat. This also makes a row's bits independent of the other rows, of the grouping of rows and of the
+ * SM limit. It starts as GEMMSMITH_DETERMINISTIC was when the library was loaded. */
+GEMMSMITH_API gemmsmith_status gemmsmith_use_deterministic_algorithms(int enabled);
+GEMMSMITH_API gemmsmith_status gemmsmith_are_deterministic_algorithms_enabled(int* enabled);
 
 /* A tensor-core throttle from 0 to 100, where 0 means 100. Hopper's kernels do not use it. */
 GEMMSMITH_API gemmsmith_status gemmsmith_set_tc_util(int64_t percent);

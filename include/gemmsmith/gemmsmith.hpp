@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "gemmsmith/gemmsmith.h"
 
@@ -44,6 +45,9 @@ struct GemmOptions {
     std::array<std::int64_t, 2> recipe_a{};
     std::array<std::int64_t, 2> recipe_b{};
     bool constant_weights = false;
+    bool use_psum_layout = false;
+    std::int64_t expected_m = 0;
+    std::vector<std::int64_t> ks_cpu{};
 };
 
 // A gemmsmith_context with its size set. A stream converts to one.
@@ -54,9 +58,10 @@ struct Context : gemmsmith_context {
     }
 };
 
-// d = c + alpha * a * transpose(b) + bias. See gemmsmith_fp8_gemm_nt.
-inline void fp8_gemm_nt(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
-                        const Context& context = {}) {
+namespace detail {
+
+template <typename Function, typename... Tensors>
+void gemm(Function function, const GemmOptions& options, const Context& context, const Tensors*... tensors) {
     gemmsmith_gemm_options plain{};
     plain.size = sizeof(plain);
     plain.c = options.c ? &*options.c : nullptr;
@@ -67,7 +72,113 @@ inline void fp8_gemm_nt(const Quantized& a, const Quantized& b, const Tensor& d,
     plain.recipe_b[0] = options.recipe_b[0];
     plain.recipe_b[1] = options.recipe_b[1];
     plain.constant_weights = options.constant_weights ? 1 : 0;
-    check(gemmsmith_fp8_gemm_nt(&a.data, &a.scales, &b.data, &b.scales, &d, &plain, &context));
+    plain.use_psum_layout = options.use_psum_layout ? 1 : 0;
+    plain.expected_m = options.expected_m;
+    plain.ks_cpu = options.ks_cpu.empty() ? nullptr : options.ks_cpu.data();
+    plain.ks_cpu_count = static_cast<std::int64_t>(options.ks_cpu.size());
+    check(function(tensors..., &plain, &context));
+}
+
+}  // namespace detail
+
+// gemmsmith.h describes each product, under the same name with gemmsmith_ in front.
+
+inline void fp8_gemm_nt(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
+                        const Context& context = {}) {
+    detail::gemm(gemmsmith_fp8_gemm_nt, options, context, &a.data, &a.scales, &b.data, &b.scales, &d);
+}
+
+inline void fp8_gemm_nn(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
+                        const Context& context = {}) {
+    detail::gemm(gemmsmith_fp8_gemm_nn, options, context, &a.data, &a.scales, &b.data, &b.scales, &d);
+}
+
+inline void fp8_gemm_tn(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
+                        const Context& context = {}) {
+    detail::gemm(gemmsmith_fp8_gemm_tn, options, context, &a.data, &a.scales, &b.data, &b.scales, &d);
+}
+
+inline void fp8_gemm_tt(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
+                        const Context& context = {}) {
+    detail::gemm(gemmsmith_fp8_gemm_tt, options, context, &a.data, &a.scales, &b.data, &b.scales, &d);
+}
+
+inline void bf16_gemm_nt(const Tensor& a, const Tensor& b, const Tensor& d, const GemmOptions& options = {},
+                         const Context& context = {}) {
+    detail::gemm(gemmsmith_bf16_gemm_nt, options, context, &a, &b, &d);
+}
+
+inline void bf16_gemm_nn(const Tensor& a, const Tensor& b, const Tensor& d, const GemmOptions& options = {},
+                         const Context& context = {}) {
+    detail::gemm(gemmsmith_bf16_gemm_nn, options, context, &a, &b, &d);
+}
+
+inline void bf16_gemm_tn(const Tensor& a, const Tensor& b, const Tensor& d, const GemmOptions& options = {},
+                         const Context& context = {}) {
+    detail::gemm(gemmsmith_bf16_gemm_tn, options, context, &a, &b, &d);
+}
+
+inline void bf16_gemm_tt(const Tensor& a, const Tensor& b, const Tensor& d, const GemmOptions& options = {},
+                         const Context& context = {}) {
+    detail::gemm(gemmsmith_bf16_gemm_tt, options, context, &a, &b, &d);
+}
+
+inline void m_grouped_fp8_gemm_nt_contiguous(const Quantized& a, const Quantized& b, const Tensor& d,
+                                             const Tensor& grouped_layout, const GemmOptions& options = {},
+                                             const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_fp8_gemm_nt_contiguous, options, context, &a.data, &a.scales, &b.data, &b.scales,
+                 &d, &grouped_layout);
+}
+
+inline void m_grouped_fp8_gemm_nn_contiguous(const Quantized& a, const Quantized& b, const Tensor& d,
+                                             const Tensor& grouped_layout, const GemmOptions& options = {},
+                                             const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_fp8_gemm_nn_contiguous, options, context, &a.data, &a.scales, &b.data, &b.scales,
+                 &d, &grouped_layout);
+}
+
+inline void m_grouped_bf16_gemm_nt_contiguous(const Tensor& a, const Tensor& b, const Tensor& d,
+                                              const Tensor& grouped_layout, const GemmOptions& options = {},
+                                              const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_bf16_gemm_nt_contiguous, options, context, &a, &b, &d, &grouped_layout);
+}
+
+inline void m_grouped_bf16_gemm_nn_contiguous(const Tensor& a, const Tensor& b, const Tensor& d,
+                                              const Tensor& grouped_layout, const GemmOptions& options = {},
+                                              const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_bf16_gemm_nn_contiguous, options, context, &a, &b, &d, &grouped_layout);
+}
+
+inline void m_grouped_fp8_gemm_nt_masked(const Quantized& a, const Quantized& b, const Tensor& d,
+                                         const Tensor& masked_m, const GemmOptions& options = {},
+                                         const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_fp8_gemm_nt_masked, options, context, &a.data, &a.scales, &b.data, &b.scales, &d,
+                 &masked_m);
+}
+
+inline void m_grouped_bf16_gemm_nt_masked(const Tensor& a, const Tensor& b, const Tensor& d, const Tensor& masked_m,
+                                          const GemmOptions& options = {}, const Context& context = {}) {
+    detail::gemm(gemmsmith_m_grouped_bf16_gemm_nt_masked, options, context, &a, &b, &d, &masked_m);
+}
+
+inline void k_grouped_fp8_gemm_nt_contiguous(const Quantized& a, const Quantized& b, const Tensor& d,
+                                             const Tensor& grouped_layout, const GemmOptions& options = {},
+                                             const Context& context = {}) {
+    detail::gemm(gemmsmith_k_grouped_fp8_gemm_nt_contiguous, options, context, &a.data, &a.scales, &b.data, &b.scales,
+                 &d, &grouped_layout);
+}
+
+inline void k_grouped_fp8_gemm_tn_contiguous(const Quantized& a, const Quantized& b, const Tensor& d,
+                                             const Tensor& grouped_layout, const GemmOptions& options = {},
+                                             const Context& context = {}) {
+    detail::gemm(gemmsmith_k_grouped_fp8_gemm_tn_contiguous, options, context, &a.data, &a.scales, &b.data, &b.scales,
+                 &d, &grouped_layout);
+}
+
+inline void k_grouped_bf16_gemm_tn_contiguous(const Tensor& a, const Tensor& b, const Tensor& d,
+                                              const Tensor& grouped_layout, const GemmOptions& options = {},
+                                              const Context& context = {}) {
+    detail::gemm(gemmsmith_k_grouped_bf16_gemm_tn_contiguous, options, context, &a, &b, &d, &grouped_layout);
 }
 
 inline gemmsmith_stats stats() {

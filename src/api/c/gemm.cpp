@@ -1,6 +1,5 @@
-#include "ops/gemm.h"
-
 #include "api/c/convert.h"
+#include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 
 using namespace gemmsmith;
@@ -8,12 +7,19 @@ using namespace gemmsmith::c_api;
 
 namespace {
 
-// Zeros mean that none was given.
-std::optional<std::array<std::int64_t, 2>> to_granularity(std::int64_t rows, std::int64_t k) {
-    if (rows == 0 && k == 0) {
-        return std::nullopt;
-    }
-    return std::array{rows, k};
+template <typename Call>
+gemmsmith_status multiply(const Call& call, const GemmTensors& tensors, const gemmsmith_gemm_options* options,
+                          const gemmsmith_context* context) {
+    return guarded([&] {
+        const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
+        const ops::GemmArguments arguments = to_arguments(call, tensors, given);
+        if constexpr (std::is_same_v<Call, ops::DenseCall>) {
+            require_no_groups(call, given);
+            ops::gemm(call, arguments, to_context(call.name, context));
+        } else {
+            ops::gemm(call, arguments, to_groups(call, tensors.layout, given), to_context(call.name, context));
+        }
+    });
 }
 
 }  // namespace
@@ -22,20 +28,135 @@ gemmsmith_status gemmsmith_fp8_gemm_nt(const gemmsmith_tensor* a, const gemmsmit
                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                        const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                        const gemmsmith_context* context) {
-    return guarded([&] {
-        constexpr const char* kCall = "fp8_gemm_nt";
-        const gemmsmith_gemm_options given = read_tagged(kCall, "options", options);
-        const ops::GemmArguments arguments{.a = to_tensor(kCall, "a", a),
-                                           .a_scales = to_optional_tensor(kCall, "a_scales", a_scales),
-                                           .b = to_tensor(kCall, "b", b),
-                                           .b_scales = to_optional_tensor(kCall, "b_scales", b_scales),
-                                           .d = to_tensor(kCall, "d", d),
-                                           .c = to_optional_tensor(kCall, "c", given.c),
-                                           .bias = to_optional_tensor(kCall, "bias", given.bias),
-                                           .alpha = given.alpha != nullptr ? *given.alpha : 1,
-                                           .recipe = {.a = to_granularity(given.recipe_a[0], given.recipe_a[1]),
-                                                      .b = to_granularity(given.recipe_b[0], given.recipe_b[1])},
-                                           .constant_weights = given.constant_weights != 0};
-        ops::fp8_gemm_nt(arguments, to_context(kCall, context));
-    });
+    return multiply(ops::kFp8GemmNt, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
+                    context);
+}
+
+gemmsmith_status gemmsmith_fp8_gemm_nn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                       const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                       const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                       const gemmsmith_context* context) {
+    return multiply(ops::kFp8GemmNn, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
+                    context);
+}
+
+gemmsmith_status gemmsmith_fp8_gemm_tn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                       const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                       const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                       const gemmsmith_context* context) {
+    return multiply(ops::kFp8GemmTn, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
+                    context);
+}
+
+gemmsmith_status gemmsmith_fp8_gemm_tt(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                       const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                       const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
+                                       const gemmsmith_context* context) {
+    return multiply(ops::kFp8GemmTt, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
+                    context);
+}
+
+gemmsmith_status gemmsmith_bf16_gemm_nt(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+                                        const gemmsmith_gemm_options* options, const gemmsmith_context* context) {
+    return multiply(ops::kBf16GemmNt, {.a = a, .b = b, .d = d}, options, context);
+}
+
+gemmsmith_status gemmsmith_bf16_gemm_nn(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+                                        const gemmsmith_gemm_options* options, const gemmsmith_context* context) {
+    return multiply(ops::kBf16GemmNn, {.a = a, .b = b, .d = d}, options, context);
+}
+
+gemmsmith_status gemmsmith_bf16_gemm_tn(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+                                        const gemmsmith_gemm_options* options, const gemmsmith_context* context) {
+    return multiply(ops::kBf16GemmTn, {.a = a, .b = b, .d = d}, options, context);
+}
+
+gemmsmith_status gemmsmith_bf16_gemm_tt(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+                                        const gemmsmith_gemm_options* options, const gemmsmith_context* context) {
+    return multiply(ops::kBf16GemmTt, {.a = a, .b = b, .d = d}, options, context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                            const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                            const gemmsmith_tensor* d,
+                                                            const gemmsmith_tensor* grouped_layout,
+                                                            const gemmsmith_gemm_options* options,
+                                                            const gemmsmith_context* context) {
+    return multiply(ops::kFp8ContiguousNt,
+                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
+                    options, context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                            const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                            const gemmsmith_tensor* d,
+                                                            const gemmsmith_tensor* grouped_layout,
+                                                            const gemmsmith_gemm_options* options,
+                                                            const gemmsmith_context* context) {
+    return multiply(ops::kFp8ContiguousNn,
+                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
+                    options, context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                             const gemmsmith_tensor* d,
+                                                             const gemmsmith_tensor* grouped_layout,
+                                                             const gemmsmith_gemm_options* options,
+                                                             const gemmsmith_context* context) {
+    return multiply(ops::kBf16ContiguousNt, {.a = a, .b = b, .d = d, .layout = grouped_layout}, options, context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                             const gemmsmith_tensor* d,
+                                                             const gemmsmith_tensor* grouped_layout,
+                                                             const gemmsmith_gemm_options* options,
+                                                             const gemmsmith_context* context) {
+    return multiply(ops::kBf16ContiguousNn, {.a = a, .b = b, .d = d, .layout = grouped_layout}, options, context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_masked(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                        const gemmsmith_tensor* d, const gemmsmith_tensor* masked_m,
+                                                        const gemmsmith_gemm_options* options,
+                                                        const gemmsmith_context* context) {
+    return multiply(ops::kFp8MaskedNt,
+                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = masked_m}, options,
+                    context);
+}
+
+gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_masked(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                         const gemmsmith_tensor* d, const gemmsmith_tensor* masked_m,
+                                                         const gemmsmith_gemm_options* options,
+                                                         const gemmsmith_context* context) {
+    return multiply(ops::kBf16MaskedNt, {.a = a, .b = b, .d = d, .layout = masked_m}, options, context);
+}
+
+gemmsmith_status gemmsmith_k_grouped_fp8_gemm_nt_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                            const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                            const gemmsmith_tensor* d,
+                                                            const gemmsmith_tensor* grouped_layout,
+                                                            const gemmsmith_gemm_options* options,
+                                                            const gemmsmith_context* context) {
+    return multiply(ops::kFp8KGroupedNt,
+                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
+                    options, context);
+}
+
+gemmsmith_status gemmsmith_k_grouped_fp8_gemm_tn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                            const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                            const gemmsmith_tensor* d,
+                                                            const gemmsmith_tensor* grouped_layout,
+                                                            const gemmsmith_gemm_options* options,
+                                                            const gemmsmith_context* context) {
+    return multiply(ops::kFp8KGroupedTn,
+                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
+                    options, context);
+}
+
+gemmsmith_status gemmsmith_k_grouped_bf16_gemm_tn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                                             const gemmsmith_tensor* d,
+                                                             const gemmsmith_tensor* grouped_layout,
+                                                             const gemmsmith_gemm_options* options,
+                                                             const gemmsmith_context* context) {
+    return multiply(ops::kBf16KGroupedTn, {.a = a, .b = b, .d = d, .layout = grouped_layout}, options, context);
 }

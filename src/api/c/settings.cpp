@@ -22,6 +22,17 @@ gemmsmith_status gemmsmith_get_pdl(int* enabled) {
     return guarded([&] { required("get_pdl", "enabled", enabled) = ops::get_pdl() ? 1 : 0; });
 }
 
+gemmsmith_status gemmsmith_use_deterministic_algorithms(int enabled) {
+    return guarded([&] { ops::use_deterministic_algorithms(enabled != 0); });
+}
+
+gemmsmith_status gemmsmith_are_deterministic_algorithms_enabled(int* enabled) {
+    return guarded([&] {
+        required("are_deterministic_algorithms_enabled", "enabled", enabled) =
+            ops::are_deterministic_algorithms_enabled() ? 1 : 0;
+    });
+}
+
 gemmsmith_status gemmsmith_set_tc_util(int64_t percent) {
     return guarded([&] { ops::set_tc_util(percent); });
 }

@@ -1,9 +1,13 @@
-gemmsmith_test(calls_test checks_test.cpp cpu_gemm_test.cpp float_formats_test.cpp overlap_test.cpp settings_test.cpp)
+gemmsmith_test(calls_test checks_test.cpp cpu_gemm_test.cpp float_formats_test.cpp grouped_case.cpp
+               grouped_checks_test.cpp grouped_test.cpp overlap_test.cpp settings_test.cpp)
 
 if(TARGET gemmsmith)
-    gemmsmith_test(c_api_test c_api_test.cpp)
+    gemmsmith_test(c_api_test c_api_grouped_test.cpp c_api_test.cpp)
     target_link_libraries(c_api_test PRIVATE gemmsmith)
 
+    add_test(NAME CApi.ProductsRunCheckedAndDeterministic
+             COMMAND ${CMAKE_COMMAND} -E env GEMMSMITH_CHECK=2 GEMMSMITH_DETERMINISTIC=1 $<TARGET_FILE:c_api_test>
+                     --gtest_filter=CApiProducts.*)
     add_test(NAME CApi.ExportsWhatTheHeaderDeclares
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:gemmsmith>
                      -DHEADER=${PROJECT_SOURCE_DIR}/include/gemmsmith/gemmsmith.h
