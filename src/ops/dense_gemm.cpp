@@ -14,8 +14,4 @@ void gemm(const DenseCall& call, const GemmArguments& arguments, const CallConte
     }
 }
 
-void fp8_gemm_nt(const GemmArguments& arguments, const CallContext& context) {
-    gemm(kFp8GemmNt, arguments, context);
-}
-
 }  // namespace gemmsmith::ops

@@ -65,6 +65,4 @@ void gemm(const MaskedCall& call, const GemmArguments& arguments, const MaskedGr
           const CallContext& context);
 void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups, const CallContext& context);
 
-void fp8_gemm_nt(const GemmArguments& arguments, const CallContext& context);
-
 }  // namespace gemmsmith::ops

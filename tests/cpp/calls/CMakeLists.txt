@@ -1,5 +1,14 @@
-gemmsmith_test(calls_test checks_test.cpp cpu_gemm_test.cpp float_formats_test.cpp grouped_case.cpp
-               grouped_checks_test.cpp grouped_test.cpp overlap_test.cpp settings_test.cpp)
+add_library(grouped_case STATIC grouped_case.cpp)
+target_link_libraries(grouped_case PUBLIC gemmsmith_internal)
+
+gemmsmith_test(calls_test checks_test.cpp cpu_gemm_test.cpp float_formats_test.cpp grouped_checks_test.cpp
+               grouped_test.cpp overlap_test.cpp settings_test.cpp)
+target_link_libraries(calls_test PRIVATE grouped_case)
+
+# An RPATH, unlike a RUNPATH, makes the stand-in win over a real driver in LD_LIBRARY_PATH.
+gemmsmith_test(gpu_check_test gpu_check_test.cpp)
+target_link_libraries(gpu_check_test PRIVATE grouped_case runtime_test_support stand_in_driver)
+target_link_options(gpu_check_test PRIVATE LINKER:--disable-new-dtags)
 
 if(TARGET gemmsmith)
     gemmsmith_test(c_api_test c_api_grouped_test.cpp c_api_test.cpp)

@@ -177,7 +177,7 @@ protected:
         double sum = 0;
         for (int step = first; step < first + 128; step += 32) {
             std::vector<double> terms = {sum};
-            double largest = std::max(std::abs(sum), 1e-30);
+            double largest = std::fmax(std::abs(sum), 1e-30);
             for (int k = step; k < step + 32; ++k) {
                 terms.push_back(element(values, 0, row, k) * element(values, 0, kM + column, k));
                 largest = std::max(largest, std::abs(terms.back()));
