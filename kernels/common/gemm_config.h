@@ -23,15 +23,18 @@ struct Tiling {
     int left_parts = 1;
     int right_parts = 1;
     int width = 8;
-    int partials = 1;                // with 2, one piece is multiplied while the one before it is scaled and added
-    int unroll = 1;                  // K blocks between two points at which no wgmma of the warpgroup is in flight
-    bool left_in_registers = false;  // read the left operand once for all right parts
-    bool defers_store = false;       // store a tile while the next one's first pieces are multiplied
-    int blocks_per_sm = 1;           // that the register budget leaves room for
+    int partials = 1;           // with 2, one piece is multiplied while the one before it is scaled and added
+    int unroll = 1;             // K blocks between two points at which no wgmma of the warpgroup is in flight
+    bool defers_store = false;  // store a tile while the next one's first pieces are multiplied
+    int blocks_per_sm = 1;      // that the register budget leaves room for
+    int experiment = 0;
 
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool skinny() const { return family == Family::kSkinny; }
+    [[nodiscard]] constexpr int pieces() const { return left_parts * right_parts; }
+    [[nodiscard]] constexpr int left_part(int piece) const { return piece / right_parts; }
+    [[nodiscard]] constexpr int right_part(int piece) const { return piece % right_parts; }
     [[nodiscard]] constexpr int left_rows() const { return warpgroups * left_parts * kMmaRows; }
     [[nodiscard]] constexpr int right_rows() const { return right_parts * width; }
     [[nodiscard]] constexpr int m() const { return skinny() ? right_rows() : left_rows(); }
@@ -75,9 +78,12 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.skinny() ? b_transposed : a_transposed; }
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.skinny() ? a_transposed : b_transposed; }
     [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && schedule == Schedule::kDense; }
-    [[nodiscard]] constexpr bool defers_store() const {
-        return tiling.defers_store && store == Store::kVectors && schedule != Schedule::kKGroups;
+
+    // Each block of a pair loads half of the shared tile, which must be whole boxes and whole groups of 8 rows.
+    [[nodiscard]] constexpr bool can_share_a() const {
+        return !tiling.skinny() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
     }
+    [[nodiscard]] constexpr bool can_share_b() const { return tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0; }
 
     // A group may fill little of a tile. Then a is loaded in boxes of this many rows, and only as far as it goes.
     [[nodiscard]] constexpr int short_box_rows() const {

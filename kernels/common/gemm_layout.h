@@ -13,7 +13,6 @@
 
 namespace gemmsmith {
 
-constexpr int kMaxStages = 32;
 constexpr int kMaxConsumerWarps = 12;
 constexpr int kTileQueueDepth = 4;
 
@@ -23,7 +22,6 @@ struct Control {
     u64 tile_empty[kTileQueueDepth];
     u64 delivered[kMaxConsumerWarps];
     u64 inbox_free;
-    u64 started;
     u64 finished;
 };
 

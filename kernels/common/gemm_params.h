@@ -37,15 +37,6 @@ struct OutputParams {
     }
 };
 
-// What a block does while the previous kernel still runs.
-struct HeadStart {
-    int prefetch_blocks;    // K blocks of b to bring into L2. Always safe, since L2 is coherent
-    int prefetch_interval;  // cycles between two of them
-    int preload_blocks;     // K blocks of b to load into stages. Needs the caller's promise
-    int trigger;
-    int extras;
-};
-
 struct GemmParams {
     TensorMap a;
     TensorMap a_short;  // see short_box_rows
@@ -59,7 +50,7 @@ struct GemmParams {
     ScaleParams a_scales;
     ScaleParams b_scales;
     OutputParams output;
-    HeadStart head_start;
+    int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
     CachePolicy a_policy;
     CachePolicy b_policy;
     int a_bytes;  // that land in a stage; a box is cut down to an operand with fewer rows than the tile

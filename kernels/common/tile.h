@@ -3,7 +3,7 @@
 namespace gemmsmith {
 
 // One step of a block's schedule: a rectangle of d, and the part of K that this block sums for it.
-struct alignas(16) Tile {
+struct alignas(8) Tile {
     int row = 0;
     int column = 0;
     int group = 0;

@@ -57,13 +57,12 @@ struct Barrier {
                      : "memory");
     }
 
-    // Skips the barrier's latency when an earlier test has passed.
-    DEVICE_INLINE void wait_unless(bool ended, u32 parity) const {
+    // The same for a long wait: the warp sleeps until the phase ends, and takes no issue slots meanwhile.
+    DEVICE_INLINE void sleep(u32 parity) const {
         asm volatile(
-            "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bra DONE;"
-            "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; DONE: }"
+            "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; }"
             :
-            : "r"(address), "r"(parity), "r"(static_cast<u32>(ended))
+            : "r"(address), "r"(parity)
             : "memory");
     }
 

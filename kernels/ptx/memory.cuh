@@ -1,6 +1,7 @@
 // Loads and stores. Global loads are volatile, since the compiler may hoist others above the dependent-launch wait.
 #pragma once
 
+#include "kernels/common/tensor_map.h"
 #include "kernels/ptx/base.cuh"
 
 namespace gemmsmith::ptx {
@@ -51,8 +52,10 @@ DEVICE_INLINE void store_global_128(void* to, uint4 value) {
                  : "memory");
 }
 
-DEVICE_INLINE void prefetch_line(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+DEVICE_INLINE void clear_global_128(void* to, CachePolicy policy) {
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %1, %1, %1}, %2;" ::"l"(to), "r"(0),
+                 "l"(static_cast<u64>(policy))
+                 : "memory");
 }
 
 DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
@@ -92,7 +95,7 @@ DEVICE_INLINE void store_shared(u32 to, float first, float second) {
 }
 
 // Sends four floats to another block's shared memory, and counts their bytes on a barrier of that block.
-DEVICE_INLINE void send_to_block(u32 to, const float* values, u32 barrier) {
+DEVICE_INLINE void send_to_block(u32 to, const float (&values)[4], u32 barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                  :
                  : "r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
@@ -100,13 +103,6 @@ DEVICE_INLINE void send_to_block(u32 to, const float* values, u32 barrier) {
 }
 
 // The matrix instructions move 8 x 8 blocks of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of block i.
-DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
-                 : "r"(row)
-                 : "memory");
-}
-
 DEVICE_INLINE void store_matrices(u32 row, const u32 (&blocks)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :

@@ -21,12 +21,6 @@ DEVICE_INLINE void acquire_map(const TensorMap& map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
-DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
-                 :
-                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z));
-}
-
 DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

@@ -3,7 +3,7 @@
 // `wgmma` itself names each accumulator register in its text, so no template can spell it for every width. The host
 // writes it out for one kernel (src/plan/kernel_source.cpp), as a struct that the kernel takes as `Mma`:
 //
-//     static void run(float (&d)[width / 2], u64 or const u32 (&)[4] left, u64 right, bool add);
+//     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //
 // Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i
 // % 2.

@@ -5,14 +5,13 @@
 //     scheduler      works out the block's tiles and queues them
 //     tile loader    fills stages with a and b through the copy engine
 //     scale loader   adds their scales to the stages
-//     spare          prefetches while the previous kernel ends, or clears the padding between groups; watchdog
+//     spare          clears the padding between groups, and is the watchdog when one is asked for
 //     consumers      multiply, add up a split K across the cluster, and store
 //
 // Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b under the caller's
 // `constant_weights` promise. The next kernel is let in only after that wait, so it never overlaps our predecessor.
 #pragma once
 
-#include "kernels/sm90/head_start.cuh"
 #include "kernels/sm90/padding.cuh"
 #include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
@@ -31,19 +30,25 @@ DEVICE_INLINE bool splits(const GemmParams& params) {
     return config.can_split() && params.schedule.split > 1;
 }
 
+// One thread of each warp does a share. When the previous kernel leaves no room to start early, this is all latency.
 template <GemmConfig config>
-DEVICE_INLINE void init_barriers(const GemmParams& params) {
+DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
-    static_assert(kConsumerWarps <= kMaxConsumerWarps);
+    static_assert(kConsumerWarps <= kMaxConsumerWarps && kTileQueueDepth == 4);
     const Control& control = control_of(params);
-    StageRing<config>::init_barriers(params);
-    TileQueue(params).init_barriers(kConsumerWarps + (config.scaled() ? 2 : 1));
-    if (lane_index() < kConsumerWarps) {
-        barrier_at(control.delivered[lane_index()]).init(1);
+    if (warp == kConsumerWarps + kTileLoader && config.schedule != Schedule::kKGroups && params.schedule.k_blocks > 0) {
+        ptx::prefetch_map(params.b);
+        ptx::prefetch_map(params.a);
     }
-    if (lane_index() == 0) {
+    StageRing<config>::init_barriers(params, warp);
+    if (warp >= kConsumerWarps) {
+        TileQueue(params).init_barriers(warp - kConsumerWarps,
+                                        kConsumerWarps + (config.scaled() && !(config.tiling.experiment & 8) ? 2 : 1));
+    } else if (splits<config>(params)) {
+        barrier_at(control.delivered[warp]).init(1);
+    }
+    if (warp == kConsumerWarps - 1) {
         barrier_at(control.inbox_free).init(kConsumerWarps * params.schedule.split);
-        barrier_at(control.started).init(1);
         barrier_at(control.finished).init(kConsumerWarps + 1);
     }
     ptx::publish_barriers();
@@ -68,18 +73,20 @@ DEVICE_INLINE void watch(const GemmParams& params) {
 template <GemmConfig config>
 DEVICE_INLINE void produce(const GemmParams& params, int role) {
     if (role == kTileLoader) {
-        TileLoader<config>(params).run();
+        load_tiles<config>(params);
         report_finished(params);
     } else if (role == kScaleLoader) {
-        if constexpr (config.scaled()) {
+        if constexpr (config.scaled() && !(config.tiling.experiment & 8)) {
             load_scales<config>(params);
         }
     } else if (role == kScheduler) {
         schedule_tiles<config>(params);
     } else {
-        if constexpr (config.schedule == Schedule::kDense) {
-            prefetch_operands<config>(params);
-        } else if constexpr (config.schedule == Schedule::kRowGroups) {
+        if (!config.tiling.skinny() && config.store == Store::kVectors && ptx::elect_one()) {
+            ptx::prefetch_map(config.slab_width() * bytes_of(config.d) == kBlockBytes ? params.d : params.d_tail);
+        }
+        __syncwarp();
+        if constexpr (config.schedule == Schedule::kRowGroups) {
             clear_padding<config>(params);
         }
         if (params.watchdog_ms != 0) {
@@ -126,9 +133,6 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     };
 
     ptx::wait_for_previous_kernel();
-    if (params.head_start.trigger & 2) {
-        ptx::let_next_kernel_start();
-    }
     while (true) {
         const Tile& tile = queue.peek();
         if (uniform(!tile.exists())) {
@@ -146,10 +150,8 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             queue.pop();
             continue;
         }
-        main_loop.run(sums, blocks, epilogue);
-        if ((params.head_start.trigger & 8) && !queue.peek(1).exists()) {
-            ptx::let_next_kernel_start();
-        }
+        main_loop.run(sums, blocks, epilogue,
+                      uniform(first_left_row(kTiling, kTiling.consumer_warps() - 4) < tile.rows));
 
         u32 owned = ~0U;
         if constexpr (config.can_split()) {
@@ -158,7 +160,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             }
         }
         bool deferred = false;
-        if constexpr (config.defers_store()) {
+        if constexpr (config.tiling.defers_store) {
             deferred = epilogue.defer(sums, tile, has_work(queue.peek(1)));
         }
         if (!deferred) {
@@ -175,16 +177,8 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     constexpr Tiling kTiling = config.tiling;
     const int warp = warp_index();
     const bool consumer = warp < kTiling.consumer_warps();
-    if (warp == 0) {
-        init_barriers<config>(params);
-    } else if (warp == 1 && params.schedule.k_blocks > 0 && ptx::elect_one()) {
-        if constexpr (config.schedule != Schedule::kKGroups) {
-            ptx::prefetch_map(params.b);
-            ptx::prefetch_map(params.a);
-        }
-        if (!kTiling.skinny() && config.store == Store::kVectors) {
-            ptx::prefetch_map(config.slab_width() * bytes_of(config.d) == kBlockBytes ? params.d : params.d_tail);
-        }
+    if (ptx::elect_one()) {
+        set_up<config>(params, warp);
     }
     __syncthreads();
 

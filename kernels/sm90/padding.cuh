@@ -15,7 +15,7 @@ DEVICE_INLINE void clear_row(u8* row, int columns) {
 #pragma unroll 4
     for (u8* to = row + kStep * lane_index(); to < end; to += 32 * kStep) {
         if constexpr (config.store == Store::kVectors) {
-            ptx::store_global_128(to, {});
+            ptx::clear_global_128(to, CachePolicy::kEvictFirst);
         } else {
             ptx::store_element<config.d>(to, 0);
         }

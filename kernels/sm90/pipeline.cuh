@@ -37,26 +37,46 @@ public:
           tiles_(first_tiles_),
           header_(first_header_) {}
 
-    DEVICE_INLINE static void init_barriers(const GemmParams& params) {
-        constexpr int kLoaders =
-            config.scaled() ? 1 + 32 : 1;  // the thread that loads tiles and the warp that loads scales
+    // Barriers are initialised one at a time whatever the lanes do, so each warp takes some stages.
+    DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
+        constexpr int kWarps = config.tiling.threads() / 32;
+        constexpr int kLoaders = config.scaled() && !(config.tiling.experiment & 8)
+                                     ? 1 + 32
+                                     : 1;  // the thread that loads tiles and the warp that loads scales
         const int readers = config.tiling.consumer_warps() * (params.schedule.sharing == Sharing::kNone ? 1 : 2);
-        if (lane_index() < params.layout.buffering.stages) {
-            StageRing ring(params);
-            ring.header_ += lane_index() * kLayout.header_bytes;
+        StageRing ring(params);
+#pragma unroll 1
+        for (ring.header_ += warp * kLayout.header_bytes; ring.header_ < ring.end_header_;
+             ring.header_ += kWarps * kLayout.header_bytes) {
             ring.full().init(kLoaders);
             ring.empty().init(readers);
         }
     }
 
     // The stage's address in units of 16 bytes, as a wgmma descriptor counts it.
-    [[nodiscard]] DEVICE_INLINE u32 tiles() const { return tiles_; }
-    [[nodiscard]] DEVICE_INLINE u32 header() const { return header_; }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return {header_ + kLayout.full}; }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return {header_ + kLayout.empty}; }
-    [[nodiscard]] DEVICE_INLINE u32 parity() const { return parity_; }
+    [[nodiscard]] DEVICE_INLINE u32 tiles() const {
+        return tiles_;
+    }
+    [[nodiscard]] DEVICE_INLINE u32 header() const {
+        return header_;
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const {
+        return {header_ + kLayout.full};
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
+        return {header_ + kLayout.empty};
+    }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const {
+        return parity_;
+    }
 
-    DEVICE_INLINE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
+    DEVICE_INLINE void wait_until_empty() const {
+        if constexpr (config.tiling.experiment & 1) {
+            empty().sleep(parity_ ^ 1);
+        } else {
+            empty().wait(parity_ ^ 1);
+        }
+    }
 
     // Keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
     DEVICE_INLINE void advance() {
@@ -97,19 +117,27 @@ public:
 
     // Blocks until the next stage has landed.
     DEVICE_INLINE Stage acquire() {
-        ring_.full().wait_unless(landed_, ring_.parity());
+        if (!landed_) [[unlikely]] {
+            if constexpr (config.tiling.experiment & 2) {
+                ring_.full().sleep(ring_.parity());
+            } else {
+                ring_.full().wait(ring_.parity());
+            }
+        }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();
         landed_ = false;
         return stage;
     }
 
-    // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
-    DEVICE_INLINE void look_ahead() { landed_ = ring_.full().test(ring_.parity()); }
+    [[nodiscard]] DEVICE_INLINE bool landed() const { return landed_; }
 
-    DEVICE_INLINE void release(const Stage& stage) const {
+    // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
+    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.full().test(ring_.parity())); }
+
+    DEVICE_INLINE void release(const Stage& stage, bool now = true) const {
         __syncwarp();
-        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_);
+        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_ && now);
     }
 
 private:
@@ -124,15 +152,13 @@ class TileQueue {
 public:
     DEVICE_INLINE explicit TileQueue(const GemmParams& params) : control_(control_of(params)) {}
 
-    DEVICE_INLINE void init_barriers(int reading_warps) const {
-        if (lane_index() < kTileQueueDepth) {
-            barrier_at(control_.tile_full[lane_index()]).init(1);
-            barrier_at(control_.tile_empty[lane_index()]).init(reading_warps);
-        }
+    DEVICE_INLINE void init_barriers(int slot, int reading_warps) const {
+        barrier_at(control_.tile_full[slot]).init(1);
+        barrier_at(control_.tile_empty[slot]).init(reading_warps);
     }
 
     DEVICE_INLINE void push(const Tile& tile) {
-        barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
+        barrier_at(control_.tile_empty[slot()]).sleep(parity() ^ 1);
         if (lane_index() == 0) {
             control_.tiles[slot()] = tile;
         }
@@ -147,9 +173,21 @@ public:
         return control_.tiles[slot(ahead)];
     }
 
+    // Field by field, since NVRTC copies the whole struct a byte at a time.
+    [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
+        const Tile& tile = peek();
+        return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks};
+    }
+
     DEVICE_INLINE void pop() {
         __syncwarp();
         barrier_at(control_.tile_empty[slot()]).arrive_once();
+        ++count_;
+    }
+
+    // For a warp in which one thread reads the queue.
+    DEVICE_INLINE void pop_alone() {
+        barrier_at(control_.tile_empty[slot()]).arrive_if(true);
         ++count_;
     }
 
@@ -160,11 +198,5 @@ private:
     Control& control_;
     u32 count_ = 0;
 };
-
-// A copy of a queued tile that the compiler knows to be the same in every lane.
-DEVICE_INLINE Tile uniform_copy(const Tile& tile) {
-    return {uniform(tile.row),  uniform(tile.column),      uniform(tile.group),
-            uniform(tile.rows), uniform(tile.first_block), uniform(tile.blocks)};
-}
 
 }  // namespace gemmsmith::sm90

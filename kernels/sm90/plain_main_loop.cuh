@@ -14,7 +14,7 @@ public:
         : stages_(stages), first_part_(warp / 4 * kTiling.left_parts) {}
 
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/, bool) {
         sums.clear();
         if (uniform(blocks == 0)) {
             return;
@@ -38,7 +38,7 @@ public:
 private:
     using Stage = typename StageReader<config>::Stage;
     static constexpr Tiling kTiling = config.tiling;
-    static_assert(kTiling.right_parts == 1 && !kTiling.left_in_registers && !kTiling.defers_store);
+    static_assert(kTiling.right_parts == 1 && !kTiling.defers_store);
 
     DEVICE_INLINE static void pin(Sums<config>& sums) {
 #pragma unroll

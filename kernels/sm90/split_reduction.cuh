@@ -51,7 +51,9 @@ DEVICE_INLINE u32 reduce_split(const GemmParams& params, Sums<config>& sums, int
         const u32 barrier = ptx::address_in_block(delivered.address, owner);
 #pragma unroll
         for (int i = 0; i < kVectors; ++i) {
-            ptx::send_to_block(to + i * kVectorBytes, sums.slab(slab) + 4 * i, barrier);
+            const float* sum = sums.slab(slab) + 4 * i;
+            ptx::send_to_block(to + i * kVectorBytes,
+                               {detached(sum[0]), detached(sum[1]), detached(sum[2]), detached(sum[3])}, barrier);
         }
     });
     if (owned == 0) {

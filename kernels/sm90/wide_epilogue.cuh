@@ -44,7 +44,7 @@ public:
         if constexpr (config.store == Store::kElements) {
             store_elements(sums, tile, owned);
         } else {
-            if constexpr (!config.defers_store()) {
+            if constexpr (!config.tiling.defers_store) {
                 prepare(sums, tile);
             }
             unrolled<config.slabs_per_warp()>([&](auto slab) {
@@ -111,7 +111,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kColumns / 2; i += 2) {
             const u32 chunk = chunk_offset<kRowBytes>(lane / 4 + i / 2 % 2 * 8, i / 4 * 2 + lane / 2 % 2);
-            ptx::store_shared(buffer + chunk + lane % 2 * 8, values[i], values[i + 1]);
+            ptx::store_shared(buffer + chunk + lane % 2 * 8, detached(values[i]), detached(values[i + 1]));
         }
     }
 

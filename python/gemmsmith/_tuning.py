@@ -9,8 +9,9 @@ from gemmsmith import _native
 
 
 class Candidate(NamedTuple):
-    """One way to run a call. `fields` is its plan as `name=value` pairs."""
+    """One way to run a call. `request` describes the call and `fields` the plan, both as `name=value` pairs."""
 
+    request: str
     fields: str
     kernel_name: str
     kernel_source: str

@@ -198,7 +198,7 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
     Parameters parameters{.gemm = {.schedule = plan.schedule,
                                    .group_layout = problem.groups.layout,
                                    .layout = plan.layout,
-                                   .head_start = plan.head_start,
+                                   .preload_blocks = plan.preload_blocks,
                                    .a_policy = plan.a_policy,
                                    .b_policy = plan.b_policy}};
     if (plan.k_table) {

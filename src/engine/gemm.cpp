@@ -123,7 +123,8 @@ void list_candidates(const Key& key, Tuning& tuning) {
     tuning.candidates.clear();
     for (const plan::Plan& plan : plans) {
         const jit::KernelSource source = plan::source_of(plan.config);
-        tuning.candidates.push_back({plan::fields_of(plan), source.name, source.text, plan.estimated_us});
+        tuning.candidates.push_back(
+            {plan::fields_of(key.request), plan::fields_of(plan.choice), source.name, source.text, plan.estimated_us});
     }
 }
 

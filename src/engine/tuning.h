@@ -11,6 +11,7 @@ struct Tuning {
     bool lists = false;  // a call launches nothing, and leaves its candidates here, the planner's choice first
 
     struct Candidate {
+        std::string request;
         std::string fields;
         std::string kernel_name;
         std::string kernel_source;

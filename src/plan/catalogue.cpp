@@ -1,56 +1,102 @@
 #include "plan/catalogue.h"
 
-#include <array>
+#include <algorithm>
+#include <span>
+
+#include "plan/tilings.h"
 
 namespace gemmsmith::plan {
 namespace {
 
-constexpr Family kSkinny = Family::kSkinny;
+std::span<const Tiling> list_for(const GemmConfig& variant) {
+    const bool dense = variant.schedule == Schedule::kDense;
+    if (!variant.scaled()) {
+        return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;
+    }
+    if (variant.b_row_scales) {
+        return kRowScaledTilings;
+    }
+    return dense ? std::span<const Tiling>(kScaledTilings) : kScaledGroupTilings;
+}
 
-constexpr std::array kTilings = {
-    Tiling{.family = kSkinny, .width = 8, .partials = 2, .unroll = 2, .blocks_per_sm = 2},
-    Tiling{.family = kSkinny, .width = 16, .partials = 2, .unroll = 2, .blocks_per_sm = 2},
-    Tiling{.family = kSkinny, .width = 64, .partials = 2, .unroll = 2, .blocks_per_sm = 2},
-    Tiling{.warpgroups = 2, .width = 128, .partials = 2, .unroll = 2},
-    Tiling{.warpgroups = 2, .left_parts = 2, .width = 128, .defers_store = true},
-};
+void add_tilings(std::vector<Kernel>& kernels, GemmConfig variant) {
+    for (const Tiling& tiling : tilings_for(variant)) {
+        variant.tiling = tiling;
+        kernels.emplace_back(variant);
+    }
+}
 
-void add_gemms(std::vector<Kernel>& kernels, DType output) {
-    for (const Store store : {Store::kVectors, Store::kElements}) {
-        for (const Tiling& tiling : tilings_for({.d = output, .store = store})) {
-            kernels.emplace_back(GemmConfig{.tiling = tiling, .d = output, .store = store});
+bool is_for_serving(const GemmConfig& variant) {
+    return (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
+           variant.d == DType::kBF16 && variant.schedule != Schedule::kKGroups && !variant.b_row_scales &&
+           !variant.a_transposed && !variant.b_transposed;
+}
+
+// Every way to read the operands.
+std::vector<GemmConfig> input_variants() {
+    std::vector<GemmConfig> variants;
+    for (const bool first : {false, true}) {
+        for (const bool second : {false, true}) {
+            const DType a = first ? DType::kE5M2 : DType::kE4M3;
+            const DType b = second ? DType::kE5M2 : DType::kE4M3;
+            variants.push_back({.a = a, .b = b});
+            variants.push_back({.a = a, .b = b, .b_row_scales = true});
+            for (const DType type : {DType::kBF16, DType::kFP16}) {
+                variants.push_back({.a = type, .b = type, .a_transposed = first, .b_transposed = second});
+            }
         }
     }
+    return variants;
+}
+
+std::vector<Kernel> catalogue(bool serving_only) {
+    std::vector<Kernel> kernels = {ProbeConfig{}};
+    for (const int bytes : {1, 2}) {
+        kernels.emplace_back(RepackConfig{.element_bytes = bytes});
+        kernels.emplace_back(RepackConfig{.element_bytes = bytes, .transposes = true});
+    }
+    if (!serving_only) {
+        kernels.emplace_back(KTableConfig{});
+    }
+    for (GemmConfig variant : input_variants()) {
+        for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
+            for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups}) {
+                for (const Store store : {Store::kVectors, Store::kElements}) {
+                    variant.d = output;
+                    variant.schedule = schedule;
+                    variant.store = store;
+                    if (!serving_only || is_for_serving(variant)) {
+                        add_tilings(kernels, variant);
+                    }
+                }
+            }
+        }
+    }
+    return kernels;
 }
 
 }  // namespace
 
-std::vector<Tiling> tilings_for(const Request& request) {
-    if (request.b_row_scales) {
-        return {Tiling{.warpgroups = 2, .right_parts = 3, .width = 64, .partials = 2, .left_in_registers = true}};
-    }
-    if (is_fp8(request.a)) {
-        return {kTilings.begin(), kTilings.end()};
-    }
-    std::vector tilings = {Tiling{.family = kSkinny, .width = 64, .blocks_per_sm = 2},
-                           Tiling{.warpgroups = 2, .width = 256}};
-    if (request.a_access != Access::kTransposed) {
-        tilings.push_back({.family = kSkinny, .width = 16, .blocks_per_sm = 2});
+std::vector<Tiling> tilings_for(const GemmConfig& variant) {
+    std::vector<Tiling> tilings;
+    for (Tiling tiling : list_for(variant)) {
+        // Only the copy engine's stores are worth deferring, and an empty group along K has no main loop to hide them.
+        tiling.defers_store &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
+        const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
+                                 (!variant.b_transposed || tiling.n() % kMmaRows == 0);
+        if (whole_boxes && std::ranges::find(tilings, tiling) == tilings.end()) {
+            tilings.push_back(tiling);
+        }
     }
     return tilings;
 }
 
 std::vector<Kernel> serving_catalogue() {
-    std::vector<Kernel> kernels = {ProbeConfig{}, RepackConfig{}, RepackConfig{.transposes = true}};
-    add_gemms(kernels, DType::kBF16);
-    return kernels;
+    return catalogue(true);
 }
 
 std::vector<Kernel> whole_catalogue() {
-    std::vector<Kernel> kernels = serving_catalogue();
-    add_gemms(kernels, DType::kFP16);
-    add_gemms(kernels, DType::kFP32);
-    return kernels;
+    return catalogue(false);
 }
 
 }  // namespace gemmsmith::plan

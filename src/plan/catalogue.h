@@ -4,14 +4,13 @@
 #include <vector>
 
 #include "plan/kernel.h"
-#include "plan/request.h"
 
 namespace gemmsmith::plan {
 
-// The tilings that exist for the request's types and way of storing.
-std::vector<Tiling> tilings_for(const Request& request);
+// The tilings that exist for a variant, which is a kernel's configuration but for its tiling.
+std::vector<Tiling> tilings_for(const GemmConfig& variant);
 
-// What inference needs, and `warmup` compiles: E4M3 operands and BF16 output.
+// What inference needs, and `warmup` compiles: E4M3 or BF16 operands along K, BF16 output, dense or in groups of rows.
 std::vector<Kernel> serving_catalogue();
 
 std::vector<Kernel> whole_catalogue();

@@ -1,15 +1,139 @@
 #include "plan/cost_model.h"
 
 #include <algorithm>
+#include <cmath>
+#include <initializer_list>
+
+#include "plan/cost_constants.h"
+#include "plan/workload.h"
 
 namespace gemmsmith::plan {
+namespace {
 
-double estimate_us(const Plan& plan, const Gpu& gpu) {
+// Limits that are nearly equal get in each other's way.
+double smooth_max(std::initializer_list<double> values) {
+    double sum = 0;
+    for (const double value : values) {
+        const double square = value * value;
+        sum += square * square * square;
+    }
+    return std::cbrt(std::sqrt(sum));
+}
+
+// What one block of K of one tile takes.
+struct Step {
+    double tensor_cycles;
+    double shared_cycles;  // shared memory moves 128 bytes a cycle, for wgmma, the copy engine and the scales alike
+    double scaling_instructions;  // of one warp, for one piece
+};
+
+Step step_of(const GemmConfig& config, const Workload& work) {
+    const Tiling& tiling = config.tiling;
+    const double pieces = work.busy_warpgroups * tiling.pieces();
+    Step step{.tensor_cycles = pieces * 2 * tiling.width,
+              .shared_cycles = pieces * (kMmaRows + tiling.width) + work.loaded_rows + tiling.n(),
+              .scaling_instructions = 0};
+    if (config.b_row_scales || (config.scaled() && tiling.skinny())) {
+        step.shared_cycles += work.busy_warpgroups * tiling.right_rows();
+        step.scaling_instructions = tiling.width * (config.b_row_scales ? 1 : 0.75);
+    } else if (config.scaled()) {
+        step.scaling_instructions = tiling.width / 2.0 + 2.0 * config.segments() / tiling.right_parts;
+    }
+    return step;
+}
+
+double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const CostConstants& constants) {
     const ScheduleShape& shape = plan.schedule;
-    const double steps = ceil_div(shape.patches, shape.clusters);
-    const double per_sm = ceil_div(plan.launch.blocks, gpu.sms);
-    const double cycles = std::max(shape.tile_m * shape.tile_n / 32.0, (shape.tile_m + shape.tile_n) * 128 / 50.0);
-    return 2 + 0.1 * shape.split + steps * per_sm * ceil_div(shape.k_blocks, shape.split) * cycles / 1700;
+    const bool leaves_room = 2 * plan.launch.blocks <= gpu.sms * plan.config.tiling.blocks_per_sm;
+    double time = constants.launch + (leaves_room ? 0 : constants.cold_start) +
+                  (shape.sharing == Sharing::kNone ? 0 : constants.pair) +
+                  constants.first_kilobyte * (work.loaded_rows + shape.tile_n) * kBlockBytes / 1024;
+    if (shape.split > 1) {
+        time += constants.split + constants.split_rank * shape.split +
+                constants.split_kilobyte * work.blocks_on_sm * inbox_bytes(plan.config, shape.split) / 1024;
+    }
+    return time;
+}
+
+}  // namespace
+
+const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstantNames = {{
+    {"launch", &CostConstants::launch},
+    {"cold_start", &CostConstants::cold_start},
+    {"pair", &CostConstants::pair},
+    {"split", &CostConstants::split},
+    {"split_rank", &CostConstants::split_rank},
+    {"split_kilobyte", &CostConstants::split_kilobyte},
+    {"first_kilobyte", &CostConstants::first_kilobyte},
+    {"tensor_cycle", &CostConstants::tensor_cycle},
+    {"scaled_tensor_cycle", &CostConstants::scaled_tensor_cycle},
+    {"shared_cycle", &CostConstants::shared_cycle},
+    {"scaling_instruction", &CostConstants::scaling_instruction},
+    {"step", &CostConstants::step},
+    {"piece", &CostConstants::piece},
+    {"piece_instruction", &CostConstants::piece_instruction},
+    {"load", &CostConstants::load},
+    {"tile", &CostConstants::tile},
+    {"store_kilobyte", &CostConstants::store_kilobyte},
+    {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
+    {"memory_slowness", &CostConstants::memory_slowness},
+    {"written_slowness", &CostConstants::written_slowness},
+    {"l2_megabyte", &CostConstants::l2_megabyte},
+    {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
+    {"power_shared_cycle", &CostConstants::power_shared_cycle},
+    {"power_l2_megabyte", &CostConstants::power_l2_megabyte},
+}};
+
+const CostConstants& fitted_constants() {
+    return kFittedConstants;
+}
+
+double Estimate::total() const {
+    return fixed + smooth_max({sm, latency, memory, l2, power});
+}
+
+std::string_view Estimate::limit() const {
+    using Limit = std::pair<double, std::string_view>;
+    return std::max({Limit{fixed, "start-up"}, Limit{sm, "the busiest SM"}, Limit{latency, "one block's latency"},
+                     Limit{memory, "memory"}, Limit{l2, "L2"}, Limit{power, "power"}})
+        .second;
+}
+
+Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constants) {
+    const GemmConfig& config = plan.config;
+    const Tiling& tiling = config.tiling;
+    const Workload work = workload_of(plan, gpu);
+    const Step step = step_of(config, work);
+
+    const double tensor_cycle = config.scaled() ? constants.scaled_tensor_cycle : constants.tensor_cycle;
+    const double scaling = work.busy_warpgroups * tiling.pieces() * step.scaling_instructions;
+    const double sm_step = smooth_max({tensor_cycle * step.tensor_cycles, constants.shared_cycle * step.shared_cycles,
+                                       constants.scaling_instruction * scaling});
+
+    // With two partials, a warpgroup waits for its own scaling only where its unrolled run of pieces ends.
+    const double exposed = tiling.partials == 2 ? 1.0 / tiling.unroll : tiling.pieces();
+    const double gap = config.scaled() ? constants.piece + constants.piece_instruction * step.scaling_instructions : 0;
+    const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts + exposed * gap;
+    const double block_step =
+        smooth_max({constants.step, chain, (constants.load + sm_step) / plan.layout.buffering.stages});
+
+    const double stored = work.stored_rows * tiling.n() * bytes_of(config.d) / plan.schedule.split / 1024;
+    const double store = constants.tile + stored * (config.tiling.defers_store ? constants.deferred_store_kilobyte
+                                                                               : constants.store_kilobyte);
+    const double last_store = constants.tile + stored * constants.store_kilobyte;
+
+    const double steps = work.tiles * work.k_blocks;
+    const double l2_megabytes = (steps * work.fetched_rows * kBlockBytes + work.written_bytes) / 1e6;
+    return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
+            .sm = work.tiles_on_sm * work.k_blocks * sm_step + (work.tiles_in_block - 1) * store,
+            .latency = work.tiles_in_block * work.k_blocks * block_step + (work.tiles_in_block - 1) * store,
+            .memory = (constants.memory_slowness * work.read_bytes + constants.written_slowness * work.written_bytes) /
+                      gpu.memory_bytes_per_us,
+            .l2 = constants.l2_megabyte * l2_megabytes,
+            .power = steps / gpu.sms *
+                         (constants.power_tensor_cycle * step.tensor_cycles +
+                          constants.power_shared_cycle * step.shared_cycles) +
+                     constants.power_l2_megabyte * l2_megabytes};
 }
 
 }  // namespace gemmsmith::plan

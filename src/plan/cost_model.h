@@ -1,9 +1,73 @@
+// Estimates a plan's time from what it asks of each part of the GPU. It holds no table of shapes.
 #pragma once
+
+#include <array>
+#include <string_view>
 
 #include "plan/plan.h"
 
 namespace gemmsmith::plan {
 
-double estimate_us(const Plan& plan, const Gpu& gpu);
+// All in microseconds, or microseconds for each unit named.
+struct CostConstants {
+    // Once a launch.
+    double launch;
+    double cold_start;  // more, when the previous kernel leaves no room to set up early
+    double pair;
+    double split;
+    double split_rank;      // each block of the cluster
+    double split_kilobyte;  // that a block receives
+    double first_kilobyte;  // of the first stage, which nothing hides
+
+    // An SM's throughput, for one block of K.
+    double tensor_cycle;
+    double scaled_tensor_cycle;
+    double shared_cycle;
+    double scaling_instruction;  // of a warp
+
+    // One block's latency, for one block of K.
+    double step;
+    double piece;  // from the end of a wgmma until the warpgroup's next one starts
+    double piece_instruction;
+    double load;  // from a stage's release until it is full again
+
+    // Once a tile.
+    double tile;
+    double store_kilobyte;
+    double deferred_store_kilobyte;
+
+    // The whole GPU's throughput.
+    double memory_slowness;  // over the peak rate's time
+    double written_slowness;
+    double l2_megabyte;
+    double power_tensor_cycle;  // the power limit, for each SM's cycle of work
+    double power_shared_cycle;
+    double power_l2_megabyte;
+};
+
+struct NamedConstant {
+    std::string_view name;
+    double CostConstants::*member;
+};
+
+extern const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstantNames;
+
+// The time is `fixed` and a smooth maximum of the rest, which are what would limit the plan if nothing else did.
+struct Estimate {
+    double fixed;
+    double sm;
+    double latency;
+    double memory;
+    double l2;
+    double power;
+
+    [[nodiscard]] double total() const;
+    [[nodiscard]] std::string_view limit() const;
+};
+
+// bench/fit.py fits them to the times that bench/sweep.py measures.
+const CostConstants& fitted_constants();
+
+Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constants = fitted_constants());
 
 }  // namespace gemmsmith::plan

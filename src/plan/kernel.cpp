@@ -34,30 +34,24 @@ std::string operand_list(int first, int count) {
 // The struct that kernels/ptx/wgmma.cuh describes.
 std::string mma_source(const GemmConfig& config) {
     const int count = config.tiling.width / 2;
-    const bool in_registers = config.tiling.left_in_registers;
-    const int right = count + (in_registers ? 4 : 1);
     std::string accumulators;
     for (int i = 0; i < count; ++i) {
         accumulators += concat(i == 0 ? "" : ", ", "\"+f\"(d[", i, "])");
     }
-    const std::string left = in_registers ? concat("{", operand_list(count, 4), "}") : operand_list(count, 1);
-    const char* left_parameter = in_registers ? "const u32 (&left)[4]" : "u64 left";
-    const char* left_inputs =
-        in_registers ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))";
     const bool skinny = config.tiling.skinny();
     const std::string transposes =
         config.scaled() ? "" : concat(", ", config.left_transposed(), ", ", config.right_transposed());
     const std::string instruction =
         concat("wgmma.mma_async.sync.aligned.m64n", config.tiling.width, config.scaled() ? "k32" : "k16", ".f32.",
                names_of(skinny ? config.b : config.a).ptx, ".", names_of(skinny ? config.a : config.b).ptx, " {",
-               operand_list(0, count), "}, ", left, ", %", right, ", p, 1, 1", transposes, ";");
-    return concat("struct Mma {\n",                                                                   //
-                  "    static DEVICE_INLINE void run(float (&d)[", count, "], ", left_parameter,      //
-                  ", u64 right, bool add) {\n",                                                       //
-                  "        asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", right + 1, ", 0; ",      //
-                  instruction, " }\"\n",                                                              //
-                  "            : ", accumulators, "\n",                                               //
-                  "            : ", left_inputs, ", \"l\"(right), \"r\"(static_cast<u32>(add)));\n",  //
+               operand_list(0, count), "}, ", operand_list(count, 2), ", p, 1, 1", transposes, ";");
+    return concat("struct Mma {\n",                                                               //
+                  "    static DEVICE_INLINE void run(float (&d)[", count, "], u64 left",          //
+                  ", u64 right, bool add) {\n",                                                   //
+                  "        asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", count + 2, ", 0; ",  //
+                  instruction, " }\"\n",                                                          //
+                  "            : ", accumulators, "\n",                                           //
+                  "            : \"l\"(left), \"l\"(right), \"r\"(static_cast<u32>(add)));\n",    //
                   "    }\n};\n");
 }
 
@@ -86,24 +80,24 @@ std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups"};
     return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "constexpr GemmConfig kConfig{\n",                                                          //
-                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                 //
-                  ", .warpgroups = ", tiling.warpgroups,                                                      //
-                  ", .left_parts = ", tiling.left_parts,                                                      //
-                  ", .right_parts = ", tiling.right_parts,                                                    //
-                  ", .width = ", tiling.width,                                                                //
-                  ",\n               .partials = ", tiling.partials,                                          //
-                  ", .unroll = ", tiling.unroll,                                                              //
-                  ", .left_in_registers = ", tiling.left_in_registers,                                        //
-                  ", .defers_store = ", tiling.defers_store,                                                  //
-                  ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                                        //
-                  "    .a = DType::", names_of(config.a).enumerator,                                          //
-                  ", .b = DType::", names_of(config.b).enumerator,                                            //
-                  ", .d = DType::", names_of(config.d).enumerator,                                            //
-                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",           //
-                  ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),  //
-                  ", .b_row_scales = ", config.b_row_scales,                                                  //
-                  ", .a_transposed = ", config.a_transposed,                                                  //
+                  "constexpr GemmConfig kConfig{\n",                                                           //
+                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                  //
+                  ", .warpgroups = ", tiling.warpgroups,                                                       //
+                  ", .left_parts = ", tiling.left_parts,                                                       //
+                  ", .right_parts = ", tiling.right_parts,                                                     //
+                  ", .width = ", tiling.width,                                                                 //
+                  ",\n               .partials = ", tiling.partials,                                           //
+                  ", .unroll = ", tiling.unroll,                                                               //
+                                                                                                               //
+                  ", .defers_store = ", tiling.defers_store,                                                   //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .experiment = ", tiling.experiment, "},\n",  //
+                  "    .a = DType::", names_of(config.a).enumerator,                                           //
+                  ", .b = DType::", names_of(config.b).enumerator,                                             //
+                  ", .d = DType::", names_of(config.d).enumerator,                                             //
+                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",            //
+                  ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),   //
+                  ", .b_row_scales = ", config.b_row_scales,                                                   //
+                  ", .a_transposed = ", config.a_transposed,                                                   //
                   ", .b_transposed = ", config.b_transposed, "};\n\n",
                   mma_source(config),  //
                   "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",

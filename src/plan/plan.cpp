@@ -9,6 +9,7 @@
 namespace gemmsmith::plan {
 namespace {
 
+constexpr int kMaxStages = 24;
 constexpr int kReservedSharedBytes = 1024;  // that the driver keeps for each resident block
 
 int usable_sms(const Request& request, const Gpu& gpu) {
@@ -22,16 +23,13 @@ int resident_clusters(int size, int blocks_per_sm, const Request& request, const
     return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * blocks_per_sm;
 }
 
-// Each block of a pair loads half of the shared tile, which must be whole boxes, and whole groups of the swizzle's
-// rows.
-bool halves(int tile_rows, int operand_rows, bool transposed) {
-    return tile_rows % (transposed ? 2 * kMmaRows : 16) == 0 && operand_rows > tile_rows / 2;
-}
-
 bool is_possible(const Choice& choice, const Request& request) {
     const Tiling& tiling = choice.tiling;
     const GemmConfig config = request.config(tiling);
-    if (config.defers_store() && request.k == 0) {
+    if (choice.residents > tiling.blocks_per_sm) {
+        return false;
+    }
+    if (config.tiling.defers_store && request.k == 0) {
         return false;
     }
     if (choice.split > 1) {
@@ -39,10 +37,10 @@ bool is_possible(const Choice& choice, const Request& request) {
                choice.split <= request.k_blocks();
     }
     if (choice.sharing == Sharing::kA) {
-        return halves(tiling.m(), request.m, config.a_transposed) && request.n > tiling.n();
+        return config.can_share_a() && request.m > tiling.m() / 2 && request.n > tiling.n();
     }
     if (choice.sharing == Sharing::kB) {
-        return halves(tiling.n(), request.n, config.b_transposed) && request.m > tiling.m() &&
+        return config.can_share_b() && request.n > tiling.n() / 2 && request.m > tiling.m() &&
                request.grouping != Grouping::kRowIndices;
     }
     return true;
@@ -71,8 +69,13 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
     shape.patch_columns = ceil_div(shape.n, shape.patch_n());
     const int patch_rows = ceil_div(shape.m, shape.patch_m());
     const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
-    const int resident = resident_clusters(shape.cluster_size(), tiling.blocks_per_sm, request, gpu);
+    const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
     if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
+        return std::nullopt;
+    }
+    // More residents must mean more blocks, or it is the same plan again.
+    if (choice.residents > 1 && resident_clusters(shape.cluster_size(), choice.residents - 1, request, gpu) >=
+                                    std::min<std::int64_t>(most_patches(shape), resident)) {
         return std::nullopt;
     }
     shape.patches = static_cast<u32>(patches);
@@ -165,6 +168,7 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
     }
     Plan plan;
     plan.request = request;
+    plan.choice = choice;
     plan.config = request.config(choice.tiling);
     plan.schedule = *schedule;
     const std::optional<SharedLayout> layout = layout_for(plan.config, plan.schedule, gpu);
@@ -173,19 +177,16 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
     }
     plan.layout = *layout;
     add_preparation(plan, gpu);
-    plan.head_start = {
-        .preload_blocks = request.constant_weights && !plan.repack_b && request.grouping == Grouping::kNone
-                              ? layout->buffering.stages
-                              : 0,
-        .trigger = 3,
-        .extras = 1};
+    if (request.constant_weights && !plan.repack_b && request.grouping == Grouping::kNone) {
+        plan.preload_blocks = layout->buffering.stages;
+    }
     plan.b_policy = request.m <= schedule->patch_m() ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),
                    .threads = choice.tiling.threads(),
                    .cluster = schedule->cluster_size(),
                    .shared_bytes = layout->bytes,
                    .dependent = request.pdl};
-    plan.estimated_us = estimate_us(plan, gpu);
+    plan.estimated_us = estimate(plan, gpu).total();
     return plan;
 }
 
@@ -196,12 +197,14 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
             plans.push_back(*plan);
         }
     };
-    for (const Tiling& tiling : tilings_for(request)) {
-        for (int split = 1; split <= kMaxClusterSize; ++split) {
-            consider({.tiling = tiling, .split = split});
+    for (const Tiling& tiling : tilings_for(request.config({}))) {
+        for (int residents = 1; residents <= tiling.blocks_per_sm; ++residents) {
+            for (int split = 1; split <= kMaxClusterSize; ++split) {
+                consider({.tiling = tiling, .residents = residents, .split = split});
+            }
+            consider({.tiling = tiling, .residents = residents, .sharing = Sharing::kA});
+            consider({.tiling = tiling, .residents = residents, .sharing = Sharing::kB});
         }
-        consider({.tiling = tiling, .sharing = Sharing::kA});
-        consider({.tiling = tiling, .sharing = Sharing::kB});
     }
     // The multiples are a wish: they are dropped when no tiling meets them.
     const auto honours = [&](const Plan& plan) { return honours_tile_multiples(plan, request); };

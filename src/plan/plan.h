@@ -16,6 +16,7 @@ namespace gemmsmith::plan {
 // What the cost model chooses between. The rest of a plan follows from it.
 struct Choice {
     Tiling tiling;
+    int residents = 1;  // blocks on an SM. With fewer than fit, the next kernel can set up while this one runs
     int split = 1;
     Sharing sharing = Sharing::kNone;
 };
@@ -31,6 +32,7 @@ struct RepackStep {
 
 struct Plan {
     Request request;
+    Choice choice;
     std::optional<cuda::LaunchShape> k_table;  // writes the table of groups along K, at the start of the scratch
     std::optional<RepackStep> repack_a;
     std::optional<RepackStep> repack_b;
@@ -39,7 +41,7 @@ struct Plan {
     GemmConfig config;
     ScheduleShape schedule;
     SharedLayout layout;
-    HeadStart head_start{};
+    int preload_blocks = 0;
     CachePolicy a_policy = CachePolicy::kNormal;
     CachePolicy b_policy = CachePolicy::kNormal;
     CachePolicy d_policy = CachePolicy::kNormal;

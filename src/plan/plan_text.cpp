@@ -8,8 +8,27 @@
 namespace gemmsmith::plan {
 namespace {
 
+template <typename AnyRequest, typename Visit>
+void for_each_request_field(AnyRequest& request, Visit& visit) {
+    visit("m", request.m);
+    visit("n", request.n);
+    visit("k", request.k);
+    visit("a", request.a);
+    visit("b", request.b);
+    visit("d", request.d);
+    visit("a_access", request.a_access);
+    visit("b_access", request.b_access);
+    visit("store", request.store);
+    visit("b_row_scales", request.b_row_scales);
+    visit("grouping", request.grouping);
+    visit("groups", request.groups);
+    visit("alignment", request.alignment);
+    visit("expected_rows", request.expected_rows);
+    visit("sm_limit", request.sm_limit);
+}
+
 template <typename AnyChoice, typename Visit>
-void for_each_choice_field(AnyChoice& choice, const Visit& visit) {
+void for_each_choice_field(AnyChoice& choice, Visit& visit) {
     visit("family", choice.tiling.family);
     visit("warpgroups", choice.tiling.warpgroups);
     visit("left_parts", choice.tiling.left_parts);
@@ -17,40 +36,63 @@ void for_each_choice_field(AnyChoice& choice, const Visit& visit) {
     visit("width", choice.tiling.width);
     visit("partials", choice.tiling.partials);
     visit("unroll", choice.tiling.unroll);
-    visit("left_in_registers", choice.tiling.left_in_registers);
     visit("defers_store", choice.tiling.defers_store);
     visit("blocks_per_sm", choice.tiling.blocks_per_sm);
+    visit("experiment", choice.tiling.experiment);
+    visit("residents", choice.residents);
     visit("split", choice.split);
     visit("sharing", choice.sharing);
 }
 
 template <typename AnyPlan, typename Visit>
-void for_each_derived_field(AnyPlan& plan, const Visit& visit) {
-    visit("clusters", plan.schedule.clusters);
+void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("band", plan.schedule.band);
     visit("stages", plan.layout.buffering.stages);
     visit("store_buffers", plan.layout.buffering.store_buffers);
     visit("inbox_over_tiles", plan.layout.buffering.inbox_over_tiles);
-    visit("prefetch_blocks", plan.head_start.prefetch_blocks);
-    visit("prefetch_interval", plan.head_start.prefetch_interval);
-    visit("trigger", plan.head_start.trigger);
-    visit("extras", plan.head_start.extras);
     visit("a_policy", plan.a_policy);
     visit("b_policy", plan.b_policy);
     visit("d_policy", plan.d_policy);
 }
 
-std::map<std::string, std::int64_t> parse(std::string_view fields) {
-    std::map<std::string, std::int64_t> values;
-    std::istringstream text{std::string(fields)};
-    std::string name;
-    while (std::getline(text >> std::ws, name, '=')) {
-        if (!(text >> values[name])) {
-            fail(ErrorKind::kInvalidArgument, "forced plan: field '", name, "' has no value. Write name=integer.");
+class FieldReader {
+public:
+    explicit FieldReader(std::string_view fields) {
+        std::istringstream text{std::string(fields)};
+        std::string name;
+        while (std::getline(text >> std::ws, name, '=')) {
+            if (!(text >> values_[name])) {
+                fail(ErrorKind::kInvalidArgument, "forced plan: field '", name, "' has no value. Write name=integer.");
+            }
         }
     }
-    return values;
-}
+
+    template <typename Field>
+    void operator()(const char* name, Field& field) {
+        if (const auto entry = values_.extract(name)) {
+            field = static_cast<Field>(entry.mapped());
+        }
+    }
+
+    void require_all_read() const {
+        if (!values_.empty()) {
+            fail(ErrorKind::kInvalidArgument, "forced plan: there is no field '", values_.begin()->first,
+                 "'. Remove it.");
+        }
+    }
+
+private:
+    std::map<std::string, std::int64_t> values_;
+};
+
+struct FieldWriter {
+    std::string text;
+
+    template <typename Field>
+    void operator()(const char* name, Field field) {
+        text += concat(text.empty() ? "" : " ", name, "=", static_cast<std::int64_t>(field));
+    }
+};
 
 void print_repack(std::ostream& out, const char* operand, const std::optional<RepackStep>& step) {
     if (step) {
@@ -95,41 +137,39 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
                << "  scratch   " << plan.scratch_bytes << " bytes\n";
 }
 
-std::string fields_of(const Plan& plan) {
-    std::string text;
-    const auto print = [&](const char* name, auto value) {
-        text += concat(text.empty() ? "" : " ", name, "=", static_cast<std::int64_t>(value));
-    };
-    const Choice choice{plan.config.tiling, plan.schedule.split, plan.schedule.sharing};
-    for_each_choice_field(choice, print);
-    for_each_derived_field(plan, print);
-    return text;
+std::string fields_of(const Request& request) {
+    FieldWriter writer;
+    for_each_request_field(request, writer);
+    return writer.text;
+}
+
+Request request_from_fields(std::string_view fields) {
+    FieldReader reader(fields);
+    Request request;
+    for_each_request_field(request, reader);
+    reader.require_all_read();
+    return request;
+}
+
+std::string fields_of(const Choice& choice) {
+    FieldWriter writer;
+    for_each_choice_field(choice, writer);
+    return writer.text;
 }
 
 Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu& gpu) {
-    std::map<std::string, std::int64_t> values = parse(fields);
-    const auto take = [&]<typename Field>(const char* name, Field& field) {
-        if (const auto entry = values.extract(name)) {
-            field = static_cast<Field>(entry.mapped());
-        }
-    };
+    FieldReader reader(fields);
     Choice choice;
-    for_each_choice_field(choice, take);
+    for_each_choice_field(choice, reader);
     std::optional<Plan> plan = plan_with(choice, request, gpu);
     if (!plan) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' cannot run ", request, ". Force another.");
     }
-    for_each_derived_field(*plan, take);
-    if (!values.empty()) {
-        fail(ErrorKind::kInvalidArgument, "forced plan: there is no field '", values.begin()->first, "'. Remove it.");
-    }
+    for_each_derived_field(*plan, reader);
+    reader.require_all_read();
     plan->layout = lay_out(plan->config, plan->layout.buffering, choice.split);
-    plan->head_start.preload_blocks = smaller(plan->head_start.preload_blocks, plan->layout.buffering.stages);
-    plan->launch.blocks = plan->schedule.clusters * plan->schedule.cluster_size();
+    plan->preload_blocks = smaller(plan->preload_blocks, plan->layout.buffering.stages);
     plan->launch.shared_bytes = plan->layout.bytes;
-    if (choice.split > 1 && plan->schedule.clusters != static_cast<int>(plan->schedule.patches)) {
-        fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' splits K, which needs a cluster for each tile.");
-    }
     if (plan->layout.bytes > gpu.shared_bytes_per_block) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,
              " bytes of shared memory. Use fewer stages.");

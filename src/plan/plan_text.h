@@ -15,10 +15,13 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan);
 // Such as "wide 256x128, pairs share a".
 std::string headline_of(const Plan& plan);
 
-std::string fields_of(const Plan& plan);
+std::string fields_of(const Request& request);
+std::string fields_of(const Choice& choice);
 
-// The plan that the fields describe. Those of the choice that are left out keep their defaults, and the others are
-// derived as the planner would. Throws Error if it cannot run the request.
+Request request_from_fields(std::string_view fields);
+
+// The plan for a choice's fields, which may also override what the planner derives, such as `stages`.
+// Throws Error if it cannot run the request.
 Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu& gpu);
 
 }  // namespace gemmsmith::plan

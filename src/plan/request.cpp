@@ -22,7 +22,8 @@ bool k_groups_start_aligned(const Groups& groups) {
     return groups.kind == Grouping::kKEnds ? groups.alignment % 16 == 0 : groups.lengths_fit_16;
 }
 
-Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, const GemmProblem& problem) {
+Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, bool tiles_start_aligned,
+                 const GemmProblem& problem) {
     if (problem.k == 0) {
         return Access::kDirect;
     }
@@ -36,7 +37,9 @@ Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, c
     if (rows == 1 || values.row_stride != 1 || values.column_stride == 1) {
         return Access::kRepack;
     }
-    const bool readable = !is_fp8(values.dtype) && addressable(transposed(values), groups, problem.k, rows);
+    // A box must start on a 16-byte boundary too, which a group that starts at any row does not.
+    const bool readable =
+        !is_fp8(values.dtype) && tiles_start_aligned && addressable(transposed(values), groups, problem.k, rows);
     return readable ? Access::kTransposed : Access::kRepackTransposed;
 }
 
@@ -77,25 +80,27 @@ GemmConfig Request::config(const Tiling& tiling) const {
 
 Request request_for(const GemmProblem& problem) {
     const Groups& groups = problem.groups;
+    const bool contiguous = groups.kind == Grouping::kRowIndices || groups.kind == Grouping::kRowEnds;
     const bool loads_c = problem.c.data != nullptr && !accumulates_in_place(problem);
-    Request request{.m = static_cast<int>(problem.m),
-                    .n = static_cast<int>(problem.n),
-                    .k = static_cast<int>(problem.k),
-                    .d = problem.d.dtype,
-                    .a_access = access_to(problem.a.values, a_matrices(groups.kind, groups.count), problem.m, problem),
-                    .b_access = access_to(problem.b.values, b_matrices(groups.kind, groups.count), problem.n, problem),
-                    .store = takes_vectors(problem) && !loads_c ? Store::kVectors : Store::kElements,
-                    .grouping = groups.kind,
-                    .groups = static_cast<int>(groups.count),
-                    .alignment = static_cast<int>(groups.alignment),
-                    .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
-                    .k_group_blocks = k_group_blocks(problem),
-                    .deterministic = settings.deterministic,
-                    .constant_weights = problem.constant_weights,
-                    .pdl = settings.pdl,
-                    .sm_limit = settings.sm_limit,
-                    .tile_multiple_m = settings.tile_multiple_m,
-                    .tile_multiple_n = settings.tile_multiple_n};
+    Request request{
+        .m = static_cast<int>(problem.m),
+        .n = static_cast<int>(problem.n),
+        .k = static_cast<int>(problem.k),
+        .d = problem.d.dtype,
+        .a_access = access_to(problem.a.values, a_matrices(groups.kind, groups.count), problem.m, !contiguous, problem),
+        .b_access = access_to(problem.b.values, b_matrices(groups.kind, groups.count), problem.n, true, problem),
+        .store = takes_vectors(problem) && !loads_c ? Store::kVectors : Store::kElements,
+        .grouping = groups.kind,
+        .groups = static_cast<int>(groups.count),
+        .alignment = static_cast<int>(groups.alignment),
+        .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
+        .k_group_blocks = k_group_blocks(problem),
+        .deterministic = settings.deterministic,
+        .constant_weights = problem.constant_weights,
+        .pdl = settings.pdl,
+        .sm_limit = settings.sm_limit,
+        .tile_multiple_m = settings.tile_multiple_m,
+        .tile_multiple_n = settings.tile_multiple_n};
     if (problem.k > 0) {
         request.a = problem.a.values.dtype;
         request.b = problem.b.values.dtype;

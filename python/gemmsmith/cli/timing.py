@@ -51,27 +51,28 @@ def rotating_copies(operands: Operands, count: int | None = None) -> list[Operan
 
 def record(call: Call, copies: Sequence[Operands]) -> Stopwatch:
     """Prepares to time `call` once on each copy. The caller keeps the copies alive."""
-
-    def walk() -> None:
-        for operands in copies:
-            call(operands)
-
+    calls = [functools.partial(call, operands) for operands in copies]
     device = _device_of(copies[0])
-    if device.type != "cuda":
-        call(copies[0])
-        return functools.partial(_time_on_host, walk, len(copies))
+    if device.type == "cuda":
+        return record_graph(calls, device)
+    calls[0]()
+    return functools.partial(_time_on_host, calls)
 
+
+def record_graph(calls: Sequence[Callable[[], object]], device: torch.device) -> Stopwatch:
+    """Prepares to time the calls, one after another, on a GPU."""
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
     with torch.cuda.stream(_capture_stream(device)):
-        call(copies[0])  # lets a library set up its state for this stream outside the capture
+        calls[0]()  # lets a library set up its state for this stream outside the capture
         torch.cuda.synchronize(device)
         graph.capture_begin()
         try:
-            walk()
+            for call in calls:
+                call()
         finally:
             graph.capture_end()
-    return functools.partial(_time_graph, graph, len(copies))
+    return functools.partial(_time_graph, graph, len(calls))
 
 
 def median_times(stopwatches: Mapping[str, Stopwatch]) -> dict[str, float]:
@@ -102,10 +103,11 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _time_on_host(walk: Callable[[], None], calls: int) -> float:
+def _time_on_host(calls: Sequence[Callable[[], object]]) -> float:
     began = time.perf_counter()
-    walk()
-    return (time.perf_counter() - began) * 1e6 / calls
+    for call in calls:
+        call()
+    return (time.perf_counter() - began) * 1e6 / len(calls)
 
 
 def _time_graph(graph: torch.cuda.CUDAGraph, calls: int) -> float:

@@ -12,7 +12,7 @@ namespace gemmsmith::python {
 namespace {
 
 using tvm::ffi::String;
-using Candidate = tvm::ffi::Tuple<String, String, String, double>;
+using Candidate = tvm::ffi::Tuple<String, String, String, String, double>;
 
 void set_tuning(const String& forced, bool lists) {
     engine::thread_tuning() = {.forced = forced, .lists = lists};
@@ -21,8 +21,9 @@ void set_tuning(const String& forced, bool lists) {
 tvm::ffi::Array<Candidate> listed_candidates() {
     tvm::ffi::Array<Candidate> candidates;
     for (const auto& candidate : engine::thread_tuning().candidates) {
-        candidates.push_back(Candidate(String(candidate.fields), String(candidate.kernel_name),
-                                       String(candidate.kernel_source), candidate.estimated_us));
+        candidates.push_back(Candidate(String(candidate.request), String(candidate.fields),
+                                       String(candidate.kernel_name), String(candidate.kernel_source),
+                                       candidate.estimated_us));
     }
     return candidates;
 }

@@ -1,0 +1,153 @@
+"""Times the planner's candidates on many products, for bench/fit.py. Needs a Hopper GPU.
+
+python bench/sweep.py sweep.json --seconds 120
+"""
+
+import argparse
+import functools
+import json
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from sweep_cases import Product, group_sizes, products
+from torch import Tensor
+
+import gemmsmith
+from gemmsmith import _tuning
+from gemmsmith.cli.timing import record_graph
+
+BEST_CANDIDATES = 36  # by the cost model
+OTHER_CANDIDATES = 10  # drawn from the next best, so that the fit also sees what the model underrates
+ROUNDS = 3
+DISTINCT_BYTES = 256e6  # that a graph walks over, which defeats L2
+MOST_CALLS = 48
+
+
+class Pool:
+    """Hands out pieces of one random tensor in turn, which is much quicker than making each operand."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+        self._used = 0
+
+    def take(self, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        if self._used + count > len(self._values):
+            self._used = 0
+        piece = self._values[self._used : self._used + count]
+        self._used += math.ceil(count / 1024) * 1024
+        return piece.view(shape)
+
+
+@functools.cache
+def pool(kind: str) -> Pool:
+    if kind == "scales":
+        return Pool((torch.rand(1 << 27, device="cuda") + 0.5) / 150)
+    if kind == "output":
+        return Pool(torch.zeros(1 << 32, device="cuda", dtype=torch.bfloat16))
+    values = torch.randn(1 << 28, device="cuda", dtype=torch.bfloat16)
+    if kind == "fp8":
+        values = (values * 150).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return Pool(values.view(torch.uint8).repeat(24).view(values.dtype))
+
+
+def operand(product: Product, *shape: int, block_rows: int = 1) -> Any:
+    *groups, rows, k = shape
+    if product.bf16:
+        return pool("bf16").take(*shape)
+    blocks = math.ceil(k / 128)
+    if block_rows > 1:
+        return pool("fp8").take(*shape), pool("scales").take(*groups, math.ceil(rows / block_rows), blocks)
+    return pool("fp8").take(*shape), pool("scales").take(*groups, blocks, rows).mT
+
+
+def accumulator(*shape: int) -> Tensor:
+    return pool("output").take(*shape, 2).view(torch.float32).squeeze(-1)
+
+
+def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
+    """Each call that it makes has operands of its own."""
+    operation, m, n, k, groups = product[:5]
+    kind = "bf16" if product.bf16 else "fp8"
+    sizes = group_sizes(product)
+    padded = [math.ceil(size / 128) * 128 for size in sizes]
+    values = padded if operation == "k_grouped" else sizes
+    if operation == "contiguous":
+        values = [entry for group, size in enumerate(sizes) for entry in [group] * size + [-1] * (-size % 128)]
+    layout = torch.tensor(values, device="cuda", dtype=torch.int32)
+
+    def make() -> functools.partial[None]:
+        if operation == "wgrad":
+            d = accumulator(m, n)
+            a, b = operand(product, m, k), operand(product, n, k)
+            return functools.partial(gemmsmith.fp8_gemm_nt, a, b, d, d, (1, 1, 128))
+        if operation == "k_grouped":
+            d = accumulator(groups, m, n)
+            a, b = (
+                (data.flatten(), scales) for data, scales in (operand(product, rows, sum(padded)) for rows in (m, n))
+            )
+            return functools.partial(gemmsmith.k_grouped_fp8_gemm_nt_contiguous, a, b, d, padded, layout, d)
+        rows, name, rest = {
+            "dense": ((m,), f"{kind}_gemm_nt", ()),
+            "contiguous": ((len(layout),), f"m_grouped_{kind}_gemm_nt_contiguous", (layout,)),
+            "masked": ((groups, max(256, *padded)), f"m_grouped_{kind}_gemm_nt_masked", (layout, m)),
+        }[operation]
+        b = operand(product, *([] if operation == "dense" else [groups]), n, k, block_rows=128)
+        return functools.partial(
+            getattr(gemmsmith, name), operand(product, *rows, k), b, pool("output").take(*rows, n), *rest
+        )
+
+    return make
+
+
+def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, float]:
+    """Microseconds for each plan."""
+    stopwatches = {}
+    for fields in plans:
+        with _tuning.forced(fields):
+            stopwatches[fields] = record_graph(calls, torch.device("cuda", torch.cuda.current_device()))
+    rounds = [{fields: stopwatch() for fields, stopwatch in stopwatches.items()} for _ in range(ROUNDS)]
+    return {fields: round(statistics.median(times[fields] for times in rounds), 2) for fields in plans}
+
+
+def sweep(product: Product) -> dict[str, Any]:
+    rows = product.groups * product.m
+    touched = (rows + product.groups * product.n) * product.k * (2 if product.bf16 else 1) + 2 * rows * product.n
+    make = call_maker(product)
+    calls = [make() for _ in range(min(MOST_CALLS, max(2, math.ceil(DISTINCT_BYTES / touched))))]
+    ranked = _tuning.candidates(calls[0])
+    ranked = [plan for plan in ranked if plan.estimated_us < 1.6 * ranked[0].estimated_us]
+    others = ranked[BEST_CANDIDATES:]
+    chosen = ranked[:BEST_CANDIDATES] + random.sample(others, min(OTHER_CANDIDATES, len(others)))
+    _tuning.compile_all(chosen)
+    times = measure(calls, [plan.fields for plan in chosen])
+    return {"product": product._asdict(), "request": ranked[0].request, "times": times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    deadline = time.monotonic() + arguments.seconds
+    rows = []
+    try:
+        for product in products(arguments.seed):
+            if time.monotonic() > deadline:
+                break
+            rows.append(sweep(product))
+    finally:
+        arguments.output.write_text(json.dumps({"card": torch.cuda.get_device_name(), "rows": rows}))
+        print(f"{len(rows)} products, {sum(len(row['times']) for row in rows)} plans")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""The products that the cost model is fitted to: layers of real models, and random ones."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Product(NamedTuple):
+    """`m` is the mean rows of a group for groups of rows, and `k` the mean length for groups along K."""
+
+    operation: str
+    m: int
+    n: int
+    k: int
+    groups: int = 1
+    skewed: bool = False
+    bf16: bool = False
+
+
+DEEPSEEK_LAYERS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
+# Hidden size, the fused projection of queries, keys and values, the attention's output, and the intermediate size.
+DENSE_MODELS = {
+    "Llama-3-8B": (4096, 6144, 4096, 14336),
+    "Llama-3-70B": (8192, 10240, 8192, 28672),
+    "Qwen3-4B": (2560, 6144, 4096, 9728),
+    "Qwen3-32B": (5120, 10240, 8192, 25600),
+    "GLM-4.5": (5120, 14336, 12288, 12288),
+    "gpt-oss": (2880, 5120, 4096, 2880),
+}
+# Hidden and intermediate sizes of one expert.
+EXPERTS = [(7168, 2048), (4096, 1536), (2048, 768), (5120, 1536), (2880, 2880)]
+_MOST_OPERATIONS = 1.2e12  # which keeps a call near a millisecond
+
+
+def _log_uniform(generator: random.Random, least: int, most: int, step: int = 1) -> int:
+    return max(step, round(math.exp(generator.uniform(math.log(least), math.log(most))) / step) * step)
+
+
+def _layer(generator: random.Random) -> tuple[int, int]:
+    if generator.random() < 0.25:
+        return _log_uniform(generator, 128, 40000, 64), _log_uniform(generator, 256, 20000, 128)
+    hidden, fused, attention, inner = generator.choice(list(DENSE_MODELS.values()))
+    ranks = generator.choice([1, 2, 4, 8])
+    layers = [(fused // ranks, hidden), (hidden, attention // ranks), (2 * inner // ranks, hidden)]
+    n, k = generator.choice([*layers, (hidden, inner // ranks)])
+    return n // 16 * 16, k // 16 * 16
+
+
+def _expert_layer(generator: random.Random) -> tuple[int, int]:
+    hidden, inner = generator.choice(EXPERTS)
+    inner = inner // generator.choice([1, 1, 2, 4, 8]) // 16 * 16
+    return generator.choice([(2 * inner, hidden), (hidden, inner)])
+
+
+def _random_product(generator: random.Random) -> Product:
+    operation = generator.choices(["dense", "wgrad", "masked", "contiguous", "k_grouped"], [15, 1, 2, 2, 0.3])[0]
+    bf16 = generator.random() < 0.25
+    if operation == "dense":
+        least = generator.choice([1, 24, 64])
+        return Product(operation, _log_uniform(generator, least, 8192), *_layer(generator), bf16=bf16)
+    if operation == "wgrad":
+        return Product(operation, *_layer(generator), _log_uniform(generator, 1024, 8192, 128))
+    groups = generator.choice([4, 8, 16, 32, 64])
+    if operation == "k_grouped":
+        return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
+    rows = _log_uniform(generator, 2, 2048)
+    return Product(operation, rows, *_expert_layer(generator), groups, generator.random() < 0.4, bf16)
+
+
+def products(seed: int) -> Iterator[Product]:
+    """DeepSeek-V3's layers, then random products without end."""
+    for m, layer in itertools.product([1, 16, 64, 128, 256, 1024, 4096], DEEPSEEK_LAYERS):
+        yield Product("dense", m, *layer)
+        if m in (1, 128, 4096):
+            yield Product("dense", m, *layer, bf16=True)
+    for layer in DEEPSEEK_LAYERS:
+        yield Product("wgrad", *layer, 4096)
+    generator = random.Random(seed)
+    while True:
+        product = _random_product(generator)
+        if 2 * product.groups * product.m * product.n * product.k < _MOST_OPERATIONS:
+            yield product
+
+
+def group_sizes(product: Product) -> list[int]:
+    """Even routing varies by 30%. In skewed routing the i-th most popular group gets a share of 1 / i."""
+    generator = random.Random(str(product))
+    mean = product.k if product.operation == "k_grouped" else product.m
+    if not product.skewed:
+        return [max(1, round(mean * generator.uniform(0.7, 1.3))) for _ in range(product.groups)]
+    shares = [1 / rank for rank in range(1, product.groups + 1)]
+    generator.shuffle(shares)
+    return [round(mean * product.groups * share / sum(shares)) for share in shares]

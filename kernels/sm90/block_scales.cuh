@@ -1,0 +1,153 @@
+// A consumer thread's scales for one block of K. `read<piece>` runs while that piece is multiplied, and reads only what
+// no earlier piece has, since shared memory's bandwidth is what limits the main loop. `add<piece>` runs after it.
+#pragma once
+
+#include "kernels/sm90/scale_loader.cuh"
+
+namespace gemmsmith::sm90 {
+
+// The scales of a thread's two rows of the left operand.
+DEVICE_INLINE void read_left_scales(float (&scales)[2], u32 from, int warp_row) {
+    ptx::load_shared<2>(scales, from + 4 * warp_row + 8 * (lane_index() / 4));
+}
+
+// The scales of a thread's quarter of one piece's rows of the right operand.
+template <Tiling tiling>
+DEVICE_INLINE void read_right_scales(float (&scales)[tiling.width / 4], u32 from, int right_part) {
+    constexpr int kVector = right_scale_vector(tiling);
+    const u32 first = from + 4 * (right_part * tiling.width + lane_index() % 4 * kVector);
+#pragma unroll
+    for (int i = 0; i < tiling.width / 4; i += kVector) {
+        ptx::load_shared<kVector>(scales + i, first + 16 * i);
+    }
+}
+
+// Which of those an accumulator needs.
+constexpr int left_scale_of(int accumulator) {
+    return accumulator / 2 % 2;
+}
+
+constexpr int right_scale_of(int accumulator) {
+    return accumulator / 4 * 2 + accumulator % 2;
+}
+
+// The wide family: a scale for each row on the left, and for each segment on the right.
+template <GemmConfig config>
+class WideScales {
+public:
+    template <int kPiece>
+    DEVICE_INLINE void read(u32 header, int warp_row) {
+        if constexpr (kPiece == 0) {
+#pragma unroll
+            for (int i = 0; i < config.segments(); i += kVector) {
+                ptx::load_shared<kVector>(segments_ + i, header + kLayout.b_scales + 4 * i);
+            }
+        }
+        if constexpr (kTiling.right_part(kPiece) == 0) {
+            read_left_scales(rows_, header + kLayout.a_scales, warp_row + kTiling.left_part(kPiece) * kMmaRows);
+        }
+#pragma unroll
+        for (int segment = segment_of(kPiece, 0); segment <= segment_of(kPiece, kTiling.width / 2 - 1); ++segment) {
+            factors_[segment][0] = rows_[0] * segments_[segment];
+            factors_[segment][1] = rows_[1] * segments_[segment];
+            ptx::pin(factors_[segment]);
+        }
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
+        return fmaf(partial, factors_[segment_of(kPiece, accumulator)][left_scale_of(accumulator)], sum);
+    }
+
+private:
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr StageLayout kLayout{config};
+    static constexpr int kVector = config.segments() > 2 ? 4 : config.segments();
+
+    static constexpr int segment_of(int piece, int accumulator) {
+        return (kTiling.right_part(piece) * kTiling.width + accumulator / 4 * 8) / config.segment_columns();
+    }
+
+    float rows_[2];
+    float segments_[round_up(config.segments(), kVector)];
+    float factors_[config.segments()][2];
+};
+
+// The skinny family: one scale for a piece on the left, and one for each row on the right.
+template <GemmConfig config>
+class SkinnyScales {
+public:
+    template <int kPiece>
+    DEVICE_INLINE void read(u32 header, int warp_row) {
+        float weight = 0;
+        ptx::load_shared<1>(&weight, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
+        read_right_scales<kTiling>(factors_, header + kLayout.a_scales, 0);
+#pragma unroll
+        for (float& factor : factors_) {
+            factor *= weight;
+        }
+        ptx::pin(factors_);
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
+        return fmaf(partial, factors_[right_scale_of(accumulator)], sum);
+    }
+
+private:
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr StageLayout kLayout{config};
+    static_assert(kTiling.pieces() == 1);
+
+    float factors_[kTiling.width / 4];
+};
+
+// Weight gradients: a scale for each row on both sides, so no two accumulators share a product of scales. Applying one
+// after the other costs as many instructions as forming that product, and reads fewer registers.
+template <GemmConfig config>
+class OuterScales {
+public:
+    template <int kPiece>
+    DEVICE_INLINE void read(u32 header, int warp_row) {
+        if constexpr (kTiling.right_part(kPiece) == 0) {
+            read_left_scales(rows_, header + kLayout.a_scales, warp_row + kTiling.left_part(kPiece) * kMmaRows);
+        }
+        if constexpr (kTiling.left_part(kPiece) == 0) {
+            read_right_scales<kTiling>(columns_, header + kLayout.b_scales, kTiling.right_part(kPiece));
+        }
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
+        const float row = rows_[left_scale_of(accumulator)];
+        const float column = columns_[right_scale_of(accumulator)];
+        if constexpr (kTiling.experiment & 16)
+            return fmaf(partial, row * column, sum);
+        return fmaf(partial * row, column, sum);
+    }
+
+private:
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr StageLayout kLayout{config};
+    static_assert(!kTiling.skinny());
+
+    float rows_[2];
+    float columns_[kTiling.width / 4];
+};
+
+template <GemmConfig config>
+DEVICE_INLINE auto make_block_scales() {
+    static_assert(config.tiling.left_parts == 1 || config.tiling.right_parts == 1);
+    if constexpr (config.b_row_scales) {
+        return OuterScales<config>{};
+    } else if constexpr (config.tiling.skinny()) {
+        return SkinnyScales<config>{};
+    } else {
+        return WideScales<config>{};
+    }
+}
+
+template <GemmConfig config>
+using BlockScales = decltype(make_block_scales<config>());
+
+}  // namespace gemmsmith::sm90

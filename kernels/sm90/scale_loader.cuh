@@ -1,0 +1,94 @@
+// How scales reach the consumers. One warp copies them into each stage's header a word at a time, so they may have any
+// strides, and puts them in the order in which a consumer thread wants them. Scales of rows past the edge are not
+// copied: whatever the header holds for them only reaches results that are never stored.
+#pragma once
+
+#include "kernels/ptx/memory.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace gemmsmith::sm90 {
+
+// Scales of the right operand that a thread reads at once.
+constexpr int right_scale_vector(const Tiling& tiling) {
+    return tiling.width % 16 == 0 ? 4 : 2;
+}
+
+// The row whose scale is word `slot` of a header. On the left a thread needs rows r and r + 8. On the right it needs
+// two neighbouring rows out of every eight.
+constexpr int row_of_scale_slot(const Tiling& tiling, bool left, int slot) {
+    const int within = slot % 16;
+    if (left) {
+        return slot - within + within / 2 + within % 2 * 8;
+    }
+    if (right_scale_vector(tiling) == 4) {
+        return slot - within + within / 4 * 2 + within / 2 % 2 * 8 + within % 2;
+    }
+    return slot;
+}
+
+// One lane's place in an operand's scales. It copies every 32nd row, or just one segment.
+template <int kCount>
+class ScaleStream {
+public:
+    DEVICE_INLINE ScaleStream(const ScaleParams& scales, const Tile& tile, int row, int rows_left)
+        : scales_(scales),
+          from_(scales.data + tile.group * scales.group_stride + row * scales.row_stride +
+                tile.first_block * scales.block_stride),
+          rows_left_(rows_left) {}
+
+    DEVICE_INLINE void copy_block(u32 to) {
+        const u8* from = from_;
+#pragma unroll
+        for (int first = 0; first < kCount; first += 32) {
+            if (first < rows_left_) {
+                ptx::copy_word_async(to + 4 * (first + lane_index()), from);
+            }
+            from += 32 * scales_.row_stride;
+        }
+        from_ += scales_.block_stride;
+    }
+
+private:
+    const ScaleParams& scales_;
+    const u8* from_;
+    int rows_left_;
+};
+
+template <GemmConfig config>
+DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
+    const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
+    if constexpr (config.b_row_scales) {
+        const int row = row_of_scale_slot(config.tiling, false, lane_index());
+        return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);
+    } else {
+        static_assert(config.segments() <= 32);
+        const int column = lane_index() * config.segment_columns();
+        return ScaleStream<1>(params.b_scales, tile, (tile.column + column) / kScaleRows, columns - column);
+    }
+}
+
+template <GemmConfig config>
+DEVICE_INLINE void load_scales(const GemmParams& params) {
+    constexpr StageLayout kLayout{config};
+    const int row = row_of_scale_slot(config.tiling, !config.tiling.skinny(), lane_index());
+    TileQueue queue(params);
+    StageRing<config> ring(params);
+
+    ptx::wait_for_previous_kernel();
+    for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
+        queue.pop();
+        ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
+        auto b = stream_b_scales<config>(params, tile);
+#pragma unroll 1
+        for (int block = 0; block < tile.blocks; ++block) {
+            ring.wait_until_empty();
+            b.copy_block(ring.header() + kLayout.b_scales);
+            a.copy_block(ring.header() + kLayout.a_scales);
+            ring.full().arrive_after_copies();
+            ring.advance();
+        }
+    }
+    ptx::wait_for_word_copies();
+}
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,126 @@
+// The tilings that the catalogue is made of. Each is the planner's pick for some shapes in the sweeps of bench/.
+#pragma once
+
+#include <array>
+
+#include "kernels/common/gemm_config.h"
+
+namespace gemmsmith::plan {
+
+// One warpgroup for 64 rows of b. Two blocks fit on an SM.
+constexpr Tiling skinny(int m, int partials) {
+    return {.family = Family::kSkinny, .width = m, .partials = partials, .unroll = partials, .blocks_per_sm = 2};
+}
+
+// One warpgroup for 64 rows of a. Two blocks fit on an SM.
+constexpr Tiling low(int n, int unroll) {
+    return {.width = n, .partials = unroll > 1 ? 2 : 1, .unroll = unroll, .blocks_per_sm = 2};
+}
+
+// A warpgroup for each 64 rows of a.
+constexpr Tiling tall(int m, int n, int unroll = 1) {
+    return {.warpgroups = m / kMmaRows, .width = n, .partials = unroll > 1 ? 2 : 1, .unroll = unroll};
+}
+
+// Two warpgroups with two pieces each.
+constexpr Tiling doubled(int m, int n) {
+    return {.warpgroups = 2, .left_parts = m / 128, .right_parts = 256 / m, .width = n * m / 256};
+}
+
+constexpr Tiling deferring(Tiling tiling) {
+    tiling.defers_store = true;
+    return tiling;
+}
+
+constexpr Tiling two_on_an_sm(Tiling tiling) {
+    tiling.blocks_per_sm = 2;
+    return tiling;
+}
+
+constexpr std::array kScaledTilings = {
+    skinny(8, 2),
+    skinny(16, 2),
+    skinny(32, 2),
+    skinny(48, 2),
+    skinny(64, 2),
+    low(32, 4),
+    low(48, 4),
+    low(64, 4),
+    low(96, 2),
+    low(128, 2),
+    two_on_an_sm(tall(128, 64)),
+    tall(128, 32, 4),
+    tall(128, 48, 4),
+    tall(128, 64, 4),
+    tall(128, 80, 4),
+    tall(128, 96, 4),
+    tall(128, 112, 4),
+    tall(128, 128, 4),
+    tall(128, 144),
+    tall(128, 160),
+    tall(128, 192),
+    tall(192, 64),
+    tall(192, 96),
+    tall(192, 128),
+    doubled(128, 256),
+    deferring(tall(128, 128, 4)),
+    deferring(tall(128, 160)),
+    deferring(tall(128, 176)),
+    deferring(tall(128, 192)),
+    deferring(tall(192, 96)),
+    deferring(tall(192, 112)),
+    deferring(tall(192, 128)),
+    deferring(doubled(128, 224)),
+    deferring(doubled(128, 256)),
+    deferring(doubled(256, 96)),
+    deferring(doubled(256, 112)),
+    deferring(doubled(256, 128)),
+};
+
+constexpr std::array kScaledGroupTilings = {
+    skinny(8, 2),
+    skinny(16, 2),
+    skinny(32, 2),
+    low(64, 4),
+    low(128, 2),
+    deferring(tall(128, 128, 4)),
+    deferring(tall(128, 192)),
+    deferring(tall(192, 128)),
+    deferring(doubled(128, 256)),
+    deferring(doubled(256, 128)),
+};
+
+constexpr std::array kRowScaledTilings = {
+    low(64, 2), tall(128, 96, 4), tall(192, 96), tall(192, 112), doubled(256, 96), doubled(256, 112),
+};
+
+constexpr std::array kPlainTilings = {
+    skinny(8, 1),
+    skinny(16, 1),
+    skinny(32, 1),
+    low(32, 1),
+    low(64, 1),
+    low(128, 1),
+    two_on_an_sm(tall(128, 64)),
+    tall(128, 32),
+    tall(128, 48),
+    tall(128, 64),
+    tall(128, 96),
+    tall(128, 112),
+    tall(128, 128),
+    tall(128, 144),
+    tall(128, 160),
+    tall(128, 176),
+    tall(128, 192),
+    tall(128, 224),
+    tall(128, 256),
+    tall(192, 128),
+    tall(192, 192),
+    doubled(256, 128),
+};
+
+constexpr std::array kPlainGroupTilings = {
+    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
+};
+
+}  // namespace gemmsmith::plan

@@ -1,0 +1,98 @@
+#include "plan/workload.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+namespace gemmsmith::plan {
+namespace {
+
+// Sums over one column of tiles.
+struct Column {
+    double patches = 0;
+    double rows = 0;
+    double busy_warpgroups = 0;
+    double loaded_rows = 0;
+
+    // Adds `count` products of this many rows.
+    void add(const Plan& plan, int product_rows, double count) {
+        const Tiling& tiling = plan.config.tiling;
+        const int whole_tiles = product_rows / tiling.m();
+        const int rest = product_rows % tiling.m();
+        const int warpgroup_rows = tiling.skinny() ? tiling.m() : tiling.m() / tiling.warpgroups;
+        const int short_rows = plan.config.short_box_rows();
+        const int box_rows = short_rows > 0 ? short_rows : std::min(plan.request.m, tiling.m());
+        patches += count * ceil_div(product_rows, plan.schedule.patch_m());
+        rows += count * product_rows;
+        busy_warpgroups += count * ceil_div(product_rows, warpgroup_rows) * (tiling.skinny() ? tiling.warpgroups : 1);
+        loaded_rows += count * (whole_tiles * tiling.m() + std::min(tiling.m(), round_up(rest, box_rows)));
+    }
+};
+
+Column column_of(const Plan& plan) {
+    const Request& request = plan.request;
+    Column column;
+    if (!groups_rows(request.grouping)) {
+        column.add(plan, request.m, request.groups);
+        return column;
+    }
+    if (request.grouping == Grouping::kRowIndices) {
+        // Tiles lie on a fixed grid, and a group that starts inside one adds another.
+        const int tile_m = plan.schedule.tile_m;
+        const int groups = std::min(request.groups, ceil_div(request.m, request.alignment));
+        const double inside = (groups - 1) * (1 - std::gcd(request.alignment, tile_m) / static_cast<double>(tile_m));
+        column.add(plan, request.m, 1);
+        column.patches += inside;
+        return column;
+    }
+    // Routing is uneven, so groups are taken to spread around their mean.
+    constexpr std::array kSpread = {0.45, 0.65, 0.8, 0.9, 1.0, 1.1, 1.25, 1.85};
+    const int unhinted = request.grouping == Grouping::kMasked ? request.m : ceil_div(request.m, request.groups);
+    const double mean = request.expected_rows > 0 ? request.expected_rows : unhinted;
+    for (const double factor : kSpread) {
+        const double rows = std::min<double>(std::ceil(mean * factor), request.m);
+        column.add(plan, static_cast<int>(rows), static_cast<double>(request.groups) / kSpread.size());
+    }
+    return column;
+}
+
+// The most that one worker gets. Where the count itself is uncertain, so is the last round.
+double rounds(double items, double workers, bool certain) {
+    return certain ? std::ceil(items / workers) : std::max(1.0, items / workers + 0.5);
+}
+
+}  // namespace
+
+Workload workload_of(const Plan& plan, const Gpu& gpu) {
+    const Request& request = plan.request;
+    const ScheduleShape& shape = plan.schedule;
+    const Column column = column_of(plan);
+    const bool certain = !groups_rows(request.grouping);
+    const double patches = column.patches * shape.patch_columns;
+    const double row_tiles = column.patches * shape.patch_m() / shape.tile_m;
+    const double k = groups_k(request.grouping) ? static_cast<double>(request.k) / request.groups : request.k;
+
+    Workload work{};
+    work.tiles = patches * shape.cluster_size();
+    work.tiles_in_block = rounds(patches, shape.clusters, certain);
+    work.blocks_on_sm = ceil_div(shape.clusters, gpu.cluster_capacity.at(shape.cluster_size()));
+    work.tiles_on_sm = work.blocks_on_sm == 1 ? work.tiles_in_block
+                                              : rounds(patches, gpu.cluster_capacity.at(shape.cluster_size()), certain);
+    work.k_blocks = std::ceil(std::ceil(k / plan.config.block_elements()) / shape.split);
+
+    // When every block has one tile, the fullest decides.
+    const bool fullest = work.tiles_in_block == 1 && certain && request.m >= shape.tile_m;
+    work.busy_warpgroups = fullest ? plan.config.tiling.warpgroups : column.busy_warpgroups / row_tiles;
+    work.loaded_rows = column.loaded_rows / row_tiles;
+    work.stored_rows = fullest ? shape.tile_m : column.rows / row_tiles;
+    work.fetched_rows = work.loaded_rows / (shape.sharing == Sharing::kA ? 2 : 1) +
+                        shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
+
+    const double b_rows = std::min<double>(request.groups, column.patches) * request.n;
+    work.read_bytes = (column.rows + b_rows) * k * bytes_of(request.a);
+    work.written_bytes = column.rows * request.n * bytes_of(request.d);
+    return work;
+}
+
+}  // namespace gemmsmith::plan

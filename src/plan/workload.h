@@ -1,0 +1,27 @@
+// How much work a plan is. For groups, whose sizes only the device knows, these are expected values.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace gemmsmith::plan {
+
+struct Workload {
+    double tiles;           // over all blocks; each part of a split K counts
+    double tiles_in_block;  // of the busiest
+    double tiles_on_sm;
+    double blocks_on_sm;
+
+    // Of an average tile.
+    double k_blocks;
+    double busy_warpgroups;
+    double loaded_rows;   // of a
+    double fetched_rows;  // of a and b that its block asks L2 for
+    double stored_rows;
+
+    double read_bytes;  // from memory
+    double written_bytes;
+};
+
+Workload workload_of(const Plan& plan, const Gpu& gpu);
+
+}  // namespace gemmsmith::plan
