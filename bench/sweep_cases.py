@@ -66,7 +66,7 @@ def _random_product(generator: random.Random) -> Product:
     if operation == "k_grouped":
         return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
     rows = _log_uniform(generator, 2, 2048)
-    return Product(operation, rows, *_expert_layer(generator), groups, generator.random() < 0.4, bf16)
+    return Product(operation, rows, *_expert_layer(generator), groups, generator.random() < 0.5 and rows <= 256, bf16)
 
 
 def products(seed: int) -> Iterator[Product]:

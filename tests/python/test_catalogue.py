@@ -1,0 +1,72 @@
+"""Forces every plan that the planner could pick, so that no kernel is first run by a user."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from gemmsmith import _tuning
+from support.data import BF16, PER_ROW
+from support.dense import DenseGemm
+from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
+from support.memory import ODD_PITCH
+from support.operations import every_operation
+
+pytestmark = pytest.mark.gpu
+
+# Few enough tiles for K to be split, with warpgroups that have no rows and a pair whose second block has no tile.
+SPLIT = partial(DenseGemm, m=140, n=328, k=1168, alpha=2.0, bias=BF16)
+ONE_ROW = partial(DenseGemm, m=1, n=200, k=1040)
+# Several tiles for each block, which fills the rings and defers stores.
+PERSISTENT = partial(DenseGemm, m=1100, n=7432, k=400)
+CONTIGUOUS = partial(ContiguousGemm, sizes=[300, 0, 9, 128, 70, 33], n=4488, k=400, alignment=48)
+MASKED = partial(MaskedGemm, counts=[260, 0, 3, 17, 64, 129] * 3, capacity=260, n=1608, k=400)
+K_GROUPED = partial(KGroupedGemm, lengths=[400, 0, 77, 128], m=520, n=1608)
+GRADIENT = {"recipe": PER_ROW, "dtype": torch.float32, "c": "in-place"}
+UNALIGNED = {"layouts": {"d": ODD_PITCH}}
+
+CALLS = {
+    **{
+        f"{kind} {name}": partial(make, **operands, **options)
+        for kind, operands in {"fp8": {}, "bf16": {"operands": BF16}}.items()
+        for name, make, options in [
+            ("split", SPLIT, {}),
+            ("split with c", SPLIT, {"c": "separate"}),
+            ("one row", ONE_ROW, {}),
+            ("persistent", PERSISTENT, {}),
+            ("persistent unaligned", PERSISTENT, UNALIGNED),
+            ("rows", CONTIGUOUS, {}),
+            ("rows unaligned", CONTIGUOUS, UNALIGNED),
+            ("psum", CONTIGUOUS, {"psum": True}),
+            ("masked", MASKED, {}),
+            ("k-grouped", K_GROUPED, {}),
+        ]
+    },
+    "fp8 into fp32": partial(SPLIT, dtype=torch.float32, c="in-place"),
+    "bf16 transposed": partial(SPLIT, m=328, operands=BF16, form="tn"),
+    "weight gradient split": partial(SPLIT, **GRADIENT),
+    "weight gradient persistent": partial(PERSISTENT, **GRADIENT),
+}
+
+
+@pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
+def test_every_candidate(make):
+    gemm = make(torch.device("cuda"))
+    plans = _tuning.candidates(gemm.run)
+    assert len(plans) > 1
+    _tuning.compile_all(plans)
+    for plan in plans:
+        with _tuning.forced(plan.fields):
+            try:
+                gemm.verify()
+            except AssertionError as failure:
+                raise AssertionError(f"{plan.kernel_name} with {plan.fields}") from failure
+
+
+@every_operation
+def test_best_candidates_of_every_operation(make):
+    """Small enough to run under compute-sanitizer."""
+    gemm = make(torch.device("cuda"))
+    for plan in _tuning.candidates(gemm.run)[:2]:
+        with _tuning.forced(plan.fields):
+            gemm.verify()
