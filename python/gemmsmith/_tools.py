@@ -49,6 +49,29 @@ class Gpu:
     target: str
 
 
+@dataclass(frozen=True)
+class EstimatePart:
+    name: str
+    time_us: float
+
+
+@dataclass(frozen=True)
+class Contender:
+    headline: str
+    time_us: float
+    limit: str  # the name of its longest part
+
+
+@dataclass(frozen=True)
+class Explanation:
+    request: str
+    gpu: str
+    plan: str  # the winner, in several lines
+    plans: int  # that were compared
+    parts: list[EstimatePart]  # of the winner's estimate. The first is added to the rest, which overlap
+    ranking: list[Contender]  # the best plan of each headline, the winner first
+
+
 def load_without_torch() -> None:
     """Loads the library seconds sooner, in a process that will never pass it a tensor.
 
@@ -63,9 +86,14 @@ def load_without_torch() -> None:
         del sys.modules["torch"]
 
 
-def explain(m: int, n: int, k: int, gpu: str = "") -> str:
-    """The plan for an FP8 product, and why it won. With no `gpu`, for the current one or else an H100."""
-    return str(_native.explain(m, n, k, gpu))
+def explain(
+    family: str, fp8: bool, extents: tuple[int, int, int], groups: int, expected_m: int, gpu: str = ""
+) -> Explanation:
+    """The plan for a call whose tensors have this M, N and K. With no `gpu`, for the current one or else an H100."""
+    fields = _fields(_native.explain(family, fp8, *extents, groups, expected_m, gpu))
+    fields["parts"] = [EstimatePart(**_fields(record)) for record in fields["parts"]]
+    fields["ranking"] = [Contender(**_fields(record)) for record in fields["ranking"]]
+    return Explanation(**fields)
 
 
 def kernel_sources(target: str, *, serving_only: bool) -> list[KernelSource]:

@@ -1,12 +1,12 @@
 #include "engine/inspect.h"
 
 #include <algorithm>
-#include <iomanip>
 
 #include "core/error.h"
 #include "cuda/device.h"
 #include "engine/gpu_state.h"
 #include "plan/catalogue.h"
+#include "plan/cost_model.h"
 #include "plan/known_gpus.h"
 #include "plan/plan_text.h"
 
@@ -22,34 +22,37 @@ Gpu gpu_named(std::string_view name) {
     return measured_gpu(device);
 }
 
-GemmProblem packed_problem(std::int64_t m, std::int64_t n, std::int64_t k) {
-    if (m < 1 || n < 1 || k < 0 || std::max({m, n, k}) > kMaxExtent || m > kMaxOutputElements / n) {
-        fail(ErrorKind::kInvalidArgument, "explain: the shape is ", m, "x", n, "x", k,
-             ". M and N must be positive, "
-             "each size at most ",
-             kMaxExtent, ", and M * N at most ", kMaxOutputElements, ".");
+std::vector<Explanation::Part> parts_of(const plan::Estimate& estimate) {
+    using plan::Estimate;
+    std::vector<Explanation::Part> parts;
+    for (const auto part :
+         {&Estimate::fixed, &Estimate::sm, &Estimate::latency, &Estimate::memory, &Estimate::l2, &Estimate::power}) {
+        Estimate alone{};  // whose limit is this part's name
+        alone.*part = 1;
+        parts.push_back({std::string(alone.limit()), estimate.*part});
     }
-    const Matrix values{.dtype = DType::kE4M3, .row_stride = k, .column_stride = 1};
-    return {.m = m,
-            .n = n,
-            .k = k,
-            .a = {values},
-            .b = {values},
-            .d = {.dtype = DType::kBF16, .row_stride = n, .column_stride = 1}};
+    return parts;
 }
 
 }  // namespace
 
-std::string explain(std::int64_t m, std::int64_t n, std::int64_t k, std::string_view gpu_name) {
-    const plan::Request request = plan::request_for(packed_problem(m, n, k));
+Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
+    const plan::Request request = plan::request_for(problem);
     const Gpu gpu = gpu_named(gpu_name);
     const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu);
-    std::ostringstream text;
-    text << request << " on " << gpu.name << "\n" << plans.front() << std::fixed << std::setprecision(1);
-    for (std::size_t i = 0; i < std::min<std::size_t>(plans.size(), 6); ++i) {
-        text << "  " << plan::headline_of(plans[i]) << " " << plans[i].estimated_us << "\n";
+    Explanation explanation{.request = concat(request),
+                            .gpu = gpu.name,
+                            .plan = concat(plans.front()),
+                            .plans = std::ssize(plans),
+                            .parts = parts_of(plan::estimate(plans.front(), gpu))};
+    std::vector<Explanation::Contender>& ranking = explanation.ranking;
+    for (const plan::Plan& plan : plans) {
+        const std::string headline = plan::headline_of(plan);
+        if (std::ranges::find(ranking, headline, &Explanation::Contender::headline) == ranking.end()) {
+            ranking.push_back({headline, plan.estimated_us, std::string(plan::estimate(plan, gpu).limit())});
+        }
     }
-    return text.str();
+    return explanation;
 }
 
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {

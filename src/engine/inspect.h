@@ -6,13 +6,33 @@
 #include <string_view>
 #include <vector>
 
+#include "core/gemm_problem.h"
 #include "jit/jit.h"
 
 namespace gemmsmith::engine {
 
-// The plan for an FP8 product with BF16 output, why it won and the runners-up, as plain text. `gpu` is "h100" or
-// "h200"; "" means the current GPU, or an H100 on a machine with none.
-std::string explain(std::int64_t m, std::int64_t n, std::int64_t k, std::string_view gpu);
+struct Explanation {
+    struct Part {
+        std::string name;
+        double time_us;
+    };
+    struct Contender {
+        std::string headline;
+        double time_us;
+        std::string limit;  // the name of its longest part
+    };
+
+    std::string request;
+    std::string gpu;
+    std::string plan;                // the winner, in several lines
+    std::int64_t plans = 0;          // that were compared
+    std::vector<Part> parts;         // of the winner's estimate. The first is added to the rest, which overlap
+    std::vector<Contender> ranking;  // the best plan of each headline, the winner first
+};
+
+// The plan for a problem, and why it won. `gpu` is "h100" or "h200"; "" means the current GPU, or an H100 on a machine
+// with none. The problem's data is not read.
+Explanation explain(const GemmProblem& problem, std::string_view gpu);
 
 enum class Catalogue {
     kServing,  // what `warmup` compiles

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import gemmsmith
 from gemmsmith import _tools
 from gemmsmith.cli import cases, main, measure, timing
+from gemmsmith.cli.operations import OPERATIONS, Product
 from gemmsmith.cli.shapes import Shape, parse_shape
 
 
@@ -74,6 +75,15 @@ def test_spellings_of_a_shape(text):
         (["explain", "1x2x" + "9" * 30], "is not a shape"),
         (["explain", "99999999999x128x128"], "99999999999"),
         (["explain", "1x128x128", "--gpu", "z80"], "z80"),
+        (["bench", "--op", "fp4"], "Choose from fp8, bf16"),
+        (["bench", "--groups", "4"], "has no groups"),
+        (["bench", "--op", "masked", "--groups", "0"], "--groups is 0"),
+        (["bench", "--op", "masked", "--groups", "9" * 12], "Choose a smaller shape"),
+        (["bench", "--op", "bf16", "--model", "m"], "only --op fp8"),
+        (["explain", "1000000x1000000x128"], "the largest output"),
+        (["explain", "1x128x128", "--op", "masked", "--groups", "65537"], "at most 65536 groups"),
+        (["explain", "1x128x128", "--op", "contiguous", "--groups", "9" * 30], "cannot be addressed"),
+        (["explain", "128x128x2000000000", "--op", "k-grouped"], "the largest size"),
         (["warmup", "--arch", "sm_11"], "sm_11"),
     ],
 )
@@ -123,6 +133,61 @@ def test_a_wrong_result_gets_no_time_and_fails(run, monkeypatch, tmp_path, spoil
     assert row_of(result.out, "4x128x128")[0] == "WRONG:"
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [(row["status"], "time_us" in row) for row in rows] == [("wrong", False), ("ok", True)]
+
+
+@pytest.mark.usefixtures("known_ceilings")
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_bench_checks_every_operation(run, monkeypatch, tmp_path, name):
+    operation = OPERATIONS[name]
+    groups = 3 if operation.grouped else 1
+    arguments = ["bench", "--op", name, "--shapes", "160x144x512", "--json", tmp_path / "out.json"]
+    arguments += ["--groups", groups] if operation.grouped else []
+    result = run(*arguments)
+    assert result.status == 0
+    assert max(map(len, result.out.splitlines())) <= 80
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert row["operation"] == operation.function
+    assert row["flops"] == 2 * groups * 160 * 144 * 512
+    assert list(row["baselines"].values())[-1]["status"] == "ok"
+
+    right = getattr(gemmsmith, operation.function)
+
+    def wrong_in_one_column(a, b, d, *rest):
+        right(a, b, d, *rest)
+        d[..., -1] = 0
+
+    monkeypatch.setattr(gemmsmith, operation.function, wrong_in_one_column)
+    result = run(*arguments)
+    assert result.status == 1
+    assert row_of(result.out, "160x144x512")[0] == "WRONG:"
+
+
+@pytest.mark.usefixtures("known_ceilings")
+@pytest.mark.parametrize("asked", [False, True])
+def test_bench_measures_deterministic_mode(run, monkeypatch, tmp_path, asked):
+    right, modes = gemmsmith.fp8_gemm_nt, set()
+
+    def watched(a, b, d):
+        modes.add(gemmsmith.are_deterministic_algorithms_enabled())
+        right(a, b, d)
+
+    monkeypatch.setattr(gemmsmith, "fp8_gemm_nt", watched)
+    run("bench", "--shapes", "4x128x128", "--json", tmp_path / "out.json", *["--deterministic"] * asked)
+    assert modes == {asked}
+    assert json.loads((tmp_path / "out.json").read_text())["deterministic"] == asked
+    assert not gemmsmith.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("groups", [1, 3, 8, 21])
+def test_tensors_have_room_for_the_groups(groups):
+    shape = Shape(200, 64, 1000)
+    contiguous, masked, k_grouped = (
+        Product(OPERATIONS[name], shape, groups) for name in ("contiguous", "masked", "k-grouped")
+    )
+    room = [math.ceil(size / 128) * 128 for size in contiguous.group_sizes()]
+    assert contiguous.extents() == (sum(room), 64, 1000)
+    assert masked.extents() == (max(room), 64, 1000)
+    assert k_grouped.extents() == (200, 64, sum(k_grouped.group_sizes()))
 
 
 @pytest.mark.usefixtures("known_ceilings")
@@ -177,6 +242,32 @@ def test_explain_depends_on_the_shape_and_the_gpu(run):
     assert len({plan.out for plan in plans}) == 4
     assert "skinny" in plans[0].out
     assert "wide" in plans[2].out
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_explain_says_why_the_plan_won(run, name):
+    result = run("explain", "256x4096x7168", "--op", name, "--gpu", "h100")
+    assert result.status == 0
+    assert max(map(len, result.out.splitlines())) <= 80
+    assert result.out.startswith(OPERATIONS[name].function)
+    assert "estimates" in result.out
+    assert "repack" not in result.out
+
+    ranking = re.findall(r"^  (\S.*?) +([\d.]+) +(chosen|[\d.]+%)  (.+)$", result.out, re.MULTILINE)
+    headlines, times, margins, limits = zip(*ranking, strict=True)
+    assert len(set(headlines)) == len(headlines) > 1
+    assert f"plan      {headlines[0]}\n" in result.out
+    assert list(times) == sorted(times, key=float)
+    assert float(margins[-1][:-1]) == pytest.approx(100 * (float(times[-1]) / float(times[0]) - 1), abs=1)
+    parts = dict(re.findall(r"^  (\S.*?) +([\d.]+) us(?:  #+)?$", result.out, re.MULTILINE))
+    assert set(limits) <= set(parts)
+    assert float(parts[limits[0]]) == max(map(float, parts.values()))
+
+
+def test_explain_follows_deterministic_mode(run):
+    arguments = ("explain", "1x576x16384", "--gpu", "h100")
+    assert "K split" in run(*arguments).out
+    assert "K split" not in run(*arguments, "--deterministic").out
 
 
 def test_doctor_names_what_is_missing_and_the_fix(run):

@@ -10,12 +10,14 @@ import typer
 import gemmsmith
 from gemmsmith import _tools
 from gemmsmith.cli import doctor as diagnosis
+from gemmsmith.cli import explain as explanation
 from gemmsmith.cli import kernel_cache
+from gemmsmith.cli.operations import OPERATIONS, Product, choose_operation, deterministic_mode
 from gemmsmith.cli.shapes import parse_shape, parse_tokens
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
 
 app = typer.Typer(
-    help="Fast FP8 matrix products for language models.",
+    help="Fast FP8 and BF16 matrix products for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,6 +25,12 @@ app = typer.Typer(
 )
 
 _LIST_OPTIONS = ("--shapes", "--tokens")
+
+OperationName = Annotated[str, typer.Option("--op", metavar="NAME", help=f"One of {', '.join(OPERATIONS)}.")]
+Groups = Annotated[
+    int | None, typer.Option("--groups", metavar="G", help="The experts of a grouped operation.", show_default=False)
+]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Use deterministic mode.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -42,6 +50,7 @@ def _options(
 
 @app.command()
 def bench(
+    *,
     shapes: Annotated[
         list[str] | None, typer.Option(metavar="MxNxK...", help="Products to run on random data.", show_default=False)
     ] = None,
@@ -50,17 +59,23 @@ def bench(
         typer.Option(metavar="NAME", help="A folder or a hub name: runs its linear layers.", show_default=False),
     ] = None,
     tokens: Annotated[
-        list[str] | None, typer.Option(metavar="M...", help="Values of M for each layer.", show_default=False)
+        list[str] | None, typer.Option(metavar="COUNT...", help="Tokens for each layer or group.", show_default=False)
     ] = None,
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write every figure here.", show_default=False)
     ] = None,
+    op: OperationName = "fp8",
+    groups: Groups = None,
+    deterministic: Deterministic = False,
 ) -> None:
     """Check results, and time them against cuBLAS."""
+    operation = choose_operation(op, groups)
+    if model is not None and operation != OPERATIONS["fp8"]:
+        raise CommandError(f"--model runs only --op fp8. Give --shapes for --op {op}.")
     if shapes and model is not None:
         raise CommandError("--shapes and --model each choose what to run. Give one of them.")
     if shapes and tokens:
-        raise CommandError("--shapes already gives each M, so leave out --tokens.")
+        raise CommandError("--shapes already gives every size, so leave out --tokens.")
     parsed_shapes = [parse_shape(text) for text in shapes or []]
     parsed_tokens = [parse_tokens(text) for text in tokens or []]
     if json_path is not None:
@@ -68,8 +83,11 @@ def bench(
 
     from gemmsmith.cli.bench import run
 
-    if not run(parsed_shapes, model, parsed_tokens, json_path):
-        raise typer.Exit(1)
+    with deterministic_mode(deterministic):
+        if not run(
+            operation, groups=groups, shapes=parsed_shapes, model=model, tokens=parsed_tokens, json_path=json_path
+        ):
+            raise typer.Exit(1)
 
 
 @app.command()
@@ -91,11 +109,16 @@ def explain(
         str | None,
         typer.Option(metavar="NAME", help="h100 or h200. By default the GPU here, or else h100.", show_default=False),
     ] = None,
+    op: OperationName = "fp8",
+    groups: Groups = None,
+    deterministic: Deterministic = False,
 ) -> None:
     """Print the plan for a product, and why it won."""
-    sizes = parse_shape(shape)
+    operation = choose_operation(op, groups)
+    product = Product(operation, parse_shape(shape), groups or operation.groups)
     _tools.load_without_torch()
-    console().print(_tools.explain(*sizes, printable(gpu or "").lower()).rstrip())
+    with deterministic_mode(deterministic):
+        explanation.run(product, printable(gpu or "").lower())
 
 
 @app.command()

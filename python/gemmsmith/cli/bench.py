@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,16 +10,18 @@ import torch
 from rich.console import Console
 
 import gemmsmith
-from gemmsmith.cli import cases
+from gemmsmith.cli import cases, grouped_cases
 from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.cli.layers import Layer, distinct_layers, load_weight
 from gemmsmith.cli.measure import Ceilings, measure
+from gemmsmith.cli.operations import OPERATIONS, Operation, Product
 from gemmsmith.cli.report import Row, Table, figure, write_json
-from gemmsmith.cli.shapes import DENSE_LAYERS, Shape
+from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
 
-_GPU_TOKENS = (1, 16, 128, 1024, 4096)
 _CPU_TOKENS = (1, 16, 128)
+_CPU_GRADIENT_TOKENS = (256,)
+_CPU_GROUPS = 4
 _CPU_LAYERS = ((576, 576), (1536, 576), (576, 1536), (2048, 2048))
 
 
@@ -34,18 +36,35 @@ class Entry:
     layer: Layer | None = None
 
 
-def run(shapes: Sequence[Shape], model: str | None, tokens: Sequence[int], json_path: Path | None) -> bool:
+def run(
+    operation: Operation,
+    *,
+    groups: int | None,
+    shapes: Sequence[Shape],
+    model: str | None,
+    tokens: Sequence[int],
+    json_path: Path | None,
+) -> bool:
     """Returns whether every result was right."""
     output = console()
     device = choose_device(output)
-    tokens = tokens or (_GPU_TOKENS if device.type == "cuda" else _CPU_TOKENS)
+    if device.type == "cuda":
+        layers, tokens, groups = operation.layers, tokens or operation.tokens, groups or operation.groups
+    else:
+        layers, groups = _CPU_LAYERS, groups or min(operation.groups, _CPU_GROUPS)
+        tokens = tokens or (_CPU_GRADIENT_TOKENS if operation.gradient else _CPU_TOKENS)
+    deterministic = gemmsmith.are_deterministic_algorithms_enabled()
+    output.print(operation.describe(groups) + ("\nDeterministic mode is on" if deterministic else ""))
     if model is not None:
         entries = _model_entries(model, tokens, device, output)
     elif shapes:
-        entries = [_dense_entry(shape, device) for shape in shapes]
+        entries = [_entry(Product(operation, shape, groups), device) for shape in shapes]
     else:
-        layers = DENSE_LAYERS if device.type == "cuda" else _CPU_LAYERS
-        entries = [_dense_entry(Shape(m, n, k), device, group=m) for m in tokens for n, k in layers]
+        entries = [
+            _entry(Product(operation, operation.shape_for(count, layer), groups), device, group=count)
+            for count in tokens
+            for layer in layers
+        ]
     _refuse_what_cannot_fit(entries, device)
 
     rows: list[Row] = []
@@ -68,7 +87,8 @@ def run(shapes: Sequence[Shape], model: str | None, tokens: Sequence[int], json_
             progress.advance(task)
     table.summarise(rows)
     if json_path is not None:
-        write_json(json_path, _run_json(device, model, ceilings), rows)
+        settings = {"model": model, "groups": groups, "deterministic": deterministic}
+        write_json(json_path, _run_json(device, settings, ceilings), rows)
     return all(row.ours.status == "ok" for row in rows)
 
 
@@ -84,9 +104,20 @@ def choose_device(output: Console) -> torch.device:
     return torch.device("cpu")
 
 
-def _dense_entry(shape: Shape, device: torch.device, group: object = None) -> Entry:
-    build = functools.partial(cases.random_fp8_dense, shape, device)
-    return Entry(str(shape), build, cases.fp8_dense_footprint(shape), group)
+def _random_case(product: Product, device: torch.device) -> cases.Case:
+    match product.operation.family:
+        case "dense":
+            return (cases.random_fp8_dense if product.operation.fp8 else cases.bf16_dense)(product.shape, device)
+        case "wgrad":
+            return cases.weight_gradient(product.shape, device)
+        case "contiguous" | "masked":
+            return grouped_cases.m_grouped(product, device)
+        case "k-grouped":
+            return grouped_cases.k_grouped(product, device)
+
+
+def _entry(product: Product, device: torch.device, group: object = None) -> Entry:
+    return Entry(str(product.shape), functools.partial(_random_case, product, device), cases.footprint(product), group)
 
 
 def _model_entries(model: str, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
@@ -100,7 +131,7 @@ def _model_entries(model: str, tokens: Sequence[int], device: torch.device, outp
 
     def entry(layer: Layer, m: int) -> Entry:
         shape = Shape(m, layer.n, layer.k)
-        footprint = cases.fp8_dense_footprint(shape)
+        footprint = cases.footprint(Product(OPERATIONS["fp8"], shape))
         return Entry(
             str(shape), lambda: cases.random_fp8_dense(shape, device, weight_of(layer)), footprint, layer, layer
         )
@@ -132,12 +163,12 @@ def _describe(ceilings: Ceilings, device: torch.device) -> str:
     return "Ceilings measured now: " + ", ".join([f"{figure(ceilings.bytes_per_us / 1e3)} GB/s", *rates])
 
 
-def _run_json(device: torch.device, model: str | None, ceilings: Ceilings) -> dict[str, object]:
+def _run_json(device: torch.device, settings: Mapping[str, object], ceilings: Ceilings) -> dict[str, object]:
     return {
         "gemmsmith": gemmsmith.__version__,
         "torch": str(torch.__version__),
         "device": _device_name(device),
-        "model": model,
+        **settings,
         "ceilings": {
             "gb_per_s": ceilings.bytes_per_us / 1e3,
             "tflops": {name: peak / 1e6 for name, peak in ceilings.flops_per_us.items() if peak},

@@ -1,24 +1,27 @@
-"""The work that `bench` measures. Each operation has a function here that describes it as a `Case`."""
+"""The work that `bench` measures. Each dense operation has a function here that describes it as a `Case`."""
 
 # Parts of PyTorch have no types.
 # mypy: allow-untyped-calls
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import gemmsmith
+from gemmsmith.cli.operations import BLOCK, Product
 from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.timing import Call, Operands
 
 Pair = tuple[Tensor, Tensor]  # FP8 data and its scales
 
-BLOCK = 128
+ROW_BLOCK = (1, BLOCK)
 WEIGHT_BLOCK = (BLOCK, BLOCK)
-_TOLERANCE_16_BIT = 4e-3
+TOLERANCE_16_BIT = 4e-3
+TOLERANCE_32_BIT = 1e-3
 _PIECE_ELEMENTS = 1 << 26  # of the reference, at a time
 
 
@@ -39,7 +42,7 @@ class Baseline:
 @dataclass(frozen=True)
 class Case:
     operation: str
-    operands: Operands  # with the outputs full of NaN
+    operands: Operands  # with the output full of NaN, unless the product is added to it
     call: Call
     error: Callable[[Operands], float]  # of operands that a call has been run on
     tolerance: float
@@ -47,6 +50,48 @@ class Case:
     bytes: int  # the least that must cross the memory bus
     arithmetic: str  # a key of PEAK_CASES
     baselines: tuple[Baseline, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """BF16 data, or FP8 data with a scale for each block."""
+
+    data: Tensor
+    scales: Tensor | None
+    block: tuple[int, int]
+
+    def pair(self) -> Pair:
+        assert self.scales is not None
+        return self.data, self.scales
+
+    def values(self) -> Tensor:
+        return self.data.float() if self.scales is None else gemmsmith.dequantize(self.pair(), self.block)
+
+    def part(self, data_index: Any, scales_index: Any) -> "Operand":
+        return Operand(self.data[data_index], None if self.scales is None else self.scales[scales_index], self.block)
+
+    def named(self, name: str) -> Operands:
+        """Scales for each row are stored column by column, as the kernels that quantise activations write them."""
+        if self.scales is None:
+            return {name: self.data}
+        scales = self.scales.mT.contiguous().mT if self.block == ROW_BLOCK else self.scales
+        return {name: self.data, f"{name}_scales": scales}
+
+
+class RandomData:
+    """Bell-shaped values, the same in every run."""
+
+    def __init__(self, device: torch.device, fp8: bool) -> None:
+        self._device = device
+        self._fp8 = fp8
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def operand(self, shape: tuple[int, ...], block: tuple[int, int] = ROW_BLOCK) -> Operand:
+        values = torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.bfloat16)
+        return Operand(*gemmsmith.quantize(values, block), block) if self._fp8 else Operand(values, None, block)
+
+    def addend(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device)
 
 
 def fp8_dense(a: Pair, b: Pair) -> Case:
@@ -65,37 +110,85 @@ def fp8_dense(a: Pair, b: Pair) -> Case:
         operands=operands,
         call=lambda o: gemmsmith.fp8_gemm_nt((o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"]),
         error=lambda o: product_error(o["d"], gemmsmith.dequantize(a), gemmsmith.dequantize(b, WEIGHT_BLOCK)),
-        tolerance=_TOLERANCE_16_BIT,
+        tolerance=TOLERANCE_16_BIT,
         flops=2 * m * n * k,
         bytes=m * k + n * k + 2 * m * n,
         arithmetic="FP8",
-        baselines=_cublas_fp8(device) if device.type == "cuda" else _pytorch_fp32(a, b),
+        baselines=_cublas_fp8(device)
+        if device.type == "cuda"
+        else _pytorch_fp32(Operand(*a, ROW_BLOCK), Operand(*b, WEIGHT_BLOCK)),
     )
 
 
 def random_fp8_dense(shape: Shape, device: torch.device, weight: Pair | None = None) -> Case:
     """Bell-shaped activations against `weight`, or against bell-shaped weights."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def random_pair(rows: int, block: tuple[int, int]) -> Pair:
-        values = torch.randn(rows, shape.k, generator=generator, device=device, dtype=torch.bfloat16)
-        return gemmsmith.quantize(values, block)
-
-    return fp8_dense(random_pair(shape.m, (1, BLOCK)), weight or random_pair(shape.n, WEIGHT_BLOCK))
+    data = RandomData(device, fp8=True)
+    a = data.operand((shape.m, shape.k))
+    return fp8_dense(a.pair(), weight or data.operand((shape.n, shape.k), WEIGHT_BLOCK).pair())
 
 
-def fp8_dense_footprint(shape: Shape) -> int:
+def bf16_dense(shape: Shape, device: torch.device) -> Case:
+    m, n, k = shape
+    data = RandomData(device, fp8=False)
+    a, b = data.operand((m, k)), data.operand((n, k))
+    cublas = Baseline("cuBLAS", "BF16", lambda o: torch.mm(o["a"], o["b"].T, out=o["d"]))
+    return Case(
+        operation="bf16_gemm_nt",
+        operands={"a": a.data, "b": b.data, "d": torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device)},
+        call=lambda o: gemmsmith.bf16_gemm_nt(o["a"], o["b"], o["d"]),
+        error=lambda o: product_error(o["d"], a.values(), b.values()),
+        tolerance=TOLERANCE_16_BIT,
+        flops=2 * m * n * k,
+        bytes=2 * (m * k + n * k + m * n),
+        arithmetic="BF16",
+        baselines=(cublas,) if device.type == "cuda" else _pytorch_fp32(a, b),
+    )
+
+
+def weight_gradient(shape: Shape, device: torch.device) -> Case:
+    """`fp8_gemm_nt` added to an FP32 output, with both operands in 1x128 blocks."""
+    m, n, k = shape
+    data = RandomData(device, fp8=True)
+    a, b, c = data.operand((m, k)), data.operand((n, k)), data.addend((m, n))
+    a_scales, b_scales = (_with_padded_rows(operand.pair()[1].T).T for operand in (a, b))
+    if device.type == "cuda":  # PyTorch cannot have cuBLAS add an FP8 product to its output
+        baselines = tuple(replace(baseline, same_result=False) for baseline in _cublas_fp8(device))
+    else:
+        baselines = _pytorch_fp32(a, b, adds=True)
+    return Case(
+        operation="fp8_gemm_nt",
+        operands={"a": a.data, "a_scales": a_scales, "b": b.data, "b_scales": b_scales, "d": c},
+        call=lambda o: gemmsmith.fp8_gemm_nt(
+            (o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"], o["d"], (1, 1, BLOCK)
+        ),
+        error=lambda o: product_error(o["d"] - c, a.values(), b.values()),
+        tolerance=TOLERANCE_32_BIT,
+        flops=2 * m * n * k,
+        bytes=m * k + n * k + 2 * c.nbytes,
+        arithmetic="FP8",
+        baselines=baselines,
+    )
+
+
+def footprint(product: Product) -> int:
     """About the most memory that building, checking and timing the case holds at once, in bytes."""
-    return 16 * (shape.m + shape.n) * shape.k + 6 * shape.m * shape.n
+    m, n, k = product.extents()
+    if product.operation.gradient:
+        return 16 * (m + n) * k + 20 * product.groups * m * n
+    rows = product.groups * m if product.operation.family == "masked" else m
+    return 16 * (rows + product.groups * n) * k + 6 * rows * n
 
 
-def _fp8_peak(device: torch.device) -> Case:
+def _peak_shape(device: torch.device) -> Shape:
     # 8448 is 33 tiles of 256, which makes whole waves on 132 SMs.
-    return random_fp8_dense(Shape(4096, 8448, 8192) if device.type == "cuda" else Shape(1024, 1024, 1024), device)
+    return Shape(4096, 8448, 8192) if device.type == "cuda" else Shape(1024, 1024, 1024)
 
 
 # For each kind of arithmetic, a case on which the baselines reach their best rate.
-PEAK_CASES: dict[str, Callable[[torch.device], Case]] = {"FP8": _fp8_peak}
+PEAK_CASES: dict[str, Callable[[torch.device], Case]] = {
+    "FP8": lambda device: random_fp8_dense(_peak_shape(device), device),
+    "BF16": lambda device: bf16_dense(_peak_shape(device), device),
+}
 
 
 def product_error(result: Tensor, a: Tensor, b: Tensor) -> float:
@@ -132,6 +225,6 @@ def _cublas_fp8(device: torch.device) -> tuple[Baseline, ...]:
     )
 
 
-def _pytorch_fp32(a: Pair, b: Pair) -> tuple[Baseline, ...]:
-    left, right = gemmsmith.dequantize(a), gemmsmith.dequantize(b, WEIGHT_BLOCK)
-    return (Baseline("PyTorch", "FP32", lambda o: o["d"].copy_(left @ right.T)),)
+def _pytorch_fp32(a: Operand, b: Operand, *, adds: bool = False) -> tuple[Baseline, ...]:
+    left, right = a.values(), b.values()
+    return (Baseline("PyTorch", "FP32", lambda o: (o["d"].add_ if adds else o["d"].copy_)(left @ right.T)),)

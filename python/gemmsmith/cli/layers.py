@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli.cases import BLOCK, WEIGHT_BLOCK, Pair
+from gemmsmith.cli.cases import WEIGHT_BLOCK, Pair
 from gemmsmith.cli.checkpoint import Checkpoint, damaged, in_layer_order
+from gemmsmith.cli.operations import BLOCK
 from gemmsmith.cli.terminal import CommandError, printable
 
 _DTYPES = {"BF16", "F16", "F32", "F8_E4M3"}

@@ -68,7 +68,7 @@ def _try_baseline(case: Case, baseline: Baseline, copies: list[Operands]) -> tup
         return outcome, record(baseline.call, copies) if outcome.status == "ok" else None
     except torch.cuda.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError) as refusal:
+    except (RuntimeError, TypeError, ValueError) as refusal:  # an older PyTorch lacks some arguments
         return Outcome("refused", reason=str(refusal).strip().partition("\n")[0]), None
 
 

@@ -44,14 +44,14 @@ class Row:
 class Table:
     def __init__(self, output: Console) -> None:
         self._output = output
-        self._columns: tuple[str, list[str]] | None = None
+        self._columns: list[str] | None = None
         self._heading: str | None = None
 
     def add(self, row: Row, baselines: tuple[Baseline, ...], heading: str | None) -> None:
         """Prints the row, under new column titles or a new heading where these change."""
-        columns = (row.operation, [baseline.name for baseline in baselines])
+        columns = [baseline.name for baseline in baselines]
         if columns != self._columns:
-            self._print_titles(row.operation, baselines)
+            self._print_titles(baselines)
         if heading and heading != self._heading:
             self._output.print(printable(heading), style="cyan")
         self._columns, self._heading = columns, heading
@@ -77,8 +77,8 @@ class Table:
         if "wrong" in statuses:
             self._paragraph("wrong: the baseline's own result failed the check, so it was not timed.", style="dim")
 
-    def _print_titles(self, operation: str, baselines: tuple[Baseline, ...]) -> None:
-        upper = _line(operation, ("time", "", "", "")) + _cells([f"vs {b.library}" for b in baselines])
+    def _print_titles(self, baselines: tuple[Baseline, ...]) -> None:
+        upper = _line("", ("time", "", "", "")) + _cells([f"vs {b.library}" for b in baselines])
         lower = _line("MxNxK", ("us", "TFLOPS", "GB/s", "floor")) + _cells([b.form for b in baselines])
         self._output.print(f"\n{upper}\n{lower}", style="bold")
         self._output.print(("\u2500" if self._output.encoding.startswith("utf") else "-") * len(lower), style="dim")

@@ -7,6 +7,8 @@ from gemmsmith.cli.terminal import CommandError
 
 # N and K of the dense layers of DeepSeek-V3.
 DENSE_LAYERS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
+# And of each of its experts.
+EXPERT_LAYERS = ((4096, 7168), (7168, 2048))
 
 
 class Shape(NamedTuple):

@@ -5,7 +5,6 @@
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -27,10 +26,6 @@ using Records = tvm::ffi::Array<Record>;
 // Text that is or may quote a path, which need not be UTF-8.
 tvm::ffi::Bytes raw(const std::string& text) {
     return {text};
-}
-
-std::string explain(std::int64_t m, std::int64_t n, std::int64_t k, const std::string& gpu) {
-    return engine::explain(m, n, k, gpu);
 }
 
 Records kernel_sources(bool serving_only, const std::string& target) {
@@ -108,7 +103,6 @@ Records gpus() {
 
 }  // namespace
 
-GEMMSMITH_EXPORT(explain, explain)
 GEMMSMITH_EXPORT(kernel_sources, kernel_sources)
 GEMMSMITH_EXPORT(compile_log, compile_log)
 GEMMSMITH_EXPORT(warm_up, warm_up)
