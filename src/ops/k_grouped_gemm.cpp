@@ -73,15 +73,22 @@ void require_block_count(const Argument& a_scales, const HostLengths& lengths) {
     }
 }
 
-void require_scale_rows(const Argument& scales, const Argument& values, std::int64_t rows, std::int64_t blocks,
-                        const Argument& d) {
-    const bool transposed = scales.rows() != rows && scales.columns() == rows;
+// `other_recipe` is the rows to a scale that another recipe would give these values.
+void require_scale_rows(const Argument& scales, const Argument& values, std::int64_t extent, int rows_per_scale,
+                        std::optional<int> other_recipe, std::int64_t blocks, const Argument& d) {
+    const std::int64_t rows = ceil_div(extent, rows_per_scale);
     const Shape needed = scales.shape_for(1, rows, blocks);
-    if (!scales.has_shape(needed)) {
-        refuse(d.call(), values.name(), "'s scales have shape ", scales.shape(), ", but d is ", d.shape(),
-               " and the groups have ", blocks, " blocks along K, which needs ", needed.list(), ". ",
-               transposed ? "They look transposed: pass scales.t()." : "Pass one scale for each block of the recipe.");
+    if (scales.has_shape(needed)) {
+        return;
     }
+    std::string fix = "Pass one scale for each block of the recipe.";
+    if (other_recipe && scales.has_shape(scales.shape_for(1, ceil_div(extent, *other_recipe), blocks))) {
+        fix = concat("They fit another recipe: pass recipe=(1, ", *other_recipe, ", ", kScaleBlock, ").");
+    } else if (scales.has_shape(scales.shape_for(1, blocks, rows))) {
+        fix = "They look transposed: pass scales.t().";
+    }
+    refuse(d.call(), values.name(), "'s scales have shape ", scales.shape(), ", but d is ", d.shape(),
+           " and the groups have ", blocks, " blocks along K, which needs ", needed.list(), ". ", fix);
 }
 
 void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments,
@@ -92,11 +99,11 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     // The size that is not M, so that scales passed transposed are reported with the shape that they should have.
     const bool transposed = a_scales.rows() != problem.m && a_scales.columns() == problem.m;
     const std::int64_t blocks = transposed ? a_scales.rows() : a_scales.columns();
-    require_scale_rows(a_scales, a, problem.m, blocks, d);
+    require_scale_rows(a_scales, a, problem.m, 1, std::nullopt, blocks, d);
     if (lengths) {
         require_block_count(a_scales, *lengths);
     }
-    require_scale_rows(b_scales, b, ceil_div(problem.n, granularity.b_rows), blocks, d);
+    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kBlockRows : 1, blocks, d);
     if (blocks == 0) {  // every group is cut off at its start
         problem.k = 0;
         return;

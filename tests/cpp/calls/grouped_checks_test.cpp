@@ -46,6 +46,19 @@ protected:
     ops::GemmArguments call;
 };
 
+TEST_F(GroupedChecks, TellScalesOfAnotherRecipeFromTransposedOnes) {
+    const ops::KGroups groups{layout(2)};
+    fp8({256, 4}, {2, 4}, {256, 200}, {2, 200}, {2, 4, 200});  // as many blocks along K as along N
+    call.recipe.both = {1, 128, 128};
+    expect_refusal("needs [2, 2]. They fit another recipe: pass recipe=(1, 1, 128)", ops::kFp8KGroupedTn, groups);
+    fp8({256, 4}, {2, 4}, {256, 200}, {2, 2}, {2, 4, 200});
+    expect_refusal("needs [2, 200]. They fit another recipe: pass recipe=(1, 128, 128)", ops::kFp8KGroupedTn, groups);
+    call.b_scales = tensor(DType::kFP32, {200, 2});
+    expect_refusal("needs [2, 200]. They look transposed", ops::kFp8KGroupedTn, groups);
+    call.b_scales = tensor(DType::kFP32, {200, 3});
+    expect_refusal("needs [2, 200]. Pass one scale for each block", ops::kFp8KGroupedTn, groups);
+}
+
 TEST_F(GroupedChecks, SpeakOfShapesAsTheyWerePassed) {
     fp8({4, 300}, {4, 3}, {130, 300}, {2, 3}, {4, 130});
     expect_refusal("a is [4, 300] and b is [130, 300], but they must be [M, K] and [K, N]. b looks", ops::kFp8GemmNn);
