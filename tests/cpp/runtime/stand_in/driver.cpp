@@ -289,7 +289,8 @@ Result cuModuleLoadData(Handle* module, const void* image) {
     if (!cubin) {
         return kInvalidImage;
     }
-    if (cubin->capability / 10 != state.machine.cards[thread_device()].major) {
+    const Card& card = state.machine.cards[thread_device()];
+    if (cubin->capability / 10 != (card.disguised ? 9 : card.major)) {
         return kNoBinaryForGpu;
     }
     *module = &state.modules.emplace_back(Module{thread_device(), *cubin});

@@ -17,6 +17,7 @@ struct Card {
     int major = 9;
     int minor = 0;
     int sms = 132;
+    bool disguised = false;  // it is a Hopper card, whatever capability it reports
 };
 
 // Change it before the first use of the driver.

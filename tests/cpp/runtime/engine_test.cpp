@@ -1,0 +1,123 @@
+// Whole calls, from the checks to the launch, against the stand-in driver.
+#include <algorithm>
+#include <thread>
+
+#include "core/settings.h"
+#include "ops/gemm.h"
+#include "stand_in/stand_in.h"
+#include "support.h"
+
+namespace gemmsmith::test {
+namespace {
+
+using stand_in::machine;
+using stand_in::record;
+
+// An FP8 product whose tensors have addresses but no memory, since the stand-in runs nothing.
+void multiply(int device, void* stream, std::int64_t m, std::int64_t n, std::int64_t k) {
+    std::uintptr_t address = 0;
+    const auto matrix = [&](DType dtype, std::int64_t rows, std::int64_t columns) {
+        address += std::uintptr_t{1} << 40;
+        return Tensor{.data = reinterpret_cast<void*>(address),
+                      .dtype = dtype,
+                      .device = {.kind = Device::Kind::kCuda, .ordinal = device},
+                      .rank = 2,
+                      .shape = {rows, columns},
+                      .strides = {columns, 1}};
+    };
+    const std::int64_t blocks = (k + kScaleBlock - 1) / kScaleBlock;
+    ops::gemm(ops::kFp8GemmNt,
+              {.a = matrix(DType::kE4M3, m, k),
+               .a_scales = matrix(DType::kFP32, m, blocks),
+               .b = matrix(DType::kE4M3, n, k),
+               .b_scales = matrix(DType::kFP32, n / kScaleBlock, blocks),
+               .d = matrix(DType::kBF16, m, n)},
+              {.stream = stream});
+}
+
+void multiply_small(int device, void* stream = nullptr) {
+    multiply(device, stream, 4, 256, 256);
+}
+
+NVRTC_TEST(Engine, OneShapeRunsOnEachGpuWithAGridThatFitsIt) {
+    const std::array streams = {stand_in::create_stream(0), stand_in::create_stream(1)};
+    stand_in::set_thread_device(0);
+    for (const int device : {0, 1, 0}) {
+        record().launches.clear();
+        record().maps.clear();
+        multiply(device, streams.at(device), 8192, 32768, 4096);  // many tiles for each SM
+        ASSERT_EQ(record().launches.size(), 1);
+        const stand_in::Launch& launch = record().launches[0];
+        EXPECT_EQ(launch.device, device);
+        EXPECT_EQ(launch.stream, streams.at(device));
+        const unsigned sms = machine().cards.at(device).sms;
+        EXPECT_TRUE(launch.blocks == sms || launch.blocks == 2 * sms)
+            << launch.blocks << " blocks on " << sms << " SMs";
+        EXPECT_GE(record().maps.size(), 2);
+        EXPECT_TRUE(std::ranges::all_of(record().maps, [&](const auto& map) { return map.device == device; }));
+        EXPECT_EQ(stand_in::thread_device(), 0);
+    }
+}
+
+NVRTC_TEST(Engine, ANewThreadNeedsNoContextAndLoadsNothingAgain) {
+    multiply_small(1);
+    const int modules = record().loaded_modules;
+    std::thread([] {
+        multiply_small(1);
+        EXPECT_EQ(stand_in::thread_device(), -1);
+    }).join();
+    ASSERT_EQ(record().launches.size(), 2);
+    EXPECT_EQ(record().launches[1].device, 1);
+    EXPECT_EQ(record().launches[1].kernel, record().launches[0].kernel);
+    EXPECT_EQ(record().loaded_modules, modules);
+}
+
+// Some clouds rename a Hopper card, and have it report an older capability.
+stand_in::Card disguised_hopper() {
+    return {.name = "L20X", .major = 8, .minor = 9, .disguised = true};
+}
+
+ISOLATED_TEST(Engine, ACardWithNoKernelsGetsAClearError) {
+    machine().cards = {disguised_hopper()};
+    expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "sm_89", "GEMMSMITH_ARCH=sm_90a"},
+                 [] { multiply_small(0); });
+    EXPECT_TRUE(record().launches.empty());
+    EXPECT_EQ(counters.compiled, 0);
+}
+
+NVRTC_TEST(Engine, ADisguisedCardWorksOnceItsTargetIsGiven) {
+    machine().cards = {disguised_hopper()};
+    set_variable("GEMMSMITH_ARCH", "sm_90a");
+    multiply_small(0);
+    EXPECT_EQ(record().launches.size(), 1);
+}
+
+NVRTC_TEST(Engine, AFirstCallKeepsACaptureValid) {
+    void* stream = stand_in::create_stream(0);
+    stand_in::begin_capture(stream);
+    multiply(0, stream, 4, 256, 200);  // its rows are misaligned, so it needs scratch and a second kernel too
+    EXPECT_TRUE(stand_in::end_capture(stream));
+    EXPECT_GT(counters.compiled, 0);
+    ASSERT_EQ(record().launches.size(), 3);
+    EXPECT_TRUE(std::ranges::all_of(record().launches, [&](const auto& launch) { return launch.stream == stream; }));
+    ASSERT_EQ(record().allocations.size(), 1);
+    EXPECT_TRUE(record().allocations[0].freed);
+}
+
+NVRTC_TEST(Engine, TheLogPrintsEachProblemOnce) {
+    const auto printed_by = [](const std::function<void()>& calls) {
+        ::testing::internal::CaptureStderr();
+        calls();
+        return ::testing::internal::GetCapturedStderr();
+    };
+    set_variable("GEMMSMITH_LOG", "1");
+    const std::string first = printed_by([] { multiply_small(0); });
+    EXPECT_NE(first.find("fp8_gemm_nt 4x256x256"), std::string::npos) << first;
+    EXPECT_NE(first.find(record().launches.at(0).kernel), std::string::npos) << first;
+    EXPECT_EQ(printed_by([] { multiply_small(0); }), "");
+    EXPECT_EQ(printed_by([] { std::thread([] { multiply_small(0); }).join(); }), "");
+    EXPECT_NE(printed_by([] { multiply(0, nullptr, 3, 256, 256); }).find("3x256x256"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace gemmsmith::test
