@@ -1,7 +1,7 @@
 """Compiles the kernels with no GPU, and fails on what would make one slow without making it wrong.
 
-    python tools/check_kernels.py               # the serving catalogue, and a seeded sample of the other variants
-    python tools/check_kernels.py --others 999  # every variant
+    python tools/check_kernels.py                 # the serving catalogue, and a seeded sample of the other variants
+    python tools/check_kernels.py --others 99999  # every variant: there are thousands
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. GEMMSMITH_NVRTC chooses the compiler.
@@ -40,7 +40,8 @@ def faults_of(source: _tools.KernelSource, target: str) -> list[str]:
 
 def choose(target: str, serving_count: int | None, other_count: int, seed: int) -> list[_tools.KernelSource]:
     serving = _tools.kernel_sources(target, serving_only=True)
-    others = [source for source in _tools.kernel_sources(target, serving_only=False) if source not in serving]
+    served = set(serving)
+    others = [source for source in _tools.kernel_sources(target, serving_only=False) if source not in served]
     sample = random.Random(seed).sample
     if serving_count is not None:
         serving = sample(serving, min(serving_count, len(serving)))
