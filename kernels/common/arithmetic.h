@@ -2,6 +2,7 @@
 
 namespace gemmsmith {
 
+// value + divisor must not overflow.
 template <typename T, typename U>
 constexpr T ceil_div(T value, U divisor) {
     return static_cast<T>((value + divisor - 1) / divisor);

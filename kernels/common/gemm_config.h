@@ -27,7 +27,7 @@ struct Tiling {
     int unroll = 1;             // K blocks between two points at which no wgmma of the warpgroup is in flight
     bool defers_store = false;  // store a tile while the next one's first pieces are multiplied
     int blocks_per_sm = 1;      // that the register budget leaves room for
-    int experiment = 0;
+    bool rotated = false;       // the loop's branch lies where a wgmma is in flight; needs one partial
 
     constexpr bool operator==(const Tiling&) const = default;
 

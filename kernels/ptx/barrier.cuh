@@ -50,15 +50,8 @@ struct Barrier {
         return ended != 0;
     }
 
+    // With a time hint the warp sleeps until the phase ends, and takes no issue slots from those that work.
     DEVICE_INLINE void wait(u32 parity) const {
-        asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
-                     :
-                     : "r"(address), "r"(parity)
-                     : "memory");
-    }
-
-    // The same for a long wait: the warp sleeps until the phase ends, and takes no issue slots meanwhile.
-    DEVICE_INLINE void sleep(u32 parity) const {
         asm volatile(
             "{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra AGAIN; }"
             :

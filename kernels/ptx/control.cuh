@@ -59,19 +59,6 @@ DEVICE_INLINE void cluster_wait() {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// A named barrier for two warpgroups, of which one waits and the other passes by.
-DEVICE_INLINE void wait_at_if(bool waits, int barrier) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, 256; }" ::"r"(barrier),
-                 "r"(static_cast<u32>(waits))
-                 : "memory");
-}
-
-DEVICE_INLINE void pass_by_if(bool passes, int barrier) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.arrive %0, 256; }" ::"r"(barrier),
-                 "r"(static_cast<u32>(passes))
-                 : "memory");
-}
-
 DEVICE_INLINE u64 nanoseconds() {
     u64 time = 0;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

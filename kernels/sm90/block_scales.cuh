@@ -1,5 +1,5 @@
 // A consumer thread's scales for one block of K. `read<piece>` runs while that piece is multiplied, and reads only what
-// no earlier piece has, since shared memory's bandwidth is what limits the main loop. `add<piece>` runs after it.
+// no earlier piece has. `add<piece>` runs after it.
 #pragma once
 
 #include "kernels/sm90/scale_loader.cuh"
@@ -120,10 +120,8 @@ public:
     template <int kPiece>
     DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
         const float row = rows_[left_scale_of(accumulator)];
-        const float column = columns_[right_scale_of(accumulator)];
-        if constexpr (kTiling.experiment & 16)
-            return fmaf(partial, row * column, sum);
-        return fmaf(partial * row, column, sum);
+        const float column = columns_[right_scale_of(accumulator) ^ 1];  // see stream_b_scales
+        return fmaf(partial * column, row, sum);
     }
 
 private:

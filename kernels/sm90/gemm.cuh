@@ -42,8 +42,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     }
     StageRing<config>::init_barriers(params, warp);
     if (warp >= kConsumerWarps) {
-        TileQueue(params).init_barriers(warp - kConsumerWarps,
-                                        kConsumerWarps + (config.scaled() && !(config.tiling.experiment & 8) ? 2 : 1));
+        TileQueue(params).init_barriers(warp - kConsumerWarps, kConsumerWarps + (config.scaled() ? 2 : 1));
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
     }
@@ -76,7 +75,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         load_tiles<config>(params);
         report_finished(params);
     } else if (role == kScaleLoader) {
-        if constexpr (config.scaled() && !(config.tiling.experiment & 8)) {
+        if constexpr (config.scaled()) {
             load_scales<config>(params);
         }
     } else if (role == kScheduler) {
@@ -150,8 +149,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             queue.pop();
             continue;
         }
-        main_loop.run(sums, blocks, epilogue,
-                      uniform(first_left_row(kTiling, kTiling.consumer_warps() - 4) < tile.rows));
+        main_loop.run(sums, blocks, epilogue);
 
         u32 owned = ~0U;
         if constexpr (config.can_split()) {

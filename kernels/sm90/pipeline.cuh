@@ -40,9 +40,7 @@ public:
     // Barriers are initialised one at a time whatever the lanes do, so each warp takes some stages.
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
         constexpr int kWarps = config.tiling.threads() / 32;
-        constexpr int kLoaders = config.scaled() && !(config.tiling.experiment & 8)
-                                     ? 1 + 32
-                                     : 1;  // the thread that loads tiles and the warp that loads scales
+        constexpr int kLoaders = config.scaled() ? 1 + 32 : 1;  // one thread loads tiles, and a warp loads scales
         const int readers = config.tiling.consumer_warps() * (params.schedule.sharing == Sharing::kNone ? 1 : 2);
         StageRing ring(params);
 #pragma unroll 1
@@ -71,11 +69,7 @@ public:
     }
 
     DEVICE_INLINE void wait_until_empty() const {
-        if constexpr (config.tiling.experiment & 1) {
-            empty().sleep(parity_ ^ 1);
-        } else {
-            empty().wait(parity_ ^ 1);
-        }
+        empty().wait(parity_ ^ 1);
     }
 
     // Keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
@@ -118,11 +112,7 @@ public:
     // Blocks until the next stage has landed.
     DEVICE_INLINE Stage acquire() {
         if (!landed_) [[unlikely]] {
-            if constexpr (config.tiling.experiment & 2) {
-                ring_.full().sleep(ring_.parity());
-            } else {
-                ring_.full().wait(ring_.parity());
-            }
+            ring_.full().wait(ring_.parity());
         }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();
@@ -130,14 +120,12 @@ public:
         return stage;
     }
 
-    [[nodiscard]] DEVICE_INLINE bool landed() const { return landed_; }
-
     // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
     DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.full().test(ring_.parity())); }
 
-    DEVICE_INLINE void release(const Stage& stage, bool now = true) const {
+    DEVICE_INLINE void release(const Stage& stage) const {
         __syncwarp();
-        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_ && now);
+        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_);
     }
 
 private:
@@ -158,7 +146,7 @@ public:
     }
 
     DEVICE_INLINE void push(const Tile& tile) {
-        barrier_at(control_.tile_empty[slot()]).sleep(parity() ^ 1);
+        barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
         if (lane_index() == 0) {
             control_.tiles[slot()] = tile;
         }

@@ -14,7 +14,7 @@ public:
         : stages_(stages), first_part_(warp / 4 * kTiling.left_parts) {}
 
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/, bool) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
         sums.clear();
         if (uniform(blocks == 0)) {
             return;

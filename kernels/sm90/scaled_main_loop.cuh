@@ -17,80 +17,28 @@ public:
     DEVICE_INLINE ScaledMainLoop(StageReader<config>& stages, int warp)
         : stages_(stages),
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
-          warp_row_(first_left_row(kTiling, warp)),
-          own_turn_(1 + warp / 4),
-          next_turn_(1 + (warp / 4 + 1) % kTiling.warpgroups) {
-        if constexpr (kTurns) {
-            ptx::pass_by_if(next_turn_ == 1, 1);
-        }
-    }
+          warp_row_(first_left_row(kTiling, warp)) {}
 
     // Sums `blocks` blocks. With defers_store there is at least one: the sums still hold the previous tile, and the
     // epilogue stores each piece while the product that replaces it is in flight.
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue, bool all_work) {
-        in_turns_ = all_work;
-        if constexpr (kTiling.experiment & 32) {
-            if constexpr (!config.tiling.defers_store) {
-                sums.clear();
-                if (uniform(blocks == 0))
-                    return;
-            }
-            float partial[kAccumulators];
-            BlockScales<config> scales;
-            Stage stage;
-            const auto open = [&](auto first) {
-                if constexpr (decltype(first){} || !(kTiling.experiment & 64))
-                    stage = stages_.acquire();
-                unrolled<kPieces>([&](auto piece) {
-                    multiply<piece>(partial, stage);
-                    if constexpr (decltype(first){} && config.tiling.defers_store) {
-                        epilogue.template store_deferred<piece>(sums);
-                        float* sum = sums.values[kTiling.left_part(piece)] + kTiling.right_part(piece) * kAccumulators;
-#pragma unroll
-                        for (int i = 0; i < kAccumulators; ++i)
-                            if (piece == kPieces - 1)
-                                sum[i] = 0;
-                    }
-                    scales.template read<piece>(stage.header, warp_row_);
-                    if constexpr (piece < kPieces - 1) {
-                        ptx::wgmma_wait<0>();
-                        ptx::pin(partial);
-                        add<piece, decltype(first){} && config.tiling.defers_store>(sums, partial, scales);
-                    }
-                });
-                stages_.look_ahead();
-            };
-            const auto close = [&] {
-                ptx::wgmma_wait<0>();
-                ptx::pin(partial);
-                stages_.release(stage);
-                add<kPieces - 1, false>(sums, partial, scales);
-            };
-            open(Index<1>{});
-#pragma unroll 1
-            for (; blocks > 1; --blocks) {
-                if constexpr (kTiling.experiment & 64) {
-                    const Stage previous = stage;
-                    const bool landed = stages_.landed();
-                    if (!landed) [[unlikely]] {
-                        ptx::wgmma_wait<0>();
-                        stages_.release(previous);
-                    }
-                    stage = stages_.acquire();
-                    ptx::wgmma_wait<0>();
-                    ptx::pin(partial);
-                    stages_.release(previous, landed);
-                    add<kPieces - 1, false>(sums, partial, scales);
-                } else {
-                    close();
-                }
-                open(Index<0>{});
-            }
-            close();
-            return;
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue) {
+        if constexpr (kTiling.rotated) {
+            run_rotated(sums, blocks, epilogue);
+        } else {
+            run_steps(sums, blocks, epilogue);
         }
-        if constexpr (config.tiling.defers_store) {
+    }
+
+private:
+    using Stage = typename StageReader<config>::Stage;
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr int kPieces = kTiling.pieces();
+    static constexpr int kAccumulators = kTiling.width / 2;
+
+    template <typename Epilogue>
+    DEVICE_INLINE void run_steps(Sums<config>& sums, int blocks, Epilogue& epilogue) {
+        if constexpr (kTiling.defers_store) {
             step<1, true>(sums, epilogue);
             --blocks;
         } else {
@@ -107,13 +55,6 @@ public:
             step<1, false>(sums, epilogue);
         }
     }
-
-private:
-    using Stage = typename StageReader<config>::Stage;
-    static constexpr Tiling kTiling = config.tiling;
-    static constexpr int kPieces = kTiling.pieces();
-    static constexpr int kAccumulators = kTiling.width / 2;
-    static constexpr bool kTurns = (kTiling.experiment & 4) != 0;
 
     // Ends with nothing in flight, because ptxas serialises every wgmma if one of two partials crosses a back edge.
     template <int kBlocks, bool kOpensTile, typename Epilogue>
@@ -158,24 +99,64 @@ private:
         });
     }
 
+    // The same work, cut after a block's last piece has been issued. On an H100 that is 1.7% faster for a 128 x 256
+    // tile at long K, and 1.4% slower at K = 512.
+    template <typename Epilogue>
+    DEVICE_INLINE void run_rotated(Sums<config>& sums, int blocks, Epilogue& epilogue) {
+        static_assert(kTiling.partials == 1 && kTiling.defers_store);
+        constexpr int kLast = kPieces - 1;
+        float partial[kAccumulators];
+        BlockScales<config> scales;
+        Stage stage;
+
+        const auto open_block = [&]<int kOpensTile>(Index<kOpensTile>) {
+            stage = stages_.acquire();
+            unrolled<kPieces>([&](auto piece) {
+                multiply<piece>(partial, stage);
+                if constexpr (kOpensTile) {
+                    epilogue.template store_deferred<piece>(sums);
+                }
+                scales.template read<piece>(stage.header, warp_row_);
+                if constexpr (piece < kLast) {
+                    ptx::wgmma_wait<0>();
+                    ptx::pin(partial);
+                    add<piece, kOpensTile>(sums, partial, scales);
+                }
+            });
+            stages_.look_ahead();
+        };
+        const auto close_block = [&] {
+            ptx::wgmma_wait<0>();
+            ptx::pin(partial);
+            stages_.release(stage);
+            add<kLast, false>(sums, partial, scales);
+        };
+
+        open_block(Index<1>{});
+#pragma unroll
+        for (float& sum : sums.piece(kLast)) {
+            sum = 0;
+        }
+#pragma unroll 1
+        for (; blocks > 1; --blocks) {
+            close_block();
+            open_block(Index<0>{});
+        }
+        close_block();
+    }
+
     template <int kPiece>
     DEVICE_INLINE void multiply(float (&partial)[kAccumulators], const Stage& stage) const {
         const u32 left = ptx::handle_of_row(stage.handle, first_row_ + kTiling.left_part(kPiece) * kMmaRows);
         const u32 right =
             ptx::handle_of_row(stage.handle, kTiling.left_rows() + kTiling.right_part(kPiece) * kTiling.width);
         ptx::pin(partial);
-        if constexpr (kTurns) {
-            ptx::wait_at_if(in_turns_, own_turn_);
-        }
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < ptx::kMmasPerBlock; ++step) {
             Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
         }
         ptx::wgmma_commit();
-        if constexpr (kTurns) {
-            ptx::pass_by_if(in_turns_, next_turn_);
-        }
         __syncwarp();  // stops ptxas from moving the reads of scales between the wgmmas, where they stall the later
                        // ones
     }
@@ -183,20 +164,17 @@ private:
     template <int kPiece, bool kOverwrites>
     DEVICE_INLINE static void add(Sums<config>& sums, const float (&partial)[kAccumulators],
                                   const BlockScales<config>& scales) {
-        float* sum = sums.values[kTiling.left_part(kPiece)] + kTiling.right_part(kPiece) * kAccumulators;
+        auto& sum = sums.piece(kPiece);
 #pragma unroll
         for (int i = 0; i < kAccumulators; ++i) {
             sum[i] = scales.template add<kPiece>(kOverwrites ? 0.0F : sum[i], partial[i], i);
         }
-        ptx::pin(reinterpret_cast<float(&)[kAccumulators]>(*sum));
+        ptx::pin(sum);  // or the additions sink below the next wgmma, and keep this partial alive
     }
 
     StageReader<config>& stages_;
     int first_row_;  // of the warpgroup
     int warp_row_;
-    int own_turn_;
-    int next_turn_;
-    bool in_turns_ = false;
 };
 
 }  // namespace gemmsmith::sm90

@@ -20,6 +20,12 @@ struct Sums {
         }
     }
 
+    DEVICE_INLINE auto& piece(int index) {
+        constexpr Tiling kTiling = config.tiling;
+        using Pieces = float[kTiling.right_parts][kTiling.width / 2];
+        return reinterpret_cast<Pieces&>(values[kTiling.left_part(index)])[kTiling.right_part(index)];
+    }
+
     DEVICE_INLINE float* slab(int index) {
         return values[index / config.slabs_per_part()] + index % config.slabs_per_part() * config.slab_width() / 2;
     }

@@ -17,11 +17,14 @@ constexpr CostConstants kFittedConstants{
     .scaled_tensor_cycle = 0.00052,
     .shared_cycle = 0.00048,
     .scaling_instruction = 0.001,
+    .scaling_overlap = 0.0002,
+    .rotated_slowness = 0.983,
     .step = 0.1,
     .piece = 0.06,
     .piece_instruction = 0.0008,
     .load = 0.8,
     .tile = 0.1,
+    .rotated_tile = 0.11,
     .store_kilobyte = 0.015,
     .deferred_store_kilobyte = 0.006,
     .memory_slowness = 1.07,
@@ -29,6 +32,7 @@ constexpr CostConstants kFittedConstants{
     .l2_megabyte = 0.08,
     .power_tensor_cycle = 0.0005,
     .power_shared_cycle = 0.0001,
+    .power_scaling_instruction = 0.0002,
     .power_l2_megabyte = 0.01,
 };
 

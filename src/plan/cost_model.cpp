@@ -69,11 +69,14 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"scaled_tensor_cycle", &CostConstants::scaled_tensor_cycle},
     {"shared_cycle", &CostConstants::shared_cycle},
     {"scaling_instruction", &CostConstants::scaling_instruction},
+    {"scaling_overlap", &CostConstants::scaling_overlap},
+    {"rotated_slowness", &CostConstants::rotated_slowness},
     {"step", &CostConstants::step},
     {"piece", &CostConstants::piece},
     {"piece_instruction", &CostConstants::piece_instruction},
     {"load", &CostConstants::load},
     {"tile", &CostConstants::tile},
+    {"rotated_tile", &CostConstants::rotated_tile},
     {"store_kilobyte", &CostConstants::store_kilobyte},
     {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
     {"memory_slowness", &CostConstants::memory_slowness},
@@ -81,6 +84,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"l2_megabyte", &CostConstants::l2_megabyte},
     {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
     {"power_shared_cycle", &CostConstants::power_shared_cycle},
+    {"power_scaling_instruction", &CostConstants::power_scaling_instruction},
     {"power_l2_megabyte", &CostConstants::power_l2_megabyte},
 }};
 
@@ -104,36 +108,41 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const Tiling& tiling = config.tiling;
     const Workload work = workload_of(plan, gpu);
     const Step step = step_of(config, work);
+    const double slowness = tiling.rotated ? constants.rotated_slowness : 1;
 
     const double tensor_cycle = config.scaled() ? constants.scaled_tensor_cycle : constants.tensor_cycle;
     const double scaling = work.busy_warpgroups * tiling.pieces() * step.scaling_instructions;
-    const double sm_step = smooth_max({tensor_cycle * step.tensor_cycles, constants.shared_cycle * step.shared_cycles,
-                                       constants.scaling_instruction * scaling});
+    const double sm_step =
+        slowness * smooth_max({tensor_cycle * step.tensor_cycles + constants.scaling_overlap * scaling,
+                               constants.shared_cycle * step.shared_cycles, constants.scaling_instruction * scaling});
 
     // With two partials, a warpgroup waits for its own scaling only where its unrolled run of pieces ends.
     const double exposed = tiling.partials == 2 ? 1.0 / tiling.unroll : tiling.pieces();
     const double gap = config.scaled() ? constants.piece + constants.piece_instruction * step.scaling_instructions : 0;
     const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts + exposed * gap;
+    const double refill = (constants.load + sm_step) / plan.layout.buffering.stages;
     const double block_step =
-        smooth_max({constants.step, chain, (constants.load + sm_step) / plan.layout.buffering.stages});
+        smooth_max({constants.step, slowness * chain,
+                    work.tiles_in_block * work.k_blocks > plan.layout.buffering.stages ? refill : 0});
 
     const double stored = work.stored_rows * tiling.n() * bytes_of(config.d) / plan.schedule.split / 1024;
-    const double store = constants.tile + stored * (config.tiling.defers_store ? constants.deferred_store_kilobyte
-                                                                               : constants.store_kilobyte);
     const double last_store = constants.tile + stored * constants.store_kilobyte;
+    const double deferred_store =
+        constants.tile + stored * constants.deferred_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
+    const double stores = (work.tiles_in_block - 1) * (tiling.defers_store ? deferred_store : last_store);
 
     const double steps = work.tiles * work.k_blocks;
     const double l2_megabytes = (steps * work.fetched_rows * kBlockBytes + work.written_bytes) / 1e6;
+    const double step_energy = constants.power_tensor_cycle * step.tensor_cycles +
+                               constants.power_shared_cycle * step.shared_cycles +
+                               constants.power_scaling_instruction * scaling;
     return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
-            .sm = work.tiles_on_sm * work.k_blocks * sm_step + (work.tiles_in_block - 1) * store,
-            .latency = work.tiles_in_block * work.k_blocks * block_step + (work.tiles_in_block - 1) * store,
+            .sm = work.tiles_on_sm * work.k_blocks * sm_step + stores,
+            .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
             .memory = (constants.memory_slowness * work.read_bytes + constants.written_slowness * work.written_bytes) /
                       gpu.memory_bytes_per_us,
             .l2 = constants.l2_megabyte * l2_megabytes,
-            .power = steps / gpu.sms *
-                         (constants.power_tensor_cycle * step.tensor_cycles +
-                          constants.power_shared_cycle * step.shared_cycles) +
-                     constants.power_l2_megabyte * l2_megabytes};
+            .power = slowness * step_energy * steps / gpu.sms + constants.power_l2_megabyte * l2_megabytes};
 }
 
 }  // namespace gemmsmith::plan

@@ -24,6 +24,8 @@ struct CostConstants {
     double scaled_tensor_cycle;
     double shared_cycle;
     double scaling_instruction;  // of a warp
+    double scaling_overlap;      // more for each, since it also holds up the tensor cores
+    double rotated_slowness;     // over the plain loop's time
 
     // One block's latency, for one block of K.
     double step;
@@ -33,6 +35,7 @@ struct CostConstants {
 
     // Once a tile.
     double tile;
+    double rotated_tile;
     double store_kilobyte;
     double deferred_store_kilobyte;
 
@@ -42,6 +45,7 @@ struct CostConstants {
     double l2_megabyte;
     double power_tensor_cycle;  // the power limit, for each SM's cycle of work
     double power_shared_cycle;
+    double power_scaling_instruction;
     double power_l2_megabyte;
 };
 

@@ -80,24 +80,24 @@ std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups"};
     return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "constexpr GemmConfig kConfig{\n",                                                           //
-                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                  //
-                  ", .warpgroups = ", tiling.warpgroups,                                                       //
-                  ", .left_parts = ", tiling.left_parts,                                                       //
-                  ", .right_parts = ", tiling.right_parts,                                                     //
-                  ", .width = ", tiling.width,                                                                 //
-                  ",\n               .partials = ", tiling.partials,                                           //
-                  ", .unroll = ", tiling.unroll,                                                               //
-                                                                                                               //
-                  ", .defers_store = ", tiling.defers_store,                                                   //
-                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .experiment = ", tiling.experiment, "},\n",  //
-                  "    .a = DType::", names_of(config.a).enumerator,                                           //
-                  ", .b = DType::", names_of(config.b).enumerator,                                             //
-                  ", .d = DType::", names_of(config.d).enumerator,                                             //
-                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",            //
-                  ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),   //
-                  ", .b_row_scales = ", config.b_row_scales,                                                   //
-                  ", .a_transposed = ", config.a_transposed,                                                   //
+                  "constexpr GemmConfig kConfig{\n",                                                          //
+                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                 //
+                  ", .warpgroups = ", tiling.warpgroups,                                                      //
+                  ", .left_parts = ", tiling.left_parts,                                                      //
+                  ", .right_parts = ", tiling.right_parts,                                                    //
+                  ", .width = ", tiling.width,                                                                //
+                  ",\n               .partials = ", tiling.partials,                                          //
+                  ", .unroll = ", tiling.unroll,                                                              //
+                                                                                                              //
+                  ", .defers_store = ", tiling.defers_store,                                                  //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated, "},\n",       //
+                  "    .a = DType::", names_of(config.a).enumerator,                                          //
+                  ", .b = DType::", names_of(config.b).enumerator,                                            //
+                  ", .d = DType::", names_of(config.d).enumerator,                                            //
+                  ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",           //
+                  ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),  //
+                  ", .b_row_scales = ", config.b_row_scales,                                                  //
+                  ", .a_transposed = ", config.a_transposed,                                                  //
                   ", .b_transposed = ", config.b_transposed, "};\n\n",
                   mma_source(config),  //
                   "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",

@@ -53,6 +53,17 @@ std::int64_t most_patches(const ScheduleShape& shape) {
     return (ceil_div(shape.m, shape.patch_m()) + partial_rows) * columns * d_matrices(shape.grouping, shape.groups);
 }
 
+// Bands of about 2048 rows make the running tiles a near square. Rows of different groups share no weights, and
+// small groups stream theirs best one row of tiles at a time: 10% on an H100 for 32 groups of 256 rows.
+int band_for(const ScheduleShape& shape, int patch_rows) {
+    int most = std::max(1, 2048 / shape.patch_m());
+    if (shape.grouping == Grouping::kRowIndices) {
+        const int in_group = patch_rows / shape.groups;
+        most = in_group < 4 ? 1 : std::min(most, in_group);
+    }
+    return ceil_div(patch_rows, ceil_div(patch_rows, most));
+}
+
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {
     const Tiling& tiling = choice.tiling;
     ScheduleShape shape{.m = request.m,
@@ -80,16 +91,18 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
     }
     shape.patches = static_cast<u32>(patches);
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
-    const int bands = ceil_div(patch_rows, std::max(1, 2048 / shape.patch_m()));
-    shape.band = ceil_div(patch_rows, bands);
+    shape.band = band_for(shape, patch_rows);
     return shape;
 }
 
 std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleShape& shape, const Gpu& gpu) {
-    const int budget =
-        (gpu.shared_bytes_per_block + kReservedSharedBytes) / config.tiling.blocks_per_sm - kReservedSharedBytes;
+    // Leave room for the next kernel's blocks, unless they find empty SMs.
+    const int sharers = 2 * shape.clusters * shape.cluster_size() <= gpu.sms ? 1 : config.tiling.blocks_per_sm;
+    const int budget = (gpu.shared_bytes_per_block + kReservedSharedBytes) / sharers - kReservedSharedBytes;
+    const bool one_tile = shape.grouping == Grouping::kNone && shape.patches == static_cast<u32>(shape.clusters);
+    const int useful = one_tile ? std::clamp(ceil_div(shape.k_blocks, shape.split), 2, kMaxStages) : kMaxStages;
     const auto deepest = [&](Buffering buffering) {
-        buffering.stages = std::min(kMaxStages, budget / StageLayout(config).tile_bytes);
+        buffering.stages = std::min(useful, budget / StageLayout(config).tile_bytes);
         while (buffering.stages > 0 && lay_out(config, buffering, shape.split).bytes > budget) {
             --buffering.stages;
         }
@@ -98,8 +111,8 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
     Buffering buffering = deepest({});
     if (shape.split > 1) {
         const Buffering overlaid = deepest({.inbox_over_tiles = true});
-        const int wanted = std::min(overlaid.stages - 1, ceil_div(shape.k_blocks, shape.split));
-        if (buffering.stages < std::max(wanted, 4)) {
+        // The round of signals costs less than a stage when there are few.
+        if (buffering.stages < std::min(overlaid.stages, std::max(overlaid.stages - 1, 6))) {
             buffering = overlaid;
         }
     }
@@ -181,6 +194,10 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
         plan.preload_blocks = layout->buffering.stages;
     }
     plan.b_policy = request.m <= schedule->patch_m() ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    // An output that cannot stay in L2 should not push the operands out.
+    if (std::int64_t{request.m} * request.n * bytes_of(request.d) > gpu.l2_bytes) {
+        plan.d_policy = CachePolicy::kEvictFirst;
+    }
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),
                    .threads = choice.tiling.threads(),
                    .cluster = schedule->cluster_size(),

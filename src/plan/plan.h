@@ -19,6 +19,8 @@ struct Choice {
     int residents = 1;  // blocks on an SM. With fewer than fit, the next kernel can set up while this one runs
     int split = 1;
     Sharing sharing = Sharing::kNone;
+
+    bool operator==(const Choice&) const = default;
 };
 
 // Copies an operand to scratch before the product.

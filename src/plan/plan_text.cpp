@@ -38,7 +38,7 @@ void for_each_choice_field(AnyChoice& choice, Visit& visit) {
     visit("unroll", choice.tiling.unroll);
     visit("defers_store", choice.tiling.defers_store);
     visit("blocks_per_sm", choice.tiling.blocks_per_sm);
-    visit("experiment", choice.tiling.experiment);
+    visit("rotated", choice.tiling.rotated);
     visit("residents", choice.residents);
     visit("split", choice.split);
     visit("sharing", choice.sharing);
@@ -128,11 +128,13 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
     out << "  plan      " << headline_of(plan) << "\n";
     print_repack(out, "a", plan.repack_a);
     print_repack(out, "b", plan.repack_b);
-    return out << "  kernel    " << name_of(plan.config) << "\n"
-               << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
-               << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
-               << ceil_div(shape.k_blocks, shape.split) << " steps of K through " << plan.layout.buffering.stages
-               << " stages\n"
+    out << "  kernel    " << name_of(plan.config) << "\n";
+    if (shape.grouping == Grouping::kNone) {
+        out << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
+            << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
+            << ceil_div(shape.k_blocks, shape.split) << " steps of K\n";
+    }
+    return out << "  stages    " << plan.layout.buffering.stages << "\n"
                << "  launch    " << plan.launch << "\n"
                << "  scratch   " << plan.scratch_bytes << " bytes\n";
 }
@@ -155,6 +157,14 @@ std::string fields_of(const Choice& choice) {
     FieldWriter writer;
     for_each_choice_field(choice, writer);
     return writer.text;
+}
+
+Choice choice_from_fields(std::string_view fields) {
+    FieldReader reader(fields);
+    Choice choice;
+    for_each_choice_field(choice, reader);
+    reader.require_all_read();
+    return choice;
 }
 
 Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu& gpu) {

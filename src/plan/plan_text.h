@@ -19,6 +19,7 @@ std::string fields_of(const Request& request);
 std::string fields_of(const Choice& choice);
 
 Request request_from_fields(std::string_view fields);
+Choice choice_from_fields(std::string_view fields);
 
 // The plan for a choice's fields, which may also override what the planner derives, such as `stages`.
 // Throws Error if it cannot run the request.

@@ -40,7 +40,7 @@ Column column_of(const Plan& plan) {
     if (request.grouping == Grouping::kRowIndices) {
         // Tiles lie on a fixed grid, and a group that starts inside one adds another.
         const int tile_m = plan.schedule.tile_m;
-        const int groups = std::min(request.groups, ceil_div(request.m, request.alignment));
+        const int groups = std::min(request.groups, (request.m - 1) / request.alignment + 1);
         const double inside = (groups - 1) * (1 - std::gcd(request.alignment, tile_m) / static_cast<double>(tile_m));
         column.add(plan, request.m, 1);
         column.patches += inside;
@@ -48,7 +48,7 @@ Column column_of(const Plan& plan) {
     }
     // Routing is uneven, so groups are taken to spread around their mean.
     constexpr std::array kSpread = {0.45, 0.65, 0.8, 0.9, 1.0, 1.1, 1.25, 1.85};
-    const int unhinted = request.grouping == Grouping::kMasked ? request.m : ceil_div(request.m, request.groups);
+    const int unhinted = request.grouping == Grouping::kMasked ? request.m : (request.m - 1) / request.groups + 1;
     const double mean = request.expected_rows > 0 ? request.expected_rows : unhinted;
     for (const double factor : kSpread) {
         const double rows = std::min<double>(std::ceil(mean * factor), request.m);
