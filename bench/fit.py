@@ -22,7 +22,7 @@ from gemmsmith import _native, _tools
 Vector = NDArray[np.float64]
 
 HEADER = Path(__file__).parent.parent / "src/plan/cost_constants.h"
-PULL_TO_START = 0.03  # keeps a constant that the data says little about near its present value
+PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
 
 
 @dataclass
@@ -41,10 +41,14 @@ def load(paths: list[Path]) -> list[Product]:
         sweep = json.loads(path.read_text())
         gpu = "h200" if "H200" in sweep["card"] else "h100"
         for row in sweep["rows"]:
-            times = {plan: us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)}
+            times = {
+                plan: us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)
+            }
             if times:
                 samples = slice(count, count + len(times))
-                products.append(Product(row["product"] | {"gpu": gpu}, list(times), np.array([*times.values()]), samples))
+                products.append(
+                    Product(row["product"] | {"gpu": gpu}, list(times), np.array([*times.values()]), samples)
+                )
                 count = samples.stop
     return products
 
@@ -83,8 +87,10 @@ class Model:
 
 
 def report(title: str, regrets: Vector) -> None:
-    print(f"{title}: {len(regrets)} products, the pick is {regrets.mean():.1%} slower than the best on average, and "
-          f"{regrets.max():.1%} at worst")
+    print(
+        f"{title}: {len(regrets)} products, the pick is {regrets.mean():.1%} slower than the best on average, and "
+        f"{regrets.max():.1%} at worst"
+    )
 
 
 def write_header(names: list[str], values: Vector) -> None:

@@ -77,6 +77,12 @@ def products(seed: int) -> Iterator[Product]:
             yield Product("dense", m, *layer, bf16=True)
     for layer in DEEPSEEK_LAYERS:
         yield Product("wgrad", *layer, 4096)
+    for layer in [(4096, 7168), (7168, 2048)]:
+        for groups, rows in [(8, 16), (32, 24), (32, 160), (8, 1000)]:
+            yield Product("masked", rows, *layer, groups)
+        for groups, rows in [(32, 40), (32, 240), (4, 3000)]:
+            yield Product("contiguous", rows, *layer, groups)
+        yield Product("k_grouped", *layer, 2500, 4)
     generator = random.Random(seed)
     while True:
         product = _random_product(generator)

@@ -79,6 +79,11 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.skinny() ? a_transposed : b_transposed; }
     [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && schedule == Schedule::kDense; }
 
+    // Whether the copy engine can add the product to d.
+    [[nodiscard]] constexpr bool can_accumulate() const {
+        return !tiling.skinny() && store == Store::kVectors && d == DType::kFP32 && schedule != Schedule::kRowGroups;
+    }
+
     // Each block of a pair loads half of the shared tile, which must be whole boxes and whole groups of 8 rows.
     [[nodiscard]] constexpr bool can_share_a() const {
         return !tiling.skinny() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;

@@ -37,12 +37,21 @@ struct OutputParams {
     }
 };
 
+// An operand's last tile, where it is cut short, and any tile past it that only keeps a pair in step.
+struct Edge {
+    int first_row = 0x7fffffff;  // of the tiles that load the short box
+    int last_tile_row = 0;
+    int bytes = 0;  // of the short box; 0 when there is none
+};
+
 struct GemmParams {
     TensorMap a;
-    TensorMap a_short;  // see short_box_rows
+    TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
     TensorMap b;
-    TensorMap d;       // wide only: a slab of 128-byte rows, swizzled
-    TensorMap d_tail;  // wide only: the tile's last slab if it is narrower, not swizzled
+    TensorMap b_short;  // for b_edge
+    TensorMap d;        // wide only: a slab of 128-byte rows, swizzled
+    TensorMap d_tail;   // wide only: the tile's last slab if it is narrower, not swizzled
+    TensorMap d_rows;   // prefetch_rows rows of a tile
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
     const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
@@ -53,9 +62,10 @@ struct GemmParams {
     int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
     CachePolicy a_policy;
     CachePolicy b_policy;
-    int a_bytes;  // that land in a stage; a box is cut down to an operand with fewer rows than the tile
-    int b_bytes;
-    int watchdog_ms;  // 0 for none
+    Edge a_edge;
+    Edge b_edge;
+    int prefetch_rows;  // of d for each block of K, or 0
+    int watchdog_ms;    // 0 for none
 
     // Which tensor maps have a matrix for each group.
     [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }

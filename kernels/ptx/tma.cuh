@@ -21,6 +21,11 @@ DEVICE_INLINE void acquire_map(const TensorMap& map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
+DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
+                 "r"(at.z));
+}
+
 DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -49,11 +54,12 @@ DEVICE_INLINE void store_box(const TensorMap& map, BoxOrigin at, u32 from, Cache
                  : "memory");
 }
 
-DEVICE_INLINE void add_box(const TensorMap& map, BoxOrigin at, u32 from) {
-    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 :
-                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
-                 : "memory");
+DEVICE_INLINE void add_box(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+        :
+        : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(static_cast<u64>(policy))
+        : "memory");
 }
 
 DEVICE_INLINE void commit_stores() {

@@ -37,8 +37,8 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     static_assert(kConsumerWarps <= kMaxConsumerWarps && kTileQueueDepth == 4);
     const Control& control = control_of(params);
     if (warp == kConsumerWarps + kTileLoader && config.schedule != Schedule::kKGroups && params.schedule.k_blocks > 0) {
-        ptx::prefetch_map(params.b);
-        ptx::prefetch_map(params.a);
+        ptx::prefetch_map(params.b_edge.first_row == 0 ? params.b_short : params.b);
+        ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
     }
     StageRing<config>::init_barriers(params, warp);
     if (warp >= kConsumerWarps) {
@@ -51,6 +51,26 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         barrier_at(control.finished).init(kConsumerWarps + 1);
     }
     ptx::publish_barriers();
+}
+
+// Those that the first load may not need.
+template <GemmConfig config>
+DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
+    if (params.a_edge.bytes > 0) {
+        ptx::prefetch_map(params.a_short);
+    }
+    if (params.b_edge.bytes > 0) {
+        ptx::prefetch_map(params.b_short);
+    }
+    if constexpr (!config.tiling.skinny() && config.store == Store::kVectors) {
+        constexpr int kRowBytes = config.tiling.n() * bytes_of(config.d);
+        if constexpr (kRowBytes >= kBlockBytes) {
+            ptx::prefetch_map(params.d);
+        }
+        if constexpr (kRowBytes % kBlockBytes != 0) {
+            ptx::prefetch_map(params.d_tail);
+        }
+    }
 }
 
 DEVICE_INLINE void report_finished(const GemmParams& params) {
@@ -72,7 +92,10 @@ DEVICE_INLINE void watch(const GemmParams& params) {
 template <GemmConfig config>
 DEVICE_INLINE void produce(const GemmParams& params, int role) {
     if (role == kTileLoader) {
-        load_tiles<config>(params);
+        if (ptx::elect_one()) {
+            TileLoader<config>(params).run();
+        }
+        __syncwarp();
         report_finished(params);
     } else if (role == kScaleLoader) {
         if constexpr (config.scaled()) {
@@ -81,8 +104,8 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
     } else if (role == kScheduler) {
         schedule_tiles<config>(params);
     } else {
-        if (!config.tiling.skinny() && config.store == Store::kVectors && ptx::elect_one()) {
-            ptx::prefetch_map(config.slab_width() * bytes_of(config.d) == kBlockBytes ? params.d : params.d_tail);
+        if (ptx::elect_one()) {
+            prefetch_later_maps<config>(params);
         }
         __syncwarp();
         if constexpr (config.schedule == Schedule::kRowGroups) {

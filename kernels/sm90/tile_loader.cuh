@@ -1,5 +1,5 @@
 // The warp that fills the stages with tiles of a and b. With small tiles its loop is what limits the kernel, so one
-// thread runs it with nothing to decide inside.
+// thread runs it, and all that can be decided is decided for a whole tile.
 #pragma once
 
 #include "kernels/ptx/tma.cuh"
@@ -7,34 +7,47 @@
 
 namespace gemmsmith::sm90 {
 
-// This block's share of one operand's tile. A transposed tile is a run of boxes of 64 rows, since the swizzle spans
-// 128 bytes.
-template <int kRows, bool kTransposed, bool kShared>
+// Where one operand's tile comes from, and where it goes in a stage.
+template <int kRows, bool kTransposed, int kOffset>
 struct TileSource {
-    const TensorMap& map;
-    int offset;  // in the stage
+    const TensorMap* map;
     int row;
     int group;
+    int bytes;
     CachePolicy policy;
+    bool is_edge = false;
 
+    // The copy engine takes about four times as long to fill a row past the edge with zeros as to load one. So the last
+    // tile has a map whose box ends at the edge. A tile wholly past the edge, which no warp reads, loads the same box.
+    DEVICE_INLINE void stop_at(const Edge& edge, const TensorMap& edge_map) {
+        if (!kTransposed && row >= edge.first_row) {
+            map = &edge_map;
+            row = edge.last_tile_row;
+            bytes = edge.bytes;
+            is_edge = true;
+        }
+    }
+
+    // A transposed tile is a run of boxes of 64 rows, since the swizzle spans 128 bytes.
+    template <bool kShared>
     DEVICE_INLINE void load(u32 stage, int k, ptx::Barrier full) const {
         constexpr int kOwnRows = kShared ? kRows / 2 : kRows;
         const int first = kShared ? ptx::cluster_rank() * kOwnRows : 0;
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
-            const u32 to = stage + offset + (first + box) * kBlockBytes;
+            const u32 to = stage + kOffset + (first + box) * kBlockBytes;
             const int y = row + first + box;
             const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, k, group} : ptx::BoxOrigin{k, y, group};
             if constexpr (kShared) {
-                ptx::load_box_for_pair(to, map, at, full, policy);
+                ptx::load_box_for_pair(to, *map, at, full, policy);
             } else {
-                ptx::load_box(to, map, at, full, policy);
+                ptx::load_box(to, *map, at, full, policy);
             }
         }
     }
 };
 
-template <GemmConfig config, Sharing kSharing>
+template <GemmConfig config>
 class TileLoader {
 public:
     DEVICE_INLINE explicit TileLoader(const GemmParams& params) : params_(params), ring_(params) {}
@@ -63,7 +76,7 @@ public:
         }
 
         // The other block of a pair arrives on our barriers, so this block must outlive its last release.
-        if constexpr (kSharing != Sharing::kNone) {
+        if (params_.schedule.sharing != Sharing::kNone) {
 #pragma unroll 1
             for (int stage = 0; stage < params_.layout.buffering.stages; ++stage) {
                 ring_.wait_until_empty();
@@ -73,100 +86,125 @@ public:
     }
 
 private:
+    static constexpr Tiling kTiling = config.tiling;
     static constexpr StageLayout kLayout{config};
     static constexpr bool kKGroups = config.schedule == Schedule::kKGroups;
     static constexpr bool kRowGroups = config.schedule == Schedule::kRowGroups;
     static constexpr int kShortRows = config.short_box_rows();
     static constexpr int kStep = config.block_elements();
+    using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
+    using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b>;
 
     DEVICE_INLINE static void let_next_kernel_follow() {
         ptx::wait_for_previous_kernel();
         ptx::let_next_kernel_start();
     }
 
-    [[nodiscard]] DEVICE_INLINE auto a_of(const Tile& tile) const {
-        return TileSource<config.tiling.m(), config.a_transposed, kSharing == Sharing::kA>{
-            kKGroups ? params_.k_groups[tile.group].a : params_.a, kLayout.a, tile.row,
-            kRowGroups && params_.a_is_grouped() ? tile.group : 0, params_.a_policy};
+    [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
+        SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a, tile.row,
+                  kRowGroups && params_.a_is_grouped() ? tile.group : 0, kTiling.m() * kBlockBytes, params_.a_policy};
+        if constexpr (config.schedule == Schedule::kDense) {
+            a.stop_at(params_.a_edge, params_.a_short);
+        }
+        return a;
     }
 
-    [[nodiscard]] DEVICE_INLINE auto b_of(const Tile& tile) const {
-        return TileSource<config.tiling.n(), config.b_transposed, kSharing == Sharing::kB>{
-            kKGroups ? params_.k_groups[tile.group].b : params_.b, kLayout.b, tile.column, kRowGroups ? tile.group : 0,
-            params_.b_policy};
+    [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const {
+        SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column, kRowGroups ? tile.group : 0,
+                  kTiling.n() * kBlockBytes, params_.b_policy};
+        if constexpr (!kKGroups) {
+            b.stop_at(params_.b_edge, params_.b_short);
+        }
+        return b;
     }
 
     // Loads b into the first stages before the previous kernel has ended, and takes those blocks off the tile.
     DEVICE_INLINE void start_early(Tile& tile) {
+        const SourceA a = a_of(tile);
+        const SourceB b = b_of(tile);
         const int blocks = smaller(params_.preload_blocks, tile.blocks);
         StageRing<config> early = ring_;
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
-            early.full().arrive_expecting(params_.a_bytes + params_.b_bytes);
-            b_of(tile).load(16 * early.tiles(), (tile.first_block + block) * kStep, early.full());
+            early.full().arrive_expecting(a.bytes + b.bytes);
+            b.template load<false>(16 * early.tiles(), (tile.first_block + block) * kStep, early.full());
             early.advance();
         }
         let_next_kernel_follow();
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
-            a_of(tile).load(16 * ring_.tiles(), tile.first_block * kStep, ring_.full());
+            a.template load<false>(16 * ring_.tiles(), tile.first_block * kStep, ring_.full());
             ring_.advance();
             ++tile.first_block;
             --tile.blocks;
         }
     }
 
+    // A pair shares only whole tiles. Both blocks see the same rows of the shared operand, so they agree on that.
     DEVICE_INLINE void load(const Tile& tile) {
-        const auto a = a_of(tile);
+        const SourceA a = a_of(tile);
+        const SourceB b = b_of(tile);
+        const bool shares_a = config.can_share_a() && params_.schedule.sharing == Sharing::kA && !a.is_edge;
+        const bool shares_b = config.can_share_b() && params_.schedule.sharing == Sharing::kB && !b.is_edge;
+        const auto load_a = [&](u32 stage, int k, ptx::Barrier full) { a.template load<false>(stage, k, full); };
+
         if constexpr (kShortRows > 0) {
-            // Both blocks of a pair that shares a have the same rows, so they agree on this.
             const int rows = round_up(tile.rows, kShortRows);
-            if (rows < config.tiling.m()) {
-                load_blocks(tile, rows * kBlockBytes, [&](u32 stage, int k, ptx::Barrier full) {
+            if (rows < kTiling.m()) {
+                const auto load_short_boxes = [&](u32 stage, int k, ptx::Barrier full) {
 #pragma unroll 1
                     for (int row = 0; row < rows; row += kShortRows) {
-                        ptx::load_box(stage + a.offset + row * kBlockBytes, params_.a_short, {k, a.row + row, a.group},
+                        ptx::load_box(stage + kLayout.a + row * kBlockBytes, params_.a_short, {k, a.row + row, a.group},
                                       full, a.policy);
                     }
-                });
+                };
+                if (shares_b) {
+                    load_blocks<true>(tile, b, rows * kBlockBytes, load_short_boxes);
+                } else {
+                    load_blocks<false>(tile, b, rows * kBlockBytes, load_short_boxes);
+                }
                 return;
             }
         }
-        load_blocks(tile, params_.a_bytes, [&](u32 stage, int k, ptx::Barrier full) { a.load(stage, k, full); });
+        if (shares_a) {
+            load_blocks<false>(tile, b, a.bytes,
+                               [&](u32 stage, int k, ptx::Barrier full) { a.template load<true>(stage, k, full); });
+        } else if (shares_b) {
+            load_blocks<true>(tile, b, a.bytes, load_a);
+        } else {
+            load_blocks<false>(tile, b, a.bytes, load_a);
+        }
     }
 
-    template <typename LoadA>
-    DEVICE_INLINE void load_blocks(const Tile& tile, int a_bytes, const LoadA& load_a) {
-        const auto b = b_of(tile);
-        const int bytes = a_bytes + params_.b_bytes;
+    template <bool kSharesB, typename LoadA>
+    DEVICE_INLINE void load_blocks(const Tile& tile, const SourceB& b, int a_bytes, const LoadA& load_a) {
         const int first = kKGroups ? 0 : tile.first_block * kStep;  // a group's maps start where it does
         const int end = first + tile.blocks * kStep;
 #pragma unroll 1
         for (int k = first; k < end; k += kStep) {
             ring_.wait_until_empty();
-            b.load(16 * ring_.tiles(), k, ring_.full());
+            b.template load<kSharesB>(16 * ring_.tiles(), k, ring_.full());
             load_a(16 * ring_.tiles(), k, ring_.full());
-            ring_.full().arrive_expecting(bytes);
+            ring_.full().arrive_expecting(a_bytes + b.bytes);
             ring_.advance();
+            if constexpr (config.can_accumulate()) {
+                prefetch_output(tile, (end - k) / kStep - 1);
+            }
+        }
+    }
+
+    // All blocks end their tiles at about the same time. If they then had to fetch d from memory to add to it, the
+    // tensor cores would wait for that burst. So each of the last blocks of K brings some rows of d into L2.
+    DEVICE_INLINE void prefetch_output(const Tile& tile, int blocks_left) const {
+        const int row = blocks_left * params_.prefetch_rows;
+        if (params_.prefetch_rows > 0 && blocks_left < kTiling.m() && row < tile.rows &&
+            tile.column < params_.schedule.n) {
+            ptx::prefetch_box(params_.d_rows, {tile.column, tile.row + row, kKGroups ? tile.group : 0});
         }
     }
 
     const GemmParams& params_;
     StageRing<config> ring_;
 };
-
-template <GemmConfig config>
-DEVICE_INLINE void load_tiles(const GemmParams& params) {
-    if (ptx::elect_one()) {
-        if (config.can_share_a() && params.schedule.sharing == Sharing::kA) {
-            TileLoader<config, Sharing::kA>(params).run();
-        } else if (config.can_share_b() && params.schedule.sharing == Sharing::kB) {
-            TileLoader<config, Sharing::kB>(params).run();
-        } else {
-            TileLoader<config, Sharing::kNone>(params).run();
-        }
-    }
-    __syncwarp();
-}
 
 }  // namespace gemmsmith::sm90

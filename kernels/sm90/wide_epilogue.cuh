@@ -169,8 +169,8 @@ private:
         __syncwarp();
         if (ptx::elect_one()) {
             const TensorMap& map = kColumns * kBytes == kBlockBytes ? params_.d : params_.d_tail;
-            if (kBytes == 4 && params_.output.accumulates) {
-                ptx::add_box(map, at, buffer);
+            if (config.can_accumulate() && params_.output.accumulates) {
+                ptx::add_box(map, at, buffer, params_.output.policy);
             } else {
                 ptx::store_box(map, at, buffer, params_.output.policy);
             }

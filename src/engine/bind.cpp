@@ -48,16 +48,33 @@ struct Side {
     bool packed;
     bool repacked = false;
 
-    // The copy engine is slow to fill rows past the edge with zeros, so a box is no taller than its operand.
-    [[nodiscard]] int loaded_rows() const {
-        return shared || transposed ? tile_rows : static_cast<int>(std::min<std::int64_t>(extents.rows, tile_rows));
-    }
-
     [[nodiscard]] Box box() const {
         if (transposed) {
             return {kBlockBytes / bytes_of(values.dtype)};
         }
-        return {shared ? tile_rows / 2 : loaded_rows()};
+        return {shared ? tile_rows / 2 : tile_rows};
+    }
+
+    // `paired` says that the blocks of a pair take neighbouring tiles of this operand, so one may lie past the edge.
+    [[nodiscard]] Edge edge(bool paired) const {
+        const int rows = static_cast<int>(extents.rows);
+        if (transposed || rows % (paired ? 2 * tile_rows : tile_rows) == 0) {
+            return {};
+        }
+        const int last_tile_row = (rows - 1) / tile_rows * tile_rows;
+        return {.first_row = rows / tile_rows * tile_rows,
+                .last_tile_row = last_tile_row,
+                .bytes = (rows - last_tile_row) * kBlockBytes};
+    }
+
+    // Encodes only the maps that some tile will use.
+    void bind(TensorMap& whole, TensorMap& cut_short, const Edge& edge, std::ostream* log) const {
+        if (edge.first_row > 0) {
+            whole = map(log);
+        }
+        if (edge.bytes > 0) {
+            cut_short = tensor_map(values, extents, {edge.bytes / kBlockBytes}, log);
+        }
     }
 
     [[nodiscard]] TensorMap map(std::ostream* log) const {
@@ -150,15 +167,17 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
     }
     gemm.a_scales = scale_params(problem.a.scales, a.extents.matrices);
     gemm.b_scales = scale_params(problem.b.scales, b.extents.matrices);
-    gemm.a_bytes = a.loaded_rows() * kBlockBytes;
-    gemm.b_bytes = b.loaded_rows() * kBlockBytes;
     if (parameters.k_table) {
         parameters.k_table->a = k_operand(a, log);
         parameters.k_table->b = k_operand(b, log);
         return;
     }
-    gemm.a = a.map(log);
-    gemm.b = b.map(log);
+    if (shape.grouping == Grouping::kNone) {
+        gemm.a_edge = a.edge(b.shared);
+    }
+    gemm.b_edge = b.edge(a.shared);
+    a.bind(gemm.a, gemm.a_short, gemm.a_edge, log);
+    b.bind(gemm.b, gemm.b_short, gemm.b_edge, log);
     if (plan.config.short_box_rows() > 0) {
         gemm.a_short = tensor_map(a.values, a.extents, {plan.config.short_box_rows()}, log);
     }
@@ -184,6 +203,10 @@ void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& pr
         return;
     }
     const int row_bytes = plan.schedule.tile_n * bytes;
+    if (gemm.output.accumulates && plan.prefetch_rows > 0) {
+        gemm.prefetch_rows = plan.prefetch_rows;
+        gemm.d_rows = tensor_map(problem.d, extents, {plan.prefetch_rows, row_bytes}, log);
+    }
     if (row_bytes >= kBlockBytes) {
         gemm.d = tensor_map(problem.d, extents, {kWarpRows}, log);
     }

@@ -75,14 +75,19 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"piece", &CostConstants::piece},
     {"piece_instruction", &CostConstants::piece_instruction},
     {"load", &CostConstants::load},
+    {"pair_load", &CostConstants::pair_load},
     {"tile", &CostConstants::tile},
     {"rotated_tile", &CostConstants::rotated_tile},
     {"store_kilobyte", &CostConstants::store_kilobyte},
     {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
+    {"float_store_kilobyte", &CostConstants::float_store_kilobyte},
     {"memory_slowness", &CostConstants::memory_slowness},
     {"written_slowness", &CostConstants::written_slowness},
+    {"round_trip", &CostConstants::round_trip},
     {"l2_megabyte", &CostConstants::l2_megabyte},
+    {"refetched_megabyte", &CostConstants::refetched_megabyte},
     {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
+    {"power_scaled_tensor_cycle", &CostConstants::power_scaled_tensor_cycle},
     {"power_shared_cycle", &CostConstants::power_shared_cycle},
     {"power_scaling_instruction", &CostConstants::power_scaling_instruction},
     {"power_l2_megabyte", &CostConstants::power_l2_megabyte},
@@ -120,27 +125,32 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const double exposed = tiling.partials == 2 ? 1.0 / tiling.unroll : tiling.pieces();
     const double gap = config.scaled() ? constants.piece + constants.piece_instruction * step.scaling_instructions : 0;
     const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts + exposed * gap;
-    const double refill = (constants.load + sm_step) / plan.layout.buffering.stages;
+    const bool paired = plan.schedule.sharing != Sharing::kNone;
+    const double refill =
+        (constants.load + (paired ? constants.pair_load : 0) + sm_step) / plan.layout.buffering.stages;
     const double block_step =
         smooth_max({constants.step, slowness * chain,
                     work.tiles_in_block * work.k_blocks > plan.layout.buffering.stages ? refill : 0});
 
     const double stored = work.stored_rows * tiling.n() * bytes_of(config.d) / plan.schedule.split / 1024;
-    const double last_store = constants.tile + stored * constants.store_kilobyte;
+    const double per_tile = constants.tile + (config.d == DType::kFP32 ? stored * constants.float_store_kilobyte : 0);
+    const double last_store = per_tile + stored * constants.store_kilobyte;
     const double deferred_store =
-        constants.tile + stored * constants.deferred_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
+        per_tile + stored * constants.deferred_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
     const double stores = (work.tiles_in_block - 1) * (tiling.defers_store ? deferred_store : last_store);
 
     const double steps = work.tiles * work.k_blocks;
     const double l2_megabytes = (steps * work.fetched_rows * kBlockBytes + work.written_bytes) / 1e6;
-    const double step_energy = constants.power_tensor_cycle * step.tensor_cycles +
-                               constants.power_shared_cycle * step.shared_cycles +
-                               constants.power_scaling_instruction * scaling;
+    const double step_energy =
+        (config.scaled() ? constants.power_scaled_tensor_cycle : constants.power_tensor_cycle) * step.tensor_cycles +
+        constants.power_shared_cycle * step.shared_cycles + constants.power_scaling_instruction * scaling;
     return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
             .sm = work.tiles_on_sm * work.k_blocks * sm_step + stores,
             .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
             .memory = (constants.memory_slowness * work.read_bytes + constants.written_slowness * work.written_bytes) /
-                      gpu.memory_bytes_per_us,
+                          gpu.memory_bytes_per_us +
+                      constants.refetched_megabyte * work.refetched_bytes / 1e6 +
+                      constants.round_trip * steps / plan.launch.blocks / plan.layout.buffering.stages,
             .l2 = constants.l2_megabyte * l2_megabytes,
             .power = slowness * step_energy * steps / gpu.sms + constants.power_l2_megabyte * l2_megabytes};
 }

@@ -31,19 +31,24 @@ struct CostConstants {
     double step;
     double piece;  // from the end of a wgmma until the warpgroup's next one starts
     double piece_instruction;
-    double load;  // from a stage's release until it is full again
+    double load;       // from a stage's release until it is full again
+    double pair_load;  // more, when it also waits for the other block of a pair
 
     // Once a tile.
     double tile;
     double rotated_tile;
     double store_kilobyte;
     double deferred_store_kilobyte;
+    double float_store_kilobyte;  // more for FP32, which is mostly added to d
 
     // The whole GPU's throughput.
     double memory_slowness;  // over the peak rate's time
     double written_slowness;
+    double round_trip;  // each time that a block's stages are refilled; few bytes in flight slow the memory down
     double l2_megabyte;
-    double power_tensor_cycle;  // the power limit, for each SM's cycle of work
+    double refetched_megabyte;         // of the larger operand, which blocks ask for again while it is still on its way
+    double power_tensor_cycle;         // the power limit, for each SM's cycle of work
+    double power_scaled_tensor_cycle;  // FP8
     double power_shared_cycle;
     double power_scaling_instruction;
     double power_l2_megabyte;

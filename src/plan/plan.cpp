@@ -37,10 +37,10 @@ bool is_possible(const Choice& choice, const Request& request) {
                choice.split <= request.k_blocks();
     }
     if (choice.sharing == Sharing::kA) {
-        return config.can_share_a() && request.m > tiling.m() / 2 && request.n > tiling.n();
+        return config.can_share_a() && request.m >= tiling.m() && request.n > tiling.n();
     }
     if (choice.sharing == Sharing::kB) {
-        return config.can_share_b() && request.n > tiling.n() / 2 && request.m > tiling.m() &&
+        return config.can_share_b() && request.n >= tiling.n() && request.m > tiling.m() &&
                request.grouping != Grouping::kRowIndices;
     }
     return true;
@@ -190,12 +190,18 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
     }
     plan.layout = *layout;
     add_preparation(plan, gpu);
-    if (request.constant_weights && !plan.repack_b && request.grouping == Grouping::kNone) {
+    if (request.constant_weights && !plan.repack_b && request.grouping == Grouping::kNone &&
+        choice.sharing == Sharing::kNone) {
         plan.preload_blocks = layout->buffering.stages;
     }
     plan.b_policy = request.m <= schedule->patch_m() ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    if (plan.config.can_accumulate()) {
+        const int blocks = std::max(1, request.k_blocks() / request.groups / choice.split);
+        plan.prefetch_rows = round_up(ceil_div(choice.tiling.m(), blocks), kWarpRows);
+    }
     // An output that cannot stay in L2 should not push the operands out.
-    if (std::int64_t{request.m} * request.n * bytes_of(request.d) > gpu.l2_bytes) {
+    if (std::int64_t{request.m} * request.n * bytes_of(request.d) * (groups_k(request.grouping) ? request.groups : 1) >
+        gpu.l2_bytes) {
         plan.d_policy = CachePolicy::kEvictFirst;
     }
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),

@@ -50,6 +50,7 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("stages", plan.layout.buffering.stages);
     visit("store_buffers", plan.layout.buffering.store_buffers);
     visit("inbox_over_tiles", plan.layout.buffering.inbox_over_tiles);
+    visit("prefetch_rows", plan.prefetch_rows);
     visit("a_policy", plan.a_policy);
     visit("b_policy", plan.b_policy);
     visit("d_policy", plan.d_policy);

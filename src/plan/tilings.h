@@ -1,4 +1,4 @@
-// The tilings that the catalogue is made of. Each is the planner's pick for some shapes in the sweeps of bench/.
+// The tilings that the catalogue is made of. bench/sweep.py shows which earn their place.
 #pragma once
 
 #include <array>
@@ -32,95 +32,46 @@ constexpr Tiling deferring(Tiling tiling) {
     return tiling;
 }
 
-constexpr Tiling two_on_an_sm(Tiling tiling) {
-    tiling.blocks_per_sm = 2;
-    return tiling;
+constexpr Tiling rotating(Tiling tiling) {
+    tiling.rotated = true;
+    return deferring(tiling);
 }
 
+// clang-format off
+// FP8 with 128 x 128 blocks of b. A tiling that defers its store cannot split K, so some are here in both forms.
 constexpr std::array kScaledTilings = {
-    skinny(8, 2),
-    skinny(16, 2),
-    skinny(32, 2),
-    skinny(48, 2),
-    skinny(64, 2),
-    low(32, 4),
-    low(48, 4),
-    low(64, 4),
-    low(96, 2),
-    low(128, 2),
-    two_on_an_sm(tall(128, 64)),
-    tall(128, 32, 4),
-    tall(128, 48, 4),
-    tall(128, 64, 4),
-    tall(128, 80, 4),
-    tall(128, 96, 4),
-    tall(128, 112, 4),
-    tall(128, 128, 4),
-    tall(128, 144),
-    tall(128, 160),
-    tall(128, 192),
-    tall(192, 64),
-    tall(192, 96),
-    tall(192, 128),
-    doubled(128, 256),
-    deferring(tall(128, 128, 4)),
-    deferring(tall(128, 160)),
-    deferring(tall(128, 176)),
-    deferring(tall(128, 192)),
-    deferring(tall(192, 96)),
-    deferring(tall(192, 112)),
-    deferring(tall(192, 128)),
-    deferring(doubled(128, 224)),
-    deferring(doubled(128, 256)),
-    deferring(doubled(256, 96)),
-    deferring(doubled(256, 112)),
-    deferring(doubled(256, 128)),
+    skinny(8, 2), skinny(16, 2), skinny(32, 2), skinny(48, 2),
+    low(32, 4), low(48, 4), low(64, 4), low(96, 2),
+    tall(128, 48, 4), tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4),
+    tall(128, 144), tall(128, 192), tall(192, 96), tall(192, 128),
+    deferring(tall(128, 128, 4)), deferring(tall(128, 160)), deferring(tall(128, 176)), deferring(tall(128, 192)),
+    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)),
+    deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
 };
 
 constexpr std::array kScaledGroupTilings = {
-    skinny(8, 2),
-    skinny(16, 2),
-    skinny(32, 2),
-    low(64, 4),
-    low(128, 2),
-    deferring(tall(128, 128, 4)),
-    deferring(tall(128, 192)),
-    deferring(tall(192, 128)),
-    deferring(doubled(128, 256)),
-    deferring(doubled(256, 128)),
+    skinny(8, 2), skinny(16, 2), skinny(32, 2), low(64, 4), low(128, 2),
+    deferring(tall(128, 128, 4)), deferring(tall(128, 192)), deferring(tall(192, 128)),
+    deferring(doubled(128, 256)), rotating(doubled(128, 256)),
 };
 
+// FP8 with a scale for each row of b, whose registers rule out the widest pieces.
 constexpr std::array kRowScaledTilings = {
-    low(64, 2), tall(128, 96, 4), tall(192, 96), tall(192, 112), doubled(256, 96), doubled(256, 112),
+    low(64, 2), low(96, 1), tall(128, 144), tall(128, 160),
+    tall(192, 96), tall(192, 104), tall(192, 112),
+    doubled(256, 88), doubled(256, 96), doubled(256, 104), doubled(256, 112),
 };
 
+// BF16 and FP16.
 constexpr std::array kPlainTilings = {
-    skinny(8, 1),
-    skinny(16, 1),
-    skinny(32, 1),
-    low(32, 1),
-    low(64, 1),
-    low(128, 1),
-    two_on_an_sm(tall(128, 64)),
-    tall(128, 32),
-    tall(128, 48),
-    tall(128, 64),
-    tall(128, 96),
-    tall(128, 112),
-    tall(128, 128),
-    tall(128, 144),
-    tall(128, 160),
-    tall(128, 176),
-    tall(128, 192),
-    tall(128, 224),
-    tall(128, 256),
-    tall(192, 128),
-    tall(192, 192),
-    doubled(256, 128),
+    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(32, 1), low(64, 1), low(128, 1),
+    tall(128, 32), tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144),
+    tall(128, 176), tall(128, 192), tall(128, 224), tall(128, 256), tall(192, 128), tall(192, 192),
 };
 
 constexpr std::array kPlainGroupTilings = {
-    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
+    skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
 };
+// clang-format on
 
 }  // namespace gemmsmith::plan

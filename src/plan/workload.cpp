@@ -22,7 +22,7 @@ struct Column {
         const int rest = product_rows % tiling.m();
         const int warpgroup_rows = tiling.skinny() ? tiling.m() : tiling.m() / tiling.warpgroups;
         const int short_rows = plan.config.short_box_rows();
-        const int box_rows = short_rows > 0 ? short_rows : std::min(plan.request.m, tiling.m());
+        const int box_rows = plan.config.schedule == Schedule::kDense ? 1 : (short_rows > 0 ? short_rows : tiling.m());
         patches += count * ceil_div(product_rows, plan.schedule.patch_m());
         rows += count * product_rows;
         busy_warpgroups += count * ceil_div(product_rows, warpgroup_rows) * (tiling.skinny() ? tiling.warpgroups : 1);
@@ -84,13 +84,19 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     // When every block has one tile, the fullest decides.
     const bool fullest = work.tiles_in_block == 1 && certain && request.m >= shape.tile_m;
     work.busy_warpgroups = fullest ? plan.config.tiling.warpgroups : column.busy_warpgroups / row_tiles;
-    work.loaded_rows = column.loaded_rows / row_tiles;
+    work.loaded_rows = fullest ? shape.tile_m : column.loaded_rows / row_tiles;
     work.stored_rows = fullest ? shape.tile_m : column.rows / row_tiles;
-    work.fetched_rows = work.loaded_rows / (shape.sharing == Sharing::kA ? 2 : 1) +
-                        shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
+    const double fetched_a = column.loaded_rows / row_tiles / (shape.sharing == Sharing::kA ? 2 : 1);
+    const double fetched_b = shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
+    work.fetched_rows = fetched_a + fetched_b;
 
     const double b_rows = std::min<double>(request.groups, column.patches) * request.n;
-    work.read_bytes = (column.rows + b_rows) * k * bytes_of(request.a);
+    const double row_bytes = k * bytes_of(request.a);
+    const double whole_tiles = work.tiles / shape.split;
+    const double refetched =
+        b_rows > column.rows ? whole_tiles * fetched_b - b_rows : whole_tiles * fetched_a - column.rows;
+    work.refetched_bytes = std::clamp(refetched, 0.0, std::max(b_rows, column.rows)) * row_bytes;
+    work.read_bytes = (column.rows + b_rows) * row_bytes;
     work.written_bytes = column.rows * request.n * bytes_of(request.d);
     return work;
 }

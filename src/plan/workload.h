@@ -18,7 +18,8 @@ struct Workload {
     double fetched_rows;  // of a and b that its block asks L2 for
     double stored_rows;
 
-    double read_bytes;  // from memory
+    double refetched_bytes;  // of the larger operand, beyond its size
+    double read_bytes;       // from memory
     double written_bytes;
 };
 

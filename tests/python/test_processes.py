@@ -83,10 +83,11 @@ def test_cache_is_shared_and_survives_damage_and_a_move(device, tmp_path):
 
     racers = in_new_processes(8 if on_gpu else 2, one_call, device, environment=environment)
     assert any(stats["compiled"] for stats in racers) == on_gpu
+    kernels = racers[0]["loaded"]
 
     for entry in files_in(cache):
         os.truncate(entry, entry.stat().st_size // 2)
-    assert in_new_process(one_call, device, environment=environment)["compiled"] == on_gpu
+    assert in_new_process(one_call, device, environment=environment)["compiled"] == kernels
 
     moved = shutil.copytree(PACKAGE, tmp_path / "moved" / "gemmsmith")
     cache.chmod(0o555)
@@ -95,7 +96,7 @@ def test_cache_is_shared_and_survives_damage_and_a_move(device, tmp_path):
     finally:
         cache.chmod(0o755)
     assert stats["package"] == moved
-    assert (stats["compiled"], stats["cache_hits"]) == (0, on_gpu)
+    assert (stats["compiled"], stats["cache_hits"]) == (0, kernels)
 
 
 def serve_after_warm_up():
