@@ -19,6 +19,7 @@
 #include "kernels/sm90/skinny_epilogue.cuh"
 #include "kernels/sm90/split_reduction.cuh"
 #include "kernels/sm90/tile_loader.cuh"
+#include "kernels/sm90/watchdog.cuh"
 #include "kernels/sm90/wide_epilogue.cuh"
 
 namespace gemmsmith::sm90 {
@@ -69,22 +70,6 @@ DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
         }
         if constexpr (kRowBytes % kBlockBytes != 0) {
             ptx::prefetch_map(params.d_tail);
-        }
-    }
-}
-
-DEVICE_INLINE void report_finished(const GemmParams& params) {
-    barrier_at(control_of(params).finished).arrive_if(params.watchdog_ms != 0 && lane_index() == 0);
-}
-
-// Turns a hang into an error, for the first runs of a changed kernel.
-DEVICE_INLINE void watch(const GemmParams& params) {
-    ptx::wait_for_previous_kernel();
-    const u64 deadline = ptx::nanoseconds() + params.watchdog_ms * u64{1000000};
-    while (!barrier_at(control_of(params).finished).test(0)) {
-        __nanosleep(200);
-        if (ptx::nanoseconds() > deadline) {
-            ptx::trap();
         }
     }
 }
@@ -204,7 +189,7 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     __syncthreads();
 
     // A pair must see each other's barriers at once. A split needs them only at the end, and waits there. Every warp
-    // both arrives and waits, so nothing depends on how the cluster barrier counts warps that have exited.
+    // both arrives and waits, because the cluster barrier hung when some warps exited without arriving.
     if (params.schedule.cluster_size() > 1) {
         ptx::cluster_arrive();
     }

@@ -62,7 +62,7 @@ bool is_first_log_of(const std::string& text) {
 
 Prepared prepare(const plan::Plan& plan, const Key& key) {
     // Far longer than any honest kernel, even under a sanitizer.
-    constexpr int kWatchdogMs = 4000;
+    constexpr int kWatchdogMs = 10000;
     return {.plan = plan,
             .gemm = &loaded_kernel(plan.config, key.device),
             .k_table = plan.k_table ? &loaded_kernel(plan::KTableConfig{}, key.device) : nullptr,

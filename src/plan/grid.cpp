@@ -1,0 +1,70 @@
+#include "plan/grid.h"
+
+#include <algorithm>
+
+namespace gemmsmith::plan {
+namespace {
+
+int usable_sms(const Request& request, const Gpu& gpu) {
+    return request.sm_limit > 0 ? std::min(request.sm_limit, gpu.sms) : gpu.sms;
+}
+
+// An upper bound, where the device decides.
+std::int64_t most_patches(const ScheduleShape& shape) {
+    const std::int64_t columns = shape.patch_columns;
+    const std::int64_t partial_rows = shape.grouping == Grouping::kRowEnds ? shape.groups : 0;
+    return (ceil_div(shape.m, shape.patch_m()) + partial_rows) * columns * d_matrices(shape.grouping, shape.groups);
+}
+
+// Bands of about 2048 rows make the running tiles a near square. Rows of different groups share no weights, and
+// small groups stream theirs best one row of tiles at a time: 10% on an H100 for 32 groups of 256 rows.
+int band_for(const ScheduleShape& shape, int patch_rows) {
+    int most = std::max(1, 2048 / shape.patch_m());
+    if (shape.grouping == Grouping::kRowIndices) {
+        const int in_group = patch_rows / shape.groups;
+        most = in_group < 4 ? 1 : std::min(most, in_group);
+    }
+    return ceil_div(patch_rows, ceil_div(patch_rows, most));
+}
+
+}  // namespace
+
+// Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
+int resident_clusters(int size, int blocks_per_sm, const Request& request, const Gpu& gpu) {
+    const int sms = usable_sms(request, gpu);
+    const int capacity = gpu.cluster_capacity.at(size);
+    return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * blocks_per_sm;
+}
+
+std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {
+    const Tiling& tiling = choice.tiling;
+    ScheduleShape shape{.m = request.m,
+                        .n = request.n,
+                        .k_blocks = request.k_blocks(),
+                        .tile_m = tiling.m(),
+                        .tile_n = tiling.n(),
+                        .split = choice.split,
+                        .split_reciprocal = ceil_div(1 << 16, choice.split),
+                        .sharing = choice.sharing,
+                        .grouping = request.grouping,
+                        .groups = request.groups,
+                        .alignment = request.alignment};
+    shape.patch_columns = ceil_div(shape.n, shape.patch_n());
+    const int patch_rows = ceil_div(shape.m, shape.patch_m());
+    const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
+    const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
+    if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
+        return std::nullopt;
+    }
+    // More residents must mean more blocks, or it is the same plan again.
+    if (choice.residents > 1 && resident_clusters(shape.cluster_size(), choice.residents - 1, request, gpu) >=
+                                    std::min<std::int64_t>(most_patches(shape), resident)) {
+        return std::nullopt;
+    }
+    shape.patches = static_cast<u32>(patches);
+    shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
+    shape.band = band_for(shape, patch_rows);
+    return shape;
+}
+
+}  // namespace gemmsmith::plan

@@ -1,0 +1,14 @@
+// How many blocks a product gets, and the order in which they take its tiles.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace gemmsmith::plan {
+
+// How many clusters may run at once.
+int resident_clusters(int size, int blocks_per_sm, const Request& request, const Gpu& gpu);
+
+// Nothing if the choice's clusters do not fit.
+std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu);
+
+}  // namespace gemmsmith::plan

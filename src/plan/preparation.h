@@ -1,0 +1,10 @@
+// The launches that come before a product's own kernel, and their scratch memory.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace gemmsmith::plan {
+
+void add_preparation(Plan& plan, const Gpu& gpu);
+
+}  // namespace gemmsmith::plan
