@@ -5,6 +5,9 @@ namespace gemmsmith {
 
 enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32 };
 
+constexpr int kScaleBlock = 128;  // elements of K that share a scale in FP8
+constexpr int kScaleRows = 128;   // rows of b that share one, unless each has its own
+
 constexpr bool is_fp8(DType type) {
     return type == DType::kE4M3 || type == DType::kE5M2;
 }

@@ -12,7 +12,6 @@ namespace gemmsmith {
 constexpr int kMmaRows = 64;
 constexpr int kWarpRows = 16;     // of a wgmma's 64
 constexpr int kBlockBytes = 128;  // of K, in one row of one stage
-constexpr int kScaleRows = 128;   // of b that share a scale
 
 enum class Family : unsigned char { kWide, kSkinny };
 
@@ -27,7 +26,7 @@ struct Tiling {
     int unroll = 1;             // K blocks between two points at which no wgmma of the warpgroup is in flight
     bool defers_store = false;  // store a tile while the next one's first pieces are multiplied
     int blocks_per_sm = 1;      // that the register budget leaves room for
-    bool rotated = false;       // the loop's branch lies where a wgmma is in flight; needs one partial
+    bool rotated = false;       // the loop's branch lies where a wgmma is in flight; needs one partial and defers_store
 
     constexpr bool operator==(const Tiling&) const = default;
 
@@ -54,7 +53,7 @@ struct Tiling {
 
 // How results leave the SM. Two kernels compile much faster than one that holds both ways.
 enum class Store : unsigned char {
-    kVectors,   // d is aligned to 16 bytes, and there is no c to load
+    kVectors,   // d is aligned to 16 bytes, and c is absent or is an FP32 d
     kElements,  // any d and any c
 };
 

@@ -60,11 +60,11 @@ struct GemmParams {
     ScaleParams b_scales;
     OutputParams output;
     int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
-    CachePolicy a_policy;
     CachePolicy b_policy;
     Edge a_edge;
     Edge b_edge;
     int prefetch_rows;  // of d for each block of K, or 0
+    bool invites_next;  // the next kernel's blocks may start early
     int watchdog_ms;    // 0 for none
 
     // Which tensor maps have a matrix for each group.

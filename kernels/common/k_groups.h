@@ -2,12 +2,11 @@
 // A map ends where its group does, so the copy engine fills the last block with zeros, and no map changes while in use.
 #pragma once
 
+#include "kernels/common/dtype.h"
 #include "kernels/common/grouping.h"
 #include "kernels/common/tensor_map.h"
 
 namespace gemmsmith {
-
-constexpr int kKGroupBlock = 128;  // elements; each group starts a new block of scales
 
 struct alignas(16) KSpan {
     int first = 0;
@@ -46,9 +45,9 @@ constexpr KSpan k_span_of(const KLayout& layout, int group) {
         span =
             span_of_length(Lanes::sum(group, [&](int index) { return unplaced(index).length; }), span.length, layout.k);
     }
-    const i64 earlier = Lanes::sum(group, [&](int index) { return ceil_div(unplaced(index).length, kKGroupBlock); });
+    const i64 earlier = Lanes::sum(group, [&](int index) { return ceil_div(unplaced(index).length, kScaleBlock); });
     const int first_block = clamp_to(earlier, layout.blocks);
-    const int length = clamp_to(i64{layout.blocks - first_block} * kKGroupBlock, span.length);
+    const int length = clamp_to(i64{layout.blocks - first_block} * kScaleBlock, span.length);
     return {.first = span.first, .length = length, .first_block = first_block, .pitch = span.length};
 }
 
@@ -69,6 +68,7 @@ struct KTableParams {
     KOperand b;
     KLayout layout;
     KGroup* table;
+    bool invites_next;  // as in GemmParams
 
     static constexpr int kWarps = 4;
 };

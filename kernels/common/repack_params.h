@@ -36,6 +36,7 @@ struct RepackParams {
     i64 target_group_stride;
     const KGroup* k_groups;  // or null. Each of these goes to its own first block of the target's K
     bool packed;             // as in KOperand
+    bool invites_next;       // as in GemmParams
 };
 
 // The copy of one group.
@@ -46,7 +47,7 @@ constexpr RepackParams repack_of_group(RepackParams params, int group) {
 }
 
 constexpr RepackParams repack_of_group(const RepackConfig& config, RepackParams params, const KSpan& span) {
-    params.target += i64{span.first_block} * kKGroupBlock * config.element_bytes;
+    params.target += i64{span.first_block} * kScaleBlock * config.element_bytes;
     if (config.transposes) {
         params.source += span.first * params.line_stride;
         params.lines = span.length;

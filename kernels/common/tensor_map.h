@@ -11,7 +11,6 @@ struct alignas(64) TensorMap {
 enum class CachePolicy : unsigned long long {
     kNormal = 0x1000000000000000,
     kEvictFirst = 0x12F0000000000000,
-    kEvictLast = 0x14F0000000000000,
 };
 
 }  // namespace gemmsmith

@@ -27,8 +27,12 @@ DEVICE_INLINE void wait_for_previous_kernel() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-DEVICE_INLINE void let_next_kernel_start() {
-    asm volatile("griddepcontrol.launch_dependents;");
+// The same, and then lets the next kernel's blocks start early if `invites_next`.
+DEVICE_INLINE void follow_previous_kernel(bool invites_next) {
+    wait_for_previous_kernel();
+    if (invites_next) {
+        asm volatile("griddepcontrol.launch_dependents;");
+    }
 }
 
 DEVICE_INLINE int cluster_rank() {

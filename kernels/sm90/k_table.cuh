@@ -37,8 +37,7 @@ DEVICE_INLINE void write_map(TensorMap& to, const KOperand& operand, const KSpan
 DEVICE_INLINE void write_k_table(const KTableParams& params) {
     __shared__ __align__(128) u32 drafts[KTableParams::kWarps][32];
     const int warp = warp_index();
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    ptx::follow_previous_kernel(params.invites_next);
     const int warps = KTableParams::kWarps * static_cast<int>(gridDim.x);
     for (int group = KTableParams::kWarps * static_cast<int>(blockIdx.x) + warp; group < params.layout.groups;
          group += warps) {

@@ -3,6 +3,7 @@
 //
 //     sum = fma(partial, scale_a * scale_b, sum)
 //
+// With a scale for each row of b it is fma(partial * scale_b, scale_a, sum).
 // The tensor cores idle unless some wgmma is queued meanwhile: another warpgroup's, or with two partials our own next.
 #pragma once
 

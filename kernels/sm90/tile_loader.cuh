@@ -58,7 +58,7 @@ public:
         if constexpr (config.schedule == Schedule::kDense) {
             start_early(tile);
         } else {
-            let_next_kernel_follow();
+            ptx::follow_previous_kernel(params_.invites_next);
         }
         [[maybe_unused]] int acquired_group = -1;
 #pragma unroll 1
@@ -95,14 +95,10 @@ private:
     using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
     using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b>;
 
-    DEVICE_INLINE static void let_next_kernel_follow() {
-        ptx::wait_for_previous_kernel();
-        ptx::let_next_kernel_start();
-    }
-
     [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
         SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a, tile.row,
-                  kRowGroups && params_.a_is_grouped() ? tile.group : 0, kTiling.m() * kBlockBytes, params_.a_policy};
+                  kRowGroups && params_.a_is_grouped() ? tile.group : 0, kTiling.m() * kBlockBytes,
+                  CachePolicy::kNormal};
         if constexpr (config.schedule == Schedule::kDense) {
             a.stop_at(params_.a_edge, params_.a_short);
         }
@@ -130,7 +126,7 @@ private:
             b.template load<false>(16 * early.tiles(), (tile.first_block + block) * kStep, early.full());
             early.advance();
         }
-        let_next_kernel_follow();
+        ptx::follow_previous_kernel(params_.invites_next);
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             a.template load<false>(16 * ring_.tiles(), tile.first_block * kStep, ring_.full());

@@ -12,8 +12,6 @@
 
 namespace gemmsmith {
 
-constexpr int kScaleBlock = 128;  // elements of K that share a scale
-
 // The largest M, N or K. It leaves room for a tile past the edge in the kernels' 32-bit coordinates.
 constexpr std::int64_t kMaxExtent = (std::int64_t{1} << 31) - 4096;
 // The most elements of d, over all its groups. It keeps the number of tiles within 32 bits.

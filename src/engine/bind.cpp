@@ -100,7 +100,8 @@ RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* sc
                         .source_group_stride = values.group_stride * bytes,
                         .target_group_stride = side.extents.rows * step.row_bytes,
                         .k_groups = gemm.k_groups,
-                        .packed = side.packed};
+                        .packed = side.packed,
+                        .invites_next = gemm.invites_next};
     if (step.config.transposes) {
         std::swap(params.line_stride, params.element_stride);
         std::swap(params.lines, params.length);
@@ -118,7 +119,7 @@ RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* sc
 KOperand k_operand(const Side& side, std::ostream* log) {
     const Matrix& values = side.values;
     const int bytes = bytes_of(values.dtype);
-    // A dimension of size 1 may have any stride, and a map needs a multiple of 16.
+    // The stride of a dimension of size 1 may be unaligned, and a map needs a multiple of 16.
     const i64 outer_stride = round_up((side.transposed ? values.column_stride : values.row_stride) * bytes, 16);
     KOperand operand{.map = tensor_map(values, {1, 1, 1}, side.box(), log),
                      .data = static_cast<const u8*>(values.data),
@@ -127,7 +128,7 @@ KOperand k_operand(const Side& side, std::ostream* log) {
                      .transposed = side.transposed,
                      .packed = side.packed};
     if (side.repacked) {
-        operand.stride_of_block = i64{kKGroupBlock} * bytes;
+        operand.stride_of_block = i64{kScaleBlock} * bytes;
     } else if (side.packed) {
         operand.stride_of_first = side.extents.rows * bytes;
     } else {
@@ -222,8 +223,8 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                    .group_layout = problem.groups.layout,
                                    .layout = plan.layout,
                                    .preload_blocks = plan.preload_blocks,
-                                   .a_policy = plan.a_policy,
-                                   .b_policy = plan.b_policy}};
+                                   .b_policy = plan.b_policy,
+                                   .invites_next = plan.invites_next}};
     if (plan.k_table) {
         parameters.k_table = {.layout = {.values = problem.groups.layout,
                                          .grouping = plan.schedule.grouping,
@@ -231,7 +232,8 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                          .alignment = plan.schedule.alignment,
                                          .k = plan.request.k,
                                          .blocks = plan.request.k_group_blocks},
-                              .table = reinterpret_cast<KGroup*>(scratch)};
+                              .table = reinterpret_cast<KGroup*>(scratch),
+                              .invites_next = plan.invites_next};
         parameters.gemm.k_groups = parameters.k_table->table;
     }
     if (problem.k > 0) {

@@ -105,7 +105,7 @@ void require_scale_shape(const Argument& scales, const Argument& values, int row
     if (scales.has_shape(needed)) [[likely]] {
         return;
     }
-    const int other_rows_per_scale = rows_per_scale == 1 ? kBlockRows : 1;
+    const int other_rows_per_scale = rows_per_scale == 1 ? kScaleRows : 1;
     std::string fix = "Pass one scale for each block, partial ones too.";
     if (scales.has_shape(scales.shape_for(groups, blocks, rows))) {
         fix = concat("They look transposed: pass scales", scales.transpose_method(), ".");

@@ -103,7 +103,7 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     if (lengths) {
         require_block_count(a_scales, *lengths);
     }
-    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kBlockRows : 1, blocks, d);
+    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kScaleRows : 1, blocks, d);
     if (blocks == 0) {  // every group is cut off at its start
         problem.k = 0;
         return;

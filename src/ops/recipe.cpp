@@ -10,7 +10,7 @@ bool is_supported_for_a(std::int64_t rows, std::int64_t k) {
 }
 
 bool is_supported_for_b(std::int64_t rows, std::int64_t k) {
-    return (rows == 1 || rows == kBlockRows) && k == kScaleBlock;
+    return (rows == 1 || rows == kScaleRows) && k == kScaleBlock;
 }
 
 }  // namespace

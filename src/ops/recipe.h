@@ -4,12 +4,10 @@
 
 namespace gemmsmith::ops {
 
-constexpr int kBlockRows = 128;  // of a weight that has one scale for each square block
-
 // How many rows of each operand share a scale. Along K, kScaleBlock elements always do.
 struct Granularity {
     int a_rows = 1;
-    int b_rows = kBlockRows;
+    int b_rows = kScaleRows;
 };
 
 // Checks how the recipe is spelled, and that it is supported. An empty one gives `fallback`.

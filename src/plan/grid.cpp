@@ -1,6 +1,7 @@
 #include "plan/grid.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace gemmsmith::plan {
 namespace {
@@ -19,12 +20,17 @@ std::int64_t most_patches(const ScheduleShape& shape) {
 // Bands of about 2048 rows make the running tiles a near square. Rows of different groups share no weights, and
 // small groups stream theirs best one row of tiles at a time: 10% on an H100 for 32 groups of 256 rows.
 int band_for(const ScheduleShape& shape, int patch_rows) {
-    int most = std::max(1, 2048 / shape.patch_m());
-    if (shape.grouping == Grouping::kRowIndices) {
-        const int in_group = patch_rows / shape.groups;
-        most = in_group < 4 ? 1 : std::min(most, in_group);
+    const int most = std::max(1, 2048 / shape.patch_m());
+    if (shape.grouping != Grouping::kRowIndices) {
+        return ceil_div(patch_rows, ceil_div(patch_rows, most));
     }
-    return ceil_div(patch_rows, ceil_div(patch_rows, most));
+    const int in_group = patch_rows / shape.groups;
+    int band = in_group < 4 ? 1 : std::min(most, in_group);
+    // With a common factor a cluster would see only some rows of each band, which might all be padding.
+    while (std::gcd(band, shape.clusters) != 1) {
+        --band;
+    }
+    return band;
 }
 
 }  // namespace

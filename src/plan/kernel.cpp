@@ -88,7 +88,6 @@ std::string text(const GemmConfig& config) {
                   ", .width = ", tiling.width,                                                                //
                   ",\n               .partials = ", tiling.partials,                                          //
                   ", .unroll = ", tiling.unroll,                                                              //
-                                                                                                              //
                   ", .defers_store = ", tiling.defers_store,                                                  //
                   ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated, "},\n",       //
                   "    .a = DType::", names_of(config.a).enumerator,                                          //
@@ -106,10 +105,10 @@ std::string text(const GemmConfig& config) {
 }
 
 std::string text(const RepackConfig& config) {
-    return concat(std::boolalpha, "#include \"kernels/portable/repack.cuh\"\nusing namespace gemmsmith;\n\n",
+    return concat(std::boolalpha, "#include \"kernels/sm90/repack.cuh\"\nusing namespace gemmsmith;\n\n",
                   "extern \"C\" __global__ __launch_bounds__(RepackConfig::kThreads)\n",  //
                   "void ", name(config), "(const __grid_constant__ RepackParams params) {\n",
-                  "    portable::repack<RepackConfig{.element_bytes = ", config.element_bytes,
+                  "    sm90::repack<RepackConfig{.element_bytes = ", config.element_bytes,
                   ", .transposes = ", config.transposes, "}>(params);\n}\n");
 }
 

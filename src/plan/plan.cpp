@@ -83,6 +83,7 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
         return std::nullopt;
     }
     plan.layout = *layout;
+    plan.invites_next = request.sm_limit == 0 || request.sm_limit >= gpu.sms;
     add_preparation(plan, gpu);
     add_memory_hints(plan, gpu);
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),

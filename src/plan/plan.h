@@ -45,10 +45,10 @@ struct Plan {
     SharedLayout layout;
     int preload_blocks = 0;
     int prefetch_rows = 0;  // of d for each block of K, if the product is added to it
-    CachePolicy a_policy = CachePolicy::kNormal;
     CachePolicy b_policy = CachePolicy::kNormal;
     CachePolicy d_policy = CachePolicy::kNormal;
     cuda::LaunchShape launch;
+    bool invites_next = true;  // not under an SM limit: the next kernel would wait on the SMs that it keeps free
     double estimated_us = 0;
 };
 

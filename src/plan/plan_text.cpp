@@ -1,5 +1,6 @@
 #include "plan/plan_text.h"
 
+#include <array>
 #include <map>
 #include <ostream>
 
@@ -51,7 +52,6 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("store_buffers", plan.layout.buffering.store_buffers);
     visit("inbox_over_tiles", plan.layout.buffering.inbox_over_tiles);
     visit("prefetch_rows", plan.prefetch_rows);
-    visit("a_policy", plan.a_policy);
     visit("b_policy", plan.b_policy);
     visit("d_policy", plan.d_policy);
 }
@@ -106,6 +106,14 @@ void print_repack(std::ostream& out, const char* operand, const std::optional<Re
 std::ostream& operator<<(std::ostream& out, const Request& request) {
     out << request.m << "x" << request.n << "x" << request.k << ", " << request.a << " x " << request.b << " -> "
         << request.d;
+    if (request.grouping != Grouping::kNone) {
+        constexpr std::array kNames = {"", "contiguous", "psum", "masked", "K-", "psum K-"};
+        out << ", " << request.groups << " " << kNames.at(static_cast<std::size_t>(request.grouping))
+            << (groups_k(request.grouping) ? "" : " ") << "groups";
+    }
+    if (request.expected_rows > 0) {
+        out << " of about " << request.expected_rows << " rows";
+    }
     if (request.sm_limit > 0) {
         out << ", at most " << request.sm_limit << " SMs";
     }

@@ -20,14 +20,17 @@ std::optional<RepackStep> repack_step(Access access, int matrices, int rows, Pla
         return std::nullopt;
     }
     const Request& request = plan.request;
-    const std::int64_t k = groups_k(request.grouping) ? std::int64_t{request.k_group_blocks} * kKGroupBlock : request.k;
+    const std::int64_t k = groups_k(request.grouping) ? std::int64_t{request.k_group_blocks} * kScaleBlock : request.k;
     RepackStep step{.config = {.element_bytes = bytes_of(request.a), .transposes = access == Access::kRepackTransposed},
                     .scratch_offset = plan.scratch_bytes,
                     .row_bytes = round_up(k * bytes_of(request.a), 32),
                     .matrices = matrices};
     const i64 tiles = step.config.transposes ? step.config.tiles(request.k, rows) : step.config.tiles(rows, request.k);
     step.launch = helper_launch(matrices * tiles, RepackConfig::kThreads, request, gpu);
-    plan.scratch_bytes += round_up(static_cast<std::size_t>(step.row_bytes) * rows * matrices, 256);
+    // A broadcast operand may stand for more bytes than a size can count. The allocator then refuses this many.
+    constexpr double kTooMany = 0x1p60;
+    const double bytes = std::min(kTooMany, static_cast<double>(step.row_bytes) * rows * matrices);
+    plan.scratch_bytes += round_up(static_cast<std::size_t>(bytes), 256);
     return step;
 }
 

@@ -14,7 +14,7 @@ bool fits_copy_engine(std::int64_t stride, DType type) {
 bool addressable(const Matrix& matrix, std::int64_t groups, std::int64_t rows, std::int64_t columns) {
     return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 && (columns == 1 || matrix.column_stride == 1) &&
            (rows == 1 || (matrix.row_stride >= columns && fits_copy_engine(matrix.row_stride, matrix.dtype))) &&
-           (groups == 1 || fits_copy_engine(matrix.group_stride, matrix.dtype));
+           (groups == 1 || matrix.group_stride == 0 || fits_copy_engine(matrix.group_stride, matrix.dtype));
 }
 
 // Whether each group along K is known to start on a 16-byte boundary of a row.

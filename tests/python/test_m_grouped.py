@@ -7,7 +7,7 @@ import torch
 
 import gemmsmith
 from support import memory
-from support.data import BF16, E5M2, FP8, PER_ROW, RandomData
+from support.data import BF16, E5M2, FP8, PER_ROW, RandomData, each_part
 from support.grouped import ContiguousGemm, MaskedGemm
 from support.limits import verify_at_sm_limits
 from support.streams import capture
@@ -234,3 +234,12 @@ def test_experts_of_a_large_model(operands, mean):
     sizes = [generator.randrange(2 * mean) for _ in range(8)]
     ContiguousGemm(torch.device("cuda"), sizes, 7168, 2048, operands=operands).verify()
     MaskedGemm(torch.device("cuda"), sizes, 2 * mean, 4096, 7168, operands=operands).verify()
+
+
+@both_kinds
+def test_weights_shared_by_all_groups_are_read_in_place(device, operands):
+    gemm = MaskedGemm(device, FEW, 24, N, K, operands=operands)
+    gemm.b = each_part(gemm.b, lambda tensor: tensor[:1].expand_as(tensor))
+    before = gemmsmith.stats()["scratch_bytes"]
+    gemm.verify()
+    assert gemmsmith.stats()["scratch_bytes"] == before

@@ -20,14 +20,14 @@ T read_at(const char* bytes) {
 KernelInfo read_attributes(const char* record, const char* end) {
     constexpr char kFormatWithPayload = 4;
     constexpr char kMaxThreads = 0x05;
-    constexpr char kParameterBytes = 0x19;
+    constexpr char kParameter = 0x17;  // the size of the whole bank would count the padding before an aligned struct
     KernelInfo info;
     while (record < end) {
         const auto value = read_at<std::uint16_t>(record + 2);
         if (record[1] == kMaxThreads) {
             info.max_threads = read_at<std::uint32_t>(record + 4);
-        } else if (record[1] == kParameterBytes) {
-            info.parameter_bytes = value;
+        } else if (record[1] == kParameter) {
+            info.parameter_bytes = read_at<std::uint32_t>(record + 12) >> 18;
         }
         record += 4 + (record[0] == kFormatWithPayload ? value : 0);
     }

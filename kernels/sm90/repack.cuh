@@ -6,7 +6,7 @@
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/memory.cuh"
 
-namespace gemmsmith::portable {
+namespace gemmsmith::sm90 {
 
 // 16 bytes of a line, from element `first` on. What lies past the operand's edge is zero.
 template <RepackConfig config>
@@ -129,8 +129,7 @@ DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, in
 template <RepackConfig config>
 DEVICE_INLINE void repack(const RepackParams& all) {
     constexpr int kTileLength = 128 / config.element_bytes;
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
+    ptx::follow_previous_kernel(all.invites_next);
     i64 tile = blockIdx.x;
     for (int group = 0; group < all.groups; ++group) {
         const RepackParams params = all.k_groups == nullptr
@@ -151,4 +150,4 @@ DEVICE_INLINE void repack(const RepackParams& all) {
     }
 }
 
-}  // namespace gemmsmith::portable
+}  // namespace gemmsmith::sm90
