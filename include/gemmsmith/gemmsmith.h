@@ -46,7 +46,9 @@ enum {
     GEMMSMITH_BFLOAT16 = 3,
     GEMMSMITH_FLOAT8_E4M3 = 4, /* the finite form, whose largest value is 448 */
     GEMMSMITH_FLOAT8_E5M2 = 5,
-    GEMMSMITH_INT32 = 6
+    GEMMSMITH_INT32 = 6,
+    GEMMSMITH_UINT8 = 7,
+    GEMMSMITH_INT8 = 8
 };
 
 /* A GPU's CUDA ordinal, or GEMMSMITH_CPU. */

@@ -3,7 +3,7 @@
 
 namespace gemmsmith {
 
-enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32 };
+enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32, kUInt8, kInt8 };
 
 constexpr int kScaleBlock = 128;  // elements of K that share a scale in FP8
 constexpr int kScaleRows = 128;   // rows of b that share one, unless each has its own
@@ -13,7 +13,7 @@ constexpr bool is_fp8(DType type) {
 }
 
 constexpr int bytes_of(DType type) {
-    if (is_fp8(type)) {
+    if (is_fp8(type) || type == DType::kUInt8 || type == DType::kInt8) {
         return 1;
     }
     return type == DType::kBF16 || type == DType::kFP16 ? 2 : 4;

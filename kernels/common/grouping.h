@@ -18,7 +18,20 @@ enum class Grouping : unsigned char {
     // Groups along K. Each has its own c and d, and its own blocks of scales, which follow those of the group before.
     kKLengths,  // layout[g] is the group's length, and the groups follow each other
     kKEnds,     // see span_to_end
+
+    // Groups of one size, with no layout. Each has its own a and b.
+    kBatch,      // and its own c and d
+    kSymmetric,  // the same, and b is a, so only one triangle of each product is computed
+    kSummed,     // the products are added up into one d
 };
+
+constexpr bool is_batch(Grouping kind) {
+    return kind == Grouping::kBatch || kind == Grouping::kSymmetric;
+}
+
+constexpr bool stacks_operands(Grouping kind) {
+    return is_batch(kind) || kind == Grouping::kSummed;
+}
 
 constexpr bool groups_rows(Grouping kind) {
     return kind == Grouping::kRowIndices || kind == Grouping::kRowEnds || kind == Grouping::kMasked;

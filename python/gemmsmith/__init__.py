@@ -4,6 +4,9 @@ Importing the package touches neither the GPU nor the disk cache, and does not i
 """
 
 from gemmsmith import testing
+from gemmsmith._aliases import *  # noqa: F403
+from gemmsmith._batched import *  # noqa: F403
+from gemmsmith._cublaslt import *  # noqa: F403
 from gemmsmith._gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -14,6 +17,7 @@ from gemmsmith._gemm import (
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
+from gemmsmith._indexer import *  # noqa: F403
 from gemmsmith._k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
@@ -29,7 +33,9 @@ from gemmsmith._m_grouped import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
+from gemmsmith._prenorm import *  # noqa: F403
 from gemmsmith._quantize import dequantize, quantize
+from gemmsmith._scale_layouts import *  # noqa: F403
 from gemmsmith._settings import (
     are_deterministic_algorithms_enabled,
     get_k_alignment_for_contiguous_layout,

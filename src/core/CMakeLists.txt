@@ -1,1 +1,2 @@
-target_sources(gemmsmith_internal PRIVATE environment.cpp fork_safe.cpp shared_library.cpp tensor.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(gemmsmith_internal PRIVATE ${sources})

@@ -1,6 +1,6 @@
 // The one description of a matrix product that every GEMM call becomes, and every backend takes:
 //
-//     d[i, j] = c[i, j] + alpha * sum_k a[i, k] * b[j, k] + bias[j]
+//     d[i, j] = beta * c[i, j] + alpha * sum_k a[i, k] * b[j, k] + bias[j]
 //
 // It has been checked, so a backend trusts it. Only the values behind `Groups::layout` may be anything.
 #pragma once
@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/tensor.h"
+#include "kernels/common/column_gaps.h"
 #include "kernels/common/grouping.h"
 
 namespace gemmsmith {
@@ -30,16 +31,16 @@ struct Matrix {
 
 // Element [i, k] stands for values[i, k] * scales[i / rows_per_scale, k / kScaleBlock].
 struct Operand {
-    Matrix values;           // both FP8, of either kind; or both BF16; or both FP16
-    Matrix scales;           // FP32; present exactly for FP8
+    Matrix values;           // both FP8, of either kind; or one type of BF16, FP16 and FP32, which is rounded to TF32
+    Matrix scales;           // FP32; present exactly for FP8, which kSymmetric and kSummed do not take
     int rows_per_scale = 1;  // 1 for a; 1 or 128 for b
 };
 
 // kernels/common/grouping.h says what each kind means.
 struct Groups {
     Grouping kind = Grouping::kNone;
-    std::int64_t count = 1;                // positive
-    const std::int32_t* layout = nullptr;  // contiguous, on the problem's device
+    std::int64_t count = 1;                // positive; for kSummed, count * round_up(k, 64) is within kMaxExtent
+    const std::int32_t* layout = nullptr;  // contiguous, on the problem's device; null for groups of one size
     std::int64_t alignment = 1;            // the alignment setting, from 1 to kMaxExtent; a hint for kRowIndices
     std::int64_t expected_rows = 0;        // of a group; only a hint, and 0 for none
 
@@ -61,6 +62,8 @@ struct GemmProblem {
     Matrix c;            // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
     Matrix bias;         // absent, or one row of n; BF16, FP16 or FP32. Not with groups
     float alpha = 1;
+    float beta = 1;   // never 0: c is then absent
+    ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
     bool constant_weights = false;  // no earlier kernel still writes b or its scales
     Groups groups;
 };

@@ -11,6 +11,7 @@ struct Settings {
     std::atomic<int> sm_limit = 0;  // 0 means every SM
     std::atomic<bool> pdl = true;
     std::atomic<bool> deterministic = false;
+    std::atomic<bool> compiles_only = false;  // kernels are loaded but not launched, for a server's warm-up
     std::atomic<int> tensor_core_percent = 100;
     std::atomic<int> tile_multiple_m = 1;
     std::atomic<int> tile_multiple_n = 1;

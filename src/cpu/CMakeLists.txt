@@ -1,4 +1,5 @@
-target_sources(gemmsmith_internal PRIVATE block_product.cpp gemm.cpp matrix_io.cpp pieces.cpp threads.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(gemmsmith_internal PRIVATE ${sources})
 
 # Fusing a multiply with an add is free where the product is exact. Elsewhere the bits would depend on the machine.
 set_source_files_properties(block_product.cpp TARGET_DIRECTORY gemmsmith_internal

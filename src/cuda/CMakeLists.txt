@@ -1,1 +1,2 @@
-target_sources(gemmsmith_internal PRIVATE device.cpp driver.cpp kernel.cpp scratch.cpp stream.cpp tensor_map.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(gemmsmith_internal PRIVATE ${sources})

@@ -68,6 +68,9 @@ Kernel::Kernel(int device, const std::string& cubin, const std::string& name, in
 }
 
 void Kernel::launch(const LaunchShape& shape, const void* parameters, void* stream) const {
+    if (settings.compiles_only) [[unlikely]] {
+        return;
+    }
     LaunchAttributes attributes;
     const api::LaunchConfig config = configure(shape, stream, attributes);
     void* arguments = const_cast<void*>(parameters);

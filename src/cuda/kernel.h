@@ -21,7 +21,7 @@ public:
     // Allows launches with up to `max_shared_bytes`. Works during graph capture.
     Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes);
 
-    // The kernel has one parameter, a struct, which is copied from `parameters`.
+    // The kernel has one parameter, a struct, which is copied from `parameters`. Under `compiles_only` it does nothing.
     void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
 
     // How many clusters of this shape the device runs at once. `shape.blocks` is ignored.

@@ -13,6 +13,8 @@ api::TensorMapType type_code(DType dtype) {
     switch (dtype) {
         case DType::kE4M3:
         case DType::kE5M2:
+        case DType::kUInt8:
+        case DType::kInt8:
             return api::kUint8;
         case DType::kBF16:
             return api::kBfloat16;

@@ -1,1 +1,2 @@
-target_sources(gemmsmith_internal PRIVATE bind.cpp gemm.cpp gpu_state.cpp inspect.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+target_sources(gemmsmith_internal PRIVATE ${sources})

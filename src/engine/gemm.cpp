@@ -31,6 +31,7 @@ struct Prepared {
 struct Key {
     plan::Request request;
     int device;
+    std::string kernel_name;
 
     bool operator==(const Key&) const = default;
 };
@@ -60,14 +61,22 @@ bool is_first_log_of(const std::string& text) {
     return texts.insert(text).second;
 }
 
+jit::KernelSource renamed(const GemmConfig& config, const std::string& name) {
+    jit::KernelSource source = plan::source_of(config);
+    source.text = concat("#define ", source.name, " ", name, "\n", source.text);
+    source.name = name;
+    return source;
+}
+
 Prepared prepare(const plan::Plan& plan, const Key& key) {
     // Far longer than any honest kernel, even under a sanitizer.
     constexpr int kWatchdogMs = 10000;
     return {.plan = plan,
-            .gemm = &loaded_kernel(plan.config, key.device),
-            .k_table = plan.k_table ? &loaded_kernel(plan::KTableConfig{}, key.device) : nullptr,
-            .repack_a = plan.repack_a ? &loaded_kernel(plan.repack_a->config, key.device) : nullptr,
-            .repack_b = plan.repack_b ? &loaded_kernel(plan.repack_b->config, key.device) : nullptr,
+            .gemm = key.kernel_name.empty() ? &kernel_for(plan.config, key.device)
+                                            : &loaded_kernel(renamed(plan.config, key.kernel_name), key.device),
+            .k_table = plan.k_table ? &kernel_for(plan::KTableConfig{}, key.device) : nullptr,
+            .repack_a = plan.repack_a ? &kernel_for(plan.repack_a->config, key.device) : nullptr,
+            .repack_b = plan.repack_b ? &kernel_for(plan.repack_b->config, key.device) : nullptr,
             .watchdog_ms = environment_flag("GEMMSMITH_WATCHDOG") ? kWatchdogMs : 0,
             .logs = environment_flag("GEMMSMITH_LOG") && is_first_log_of(concat(key.device, key.request, plan))};
 }
@@ -135,9 +144,9 @@ Tuning& thread_tuning() {
 }
 
 void run_gemm(const GemmProblem& problem, const CallContext& context) try {
-    const Key key{plan::request_for(problem), problem.device.ordinal};
-    const cuda::DeviceScope scope(key.device);
     ThreadState& state = thread_state;
+    const Key key{plan::request_for(problem), problem.device.ordinal, state.tuning.kernel_name};
+    const cuda::DeviceScope scope(key.device);
     if (state.tuning.lists) [[unlikely]] {
         list_candidates(key, state.tuning);
     } else if (!state.tuning.forced.empty()) [[unlikely]] {

@@ -1,7 +1,6 @@
 #include "engine/gpu_state.h"
 
-#include <algorithm>
-#include <list>
+#include <map>
 
 #include "core/error.h"
 #include "cuda/device.h"
@@ -12,12 +11,7 @@ namespace {
 
 struct KernelTable {
     ForkSafeMutex mutex;
-    std::list<std::pair<plan::Kernel, LoadedKernel>> entries;  // short, and searched only for a new plan
-
-    const LoadedKernel* find(const plan::Kernel& kernel) {
-        const auto entry = std::ranges::find(entries, kernel, [](const auto& pair) { return pair.first; });
-        return entry == entries.end() ? nullptr : &entry->second;
-    }
+    std::map<std::string, LoadedKernel> by_source;
 };
 
 constinit cuda::PerDevice<KernelTable> kernel_tables;
@@ -33,32 +27,29 @@ void require_kernels_for(std::string_view target) {
     }
 }
 
-const LoadedKernel& loaded_kernel(const plan::Kernel& kernel, int device) {
+const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
+    require_kernels_for(cuda::target_of(device));
     KernelTable& table = kernel_tables.get(device, [] { return KernelTable{}; });
     {
         const std::lock_guard lock(table.mutex);
-        if (const LoadedKernel* found = table.find(kernel)) {
-            return *found;
+        if (const auto found = table.by_source.find(source.text); found != table.by_source.end()) {
+            return found->second;
         }
     }
     // Compiling holds no lock, so that calls which need other kernels go on.
-    const jit::KernelSource source = plan::source_of(kernel);
     const jit::Binary binary = jit::find_or_compile(source, cuda::target_of(device));
-    const bool has_static_shared =
-        std::holds_alternative<RepackConfig>(kernel) || std::holds_alternative<plan::KTableConfig>(kernel);
-    const int shared_bytes = has_static_shared ? 0 : cuda::describe(device).shared_bytes_per_block;
+    const int shared_bytes = source.has_dynamic_shared_memory ? cuda::describe(device).shared_bytes_per_block : 0;
 
     const std::lock_guard lock(table.mutex);
-    if (const LoadedKernel* found = table.find(kernel)) {
-        return *found;
+    if (const auto found = table.by_source.find(source.text); found != table.by_source.end()) {
+        return found->second;
     }
     LoadedKernel loaded{cuda::Kernel(device, binary.cubin, source.name, shared_bytes), binary.file};
-    return table.entries.emplace_back(kernel, std::move(loaded)).second;
+    return table.by_source.emplace(source.text, std::move(loaded)).first->second;
 }
 
 const Gpu& measured_gpu(int device) {
-    require_kernels_for(cuda::target_of(device));
-    const cuda::Kernel& probe = loaded_kernel(plan::ProbeConfig{}, device).kernel;
+    const cuda::Kernel& probe = kernel_for(plan::ProbeConfig{}, device).kernel;
     return gpus.get(device, [&] {
         Gpu gpu = cuda::describe(device);
         for (int size = 1; size <= kMaxClusterSize; ++size) {

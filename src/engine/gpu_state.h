@@ -2,6 +2,8 @@
 #pragma once
 
 #include <string>
+#include <tuple>
+#include <vector>
 
 #include "core/gpu.h"
 #include "cuda/kernel.h"
@@ -15,7 +17,22 @@ struct LoadedKernel {
 };
 
 // Finds, or else compiles, and loads the kernel. It stays loaded.
-const LoadedKernel& loaded_kernel(const plan::Kernel& kernel, int device);
+const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device);
+
+// The same for a configuration that has a `source_of`, its own or the catalogue's. A thread's later calls take no lock.
+template <typename Config>
+const LoadedKernel& kernel_for(const Config& config, int device) {
+    using plan::source_of;
+    thread_local std::vector<std::tuple<Config, int, const LoadedKernel*>> known;
+    for (const auto& [known_config, known_device, kernel] : known) {
+        if (known_config == config && known_device == device) {
+            return *kernel;
+        }
+    }
+    const LoadedKernel& kernel = loaded_kernel(source_of(config), device);
+    known.emplace_back(config, device, &kernel);
+    return kernel;
+}
 
 // With its cluster capacities. Throws Error for a GPU that has no kernels.
 const Gpu& measured_gpu(int device);

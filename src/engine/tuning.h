@@ -1,4 +1,4 @@
-// How the sweeps in bench/ and the catalogue's tests steer this thread's GPU calls. It is not a public interface.
+// How the sweeps in bench/, the catalogue's tests and the drop-in steer this thread's GPU calls. It is not public.
 #pragma once
 
 #include <string>
@@ -7,8 +7,9 @@
 namespace gemmsmith::engine {
 
 struct Tuning {
-    std::string forced;  // the fields of a plan (plan/plan_text.h) to run in place of the planner's
-    bool lists = false;  // a call launches nothing, and leaves its candidates here, the planner's choice first
+    std::string forced;       // the fields of a plan (plan/plan_text.h) to run in place of the planner's
+    bool lists = false;       // a call launches nothing, and leaves its candidates here, the planner's choice first
+    std::string kernel_name;  // an identifier that a product's kernel gets in place of its own, for profilers
 
     struct Candidate {
         std::string request;

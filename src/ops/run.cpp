@@ -1,5 +1,6 @@
 #include "ops/run.h"
 
+#include "core/settings.h"
 #include "cpu/gemm.h"
 #include "engine/gemm.h"
 #include "ops/checked_run.h"
@@ -19,7 +20,7 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
 }  // namespace
 
 void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu) {
-    if (const CheckLevel level = check_level(); level != CheckLevel::kNone) [[unlikely]] {
+    if (const CheckLevel level = check_level(); level != CheckLevel::kNone && !settings.compiles_only) [[unlikely]] {
         run_checked(problem, context, ks_cpu, level, run_on_its_device);
     } else {
         run_on_its_device(problem, context);

@@ -129,7 +129,10 @@ std::string name_of(const Kernel& kernel) {
 }
 
 jit::KernelSource source_of(const Kernel& kernel) {
-    return {name_of(kernel), std::visit([](const auto& config) { return text(config); }, kernel)};
+    return {.name = name_of(kernel),
+            .text = std::visit([](const auto& config) { return text(config); }, kernel),
+            .has_dynamic_shared_memory =
+                !std::holds_alternative<RepackConfig>(kernel) && !std::holds_alternative<KTableConfig>(kernel)};
 }
 
 }  // namespace gemmsmith::plan

@@ -7,6 +7,6 @@ function(gemmsmith_test name)
     gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60)
 endfunction()
 
-foreach(folder calls runtime plan)
+foreach(folder calls runtime plan operations)
     add_subdirectory(${folder})
 endforeach()

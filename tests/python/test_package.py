@@ -48,7 +48,7 @@ def test_version_is_the_same_everywhere():
 
 def test_public_functions_are_typed_and_documented():
     assert (PACKAGE / "py.typed").exists()
-    manual = (ROOT / "docs" / "python-api.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     for module in (gemmsmith, gemmsmith.testing):
         for name in module.__all__:
             member = getattr(module, name)

@@ -1,7 +1,8 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-add_library(gemmsmith SHARED convert.cpp gemm.cpp gemm_arguments.cpp library.cpp settings.cpp status.cpp tensor.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(gemmsmith SHARED ${sources})
 add_library(gemmsmith::gemmsmith ALIAS gemmsmith)
 target_include_directories(gemmsmith PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -23,6 +23,10 @@ DType to_dtype(const char* call, const char* name, gemmsmith_dtype dtype) {
             return DType::kE5M2;
         case GEMMSMITH_INT32:
             return DType::kInt32;
+        case GEMMSMITH_UINT8:
+            return DType::kUInt8;
+        case GEMMSMITH_INT8:
+            return DType::kInt8;
         default:
             ops::refuse(call, name, " has dtype ", dtype, ", which is no gemmsmith_dtype. Use a constant such as ",
                         "GEMMSMITH_BFLOAT16.");

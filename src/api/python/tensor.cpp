@@ -21,6 +21,7 @@ constexpr std::array kKnownTypes{
     KnownType{kDLFloat8_e4m3fn, DType::kE4M3}, KnownType{kDLFloat, DType::kFP32},
     KnownType{kDLBfloat, DType::kBF16},        KnownType{kDLFloat, DType::kFP16},
     KnownType{kDLFloat8_e5m2, DType::kE5M2},   KnownType{kDLInt, DType::kInt32},
+    KnownType{kDLUInt, DType::kUInt8},         KnownType{kDLInt, DType::kInt8},
 };
 
 // tvm-ffi has no name for complex types.

@@ -5,6 +5,7 @@
 #include <tvm/ffi/string.h>
 
 #include "api/python/export.h"
+#include "core/settings.h"
 #include "cuda/device.h"
 #include "jit/jit.h"
 
@@ -16,6 +17,14 @@ using Candidate = tvm::ffi::Tuple<String, String, String, String, double>;
 
 void set_tuning(const String& forced, bool lists) {
     engine::thread_tuning() = {.forced = forced, .lists = lists};
+}
+
+void set_kernel_name(const String& name) {
+    engine::thread_tuning().kernel_name = name;
+}
+
+void set_compiles_only(bool flag) {
+    settings.compiles_only = flag;
 }
 
 tvm::ffi::Array<Candidate> listed_candidates() {
@@ -35,6 +44,8 @@ void cache_kernel(const String& name, const String& source) {
 }  // namespace
 
 GEMMSMITH_EXPORT(set_tuning, set_tuning)
+GEMMSMITH_EXPORT(set_kernel_name, set_kernel_name)
+GEMMSMITH_EXPORT(set_compiles_only, set_compiles_only)
 GEMMSMITH_EXPORT(listed_candidates, listed_candidates)
 GEMMSMITH_EXPORT(cache_kernel, cache_kernel)
 

@@ -19,7 +19,7 @@ if(TARGET gemmsmith)
                      --gtest_filter=CApiProducts.*)
     add_test(NAME CApi.ExportsWhatTheHeaderDeclares
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:gemmsmith>
-                     -DHEADER=${PROJECT_SOURCE_DIR}/include/gemmsmith/gemmsmith.h
+                     -DHEADERS=${PROJECT_SOURCE_DIR}/include/gemmsmith
                      -P ${CMAKE_CURRENT_SOURCE_DIR}/exports_test.cmake)
     add_test(NAME CApi.ExampleRunsAgainstAMovedInstall
              COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/c

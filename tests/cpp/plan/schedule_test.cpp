@@ -177,7 +177,8 @@ TEST(Schedule, GroupsAlongKFollowEachOther) {
         KSpan next;
         for (int group = 0; group < shape.groups; ++group) {
             const KSpan& span = table[group].span;
-            EXPECT_EQ(std::tie(span.first, span.length, span.first_block), std::tie(next.first, lengths[group], next.first_block));
+            EXPECT_EQ(std::tie(span.first, span.length, span.first_block),
+                      std::tie(next.first, lengths[group], next.first_block));
             next.first += span.length;
             next.first_block += ceil_div(span.length, 128);
             add_rows(expected, group, {0, shape.m}, ceil_div(span.length, 128), shape);
@@ -193,7 +194,8 @@ TEST(Schedule, BadLayoutsAlongKStayInsideTheTensors) {
     Random random(7);
     for (int trial = 0; trial < 2000; ++trial) {
         std::vector<int> values(random.size(20));
-        std::ranges::generate(values, [&] { return random.between(0, 3) == 0 ? bad_value(random) : random.size(3000); });
+        std::ranges::generate(values,
+                              [&] { return random.between(0, 3) == 0 ? bad_value(random) : random.size(3000); });
         const KLayout layout{.values = values.data(),
                              .grouping = random.one_of({Grouping::kKLengths, Grouping::kKEnds}),
                              .groups = static_cast<int>(values.size()),

@@ -1,0 +1,3 @@
+"""Other names of the products."""
+
+__all__: list[str] = []

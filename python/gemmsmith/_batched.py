@@ -1,0 +1,3 @@
+"""Batched products."""
+
+__all__: list[str] = []

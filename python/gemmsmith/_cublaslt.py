@@ -1,0 +1,3 @@
+"""The cuBLASLt wrappers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The attention indexer."""
+
+__all__: list[str] = []

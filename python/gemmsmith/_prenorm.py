@@ -1,0 +1,3 @@
+"""The hyper-connection product."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Scale layouts."""
+
+__all__: list[str] = []
