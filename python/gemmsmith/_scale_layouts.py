@@ -1,3 +1,213 @@
-"""Scale layouts."""
+"""Conversions between the layouts of FP8 scales. The results are PyTorch tensors, and it is imported on first use."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gemmsmith import _native
+from gemmsmith._arguments import check_integer, check_integers, check_tensor, to_flag, wrong_type
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = [
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor",
+    "get_tma_aligned_size",
+    "transform_sf_into_required_layout",
+]
+
+_SCALES_PER_WORD = 4
+_ALIGNED_ROWS = 4  # of 32-bit elements, in 16 bytes
+_KEEP, _TRANSPOSE, _PACK = range(3)  # ops::ScaleTransform
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    """`x` rounded up to the elements that fill a multiple of 16 bytes. `element_size` is in bytes, and divides 16."""
+    try:
+        size: int = _native.get_tma_aligned_size(x, element_size)
+    except Exception:
+        _name_wrong_argument("get_tma_aligned_size", x=x, element_size=element_size)
+        raise
+    return size
+
+
+def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
+    """The same scales with their rows contiguous, and each column padded to a multiple of 16 bytes.
+
+    Args:
+        sf: float32 [mn, S] or [G, mn, S], with any strides.
+
+    Returns:
+        A tensor of that shape with strides [T * S,] 1, T, where T is mn rounded up to 4. It is `sf` itself if that has
+        these strides.
+    """
+    call = "get_mn_major_tma_aligned_tensor"
+    try:
+        _native.check_plain_scales(call, sf)
+        return _transposed(call, sf)
+    except Exception:
+        _name_wrong_argument(call, sf=sf)
+        raise
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: torch.Tensor, psum_layout: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Packs the exponents of four scales along K into each int32, the first in the lowest byte. Nothing is rounded.
+
+    Args:
+        sf: float32 [mn, S] or [G, mn, S], with any strides. They should be powers of two.
+        psum_layout: Contiguous int32 end offsets of groups of rows, for a single matrix. Other rows become 0.
+
+    Returns:
+        int32 [G,] mn, P with strides [T * P,] 1, T, where P is ceil(S / 4) and T is mn rounded up to 4. Unused bytes
+        are 0.
+    """
+    call = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
+    try:
+        _native.check_plain_scales(call, sf)
+        return _packed(call, sf, psum_layout)
+    except Exception:
+        _name_wrong_argument(call, sf=sf, psum_layout=psum_layout)
+        raise
+
+
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: torch.Tensor,
+    grouped_layout: torch.Tensor,
+    ks_cpu: Sequence[int] | None,
+    gran_k: int,
+    k_alignment: int,
+    use_psum_layout: bool = False,
+) -> torch.Tensor:
+    """Packs the scales of groups along K. Each group starts a new row of words, and its unused bytes are 0.
+
+    Args:
+        sf: float32 [S, mn], with any strides. Each group in turn has ceil(length / gran_k) rows.
+        grouped_layout: Contiguous int32 [G] on the device of `sf`: the lengths.
+        ks_cpu: The lengths as a list, rounded up to `k_alignment` with `use_psum_layout`; or None or [].
+        gran_k: The elements of K that share a scale.
+        k_alignment: With `use_psum_layout`, a group starts at the end of the one before, rounded up to this.
+        use_psum_layout: Takes `grouped_layout` as end offsets.
+
+    Returns:
+        Contiguous int32 [rows, mn]. `rows` is the sum of ceil(length / (4 * gran_k)) over `ks_cpu`, or without it
+        (S + 3 * G) // 4, which is enough for any lengths. Spare rows are 0.
+    """
+    import torch
+
+    call = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
+    groups = (grouped_layout, ks_cpu, gran_k, k_alignment, to_flag(call, "use_psum_layout", use_psum_layout))
+    try:
+        rows = _native.k_grouped_packed_rows(sf, *groups)
+        packed = sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
+        _native.pack_k_grouped_scales(sf, *groups, packed)
+    except Exception:
+        _name_wrong_argument(
+            call, sf=sf, grouped_layout=grouped_layout, ks_cpu=ks_cpu, gran_k=gran_k, k_alignment=k_alignment
+        )
+        raise
+    return packed
+
+
+def transform_sf_into_required_layout(
+    sf: torch.Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Checks the scales of an [mn, k] operand, and returns them in the layout that DeepGEMM uses on Hopper.
+
+    Args:
+        sf: float32 scales, or packed int32 ones. They are 3-D exactly when `num_groups` is given.
+        mn: The operand's rows.
+        k: The operand's columns.
+        recipe: `(gran_mn, gran_k)`; or `(gran_m, gran_n, gran_k)`, with `is_sfa`.
+        num_groups: The number of matrices.
+        is_sfa: Whether these are the scales of `a` (`gran_m` applies) or of `b` (`gran_n`). None with a pair.
+        disable_ue8m0_cast: Forbids packing, so that float32 scales of (1, 32) blocks are refused.
+        psum_layout: As for `get_mn_major_tma_aligned_packed_ue8m0_tensor`, if the scales are packed here.
+
+    Returns:
+        For float32 scales: MN-major ones for (1, 128) blocks, `sf` itself for (128, 128), and packed ones for (1, 32).
+        For int32 scales, `sf` itself.
+    """
+    call = "transform_sf_into_required_layout"
+    if is_sfa is not None:
+        is_sfa = to_flag(call, "is_sfa", is_sfa)
+    may_pack = not to_flag(call, "disable_ue8m0_cast", disable_ue8m0_cast)
+    try:
+        transform = _native.required_scale_transform(sf, mn, k, recipe, num_groups, is_sfa, may_pack, psum_layout)
+        if transform == _KEEP:
+            return sf
+        return _transposed(call, sf) if transform == _TRANSPOSE else _packed(call, sf, psum_layout)
+    except Exception:
+        _name_wrong_argument(call, sf=sf, mn=mn, k=k, recipe=recipe, num_groups=num_groups, psum_layout=psum_layout)
+        raise
+
+
+def _mn_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    pitch = shape[-2] + -shape[-2] % _ALIGNED_ROWS
+    return (1, pitch) if len(shape) == 2 else (pitch * shape[2], 1, pitch)
+
+
+def _transposed(call: str, sf: torch.Tensor) -> torch.Tensor:
+    shape = sf.shape
+    strides = _mn_major_strides(shape)
+    if sf.stride() == strides:
+        return sf
+    result = sf.new_empty_strided(shape, strides)
+    _native.transpose_scales(call, sf, result)
+    return result
+
+
+def _packed(call: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> torch.Tensor:
+    import torch
+
+    *leading, blocks = sf.shape
+    shape = (*leading, -(-blocks // _SCALES_PER_WORD))
+    result = sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
+    _native.pack_scales(call, sf, psum_layout, result)
+    return result
+
+
+def _check_torch_tensor(call: str, name: str, value: Any) -> None:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(call, name, value, "a PyTorch tensor")
+    check_tensor(call, name, value)
+
+
+def _check_recipe(call: str, name: str, value: Any) -> None:
+    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
+        raise wrong_type(call, name, value, "a tuple of 2 or 3 integers")
+    check_integers(call, name, value, len(value))
+
+
+# Every other argument is an integer.
+_CHECKS: dict[str, Callable[[str, str, Any], None]] = {
+    "sf": _check_torch_tensor,
+    "grouped_layout": check_tensor,
+    "psum_layout": check_tensor,
+    "ks_cpu": check_integers,
+    "recipe": _check_recipe,
+}
+_OPTIONAL = ("psum_layout", "ks_cpu", "num_groups")
+
+
+def _name_wrong_argument(call: str, **arguments: Any) -> None:
+    """Raises if an argument is of the wrong type. Looking only after a failure keeps a good call fast."""
+    try:
+        for name, value in arguments.items():
+            if value is not None or name not in _OPTIONAL:
+                _CHECKS.get(name, check_integer)(call, name, value)
+    except (RuntimeError, TypeError) as error:
+        raise error from None

@@ -37,10 +37,18 @@ void require_rank(const Argument& argument, int rank, const Forms& forms) {
     }
 }
 
+void require_fp8(const Argument& operand) {
+    if (operand.tensor().dtype == DType::kInt8) {
+        refuse(operand.call(), operand.name(), " has dtype int8, which holds FP4, but FP4 is not supported yet. ",
+               "Dequantise it, and quantise it again to float8_e4m3fn in blocks of ", kScaleBlock, " along K.");
+    }
+    operand.require_dtype({DType::kE4M3, DType::kE5M2}, "Quantise it first.");
+}
+
 void require_input_types(const GemmCall& call, const GemmArguments& arguments, const Argument& a, const Argument& b) {
     if (call.inputs == Inputs::kFP8) {
-        a.require_dtype({DType::kE4M3, DType::kE5M2}, "Quantise it first.");
-        b.require_dtype({DType::kE4M3, DType::kE5M2}, "Quantise it first.");
+        require_fp8(a);
+        require_fp8(b);
         return;
     }
     a.require_dtype({DType::kBF16, DType::kFP16});

@@ -13,6 +13,12 @@ bool is_supported_for_b(std::int64_t rows, std::int64_t k) {
     return (rows == 1 || rows == kScaleRows) && k == kScaleBlock;
 }
 
+// What a message says between a recipe and the ones that would do.
+const char* objection_to(std::int64_t k) {
+    return k == kMxScaleBlock ? "), but blocks of 32 along K, as in FP4 and MXFP8, are not supported yet. It must be "
+                              : "), but must be ";
+}
+
 }  // namespace
 
 Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback) {
@@ -29,7 +35,7 @@ Granularity granularity_of(const char* call, const Recipe& recipe, Granularity f
     if (recipe.both) {
         const auto [m, n, k] = *recipe.both;
         if (!is_supported_for_a(m, k) || !is_supported_for_b(n, k)) {
-            refuse(call, "recipe is (", m, ", ", n, ", ", k, "), but must be (1, 128, 128) or (1, 1, 128)", kFix);
+            refuse(call, "recipe is (", m, ", ", n, ", ", k, objection_to(k), "(1, 128, 128) or (1, 1, 128)", kFix);
         }
         return {.b_rows = static_cast<int>(n)};
     }
@@ -37,11 +43,11 @@ Granularity granularity_of(const char* call, const Recipe& recipe, Granularity f
         return fallback;
     }
     if (const auto [m, k] = *recipe.a; !is_supported_for_a(m, k)) {
-        refuse(call, "recipe_a is (", m, ", ", k, "), but must be (1, 128)", kFix);
+        refuse(call, "recipe_a is (", m, ", ", k, objection_to(k), "(1, 128)", kFix);
     }
     const auto [n, k] = *recipe.b;
     if (!is_supported_for_b(n, k)) {
-        refuse(call, "recipe_b is (", n, ", ", k, "), but must be (128, 128) or (1, 128)", kFix);
+        refuse(call, "recipe_b is (", n, ", ", k, objection_to(k), "(128, 128) or (1, 128)", kFix);
     }
     return {.b_rows = static_cast<int>(n)};
 }
