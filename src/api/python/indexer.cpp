@@ -1,0 +1,70 @@
+#include "ops/indexer.h"
+
+#include <cstdint>
+
+#include "api/python/export.h"
+#include "api/python/framework.h"
+#include "api/python/tensor.h"
+
+namespace gemmsmith::python {
+namespace {
+
+constexpr char kFp8Unpaged[] = "fp8_mqa_logits";
+constexpr char kFp8Fp4Unpaged[] = "fp8_fp4_mqa_logits";
+constexpr char kFp8Paged[] = "fp8_paged_mqa_logits";
+constexpr char kFp8Fp4Paged[] = "fp8_fp4_paged_mqa_logits";
+
+// What both calls have. Each export starts with these arguments, in this order.
+ops::IndexerArguments to_arguments(const char* call, DLTensor* q, bool has_q_scales, DLTensor* weights,
+                                   DLTensor* logits, bool clean_logits) {
+    return {.q = to_tensor(q, call, "q"),
+            .has_q_scales = has_q_scales,
+            .weights = to_tensor(weights, call, "weights"),
+            .logits = to_tensor(logits, call, "logits"),
+            .clean_logits = clean_logits};
+}
+
+template <const char* kCall>
+void unpaged(DLTensor* q, bool has_q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv,
+             DLTensor* kv_scales, DLTensor* starts, DLTensor* ends, std::int64_t max_seqlen_k) {
+    const ops::IndexerArguments arguments = to_arguments(kCall, q, has_q_scales, weights, logits, clean_logits);
+    const ops::UnpagedKeys keys{.kv = to_tensor(kv, kCall, "kv"),
+                                .kv_scales = to_tensor(kv_scales, kCall, "kv's scales"),
+                                .starts = to_tensor(starts, kCall, "cu_seq_len_k_start"),
+                                .ends = to_tensor(ends, kCall, "cu_seq_len_k_end"),
+                                .max_seqlen_k = max_seqlen_k};
+    Framework framework(arguments.q.device);
+    ops::mqa_logits(kCall, arguments, keys, framework.context());
+}
+
+template <const char* kCall>
+void paged(DLTensor* q, bool has_q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv_cache,
+           DLTensor* context_lens, DLTensor* block_table, const OptionalTensor& schedule_meta,
+           std::int64_t max_context_len, const OptionalTensor& indices) {
+    const ops::IndexerArguments arguments = to_arguments(kCall, q, has_q_scales, weights, logits, clean_logits);
+    const ops::PagedKeys keys{.kv_cache = to_tensor(kv_cache, kCall, "kv_cache"),
+                              .context_lens = to_tensor(context_lens, kCall, "context_lens"),
+                              .block_table = to_tensor(block_table, kCall, "block_table"),
+                              .schedule_meta = to_tensor(schedule_meta, kCall, "schedule_meta"),
+                              .max_context_len = max_context_len,
+                              .indices = to_tensor(indices, kCall, "indices")};
+    Framework framework(arguments.q.device);
+    ops::mqa_logits(kCall, arguments, keys, framework.context());
+}
+
+void check_metadata(DLTensor* context_lens, std::int64_t block_kv, std::int64_t num_sms,
+                    const OptionalTensor& indices) {
+    const char* call = "get_paged_mqa_logits_metadata";
+    ops::check_metadata_arguments(call, to_tensor(context_lens, call, "context_lens"), block_kv, num_sms,
+                                  to_tensor(indices, call, "indices"));
+}
+
+}  // namespace
+
+GEMMSMITH_EXPORT(fp8_mqa_logits, unpaged<kFp8Unpaged>)
+GEMMSMITH_EXPORT(fp8_fp4_mqa_logits, unpaged<kFp8Fp4Unpaged>)
+GEMMSMITH_EXPORT(fp8_paged_mqa_logits, paged<kFp8Paged>)
+GEMMSMITH_EXPORT(fp8_fp4_paged_mqa_logits, paged<kFp8Fp4Paged>)
+GEMMSMITH_EXPORT(check_paged_mqa_logits_metadata, check_metadata)
+
+}  // namespace gemmsmith::python
