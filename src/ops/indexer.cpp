@@ -34,8 +34,8 @@ void require_aligned_rows(const Argument& values) {
     const Tensor& tensor = values.tensor();
     values.require_contiguous_rows();
     if (!starts_at_multiple(values, kRowAlignment)) {
-        refuse(values.call(), values.name(), " starts at ", tensor.data, ", but needs an address that is a multiple of ",
-               kRowAlignment, ". Pass a contiguous copy.");
+        refuse(values.call(), values.name(), " starts at ", tensor.data,
+               ", but needs an address that is a multiple of ", kRowAlignment, ". Pass a contiguous copy.");
     }
     for (int dimension = 0; dimension < tensor.rank - 1; ++dimension) {
         const std::int64_t stride = tensor.strides[dimension];
@@ -142,8 +142,8 @@ public:
 private:
     void require_supported_sizes() const {
         if (heads_ < 1 || heads_ > kMaxHeads) {
-            refuse(q_.call(), "q has shape ", q_.shape(), ", so ", heads_, " heads, but must have from 1 to ", kMaxHeads,
-                   ". For more, add up the logits of several calls.");
+            refuse(q_.call(), "q has shape ", q_.shape(), ", so ", heads_, " heads, but must have from 1 to ",
+                   kMaxHeads, ". For more, add up the logits of several calls.");
         }
         if (head_size_ < 1 || head_size_ > kMaxHeadSize || head_size_ % kHeadSizeStep != 0) {
             refuse(q_.call(), "q has shape ", q_.shape(), ", so a head size of ", head_size_,
@@ -289,8 +289,8 @@ Pages checked_pages(const Argument& cache, const Argument& table, const Queries&
                " that is at least ", page_bytes, ". Pass a contiguous cache.");
     }
     if (!starts_at_multiple(cache, kScaleBytes)) {
-        refuse(cache.call(), "kv_cache starts at ", tensor.data, ", but its scales need an address that is a multiple of ",
-               kScaleBytes, ". Pass an aligned cache.");
+        refuse(cache.call(), "kv_cache starts at ", tensor.data,
+               ", but its scales need an address that is a multiple of ", kScaleBytes, ". Pass an aligned cache.");
     }
     return {.data = tensor.data,
             .stride = stride,

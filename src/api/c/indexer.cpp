@@ -1,0 +1,66 @@
+#include "gemmsmith/indexer.h"
+
+#include "api/c/convert.h"
+#include "api/c/status.h"
+#include "ops/indexer.h"
+
+using namespace gemmsmith;
+using namespace gemmsmith::c_api;
+
+namespace {
+
+ops::IndexerArguments to_indexer_arguments(const char* call, const gemmsmith_tensor* q, const gemmsmith_tensor* weights,
+                                           const gemmsmith_tensor* logits,
+                                           const gemmsmith_mqa_logits_options& options) {
+    return {.q = to_tensor(call, "q", q),
+            .weights = to_tensor(call, "weights", weights),
+            .logits = to_tensor(call, "logits", logits),
+            .clean_logits = options.clean_logits != 0};
+}
+
+void require_not_given(const char* call, const char* option, bool given) {
+    if (given) {
+        ops::refuse(call, option, " was given, but this call takes none. Leave it out.");
+    }
+}
+
+}  // namespace
+
+gemmsmith_status gemmsmith_fp8_mqa_logits(const gemmsmith_tensor* q, const gemmsmith_tensor* kv,
+                                          const gemmsmith_tensor* kv_scales, const gemmsmith_tensor* weights,
+                                          const gemmsmith_tensor* cu_seq_len_k_start,
+                                          const gemmsmith_tensor* cu_seq_len_k_end, const gemmsmith_tensor* logits,
+                                          const gemmsmith_mqa_logits_options* options,
+                                          const gemmsmith_context* context) {
+    return guarded([&] {
+        const char* call = "fp8_mqa_logits";
+        const gemmsmith_mqa_logits_options given = read_tagged(call, "options", options);
+        require_not_given(call, "indices", given.indices != nullptr);
+        const ops::IndexerArguments arguments = to_indexer_arguments(call, q, weights, logits, given);
+        const ops::UnpagedKeys keys{.kv = to_tensor(call, "kv", kv),
+                                    .kv_scales = to_tensor(call, "kv_scales", kv_scales),
+                                    .starts = to_tensor(call, "cu_seq_len_k_start", cu_seq_len_k_start),
+                                    .ends = to_tensor(call, "cu_seq_len_k_end", cu_seq_len_k_end),
+                                    .max_seqlen_k = given.max_seqlen_k};
+        ops::mqa_logits(call, arguments, keys, to_context(call, context));
+    });
+}
+
+gemmsmith_status gemmsmith_fp8_paged_mqa_logits(const gemmsmith_tensor* q, const gemmsmith_tensor* kv_cache,
+                                                const gemmsmith_tensor* weights, const gemmsmith_tensor* context_lens,
+                                                const gemmsmith_tensor* block_table, const gemmsmith_tensor* logits,
+                                                const gemmsmith_mqa_logits_options* options,
+                                                const gemmsmith_context* context) {
+    return guarded([&] {
+        const char* call = "fp8_paged_mqa_logits";
+        const gemmsmith_mqa_logits_options given = read_tagged(call, "options", options);
+        require_not_given(call, "max_seqlen_k", given.max_seqlen_k != 0);
+        const ops::IndexerArguments arguments = to_indexer_arguments(call, q, weights, logits, given);
+        const ops::PagedKeys keys{.kv_cache = to_tensor(call, "kv_cache", kv_cache),
+                                  .context_lens = to_tensor(call, "context_lens", context_lens),
+                                  .block_table = to_tensor(call, "block_table", block_table),
+                                  .max_context_len = arguments.logits.shape[1],
+                                  .indices = to_optional_tensor(call, "indices", given.indices)};
+        ops::mqa_logits(call, arguments, keys, to_context(call, context));
+    });
+}
