@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 _LIBRARY = Path(__file__).with_name("libgemmsmith_python.so")
-# Where pip's NVRTC packages keep their libraries, for CUDA 13 and for CUDA 12.
+# Where NVIDIA's pip packages keep their libraries, for CUDA 13 and for CUDA 12.
 _NVRTC_FOLDERS = ("nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib")
+_CUBLASLT_FOLDERS = ("nvidia/cu13/lib", "nvidia/cublas/lib")
 
 
 @contextmanager
@@ -30,8 +31,8 @@ def _without_starting_cuda() -> Iterator[None]:
         os.environ.pop(name, None)
 
 
-def _nvrtc_folders() -> list[Path]:
-    candidates = (Path(root, folder).absolute() for root in sys.path for folder in _NVRTC_FOLDERS)
+def _installed(folders: tuple[str, ...]) -> list[Path]:
+    candidates = (Path(root, folder).absolute() for root in sys.path for folder in folders)
     return [folder for folder in candidates if os.access(folder, os.R_OK)]
 
 
@@ -47,8 +48,10 @@ def library() -> Any:
         import tvm_ffi
 
     module = tvm_ffi.load_module(_LIBRARY)
-    for folder in _nvrtc_folders():
+    for folder in _installed(_NVRTC_FOLDERS):
         module.add_nvrtc_folder(os.fsencode(folder))
+    for folder in _installed(_CUBLASLT_FOLDERS):
+        module.add_cublaslt_folder(os.fsencode(folder))
     return module
 
 

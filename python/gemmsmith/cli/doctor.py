@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.text import Text
 
 import gemmsmith
-from gemmsmith import _tools
+from gemmsmith import _native, _tools
 from gemmsmith.cli import kernel_cache
 from gemmsmith.cli.terminal import console, printable
 
@@ -66,6 +66,7 @@ def _examine() -> Iterator[Finding]:
     yield from _or_failure("GPU", _gpus)
     nvrtc = _tools.nvrtc_report()
     yield _library("NVRTC", nvrtc, nvrtc.version)
+    yield _cublaslt()
     yield from _cache()
     for name in sorted(os.environ):
         if name.startswith("GEMMSMITH_") or name == "CUDA_VISIBLE_DEVICES":
@@ -83,6 +84,13 @@ def _library(subject: str, report: _tools.LibraryReport, version: str) -> Findin
     if report.problem:
         return Finding("missing", subject, report.problem, report.fix)
     return Finding("ok", subject, f"{version}, {report.path}")
+
+
+def _cublaslt() -> Finding:
+    path, version, problem, fix = map(os.fsdecode, _native.cublaslt_report())
+    if problem:
+        return Finding("note", "cuBLASLt", f"{problem}. Only the calls that ask for cuBLASLt need it.", fix)
+    return Finding("ok", "cuBLASLt", f"{version}, {path}")
 
 
 def _pytorch(driver: _tools.LibraryReport) -> Finding:

@@ -1,0 +1,31 @@
+// Finds cuBLASLt on first use. The search ends at the first library that the driver, if there is one, can run:
+//
+//   1. GEMMSMITH_CUBLASLT, a file or a folder. When it is set, nothing else is tried.
+//   2. A library that the process has loaded. A second copy would cost hundreds of megabytes.
+//   3. The folders given to add_search_folder, in that order.
+//   4. The loader's path, then the toolkits at CUDA_HOME, CUDA_PATH and /usr/local/cuda.
+#pragma once
+
+#include <string>
+
+#include "cuda/cublaslt_api.h"
+
+namespace gemmsmith::cuda::cublaslt {
+
+// Touches no file. It has no effect once the library has been found.
+void add_search_folder(const std::string& folder);
+
+// Throws Error, with the report's problem and fix, when there is none. The next call then searches again.
+const api::Functions& library();
+
+struct Report {
+    std::string path;     // "" when there is a problem
+    std::string version;  // such as "12.8.4"
+    std::string problem;  // why there is no library, or ""
+    std::string fix;
+};
+
+// For `doctor`. It does not initialise CUDA.
+Report report();
+
+}  // namespace gemmsmith::cuda::cublaslt
