@@ -20,8 +20,8 @@ struct BlockProduct {
 };
 
 // sums[i, j] = fma(partial, a_scales[i] * b_scales[j], sums[i, j]), where `partial` adds a[i, k] * b[k, j] in
-// ascending k. Products of 8-bit and 16-bit values are exact in FP32, short of its range, so every version gives the
-// same bits.
+// ascending k. Products of 8-bit, 16-bit and TF32 values are exact in FP32, short of its range, so every version gives
+// the same bits.
 using AddBlockProduct = void (*)(const BlockProduct&);
 
 // The versions that this processor can run, from the plainest to the fastest.

@@ -49,14 +49,15 @@ void load_scales(const Operand& operand, const Window& window, float* out) {
     }
 }
 
-// Leaves the tile's product in workspace.sums.
-void multiply(const GemmProblem& problem, const Window& tile, Workspace& workspace) {
+// Adds the tile of one group's product to workspace.sums.
+void add_product(const GemmProblem& problem, std::int64_t group, const Window& tile, Workspace& workspace) {
     const AddBlockProduct add_block_product = block_product_versions().back();
-    std::fill_n(workspace.sums.begin(), tile.rows * round_up(tile.columns, kStripWidth), 0.0F);
+    const Matrix a_values = shifted(problem.a.values, group, 0, 0);
+    const Matrix b_values = shifted(problem.b.values, group, 0, 0);
     for (std::int64_t k = 0; k < problem.k; k += kScaleBlock) {
         const int depth = static_cast<int>(std::min<std::int64_t>(kScaleBlock, problem.k - k));
         const Window a{.row = tile.row, .column = k, .rows = tile.rows, .columns = depth};
-        load(problem.a.values, a, workspace.a.data(), kScaleBlock, 1);
+        load_factors(a_values, a, workspace.a.data(), kScaleBlock, 1);
         load_scales(problem.a, a, workspace.a_scales.data());
         for (int column = 0; column < tile.columns; column += kStripWidth) {
             const int width = std::min(kStripWidth, tile.columns - column);
@@ -65,7 +66,7 @@ void multiply(const GemmProblem& problem, const Window& tile, Workspace& workspa
                 workspace.b_scales.fill(0);
             }
             const Window b{.row = tile.column + column, .column = k, .rows = width, .columns = depth};
-            load(problem.b.values, b, workspace.b.data(), 1, kStripWidth);
+            load_factors(b_values, b, workspace.b.data(), 1, kStripWidth);
             load_scales(problem.b, b, workspace.b_scales.data());
             add_block_product({.a = workspace.a.data(),
                                .a_scales = workspace.a_scales.data(),
@@ -78,19 +79,39 @@ void multiply(const GemmProblem& problem, const Window& tile, Workspace& workspa
     }
 }
 
-// Adds one row of `matrix`, if it is present, to `values`.
-void add_row(const Matrix& matrix, const Window& row, float* values) {
+// Leaves the tile's product in workspace.sums.
+void multiply(const GemmProblem& problem, const Window& tile, Workspace& workspace) {
+    std::fill_n(workspace.sums.begin(), tile.rows * round_up(tile.columns, kStripWidth), 0.0F);
+    for (std::int64_t group = 0; group < problem.groups.count; ++group) {
+        add_product(problem, group, tile, workspace);
+    }
+}
+
+// Adds a multiple of one row of `matrix`, if it is present, to `values`.
+void add_row(float factor, const Matrix& matrix, const Window& row, float* values) {
     if (matrix.data == nullptr) {
         return;
     }
     std::array<float, kMaxTileColumns> addends;
     load(matrix, row, addends.data(), 0, 1);
     for (int column = 0; column < row.columns; ++column) {
-        values[column] += addends[column];
+        values[column] += factor * addends[column];
     }
 }
 
-// d = c + alpha * sum + bias, in FP32, then rounded to d's type.
+// Stores a row of the product, in runs of columns that no gap divides.
+void store_around_gaps(const GemmProblem& problem, const Window& row, const float* values) {
+    const auto place = [&](int column) { return problem.gaps.place(static_cast<int>(row.column) + column); };
+    for (int first = 0, end = 0; first < row.columns; first = end) {
+        end = problem.gaps.mid == 0 ? row.columns : first + 1;
+        while (end < row.columns && place(end) == place(end - 1) + 1) {
+            ++end;
+        }
+        store_row(values + first, end - first, problem.d, row.row, place(first));
+    }
+}
+
+// d = beta * c + alpha * sum + bias, in FP32, then rounded to d's type.
 void finish(const GemmProblem& problem, const Window& tile, const Workspace& workspace) {
     std::array<float, kMaxTileColumns> values;
     for (int row = 0; row < tile.rows; ++row) {
@@ -100,18 +121,18 @@ void finish(const GemmProblem& problem, const Window& tile, const Workspace& wor
                 values[column + j] = problem.alpha * sums[j];
             }
         }
-        Window line{.row = tile.row + row, .column = tile.column, .rows = 1, .columns = tile.columns};
-        add_row(problem.c, line, values.data());
-        line.row = 0;
-        add_row(problem.bias, line, values.data());
-        store_row(values.data(), tile.columns, problem.d, tile.row + row, tile.column);
+        const Window line{.row = tile.row + row, .column = tile.column, .rows = 1, .columns = tile.columns};
+        add_row(problem.beta, problem.c, line, values.data());
+        add_row(1, problem.bias, {.column = tile.column, .rows = 1, .columns = tile.columns}, values.data());
+        store_around_gaps(problem, line, values.data());
     }
 }
 
-double cost_of(const Piece& piece, std::int64_t columns) {
+double cost_of(const Piece& piece, const GemmProblem& problem) {
+    const std::int64_t products = problem.groups.kind == Grouping::kSummed ? problem.groups.count : 1;
     const auto m = static_cast<double>(piece.rows.length);
-    const auto n = static_cast<double>(columns);
-    const auto k = static_cast<double>(piece.k.length);
+    const auto n = static_cast<double>(problem.n);
+    const auto k = static_cast<double>(products * piece.k.length);
     return m * n * k + kDecodeCost * (m * k + n * k + m * n);
 }
 
@@ -156,12 +177,12 @@ public:
         const std::vector<Piece> pieces = pieces_of(problem);
         double cost = 0;
         for (const Piece& piece : pieces) {
-            cost += cost_of(piece, problem.n);
+            cost += cost_of(piece, problem);
         }
         threads_ = threads_for(cost);
         entries_.reserve(pieces.size());
         for (const Piece& piece : pieces) {
-            const auto share = static_cast<int>(std::ceil(cost_of(piece, problem.n) / cost * threads_));
+            const auto share = static_cast<int>(std::ceil(cost_of(piece, problem) / cost * threads_));
             const Tiling tiling(piece.rows.length, problem.n, share);
             entries_.push_back({.piece = piece, .tiling = tiling, .first_tile = tiles_});
             tiles_ += tiling.count();

@@ -4,7 +4,7 @@
 
 namespace gemmsmith::cpu {
 
-// Computes the product before it returns. Operands may be E4M3, E5M2, BF16 or FP16, with or without scales.
+// Computes the product before it returns. Operands may be of any floating-point type, with or without scales.
 // An element's bits depend only on its own row of `a` and row of `b`: not on M, N, the grouping of rows or the
 // number of threads.
 void run_gemm(const GemmProblem& problem);

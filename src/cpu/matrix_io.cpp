@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 
 #include "cpu/float_formats.h"
 
@@ -18,6 +20,12 @@ constexpr std::array<float, 256> tabulate(float (*decode)(std::uint8_t)) {
 
 constexpr auto kE4M3Values = tabulate(from_e4m3);
 constexpr auto kE5M2Values = tabulate(from_e5m2);
+
+float nearest_tf32(float value) {
+    constexpr std::uint32_t kDroppedBits = 13;
+    const std::uint32_t rounded = shift_rounding(std::bit_cast<std::uint32_t>(value), kDroppedBits) << kDroppedBits;
+    return std::isnan(value) ? value : std::bit_cast<float>(rounded);
+}
 
 template <typename Code, typename Decode>
 void load_as(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step,
@@ -49,6 +57,14 @@ void load(const Matrix& matrix, const Window& window, float* out, int row_step, 
         load_with(std::uint16_t{}, [](std::uint16_t code) { return from_fp16(code); });
     } else {
         load_with(float{}, [](float value) { return value; });
+    }
+}
+
+void load_factors(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
+    if (matrix.dtype == DType::kFP32) {
+        load_as<float>(matrix, window, out, row_step, column_step, [](float value) { return nearest_tf32(value); });
+    } else {
+        load(matrix, window, out, row_step, column_step);
     }
 }
 

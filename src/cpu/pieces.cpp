@@ -97,7 +97,14 @@ std::vector<Piece> pieces_of(const GemmProblem& problem) {
     std::vector<Piece> pieces;
     switch (problem.groups.kind) {
         case Grouping::kNone:
+        case Grouping::kSummed:
             add_rows(pieces, problem, 0, 0, static_cast<int>(problem.m));
+            break;
+        case Grouping::kBatch:
+        case Grouping::kSymmetric:
+            for (int group = 0; group < problem.groups.count; ++group) {
+                add_rows(pieces, problem, group, 0, static_cast<int>(problem.m));
+            }
             break;
         case Grouping::kRowIndices:
             add_runs_of_rows(pieces, problem);
@@ -118,7 +125,9 @@ std::vector<Piece> pieces_of(const GemmProblem& problem) {
 
 GemmProblem plain_problem(const GemmProblem& problem, const Piece& piece) {
     const Grouping kind = problem.groups.kind;
-    const int d_group = kind == Grouping::kMasked || groups_k(kind) ? piece.group : 0;
+    const int a_group = kind == Grouping::kMasked || is_batch(kind) ? piece.group : 0;
+    const int b_group = groups_k(kind) ? 0 : piece.group;
+    const int d_group = groups_k(kind) ? piece.group : a_group;
     GemmProblem plain{.call = problem.call,
                       .device = problem.device,
                       .m = piece.rows.length,
@@ -127,12 +136,15 @@ GemmProblem plain_problem(const GemmProblem& problem, const Piece& piece) {
                       .d = shifted(problem.d, d_group, piece.rows.first, 0),
                       .c = shifted(problem.c, d_group, piece.rows.first, 0),
                       .bias = problem.bias,
-                      .alpha = piece.group == Piece::kPadding ? 1 : problem.alpha};  // padding is never -0
+                      .alpha = piece.group == Piece::kPadding ? 1 : problem.alpha,  // padding is never -0
+                      .beta = problem.beta,
+                      .gaps = problem.gaps,
+                      .groups = kind == Grouping::kSummed ? problem.groups : Groups{}};
     if (plain.k == 0) {
         return plain;
     }
-    plain.a = operand_of(problem.a, piece, kind == Grouping::kMasked ? piece.group : 0, piece.rows.first);
-    plain.b = operand_of(problem.b, piece, groups_rows(kind) ? piece.group : 0, 0);
+    plain.a = operand_of(problem.a, piece, a_group, piece.rows.first);
+    plain.b = operand_of(problem.b, piece, b_group, 0);
     if (problem.groups.packed) {
         plain.a.values = packed_values(problem.a.values, piece, problem.m);
         plain.b.values = packed_values(problem.b.values, piece, problem.n);

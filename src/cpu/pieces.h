@@ -1,4 +1,4 @@
-// Any problem as a list of products without groups.
+// Any problem as a list of plain ones, which each have one d: without groups, or with groups that are summed.
 #pragma once
 
 #include <cstdint>

@@ -19,7 +19,7 @@ void run_checked(const GemmProblem& problem, const CallContext& context, std::sp
 
     GemmProblem readable = problem;
     std::vector<std::int32_t> layout;
-    if (problem.groups.kind != Grouping::kNone) {
+    if (groups_rows(problem.groups.kind) || groups_k(problem.groups.kind)) {
         layout.resize(problem.groups.kind == Grouping::kRowIndices ? problem.m : problem.groups.count);
         reader.read(layout.data(), problem.groups.layout, layout.size() * sizeof(std::int32_t));
         readable.groups.layout = layout.data();

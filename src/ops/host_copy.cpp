@@ -32,15 +32,18 @@ void Reader::read(void* to, const void* from, std::size_t bytes) const try {
     fail(error.kind(), call_, ": ", error.what());
 }
 
-HostMatrix::HostMatrix(DType dtype, std::int64_t rows, std::int64_t columns)
-    : layout_{.dtype = dtype, .row_stride = columns, .column_stride = 1}, bytes_(rows * columns * bytes_of(dtype)) {}
+HostMatrix::HostMatrix(DType dtype, std::int64_t rows, std::int64_t columns, std::int64_t groups)
+    : layout_{.dtype = dtype, .row_stride = columns, .column_stride = 1, .group_stride = rows * columns},
+      bytes_(groups * rows * columns * bytes_of(dtype)) {}
 
-HostMatrix HostMatrix::copy(const Matrix& source, std::int64_t rows, std::int64_t columns, const Reader& reader) {
+HostMatrix HostMatrix::copy(const Matrix& source, std::int64_t rows, std::int64_t columns, const Reader& reader,
+                            std::int64_t groups) {
     HostMatrix result;
     if (source.data != nullptr) {
-        result.layout_ = {
-            .dtype = source.dtype, .row_stride = source.row_stride, .column_stride = source.column_stride};
-        const std::int64_t elements = (rows - 1) * source.row_stride + (columns - 1) * source.column_stride + 1;
+        result.layout_ = source;
+        result.layout_.data = nullptr;
+        const std::int64_t elements = (groups - 1) * source.group_stride + (rows - 1) * source.row_stride +
+                                      (columns - 1) * source.column_stride + 1;
         result.bytes_.resize(elements * bytes_of(source.dtype));
         reader.read(result.bytes_.data(), source.data, result.bytes_.size());
     }
@@ -48,24 +51,26 @@ HostMatrix HostMatrix::copy(const Matrix& source, std::int64_t rows, std::int64_
 }
 
 HostMatrix HostMatrix::copy_rows(const Matrix& source, std::span<const std::int64_t> rows, std::int64_t columns,
-                                 const Reader& reader) {
+                                 const Reader& reader, std::int64_t groups) {
     if (source.data == nullptr) {
         return {};
     }
     // Rows that interleave each reach over most of the matrix, so one copy serves them all.
-    const bool interleaved = source.row_stride < source.column_stride;
-    HostMatrix fetched = interleaved ? copy(source, rows.back() + 1, columns, reader) : HostMatrix();
-    HostMatrix result(source.dtype, std::ssize(rows), columns);
+    const bool interleaved = groups > 1 || source.row_stride < source.column_stride;
+    HostMatrix fetched = interleaved ? copy(source, rows.back() + 1, columns, reader, groups) : HostMatrix();
+    HostMatrix result(source.dtype, std::ssize(rows), columns, groups);
     const int element_bytes = bytes_of(source.dtype);
     std::byte* to = result.bytes_.data();
-    for (const std::int64_t row : rows) {
-        if (!interleaved) {
-            fetched = copy(cpu::shifted(source, 0, row, 0), 1, columns, reader);
-        }
-        const Matrix from = fetched.view();
-        for (std::int64_t column = 0; column < columns; ++column) {
-            std::memcpy(to, cpu::shifted(from, 0, interleaved ? row : 0, column).data, element_bytes);
-            to += element_bytes;
+    for (std::int64_t group = 0; group < groups; ++group) {
+        for (const std::int64_t row : rows) {
+            if (!interleaved) {
+                fetched = copy(cpu::shifted(source, 0, row, 0), 1, columns, reader);
+            }
+            const Matrix from = fetched.view();
+            for (std::int64_t column = 0; column < columns; ++column) {
+                std::memcpy(to, cpu::shifted(from, group, interleaved ? row : 0, column).data, element_bytes);
+                to += element_bytes;
+            }
         }
     }
     return result;

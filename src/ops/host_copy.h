@@ -29,12 +29,13 @@ private:
 class HostMatrix {
 public:
     // Packed, and filled with zeros.
-    HostMatrix(DType dtype, std::int64_t rows, std::int64_t columns);
+    HostMatrix(DType dtype, std::int64_t rows, std::int64_t columns, std::int64_t groups = 1);
     // All of `source`, with its strides.
-    static HostMatrix copy(const Matrix& source, std::int64_t rows, std::int64_t columns, const Reader& reader);
-    // Some rows of `source`, given in ascending order, packed.
+    static HostMatrix copy(const Matrix& source, std::int64_t rows, std::int64_t columns, const Reader& reader,
+                           std::int64_t groups = 1);
+    // Some rows of each group of `source`, given in ascending order, packed.
     static HostMatrix copy_rows(const Matrix& source, std::span<const std::int64_t> rows, std::int64_t columns,
-                                const Reader& reader);
+                                const Reader& reader, std::int64_t groups = 1);
 
     [[nodiscard]] Matrix view();
     [[nodiscard]] std::vector<float> row(std::int64_t index, std::int64_t columns);

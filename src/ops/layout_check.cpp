@@ -84,6 +84,9 @@ void require_valid_groups_along_k(const GemmProblem& problem, std::span<const st
 void require_valid_layout(const GemmProblem& problem, std::span<const std::int64_t> ks_cpu) {
     switch (problem.groups.kind) {
         case Grouping::kNone:
+        case Grouping::kBatch:
+        case Grouping::kSymmetric:
+        case Grouping::kSummed:
             break;
         case Grouping::kRowIndices:
             require_valid_indices(problem);

@@ -28,15 +28,15 @@ std::vector<std::int64_t> spread(std::int64_t count, std::int64_t most) {
     return indices;
 }
 
-// Some rows of a problem without groups, as a problem of their own on the host.
+// Some rows of a plain problem, as a problem of their own on the host.
 class Sample {
 public:
     Sample(const GemmProblem& plain, std::span<const std::int64_t> rows, const Reader& reader)
         : plain_(plain),
           rows_(std::ssize(rows)),
-          a_(HostMatrix::copy_rows(plain.a.values, rows, plain.k, reader)),
+          a_(HostMatrix::copy_rows(plain.a.values, rows, plain.k, reader, plain.groups.count)),
           a_scales_(HostMatrix::copy_rows(plain.a.scales, rows, ceil_div(plain.k, kScaleBlock), reader)),
-          b_(HostMatrix::copy(plain.b.values, plain.n, plain.k, reader)),
+          b_(HostMatrix::copy(plain.b.values, plain.n, plain.k, reader, plain.groups.count)),
           b_scales_(HostMatrix::copy(plain.b.scales, ceil_div(plain.n, plain.b.rows_per_scale),
                                      ceil_div(plain.k, kScaleBlock), reader)),
           c_(HostMatrix::copy_rows(plain.c, rows, plain.n, reader)),
@@ -52,7 +52,9 @@ public:
                       .d = d.view(),
                       .c = c_.view(),
                       .bias = bias_.view(),
-                      .alpha = plain_.alpha});
+                      .alpha = plain_.alpha,
+                      .beta = plain_.beta,
+                      .groups = plain_.groups});
         return d;
     }
 
@@ -61,6 +63,7 @@ public:
             matrix->drop_signs();
         }
         plain_.alpha = std::abs(plain_.alpha);
+        plain_.beta = std::abs(plain_.beta);
     }
 
 private:
@@ -86,7 +89,7 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
         expected.push_back({.place = cpu::shifted(plain.d, 0, rows[index], 0),
                             .group = piece.group,
                             .row = piece.rows.first + rows[index],
-                            .k = plain.k,
+                            .k = plain.k * plain.groups.count,
                             .values = values.row(index, plain.n),
                             .term_sizes = term_sizes.row(index, plain.n)});
     }
@@ -123,10 +126,21 @@ double comparable(float value, DType output) {
     return output == DType::kFP16 ? std::clamp(value, -65536.0F, 65536.0F) : value;
 }
 
+// The product's columns of one row of d, without the gaps between them.
+std::vector<float> read_row(const GemmProblem& problem, const Matrix& place, const Reader& reader) {
+    const std::int64_t width = problem.gaps.place(static_cast<int>(problem.n - 1)) + 1;
+    std::vector<float> values = HostMatrix::copy(place, 1, width, reader).row(0, width);
+    for (int column = 0; column < problem.n; ++column) {
+        values[column] = values[problem.gaps.place(column)];
+    }
+    values.resize(problem.n);
+    return values;
+}
+
 [[noreturn]] void report(const GemmProblem& problem, const ExpectedRow& expected, std::size_t column, float found) {
     const Grouping kind = problem.groups.kind;
-    std::string place = concat("row ", expected.row, ", column ", column);
-    if (kind != Grouping::kNone) {
+    std::string place = concat("row ", expected.row, ", column ", problem.gaps.place(static_cast<int>(column)));
+    if (kind != Grouping::kNone && kind != Grouping::kSummed) {
         place += expected.group == cpu::Piece::kPadding ? " (padding)" : concat(" of group ", expected.group);
     }
     fail(ErrorKind::kInternal, problem.call, ": GEMMSMITH_CHECK=2 found ", std::setprecision(9), found, " in d at ",
@@ -156,7 +170,7 @@ std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader&
 void require_row_matches(const GemmProblem& problem, const ExpectedRow& expected, const Reader& reader) {
     const DType output = problem.d.dtype;
     const Tolerance tolerance(problem.a.values.dtype, output, expected.k);
-    const std::vector<float> found = HostMatrix::copy(expected.place, 1, problem.n, reader).row(0, problem.n);
+    const std::vector<float> found = read_row(problem, expected.place, reader);
     double squared_errors = 0;
     double squared_allowances = 0;
     double worst_excess = 0;

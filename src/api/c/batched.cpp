@@ -1,0 +1,82 @@
+#include "gemmsmith/batched.h"
+
+#include "api/c/convert.h"
+#include "api/c/gemm_arguments.h"
+#include "api/c/status.h"
+#include "ops/einsum.h"
+#include "ops/skip_head_mid.h"
+#include "ops/symmetric.h"
+
+using namespace gemmsmith;
+using namespace gemmsmith::c_api;
+
+namespace {
+
+gemmsmith_status contract(const ops::EinsumCall& call, const char* expr, const GemmTensors& tensors,
+                          const gemmsmith_einsum_options* options, const gemmsmith_context* context) {
+    return guarded([&] {
+        const gemmsmith_einsum_options given = read_tagged(call.name, "options", options);
+        const gemmsmith_gemm_options shared{.c = given.c,
+                                            .recipe_a = {given.recipe_a[0], given.recipe_a[1]},
+                                            .recipe_b = {given.recipe_b[0], given.recipe_b[1]}};
+        ops::einsum(call, &required(call.name, "expr", expr), to_arguments(call, tensors, shared),
+                    given.use_cublaslt != 0, to_context(call.name, context));
+    });
+}
+
+ops::ScaledOutput to_output(const char* call, const gemmsmith_tensor* d, const gemmsmith_symmetric_options* options) {
+    const gemmsmith_symmetric_options given = read_tagged(call, "options", options);
+    return {.d = to_tensor(call, "d", d),
+            .c = to_optional_tensor(call, "c", given.c),
+            .alpha = given.alpha != nullptr ? *given.alpha : 1,
+            .beta = given.beta != nullptr ? *given.beta : 1};
+}
+
+}  // namespace
+
+gemmsmith_status gemmsmith_einsum(const char* expr, const gemmsmith_tensor* a, const gemmsmith_tensor* b,
+                                  const gemmsmith_tensor* d, const gemmsmith_einsum_options* options,
+                                  const gemmsmith_context* context) {
+    return contract(ops::kEinsum, expr, {.a = a, .b = b, .d = d}, options, context);
+}
+
+gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                      const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                      const gemmsmith_tensor* d, const gemmsmith_einsum_options* options,
+                                      const gemmsmith_context* context) {
+    return contract(ops::kFp8Einsum, expr, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d},
+                    options, context);
+}
+
+gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
+                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
+                                                     const gemmsmith_tensor* d, const int64_t head_splits[3],
+                                                     const gemmsmith_gemm_options* options,
+                                                     const gemmsmith_context* context) {
+    return guarded([&] {
+        const ops::DenseCall& call = ops::kSkipHeadMid;
+        const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
+        require_no_groups(call, given);
+        required(call.name, "head_splits", head_splits);
+        const GemmTensors tensors{.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d};
+        ops::gemm_skipping_head_mid(to_arguments(call, tensors, given),
+                                    {head_splits[0], head_splits[1], head_splits[2]}, to_context(call.name, context));
+    });
+}
+
+gemmsmith_status gemmsmith_batched_syrk(const gemmsmith_tensor* a, const gemmsmith_tensor* d,
+                                        const gemmsmith_symmetric_options* options, const gemmsmith_context* context) {
+    return guarded([&] {
+        const char* call = ops::kBatchedSyrk;
+        ops::batched_syrk(to_tensor(call, "a", a), to_output(call, d, options), to_context(call, context));
+    });
+}
+
+gemmsmith_status gemmsmith_batched_symm(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
+                                        const gemmsmith_symmetric_options* options, const gemmsmith_context* context) {
+    return guarded([&] {
+        const char* call = ops::kBatchedSymm;
+        ops::batched_symm(to_tensor(call, "a", a), to_tensor(call, "b", b), to_output(call, d, options),
+                          to_context(call, context));
+    });
+}

@@ -1,0 +1,116 @@
+#include "ops/einsum.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <span>
+#include <utility>
+
+#include "ops/einsum_axes.h"
+#include "ops/gemm_parts.h"
+#include "ops/run.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+using Stride = std::int64_t Axis::*;
+
+// The tensor as [groups, rows, columns], with no more groups than a problem may have.
+Tensor view_of(Tensor tensor, Stride stride, const Axis& groups, const Axis& rows, const Axis& columns) {
+    tensor.rank = 3;
+    tensor.shape = {std::min(groups.size, kMaxGroups), rows.size, columns.size};
+    tensor.strides = {groups.*stride, rows.*stride, columns.*stride};
+    return tensor;
+}
+
+// Summed groups have one c and one d between them.
+Tensor output_view(const Tensor& tensor, Stride stride, const EinsumAxes& axes) {
+    Tensor view = view_of(tensor, stride, axes.groups, axes.rows, axes.columns);
+    if (axes.kind == Grouping::kSummed) {
+        view.rank = 2;
+        view.shape = {axes.rows.size, axes.columns.size};
+        view.strides = {axes.rows.*stride, axes.columns.*stride};
+    }
+    return view;
+}
+
+Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, int rows_per_scale) {
+    Tensor view = view_of(scales, stride, axes.groups, rows, axes.depth);
+    view.shape[1] = ceil_div(rows.size, rows_per_scale);
+    view.shape[2] = scales_along(axes.depth.size, scales.dtype);
+    return view;
+}
+
+// The first problem, at step 0 of every loop.
+GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const EinsumAxes& axes, bool blocks_b) {
+    const Axis& rows_of_a = axes.swapped ? axes.columns : axes.rows;
+    const Axis& rows_of_b = axes.swapped ? axes.rows : axes.columns;
+    views.a = view_of(views.a, &Axis::a, axes.groups, rows_of_a, axes.depth);
+    views.b = view_of(views.b, &Axis::b, axes.groups, rows_of_b, axes.depth);
+    views.d = output_view(views.d, &Axis::d, axes);
+    if (views.c) {
+        views.c = output_view(*views.c, &Axis::c, axes);
+    }
+    if (views.a_scales && views.b_scales) {
+        views.a_scales = scales_view(*views.a_scales, &Axis::a_scales, axes, rows_of_a, 1);
+        views.b_scales = scales_view(*views.b_scales, &Axis::b_scales, axes, rows_of_b, blocks_b ? kScaleRows : 1);
+    }
+    if (axes.swapped) {
+        std::swap(views.a, views.b);
+        std::swap(views.a_scales, views.b_scales);
+    }
+    GemmProblem problem = *checked_product(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);
+    problem.groups = {.kind = axes.kind, .count = views.a.shape[0]};
+    return problem;
+}
+
+void advance(Matrix& matrix, std::int64_t elements) {
+    if (matrix.data != nullptr) {
+        matrix.data = static_cast<std::byte*>(matrix.data) + elements * bytes_of(matrix.dtype);
+    }
+}
+
+GemmProblem moved_along(GemmProblem problem, const Axis& axis, std::int64_t steps, bool swapped) {
+    Operand& a = swapped ? problem.b : problem.a;
+    Operand& b = swapped ? problem.a : problem.b;
+    advance(a.values, steps * axis.a);
+    advance(a.scales, steps * axis.a_scales);
+    advance(b.values, steps * axis.b);
+    advance(b.scales, steps * axis.b_scales);
+    advance(problem.c, steps * axis.c);
+    advance(problem.d, steps * axis.d);
+    return problem;
+}
+
+// Visits `first` at every step of the loops, and in as many parts as its groups need.
+template <typename Visit>
+void for_each_problem(const GemmProblem& first, const EinsumAxes& axes, std::span<const Axis> loops,
+                      const Visit& visit) {
+    if (!loops.empty()) {
+        for (std::int64_t step = 0; step < loops.front().size; ++step) {
+            for_each_problem(moved_along(first, loops.front(), step, axes.swapped), axes, loops.subspan(1), visit);
+        }
+        return;
+    }
+    for (std::int64_t group = 0; group < axes.groups.size; group += kMaxGroups) {
+        GemmProblem part = moved_along(first, axes.groups, group, axes.swapped);
+        part.groups.count = std::min(kMaxGroups, axes.groups.size - group);
+        visit(part);
+    }
+}
+
+}  // namespace
+
+void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& arguments, bool use_cublaslt,
+            const CallContext& context) {
+    require_absent(call, "use_cublaslt", use_cublaslt);
+    const Expression expression = parse_expression(call.name, text);
+    const EinsumFacts facts = check_einsum(call, expression, arguments);
+    if (!facts.writes) {
+        return;
+    }
+    const EinsumAxes axes = arrange_axes(call.name, expression, arguments, facts);
+    for_each_problem(first_problem(call, arguments, axes, facts.blocks_b), axes, axes.loops,
+                     [&](const GemmProblem& problem) { run(problem, context); });
+}
+
+}  // namespace gemmsmith::ops

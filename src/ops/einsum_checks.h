@@ -1,0 +1,20 @@
+// Checks an einsum's tensors as the caller passed them, so that no message shows a permuted view.
+#pragma once
+
+#include "ops/einsum_expression.h"
+#include "ops/gemm.h"
+
+namespace gemmsmith::ops {
+
+struct EinsumFacts {
+    bool writes = false;      // d has elements
+    bool multiplies = false;  // so have a and b. If not, their strides and scales were not examined
+    bool blocks_b = false;    // b's scales are each for many rows and a's for one, so the two cannot change places
+};
+
+// The size of a scale tensor of this dtype along a summed index of size `depth`.
+std::int64_t scales_along(std::int64_t depth, DType dtype);
+
+EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments);
+
+}  // namespace gemmsmith::ops

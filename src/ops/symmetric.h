@@ -1,0 +1,29 @@
+// Products whose result or first factor is symmetric, for one matrix or a batch.
+#pragma once
+
+#include <optional>
+
+#include "core/call_context.h"
+#include "core/tensor.h"
+
+namespace gemmsmith::ops {
+
+inline constexpr const char* kBatchedSyrk = "batched_syrk";
+inline constexpr const char* kBatchedSymm = "batched_symm";
+
+// d = beta * c + alpha * product
+struct ScaledOutput {
+    Tensor d;
+    std::optional<Tensor> c;
+    double alpha = 1;
+    double beta = 1;
+};
+
+// Each checks the arguments, then runs the product on their device. Bad arguments throw Error before any write.
+
+// The product is a * transpose(a).
+void batched_syrk(const Tensor& a, const ScaledOutput& output, const CallContext& context);
+// The product is a * b, where a is promised to be symmetric.
+void batched_symm(const Tensor& a, const Tensor& b, const ScaledOutput& output, const CallContext& context);
+
+}  // namespace gemmsmith::ops
