@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "engine/cublaslt.h"
+#include "ops/cublaslt.h"
 #include "ops/einsum_axes.h"
 #include "ops/gemm_parts.h"
 #include "ops/run.h"
@@ -63,6 +65,25 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
     return problem;
 }
 
+// The operands are checked here too, where it is known which of the caller's each one is.
+void require_fit_for_cublaslt(const GemmProblem& problem, const Expression& expression, const GemmArguments& arguments,
+                              bool swapped) {
+    if (problem.groups.kind == Grouping::kSummed) {
+        refuse(problem.call, "use_cublaslt is on, but ", expression,
+               " adds up several matrix products, which cuBLASLt cannot do. Turn it off.");
+    }
+    const auto require_readable = [&](const Argument& given, const Matrix& values, std::int64_t rows) {
+        if (problem.k > 0 && !engine::cublaslt_can_address(values, rows, problem.k)) {
+            refuse(problem.call, given.name(), " has strides ", given.strides(), ", but for ", expression,
+                   " cuBLASLt needs matrices that are contiguous along rows or columns. Turn use_cublaslt off.");
+        }
+    };
+    const Argument a(problem.call, "a", arguments.a);
+    const Argument b(problem.call, "b", arguments.b);
+    require_readable(swapped ? b : a, problem.a.values, problem.m);
+    require_readable(swapped ? a : b, problem.b.values, problem.n);
+}
+
 void advance(Matrix& matrix, std::int64_t elements) {
     if (matrix.data != nullptr) {
         matrix.data = static_cast<std::byte*>(matrix.data) + elements * bytes_of(matrix.dtype);
@@ -102,15 +123,24 @@ void for_each_problem(const GemmProblem& first, const EinsumAxes& axes, std::spa
 
 void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& arguments, bool use_cublaslt,
             const CallContext& context) {
-    require_absent(call, "use_cublaslt", use_cublaslt);
+    require_absent(call, "use_cublaslt", use_cublaslt && call.inputs == Inputs::kFP8);
     const Expression expression = parse_expression(call.name, text);
     const EinsumFacts facts = check_einsum(call, expression, arguments);
     if (!facts.writes) {
         return;
     }
     const EinsumAxes axes = arrange_axes(call.name, expression, arguments, facts);
-    for_each_problem(first_problem(call, arguments, axes, facts.blocks_b), axes, axes.loops,
-                     [&](const GemmProblem& problem) { run(problem, context); });
+    const GemmProblem first = first_problem(call, arguments, axes, facts.blocks_b);
+    if (use_cublaslt) {
+        require_fit_for_cublaslt(first, expression, arguments, axes.swapped);
+    }
+    for_each_problem(first, axes, axes.loops, [&](const GemmProblem& problem) {
+        if (use_cublaslt) {
+            run_in_cublaslt(problem, context);
+        } else {
+            run(problem, context);
+        }
+    });
 }
 
 }  // namespace gemmsmith::ops

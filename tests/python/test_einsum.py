@@ -117,6 +117,11 @@ def test_is_accurate_on_random_data(device, make):
     make(device, data=RandomData).verify()
 
 
+@pytest.mark.parametrize("name", ["bf16 heads", "transposed b", "both transposed", "swapped", "shared b", "no k"])
+def test_runs_in_cublaslt(device, name):
+    (SMALL | CASES)[name](device).verify(use_cublaslt=True)
+
+
 @pytest.mark.gpu
 @each(MODERATE)
 def test_every_candidate(make):
@@ -230,6 +235,12 @@ REFUSALS = {
         SUMMED,
         lambda _: {"expr": "ijkm,kjin->mn", "a": empty(2, 2, 2, 72), "b": empty(2, 2, 2, 136), "c": None},
         ["cannot be read as two"],
+    ),
+    "sum in cublaslt": (SUMMED, lambda _: {"use_cublaslt": True}, ["use_cublaslt", "'bmk,bnk->mn'"]),
+    "strides in cublaslt": (
+        HEADS,
+        lambda _: {"a": empty(5, 200, 3).mT, "d": empty(72, 3, 5).permute(2, 1, 0), "use_cublaslt": True},
+        ["a has strides [600, 1, 3]", "cuBLASLt"],
     ),
     "too many products": (
         SUMMED,
