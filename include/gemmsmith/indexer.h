@@ -20,7 +20,7 @@ extern "C" {
 typedef struct gemmsmith_mqa_logits_options {
     size_t size;
     int64_t clean_logits; /* not 0: entries outside the windows get -inf. Otherwise they are left alone */
-    int64_t max_seqlen_k; /* for the unpaged call. If positive, each window starts at column 0 */
+    int64_t max_seqlen_k; /* for the unpaged call without clean_logits. If positive, windows start at column 0 */
     /* For the paged call: INT32 [B], a hint that neighbouring requests read the same pages. */
     const gemmsmith_tensor* indices;
 } gemmsmith_mqa_logits_options;

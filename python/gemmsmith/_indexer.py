@@ -49,6 +49,7 @@ def fp8_mqa_logits(
         cu_seq_len_k_end: int32 [Q], the key after its last. A window may be empty, and is cut off at L.
         clean_logits: Fills each row outside its window with -inf. Otherwise those entries are unspecified.
         max_seqlen_k: If positive, the result has this many columns, and each window starts at column 0.
+            `clean_logits` must then be False.
 
     Returns:
         float32 [Q, L] or [Q, max_seqlen_k], with a row stride that is a multiple of 1024 bytes.
@@ -231,17 +232,17 @@ def _check_torch_tensor(call: str, name: str, value: object) -> None:
 
 def _new_logits(call: str, q: torch.Tensor, rows: int, columns: int, spare: int, dtype: Any) -> torch.Tensor:
     """Uninitialised logits. The last row has its padding too, since callers' kernels may read whole strides."""
-    torch = _torch()
+    pytorch = _torch()
     if dtype is None:
-        dtype = torch.float32
-    elif dtype is not torch.float32 and dtype is not torch.bfloat16:
-        if not isinstance(dtype, torch.dtype):
+        dtype = pytorch.float32
+    elif dtype is not pytorch.float32 and dtype is not pytorch.bfloat16:
+        if not isinstance(dtype, pytorch.dtype):
             raise wrong_type(call, "logits_dtype", dtype, "a PyTorch dtype")
         raise RuntimeError(f"{call}: logits_dtype is {dtype}, but must be torch.float32 or torch.bfloat16.")
     if not 0 <= columns < 2**31:
         columns = 0  # the library names the bad argument before it looks at the logits
     stride = columns + spare + -(columns + spare) % (_ROW_BYTES // dtype.itemsize)
-    logits = q.new_empty((rows, stride), dtype=dtype)
+    logits: torch.Tensor = pytorch.empty(rows, stride, dtype=dtype, device=q.device)
     # In place, which is cheaper than making a view.
     return logits if stride == columns else logits.as_strided_((rows, columns), (stride, 1))
 

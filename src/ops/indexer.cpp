@@ -318,8 +318,12 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Unpag
     require_one_for_each(starts, DType::kInt32, "[Q]", queries.count(), queries.q());
     require_one_for_each(ends, DType::kInt32, "[Q]", queries.count(), queries.q());
     require_in_range(call, "max_seqlen_k", keys.max_seqlen_k, 0);
-
     const bool compressed = keys.max_seqlen_k > 0;
+    if (compressed && arguments.clean_logits) {
+        refuse(call, "max_seqlen_k is ", keys.max_seqlen_k,
+               ", but clean_logits is on, and compressed logits are never cleaned. Turn clean_logits off.");
+    }
+
     std::optional<IndexerProblem> problem = queries.problem(compressed ? keys.max_seqlen_k : kv.rows(), kv.rows());
     if (!problem) {
         return;

@@ -28,8 +28,10 @@ class IndexerCall:
     """Makes the tensors of a call. `run` only calls the library, so that it can be captured in a graph.
 
     `dtype` is that of the logits, and `weights` that of the weights. `layouts` and `inputs` go by the arguments' names.
-    `name` is the fp8_fp4 function's. Keys that no window covers, and their scales, are NaN unless `spoils` is off.
+    Keys that no window covers, and their scales, are NaN unless `spoils` is off.
     """
+
+    name = ""  # of the function
 
     def __init__(self, device, query_shape, *, dtype, weights, clean, layouts, data, seed):
         self.device = torch.device(device)
@@ -41,6 +43,7 @@ class IndexerCall:
         self.logits = None
         self._layouts = dict(layouts or {})
         self._expected = None
+        self._output_arena = None
         self.q = self._input("q", self.data.values(query_shape, FP8))
         self.weights = self._input("weights", self._weights(self.q.shape[:-2].numel(), query_shape[-2]).to(weights))
 
@@ -154,7 +157,7 @@ def runs(mask, most=6):
 
 
 class UnpagedIndexer(IndexerCall):
-    """`starts` and `ends` may hold anything. IndexerCall has the other options."""
+    """`starts` and `ends` may hold anything. With `max_seqlen_k` it never cleans. IndexerCall has the other options."""
 
     name = "fp8_fp4_mqa_logits"
 
@@ -176,6 +179,7 @@ class UnpagedIndexer(IndexerCall):
         data=ExactData,
         seed=0,
     ):
+        clean = clean and not max_seqlen_k
         options = {"dtype": dtype, "weights": weights, "clean": clean, "layouts": layouts, "data": data, "seed": seed}
         super().__init__(device, (len(starts), heads, head_size), **options)
         self.max_seqlen_k = max_seqlen_k
@@ -282,7 +286,7 @@ class PagedIndexer(IndexerCall):
 
     def _place_pages(self, width, spoils):
         size = self.page_size
-        contexts = self._ends(width * size).amax(1)
+        contexts = torch.nn.functional.pad(self._ends(width * size), (0, 1)).amax(1)  # next_n may be 0
         filled = (contexts[:, None] - size * torch.arange(width, device=self.device)).clamp(0, size)
         is_owned = filled > 0 if spoils else torch.ones_like(filled, dtype=torch.bool)
         owned = int(is_owned.sum())
