@@ -14,6 +14,9 @@ struct ColumnGaps {
     [[nodiscard]] constexpr int place(int column) const {
         return mid == 0 ? column : column + static_cast<int>((static_cast<u32>(column) + right) / (left + right)) * mid;
     }
+
+    // Of d, for a product with n columns.
+    [[nodiscard]] constexpr int width(int n) const { return mid == 0 ? n : n + n / (left + right) * mid; }
 };
 
 }  // namespace gemmsmith

@@ -6,12 +6,15 @@
 
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/dtype.h"
+#include "kernels/common/registers.h"
 
 namespace gemmsmith {
 
 constexpr int kMmaRows = 64;
 constexpr int kWarpRows = 16;     // of a wgmma's 64
 constexpr int kBlockBytes = 128;  // of K, in one row of one stage
+constexpr int kGapColumns =
+    64;  // vectors are stored around gaps in d only if tiles and gaps start at multiples of this
 
 enum class Family : unsigned char { kWide, kSkinny };
 
@@ -40,15 +43,7 @@ struct Tiling {
     [[nodiscard]] constexpr int n() const { return skinny() ? left_rows() : right_rows(); }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1); }
-
-    // Every thread starts with an equal share of the SM's 65,536 registers. The producers then give up what they can.
-    [[nodiscard]] constexpr int entry_registers() const { return 65536 / (threads() * blocks_per_sm) / 8 * 8; }
-    [[nodiscard]] constexpr int producer_registers() const {
-        return threads() * blocks_per_sm == 384 || warpgroups == 1 ? 40 : 32;
-    }
-    [[nodiscard]] constexpr int consumer_registers() const {
-        return ((warpgroups + 1) * entry_registers() - producer_registers()) / warpgroups / 8 * 8;
-    }
+    [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, blocks_per_sm}; }
 };
 
 // How results leave the SM. Two kernels compile much faster than one that holds both ways.
@@ -57,7 +52,7 @@ enum class Store : unsigned char {
     kElements,  // any d and any c
 };
 
-enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups };
+enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups, kBatch, kSymmetric, kSummed };
 
 struct GemmConfig {
     Tiling tiling;
@@ -69,6 +64,7 @@ struct GemmConfig {
     bool b_row_scales = false;  // b has a scale for each row, as in a weight gradient
     bool a_transposed = false;  // its columns are contiguous, which only the 16-bit wgmma can read
     bool b_transposed = false;
+    bool has_gaps = false;  // d has columns that are left alone (kernels/common/column_gaps.h)
 
     constexpr bool operator==(const GemmConfig&) const = default;
 
@@ -76,18 +72,30 @@ struct GemmConfig {
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.skinny() ? b_transposed : a_transposed; }
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.skinny() ? a_transposed : b_transposed; }
-    [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && schedule == Schedule::kDense; }
+
+    // Whether the host knows every tile. Otherwise they depend on a layout in device memory.
+    [[nodiscard]] constexpr bool has_known_tiles() const {
+        return schedule != Schedule::kRowGroups && schedule != Schedule::kKGroups;
+    }
+    [[nodiscard]] constexpr bool has_one_output() const {
+        return schedule == Schedule::kDense || schedule == Schedule::kSummed;
+    }
+    [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && has_one_output(); }
 
     // Whether the copy engine can add the product to d.
     [[nodiscard]] constexpr bool can_accumulate() const {
         return !tiling.skinny() && store == Store::kVectors && d == DType::kFP32 && schedule != Schedule::kRowGroups;
     }
 
+    [[nodiscard]] constexpr bool can_pair() const { return schedule != Schedule::kSymmetric; }
+
     // Each block of a pair loads half of the shared tile, which must be whole boxes and whole groups of 8 rows.
     [[nodiscard]] constexpr bool can_share_a() const {
-        return !tiling.skinny() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
+        return can_pair() && !tiling.skinny() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
     }
-    [[nodiscard]] constexpr bool can_share_b() const { return tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0; }
+    [[nodiscard]] constexpr bool can_share_b() const {
+        return can_pair() && tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0;
+    }
 
     // A group may fill little of a tile. Then a is loaded in boxes of this many rows, and only as far as it goes.
     [[nodiscard]] constexpr int short_box_rows() const {
@@ -101,6 +109,13 @@ struct GemmConfig {
         return b_row_scales ? 1 : smaller(lowest_set_bit, kScaleRows);
     }
     [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
+
+    // A symmetric product stores a tile a second time, transposed, as the skinny family would store it.
+    [[nodiscard]] constexpr GemmConfig mirrored() const {
+        GemmConfig config = *this;
+        config.tiling.family = Family::kSkinny;
+        return config;
+    }
 
     // A slab is what one warp stores at once: its 16 rows of the left operand by this many of the right one.
     [[nodiscard]] constexpr int slab_width() const {

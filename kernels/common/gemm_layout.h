@@ -52,6 +52,12 @@ constexpr int inbox_slot_bytes(const GemmConfig& config) {
     return kWarpRows * config.slab_width() * 4;
 }
 
+// A symmetric product never splits K, and turns its mirrored tiles over in the inbox's place.
+constexpr int mirror_bytes(const GemmConfig& config) {
+    const int buffers = config.schedule == Schedule::kSymmetric ? config.tiling.consumer_warps() : 0;
+    return buffers * store_buffer_bytes(config.mirrored());
+}
+
 // The tile's slabs are dealt to the blocks in turn, and a block has a slot for each other block's sum of its slabs.
 constexpr int inbox_bytes(const GemmConfig& config, int split) {
     const int slabs = config.tiling.consumer_warps() * config.slabs_per_warp();
@@ -76,7 +82,7 @@ struct SharedLayout {
 
 constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffering, int split) {
     const StageLayout stage(config);
-    const int inbox = inbox_bytes(config, split);
+    const int inbox = inbox_bytes(config, split) + mirror_bytes(config);
     const int tiles = buffering.stages * stage.tile_bytes;
     SharedLayout layout{.buffering = buffering};
     layout.staging = buffering.inbox_over_tiles ? larger(tiles, round_up(inbox, 1024)) : tiles;

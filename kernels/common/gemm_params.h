@@ -1,6 +1,7 @@
 // The one parameter of every GEMM kernel.
 #pragma once
 
+#include "kernels/common/column_gaps.h"
 #include "kernels/common/gemm_layout.h"
 #include "kernels/common/k_groups.h"
 #include "kernels/common/schedule.h"
@@ -26,6 +27,8 @@ struct OutputParams {
     i64 c_group_stride;
     i64 bias_stride;
     float alpha;
+    float beta;
+    ColumnGaps gaps;
     DType bias_type;
     bool affine;       // there is a bias, or alpha is not 1
     bool accumulates;  // c is d, and the copy engine adds to it
@@ -63,13 +66,17 @@ struct GemmParams {
     CachePolicy b_policy;
     Edge a_edge;
     Edge b_edge;
-    int prefetch_rows;  // of d for each block of K, or 0
-    bool invites_next;  // the next kernel's blocks may start early
-    int watchdog_ms;    // 0 for none
+    int term_k;           // of each summed group, rounded up to whole blocks
+    u64 term_reciprocal;  // (2^64 - 1) / term_k, which divides by a multiplication
+    int prefetch_rows;    // of d for each block of K, or 0
+    bool invites_next;    // the next kernel's blocks may start early
+    int watchdog_ms;      // 0 for none
 
-    // Which tensor maps have a matrix for each group.
+    // Which tensor maps have a matrix for each group. Operands in a batch always do.
     [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }
-    [[nodiscard]] constexpr bool d_is_grouped() const { return a_is_grouped() || groups_k(schedule.grouping); }
+    [[nodiscard]] constexpr bool d_is_grouped() const {
+        return a_is_grouped() || groups_k(schedule.grouping) || is_batch(schedule.grouping);
+    }
 };
 
 }  // namespace gemmsmith

@@ -1,4 +1,4 @@
-// Which tiles each block computes, and the schedule of a dense product. Tests on the host walk the same code.
+// Which tiles each block computes, and the schedules that need no layout. Tests on the host walk the same code.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
@@ -15,7 +15,7 @@ enum class Sharing : unsigned char { kNone, kA, kB };
 struct ScheduleShape {
     int m = 0;
     int n = 0;
-    int k_blocks = 0;
+    int k_blocks = 0;  // of all the groups, where they are summed
     int tile_m = 0;
     int tile_n = 0;
     int split = 1;
@@ -62,6 +62,59 @@ constexpr Tile tile_of_patch(const ScheduleShape& shape, int m, u32 index, int r
     tile.blocks = shape.k_blocks;
     return tile;
 }
+
+// A symmetric product's square tiles, on and below the diagonal. The triangle's upper rows are turned round to fill the
+// gaps beside its lower ones, which makes a rectangle that can be walked in bands like any other.
+struct Triangle {
+    int side;  // in tiles
+
+    [[nodiscard]] constexpr int rows() const { return side - side / 2; }
+    [[nodiscard]] constexpr int columns() const { return side / 2 * 2 + 1; }
+    [[nodiscard]] constexpr PatchPosition unfold(PatchPosition folded) const {
+        const int lower_row = side / 2 + folded.row;
+        if (folded.column <= lower_row) {
+            return {lower_row, folded.column};
+        }
+        return {side / 2 - 1 - folded.row, columns() - 1 - folded.column};
+    }
+};
+
+constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
+    const Triangle triangle{ceil_div(shape.m, shape.tile_m)};
+    const PatchPosition patch = triangle.unfold(locate_patch(index, triangle.rows(), triangle.columns(), shape.band));
+    Tile tile;
+    tile.row = patch.row * shape.tile_m;
+    tile.column = patch.column * shape.tile_m;
+    tile.rows = smaller(shape.tile_m, shape.m - tile.row);
+    tile.blocks = shape.k_blocks;
+    return tile;
+}
+
+// The products' patches form one list, which the clusters take in turn.
+template <bool kSymmetric>
+class BatchSchedule {
+public:
+    constexpr BatchSchedule(const ScheduleShape& shape, int cluster, int rank)
+        : shape_(shape), index_(cluster), rank_(rank) {}
+
+    constexpr Tile next() {
+        group_ += static_cast<int>(index_ / shape_.patches);
+        index_ %= shape_.patches;
+        if (group_ >= shape_.groups) {
+            return {};
+        }
+        Tile tile = kSymmetric ? tile_of_triangle(shape_, index_) : tile_of_patch(shape_, shape_.m, index_, rank_);
+        tile.group = group_;
+        index_ += shape_.clusters;
+        return tile;
+    }
+
+private:
+    const ScheduleShape& shape_;
+    int group_ = 0;
+    u32 index_;
+    int rank_;
+};
 
 class DenseSchedule {
 public:

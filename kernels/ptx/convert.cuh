@@ -41,4 +41,21 @@ DEVICE_INLINE void store_element(u8* to, float value) {
     }
 }
 
+// With a predicate and not a branch, for use inside a main loop.
+template <DType kType>
+DEVICE_INLINE void store_element_if(bool stores, u8* to, float value) {
+    if constexpr (kType == DType::kFP32) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }"
+                     :
+                     : "l"(to), "f"(value), "r"(static_cast<u32>(stores))
+                     : "memory");
+    } else {
+        const auto bits = static_cast<u16>(pack_pair<kType>(value, 0));
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }"
+                     :
+                     : "l"(to), "h"(bits), "r"(static_cast<u32>(stores))
+                     : "memory");
+    }
+}
+
 }  // namespace gemmsmith::ptx

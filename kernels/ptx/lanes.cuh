@@ -6,6 +6,17 @@
 
 namespace gemmsmith {
 
+// The sum of the values of this lane and those before it.
+template <typename T>
+DEVICE_INLINE T running_sum(T value) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+        value += lane_index() >= distance ? earlier : 0;
+    }
+    return value;
+}
+
 struct WarpLanes {
     template <typename T>
     DEVICE_INLINE static T load(const T& from) {
@@ -52,12 +63,7 @@ struct WarpLanes {
 #pragma unroll 1
         for (int first = 0; first < count && skipped.count == first; first += 32) {
             const bool inside = first + lane_index() < count;
-            u64 total = inside ? item(first + lane_index()) : 0;
-#pragma unroll
-            for (int distance = 1; distance < 32; distance *= 2) {
-                const u64 earlier = __shfl_up_sync(kAllLanes, total, distance);
-                total += lane_index() >= distance ? earlier : 0;
-            }
+            const u64 total = running_sum<u64>(inside ? item(first + lane_index()) : 0);
             const bool within = inside && total <= budget - skipped.sum;
             skipped.count += __popc(__ballot_sync(kAllLanes, within));
             skipped.sum += __reduce_max_sync(kAllLanes, within ? static_cast<u32>(total) : 0);

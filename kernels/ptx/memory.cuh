@@ -62,6 +62,11 @@ DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Writes zeros, and reads nothing, unless `exists`.
+DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0) : "memory");
+}
+
 DEVICE_INLINE void wait_for_word_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }

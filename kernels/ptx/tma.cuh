@@ -35,6 +35,15 @@ DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier 
         : "memory");
 }
 
+// Needs no map. Both addresses and the size are multiples of 16.
+DEVICE_INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier full, CachePolicy policy) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(to), "l"(from), "r"(bytes), "r"(full.address), "l"(static_cast<u64>(policy))
+        : "memory");
+}
+
 // Writes the same place, and signals the same barrier, in both blocks of a cluster of two.
 DEVICE_INLINE void load_box_for_pair(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     constexpr u16 kBothBlocks = 0b11;
@@ -72,7 +81,7 @@ DEVICE_INLINE void wait_for_store_reads() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Orders this thread's ordinary writes to shared memory before the copy engine's reads.
+// Orders this thread's ordinary writes to shared memory before the reads of the copy engine and of wgmma.
 DEVICE_INLINE void fence_for_copy_engine() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

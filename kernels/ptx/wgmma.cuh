@@ -1,12 +1,12 @@
 // Hopper's asynchronous tensor-core instructions.
 //
 // `wgmma` itself names each accumulator register in its text, so no template can spell it for every width. The host
-// writes it out for one kernel (src/plan/kernel.cpp), as a struct that the kernel takes as `Mma`:
+// writes it out for one kernel (src/plan/mma_source.cpp), as a struct that the kernel takes as `Mma`:
 //
 //     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //
-// Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane % 4) + i
-// % 2.
+// Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2),
+// and at column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
 
 #include "kernels/ptx/base.cuh"
@@ -25,13 +25,21 @@ DEVICE_INLINE u32 handle_of_row(u32 handle, int row) {
 
 constexpr int kMmasPerBlock = 4;  // each takes 32 bytes of K
 
+// For a tile whose rows are kRowBytes of K, which is also the width of its swizzle. `bytes` is an offset into it.
+template <int kRowBytes>
+DEVICE_INLINE u64 descriptor_at(u32 handle, int bytes) {
+    constexpr u64 kSwizzle = kRowBytes == 128 ? 1 : (kRowBytes == 64 ? 2 : 3);
+    constexpr u64 kToNextEightRows = 8 * kRowBytes / 16;
+    return kSwizzle << 62 | kToNextEightRows << 32 | (handle + bytes / 16);
+}
+
 // For step `step` of a block of K, in a tile with the 128-byte swizzle, whose groups of 8 lines are 1024 bytes apart.
 // A line of a transposed tile is 64 rows at one K, and its boxes of 64 lines follow each other.
 template <bool kTransposed = false>
 DEVICE_INLINE u64 descriptor(u32 handle, int step) {
     constexpr u32 kToNextBox = (64 * 128 / 16) << 16;
     const u32 offset = kTransposed ? kToNextBox + step * (16 * 128 / 16) : step * (32 / 16);
-    return u64{0x40000040} << 32 | (handle + offset);
+    return descriptor_at<128>(handle + offset, 0);
 }
 
 DEVICE_INLINE void wgmma_fence() {

@@ -16,15 +16,19 @@
 #include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
 #include "kernels/sm90/scheduler.cuh"
-#include "kernels/sm90/skinny_epilogue.cuh"
 #include "kernels/sm90/split_reduction.cuh"
+#include "kernels/sm90/symmetric_epilogue.cuh"
 #include "kernels/sm90/tile_loader.cuh"
 #include "kernels/sm90/watchdog.cuh"
-#include "kernels/sm90/wide_epilogue.cuh"
 
 namespace gemmsmith::sm90 {
 
 enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare };
+
+// It watches the consumers and the tile loader.
+DEVICE_INLINE Watchdog watchdog_of(const GemmParams& params) {
+    return {barrier_at(control_of(params).finished), params.watchdog_ms};
+}
 
 template <GemmConfig config>
 DEVICE_INLINE bool splits(const GemmParams& params) {
@@ -81,7 +85,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             TileLoader<config>(params).run();
         }
         __syncwarp();
-        report_finished(params);
+        watchdog_of(params).report_finished();
     } else if (role == kScaleLoader) {
         if constexpr (config.scaled()) {
             load_scales<config>(params);
@@ -96,9 +100,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         if constexpr (config.schedule == Schedule::kRowGroups) {
             clear_padding<config>(params);
         }
-        if (params.watchdog_ms != 0) {
-            watch(params);
-        }
+        watchdog_of(params).watch();
     }
     if (splits<config>(params)) {
         __syncwarp();
@@ -118,7 +120,9 @@ DEVICE_INLINE auto make_main_loop(StageReader<config>& stages, int warp) {
 template <GemmConfig config>
 DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
     if constexpr (config.tiling.skinny()) {
-        return SkinnyEpilogue<config>(params, warp);
+        return SkinnyEpilogue<config>(params, warp, params.layout.staging);
+    } else if constexpr (config.schedule == Schedule::kSymmetric) {
+        return SymmetricEpilogue<config>(params, warp);
     } else {
         return WideEpilogue<config>(params, warp);
     }
@@ -175,7 +179,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         queue.pop();
     }
     epilogue.finish();
-    report_finished(params);
+    watchdog_of(params).report_finished();
 }
 
 template <GemmConfig config, typename Mma>
@@ -198,10 +202,10 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     }
 
     if (consumer) {
-        ptx::grow_registers<kTiling.consumer_registers()>();
+        ptx::grow_registers<kTiling.registers().consumer>();
         consume<config, Mma>(params, warp);
     } else {
-        ptx::shrink_registers<kTiling.producer_registers()>();
+        ptx::shrink_registers<kTiling.registers().producer>();
         produce<config>(params, warp - kTiling.consumer_warps());
     }
 }

@@ -2,24 +2,24 @@
 #pragma once
 
 #include "kernels/common/gemm_params.h"
-#include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/shared_memory.cuh"
 
 namespace gemmsmith::sm90 {
-
-extern __shared__ __align__(1024) u8 shared_memory[];
-
-DEVICE_INLINE u32 shared_base() {
-    return shared_address(shared_memory);
-}
 
 DEVICE_INLINE Control& control_of(const GemmParams& params) {
     return *reinterpret_cast<Control*>(shared_memory + params.layout.control);
 }
 
-DEVICE_INLINE ptx::Barrier barrier_at(const u64& word) {
-    return {shared_address(&word)};
+// A column past the product's last lands past d's last.
+template <GemmConfig config>
+DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
+    if constexpr (config.has_gaps) {
+        return params.output.gaps.place(smaller(column, params.schedule.n));
+    } else {
+        return column;
+    }
 }
 
 // One warp's place in the ring of stages. `full` ends when a stage's tiles and scales have landed, and `empty` when

@@ -1,5 +1,5 @@
-// The main loop for BF16 and FP16. The tensor cores add straight into the sums, and one block's wgmmas stay in flight
-// while the next block's are issued.
+// The main loop for BF16, FP16 and TF32. The tensor cores add straight into the sums, and one block's wgmmas stay in
+// flight while the next block's are issued.
 #pragma once
 
 #include "kernels/sm90/pipeline.cuh"

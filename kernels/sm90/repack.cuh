@@ -8,6 +8,15 @@
 
 namespace gemmsmith::sm90 {
 
+template <int kBytes>
+DEVICE_INLINE u32 load_element(const u8* from) {
+    if constexpr (kBytes == 4) {
+        return ptx::load_global_32(from);
+    } else {
+        return kBytes == 1 ? ptx::load_global_8(from) : ptx::load_global_16(from);
+    }
+}
+
 // 16 bytes of a line, from element `first` on. What lies past the operand's edge is zero.
 template <RepackConfig config>
 DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first) {
@@ -36,7 +45,7 @@ DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first)
 #pragma unroll
         for (int i = 0; i < kElements; ++i) {
             if (i < left) {
-                const u32 bits = kBytes == 1 ? ptx::load_global_8(from) : ptx::load_global_16(from);
+                const u32 bits = load_element<kBytes>(from);
                 words[i * kBytes / 4] |= bits << (8 * (i * kBytes % 4));
             }
             from += params.element_stride;
@@ -67,6 +76,8 @@ DEVICE_INLINE void copy_tile(const RepackParams& params, int first_line, int fir
 }
 
 // Transposes the square of elements that these words hold, one row in each.
+DEVICE_INLINE void transpose_words(u32 (&/*words*/)[1]) {}
+
 DEVICE_INLINE void transpose_words(u32 (&words)[2]) {
     const u32 low = __byte_perm(words[0], words[1], 0x5410);
     words[1] = __byte_perm(words[0], words[1], 0x7632);

@@ -22,8 +22,10 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();
     const int rank = ptx::cluster_rank();
-    if constexpr (config.schedule == Schedule::kDense) {
+    if constexpr (config.has_one_output()) {
         queue_tiles(params, DenseSchedule(shape, cluster, rank));
+    } else if constexpr (config.has_known_tiles()) {
+        queue_tiles(params, BatchSchedule<config.schedule == Schedule::kSymmetric>(shape, cluster, rank));
     } else if constexpr (config.schedule == Schedule::kKGroups) {
         ptx::wait_for_previous_kernel();
         const bool in_place = params.output.c == params.output.d;

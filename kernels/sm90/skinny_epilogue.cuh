@@ -11,7 +11,9 @@ namespace gemmsmith::sm90 {
 template <GemmConfig config>
 class SkinnyEpilogue {
 public:
-    DEVICE_INLINE SkinnyEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}
+    // `buffers` is the field of the layout that says where the warps' buffers lie.
+    DEVICE_INLINE SkinnyEpilogue(const GemmParams& params, int warp, const int& buffers)
+        : params_(params), buffers_(buffers), warp_(warp) {}
 
     DEVICE_INLINE void apply_alpha_and_bias(Sums<config>& sums, const Tile& tile) const {
         const OutputParams& output = params_.output;
@@ -39,6 +41,10 @@ public:
         if (params_.output.affine) {
             apply_alpha_and_bias(sums, tile);
         }
+        store_as_they_are(sums, tile, owned);
+    }
+
+    DEVICE_INLINE void store_as_they_are(Sums<config>& sums, const Tile& tile, u32 owned) const {
         unrolled<config.slabs_per_warp()>([&](auto slab) {
             if ((owned >> slab & 1) == 0 || first_row(slab) >= tile.rows) {
                 return;
@@ -70,7 +76,7 @@ private:
     DEVICE_INLINE void store_vectors(const float* values, const Tile& tile) const {
         constexpr int kBlocks = config.width_of_slab(kSlab) / 4;
         const int lane = lane_index();
-        const u32 line = shared_base() + params_.layout.staging + warp_ * store_buffer_bytes(config) + 16 * lane;
+        const u32 line = shared_base() + buffers_ + warp_ * store_buffer_bytes(config) + 16 * lane;
         u32 blocks[kBlocks];
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i) {
@@ -83,7 +89,9 @@ private:
         const int row = first_row(kSlab) + lane / 16 * 8 + lane % 8;
         const int column = first_column(tile, kSlab / config.slabs_per_part()) + lane / 8 % 2 * 8;
         if (row < tile.rows && column < params_.schedule.n) {
-            ptx::store_global_128(params_.output.d_row(tile.group, tile.row + row) + i64{column} * kBytes, vector);
+            ptx::store_global_128(
+                params_.output.d_row(tile.group, tile.row + row) + i64{column_of_d<config>(params_, column)} * kBytes,
+                vector);
         }
     }
 
@@ -99,7 +107,8 @@ private:
                 const int row_step = i / 4 * 8 + i % 2;
                 const int column_step = i / 2 % 2 * 8;
                 if (row + row_step < tile.rows && column + column_step < params_.schedule.n) {
-                    visit(i, tile.row + row + row_step, (i64{column} + column_step) * kBytes);
+                    visit(i, tile.row + row + row_step,
+                          i64{column_of_d<config>(params_, column + column_step)} * kBytes);
                 }
             }
         };
@@ -110,12 +119,13 @@ private:
             });
         }
         for_each_element([&](int i, int at_row, i64 offset) {
-            const float value = values[i] + ptx::to_float(addends[i], config.d);
+            const float value = fmaf(ptx::to_float(addends[i], config.d), output.beta, values[i]);
             ptx::store_element<config.d>(output.d_row(tile.group, at_row) + offset, value);
         });
     }
 
     const GemmParams& params_;
+    const int& buffers_;
     int warp_;
 };
 

@@ -7,6 +7,11 @@
 
 namespace gemmsmith::sm90 {
 
+struct KPosition {
+    int k;
+    int term = 0;  // the group, where groups are summed
+};
+
 // Where one operand's tile comes from, and where it goes in a stage.
 template <int kRows, bool kTransposed, int kOffset>
 struct TileSource {
@@ -30,14 +35,15 @@ struct TileSource {
 
     // A transposed tile is a run of boxes of 64 rows, since the swizzle spans 128 bytes.
     template <bool kShared>
-    DEVICE_INLINE void load(u32 stage, int k, ptx::Barrier full) const {
+    DEVICE_INLINE void load(u32 stage, KPosition from, ptx::Barrier full) const {
         constexpr int kOwnRows = kShared ? kRows / 2 : kRows;
         const int first = kShared ? ptx::cluster_rank() * kOwnRows : 0;
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
             const u32 to = stage + kOffset + (first + box) * kBlockBytes;
             const int y = row + first + box;
-            const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, k, group} : ptx::BoxOrigin{k, y, group};
+            const int z = group + from.term;
+            const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, from.k, z} : ptx::BoxOrigin{from.k, y, z};
             if constexpr (kShared) {
                 ptx::load_box_for_pair(to, *map, at, full, policy);
             } else {
@@ -90,6 +96,7 @@ private:
     static constexpr StageLayout kLayout{config};
     static constexpr bool kKGroups = config.schedule == Schedule::kKGroups;
     static constexpr bool kRowGroups = config.schedule == Schedule::kRowGroups;
+    static constexpr bool kBatch = config.has_known_tiles() && !config.has_one_output();
     static constexpr int kShortRows = config.short_box_rows();
     static constexpr int kStep = config.block_elements();
     using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
@@ -97,17 +104,17 @@ private:
 
     [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
         SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a, tile.row,
-                  kRowGroups && params_.a_is_grouped() ? tile.group : 0, kTiling.m() * kBlockBytes,
+                  kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0, kTiling.m() * kBlockBytes,
                   CachePolicy::kNormal};
-        if constexpr (config.schedule == Schedule::kDense) {
+        if constexpr (config.has_known_tiles()) {
             a.stop_at(params_.a_edge, params_.a_short);
         }
         return a;
     }
 
     [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const {
-        SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column, kRowGroups ? tile.group : 0,
-                  kTiling.n() * kBlockBytes, params_.b_policy};
+        SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column,
+                  kBatch || kRowGroups ? tile.group : 0, kTiling.n() * kBlockBytes, params_.b_policy};
         if constexpr (!kKGroups) {
             b.stop_at(params_.b_edge, params_.b_short);
         }
@@ -123,13 +130,13 @@ private:
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             early.full().arrive_expecting(a.bytes + b.bytes);
-            b.template load<false>(16 * early.tiles(), (tile.first_block + block) * kStep, early.full());
+            b.template load<false>(16 * early.tiles(), {(tile.first_block + block) * kStep}, early.full());
             early.advance();
         }
         ptx::follow_previous_kernel(params_.invites_next);
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
-            a.template load<false>(16 * ring_.tiles(), tile.first_block * kStep, ring_.full());
+            a.template load<false>(16 * ring_.tiles(), {tile.first_block * kStep}, ring_.full());
             ring_.advance();
             ++tile.first_block;
             --tile.blocks;
@@ -142,16 +149,18 @@ private:
         const SourceB b = b_of(tile);
         const bool shares_a = config.can_share_a() && params_.schedule.sharing == Sharing::kA && !a.is_edge;
         const bool shares_b = config.can_share_b() && params_.schedule.sharing == Sharing::kB && !b.is_edge;
-        const auto load_a = [&](u32 stage, int k, ptx::Barrier full) { a.template load<false>(stage, k, full); };
+        const auto load_a = [&](u32 stage, KPosition from, ptx::Barrier full) {
+            a.template load<false>(stage, from, full);
+        };
 
         if constexpr (kShortRows > 0) {
             const int rows = round_up(tile.rows, kShortRows);
             if (rows < kTiling.m()) {
-                const auto load_short_boxes = [&](u32 stage, int k, ptx::Barrier full) {
+                const auto load_short_boxes = [&](u32 stage, KPosition from, ptx::Barrier full) {
 #pragma unroll 1
                     for (int row = 0; row < rows; row += kShortRows) {
-                        ptx::load_box(stage + kLayout.a + row * kBlockBytes, params_.a_short, {k, a.row + row, a.group},
-                                      full, a.policy);
+                        ptx::load_box(stage + kLayout.a + row * kBlockBytes, params_.a_short,
+                                      {from.k, a.row + row, a.group}, full, a.policy);
                     }
                 };
                 if (shares_b) {
@@ -163,12 +172,22 @@ private:
             }
         }
         if (shares_a) {
-            load_blocks<false>(tile, b, a.bytes,
-                               [&](u32 stage, int k, ptx::Barrier full) { a.template load<true>(stage, k, full); });
+            load_blocks<false>(tile, b, a.bytes, [&](u32 stage, KPosition from, ptx::Barrier full) {
+                a.template load<true>(stage, from, full);
+            });
         } else if (shares_b) {
             load_blocks<true>(tile, b, a.bytes, load_a);
         } else {
             load_blocks<false>(tile, b, a.bytes, load_a);
+        }
+    }
+
+    [[nodiscard]] DEVICE_INLINE KPosition position_of(int k) const {
+        if constexpr (config.schedule == Schedule::kSummed) {
+            const auto term = static_cast<int>(__umul64hi(k + 1, params_.term_reciprocal));
+            return {k - term * params_.term_k, term};
+        } else {
+            return {k};
         }
     }
 
@@ -178,9 +197,10 @@ private:
         const int end = first + tile.blocks * kStep;
 #pragma unroll 1
         for (int k = first; k < end; k += kStep) {
+            const KPosition from = position_of(k);
             ring_.wait_until_empty();
-            b.template load<kSharesB>(16 * ring_.tiles(), k, ring_.full());
-            load_a(16 * ring_.tiles(), k, ring_.full());
+            b.template load<kSharesB>(16 * ring_.tiles(), from, ring_.full());
+            load_a(16 * ring_.tiles(), from, ring_.full());
             ring_.full().arrive_expecting(a_bytes + b.bytes);
             ring_.advance();
             if constexpr (config.can_accumulate()) {
@@ -195,7 +215,7 @@ private:
         const int row = blocks_left * params_.prefetch_rows;
         if (params_.prefetch_rows > 0 && blocks_left < kTiling.m() && row < tile.rows &&
             tile.column < params_.schedule.n) {
-            ptx::prefetch_box(params_.d_rows, {tile.column, tile.row + row, kKGroups ? tile.group : 0});
+            ptx::prefetch_box(params_.d_rows, {tile.column, tile.row + row, kKGroups || kBatch ? tile.group : 0});
         }
     }
 

@@ -92,7 +92,7 @@ private:
             apply_alpha_and_bias(sums, tile);
         }
         const int first_row = first_left_row(kTiling, warp_);
-        const bool grouped = config.schedule != Schedule::kDense && params_.d_is_grouped();
+        const bool grouped = !config.has_one_output() && params_.d_is_grouped();
         origin_ = {uniform(tile.column), uniform(tile.row) + first_row, grouped ? uniform(tile.group) : 0};
         if constexpr (kRagged) {
             rows_ = uniform(tile.rows) - first_row;
@@ -159,8 +159,8 @@ private:
             stage_halves<kColumns>(buffer, sums.slab(kSlab));
         }
         const int part_row = kSlab / config.slabs_per_part() * kMmaRows;
-        const ptx::BoxOrigin at{origin_.x + kSlab % config.slabs_per_part() * config.slab_width(), origin_.y + part_row,
-                                origin_.z};
+        const int column = origin_.x + kSlab % config.slabs_per_part() * config.slab_width();
+        const ptx::BoxOrigin at{column_of_d<config>(params_, column), origin_.y + part_row, origin_.z};
         if (kRagged && uniform(rows_ - part_row < kWarpRows)) {
             copy_rows<kColumns * kBytes>(buffer, at, rows_ - part_row);
             return;
@@ -221,7 +221,7 @@ private:
 
             const int first_row = first_left_row(kTiling, warp_) + part * kMmaRows;
             const int row = tile.row + first_row;
-            const i64 column = tile.column + first_column + lane;
+            const int column = tile.column + first_column + lane;
             const bool inside = first_column + lane < kTiling.n() && column < params_.schedule.n;
             const int rows = inside ? tile.rows - first_row : 0;
             u32 bias_bits = 0;
@@ -230,7 +230,7 @@ private:
             }
             u32 addends[kWarpRows] = {};
             if (output.c != nullptr) {
-                const u8* from = output.c_row(tile.group, row) + column * kBytes;
+                const u8* from = output.c_row(tile.group, row) + i64{column} * kBytes;
 #pragma unroll
                 for (int i = 0; i < kWarpRows; ++i) {
                     if (i < rows) {
@@ -240,14 +240,14 @@ private:
                 }
             }
             const float bias = ptx::to_float(bias_bits, output.bias_type);
-            u8* to = output.d_row(tile.group, row) + column * kBytes;
+            u8* to = output.d_row(tile.group, row) + i64{column_of_d<config>(params_, column)} * kBytes;
 #pragma unroll
             for (int i = 0; i < kWarpRows; ++i) {
                 float value = 0;
                 ptx::load_shared<1>(&value, buffer + chunk_offset<kBlockBytes>(i, lane / 4) + lane % 4 * 4);
                 if (i < rows) {
-                    ptx::store_element<config.d>(to,
-                                                 fmaf(value, output.alpha, bias) + ptx::to_float(addends[i], config.d));
+                    const float product = fmaf(value, output.alpha, bias);
+                    ptx::store_element<config.d>(to, fmaf(ptx::to_float(addends[i], config.d), output.beta, product));
                 }
                 to += output.d_stride;
             }

@@ -9,7 +9,7 @@
 namespace gemmsmith::cuda {
 namespace {
 
-api::TensorMapType type_code(DType dtype) {
+api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
     switch (dtype) {
         case DType::kE4M3:
         case DType::kE5M2:
@@ -21,7 +21,7 @@ api::TensorMapType type_code(DType dtype) {
         case DType::kFP16:
             return api::kFloat16;
         case DType::kFP32:
-            return api::kFloat32;
+            return rounds_to_tf32 ? api::kTensorFloat32 : api::kFloat32;
         case DType::kInt32:
             return api::kInt32;
     }
@@ -68,10 +68,10 @@ TensorMap encode(const TensorMapSpec& spec) {
     constexpr int kNoInterleave = 0;
     constexpr int kFillWithZeros = 0;
     alignas(128) TensorMap map{};  // CUDA 13 declares this alignment; kernels need only 64
-    check(driver().cuTensorMapEncodeTiled(&map, type_code(spec.dtype), spec.rank, const_cast<void*>(spec.data),
-                                          spec.shape.data(), spec.byte_strides.data(), spec.box.data(),
-                                          kEveryElement.data(), kNoInterleave, width_code(spec.swizzle_bytes, 32, spec),
-                                          width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
+    check(driver().cuTensorMapEncodeTiled(
+              &map, type_code(spec.dtype, spec.rounds_to_tf32), spec.rank, const_cast<void*>(spec.data),
+              spec.shape.data(), spec.byte_strides.data(), spec.box.data(), kEveryElement.data(), kNoInterleave,
+              width_code(spec.swizzle_bytes, 32, spec), width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
           "encode the tensor map ", spec);
     return TensorMap{map};  // a copy, or the compiler may encode straight into the caller's less aligned object
 }

@@ -20,6 +20,7 @@ struct TensorMapSpec {
     std::array<std::uint32_t, kMaxRank> box{};
     int swizzle_bytes = 128;       // 0, 32, 64 or 128
     int l2_promotion_bytes = 256;  // 0, 64, 128 or 256
+    bool rounds_to_tf32 = false;   // FP32 as it is loaded. The tensor cores would cut the last bits off
 };
 
 std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec);

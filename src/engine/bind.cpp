@@ -19,23 +19,31 @@ struct Box {
     int bytes = kBlockBytes;
 };
 
-TensorMap tensor_map(const Matrix& matrix, Extents extents, Box box, std::ostream* log) {
+cuda::TensorMapSpec spec_of(const Matrix& matrix, Extents extents, Box box) {
     const int bytes = bytes_of(matrix.dtype);
     const std::uint64_t row_bytes =
         extents.rows == 1 ? round_up(extents.columns * bytes, 16) : matrix.row_stride * bytes;
-    const cuda::TensorMapSpec spec{
-        .data = matrix.data,
-        .dtype = matrix.dtype,
-        .rank = 3,
-        .shape = {static_cast<std::uint64_t>(extents.columns), static_cast<std::uint64_t>(extents.rows),
-                  static_cast<std::uint64_t>(extents.matrices)},
-        .byte_strides = {row_bytes, extents.matrices == 1 ? row_bytes : matrix.group_stride * bytes},
-        .box = {static_cast<std::uint32_t>(box.bytes / bytes), static_cast<std::uint32_t>(box.rows), 1},
-        .swizzle_bytes = box.bytes == kBlockBytes ? kBlockBytes : 0};
+    return {.data = matrix.data,
+            .dtype = matrix.dtype,
+            .rank = 3,
+            .shape = {static_cast<std::uint64_t>(extents.columns), static_cast<std::uint64_t>(extents.rows),
+                      static_cast<std::uint64_t>(extents.matrices)},
+            .byte_strides = {row_bytes, extents.matrices == 1 ? row_bytes : matrix.group_stride * bytes},
+            .box = {static_cast<std::uint32_t>(box.bytes / bytes), static_cast<std::uint32_t>(box.rows), 1},
+            .swizzle_bytes = box.bytes == kBlockBytes ? kBlockBytes : 0};
+}
+
+TensorMap logged_map(const cuda::TensorMapSpec& spec, std::ostream* log) {
     if (log != nullptr) {
         *log << "  map       " << spec << "\n";
     }
     return cuda::encode(spec);
+}
+
+TensorMap operand_map(const Matrix& matrix, Extents extents, Box box, std::ostream* log) {
+    cuda::TensorMapSpec spec = spec_of(matrix, extents, box);
+    spec.rounds_to_tf32 = matrix.dtype == DType::kFP32;
+    return logged_map(spec, log);
 }
 
 // One of a and b, as the product's kernel reads it.
@@ -73,15 +81,15 @@ struct Side {
             whole = map(log);
         }
         if (edge.bytes > 0) {
-            cut_short = tensor_map(values, extents, {edge.bytes / kBlockBytes}, log);
+            cut_short = operand_map(values, extents, {edge.bytes / kBlockBytes}, log);
         }
     }
 
     [[nodiscard]] TensorMap map(std::ostream* log) const {
         if (transposed) {
-            return tensor_map(plan::transposed(values), {extents.matrices, extents.columns, extents.rows}, box(), log);
+            return operand_map(plan::transposed(values), {extents.matrices, extents.columns, extents.rows}, box(), log);
         }
-        return tensor_map(values, extents, box(), log);
+        return operand_map(values, extents, box(), log);
     }
 };
 
@@ -121,7 +129,7 @@ KOperand k_operand(const Side& side, std::ostream* log) {
     const int bytes = bytes_of(values.dtype);
     // The stride of a dimension of size 1 may be unaligned, and a map needs a multiple of 16.
     const i64 outer_stride = round_up((side.transposed ? values.column_stride : values.row_stride) * bytes, 16);
-    KOperand operand{.map = tensor_map(values, {1, 1, 1}, side.box(), log),
+    KOperand operand{.map = operand_map(values, {1, 1, 1}, side.box(), log),
                      .data = static_cast<const u8*>(values.data),
                      .outer_stride = std::max<i64>(outer_stride, 16),
                      .rows = static_cast<int>(side.extents.rows),
@@ -166,6 +174,13 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
     if (plan.repack_b) {
         parameters.repack_b = bind_repack(*plan.repack_b, b, scratch, gemm);
     }
+    if (shape.grouping == Grouping::kSymmetric) {
+        b.values = a.values;
+    }
+    if (shape.grouping == Grouping::kSummed) {
+        gemm.term_k = round_up(plan.request.k, plan.config.block_elements());
+        gemm.term_reciprocal = ~u64{0} / gemm.term_k;
+    }
     gemm.a_scales = scale_params(problem.a.scales, a.extents.matrices);
     gemm.b_scales = scale_params(problem.b.scales, b.extents.matrices);
     if (parameters.k_table) {
@@ -173,20 +188,21 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
         parameters.k_table->b = k_operand(b, log);
         return;
     }
-    if (shape.grouping == Grouping::kNone) {
+    if (plan.config.has_known_tiles()) {
         gemm.a_edge = a.edge(b.shared);
     }
     gemm.b_edge = b.edge(a.shared);
     a.bind(gemm.a, gemm.a_short, gemm.a_edge, log);
     b.bind(gemm.b, gemm.b_short, gemm.b_edge, log);
     if (plan.config.short_box_rows() > 0) {
-        gemm.a_short = tensor_map(a.values, a.extents, {plan.config.short_box_rows()}, log);
+        gemm.a_short = operand_map(a.values, a.extents, {plan.config.short_box_rows()}, log);
     }
 }
 
 void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& problem, std::ostream* log) {
     const int bytes = bytes_of(problem.d.dtype);
-    const Extents extents{plan::d_matrices(problem.groups.kind, problem.groups.count), problem.m, problem.n};
+    const Extents extents{plan::d_matrices(problem.groups.kind, problem.groups.count), problem.m,
+                          problem.gaps.width(static_cast<int>(problem.n))};
     gemm.output = {.d = static_cast<u8*>(problem.d.data),
                    .c = static_cast<const u8*>(problem.c.data),
                    .bias = static_cast<const u8*>(problem.bias.data),
@@ -196,6 +212,8 @@ void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& pr
                    .c_group_stride = extents.matrices == 1 ? 0 : problem.c.group_stride * bytes,
                    .bias_stride = problem.bias.column_stride * bytes_of(problem.bias.dtype),
                    .alpha = problem.alpha,
+                   .beta = problem.beta,
+                   .gaps = problem.gaps,
                    .bias_type = problem.bias.dtype,
                    .affine = problem.bias.data != nullptr || problem.alpha != 1,
                    .accumulates = plan::accumulates_in_place(problem),
@@ -206,13 +224,13 @@ void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& pr
     const int row_bytes = plan.schedule.tile_n * bytes;
     if (gemm.output.accumulates && plan.prefetch_rows > 0) {
         gemm.prefetch_rows = plan.prefetch_rows;
-        gemm.d_rows = tensor_map(problem.d, extents, {plan.prefetch_rows, row_bytes}, log);
+        gemm.d_rows = logged_map(spec_of(problem.d, extents, {plan.prefetch_rows, row_bytes}), log);
     }
     if (row_bytes >= kBlockBytes) {
-        gemm.d = tensor_map(problem.d, extents, {kWarpRows}, log);
+        gemm.d = logged_map(spec_of(problem.d, extents, {kWarpRows}), log);
     }
     if (row_bytes % kBlockBytes != 0) {
-        gemm.d_tail = tensor_map(problem.d, extents, {kWarpRows, row_bytes % kBlockBytes}, log);
+        gemm.d_tail = logged_map(spec_of(problem.d, extents, {kWarpRows, row_bytes % kBlockBytes}), log);
     }
 }
 

@@ -1,15 +1,13 @@
 #include "engine/gemm.h"
 
 #include <cstdio>
-#include <set>
 #include <unordered_map>
 
-#include "core/environment.h"
 #include "core/error.h"
-#include "core/fork_safe.h"
 #include "cuda/device.h"
 #include "cuda/scratch.h"
 #include "engine/bind.h"
+#include "engine/diagnostics.h"
 #include "engine/gpu_state.h"
 #include "engine/tuning.h"
 #include "plan/plan_text.h"
@@ -53,14 +51,6 @@ struct ThreadState {
 
 thread_local ThreadState thread_state;
 
-bool is_first_log_of(const std::string& text) {
-    static constinit Lazy<std::set<std::string>> seen;
-    static constinit ForkSafeMutex mutex;
-    auto& texts = seen.get([] { return std::set<std::string>{}; });
-    const std::lock_guard lock(mutex);
-    return texts.insert(text).second;
-}
-
 jit::KernelSource renamed(const GemmConfig& config, const std::string& name) {
     jit::KernelSource source = plan::source_of(config);
     source.text = concat("#define ", source.name, " ", name, "\n", source.text);
@@ -69,16 +59,14 @@ jit::KernelSource renamed(const GemmConfig& config, const std::string& name) {
 }
 
 Prepared prepare(const plan::Plan& plan, const Key& key) {
-    // Far longer than any honest kernel, even under a sanitizer.
-    constexpr int kWatchdogMs = 10000;
     return {.plan = plan,
             .gemm = key.kernel_name.empty() ? &kernel_for(plan.config, key.device)
                                             : &loaded_kernel(renamed(plan.config, key.kernel_name), key.device),
             .k_table = plan.k_table ? &kernel_for(plan::KTableConfig{}, key.device) : nullptr,
             .repack_a = plan.repack_a ? &kernel_for(plan.repack_a->config, key.device) : nullptr,
             .repack_b = plan.repack_b ? &kernel_for(plan.repack_b->config, key.device) : nullptr,
-            .watchdog_ms = environment_flag("GEMMSMITH_WATCHDOG") ? kWatchdogMs : 0,
-            .logs = environment_flag("GEMMSMITH_LOG") && is_first_log_of(concat(key.device, key.request, plan))};
+            .watchdog_ms = watchdog_ms(),
+            .logs = is_logging() && is_first_log_of(concat(key.device, key.request, plan))};
 }
 
 Prepared& prepared_for(const Key& key, ThreadState& state) {

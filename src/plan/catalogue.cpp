@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <span>
 
+#include "plan/indexer.h"
 #include "plan/tilings.h"
 
 namespace gemmsmith::plan {
 namespace {
 
 std::span<const Tiling> list_for(const GemmConfig& variant) {
-    const bool dense = variant.schedule == Schedule::kDense;
+    if (variant.schedule == Schedule::kSymmetric) {
+        return kSymmetricTilings;
+    }
+    const bool dense = variant.has_known_tiles();
     if (!variant.scaled()) {
         return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;
     }
@@ -27,20 +31,36 @@ void add_tilings(std::vector<Kernel>& kernels, GemmConfig variant) {
 }
 
 bool is_for_serving(const GemmConfig& variant) {
-    return (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
-           variant.d == DType::kBF16 && variant.schedule != Schedule::kKGroups && !variant.b_row_scales &&
-           !variant.a_transposed && !variant.b_transposed;
+    const bool is_served = variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups ||
+                           (variant.schedule == Schedule::kBatch && variant.store == Store::kVectors);
+    return is_served && (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
+           variant.d == DType::kBF16 && !variant.b_row_scales && !variant.a_transposed && !variant.b_transposed &&
+           !variant.has_gaps;
+}
+
+// Whether some call takes these operands with this schedule.
+bool exists(const GemmConfig& variant) {
+    if (variant.has_gaps) {
+        return variant.schedule == Schedule::kDense;
+    }
+    if (variant.schedule == Schedule::kSymmetric) {
+        return !variant.scaled() && variant.a_transposed == variant.b_transposed;
+    }
+    return variant.schedule == Schedule::kSummed ? !variant.scaled()
+                                                 : variant.has_known_tiles() || variant.a != DType::kFP32;
 }
 
 // Every way to read the operands.
 std::vector<GemmConfig> input_variants() {
-    std::vector<GemmConfig> variants;
+    std::vector<GemmConfig> variants = {{.a = DType::kFP32, .b = DType::kFP32}};
     for (const bool first : {false, true}) {
         for (const bool second : {false, true}) {
             const DType a = first ? DType::kE5M2 : DType::kE4M3;
             const DType b = second ? DType::kE5M2 : DType::kE4M3;
-            variants.push_back({.a = a, .b = b});
-            variants.push_back({.a = a, .b = b, .b_row_scales = true});
+            for (const bool has_gaps : {false, true}) {
+                variants.push_back({.a = a, .b = b, .has_gaps = has_gaps});
+                variants.push_back({.a = a, .b = b, .b_row_scales = true, .has_gaps = has_gaps});
+            }
             for (const DType type : {DType::kBF16, DType::kFP16}) {
                 variants.push_back({.a = type, .b = type, .a_transposed = first, .b_transposed = second});
             }
@@ -51,21 +71,25 @@ std::vector<GemmConfig> input_variants() {
 
 std::vector<Kernel> catalogue(bool serving_only) {
     std::vector<Kernel> kernels = {ProbeConfig{}};
-    for (const int bytes : {1, 2}) {
+    for (const int bytes : {1, 2, 4}) {
         kernels.emplace_back(RepackConfig{.element_bytes = bytes});
         kernels.emplace_back(RepackConfig{.element_bytes = bytes, .transposes = true});
     }
     if (!serving_only) {
         kernels.emplace_back(KTableConfig{});
     }
+    for (const IndexerConfig& config : indexer_catalogue(serving_only)) {
+        kernels.emplace_back(config);
+    }
     for (GemmConfig variant : input_variants()) {
         for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
-            for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups}) {
+            for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups,
+                                            Schedule::kBatch, Schedule::kSymmetric, Schedule::kSummed}) {
                 for (const Store store : {Store::kVectors, Store::kElements}) {
                     variant.d = output;
                     variant.schedule = schedule;
                     variant.store = store;
-                    if (!serving_only || is_for_serving(variant)) {
+                    if (serving_only ? is_for_serving(variant) : exists(variant)) {
                         add_tilings(kernels, variant);
                     }
                 }
@@ -85,7 +109,8 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         tiling.rotated &= tiling.defers_store;
         const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);
-        if (whole_boxes && std::ranges::find(tilings, tiling) == tilings.end()) {
+        const bool fits_gaps = !variant.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
+        if (whole_boxes && fits_gaps && std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
         }
     }

@@ -12,9 +12,8 @@ int usable_sms(const Request& request, const Gpu& gpu) {
 
 // An upper bound, where the device decides.
 std::int64_t most_patches(const ScheduleShape& shape) {
-    const std::int64_t columns = shape.patch_columns;
     const std::int64_t partial_rows = shape.grouping == Grouping::kRowEnds ? shape.groups : 0;
-    return (ceil_div(shape.m, shape.patch_m()) + partial_rows) * columns * d_matrices(shape.grouping, shape.groups);
+    return (shape.patches + partial_rows * shape.patch_columns) * d_matrices(shape.grouping, shape.groups);
 }
 
 // Bands of about 2048 rows make the running tiles a near square. Rows of different groups share no weights, and
@@ -55,19 +54,21 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
                         .grouping = request.grouping,
                         .groups = request.groups,
                         .alignment = request.alignment};
-    shape.patch_columns = ceil_div(shape.n, shape.patch_n());
-    const int patch_rows = ceil_div(shape.m, shape.patch_m());
+    const bool symmetric = request.grouping == Grouping::kSymmetric;
+    const Triangle triangle{ceil_div(shape.m, shape.tile_m)};
+    shape.patch_columns = symmetric ? triangle.columns() : ceil_div(shape.n, shape.patch_n());
+    const int patch_rows = symmetric ? triangle.rows() : ceil_div(shape.m, shape.patch_m());
     const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
     const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
     if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
         return std::nullopt;
     }
+    shape.patches = static_cast<u32>(patches);
     // More residents must mean more blocks, or it is the same plan again.
     if (choice.residents > 1 && resident_clusters(shape.cluster_size(), choice.residents - 1, request, gpu) >=
                                     std::min<std::int64_t>(most_patches(shape), resident)) {
         return std::nullopt;
     }
-    shape.patches = static_cast<u32>(patches);
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
     shape.band = band_for(shape, patch_rows);
     return shape;

@@ -3,65 +3,36 @@
 #include <array>
 
 #include "core/error.h"
+#include "plan/mma_source.h"
 
 namespace gemmsmith::plan {
 namespace {
 
-struct TypeNames {
-    const char* enumerator;
-    const char* ptx;
-};
-
-TypeNames names_of(DType type) {
-    constexpr std::array<TypeNames, 6> kNames = {{{"kE4M3", "e4m3"},
-                                                  {"kE5M2", "e5m2"},
-                                                  {"kBF16", "bf16"},
-                                                  {"kFP16", "f16"},
-                                                  {"kFP32", "f32"},
-                                                  {"kInt32", "s32"}}};
-    return kNames.at(static_cast<std::size_t>(type));
-}
-
-// "%first, %first + 1, ...", as an asm statement names its operands.
-std::string operand_list(int first, int count) {
-    std::string text;
-    for (int i = first; i < first + count; ++i) {
-        text += concat(i == first ? "%" : ", %", i);
-    }
-    return text;
-}
-
-// The struct that kernels/ptx/wgmma.cuh describes.
-std::string mma_source(const GemmConfig& config) {
-    const int count = config.tiling.width / 2;
-    std::string accumulators;
-    for (int i = 0; i < count; ++i) {
-        accumulators += concat(i == 0 ? "" : ", ", "\"+f\"(d[", i, "])");
-    }
+MmaShape mma_shape(const GemmConfig& config) {
     const bool skinny = config.tiling.skinny();
-    const std::string transposes =
-        config.scaled() ? "" : concat(", ", config.left_transposed(), ", ", config.right_transposed());
-    const std::string instruction =
-        concat("wgmma.mma_async.sync.aligned.m64n", config.tiling.width, config.scaled() ? "k32" : "k16", ".f32.",
-               names_of(skinny ? config.b : config.a).ptx, ".", names_of(skinny ? config.a : config.b).ptx, " {",
-               operand_list(0, count), "}, ", operand_list(count, 2), ", p, 1, 1", transposes, ";");
-    return concat("struct Mma {\n",                                                               //
-                  "    static DEVICE_INLINE void run(float (&d)[", count, "], u64 left",          //
-                  ", u64 right, bool add) {\n",                                                   //
-                  "        asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", count + 2, ", 0; ",  //
-                  instruction, " }\"\n",                                                          //
-                  "            : ", accumulators, "\n",                                           //
-                  "            : \"l\"(left), \"l\"(right), \"r\"(static_cast<u32>(add)));\n",    //
-                  "    }\n};\n");
+    return {.width = config.tiling.width,
+            .left = skinny ? config.b : config.a,
+            .right = skinny ? config.a : config.b,
+            .left_transposed = config.left_transposed(),
+            .right_transposed = config.right_transposed()};
 }
 
 std::string name(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
-    constexpr std::array kSchedules = {"", "m_grouped_", "k_grouped_"};
+    // The last is spelled as the profiles of DeepGEMM's users expect it.
+    constexpr std::array kSchedules = {"",         "m_grouped_", "k_grouped_",
+                                       "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_"};
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
-                  config.scaled() ? "fp8" : names_of(config.a).ptx, "_gemm_", tiling.skinny() ? "skinny_" : "wide_",
-                  tiling.m(), "x", tiling.n(), "_to_", names_of(config.d).ptx,
+                  config.scaled() ? "fp8" : ptx_name(config.a), "_gemm_", tiling.skinny() ? "skinny_" : "wide_",
+                  tiling.m(), "x", tiling.n(), "_to_", ptx_name(config.d),
                   config.store == Store::kElements ? "_elements" : "");
+}
+
+std::string name(const IndexerConfig& config) {
+    constexpr std::array kSources = {"", "paged_", "small_paged_"};
+    return concat("fp8_", kSources.at(static_cast<std::size_t>(config.source)), "mqa_logits_",
+                  config.tiling.block_queries(), "x", config.lane_heads * config.tiling.lanes, "x", 32 * config.steps,
+                  "_to_", ptx_name(config.logits));
 }
 
 std::string name(const KTableConfig& /*config*/) {
@@ -78,7 +49,7 @@ std::string name(const ProbeConfig& /*config*/) {
 
 std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
-    constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups"};
+    constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups", "kBatch", "kSymmetric", "kSummed"};
     return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
                   "constexpr GemmConfig kConfig{\n",                                                          //
                   "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                 //
@@ -90,18 +61,40 @@ std::string text(const GemmConfig& config) {
                   ", .unroll = ", tiling.unroll,                                                              //
                   ", .defers_store = ", tiling.defers_store,                                                  //
                   ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated, "},\n",       //
-                  "    .a = DType::", names_of(config.a).enumerator,                                          //
-                  ", .b = DType::", names_of(config.b).enumerator,                                            //
-                  ", .d = DType::", names_of(config.d).enumerator,                                            //
+                  "    .a = ", enumerator_name(config.a),                                                     //
+                  ", .b = ", enumerator_name(config.b),                                                       //
+                  ", .d = ", enumerator_name(config.d),                                                       //
                   ", .store = Store::", config.store == Store::kVectors ? "kVectors" : "kElements",           //
                   ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),  //
                   ", .b_row_scales = ", config.b_row_scales,                                                  //
                   ", .a_transposed = ", config.a_transposed,                                                  //
-                  ", .b_transposed = ", config.b_transposed, "};\n\n",
-                  mma_source(config),  //
+                  ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps, "};\n\n",
+                  mma_source(mma_shape(config)),  //
                   "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
                   "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",
                   "    sm90::gemm<kConfig, Mma>(params);\n}\n");
+}
+
+std::string text(const IndexerConfig& config) {
+    const IndexerTiling& tiling = config.tiling;
+    constexpr std::array kSources = {"kFlat", "kPages", "kSmallPages"};
+    return concat(std::boolalpha, "#include \"kernels/sm90/indexer/indexer.cuh\"\nusing namespace gemmsmith;\n\n",
+                  "constexpr IndexerConfig kConfig{\n",                                                //
+                  "    .tiling = {.warpgroups = ", tiling.warpgroups,                                  //
+                  ", .splits_keys = ", tiling.splits_keys,                                             //
+                  ", .lanes = ", tiling.lanes,                                                         //
+                  ", .pieces = ", tiling.pieces,                                                       //
+                  ",\n               .partials = ", tiling.partials,                                   //
+                  ", .unroll = ", tiling.unroll,                                                       //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .by_max = ", tiling.by_max, "},\n",  //
+                  "    .source = KeySource::", kSources.at(static_cast<std::size_t>(config.source)),   //
+                  ", .logits = ", enumerator_name(config.logits),                                      //
+                  ", .lane_heads = ", config.lane_heads,                                               //
+                  ", .steps = ", config.steps, "};\n\n",
+                  mma_source({.width = config.width(), .left = DType::kE4M3, .right = DType::kE4M3}),  //
+                  "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
+                  "void ", name(config), "(const __grid_constant__ IndexerParams params) {\n",
+                  "    sm90::indexer::compute_logits<kConfig, Mma>(params);\n}\n");
 }
 
 std::string text(const RepackConfig& config) {

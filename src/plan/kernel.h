@@ -4,6 +4,7 @@
 
 #include "jit/jit.h"
 #include "kernels/common/gemm_config.h"
+#include "kernels/common/indexer_config.h"
 #include "kernels/common/repack_params.h"
 
 namespace gemmsmith::plan {
@@ -18,7 +19,7 @@ struct KTableConfig {
 };
 
 // One entry of the catalogue.
-using Kernel = std::variant<GemmConfig, RepackConfig, KTableConfig, ProbeConfig>;
+using Kernel = std::variant<GemmConfig, IndexerConfig, RepackConfig, KTableConfig, ProbeConfig>;
 
 // Only a product's own kernel has "gemm" in its name, so that a profile can be searched for it.
 std::string name_of(const Kernel& kernel);

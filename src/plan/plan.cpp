@@ -44,7 +44,7 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
         plan.preload_blocks = plan.layout.buffering.stages;
     }
     if (plan.config.can_accumulate()) {
-        const int blocks = std::max(1, shape.k_blocks / shape.groups / shape.split);
+        const int blocks = std::max(1, shape.k_blocks / (groups_k(shape.grouping) ? shape.groups : 1) / shape.split);
         plan.prefetch_rows = round_up(ceil_div(shape.tile_m, blocks), kWarpRows);
     }
 
@@ -53,7 +53,7 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
     if ((few_rows ? request.expected_rows : request.m) <= shape.patch_m()) {
         plan.b_policy = CachePolicy::kEvictFirst;
     }
-    const int outputs = groups_k(request.grouping) ? request.groups : 1;
+    const int outputs = groups_k(request.grouping) || is_batch(request.grouping) ? request.groups : 1;
     if (std::int64_t{request.m} * request.n * outputs * bytes_of(request.d) > gpu.l2_bytes) {
         plan.d_policy = CachePolicy::kEvictFirst;
     }

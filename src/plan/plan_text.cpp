@@ -1,10 +1,10 @@
 #include "plan/plan_text.h"
 
 #include <array>
-#include <map>
 #include <ostream>
 
 #include "core/error.h"
+#include "plan/fields.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -21,6 +21,7 @@ void for_each_request_field(AnyRequest& request, Visit& visit) {
     visit("b_access", request.b_access);
     visit("store", request.store);
     visit("b_row_scales", request.b_row_scales);
+    visit("has_gaps", request.has_gaps);
     visit("grouping", request.grouping);
     visit("groups", request.groups);
     visit("alignment", request.alignment);
@@ -56,45 +57,6 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("d_policy", plan.d_policy);
 }
 
-class FieldReader {
-public:
-    explicit FieldReader(std::string_view fields) {
-        std::istringstream text{std::string(fields)};
-        std::string name;
-        while (std::getline(text >> std::ws, name, '=')) {
-            if (!(text >> values_[name])) {
-                fail(ErrorKind::kInvalidArgument, "forced plan: field '", name, "' has no value. Write name=integer.");
-            }
-        }
-    }
-
-    template <typename Field>
-    void operator()(const char* name, Field& field) {
-        if (const auto entry = values_.extract(name)) {
-            field = static_cast<Field>(entry.mapped());
-        }
-    }
-
-    void require_all_read() const {
-        if (!values_.empty()) {
-            fail(ErrorKind::kInvalidArgument, "forced plan: there is no field '", values_.begin()->first,
-                 "'. Remove it.");
-        }
-    }
-
-private:
-    std::map<std::string, std::int64_t> values_;
-};
-
-struct FieldWriter {
-    std::string text;
-
-    template <typename Field>
-    void operator()(const char* name, Field field) {
-        text += concat(text.empty() ? "" : " ", name, "=", static_cast<std::int64_t>(field));
-    }
-};
-
 void print_repack(std::ostream& out, const char* operand, const std::optional<RepackStep>& step) {
     if (step) {
         out << "  first     " << name_of(step->config) << " copies " << operand << " into aligned rows\n";
@@ -107,9 +69,10 @@ std::ostream& operator<<(std::ostream& out, const Request& request) {
     out << request.m << "x" << request.n << "x" << request.k << ", " << request.a << " x " << request.b << " -> "
         << request.d;
     if (request.grouping != Grouping::kNone) {
-        constexpr std::array kNames = {"", "contiguous", "psum", "masked", "K-", "psum K-"};
-        out << ", " << request.groups << " " << kNames.at(static_cast<std::size_t>(request.grouping))
-            << (groups_k(request.grouping) ? "" : " ") << "groups";
+        constexpr std::array kNames = {
+            "",         "contiguous groups",  "psum groups",    "masked groups", "K-groups", "psum K-groups",
+            "products", "symmetric products", "summed products"};
+        out << ", " << request.groups << " " << kNames.at(static_cast<std::size_t>(request.grouping));
     }
     if (request.expected_rows > 0) {
         out << " of about " << request.expected_rows << " rows";

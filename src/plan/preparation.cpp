@@ -44,7 +44,10 @@ void add_preparation(Plan& plan, const Gpu& gpu) {
         plan.scratch_bytes = round_up(request.groups * sizeof(KGroup), 256);
     }
     plan.repack_a = repack_step(request.a_access, a_matrices(request.grouping, request.groups), request.m, plan, gpu);
-    plan.repack_b = repack_step(request.b_access, b_matrices(request.grouping, request.groups), request.n, plan, gpu);
+    if (request.grouping != Grouping::kSymmetric) {
+        plan.repack_b =
+            repack_step(request.b_access, b_matrices(request.grouping, request.groups), request.n, plan, gpu);
+    }
 }
 
 }  // namespace gemmsmith::plan

@@ -39,14 +39,42 @@ Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, b
     }
     // A box must start on a 16-byte boundary too, which a group that starts at any row does not.
     const bool readable =
-        !is_fp8(values.dtype) && tiles_start_aligned && addressable(transposed(values), groups, problem.k, rows);
+        bytes_of(values.dtype) == 2 && tiles_start_aligned && addressable(transposed(values), groups, problem.k, rows);
     return readable ? Access::kTransposed : Access::kRepackTransposed;
 }
 
-// Rows must also end on a 16-byte boundary, since a vector is stored whole or not at all.
+// Rows must also end on a 16-byte boundary, since a vector is stored whole or not at all. No slab may span a gap.
 bool takes_vectors(const GemmProblem& problem) {
+    const int bytes = bytes_of(problem.d.dtype);
+    const ColumnGaps& gaps = problem.gaps;
+    const bool gaps_fit = gaps.mid == 0 || (gaps.left % kGapColumns == 0 && gaps.right % kGapColumns == 0 &&
+                                            gaps.mid % (16 / bytes) == 0);
     return addressable(problem.d, d_matrices(problem.groups.kind, problem.groups.count), problem.m, problem.n) &&
-           problem.n * bytes_of(problem.d.dtype) % 16 == 0;
+           problem.n * bytes % 16 == 0 && gaps_fit;
+}
+
+// With no K there is nothing to sum or to mirror.
+Grouping grouping_of(const GemmProblem& problem) {
+    const Grouping kind = problem.groups.kind;
+    if (problem.k > 0 || !stacks_operands(kind)) {
+        return kind;
+    }
+    return is_batch(kind) ? Grouping::kBatch : Grouping::kNone;
+}
+
+Schedule schedule_of(Grouping kind) {
+    switch (kind) {
+        case Grouping::kNone:
+            return Schedule::kDense;
+        case Grouping::kBatch:
+            return Schedule::kBatch;
+        case Grouping::kSymmetric:
+            return Schedule::kSymmetric;
+        case Grouping::kSummed:
+            return Schedule::kSummed;
+        default:
+            return groups_k(kind) ? Schedule::kKGroups : Schedule::kRowGroups;
+    }
 }
 
 int k_group_blocks(const GemmProblem& problem) {
@@ -62,25 +90,27 @@ int k_group_blocks(const GemmProblem& problem) {
 
 // A 16-bit sum would be rounded twice.
 bool accumulates_in_place(const GemmProblem& problem) {
-    return problem.c.data == problem.d.data && problem.d.dtype == DType::kFP32 && takes_vectors(problem);
+    return problem.c.data == problem.d.data && problem.beta == 1 && problem.d.dtype == DType::kFP32 &&
+           takes_vectors(problem);
 }
 
 GemmConfig Request::config(const Tiling& tiling) const {
-    const Schedule grouped = groups_k(grouping) ? Schedule::kKGroups : Schedule::kRowGroups;
     return {.tiling = tiling,
             .a = a,
             .b = b,
             .d = d,
             .store = store,
-            .schedule = grouping == Grouping::kNone ? Schedule::kDense : grouped,
+            .schedule = schedule_of(grouping),
             .b_row_scales = b_row_scales,
             .a_transposed = a_access == Access::kTransposed,
-            .b_transposed = b_access == Access::kTransposed};
+            .b_transposed = b_access == Access::kTransposed,
+            .has_gaps = has_gaps};
 }
 
 Request request_for(const GemmProblem& problem) {
     const Groups& groups = problem.groups;
     const bool contiguous = groups.kind == Grouping::kRowIndices || groups.kind == Grouping::kRowEnds;
+    const Grouping grouping = grouping_of(problem);
     const bool loads_c = problem.c.data != nullptr && !accumulates_in_place(problem);
     Request request{
         .m = static_cast<int>(problem.m),
@@ -90,8 +120,9 @@ Request request_for(const GemmProblem& problem) {
         .a_access = access_to(problem.a.values, a_matrices(groups.kind, groups.count), problem.m, !contiguous, problem),
         .b_access = access_to(problem.b.values, b_matrices(groups.kind, groups.count), problem.n, true, problem),
         .store = takes_vectors(problem) && !loads_c ? Store::kVectors : Store::kElements,
-        .grouping = groups.kind,
-        .groups = static_cast<int>(groups.count),
+        .has_gaps = problem.gaps.mid > 0,
+        .grouping = grouping,
+        .groups = grouping == Grouping::kNone ? 1 : static_cast<int>(groups.count),
         .alignment = static_cast<int>(groups.alignment),
         .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
         .k_group_blocks = k_group_blocks(problem),

@@ -13,7 +13,7 @@ enum class Access : std::uint8_t {
     kDirect,
     kTransposed,        // its columns are contiguous, and wgmma can read it so
     kRepack,            // its rows are misaligned, overlap or are strided
-    kRepackTransposed,  // its columns are contiguous, and it is FP8 or misaligned
+    kRepackTransposed,  // its columns are contiguous, and it is misaligned or not a 16-bit type
 };
 
 // All that a plan depends on, apart from the GPU. It holds no address, so equal requests share a plan.
@@ -28,6 +28,7 @@ struct Request {
     Access b_access = Access::kDirect;
     Store store = Store::kVectors;
     bool b_row_scales = false;
+    bool has_gaps = false;
     Grouping grouping = Grouping::kNone;
     int groups = 1;
     int alignment = 1;
@@ -42,7 +43,8 @@ struct Request {
 
     bool operator==(const Request&) const = default;
 
-    [[nodiscard]] int k_blocks() const { return ceil_div(k, kBlockBytes / bytes_of(a)); }
+    [[nodiscard]] int terms() const { return grouping == Grouping::kSummed ? groups : 1; }
+    [[nodiscard]] int k_blocks() const { return terms() * ceil_div(k, kBlockBytes / bytes_of(a)); }
 
     // The kernel for this request with the given tiling.
     [[nodiscard]] GemmConfig config(const Tiling& tiling) const;
@@ -55,15 +57,15 @@ inline Matrix transposed(Matrix matrix) {
 
 // How many matrices each tensor holds.
 constexpr int a_matrices(Grouping kind, std::int64_t groups) {
-    return kind == Grouping::kMasked ? static_cast<int>(groups) : 1;
+    return kind == Grouping::kMasked || stacks_operands(kind) ? static_cast<int>(groups) : 1;
 }
 
 constexpr int b_matrices(Grouping kind, std::int64_t groups) {
-    return groups_rows(kind) ? static_cast<int>(groups) : 1;
+    return groups_rows(kind) || stacks_operands(kind) ? static_cast<int>(groups) : 1;
 }
 
 constexpr int d_matrices(Grouping kind, std::int64_t groups) {
-    return kind == Grouping::kMasked || groups_k(kind) ? static_cast<int>(groups) : 1;
+    return kind == Grouping::kMasked || groups_k(kind) || is_batch(kind) ? static_cast<int>(groups) : 1;
 }
 
 // Reads the process's settings too.

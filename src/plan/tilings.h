@@ -62,7 +62,7 @@ constexpr std::array kRowScaledTilings = {
     doubled(256, 88), doubled(256, 96), doubled(256, 104), doubled(256, 112),
 };
 
-// BF16 and FP16.
+// BF16, FP16 and TF32.
 constexpr std::array kPlainTilings = {
     skinny(8, 1), skinny(16, 1), skinny(32, 1), low(32, 1), low(64, 1), low(128, 1),
     tall(128, 32), tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144),
@@ -72,6 +72,8 @@ constexpr std::array kPlainTilings = {
 constexpr std::array kPlainGroupTilings = {
     skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
 };
+
+constexpr std::array kSymmetricTilings = {low(64, 1), tall(128, 128), tall(192, 192)};
 // clang-format on
 
 }  // namespace gemmsmith::plan

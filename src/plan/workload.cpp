@@ -22,7 +22,7 @@ struct Column {
         const int rest = product_rows % tiling.m();
         const int warpgroup_rows = tiling.skinny() ? tiling.m() : tiling.m() / tiling.warpgroups;
         const int short_rows = plan.config.short_box_rows();
-        const int box_rows = plan.config.schedule == Schedule::kDense ? 1 : (short_rows > 0 ? short_rows : tiling.m());
+        const int box_rows = plan.config.has_known_tiles() ? 1 : (short_rows > 0 ? short_rows : tiling.m());
         patches += count * ceil_div(product_rows, plan.schedule.patch_m());
         rows += count * product_rows;
         busy_warpgroups += count * ceil_div(product_rows, warpgroup_rows) * (tiling.skinny() ? tiling.warpgroups : 1);
@@ -34,7 +34,7 @@ Column column_of(const Plan& plan) {
     const Request& request = plan.request;
     Column column;
     if (!groups_rows(request.grouping)) {
-        column.add(plan, request.m, request.groups);
+        column.add(plan, request.m, d_matrices(request.grouping, request.groups));
         return column;
     }
     if (request.grouping == Grouping::kRowIndices) {
@@ -69,9 +69,12 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     const ScheduleShape& shape = plan.schedule;
     const Column column = column_of(plan);
     const bool certain = !groups_rows(request.grouping);
-    const double patches = column.patches * shape.patch_columns;
+    const bool symmetric = request.grouping == Grouping::kSymmetric;
+    const double patches =
+        symmetric ? static_cast<double>(shape.patches) * shape.groups : column.patches * shape.patch_columns;
     const double row_tiles = column.patches * shape.patch_m() / shape.tile_m;
-    const double k = groups_k(request.grouping) ? static_cast<double>(request.k) / request.groups : request.k;
+    const double k = groups_k(request.grouping) ? static_cast<double>(request.k) / request.groups
+                                                : static_cast<double>(request.k) * request.terms();
 
     Workload work{};
     work.tiles = patches * shape.cluster_size();
@@ -90,13 +93,13 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     const double fetched_b = shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
     work.fetched_rows = fetched_a + fetched_b;
 
-    const double b_rows = std::min<double>(request.groups, column.patches) * request.n;
+    const double b_rows = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.patches) * request.n;
     const double row_bytes = k * bytes_of(request.a);
     const double whole_tiles = work.tiles / shape.split;
     const double refetched =
         b_rows > column.rows ? whole_tiles * fetched_b - b_rows : whole_tiles * fetched_a - column.rows;
     work.refetched_bytes = std::clamp(refetched, 0.0, std::max(b_rows, column.rows)) * row_bytes;
-    work.read_bytes = (column.rows + b_rows) * row_bytes;
+    work.read_bytes = (column.rows + (symmetric ? 0 : b_rows)) * row_bytes;
     work.written_bytes = column.rows * request.n * bytes_of(request.d);
     return work;
 }

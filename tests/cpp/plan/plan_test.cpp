@@ -32,16 +32,22 @@ int random_extent(Random& random, std::int64_t limit) {
 Access random_access(Random& random, DType type, bool may_read_transposed) {
     const Access access = random.one_of(
         {Access::kDirect, Access::kDirect, Access::kTransposed, Access::kRepack, Access::kRepackTransposed});
-    return access == Access::kTransposed && (is_fp8(type) || !may_read_transposed) ? Access::kRepackTransposed : access;
+    const bool can_be_read = bytes_of(type) == 2 && may_read_transposed;
+    return access == Access::kTransposed && !can_be_read ? Access::kRepackTransposed : access;
 }
 
 void choose_operands(Request& request, Random& random) {
     request.a = random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
+    if (request.grouping == Grouping::kSymmetric || request.grouping == Grouping::kSummed) {
+        request.a = random.one_of({DType::kBF16, DType::kFP16, DType::kFP32});
+    }
     request.b = is_fp8(request.a) ? random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2}) : request.a;
     request.b_row_scales = is_fp8(request.a) && random.between(0, 3) == 0;
+    request.has_gaps = is_fp8(request.a) && request.grouping == Grouping::kNone && random.between(0, 5) == 0;
     const bool contiguous = groups_rows(request.grouping) && request.grouping != Grouping::kMasked;
     request.a_access = random_access(random, request.a, !contiguous);
-    request.b_access = random_access(random, request.b, true);
+    request.b_access =
+        request.grouping == Grouping::kSymmetric ? request.a_access : random_access(random, request.b, true);
     request.k_group_blocks = groups_k(request.grouping) ? ceil_div(request.k, kScaleBlock) + request.groups : 0;
 }
 
@@ -49,8 +55,9 @@ void choose_operands(Request& request, Random& random) {
 Request random_request(Random& random, int sms) {
     Request request;
     if (random.between(0, 1) == 1) {
-        request.grouping = random.one_of(
-            {Grouping::kRowIndices, Grouping::kRowEnds, Grouping::kMasked, Grouping::kKLengths, Grouping::kKEnds});
+        request.grouping =
+            random.one_of({Grouping::kRowIndices, Grouping::kRowEnds, Grouping::kMasked, Grouping::kKLengths,
+                           Grouping::kKEnds, Grouping::kBatch, Grouping::kSymmetric, Grouping::kSummed});
         request.groups = random.one_of({random.size(64), random.size(kMaxGroups), static_cast<int>(kMaxGroups)});
         request.alignment = random.one_of({128, 128, random.size(512), random_extent(random, kMaxExtent)});
     }
@@ -60,8 +67,12 @@ Request random_request(Random& random, int sms) {
     if (random.between(0, 1) == 1) {
         std::swap(request.m, request.n);
     }
-    if (random.between(0, 9) > 0) {
-        request.k = random_extent(random, kMostOperandElements / request.groups / std::max(request.m, request.n));
+    if (request.grouping == Grouping::kSymmetric) {
+        request.m = request.n = std::min(request.m, request.n);
+    }
+    if (random.between(0, 9) > 0 || stacks_operands(request.grouping)) {
+        const std::int64_t most_k = kMostOperandElements / request.groups / std::max(request.m, request.n);
+        request.k = random_extent(random, std::min(most_k, kMaxExtent / request.terms() / 64 * 64));
         choose_operands(request, random);
     }
     if (request.grouping == Grouping::kMasked || request.grouping == Grouping::kRowEnds) {
@@ -136,8 +147,10 @@ private:
 };
 
 bool is_for_serving(const Request& request) {
-    return (request.a == DType::kE4M3 || request.a == DType::kBF16) && request.b == request.a &&
-           request.d == DType::kBF16 && !groups_k(request.grouping) && !request.b_row_scales &&
+    const bool is_served = request.grouping == Grouping::kNone || groups_rows(request.grouping) ||
+                           (request.grouping == Grouping::kBatch && request.store == Store::kVectors);
+    return is_served && (request.a == DType::kE4M3 || request.a == DType::kBF16) && request.b == request.a &&
+           request.d == DType::kBF16 && !request.has_gaps && !request.b_row_scales &&
            request.a_access != Access::kTransposed && request.b_access != Access::kTransposed;
 }
 
@@ -180,9 +193,7 @@ TEST(Catalogue, RegisterBudgetsAddUp) {
             continue;
         }
         const Tiling& tiling = config->tiling;
-        const int entry = tiling.entry_registers();
-        const int producer = tiling.producer_registers();
-        const int consumer = tiling.consumer_registers();
+        const auto [entry, producer, consumer] = tiling.registers();
         SCOPED_TRACE(plan::name_of(kernel));
         for (const int registers : {entry, producer, consumer}) {
             ASSERT_TRUE(registers >= 24 && registers <= 256 && registers % 8 == 0) << registers;
@@ -256,7 +267,7 @@ TEST(Planner, SharedMemoryRegionsAreAlignedAndApart) {
 
         const int store_buffers = config.tiling.consumer_warps() * buffering.store_buffers;
         const Region tiles{"tiles", 0, buffering.stages * stage.tile_bytes, 1024};
-        const Region inbox{"inbox", layout.inbox, inbox_bytes(config, plan.schedule.split), 16};
+        const Region inbox{"inbox", layout.inbox, inbox_bytes(config, plan.schedule.split) + mirror_bytes(config), 16};
         const Region staging{"staging", layout.staging, store_buffers * store_buffer_bytes(config), 1024};
         const Region headers{"headers", layout.headers, buffering.stages * stage.header_bytes, 16};
         const Region control{"control", layout.control, sizeof(Control), alignof(Control)};

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "plan/plan_text.h"
@@ -96,6 +97,50 @@ TEST(Schedule, DenseSumsEveryBlockOfEveryTileOnce) {
         const auto tiles = walk(shape, [&](int cluster, int rank) { return DenseSchedule(shape, cluster, rank); });
         EXPECT_EQ(coverage_of(tiles, shape), expected);
     });
+}
+
+TEST(Schedule, BatchesCoverEveryProductOnce) {
+    for_random_plans(Grouping::kBatch, [](const ScheduleShape& shape, Random& /*random*/) {
+        Coverage expected;
+        for (int group = 0; group < shape.groups; ++group) {
+            add_rows(expected, group, {0, shape.m}, shape.k_blocks, shape);
+        }
+        const auto tiles =
+            walk(shape, [&](int cluster, int rank) { return BatchSchedule<false>(shape, cluster, rank); });
+        EXPECT_EQ(coverage_of(tiles, shape), expected);
+    });
+}
+
+TEST(Schedule, SymmetricProductsCoverTheLowerTriangleOnce) {
+    Random random(11);
+    for (int sms = 1; sms <= 144; ++sms) {
+        const int m = random.size(5000);
+        const plan::Request request{.m = m,
+                                    .n = m,
+                                    .k = 64,
+                                    .a = DType::kBF16,
+                                    .b = DType::kBF16,
+                                    .grouping = Grouping::kSymmetric,
+                                    .groups = random.size(5),
+                                    .sm_limit = sms};
+        for (const plan::Plan& plan : plan::ranked_plans(request, gpu_with(144))) {
+            const ScheduleShape& shape = plan.schedule;
+            std::multiset<std::array<int, 4>> expected;
+            for (int group = 0; group < shape.groups; ++group) {
+                for (int row = 0; row < m; row += shape.tile_m) {
+                    for (int column = 0; column <= row; column += shape.tile_n) {
+                        expected.insert({group, row, column, std::min(shape.tile_m, m - row)});
+                    }
+                }
+            }
+            std::multiset<std::array<int, 4>> found;
+            for (const Tile& tile :
+                 walk(shape, [&](int cluster, int rank) { return BatchSchedule<true>(shape, cluster, rank); })) {
+                found.insert({tile.group, tile.row, tile.column, tile.rows});
+            }
+            ASSERT_EQ(found, expected) << request << "\n" << plan;
+        }
+    }
 }
 
 TEST(Schedule, RowIndicesMayBeAnything) {

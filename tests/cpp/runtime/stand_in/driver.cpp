@@ -158,8 +158,8 @@ int blocks_per_sm(std::size_t threads, std::size_t shared_bytes) {
 }
 
 bool is_valid(const Map& map) {
-    const std::map<int, std::uint64_t> element_bytes = {
-        {kUint8, 1}, {kInt32, 4}, {kFloat16, 2}, {kFloat32, 4}, {kBfloat16, 2}};
+    const std::map<int, std::uint64_t> element_bytes = {{kUint8, 1},   {kInt32, 4},    {kFloat16, 2},
+                                                        {kFloat32, 4}, {kBfloat16, 2}, {kTensorFloat32, 4}};
     if (!element_bytes.contains(map.type) || map.swizzle < 0 || map.swizzle > 3 || map.l2_promotion < 0 ||
         map.l2_promotion > 3) {
         return false;

@@ -1,0 +1,56 @@
+// Finds a block's stretch of the list of items. Every block adds up the whole list, which takes no longer than reading
+// a schedule that another kernel made, and can never be stale.
+#pragma once
+
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/lanes.cuh"
+#include "kernels/sm90/indexer/shared.cuh"
+
+namespace gemmsmith::sm90::indexer {
+
+// All threads call it, and each takes a run of items. It waits for the previous kernel, and ends with a barrier.
+// Its time adds to every call's, so warps without items keep out of the others' way.
+template <IndexerConfig config>
+DEVICE_INLINE void find_bounds(const IndexerParams& params, int warp) {
+    auto& shared = Shared<config>::get();
+    const Items<config> items(params.windows);
+    const int run = ceil_div(items.size(), config.tiling.threads());
+    const int warps = ceil_div<u32>(items.size(), 32 * run);
+    const int first = smaller(static_cast<int>(threadIdx.x) * run, items.size());
+    const int end = first + smaller(run, items.size() - first);
+    ptx::follow_previous_kernel(params.invites_next);
+
+    i64 own = 0;
+    i64 before = 0;
+    if (warp < warps) {
+        own = items.cost_of(first, end);
+        const i64 through_own = running_sum(own);
+        before = through_own - own;
+        if (lane_index() == 31) {
+            shared.warp_costs[warp] = through_own;
+        }
+    }
+    __syncthreads();
+
+    if (warp < warps) {
+        i64 total = 0;
+#pragma unroll 1
+        for (int other = 0; other < warps; ++other) {
+            before += other == warp ? total : 0;
+            total += shared.warp_costs[other];
+        }
+        const auto share = static_cast<i64>(__umul64hi(total, params.blocks_reciprocal) + 1);
+#pragma unroll 1
+        for (int side = 0; side < 2; ++side) {
+            const i64 bound = share * (blockIdx.x + side);
+            if (bound >= before && bound < before + own) {
+                shared.bounds[side] = items.position_after(first, end, bound - before);
+            } else if (bound >= total && threadIdx.x == 0) {
+                shared.bounds[side] = items.end();
+            }
+        }
+    }
+    __syncthreads();
+}
+
+}  // namespace gemmsmith::sm90::indexer

@@ -1,0 +1,178 @@
+// A consumer warp: multiplies tiles of keys by its query group, and sums the heads.
+//
+// The sum takes two instructions for each product, and the tensor cores idle unless another wgmma is queued meanwhile.
+// Everything else is kept out of the loop: the weights stay in registers, and a lane needs no other lane's products.
+#pragma once
+
+#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/indexer/key_reader.cuh"
+
+namespace gemmsmith::sm90::indexer {
+
+template <IndexerConfig config, typename Mma>
+class Consumer {
+public:
+    DEVICE_INLINE explicit Consumer(int warp)
+        : group_(kTiling.splits_keys ? 0 : warp / 4),
+          row_(warp % 4 * 16 + lane_index() / 4),
+          turn_(kTiling.splits_keys ? warp / 4 : 0),
+          keys_(turn_) {}
+
+    DEVICE_INLINE void run() {
+        auto& shared = Shared<config>::get();
+        for (QueryPosition<config> queries;; queries.advance()) {
+            const auto& header = shared.query_headers[queries.slot];
+            barrier_at(header.full).wait(queries.parity);
+            int tiles = uniform(header.tiles) - turn_;
+            if (tiles + turn_ == 0) {
+                return;
+            }
+            open_job(header);
+            const u32 group = ptx::tile_handle(shared_address(shared.queries[queries.slot][group_]));
+            if constexpr (kTiling.unroll > 1) {
+#pragma unroll 1
+                for (; tiles > (kTiling.unroll - 1) * kTurns; tiles -= kTiling.unroll * kTurns) {
+                    step<kTiling.unroll>(group);
+                }
+            }
+#pragma unroll 1
+            for (; tiles > 0; tiles -= kTurns) {
+                step<1>(group);
+            }
+            turn_ = -tiles;
+            __syncwarp();
+            barrier_at(header.empty).arrive_once();
+        }
+    }
+
+private:
+    static constexpr IndexerTiling kTiling = config.tiling;
+    static constexpr int kPieces = kTiling.pieces;
+    static constexpr int kTurns = kTiling.turns();
+    static constexpr int kAccumulators = config.width() / 2;
+    static constexpr int kBytes = bytes_of(config.logits);
+
+    // A lane has the products of two keys, 8 apart. Lanes that share a query each finish one of them.
+    static constexpr int kOwnKeys = kTiling.lanes == 1 ? 2 : 1;
+    [[nodiscard]] DEVICE_INLINE int own_row() const {
+        return row_ + (kOwnKeys == 1 ? lane_index() % 2 * 8 : 0);
+    }
+
+    template <typename Header>
+    DEVICE_INLINE void open_job(const Header& header) {
+        const int quad = lane_index() % 4;
+#pragma unroll
+        for (int i = 0; i < config.lane_heads; i += 4) {
+            ptx::load_shared<4>(weights_ + i, shared_address(header.weights[group_][i / 4][quad]));
+        }
+        const QueryOutput& output = header.outputs[group_][quad];
+        const int key = header.first_key + turn_ * kTileKeys + own_row();
+        logit_ = output.logits + i64{key} * kBytes;
+        place_in_window_ = key - output.first;
+        window_length_ = kTiling.lanes == 4 && quad >= 2 ? 0 : output.length;
+    }
+
+    // Ends with nothing in flight, because ptxas serialises every wgmma if one of two partials crosses a back edge.
+    template <int kTiles>
+    DEVICE_INLINE void step(u32 group) {
+        constexpr int kProducts = kTiles * kPieces;
+        typename KeyReader<config>::Stage stages[kTiles];
+        float partials[kTiling.partials][kAccumulators];
+        float sums[4];  // for each key, of the even and of the odd heads
+        float scales[kOwnKeys];
+
+        const auto start = [&](auto product) {
+            if constexpr (product % kPieces == 0) {
+                stages[product / kPieces] = keys_.acquire();
+            }
+            multiply<product % kPieces>(partials[product % kTiling.partials], stages[product / kPieces].handle, group);
+        };
+
+        unrolled<kProducts>([&](auto product) {
+            constexpr int kPiece = product % kPieces;
+            constexpr bool kOverlaps = kTiling.partials == 2 && product + 1 < kProducts;
+            if constexpr (product == 0 || kTiling.partials == 1) {
+                start(product);
+            }
+            if constexpr (kOverlaps) {
+                start(Index<product + 1>{});
+            }
+            const auto& stage = stages[product / kPieces];
+            if constexpr (kPiece == kPieces - 1) {
+#pragma unroll
+                for (int i = 0; i < kOwnKeys; ++i) {
+                    ptx::load_shared<1>(scales + i, stage.scales + 4 * (own_row() + 8 * i));
+                }
+                keys_.look_ahead();
+            }
+            auto& partial = partials[product % kTiling.partials];
+            ptx::wgmma_wait<kOverlaps ? 1 : 0>();
+            ptx::pin(partial);
+            if constexpr (kPiece == kPieces - 1) {
+                keys_.release(stage);
+            }
+            add_heads<kPiece>(sums, partial);
+            if constexpr (kPiece == kPieces - 1) {
+                store(sums, scales);
+            }
+        });
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE static void multiply(float (&partial)[kAccumulators], u32 keys, u32 group) {
+        constexpr int kRowBytes = config.chunk_bytes();
+        ptx::pin(partial);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < config.steps; ++step) {
+            const int in_group = config.offset_in_tile(config.columns(), kPiece * config.width(), 32 * step);
+            Mma::run(partial, ptx::descriptor_at<kRowBytes>(keys, config.offset_in_tile(kTileKeys, 0, 32 * step)),
+                     ptx::descriptor_at<kRowBytes>(group, in_group), step > 0);
+        }
+        ptx::wgmma_commit();
+        __syncwarp();
+    }
+
+    // x + |x| is twice relu(x), and the weights are halved. An addition issues at twice the rate of a maximum.
+    template <int kPiece>
+    DEVICE_INLINE void add_heads(float (&sums)[4], const float (&partial)[kAccumulators]) const {
+#pragma unroll
+        for (int i = 0; i < kAccumulators; ++i) {
+            const float weight = weights_[(kPiece * kAccumulators + i) / 4 * 2 + i % 2];
+            const float rectified = kTiling.by_max ? fmaxf(partial[i], 0) : partial[i] + fabsf(partial[i]);
+            sums[i % 4] = kPiece == 0 && i < 4 ? rectified * weight : fmaf(rectified, weight, sums[i % 4]);
+        }
+        ptx::pin(sums);  // or the additions sink below the next wgmma, and keep this partial alive
+    }
+
+    DEVICE_INLINE void store(const float (&sums)[4], const float (&scales)[kOwnKeys]) {
+        float totals[2] = {sums[0] + sums[1], sums[2] + sums[3]};
+        if constexpr (kTiling.lanes >= 2) {
+            const bool odd = lane_index() % 2 == 1;
+            totals[0] = (odd ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, odd ? totals[0] : totals[1], 1);
+        }
+        if constexpr (kTiling.lanes == 4) {
+            totals[0] += __shfl_xor_sync(kAllLanes, totals[0], 2);
+        }
+#pragma unroll
+        for (int i = 0; i < kOwnKeys; ++i) {
+            ptx::store_element_if<config.logits>(place_in_window_ + 8 * i < window_length_, logit_ + 8 * i * kBytes,
+                                                 totals[i] * scales[i]);
+        }
+        logit_ += kTurns * kTileKeys * kBytes;
+        place_in_window_ += kTurns * kTileKeys;
+    }
+
+    int group_;
+    int row_;   // of a tile: this lane's first key
+    int turn_;  // tiles that other warpgroups take before this one's next
+    KeyReader<config> keys_;
+
+    float weights_[config.lane_heads];
+    u8* logit_ = nullptr;
+    u32 place_in_window_ = 0;  // wraps around for a key before the window
+    u32 window_length_ = 0;
+};
+
+}  // namespace gemmsmith::sm90::indexer

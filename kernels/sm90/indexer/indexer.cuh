@@ -1,0 +1,87 @@
+// The attention indexer on Hopper, for flat and for paged keys:
+//
+//     logits[query, key] = scale[key] * sum over heads of weight[query, head] * relu(dot(query[head], key))
+//
+// A block is persistent. It first finds its stretch of the work (kernels/common/indexer_schedule.h), and then has:
+//
+//     query loader   fills a ring of one or two buffers with each job's queries and weights
+//     key loader     fills a ring of stages with the job's tiles of keys; two warps for small pages
+//     cleaners       the other producer warps, which write -inf outside the windows. The last is also the watchdog
+//     consumers      multiply, sum the heads and store
+//
+// In both rings `full` ends when a slot has landed, and `empty` when every warp that reads it has done so.
+#pragma once
+
+#include "kernels/sm90/indexer/bounds.cuh"
+#include "kernels/sm90/indexer/cleaner.cuh"
+#include "kernels/sm90/indexer/consumer.cuh"
+#include "kernels/sm90/indexer/key_loader.cuh"
+#include "kernels/sm90/indexer/query_loader.cuh"
+#include "kernels/sm90/watchdog.cuh"
+
+namespace gemmsmith::sm90::indexer {
+
+template <IndexerConfig config>
+DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
+    constexpr IndexerTiling kTiling = config.tiling;
+    constexpr IndexerBuffering kBuffering{config};
+    auto& shared = Shared<config>::get();
+    for (int stage = warp; stage < kBuffering.stages; stage += kTiling.threads() / 32) {
+        barrier_at(shared.key_headers[stage].full).init(KeyLoader<config>::kArrivals);
+        barrier_at(shared.key_headers[stage].empty).init(kTiling.consumer_warps() / kTiling.turns());
+    }
+    if (warp < kBuffering.query_buffers) {
+        barrier_at(shared.query_headers[warp].full).init(1);
+        barrier_at(shared.query_headers[warp].empty).init(kTiling.consumer_warps());
+    }
+    if (warp == kTiling.consumer_warps()) {
+        barrier_at(shared.finished).init(kTiling.consumer_warps());
+        if (params.windows.keys > 0) {
+            ptx::prefetch_map(params.queries);
+        }
+        if (params.windows.keys > 0 && config.source != KeySource::kSmallPages) {
+            ptx::prefetch_map(params.keys);
+        }
+    }
+    ptx::publish_barriers();
+}
+
+template <IndexerConfig config>
+DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog& watchdog) {
+    constexpr int kLoaders = 1 + KeyLoader<config>::kWarps;
+    constexpr int kCleaners = 4 - kLoaders;
+    if (role == 0) {
+        QueryLoader<config>(params).run();
+    } else if (role < kLoaders) {
+        KeyLoader<config>(params, role - 1).run();
+    } else if (params.logits.cleans) {
+        const int blocks = static_cast<int>(gridDim.x);
+        clean<config>(params, (role - kLoaders) * blocks + static_cast<int>(blockIdx.x), kCleaners * blocks);
+    }
+    if (role == 3) {
+        watchdog.watch();
+    }
+}
+
+template <IndexerConfig config, typename Mma>
+DEVICE_INLINE void compute_logits(const IndexerParams& params) {
+    constexpr IndexerTiling kTiling = config.tiling;
+    const int warp = warp_index();
+    if (ptx::elect_one()) {
+        set_up<config>(params, warp);
+    }
+    __syncwarp();
+    find_bounds<config>(params, warp);
+
+    const Watchdog watchdog{barrier_at(Shared<config>::get().finished), params.watchdog_ms};
+    if (warp < kTiling.consumer_warps()) {
+        ptx::grow_registers<kTiling.registers().consumer>();
+        Consumer<config, Mma>(warp).run();
+        watchdog.report_finished();
+    } else {
+        ptx::shrink_registers<kTiling.registers().producer>();
+        produce<config>(params, warp - kTiling.consumer_warps(), watchdog);
+    }
+}
+
+}  // namespace gemmsmith::sm90::indexer

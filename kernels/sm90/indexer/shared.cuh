@@ -1,0 +1,63 @@
+// An indexer block's shared memory, and a warp's place in its two rings.
+#pragma once
+
+#include "kernels/common/indexer_params.h"
+#include "kernels/common/indexer_schedule.h"
+#include "kernels/ptx/memory.cuh"
+#include "kernels/sm90/shared_memory.cuh"
+
+namespace gemmsmith::sm90::indexer {
+
+template <IndexerConfig config>
+struct Shared {
+    static constexpr IndexerBuffering kBuffering{config};
+    static constexpr int kGroups = config.tiling.groups();
+
+    u8 queries[kBuffering.query_buffers][kGroups][config.tile_bytes(config.columns())];
+    u8 keys[kBuffering.stages][config.tile_bytes(kTileKeys)];
+    QueryHeader<kGroups, config.lane_heads> query_headers[kBuffering.query_buffers];
+    KeyHeader key_headers[kBuffering.stages];
+    i64 warp_costs[config.tiling.threads() / 32];
+    ListPosition bounds[2];  // of this block's stretch of the list
+    u64 finished;
+
+    DEVICE_INLINE static Shared& get() {
+        static_assert(sizeof(Shared) <= kBuffering.bytes);
+        static_assert(kBuffering.stages >= config.tiling.turns() * larger(2, config.tiling.unroll));
+        return *reinterpret_cast<Shared*>(shared_memory);
+    }
+};
+
+template <int kSlots>
+struct RingPosition {
+    int slot = 0;
+    u32 parity = 0;
+
+    DEVICE_INLINE void advance() {
+        if (++slot == kSlots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+template <IndexerConfig config>
+using QueryPosition = RingPosition<IndexerBuffering(config).query_buffers>;
+
+template <IndexerConfig config>
+using KeyPosition = RingPosition<IndexerBuffering(config).stages>;
+
+struct GlobalLoad {
+    DEVICE_INLINE int operator()(const int& from) const { return ptx::load_global(from); }
+};
+
+template <IndexerConfig config>
+using Items = ItemList<config.tiling.block_queries(), GlobalLoad>;
+
+template <IndexerConfig config, typename Visit>
+DEVICE_INLINE void for_each_job(const IndexerParams& params, const Visit& visit) {
+    const auto& bounds = Shared<config>::get().bounds;
+    Items<config>(params.windows).for_each_job(bounds[0], bounds[1], visit);
+}
+
+}  // namespace gemmsmith::sm90::indexer

@@ -1,0 +1,125 @@
+// The indexer's planner, and the schedule that its kernels walk.
+#include "plan/indexer.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <climits>
+#include <set>
+#include <vector>
+
+#include "kernels/common/indexer_schedule.h"
+#include "support.h"
+
+namespace gemmsmith::testing {
+namespace {
+
+struct PlainLoad {
+    int operator()(const int& from) const { return from; }
+};
+
+constexpr int kBlockQueries = 4;
+using Items = ItemList<kBlockQueries, PlainLoad>;
+
+// For each query and key, how many jobs have it in a tile.
+std::vector<std::vector<int>> visits_of(const Windows& windows, int blocks) {
+    const Items items(windows);
+    const i64 total = items.cost_of(0, items.size());
+    const i64 share = total / blocks + 1;
+    const auto position = [&](int block) {
+        return share * block < total ? items.position_after(0, items.size(), share * block) : items.end();
+    };
+    std::vector visits(static_cast<std::size_t>(windows.requests) * windows.tokens, std::vector<int>(windows.keys));
+    for (int block = 0; block < blocks; ++block) {
+        i64 tiles = 0;
+        items.for_each_job(position(block), position(block + 1), [&](const Item& job) {
+            tiles += job.tiles;
+            EXPECT_LT(job.first_key + (job.tiles - 1) * kTileKeys, job.end_key);
+            const int end_key = std::min(job.end_key, job.first_key + job.tiles * kTileKeys);
+            for (int token = job.first_token; token < std::min(job.first_token + kBlockQueries, windows.tokens);
+                 ++token) {
+                for (int key = job.first_key; key < end_key; ++key) {
+                    ++visits.at(job.request * windows.tokens + token).at(key);
+                }
+            }
+        });
+        EXPECT_LE(tiles, share);
+    }
+    return visits;
+}
+
+TEST(IndexerSchedule, VisitsEveryKeyOfEveryWindowOnceWhateverTheBounds) {
+    Random random(1);
+    for (int blocks = 1; blocks <= 144; ++blocks) {
+        const bool paged = blocks % 2 == 0;
+        Windows windows{.start_stride = 1,
+                        .end_token_stride = 1,
+                        .requests = paged ? random.size(20) : 1,
+                        .tokens = random.size(paged ? 9 : 60),
+                        .keys = random.size(2000),
+                        .causal = blocks % 4 == 0};
+        windows.end_request_stride = windows.tokens;
+        windows.longest = random.one_of({windows.keys, random.size(windows.keys)});
+        const auto bound = [&] {
+            return random.one_of(
+                {0, random.size(2100), random.between(0, windows.keys), random.one_of({-1, INT_MIN, INT_MAX})});
+        };
+        std::vector<int> starts(windows.tokens);
+        std::vector<int> ends(static_cast<std::size_t>(windows.requests) * windows.tokens);
+        std::ranges::generate(starts, bound);
+        std::ranges::generate(ends, bound);
+        windows.starts = paged ? nullptr : starts.data();
+        windows.ends = ends.data();
+
+        const auto visits = visits_of(windows, blocks);
+        for (int query = 0; query < std::ssize(visits); ++query) {
+            const Span window = window_of(windows, query / windows.tokens, query % windows.tokens, PlainLoad{});
+            const auto first = visits[query].begin() + window.first;
+            ASSERT_EQ(std::count(first, first + window.length, 1), window.length)
+                << blocks << " blocks, query " << query;
+        }
+    }
+}
+
+TEST(IndexerPlanner, EveryRequestGetsAKernelOfTheCatalogueThatHoldsItsHeads) {
+    const std::vector<IndexerConfig> catalogue = plan::indexer_catalogue(false);
+    Random random(2);
+    for (int round = 0; round < 2000; ++round) {
+        const plan::IndexerRequest request{
+            .source = random.one_of({KeySource::kFlat, KeySource::kPages, KeySource::kSmallPages}),
+            .logits = random.one_of({DType::kFP32, DType::kBF16}),
+            .heads = random.between(1, kMaxHeads),
+            .head_size = kHeadSizeStep * random.between(1, kMaxHeadSize / kHeadSizeStep),
+            .tokens = random.size(40)};
+        const IndexerConfig config = plan::indexer_config(request);
+        SCOPED_TRACE(plan::name_of(config));
+        ASSERT_NE(std::ranges::find(catalogue, config), catalogue.end());
+        ASSERT_GE(32 * config.steps, request.head_size);
+
+        std::set<int> heads;
+        for (int quad = 0; quad < config.tiling.lanes; ++quad) {
+            for (int index = 0; index < config.lane_heads; ++index) {
+                heads.insert(config.tiling.head_of(quad, index));
+            }
+        }
+        ASSERT_EQ(std::ssize(heads), *heads.rbegin() + 1);
+        ASSERT_GE(std::ssize(heads), request.heads);
+    }
+}
+
+TEST(IndexerPlanner, EveryKernelFitsOnAnSm) {
+    const Gpu gpu = gpu_with(132);
+    for (const IndexerConfig& config : plan::indexer_catalogue(false)) {
+        SCOPED_TRACE(plan::name_of(config));
+        const IndexerTiling& tiling = config.tiling;
+        const IndexerBuffering buffering(config);
+        ASSERT_LE(buffering.bytes * tiling.blocks_per_sm, gpu.shared_bytes_per_block);
+        ASSERT_GE(buffering.stages, 2 * tiling.turns());
+        const auto [entry, producer, consumer] = tiling.registers();
+        ASSERT_LE(producer + tiling.warpgroups * consumer, (tiling.warpgroups + 1) * entry);
+        ASSERT_LT(config.lane_heads + tiling.partials * config.width() / 2, consumer);
+    }
+}
+
+}  // namespace
+}  // namespace gemmsmith::testing
