@@ -3,7 +3,7 @@
 Importing the package touches neither the GPU nor the disk cache, and does not import PyTorch.
 """
 
-from gemmsmith import testing
+from gemmsmith import testing, utils
 from gemmsmith._aliases import *  # noqa: F403
 from gemmsmith._batched import *  # noqa: F403
 from gemmsmith._cublaslt import *  # noqa: F403
@@ -96,4 +96,5 @@ __all__ = [
     "stats",
     "testing",
     "use_deterministic_algorithms",
+    "utils",
 ]

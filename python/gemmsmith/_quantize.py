@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gemmsmith._arguments import check_flag, check_integers, split_pair, wrong_type
@@ -10,9 +10,9 @@ from gemmsmith._arguments import check_flag, check_integers, split_pair, wrong_t
 if TYPE_CHECKING:
     import torch
 
-_E4M3_MAX = 448.0
+E4M3_MAX = 448.0
+MANTISSA_BITS = 23
 _LEAST_MAGNITUDE = 1e-4  # keeps the scale of an all-zero block usable
-_MANTISSA_BITS = 23
 
 
 def quantize(
@@ -40,14 +40,7 @@ def quantize(
     _check_block(call, block)
     check_flag(call, "ue8m0", ue8m0)
 
-    blocks = _split(x.detach().float(), block)
-    magnitudes = blocks.abs().amax(dim=(-3, -1), keepdim=True).clamp_min(_LEAST_MAGNITUDE)
-    # On a GPU, PyTorch divides by a plain number through its reciprocal, which would round unlike the CPU.
-    scales = magnitudes / magnitudes.new_full((), _E4M3_MAX)
-    if ue8m0:
-        scales = _round_up_to_power_of_two(scales)
-    data = (blocks * scales.reciprocal()).to(torch.float8_e4m3fn)
-    return _join(data, x.shape), scales.squeeze((-3, -1)).contiguous()
+    return cast_blocks(x, block, E4M3_MAX, ue8m0, lambda values: values.to(torch.float8_e4m3fn))
 
 
 def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) -> torch.Tensor:
@@ -74,6 +67,33 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) ->
     if scales.device != data.device:
         raise RuntimeError(f"{call}: the scales are on {scales.device}, but the data is on {data.device}. Move one.")
     return _join(_split(data.float(), block) * scales.float()[..., :, None, :, None], data.shape)
+
+
+def cast_blocks(
+    x: torch.Tensor, block: Sequence[int], largest: float, ue8m0: bool, encode: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize` without its checks, for any format. `encode` rounds FP32 values of up to `largest` to that format."""
+    values, scales = normalize(_split(x.detach().float(), block), (-3, -1), largest, ue8m0)
+    return _join(encode(values), x.shape), scales.squeeze((-3, -1)).contiguous()
+
+
+def normalize(x: torch.Tensor, dims: Sequence[int], largest: float, ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP32 `x` brought within `largest`, and its scales, each of which is shared along `dims`."""
+    magnitudes = x.abs().amax(dim=tuple(dims), keepdim=True).clamp_min(_LEAST_MAGNITUDE)
+    # On a GPU, PyTorch divides by a plain number through its reciprocal, which would round unlike the CPU.
+    scales = magnitudes / magnitudes.new_full((), largest)
+    if ue8m0:
+        scales = round_up_to_power_of_two(scales)
+    return x * scales.reciprocal(), scales
+
+
+def round_up_to_power_of_two(scales: torch.Tensor) -> torch.Tensor:
+    """Works on the bits, since `log2` is not exact. A scale that is not finite stays so."""
+    import torch
+
+    mantissa = (1 << MANTISSA_BITS) - 1
+    rounded = (scales.view(torch.int32) + mantissa) & ~mantissa
+    return torch.where(scales.isfinite(), rounded.view(torch.float32), scales)
 
 
 def _check_matrices(call: str, name: str, tensor: object) -> None:
@@ -118,12 +138,3 @@ def _split(x: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
 
 def _join(blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return blocks.flatten(-4, -3).flatten(-2, -1)[..., : shape[-2], : shape[-1]].contiguous()
-
-
-def _round_up_to_power_of_two(scales: torch.Tensor) -> torch.Tensor:
-    """Works on the bits, since `log2` is not exact. A scale that is not finite stays so."""
-    import torch
-
-    mantissa = (1 << _MANTISSA_BITS) - 1
-    rounded = (scales.view(torch.int32) + mantissa) & ~mantissa
-    return torch.where(scales.isfinite(), rounded.view(torch.float32), scales)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gemmsmith._arguments import wrong_type
 
 if TYPE_CHECKING:
     import torch
+
+__all__ = ["assert_bitwise_equal", "calc_diff", "count_bytes"]
 
 _PIECE_ELEMENTS = 1 << 23  # 64 MiB in FP64
 
@@ -44,6 +46,38 @@ def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         distance += (left - right).square_().sum()
         energy += left.square().sum() + right.square().sum()
     return torch.where(energy == 0, 0.0, distance / energy)
+
+
+def count_bytes(*tensors: Any) -> int:
+    """The bytes of all the elements. Tuples and lists are searched, and None counts for nothing."""
+    total = 0
+    for item in tensors:
+        if isinstance(item, tuple | list):
+            total += count_bytes(*item)
+        elif item is not None:
+            total += item.numel() * item.element_size()
+    return total
+
+
+def assert_bitwise_equal(x: torch.Tensor, y: torch.Tensor, label: str = "") -> None:
+    """Raises AssertionError unless shapes, dtypes and bits agree. Strides may differ. `label` starts the message."""
+    import torch
+
+    prefix = f"{label}: " if label else ""
+    if x.shape != y.shape:
+        raise AssertionError(f"{prefix}the shapes differ: {list(x.shape)} and {list(y.shape)}.")
+    if x.dtype != y.dtype:
+        raise AssertionError(f"{prefix}the dtypes differ: {x.dtype} and {y.dtype}.")
+    # A new last dimension has stride 1, which is all that a view as bytes needs.
+    x_bytes, y_bytes = (tensor.detach().to(x.device).unsqueeze(-1).view(torch.uint8) for tensor in (x, y))
+    if torch.equal(x_bytes, y_bytes):
+        return
+    places = (x_bytes != y_bytes).any(dim=-1).nonzero()
+    first = tuple(places[0].tolist())
+    raise AssertionError(
+        f"{prefix}{len(places)} of {x.numel()} elements differ in their bits. The first is {list(first)}: "
+        f"{x[first].item()} and {y[first].item()}."
+    )
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
