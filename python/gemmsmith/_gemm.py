@@ -29,10 +29,12 @@ def fp8_gemm_nt(
     Args:
         a: `(data, scales)`: float8_e4m3fn or float8_e5m2 [M, K], and float32 [M, ceil(K / 128)]. Any strides.
         b: `(data, scales)`: either FP8 type [N, K], and float32 [ceil(N / 128), ceil(K / 128)]. Any strides.
+            The scales of either operand may instead be packed UE8M0: int32, with ceil(K / 512) columns.
         d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1 and any row stride.
         c: Added to the product. It has `d`'s shape and dtype, and may be `d` itself.
         recipe: The rows of `a`, rows of `b` and columns of both that share a scale. The default is (1, 128, 128).
-            With (1, 1, 128), as for weight gradients, `b`'s scales are [N, ceil(K / 128)].
+            With (1, 1, 128), as for weight gradients, `b`'s scales are [N, ceil(K / 128)]. That is the default when
+            they are packed.
         recipe_a: `a`'s block, (1, 128). With `recipe_b`, another way to spell `recipe`.
         recipe_b: `b`'s block, (128, 128) or (1, 128).
         compiled_dims: Letters from "mnk". It has no effect, since no kernel is specialised on sizes.

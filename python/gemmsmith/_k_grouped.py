@@ -28,7 +28,8 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
     Args:
         a: `(data, scales)`: FP8 [K, M] and float32 [S, M].
-        b: `(data, scales)`: FP8 [K, N] and float32 [S, N].
+        b: `(data, scales)`: FP8 [K, N] and float32 [S, N]. The scales of either operand may instead be the int32
+            result of `get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor`.
         d: The output, [G, M, N] in float32, bfloat16 or float16, with column stride 1.
         ks_cpu: The lengths as a list, rounded up to the alignment with `use_psum_layout`. With None or [] they are
             read only on the device, and a captured graph may be replayed with any others that fit.

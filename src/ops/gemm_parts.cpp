@@ -5,6 +5,7 @@
 
 #include "core/settings.h"
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/ue8m0.h"
 #include "ops/overlap.h"
 #include "ops/recipe.h"
 
@@ -108,13 +109,15 @@ Matrix checked_addend(const Argument& c, const Argument& d) {
 void require_scale_shape(const Argument& scales, const Argument& values, int rows_per_scale, bool has_other_recipe) {
     const std::int64_t groups = values.groups();
     const std::int64_t rows = ceil_div(values.rows(), rows_per_scale);
-    const std::int64_t blocks = ceil_div(values.columns(), kScaleBlock);
+    const bool packed = holds_words(scales.tensor());
+    const std::int64_t blocks = ceil_div(values.columns(), kScaleBlock * (packed ? kScalesPerWord : 1));
     const Shape needed = scales.shape_for(groups, rows, blocks);
     if (scales.has_shape(needed)) [[likely]] {
         return;
     }
     const int other_rows_per_scale = rows_per_scale == 1 ? kScaleRows : 1;
-    std::string fix = "Pass one scale for each block, partial ones too.";
+    std::string fix = packed ? "Packed int32 scales hold four blocks along K in each word."
+                             : "Pass one scale for each block, partial ones too.";
     if (scales.has_shape(scales.shape_for(groups, blocks, rows))) {
         fix = concat("They look transposed: pass scales", scales.transpose_method(), ".");
     } else if (has_other_recipe &&
@@ -205,7 +208,8 @@ std::optional<GemmProblem> checked_output(const GemmTensors& tensors, const Gemm
 std::optional<GemmProblem> checked_product(const GemmTensors& tensors, const GemmArguments& arguments) {
     const auto& [a, b, d] = tensors;
     require_product(tensors);
-    const Granularity granularity = granularity_of(d.call(), arguments.recipe);
+    const Granularity fallback{.b_rows = holds_words(arguments.b_scales) ? 1 : kScaleRows};
+    const Granularity granularity = granularity_of(d.call(), arguments.recipe, fallback);
     std::optional<GemmProblem> problem = checked_output(tensors, arguments, b.groups() > 0 ? b.columns() : 0);
     if (!problem || problem->k == 0) {
         return problem;
@@ -231,7 +235,7 @@ Argument checked_scales(const Argument& values, const char* name, const std::opt
     const Argument factors(values.call(), name, *scales, values.transposed());
     require_rank(factors, std::max(values.tensor().rank, 2), kScaleForms);
     factors.require_device_of(values);
-    factors.require_dtype({DType::kFP32}, "Convert it first, or unpack it if it holds UE8M0 bytes.");
+    factors.require_dtype({DType::kFP32, DType::kInt32}, "Convert it first, or view UE8M0 bytes as int32 words.");
     return factors;
 }
 

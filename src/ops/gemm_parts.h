@@ -38,6 +38,15 @@ std::optional<GemmProblem> checked_output(const GemmTensors& tensors, const Gemm
 // Both of the above, and the operands, for a call whose scale blocks run along the whole of K.
 std::optional<GemmProblem> checked_product(const GemmTensors& tensors, const GemmArguments& arguments);
 
+// Whether scales are packed UE8M0 words.
+inline bool holds_words(const Tensor& scales) {
+    return scales.dtype == DType::kInt32;
+}
+
+inline bool holds_words(const std::optional<Tensor>& scales) {
+    return scales && holds_words(*scales);
+}
+
 // The scales of FP8 `values`, with their rank, dtype and device checked. `name` is what messages call them.
 Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales);
 

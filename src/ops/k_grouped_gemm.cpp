@@ -2,8 +2,10 @@
 
 #include "core/settings.h"
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/ue8m0.h"
 #include "ops/gemm.h"
 #include "ops/gemm_parts.h"
+#include "ops/host_lengths.h"
 #include "ops/recipe.h"
 #include "ops/run.h"
 
@@ -27,49 +29,26 @@ std::int64_t checked_packed_k(const GemmTensors& tensors) {
     return k;
 }
 
-// What ks_cpu says of the tensors. Lengths that were rounded up only bound the blocks of scales.
-struct HostLengths {
-    std::int64_t sum = 0;
-    std::int64_t least_blocks = 0;
-    std::int64_t most_blocks = 0;
-    bool fit_16 = true;
-};
-
-std::optional<HostLengths> checked_lengths(const KGroups& groups, const Argument& d) {
-    if (groups.ks_cpu.empty()) {
-        return std::nullopt;
-    }
-    if (std::ssize(groups.ks_cpu) != d.groups()) {
-        refuse(d.call(), "ks_cpu has ", groups.ks_cpu.size(), " lengths, but d is ", d.shape(), ", which needs ",
-               d.groups(), ". Pass one for each group, or none.");
-    }
-    const int rounding = groups.use_psum_layout ? settings.contiguous_alignment.load() : 1;
-    HostLengths lengths{.fit_16 = !groups.use_psum_layout};
-    for (std::size_t group = 0; group < groups.ks_cpu.size(); ++group) {
-        const std::int64_t length = groups.ks_cpu[group];
-        if (length < 0 || length > kMaxExtent) {
-            refuse(d.call(), "ks_cpu[", group, "] is ", length, ", but a length must be from 0 to ", kMaxExtent, ".");
-        }
-        if (groups.use_psum_layout && length % rounding != 0) {
-            refuse(d.call(), "ks_cpu[", group, "] is ", length,
-                   ", but with use_psum_layout it must be a multiple of the alignment setting, ", rounding,
-                   ". Round the lengths up, or pass none.");
-        }
-        lengths.sum += length;
-        lengths.least_blocks += ceil_div(std::max<std::int64_t>(length - rounding + 1, 0), kScaleBlock);
-        lengths.most_blocks += ceil_div(length, kScaleBlock);
-        lengths.fit_16 = lengths.fit_16 && length % 16 == 0;
-    }
-    return lengths;
+const char* unit_of(const Argument& scales) {
+    return holds_words(scales.tensor()) ? " words" : " blocks";
 }
 
-void require_block_count(const Argument& a_scales, const HostLengths& lengths) {
-    if (a_scales.columns() < lengths.least_blocks || a_scales.columns() > lengths.most_blocks) {
-        const bool exact = lengths.least_blocks == lengths.most_blocks;
-        refuse(a_scales.call(), "a's scales have shape ", a_scales.shape(), ", but the lengths in ks_cpu need ",
-               exact ? "" : concat("from ", lengths.least_blocks, " to "), lengths.most_blocks,
-               " blocks along K, as in ", a_scales.shape_for(1, a_scales.rows(), lengths.most_blocks).list(),
-               ". Start a new block of ", kScaleBlock, " with each group.");
+// The size that is not `rows`, so that scales passed transposed are reported with the shape that they should have.
+std::int64_t size_along_k(const Argument& scales, std::int64_t rows) {
+    return scales.rows() != rows && scales.columns() == rows ? scales.rows() : scales.columns();
+}
+
+// Packed scales may have the spare words that packing without ks_cpu leaves.
+void require_size_fits_lengths(const Argument& scales, const Argument& values, const HostLengths& lengths,
+                               std::int64_t groups) {
+    const bool packed = holds_words(scales.tensor());
+    const Bounds allowed =
+        packed ? Bounds{.least = lengths.words.least, .most = most_words(lengths.blocks.most, groups)} : lengths.blocks;
+    if (!allowed.hold(scales.columns())) {
+        const Shape usual = scales.shape_for(1, scales.rows(), packed ? lengths.words.most : lengths.blocks.most);
+        refuse(scales.call(), values.name(), "'s scales have shape ", scales.shape(),
+               ", but the lengths in ks_cpu need ", allowed, unit_of(scales), " along K, as in ", usual.list(),
+               ". Start a new block of ", kScaleBlock, packed ? ", and a new word," : "", " with each group.");
     }
 }
 
@@ -88,7 +67,20 @@ void require_scale_rows(const Argument& scales, const Argument& values, std::int
         fix = "They look transposed: pass scales.t().";
     }
     refuse(d.call(), values.name(), "'s scales have shape ", scales.shape(), ", but d is ", d.shape(),
-           " and the groups have ", blocks, " blocks along K, which needs ", needed.list(), ". ", fix);
+           " and the groups have ", blocks, unit_of(scales), " along K, which needs ", needed.list(), ". ", fix);
+}
+
+// The blocks along K that the product has room for. Each group may leave some of its last word unused.
+std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales, const GemmProblem& problem,
+                             const std::optional<HostLengths>& lengths) {
+    if (!holds_words(a_scales.tensor())) {
+        return a_scales.columns();
+    }
+    if (!holds_words(b_scales.tensor())) {
+        return b_scales.columns();
+    }
+    const std::int64_t most = lengths ? lengths->blocks.most : ceil_div(problem.k, kScaleBlock) + problem.groups.count;
+    return std::min(most, a_scales.columns() * kScalesPerWord);
 }
 
 void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments,
@@ -96,22 +88,31 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     const auto& [a, b, d] = tensors;
     const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales);
     const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales);
-    // The size that is not M, so that scales passed transposed are reported with the shape that they should have.
-    const bool transposed = a_scales.rows() != problem.m && a_scales.columns() == problem.m;
-    const std::int64_t blocks = transposed ? a_scales.rows() : a_scales.columns();
-    require_scale_rows(a_scales, a, problem.m, 1, std::nullopt, blocks, d);
+    const bool alike = a_scales.tensor().dtype == b_scales.tensor().dtype;
+    const std::int64_t a_size = size_along_k(a_scales, problem.m);
+    const std::int64_t b_size = alike ? a_size : size_along_k(b_scales, ceil_div(problem.n, granularity.b_rows));
+    require_scale_rows(a_scales, a, problem.m, 1, std::nullopt, a_size, d);
     if (lengths) {
-        require_block_count(a_scales, *lengths);
+        require_size_fits_lengths(a_scales, a, *lengths, d.groups());
     }
-    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kScaleRows : 1, blocks, d);
-    if (blocks == 0) {  // every group is cut off at its start
+    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kScaleRows : 1, b_size, d);
+    if (lengths) {
+        require_size_fits_lengths(b_scales, b, *lengths, d.groups());
+    }
+    if (a_size == 0 || b_size == 0) {  // every group is cut off at its start
         problem.k = 0;
         return;
     }
     problem.a.scales = checked_input(a_scales, d);
     problem.b.scales = checked_input(b_scales, d);
     problem.b.rows_per_scale = granularity.b_rows;
-    problem.groups.scale_blocks = blocks;
+    problem.groups.scale_blocks = room_for_blocks(a_scales, b_scales, problem, lengths);
+}
+
+// The size along K of whichever scales are packed, or 0.
+std::int64_t words_along_k(const KGroupedCall& call, const GemmArguments& arguments) {
+    const std::optional<Tensor>& scales = holds_words(arguments.a_scales) ? arguments.a_scales : arguments.b_scales;
+    return scales && holds_words(*scales) ? scales->shape[call.suffix == Suffix::kTN ? 0 : 1] : 0;
 }
 
 }  // namespace
@@ -133,7 +134,8 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
     const Granularity granularity = granularity_of(call.name, arguments.recipe, {.b_rows = 1});
     const Argument layout(call.name, "grouped_layout", groups.grouped_layout);
     require_layout_fits(layout, "[G]", d.groups(), d);
-    const std::optional<HostLengths> lengths = checked_lengths(groups, d);
+    const std::optional<HostLengths> lengths = checked_lengths(
+        groups, d.groups(), d, {.value = settings.contiguous_alignment, .name = "the alignment setting"}, kScaleBlock);
 
     std::optional<GemmProblem> problem = checked_output(tensors, arguments, k);
     if (!problem) {
@@ -159,7 +161,7 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
 
 void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups, const CallContext& context) {
     if (const auto problem = describe(call, arguments, groups)) {
-        run(*problem, context, groups.ks_cpu);
+        run(*problem, context, groups.ks_cpu, words_along_k(call, arguments));
     }
 }
 

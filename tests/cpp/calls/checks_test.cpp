@@ -95,8 +95,8 @@ TEST_F(Checks, NameWhicheverTensorIsAtFault) {
         expect_refusal({subject, "[-2", "negative"});
         tensor->shape[0] = std::numeric_limits<std::int64_t>::max();
         expect_refusal({subject, "largest size is 2147479552"});
-        tensor->dtype = DType::kInt32;
-        expect_refusal({subject, "int32"});
+        tensor->dtype = DType::kUInt8;
+        expect_refusal({subject, "uint8"});
         tensor->data = nullptr;
         expect_refusal({subject, "null"});
         tensor->strides[0] = -400;

@@ -1,0 +1,81 @@
+// Packed UE8M0 scales. A 32-bit word holds the exponents of four blocks along K, the first in its lowest byte.
+#pragma once
+
+#include "kernels/common/group_schedules.h"
+#include "kernels/common/grouping.h"
+
+namespace gemmsmith {
+
+constexpr int kScalesPerWord = 4;
+constexpr u32 kWordOfNans = 0xffffffff;
+
+// The exponent of a float's bits, at its place in a word.
+constexpr u32 packed_scale(u32 bits, int place) {
+    return (bits >> 23 & 0xff) << 8 * place;
+}
+
+// The bits of the float 2^(byte - 127). That is subnormal for 0, and 255 is NaN: both set the top bit of the mantissa.
+constexpr u32 unpacked_scale(u32 word, int place) {
+    const u32 byte = word >> 8 * place & 0xff;
+    return byte << 23 | (byte == 0 || byte == 0xff ? 1U << 22 : 0);
+}
+
+// The most words that `blocks` can need, when each of `groups` starts a new one.
+constexpr i64 most_words(i64 blocks, i64 groups) {
+    return (blocks + (kScalesPerWord - 1) * groups) / kScalesPerWord;
+}
+
+// Groups along K, each of which starts a new block and a new word. With Grouping::kNone all of K is one group.
+struct BlockGroups {
+    const int* layout = nullptr;
+    Grouping grouping = Grouping::kNone;
+    int count = 1;
+    int alignment = 1;
+    int k = 0;
+    int block_size = 1;
+};
+
+// Finds the blocks that each word holds. `Lanes` reads the layout, as for k_span_of(), whose blocks these are.
+template <typename Lanes>
+class WordFinder {
+public:
+    // No block from `blocks` on is ever named, whatever the layout holds.
+    constexpr WordFinder(const BlockGroups& groups, int blocks) : groups_(groups), blocks_(blocks) {}
+
+    // Empty for a spare word. Each search goes on from the last, so `word` may not fall.
+    constexpr Span blocks_in(int word) {
+        if (groups_.grouping == Grouping::kNone) {
+            return span_of_length(i64{word} * kScalesPerWord, kScalesPerWord, blocks_);
+        }
+        const Skipped skipped = Lanes::skip_within(groups_.count - group_, word - first_word_, [&](int index) {
+            return static_cast<u32>(ceil_div(blocks_of(group_ + index), kScalesPerWord));
+        });
+        first_block_ += Lanes::sum(skipped.count, [&](int index) { return blocks_of(group_ + index); });
+        first_word_ += static_cast<int>(skipped.sum);
+        group_ += skipped.count;
+        if (group_ == groups_.count) {
+            return {};
+        }
+        const int earlier = (word - first_word_) * kScalesPerWord;
+        return span_of_length(first_block_ + earlier, smaller(blocks_of(group_) - earlier, kScalesPerWord), blocks_);
+    }
+
+private:
+    [[nodiscard]] constexpr int blocks_of(int group) const {
+        const int value = Lanes::load(groups_.layout[group]);
+        int length = clamp_to(value, groups_.k);
+        if (groups_.grouping == Grouping::kKEnds) {
+            const int previous_end = group == 0 ? 0 : Lanes::load(groups_.layout[group - 1]);
+            length = span_to_end(previous_end, value, groups_.alignment, groups_.k).length;
+        }
+        return static_cast<int>(ceil_div(static_cast<u32>(length), static_cast<u32>(groups_.block_size)));
+    }
+
+    BlockGroups groups_;
+    int blocks_;
+    int group_ = 0;
+    int first_word_ = 0;  // of that group
+    i64 first_block_ = 0;
+};
+
+}  // namespace gemmsmith

@@ -1,0 +1,105 @@
+// Packs the scales of groups along K, and unpacks those of a product. Both work on MN-major matrices as a rule, so a
+// warp takes a run of rows of one column of words at a time, and needs no shared memory.
+#pragma once
+
+#include "kernels/common/scale_params.h"
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/lanes.cuh"
+
+namespace gemmsmith::portable {
+
+constexpr int kRowsPerLane = kScaleRunRows / 32;
+
+struct ScaleRun {
+    int group;
+    int word;
+    int first_row;  // this lane's. Its others follow in steps of 32
+    Span blocks;    // that the word holds
+};
+
+DEVICE_INLINE i64 first_scale_run() {
+    return i64{blockIdx.x} * (kScaleThreads / 32) + warp_index();
+}
+
+// The runs form one list, which the warps take in turn from `index` on. Returns this warp's index in a list after it.
+template <typename Visit>
+DEVICE_INLINE i64 visit_runs(const ScaleCopy& copy, const BlockGroups& groups, int words, int blocks, i64 index,
+                             const Visit& visit) {
+    WordFinder<WarpLanes> finder(groups, blocks);
+    const int down = ceil_div(copy.rows, kScaleRunRows);
+    const i64 runs = scale_runs(copy, words);
+    for (; index < runs; index += i64{gridDim.x} * (kScaleThreads / 32)) {
+        const i64 column = index / down;
+        const int word = static_cast<int>(column % words);
+        visit(ScaleRun{.group = static_cast<int>(column / words),
+                       .word = word,
+                       .first_row = static_cast<int>(index % down) * kScaleRunRows + lane_index(),
+                       .blocks = finder.blocks_in(word)});
+    }
+    return index - runs;
+}
+
+DEVICE_INLINE void pack_run(const ScaleCopy& copy, const ScaleRun& run) {
+    u32 scales[kRowsPerLane][kScalesPerWord];
+#pragma unroll
+    for (int place = 0; place < kScalesPerWord; ++place) {
+#pragma unroll
+        for (int i = 0; i < kRowsPerLane; ++i) {
+            const int row = run.first_row + 32 * i;
+            const bool inside = row < copy.rows && place < run.blocks.length;
+            scales[i][place] =
+                inside ? ptx::load_global_32(copy.source.at(run.group, row, run.blocks.first + place)) : 0;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+        u32 word = 0;
+#pragma unroll
+        for (int place = 0; place < kScalesPerWord; ++place) {
+            word |= packed_scale(scales[i][place], place);
+        }
+        if (const int row = run.first_row + 32 * i; row < copy.rows) {
+            *copy.target.at(run.group, row, run.word) = word;
+        }
+    }
+}
+
+DEVICE_INLINE void unpack_run(const ScaleCopy& copy, const ScaleRun& run) {
+    u32 words[kRowsPerLane];
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+        const int row = run.first_row + 32 * i;
+        const bool inside = row < copy.rows && run.word < copy.source.columns;
+        words[i] = inside ? ptx::load_global_32(copy.source.at(run.group, row, run.word)) : kWordOfNans;
+    }
+#pragma unroll
+    for (int place = 0; place < kScalesPerWord; ++place) {
+#pragma unroll
+        for (int i = 0; i < kRowsPerLane; ++i) {
+            if (const int row = run.first_row + 32 * i; row < copy.rows && place < run.blocks.length) {
+                *copy.target.at(run.group, row, run.blocks.first + place) = unpacked_scale(words[i], place);
+            }
+        }
+    }
+}
+
+DEVICE_INLINE void pack_groups(const GroupPackingParams& params) {
+    const ScaleCopy& copy = params.packing.copy;
+    ptx::follow_previous_kernel(params.invites_next);
+    visit_runs(copy, params.packing.groups, copy.target.columns, copy.source.columns, first_scale_run(),
+               [&](const ScaleRun& run) { pack_run(copy, run); });
+}
+
+DEVICE_INLINE i64 unpack_operand(const ScaleCopy& copy, const BlockGroups& groups, i64 index) {
+    return visit_runs(copy, groups, words_to_unpack(copy, groups), copy.target.columns, index,
+                      [&](const ScaleRun& run) { unpack_run(copy, run); });
+}
+
+DEVICE_INLINE void unpack_scales(const UnpackingParams& params) {
+    const Unpacking& unpacking = params.unpacking;
+    ptx::follow_previous_kernel(params.invites_next);
+    const i64 index = unpack_operand(unpacking.a, unpacking.groups, first_scale_run());
+    unpack_operand(unpacking.b, unpacking.groups, index);
+}
+
+}  // namespace gemmsmith::portable

@@ -1,0 +1,52 @@
+#include "engine/scales.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/settings.h"
+#include "cuda/device.h"
+#include "engine/gpu_state.h"
+#include "plan/scale_kernels.h"
+
+namespace gemmsmith::engine {
+namespace {
+
+using Job = plan::ScaleConfig::Job;
+
+constexpr int kWarps = kScaleThreads / 32;
+
+// Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
+template <typename Params>
+void launch(const char* call, Job job, Params params, i64 wanted_blocks, int device, void* stream) try {
+    const cuda::DeviceScope scope(device);
+    const LoadedKernel& loaded = kernel_for(plan::ScaleConfig{job}, device);
+    const int sms = cuda::describe(device).sms;
+    const int limit = settings.sm_limit;
+    const bool limited = limit > 0 && limit < sms;
+    const int blocks = static_cast<int>(std::min<i64>(wanted_blocks, limited ? limit : sms * kScaleBlocksPerSm));
+    params.invites_next = !limited;
+    loaded.kernel.launch({.blocks = blocks, .threads = kScaleThreads, .dependent = settings.pdl}, &params, stream);
+} catch (const Error& error) {
+    fail(error.kind(), call, ": ", error.what());
+}
+
+}  // namespace
+
+void move_scales(const char* call, const ScaleConversion& conversion, int device, void* stream) {
+    const ScaleTile tile = plan::tile_for(conversion.copy);
+    launch(call, conversion.packs ? Job::kPack : Job::kTranspose,
+           ScaleConversionParams{.conversion = conversion, .tile = tile}, tile.count(conversion.copy), device, stream);
+}
+
+void move_scales(const char* call, const GroupPacking& packing, int device, void* stream) {
+    const i64 runs = scale_runs(packing.copy, packing.copy.target.columns);
+    launch(call, Job::kPackGroups, GroupPackingParams{.packing = packing}, ceil_div(runs, kWarps), device, stream);
+}
+
+void move_scales(const char* call, const Unpacking& unpacking, int device, void* stream) {
+    const auto& [a, b, groups] = unpacking;
+    const i64 runs = scale_runs(a, words_to_unpack(a, groups)) + scale_runs(b, words_to_unpack(b, groups));
+    launch(call, Job::kUnpack, UnpackingParams{.unpacking = unpacking}, ceil_div(runs, kWarps), device, stream);
+}
+
+}  // namespace gemmsmith::engine

@@ -1,0 +1,180 @@
+#include "ops/scale_layouts.h"
+
+#include <limits>
+
+#include "core/settings.h"
+#include "cpu/scales.h"
+#include "engine/scales.h"
+#include "ops/argument.h"
+#include "ops/gemm_parts.h"
+#include "ops/host_lengths.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+constexpr int kTmaAlignmentBytes = 16;
+
+Argument checked_plain_scales(const char* call, const Tensor& tensor) {
+    const Argument sf(call, "sf", tensor);
+    sf.require_rank(tensor.rank < 3 ? 2 : 3, "[mn, S], or [G, mn, S] with groups");
+    sf.require_dtype({DType::kFP32});
+    return sf;
+}
+
+void require_group_layout(const Argument& layout, const Argument& sf) {
+    layout.require_rank(1, "[G]");
+    layout.require_dtype({DType::kInt32});
+    layout.require_device_of(sf);
+}
+
+void require_positive(const char* call, const char* name, std::int64_t value) {
+    if (value < 1 || value > kMaxExtent) {
+        refuse(call, name, " is ", value, ", but must be from 1 to ", kMaxExtent, ". It is usually 128.");
+    }
+}
+
+bool has_elements(const Argument& argument) {
+    return argument.groups() > 0 && argument.rows() > 0 && argument.columns() > 0;
+}
+
+// An input with no elements is never read, and need not have memory.
+Matrix checked_if_read(const Argument& input, const Argument& out) {
+    return has_elements(input) ? checked_input(input, out) : Matrix{};
+}
+
+const int* checked_layout_values(const Argument& layout, const Argument& out) {
+    layout.require_contiguous_rows();
+    return static_cast<const int*>(checked_if_read(layout, out).data);
+}
+
+ScaleMatrix scale_matrix(const Matrix& matrix, std::int64_t columns) {
+    return {.data = static_cast<u32*>(matrix.data),
+            .group_stride = matrix.group_stride,
+            .row_stride = matrix.row_stride,
+            .column_stride = matrix.column_stride,
+            .columns = static_cast<int>(columns)};
+}
+
+// `out` must be like `sf`, but for its dtype and its columns along K. Empty when it has no elements.
+std::optional<ScaleCopy> checked_copy(const Argument& sf, const Argument& out, DType dtype, std::int64_t columns) {
+    out.require_rank(sf.tensor().rank, "of the rank of sf");
+    out.require_dtype({dtype}, "Pass an output of that dtype.");
+    out.require_device_of(sf);
+    if (const Shape needed = out.shape_for(sf.groups(), sf.rows(), columns); !out.has_shape(needed)) {
+        refuse(sf.call(), "out has shape ", out.shape(), ", but sf is ", sf.shape(), ", and the result is ",
+               needed.list(), ". Pass an output of that shape.");
+    }
+    if (!has_elements(out)) {
+        return std::nullopt;
+    }
+    out.require_addressable();
+    out.require_distinct_elements();
+    return ScaleCopy{.source = scale_matrix(checked_if_read(sf, out), sf.columns()),
+                     .target = scale_matrix(out.matrix(), columns),
+                     .groups = static_cast<int>(sf.groups()),
+                     .rows = static_cast<int>(sf.rows())};
+}
+
+template <typename Job>
+void run_on_its_device(const Job& job, const Argument& out, const CallContext& context) {
+    const Device device = out.tensor().device;
+    if (device.kind == Device::Kind::kCpu) {
+        ++counters.cpu_calls;
+        cpu::move_scales(job);
+    } else {
+        engine::move_scales(out.call(), job, device.ordinal, context.stream);
+    }
+}
+
+}  // namespace
+
+std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size) {
+    constexpr const char* kCall = "get_tma_aligned_size";
+    constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max() - kTmaAlignmentBytes;
+    if (element_size < 1 || kTmaAlignmentBytes % element_size != 0) {
+        refuse(kCall, "element_size is ", element_size, ", but must be 1, 2, 4, 8 or 16. Give it in bytes.");
+    }
+    if (x < 0 || x > kLargest) {
+        refuse(kCall, "x is ", x, ", but must be a number of elements from 0 to ", kLargest, ".");
+    }
+    return round_up(x, kTmaAlignmentBytes / element_size);
+}
+
+void check_plain_scales(const char* call, const Tensor& sf) {
+    checked_plain_scales(call, sf);
+}
+
+void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, const CallContext& context) {
+    const Argument source = checked_plain_scales(call, sf);
+    const Argument target(call, "out", out);
+    if (const auto copy = checked_copy(source, target, DType::kFP32, source.columns())) {
+        run_on_its_device(ScaleConversion{.copy = *copy}, target, context);
+    }
+}
+
+void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>& psum_layout, const Tensor& out,
+                 const CallContext& context) {
+    const Argument source = checked_plain_scales(call, sf);
+    const Argument target(call, "out", out);
+    std::optional<Argument> ends;
+    if (psum_layout) {
+        require_group_layout(ends.emplace(call, "psum_layout", *psum_layout), source);
+        if (source.groups() > 1) {
+            refuse(call, "sf has shape ", source.shape(),
+                   ", but psum_layout describes the rows of one matrix. Pass [mn, S] scales, or no layout.");
+        }
+    }
+    const auto copy = checked_copy(source, target, DType::kInt32, ceil_div(source.columns(), kScalesPerWord));
+    if (!copy) {
+        return;
+    }
+    ScaleConversion conversion{.copy = *copy, .packs = true, .clears_gaps = ends.has_value()};
+    if (ends) {
+        conversion.row_ends = {.layout = checked_layout_values(*ends, target),
+                               .count = static_cast<int>(ends->columns()),
+                               .alignment = settings.contiguous_alignment};
+    }
+    run_on_its_device(conversion, target, context);
+}
+
+std::int64_t k_grouped_packed_rows(const KGroupedScales& scales) {
+    const char* call = kPackKGroupedScales;
+    const Argument sf(call, "sf", scales.sf, /*transposed=*/true);
+    sf.require_rank(2, "[S, mn]");
+    sf.require_dtype({DType::kFP32});
+    const Argument layout(call, "grouped_layout", scales.groups.grouped_layout);
+    require_group_layout(layout, sf);
+    require_positive(call, "gran_k", scales.gran_k);
+    require_positive(call, "k_alignment", scales.k_alignment);
+    const auto lengths = checked_lengths(scales.groups, layout.columns(), layout,
+                                         {.value = scales.k_alignment, .name = "k_alignment"}, scales.gran_k);
+    if (!lengths) {
+        return most_words(sf.columns(), layout.columns());
+    }
+    if (!lengths->blocks.hold(sf.columns())) {
+        refuse(call, "sf has shape ", sf.shape(), ", but the lengths in ks_cpu need ", lengths->blocks,
+               " rows. Start a new block of gran_k, ", scales.gran_k, ", with each group.");
+    }
+    return lengths->words.most;
+}
+
+void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, const CallContext& context) {
+    const char* call = kPackKGroupedScales;
+    const std::int64_t words = k_grouped_packed_rows(scales);
+    const Argument source(call, "sf", scales.sf, /*transposed=*/true);
+    const Argument target(call, "out", out, /*transposed=*/true);
+    const auto copy = checked_copy(source, target, DType::kInt32, words);
+    if (!copy) {
+        return;
+    }
+    const Argument layout(call, "grouped_layout", scales.groups.grouped_layout);
+    const BlockGroups groups{.layout = checked_layout_values(layout, target),
+                             .grouping = scales.groups.use_psum_layout ? Grouping::kKEnds : Grouping::kKLengths,
+                             .count = static_cast<int>(layout.columns()),
+                             .alignment = static_cast<int>(scales.k_alignment),
+                             .k = kMaxExtent,
+                             .block_size = static_cast<int>(scales.gran_k)};
+    run_on_its_device(GroupPacking{.copy = *copy, .groups = groups}, target, context);
+}
+
+}  // namespace gemmsmith::ops

@@ -1,0 +1,81 @@
+#include "ops/scale_transform.h"
+
+#include "kernels/common/ue8m0.h"
+#include "ops/argument.h"
+#include "ops/recipe.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+constexpr const char* kCall = kTransformScales;
+
+struct Block {
+    std::int64_t rows;
+    std::int64_t k;
+
+    bool operator==(const Block&) const = default;
+};
+
+Block checked_block(std::span<const std::int64_t> recipe, std::optional<bool> is_sfa) {
+    if (recipe.size() != (is_sfa ? 3 : 2)) {
+        refuse(kCall, "recipe is ", List{recipe}, " and is_sfa is ", is_sfa ? "given" : "None",
+               ". Give (gran_m, gran_n, gran_k) with is_sfa, or (gran_mn, gran_k) without.");
+    }
+    return {.rows = recipe[is_sfa.value_or(true) ? 0 : 1], .k = recipe.back()};
+}
+
+ScaleTransform transform_for(Block block, bool packed, bool may_pack) {
+    if (block == Block{.rows = kScaleRows, .k = kScaleBlock}) {
+        return ScaleTransform::kKeep;
+    }
+    if (block.rows != 1 || (block.k != kScaleBlock && block.k != kMxScaleBlock)) {
+        refuse(kCall, "recipe gives sf blocks of (", block.rows, ", ", block.k,
+               "), but they must be (1, 128), (128, 128) or (1, 32). Quantise in one of those.");
+    }
+    if (packed) {
+        return ScaleTransform::kKeep;
+    }
+    if (block.k == kScaleBlock) {
+        return ScaleTransform::kTranspose;
+    }
+    if (!may_pack) {
+        refuse(kCall, "disable_ue8m0_cast is on, but scales in blocks of (1, 32) are only taken packed. Turn it off.");
+    }
+    return ScaleTransform::kPack;
+}
+
+void require_size(const char* name, std::int64_t size) {
+    if (size < 0 || size > kMaxExtent) {
+        refuse(kCall, name, " is ", size, ", but must be from 0 to ", kMaxExtent, ".");
+    }
+}
+
+}  // namespace
+
+ScaleTransform required_scale_transform(const TransformArguments& arguments) {
+    const Block block = checked_block(arguments.recipe, arguments.is_sfa);
+    const std::int64_t groups = arguments.num_groups.value_or(1);
+    require_size("mn", arguments.mn);
+    require_size("k", arguments.k);
+    require_size("num_groups", groups);
+    const Argument sf(kCall, "sf", arguments.sf);
+    if (arguments.num_groups) {
+        sf.require_rank(3, "[G, row blocks, K blocks] with num_groups");
+    } else {
+        sf.require_rank(2, "[row blocks, K blocks] without num_groups");
+    }
+    sf.require_dtype({DType::kFP32, DType::kInt32});
+    const bool packed = arguments.sf.dtype == DType::kInt32;
+    const ScaleTransform transform = transform_for(block, packed, arguments.may_pack);
+
+    const std::int64_t columns = ceil_div(arguments.k, block.k * (packed ? kScalesPerWord : 1));
+    const Shape needed = sf.shape_for(groups, ceil_div(arguments.mn, block.rows), columns);
+    if (!sf.has_shape(needed)) {
+        refuse(kCall, "sf has shape ", sf.shape(), ", but mn is ", arguments.mn, " and k is ", arguments.k, " in ",
+               block.rows, "x", block.k, " blocks", packed ? ", packed four to a word" : "", ", which needs ",
+               needed.list(), ". Pass one scale for each block, partial ones too.");
+    }
+    return transform;
+}
+
+}  // namespace gemmsmith::ops

@@ -1,0 +1,144 @@
+// The C functions for scale layouts, and what they and products with packed scales launch.
+#include "gemmsmith/scales.h"
+
+#include <array>
+#include <cstring>
+#include <set>
+#include <vector>
+
+#include "plan/scale_kernels.h"
+#include "tests/cpp/runtime/stand_in/stand_in.h"
+#include "tests/cpp/runtime/support.h"
+
+namespace gemmsmith::test {
+namespace {
+
+using stand_in::record;
+
+constexpr std::array<float, 10> kScales = {1, 2, 4, 8, 16, 0.5, 0.25, 0, -1, 3};
+
+gemmsmith_tensor mn_major(const void* data, gemmsmith_dtype dtype, std::int64_t rows, std::int64_t columns) {
+    gemmsmith_tensor tensor = gemmsmith_matrix(data, dtype, GEMMSMITH_CPU, rows, columns);
+    tensor.strides[0] = 1;
+    EXPECT_EQ(gemmsmith_get_tma_aligned_size(rows, 4, &tensor.strides[1]), GEMMSMITH_OK);
+    return tensor;
+}
+
+bool is_refused(gemmsmith_status status, const char* text) {
+    return status == GEMMSMITH_INVALID_ARGUMENT && std::strstr(gemmsmith_last_error(), text) != nullptr;
+}
+
+TEST(Scales, AreTransposedAndPackedIntoTheCallersTensor) {
+    const gemmsmith_tensor sf = gemmsmith_matrix(kScales.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 5);
+    std::vector<float> floats(18, 7);
+    const gemmsmith_tensor transposed = mn_major(floats.data(), GEMMSMITH_FLOAT32, 2, 5);
+    ASSERT_EQ(gemmsmith_get_mn_major_tma_aligned_tensor(&sf, &transposed, nullptr), GEMMSMITH_OK);
+    EXPECT_EQ(floats, (std::vector<float>{1, 0.5, 7, 7, 2, 0.25, 7, 7, 4, 0, 7, 7, 8, -1, 7, 7, 16, 3}));
+
+    std::vector<u32> words(6, 7);
+    const gemmsmith_tensor packed = mn_major(words.data(), GEMMSMITH_INT32, 2, 2);
+    const auto pack = gemmsmith_get_mn_major_tma_aligned_packed_ue8m0_tensor;
+    ASSERT_EQ(pack(&sf, nullptr, &packed, nullptr), GEMMSMITH_OK);
+    EXPECT_EQ(words, (std::vector<u32>{0x8281807f, 0x7f007d7e, 7, 7, 0x83, 0x80}));
+
+    const gemmsmith_tensor narrow = mn_major(words.data(), GEMMSMITH_INT32, 2, 1);
+    EXPECT_TRUE(is_refused(pack(&sf, nullptr, &narrow, nullptr), "the result is [2, 2]"));
+    EXPECT_TRUE(is_refused(pack(&sf, nullptr, &transposed, nullptr), "out has dtype float32"));
+    EXPECT_TRUE(is_refused(pack(&sf, nullptr, nullptr, nullptr), "out is NULL"));
+    EXPECT_TRUE(is_refused(gemmsmith_get_mn_major_tma_aligned_tensor(&sf, &sf, nullptr), "overlaps sf"));
+}
+
+TEST(Scales, ArePackedByGroup) {
+    const std::array<std::int32_t, 2> lengths = {129, 300};
+    const std::array<std::int32_t, 2> ends = {33, 64 + 70};
+    std::vector<u32> words(4);
+    const gemmsmith_tensor sf = gemmsmith_matrix(kScales.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 5, 2);
+    const gemmsmith_tensor out = gemmsmith_matrix(words.data(), GEMMSMITH_INT32, GEMMSMITH_CPU, 2, 2);
+    const auto pack = [&](const std::int32_t* values, const gemmsmith_k_grouped_packing_options* options) {
+        const gemmsmith_tensor layout = gemmsmith_vector(values, GEMMSMITH_INT32, GEMMSMITH_CPU, 2);
+        words.assign(words.size(), 7);
+        return gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(&sf, &layout, &out, options, nullptr);
+    };
+    const std::vector<u32> expected = {0x817f, 0x8280, 0x7f7d83, 0x80007e};
+    ASSERT_EQ(pack(lengths.data(), nullptr), GEMMSMITH_OK);
+    EXPECT_EQ(words, expected);
+
+    gemmsmith_k_grouped_packing_options options{
+        .size = sizeof(options), .gran_k = 32, .use_psum_layout = 1, .k_alignment = 64};
+    ASSERT_EQ(pack(ends.data(), &options), GEMMSMITH_OK);
+    EXPECT_EQ(words, expected);
+    options.ks_cpu_count = 2;
+    EXPECT_TRUE(is_refused(pack(ends.data(), &options), "ks_cpu is NULL"));
+}
+
+TEST(ScaleTile, HasAPlaceForEachElementAndNoBankConflict) {
+    for (int bits = ScaleTile::kLeastColumnBits; bits <= ScaleTile::kMostColumnBits; ++bits) {
+        for (const bool reads_down : {false, true}) {
+            const ScaleTile tile{.column_bits = bits, .reads_down = reads_down};
+            std::set<int> offsets;
+            for (int first = 0; first < ScaleTile::kElements; first += 32) {
+                std::set<int> banks;
+                for (int index = first; index < first + 32; ++index) {
+                    const ScaleTile::Place place = tile.read(index);
+                    ASSERT_TRUE(place.row < tile.rows() && place.column < tile.columns());
+                    offsets.insert(tile.offset(place));
+                    banks.insert(tile.offset(place) % 32);
+                }
+                ASSERT_EQ(banks.size(), 32);
+            }
+            EXPECT_EQ(offsets.size(), ScaleTile::kElements);
+            EXPECT_LT(*offsets.rbegin(), ScaleTile::kPaddedElements);
+        }
+    }
+}
+
+// It has an address of its own but no memory, since the stand-in runs nothing.
+gemmsmith_tensor on_gpu(gemmsmith_dtype dtype, std::int64_t rows, std::int64_t columns) {
+    static std::uintptr_t address = 0;
+    address += std::uintptr_t{1} << 40;
+    return gemmsmith_matrix(reinterpret_cast<void*>(address), dtype, 0, rows, columns);
+}
+
+NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
+    const gemmsmith_context context{.size = sizeof(context), .stream = stand_in::create_stream(0)};
+    const gemmsmith_tensor sf = on_gpu(GEMMSMITH_FLOAT32, 4096, 56);
+    const gemmsmith_tensor floats = on_gpu(GEMMSMITH_FLOAT32, 4096, 56);
+    const gemmsmith_tensor words = on_gpu(GEMMSMITH_INT32, 4096, 14);
+    const gemmsmith_tensor group_words = on_gpu(GEMMSMITH_INT32, 1027, 56);
+    const gemmsmith_tensor layout = gemmsmith_vector(words.data, GEMMSMITH_INT32, 0, 4);
+    ASSERT_EQ(gemmsmith_set_num_sms(7), GEMMSMITH_OK);
+    gemmsmith_get_mn_major_tma_aligned_tensor(&sf, &floats, &context);
+    gemmsmith_get_mn_major_tma_aligned_packed_ue8m0_tensor(&sf, nullptr, &words, &context);
+    gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(&sf, &layout, &group_words, nullptr, &context);
+
+    const std::array names = {"transpose_fp32_scales", "pack_fp32_into_ue8m0", "k_grouped_pack_fp32_into_ue8m0"};
+    const std::array sizes = {sizeof(ScaleConversionParams), sizeof(ScaleConversionParams), sizeof(GroupPackingParams)};
+    ASSERT_EQ(record().launches.size(), names.size()) << gemmsmith_last_error();
+    for (std::size_t index = 0; index < names.size(); ++index) {
+        const stand_in::Launch& launch = record().launches[index];
+        EXPECT_EQ(launch.kernel, names.at(index));
+        EXPECT_EQ(launch.parameters.size(), sizes.at(index));
+        EXPECT_EQ(launch.blocks, 7);
+        EXPECT_EQ(launch.stream, context.stream);
+    }
+}
+
+NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoScratch) {
+    const gemmsmith_tensor a = on_gpu(GEMMSMITH_FLOAT8_E4M3, 5, 640);
+    const gemmsmith_tensor a_words = on_gpu(GEMMSMITH_INT32, 5, 2);
+    const gemmsmith_tensor b = on_gpu(GEMMSMITH_FLOAT8_E4M3, 256, 640);
+    const gemmsmith_tensor b_words = on_gpu(GEMMSMITH_INT32, 256, 2);
+    const gemmsmith_tensor d = on_gpu(GEMMSMITH_BFLOAT16, 5, 256);
+    ASSERT_EQ(gemmsmith_fp8_gemm_nt(&a, &a_words, &b, &b_words, &d, nullptr, nullptr), GEMMSMITH_OK)
+        << gemmsmith_last_error();
+
+    ASSERT_EQ(record().launches.size(), 2);
+    EXPECT_EQ(record().launches[0].kernel, "unpack_ue8m0_scales");
+    EXPECT_EQ(record().launches[0].parameters.size(), sizeof(UnpackingParams));
+    ASSERT_EQ(record().allocations.size(), 1);
+    EXPECT_EQ(record().allocations[0].bytes, sizeof(float) * 5 * (8 + 256));
+    EXPECT_TRUE(record().allocations[0].freed);
+}
+
+}  // namespace
+}  // namespace gemmsmith::test
