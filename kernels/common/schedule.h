@@ -52,14 +52,27 @@ constexpr PatchPosition locate_patch(u32 index, u32 rows, u32 columns, u32 band)
             static_cast<int>(band_index % 2 == 0 ? column : columns - 1 - column)};
 }
 
-// Block `rank`'s tile of patch `index`, in a product with m rows.
-constexpr Tile tile_of_patch(const ScheduleShape& shape, int m, u32 index, int rank) {
-    const PatchPosition patch = locate_patch(index, ceil_div(m, shape.patch_m()), shape.patch_columns, shape.band);
+// Block `rank`'s tile of a patch, in a product with m rows.
+constexpr Tile tile_at(const ScheduleShape& shape, int m, PatchPosition patch, int rank) {
     Tile tile;
     tile.row = patch.row * shape.patch_m() + (shape.sharing == Sharing::kB ? rank * shape.tile_m : 0);
     tile.column = patch.column * shape.patch_n() + (shape.sharing == Sharing::kA ? rank * shape.tile_n : 0);
     tile.rows = larger(0, smaller(shape.tile_m, m - tile.row));
     tile.blocks = shape.k_blocks;
+    return tile;
+}
+
+constexpr Tile tile_of_patch(const ScheduleShape& shape, int m, u32 index, int rank) {
+    return tile_at(shape, m, locate_patch(index, ceil_div(m, shape.patch_m()), shape.patch_columns, shape.band), rank);
+}
+
+// A batch is walked as one product whose columns are those of all groups. With low bands that reads whole rows of an a
+// that has its groups side by side, as the heads of an attention layer are.
+constexpr Tile tile_of_batch(const ScheduleShape& shape, u32 index, int rank) {
+    const u32 rows = ceil_div(shape.m, shape.patch_m());
+    const PatchPosition patch = locate_patch(index, rows, shape.patch_columns * shape.groups, shape.band);
+    Tile tile = tile_at(shape, shape.m, {patch.row, patch.column % shape.patch_columns}, rank);
+    tile.group = patch.column / shape.patch_columns;
     return tile;
 }
 
@@ -79,18 +92,15 @@ struct Triangle {
     }
 };
 
-constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
+constexpr Tile tile_of_triangles(const ScheduleShape& shape, u32 index) {
     const Triangle triangle{ceil_div(shape.m, shape.tile_m)};
-    const PatchPosition patch = triangle.unfold(locate_patch(index, triangle.rows(), triangle.columns(), shape.band));
-    Tile tile;
-    tile.row = patch.row * shape.tile_m;
-    tile.column = patch.column * shape.tile_m;
-    tile.rows = smaller(shape.tile_m, shape.m - tile.row);
-    tile.blocks = shape.k_blocks;
+    const PatchPosition folded = locate_patch(index % shape.patches, triangle.rows(), triangle.columns(), shape.band);
+    Tile tile = tile_at(shape, shape.m, triangle.unfold(folded), 0);
+    tile.group = static_cast<int>(index / shape.patches);
     return tile;
 }
 
-// The products' patches form one list, which the clusters take in turn.
+// The patches of all groups, of which there are fewer than 2^31, form one list that the clusters take in turn.
 template <bool kSymmetric>
 class BatchSchedule {
 public:
@@ -98,20 +108,16 @@ public:
         : shape_(shape), index_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        group_ += static_cast<int>(index_ / shape_.patches);
-        index_ %= shape_.patches;
-        if (group_ >= shape_.groups) {
+        if (index_ >= shape_.patches * shape_.groups) {
             return {};
         }
-        Tile tile = kSymmetric ? tile_of_triangle(shape_, index_) : tile_of_patch(shape_, shape_.m, index_, rank_);
-        tile.group = group_;
+        const Tile tile = kSymmetric ? tile_of_triangles(shape_, index_) : tile_of_batch(shape_, index_, rank_);
         index_ += shape_.clusters;
         return tile;
     }
 
 private:
     const ScheduleShape& shape_;
-    int group_ = 0;
     u32 index_;
     int rank_;
 };

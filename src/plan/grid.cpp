@@ -59,8 +59,9 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
     shape.patch_columns = symmetric ? triangle.columns() : ceil_div(shape.n, shape.patch_n());
     const int patch_rows = symmetric ? triangle.rows() : ceil_div(shape.m, shape.patch_m());
     const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
+    const std::int64_t listed = is_batch(shape.grouping) ? patches * shape.groups : patches;
     const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
-    if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
+    if (resident == 0 || listed > INT32_MAX || (choice.split > 1 && patches > resident)) {
         return std::nullopt;
     }
     shape.patches = static_cast<u32>(patches);
