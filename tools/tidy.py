@@ -28,7 +28,8 @@ def cuda_flags(toolkit: Path) -> list[str]:
     headers = [f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl", f"-I{ROOT}", f"-I{ROOT}/include"]
     # Device code indexes its tiles in 32 bits on purpose, and clang-tidy takes any two `asm` statements for equal.
     checks = "--checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-branch-clone"
-    return [checks, "--", *language, *headers, "-Wno-unknown-cuda-version"]
+    version = ["-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0"]  # which NVRTC defines and clang does not
+    return [checks, "--", *language, *version, *headers, "-Wno-unknown-cuda-version"]
 
 
 def write_kernel_files(folder: Path) -> list[Path]:
@@ -76,7 +77,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="TEXT", help="check only the files with this in their path")
     arguments = parser.parse_args()
     everything = commands(arguments.build_folders, arguments.toolkit)
-    files = {file: flags for file, flags in everything.items() if arguments.only in str(file)}
+    files = {file: flags for file, flags in everything.items() if arguments.only in os.path.relpath(file, ROOT)}
     if not files:
         sys.exit("No file was chosen.")
     began = time.monotonic()

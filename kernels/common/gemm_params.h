@@ -32,7 +32,7 @@ struct OutputParams {
     DType bias_type;
     bool affine;       // there is a bias, or alpha is not 1
     bool accumulates;  // c is d, and the copy engine adds to it
-    CachePolicy policy;
+    CachePolicy policy = CachePolicy::kNormal;
 
     [[nodiscard]] constexpr u8* d_row(int group, int row) const { return d + group * d_group_stride + row * d_stride; }
     [[nodiscard]] constexpr const u8* c_row(int group, int row) const {
@@ -63,7 +63,7 @@ struct GemmParams {
     ScaleParams b_scales;
     OutputParams output;
     int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
-    CachePolicy b_policy;
+    CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;
     int term_k;           // of each summed group, rounded up to whole blocks

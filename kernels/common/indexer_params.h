@@ -45,7 +45,7 @@ struct IndexerParams {
     int heads;
     int head_size;
     u64 blocks_reciprocal;  // (2^64 - 1) / the grid's blocks, which divides by a multiplication
-    CachePolicy key_policy;
+    CachePolicy key_policy = CachePolicy::kNormal;
     bool invites_next;  // as in GemmParams
     int watchdog_ms;
 };

@@ -47,7 +47,7 @@ struct IndexerProblem {
     std::variant<FlatKeys, Pages> keys;
     Matrix logits;            // [queries, columns], column stride 1; FP32 or BF16
     int columns = 1;          // positive, and no window's keys fall outside them
-    bool compressed = false;  // a window's first key goes to column 0
+    bool compressed = false;  // a window's first key goes to column 0; never with `cleans`
     bool cleans = false;      // the columns outside the window get -inf, and are otherwise left alone
 };
 

@@ -78,8 +78,7 @@ IndexerParams bind(const IndexerProblem& problem, const IndexerConfig& config) {
                                     .compressed = problem.compressed,
                                     .cleans = problem.cleans},
                          .heads = problem.heads,
-                         .head_size = problem.head_size,
-                         .key_policy = CachePolicy::kNormal};
+                         .head_size = problem.head_size};
     if (problem.windows.keys > 0) {
         const Matrix& queries = problem.queries;
         const std::int64_t count = std::int64_t{problem.windows.requests} * problem.windows.tokens;

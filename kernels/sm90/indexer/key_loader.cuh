@@ -137,7 +137,6 @@ private:
             const u64 own_key = reinterpret_cast<u64>(key_at(place));
 #pragma unroll 4
             for (int row = 0; row < 32; ++row) {
-                // NOLINTNEXTLINE(performance-no-int-to-ptr)
                 copy_key(stage, first_row + row, reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, own_key, row)));
             }
             stage.full.arrive_after_copies();
