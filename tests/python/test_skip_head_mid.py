@@ -26,11 +26,15 @@ def test_sanitized_skip_head_mid(device, make, splits):
 
 
 @both_families
+def test_is_exact(device, make):
+    verify_eagerly_and_in_a_graph(make(device))
+
+
 @pytest.mark.parametrize(
-    "splits", [USUAL, (64, 8, 32), (24, 16, 40), (128, 3, 128), (0, 8, 64), (64, 8, 0), (64, 0, 64), (1, 1, 1)], ids=str
+    "splits", [(64, 8, 32), (24, 16, 40), (128, 3, 128), (0, 8, 64), (64, 8, 0), (64, 0, 64), (1, 1, 1)], ids=str
 )
-def test_is_exact(device, make, splits):
-    verify_eagerly_and_in_a_graph(make(device, splits=splits))
+def test_any_splits(device, splits):
+    verify_eagerly_and_in_a_graph(FEW_ROWS(device, m=21, splits=splits))
 
 
 @pytest.mark.parametrize(
@@ -52,8 +56,9 @@ def test_at_any_sm_limit(device):
 
 
 @pytest.mark.gpu
-def test_every_candidate():
-    verify_every_candidate(SkipHeadMid(torch.device("cuda"), 300, 33, USUAL, 1168))
+@pytest.mark.parametrize("splits", [USUAL, (37, 3, 50)], ids=str)
+def test_every_candidate(splits):
+    verify_every_candidate(SkipHeadMid(torch.device("cuda"), 300, 33, splits, 1168))
 
 
 def scales_in_the_last_columns_of_d(gemm):

@@ -72,7 +72,11 @@ def test_at_any_sm_limit(device, make):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [{}, {"c": "separate", **BLEND}], ids=["plain", "with c"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"c": "separate", **BLEND}, {"layouts": {"a": COLUMN_MAJOR}}, ALL_FP32],
+    ids=["plain", "with c", "transposed", "fp32"],
+)
 def test_every_candidate(options):
     verify_every_candidate(Syrk(CUDA, 19, 584, 200, **options))
 
