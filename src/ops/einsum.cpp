@@ -38,7 +38,7 @@ Tensor output_view(const Tensor& tensor, Stride stride, const EinsumAxes& axes) 
 Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, int rows_per_scale) {
     Tensor view = view_of(scales, stride, axes.groups, rows, axes.depth);
     view.shape[1] = ceil_div(rows.size, rows_per_scale);
-    view.shape[2] = scales_along(axes.depth.size, scales.dtype);
+    view.shape[2] = scales_along(axes.depth.size, scales);
     return view;
 }
 
@@ -59,6 +59,9 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
     if (axes.swapped) {
         std::swap(views.a, views.b);
         std::swap(views.a_scales, views.b_scales);
+        if (views.a_scales) {
+            views.recipe = {.both = {{1, 1, kScaleBlock}}};  // the default would follow the dtype of the other scales
+        }
     }
     GemmProblem problem = *checked_product(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);
     problem.groups = {.kind = axes.kind, .count = views.a.shape[0]};

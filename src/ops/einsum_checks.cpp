@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/ue8m0.h"
 #include "ops/gemm_parts.h"
 #include "ops/overlap.h"
 #include "ops/recipe.h"
@@ -109,7 +110,7 @@ void require_scales(const Expression& expression, const Labelled& operand, const
     for (int dimension = 0; dimension < operand.term.rank; ++dimension) {
         const char letter = operand.term.letters[dimension];
         if (!expression.d.has(letter)) {
-            sizes[dimension] = scales_along(sizes[dimension], given->dtype);
+            sizes[dimension] = scales_along(sizes[dimension], *given);
         } else if (expression.a.has(letter) != expression.b.has(letter)) {
             sizes[dimension] = ceil_div(sizes[dimension], rows_per_scale);
         }
@@ -126,9 +127,8 @@ void require_scales(const Expression& expression, const Labelled& operand, const
 
 }  // namespace
 
-std::int64_t scales_along(std::int64_t depth, DType dtype) {
-    constexpr int kPackedScales = 4;  // UE8M0 bytes in an int32
-    return ceil_div(depth, dtype == DType::kInt32 ? kPackedScales * kScaleBlock : kScaleBlock);
+std::int64_t scales_along(std::int64_t depth, const Tensor& scales) {
+    return ceil_div(depth, holds_words(scales) ? kScalesPerWord * kScaleBlock : kScaleBlock);
 }
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments) {
@@ -148,7 +148,8 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
     }
 
     const bool scaled = call.inputs == Inputs::kFP8;
-    const Granularity granularity = granularity_of(call.name, arguments.recipe);
+    const Granularity fallback{.b_rows = holds_words(arguments.b_scales) ? 1 : kScaleRows};
+    const Granularity granularity = granularity_of(call.name, arguments.recipe, fallback);
     const EinsumFacts facts{.writes = has_elements(d.argument),
                             .multiplies = has_elements(a.argument) && has_elements(b.argument),
                             .blocks_b = scaled && granularity.b_rows != granularity.a_rows};

@@ -12,8 +12,8 @@ struct EinsumFacts {
     bool blocks_b = false;    // b's scales are each for many rows and a's for one, so the two cannot change places
 };
 
-// The size of a scale tensor of this dtype along a summed index of size `depth`.
-std::int64_t scales_along(std::int64_t depth, DType dtype);
+// The size that scales of this dtype have along a summed index of size `depth`.
+std::int64_t scales_along(std::int64_t depth, const Tensor& scales);
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments);
 

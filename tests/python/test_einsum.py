@@ -203,6 +203,20 @@ def test_takes_an_expanded_operand(device):
     gemm.data.judge(gemm.d, torch.einsum(gemm.expr, gemm.a.double(), b.double()))
 
 
+def packed(scales):
+    """Power-of-two scales as UE8M0 bytes, four to a word along the last dimension."""
+    exponents = torch.nn.functional.pad(scales.log2().round() + 127, (0, -scales.shape[-1] % 4))
+    return exponents.to(torch.uint8).contiguous().view(torch.int32)
+
+
+@pytest.mark.parametrize("expr", ["ghmk,hgnk->ghmn", "ghmk,hgnk->ghnm"])
+def test_takes_packed_scales(device, expr):
+    gemm = case(expr, (2, 3, 8, 656, 40), operands=FP8, recipe=PER_ROW)(device)
+    a, b = ((data, packed(scales)) for data, scales in (gemm.a, gemm.b))
+    gemm.verify(a=a, b=b)
+    gemm.verify(b=b, recipe=None)
+
+
 def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype)
 
