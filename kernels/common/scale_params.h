@@ -5,7 +5,8 @@
 
 namespace gemmsmith {
 
-constexpr int kScaleThreads = 256;
+constexpr int kScaleThreadBits = 8;
+constexpr int kScaleThreads = 1 << kScaleThreadBits;
 constexpr int kScaleBlocksPerSm = 4;
 
 // Floats, or packed words, by their bits. Rows run along M or N, and columns along K. Strides count elements.
@@ -74,6 +75,27 @@ struct Unpacking {
     BlockGroups groups;
 };
 
+// The elements of a tile that one thread takes. They lie on a straight line, so each address is one addition away.
+struct ScaleWalk {
+    int row;  // of the first
+    int column;
+    int step_bits;
+    bool steps_down;  // to later rows of one column; or else to later columns of one row
+
+    [[nodiscard]] constexpr int step() const { return 1 << step_bits; }
+
+    template <typename Stride>
+    [[nodiscard]] constexpr Stride stride(Stride row_stride, Stride column_stride) const {
+        return (steps_down ? row_stride : column_stride) * step();
+    }
+
+    // How many steps it takes to leave this many rows and columns.
+    [[nodiscard]] constexpr int steps_within(int rows, int columns) const {
+        const int ahead = steps_down ? rows - row : columns - column;
+        return row < rows && column < columns ? (ahead + step() - 1) >> step_bits : 0;
+    }
+};
+
 // The part of a conversion's source that a block holds in shared memory, column after column.
 struct ScaleTile {
     static constexpr int kElementBits = 12;
@@ -82,11 +104,6 @@ struct ScaleTile {
     static constexpr int kMostColumnBits = 6;
     static constexpr int kMostRows = kElements >> kLeastColumnBits;
     static constexpr int kPaddedElements = kElements + (1 << kMostColumnBits);
-
-    struct Place {
-        int row;
-        int column;
-    };
 
     int column_bits = kLeastColumnBits;
     bool reads_down = false;  // neighbouring threads read neighbouring rows, not columns
@@ -97,22 +114,32 @@ struct ScaleTile {
         return i64{copy.groups} * ceil_div(copy.rows, rows()) * ceil_div(copy.source.columns, columns());
     }
 
-    [[nodiscard]] constexpr Place down(int index) const {
-        return {.row = index & (rows() - 1), .column = index >> (kElementBits - column_bits)};
+    // The walks of a block's threads together cover the tile's rows and `1 << width_bits` columns.
+    [[nodiscard]] constexpr ScaleWalk down(int thread, int width_bits) const {
+        const int row_bits = kElementBits - column_bits;
+        const bool tall = row_bits > kScaleThreadBits;
+        const int lane_bits = tall ? kScaleThreadBits - width_bits : row_bits;  // of the threads that share a column
+        return {.row = thread & ((1 << lane_bits) - 1),
+                .column = thread >> lane_bits,
+                .step_bits = tall ? lane_bits : kScaleThreadBits - row_bits,
+                .steps_down = tall};
     }
-    [[nodiscard]] constexpr Place across(int index) const {
-        return {.row = index >> column_bits, .column = index & (columns() - 1)};
+    [[nodiscard]] constexpr ScaleWalk across(int thread) const {
+        return {.row = thread >> column_bits,
+                .column = thread & (columns() - 1),
+                .step_bits = kScaleThreadBits - column_bits,
+                .steps_down = true};
     }
-    [[nodiscard]] constexpr Place read(int index) const { return reads_down ? down(index) : across(index); }
+    [[nodiscard]] constexpr ScaleWalk reading(int thread) const {
+        return reads_down ? down(thread, column_bits) : across(thread);
+    }
 
-    // The padding puts the 32 elements of a warp in different banks, in either direction.
-    [[nodiscard]] constexpr int offset(Place place) const {
-        return place.column * (rows() + larger(32 >> column_bits, 1)) + place.row;
-    }
+    // Between its columns. The padding puts the 32 elements of a warp in different banks, in either direction.
+    [[nodiscard]] constexpr int pitch() const { return rows() + larger(32 >> column_bits, 1); }
 };
 
 // The other two kernels give each warp a run of this many rows of one column of words at a time.
-constexpr int kScaleRunRows = 128;
+constexpr int kScaleRunRows = 256;
 
 constexpr i64 scale_runs(const ScaleCopy& copy, int words) {
     return i64{copy.groups} * words * ceil_div(copy.rows, kScaleRunRows);

@@ -39,47 +39,65 @@ DEVICE_INLINE i64 visit_runs(const ScaleCopy& copy, const BlockGroups& groups, i
     return index - runs;
 }
 
-DEVICE_INLINE void pack_run(const ScaleCopy& copy, const ScaleRun& run) {
-    u32 scales[kRowsPerLane][kScalesPerWord];
-#pragma unroll
-    for (int place = 0; place < kScalesPerWord; ++place) {
-#pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i) {
-            const int row = run.first_row + 32 * i;
-            const bool inside = row < copy.rows && place < run.blocks.length;
-            scales[i][place] =
-                inside ? ptx::load_global_32(copy.source.at(run.group, row, run.blocks.first + place)) : 0;
-        }
-    }
+// Of this lane's rows, those that the matrix has.
+DEVICE_INLINE int rows_inside(const ScaleCopy& copy, const ScaleRun& run) {
+    return ceil_div(larger(copy.rows - run.first_row, 0), 32);
+}
+
+// Reads the first `count` of a lane's rows in one column. The others get `missing`.
+DEVICE_INLINE void read_rows(const u32* from, i64 row_stride, int count, u32 missing, u32 (&values)[kRowsPerLane]) {
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-        u32 word = 0;
-#pragma unroll
-        for (int place = 0; place < kScalesPerWord; ++place) {
-            word |= packed_scale(scales[i][place], place);
-        }
-        if (const int row = run.first_row + 32 * i; row < copy.rows) {
-            *copy.target.at(run.group, row, run.word) = word;
-        }
+        values[i] = i < count ? ptx::load_global_32(from) : missing;
+        from += 32 * row_stride;
     }
 }
 
-DEVICE_INLINE void unpack_run(const ScaleCopy& copy, const ScaleRun& run) {
-    u32 words[kRowsPerLane];
+DEVICE_INLINE void write_rows(u32* to, i64 row_stride, int count, const u32 (&values)[kRowsPerLane]) {
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-        const int row = run.first_row + 32 * i;
-        const bool inside = row < copy.rows && run.word < copy.source.columns;
-        words[i] = inside ? ptx::load_global_32(copy.source.at(run.group, row, run.word)) : kWordOfNans;
+        if (i < count) {
+            *to = values[i];
+        }
+        to += 32 * row_stride;
     }
+}
+
+DEVICE_INLINE void pack_run(const ScaleCopy& copy, const ScaleRun& run) {
+    const int rows = rows_inside(copy, run);
+    const u32* from = copy.source.at(run.group, run.first_row, run.blocks.first);
+    u32 scales[kScalesPerWord][kRowsPerLane];
+#pragma unroll
+    for (int place = 0; place < kScalesPerWord; ++place) {
+        read_rows(from, copy.source.row_stride, place < run.blocks.length ? rows : 0, 0, scales[place]);
+        from += copy.source.column_stride;
+    }
+    u32 words[kRowsPerLane] = {};
 #pragma unroll
     for (int place = 0; place < kScalesPerWord; ++place) {
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) {
-            if (const int row = run.first_row + 32 * i; row < copy.rows && place < run.blocks.length) {
-                *copy.target.at(run.group, row, run.blocks.first + place) = unpacked_scale(words[i], place);
-            }
+            words[i] |= packed_scale(scales[place][i], place);
         }
+    }
+    write_rows(copy.target.at(run.group, run.first_row, run.word), copy.target.row_stride, rows, words);
+}
+
+DEVICE_INLINE void unpack_run(const ScaleCopy& copy, const ScaleRun& run) {
+    const int rows = rows_inside(copy, run);
+    u32 words[kRowsPerLane];
+    read_rows(copy.source.at(run.group, run.first_row, run.word), copy.source.row_stride,
+              run.word < copy.source.columns ? rows : 0, kWordOfNans, words);
+    u32* to = copy.target.at(run.group, run.first_row, run.blocks.first);
+#pragma unroll
+    for (int place = 0; place < kScalesPerWord; ++place) {
+        u32 scales[kRowsPerLane];
+#pragma unroll
+        for (int i = 0; i < kRowsPerLane; ++i) {
+            scales[i] = unpacked_scale(words[i], place);
+        }
+        write_rows(to, copy.target.row_stride, place < run.blocks.length ? rows : 0, scales);
+        to += copy.target.column_stride;
     }
 }
 

@@ -7,7 +7,7 @@ import torch
 
 import gemmsmith
 from support import streams
-from support.data import FP8, PER_ROW
+from support.data import A_BLOCK, B_BLOCK, FP8, PER_ROW, ExactData, real_values
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm, scale_blocks
 from support.limits import each_sm_limit
@@ -93,6 +93,16 @@ def test_results_of_the_group_packer_are_taken(device, call):
         a, b = ((data, pack(sf, gemm.layout, ks_cpu, 128, gemm.alignment, gemm.psum)) for data, sf in (gemm.a, gemm.b))
         gemm.verify(a=a, b=b)
         gemm.verify(a=a, b=b, ks_cpu=None)
+
+
+def test_each_matrix_of_a_batch_has_its_own_scales(device):
+    data = ExactData(device)
+    a, a_scales = data.quantized((3, 20, 640), A_BLOCK)
+    b, b_scales = data.quantized((3, 136, 640), B_BLOCK)
+    d = torch.empty(20, 3, 136, dtype=torch.bfloat16, device=device)
+    by_token = (a.transpose(0, 1), packed(a_scales, NAN_BYTE).transpose(0, 1))
+    gemmsmith.fp8_einsum("bhr,hdr->bhd", by_token, (b, packed(b_scales, NAN_BYTE)), d)
+    data.judge(d.transpose(0, 1), real_values((a, a_scales), A_BLOCK) @ real_values((b, b_scales), B_BLOCK).mT)
 
 
 def test_least_and_greatest_bytes(device):

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstring>
+#include <functional>
 #include <set>
 #include <vector>
 
@@ -71,24 +72,34 @@ TEST(Scales, ArePackedByGroup) {
     EXPECT_TRUE(is_refused(pack(ends.data(), &options), "ks_cpu is NULL"));
 }
 
-TEST(ScaleTile, HasAPlaceForEachElementAndNoBankConflict) {
-    for (int bits = ScaleTile::kLeastColumnBits; bits <= ScaleTile::kMostColumnBits; ++bits) {
-        for (const bool reads_down : {false, true}) {
-            const ScaleTile tile{.column_bits = bits, .reads_down = reads_down};
-            std::set<int> offsets;
-            for (int first = 0; first < ScaleTile::kElements; first += 32) {
-                std::set<int> banks;
-                for (int index = first; index < first + 32; ++index) {
-                    const ScaleTile::Place place = tile.read(index);
-                    ASSERT_TRUE(place.row < tile.rows() && place.column < tile.columns());
-                    offsets.insert(tile.offset(place));
-                    banks.insert(tile.offset(place) % 32);
-                }
-                ASSERT_EQ(banks.size(), 32);
-            }
-            EXPECT_EQ(offsets.size(), ScaleTile::kElements);
-            EXPECT_LT(*offsets.rbegin(), ScaleTile::kPaddedElements);
+// The block's walks must take each element of the tile's rows and `columns` once, with no bank conflict.
+void expect_cover(const ScaleTile& tile, int columns, const std::function<ScaleWalk(int)>& walk_of) {
+    std::set<int> offsets;
+    for (int step = 0; step < tile.rows() * columns / kScaleThreads; ++step) {
+        std::set<std::pair<int, int>> warps_and_banks;
+        for (int thread = 0; thread < kScaleThreads; ++thread) {
+            const ScaleWalk walk = walk_of(thread);
+            const int row = walk.row + step * walk.stride(1, 0);
+            const int column = walk.column + step * walk.stride(0, 1);
+            ASSERT_TRUE(row < tile.rows() && column < columns);
+            ASSERT_EQ(step < walk.steps_within(37, columns - 1), row < 37 && column < columns - 1);
+            const int offset = column * tile.pitch() + row;
+            offsets.insert(offset);
+            warps_and_banks.emplace(thread / 32, offset % 32);
         }
+        ASSERT_EQ(warps_and_banks.size(), kScaleThreads);
+    }
+    EXPECT_EQ(offsets.size(), tile.rows() * columns);
+    EXPECT_LT(*offsets.rbegin(), ScaleTile::kPaddedElements);
+}
+
+TEST(ScaleTile, IsCoveredByEachKindOfWalk) {
+    for (int bits = ScaleTile::kLeastColumnBits; bits <= ScaleTile::kMostColumnBits; ++bits) {
+        SCOPED_TRACE(bits);
+        const ScaleTile tile{.column_bits = bits};
+        expect_cover(tile, tile.columns(), [&](int thread) { return tile.across(thread); });
+        expect_cover(tile, tile.columns(), [&](int thread) { return tile.down(thread, bits); });
+        expect_cover(tile, tile.columns() / kScalesPerWord, [&](int thread) { return tile.down(thread, bits - 2); });
     }
 }
 
