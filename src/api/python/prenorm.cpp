@@ -1,0 +1,28 @@
+#include "ops/prenorm.h"
+
+#include "api/python/export.h"
+#include "api/python/framework.h"
+#include "api/python/tensor.h"
+
+namespace gemmsmith::python {
+namespace {
+
+void prenorm(DLTensor* a, DLTensor* b, DLTensor* d, DLTensor* sqr_sum,
+             const tvm::ffi::Optional<std::int64_t>& num_splits) {
+    const char* call = ops::kPrenormName;
+    const ops::PrenormArguments arguments{
+        .a = to_tensor(a, call, "a"),
+        .b = to_tensor(b, call, "b"),
+        .d = to_tensor(d, call, "d"),
+        .sqr_sum = to_tensor(sqr_sum, call, "sqr_sum"),
+        .num_splits = num_splits.has_value() ? std::optional(*num_splits) : std::nullopt,
+    };
+    Framework framework(arguments.d.device);
+    ops::tf32_hc_prenorm_gemm(arguments, framework.context());
+}
+
+}  // namespace
+
+GEMMSMITH_EXPORT(tf32_hc_prenorm_gemm, prenorm)
+
+}  // namespace gemmsmith::python
