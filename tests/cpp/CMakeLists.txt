@@ -7,6 +7,6 @@ function(gemmsmith_test name)
     gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60)
 endfunction()
 
-foreach(folder calls runtime plan operations)
+foreach(folder calls runtime plan operations cublaslt)
     add_subdirectory(${folder})
 endforeach()
