@@ -1,4 +1,4 @@
-"""The host's time for a warm `fp8_gemm_nt` from PyTorch, beside that of `torch.mm`.
+"""The host's time for a warm `fp8_gemm_nt` from PyTorch, directly and through `deep_gemm`, beside that of `torch.mm`.
 
     python bench/host_time.py [MxNxK ...]
 
@@ -6,14 +6,17 @@ Calls are timed in short bursts with the GPU drained in between, so that none wa
 """
 
 import argparse
+import importlib
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
 import gemmsmith
+from gemmsmith.cli import dropin
 from gemmsmith.cli.shapes import Shape, parse_shape
 from gemmsmith.cli.terminal import CommandError
 
@@ -35,12 +38,16 @@ def host_us(call: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
-def measure(shape: Shape, device: torch.device) -> tuple[float, float]:
+def measure(shape: Shape, device: torch.device, deep_gemm: ModuleType) -> list[float]:
     x = torch.randn(shape.m, shape.k, device=device, dtype=torch.bfloat16)
     weight = torch.randn(shape.n, shape.k, device=device, dtype=torch.bfloat16)
     a, b, weight_t = gemmsmith.quantize(x), gemmsmith.quantize(weight, (128, 128)), weight.T
     d = x.new_empty(shape.m, shape.n)
-    return host_us(lambda: gemmsmith.fp8_gemm_nt(a, b, d)), host_us(lambda: torch.mm(x, weight_t, out=d))
+    return [
+        host_us(lambda: gemmsmith.fp8_gemm_nt(a, b, d)),
+        host_us(lambda: deep_gemm.fp8_gemm_nt(a, b, d, disable_ue8m0_cast=False)),  # as vLLM calls it
+        host_us(lambda: torch.mm(x, weight_t, out=d)),
+    ]
 
 
 def main() -> None:
@@ -52,11 +59,13 @@ def main() -> None:
         parser.error(str(error))
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU: on the CPU, a call returns only when its work is done.")
+    sys.path.insert(0, str(dropin.FOLDER))
+    deep_gemm = importlib.import_module("deep_gemm")
     print(f"{torch.cuda.get_device_name()}: microseconds on the host for each call")
-    print(f"{'MxNxK':20}{'fp8_gemm_nt':>12}{'torch.mm':>12}")
+    print(f"{'MxNxK':20}{'gemmsmith':>12}{'deep_gemm':>12}{'torch.mm':>12}")
     for shape in shapes:
-        ours, theirs = measure(shape, torch.device("cuda"))
-        print(f"{shape!s:20}{ours:12.2f}{theirs:12.2f}", flush=True)
+        times = measure(shape, torch.device("cuda"), deep_gemm)
+        print(f"{shape!s:20}" + "".join(f"{time_us:12.2f}" for time_us in times), flush=True)
 
 
 if __name__ == "__main__":

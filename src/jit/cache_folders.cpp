@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <sstream>
 
@@ -17,6 +18,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constinit std::atomic<bool> reads_deep_gemm_variable = false;
+
 std::string home_folder() {
     if (std::string home = environment_text("HOME"); !home.empty()) {
         return home;
@@ -27,6 +30,17 @@ std::string home_folder() {
     std::vector<char> strings(16384);
     getpwuid_r(geteuid(), &record, strings.data(), strings.size(), &found);
     return found == nullptr ? "" : found->pw_dir;
+}
+
+std::string default_folder() {
+    if (const fs::path base = environment_text("XDG_CACHE_HOME"); base.is_absolute()) {
+        return base / "gemmsmith";
+    }
+    // /tmp is no last resort: entries are code that we run, and anybody can write there.
+    if (const fs::path home = home_folder(); !home.empty()) {
+        return home / ".cache" / "gemmsmith";
+    }
+    return "";
 }
 
 enum class FileKind { kForeign, kEntry, kLeftover };
@@ -68,23 +82,27 @@ std::vector<CacheFolder> survey(const Visit& visit) {
 
 std::vector<std::string> cache_folders() {
     std::vector<std::string> folders;
-    std::istringstream list(environment_text("GEMMSMITH_CACHE_DIR"));
-    for (std::string folder; std::getline(list, folder, ':');) {
+    const auto add = [&](const std::string& folder) {
         if (!folder.empty() && std::ranges::find(folders, folder) == folders.end()) {
             folders.push_back(folder);
         }
+    };
+    std::istringstream list(environment_text("GEMMSMITH_CACHE_DIR"));
+    for (std::string folder; std::getline(list, folder, ':');) {
+        add(folder);
     }
-    if (!folders.empty()) {
-        return folders;
+    const bool chosen = !folders.empty();
+    if (reads_deep_gemm_variable) {
+        add(environment_text("DG_JIT_CACHE_DIR"));
     }
-    if (const fs::path base = environment_text("XDG_CACHE_HOME"); base.is_absolute()) {
-        return {base / "gemmsmith"};
+    if (!chosen) {
+        add(default_folder());
     }
-    // /tmp is no last resort: entries are code that we run, and anybody can write there.
-    if (const fs::path home = home_folder(); !home.empty()) {
-        return {home / ".cache" / "gemmsmith"};
-    }
-    return {};
+    return folders;
+}
+
+void add_deep_gemm_cache_folder() {
+    reads_deep_gemm_variable = true;
 }
 
 std::vector<CacheFolder> list_cache() {

@@ -10,6 +10,10 @@ namespace gemmsmith::jit {
 // GEMMSMITH_CACHE_DIR as it is now, or else the user's cache folder. Empty for a user who has no home.
 std::vector<std::string> cache_folders();
 
+// From now on DG_JIT_CACHE_DIR names one more folder: after those of GEMMSMITH_CACHE_DIR, or before the user's own.
+// Frameworks set that variable unasked, so it must not hide a folder that has been warmed up.
+void add_deep_gemm_cache_folder();
+
 struct CacheFolder {
     std::string path;
     std::int64_t entries = 0;

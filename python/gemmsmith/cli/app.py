@@ -10,6 +10,7 @@ import typer
 import gemmsmith
 from gemmsmith import _tools
 from gemmsmith.cli import doctor as diagnosis
+from gemmsmith.cli import dropin as launcher
 from gemmsmith.cli import explain as explanation
 from gemmsmith.cli import kernel_cache
 from gemmsmith.cli.operations import OPERATIONS, Product, choose_operation, deterministic_mode
@@ -138,6 +139,20 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compil
         kernel_cache.show()
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+def dropin(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- COMMAND", help="Without one, print the folder to put on PYTHONPATH."),
+    ] = None,
+) -> None:
+    """Run a command in which `import deep_gemm` finds gemmsmith."""
+    if command:
+        launcher.run(command)
+    else:
+        launcher.print_folder()
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(_with_lists_spelled_out(sys.argv[1:] if arguments is None else arguments), prog_name="gemmsmith")
@@ -148,6 +163,8 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _with_lists_spelled_out(arguments: list[str]) -> list[str]:
     """Turns `--shapes A B` into `--shapes A --shapes B`, which is the only form that typer reads."""
+    if arguments[:1] == ["dropin"]:  # the rest belong to another program
+        return arguments
     spelled: list[str] = []
     option = None
     for argument in arguments:

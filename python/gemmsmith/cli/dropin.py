@@ -1,0 +1,40 @@
+"""`gemmsmith dropin`: runs a command with our `deep_gemm` package ahead of any other."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from gemmsmith.cli.terminal import CommandError, print_error, printable
+
+FOLDER = Path(__file__).absolute().parents[1] / "dropin"
+
+# A shell's exit statuses.
+_CANNOT_RUN = 126
+_NOT_FOUND = 127
+
+
+def print_folder() -> None:
+    sys.stdout.buffer.write(os.fsencode(FOLDER) + b"\n")
+
+
+def run(command: list[str]) -> NoReturn:
+    """Becomes the command, which therefore has this process's number, signals and exit status."""
+    if os.pathsep in str(FOLDER):
+        raise CommandError(f"PYTHONPATH cannot hold {printable(FOLDER)}. Install to a path without '{os.pathsep}'.")
+    if not command[0]:
+        raise CommandError("The command's name is empty. Name a program after --.")
+    inherited = os.environ.get("PYTHONPATH")
+    # An empty entry would stand for the current folder.
+    search_path = f"{FOLDER}{os.pathsep}{inherited}" if inherited else str(FOLDER)
+
+    # Python ignores these two, and the command would inherit that.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
+    try:
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": search_path})
+    except OSError as error:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        print_error(f"'{printable(command[0])}' cannot be run: {error.strerror}. Name a program on PATH, or its file.")
+        sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)

@@ -1,0 +1,15 @@
+"""DeepGEMM's Python interface, served by gemmsmith. `gemmsmith dropin` puts this package on PYTHONPATH."""
+
+from deep_gemm import _C
+from deep_gemm import legacy as legacy
+from deep_gemm import mega as mega
+from deep_gemm import testing as testing
+from deep_gemm._C import *  # noqa: F403
+from deep_gemm._compile_mode import get_compile_mode as get_compile_mode
+from deep_gemm._compile_mode import set_compile_mode as set_compile_mode
+from deep_gemm.jit_kernels import *  # noqa: F403
+from deep_gemm.utils import *  # noqa: F403
+
+__version__ = "2.6.1"
+
+_C.init(library_root=None, cuda_home=None)

@@ -1,0 +1,3 @@
+"""`gemmsmith.utils.math`, under DeepGEMM's name."""
+
+from gemmsmith.utils.math import *  # noqa: F403

@@ -1,0 +1,9 @@
+// What `import deep_gemm` changes in the library.
+#include "api/python/export.h"
+#include "jit/cache_folders.h"
+
+namespace gemmsmith::python {
+
+GEMMSMITH_EXPORT(add_deep_gemm_cache_folder, jit::add_deep_gemm_cache_folder)
+
+}  // namespace gemmsmith::python
