@@ -17,7 +17,7 @@ add_dependencies(jit_test cache_user)
 
 # Linking the stand-in makes it the process's libcuda.so.1. An RPATH, unlike a RUNPATH, also wins over a real driver
 # in LD_LIBRARY_PATH.
-gemmsmith_test(cuda_test cuda_test.cpp engine_test.cpp)
+gemmsmith_test(cuda_test cuda_test.cpp engine_test.cpp indexer_engine_test.cpp)
 target_link_libraries(cuda_test PRIVATE runtime_test_support stand_in_driver)
 target_link_options(cuda_test PRIVATE LINKER:--disable-new-dtags)
 
