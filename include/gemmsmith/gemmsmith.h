@@ -112,8 +112,9 @@ typedef struct gemmsmith_gemm_options {
 /* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
  * the CPU it returns with the result. `options` and `context` may be NULL.
  *
- * In an fp8 call, a and b are each E4M3 or E5M2, and their scales are FP32. In a bf16 call, both are BF16 or both are
- * FP16. d is BF16, FP16 or FP32, with last stride 1. Inputs may have any strides. */
+ * In an fp8 call, a and b are each E4M3 or E5M2, and their scales are FP32, or packed as scales.h says. In a bf16
+ * call, both are BF16 or both are FP16.
+ * d is BF16, FP16 or FP32, with last stride 1. Inputs may have any strides. */
 
 /* d = c + alpha * a * transpose(b) + bias. The shapes of an nt call are:
  *

@@ -4,9 +4,23 @@ Importing the package touches neither the GPU nor the disk cache, and does not i
 """
 
 from gemmsmith import testing, utils
-from gemmsmith._aliases import *  # noqa: F403
-from gemmsmith._batched import *  # noqa: F403
-from gemmsmith._cublaslt import *  # noqa: F403
+from gemmsmith._aliases import (
+    fp8_fp4_gemm_nn,
+    fp8_fp4_gemm_nt,
+    fp8_fp4_gemm_tn,
+    fp8_fp4_gemm_tt,
+    m_grouped_fp8_fp4_gemm_nn_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_masked,
+)
+from gemmsmith._batched import batched_symm, batched_syrk, einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid
+from gemmsmith._cublaslt import (
+    cublaslt_gemm_nn,
+    cublaslt_gemm_nt,
+    cublaslt_gemm_tn,
+    cublaslt_gemm_tt,
+    cublaslt_nvfp4_gemm_nt,
+)
 from gemmsmith._gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -17,7 +31,13 @@ from gemmsmith._gemm import (
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
-from gemmsmith._indexer import *  # noqa: F403
+from gemmsmith._indexer import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
 from gemmsmith._k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
@@ -33,9 +53,15 @@ from gemmsmith._m_grouped import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from gemmsmith._prenorm import *  # noqa: F403
+from gemmsmith._prenorm import tf32_hc_prenorm_gemm
 from gemmsmith._quantize import dequantize, quantize
-from gemmsmith._scale_layouts import *  # noqa: F403
+from gemmsmith._scale_layouts import (
+    get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_mn_major_tma_aligned_packed_ue8m0_tensor,
+    get_mn_major_tma_aligned_tensor,
+    get_tma_aligned_size,
+    transform_sf_into_required_layout,
+)
 from gemmsmith._settings import (
     are_deterministic_algorithms_enabled,
     get_k_alignment_for_contiguous_layout,
@@ -59,30 +85,56 @@ __version__ = "0.1.0"
 
 __all__ = [
     "are_deterministic_algorithms_enabled",
+    "batched_symm",
+    "batched_syrk",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",
     "bf16_gemm_tt",
     "bf16_m_grouped_gemm_nt_masked",
+    "cublaslt_gemm_nn",
+    "cublaslt_gemm_nt",
+    "cublaslt_gemm_tn",
+    "cublaslt_gemm_tt",
+    "cublaslt_nvfp4_gemm_nt",
     "dequantize",
+    "einsum",
+    "fp8_einsum",
+    "fp8_fp4_gemm_nn",
+    "fp8_fp4_gemm_nt",
+    "fp8_fp4_gemm_tn",
+    "fp8_fp4_gemm_tt",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
+    "fp8_gemm_nt_skip_head_mid",
     "fp8_gemm_tn",
     "fp8_gemm_tt",
     "fp8_m_grouped_gemm_nt_masked",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
     "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
     "get_m_alignment_for_contiguous_layout",
     "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor",
     "get_num_sms",
+    "get_paged_mqa_logits_metadata",
     "get_pdl",
     "get_tc_util",
     "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
     "k_grouped_fp8_gemm_tn_contiguous",
     "m_grouped_bf16_gemm_nn_contiguous",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nn_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_fp4_gemm_nt_masked",
     "m_grouped_fp8_gemm_nn_contiguous",
     "m_grouped_fp8_gemm_nt_contiguous",
     "m_grouped_fp8_gemm_nt_masked",
@@ -95,6 +147,8 @@ __all__ = [
     "set_tc_util",
     "stats",
     "testing",
+    "tf32_hc_prenorm_gemm",
+    "transform_sf_into_required_layout",
     "use_deterministic_algorithms",
     "utils",
 ]

@@ -7,16 +7,6 @@ from gemmsmith._m_grouped import (
     m_grouped_fp8_gemm_nt_masked,
 )
 
-__all__ = [
-    "fp8_fp4_gemm_nn",
-    "fp8_fp4_gemm_nt",
-    "fp8_fp4_gemm_tn",
-    "fp8_fp4_gemm_tt",
-    "m_grouped_fp8_fp4_gemm_nn_contiguous",
-    "m_grouped_fp8_fp4_gemm_nt_contiguous",
-    "m_grouped_fp8_fp4_gemm_nt_masked",
-]
-
 fp8_fp4_gemm_nt = fp8_gemm_nt
 fp8_fp4_gemm_nn = fp8_gemm_nn
 fp8_fp4_gemm_tn = fp8_gemm_tn

@@ -16,8 +16,6 @@ from gemmsmith._arguments import (
     wrong_type,
 )
 
-__all__ = ["batched_symm", "batched_syrk", "einsum", "fp8_einsum", "fp8_gemm_nt_skip_head_mid"]
-
 # The check of each argument that is not a tensor.
 _CHECKS: dict[str, Callable[[str, str, Any], None]] = {
     "head_splits": partial(check_integers, length=3),

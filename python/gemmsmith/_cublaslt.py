@@ -5,8 +5,6 @@ from typing import Any
 from gemmsmith import _native
 from gemmsmith._arguments import Pair, Tensor, check_tensor, split_pair
 
-__all__ = ["cublaslt_gemm_nn", "cublaslt_gemm_nt", "cublaslt_gemm_tn", "cublaslt_gemm_tt", "cublaslt_nvfp4_gemm_nt"]
-
 _PLAIN = ("a", "b", "d", "c")
 _SCALED = ("a", "a's scales", "b", "b's scales", "d", "c")
 

@@ -12,14 +12,6 @@ from gemmsmith._arguments import Pair, Tensor, check_integer, check_tensor, spli
 if TYPE_CHECKING:
     import torch
 
-__all__ = [
-    "fp8_fp4_mqa_logits",
-    "fp8_fp4_paged_mqa_logits",
-    "fp8_mqa_logits",
-    "fp8_paged_mqa_logits",
-    "get_paged_mqa_logits_metadata",
-]
-
 _ROW_BYTES = 1024  # the row stride of a result is a multiple of this
 _SPARE_COLUMNS = 256  # and leaves this many after the last key of an uncompressed, unpaged result
 _INTEGERS = ("max_seqlen_k", "max_context_len", "block_kv", "num_sms")

@@ -11,14 +11,6 @@ from gemmsmith._arguments import check_integer, check_integers, check_tensor, to
 if TYPE_CHECKING:
     import torch
 
-__all__ = [
-    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
-    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
-    "get_mn_major_tma_aligned_tensor",
-    "get_tma_aligned_size",
-    "transform_sf_into_required_layout",
-]
-
 _SCALES_PER_WORD = 4
 _ALIGNED_ROWS = 4  # of 32-bit elements, in 16 bytes
 _KEEP, _TRANSPOSE, _PACK = range(3)  # ops::ScaleTransform

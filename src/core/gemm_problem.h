@@ -30,9 +30,12 @@ struct Matrix {
 };
 
 // Element [i, k] stands for values[i, k] * scales[i / rows_per_scale, k / kScaleBlock].
+//
+// On a GPU the values are both FP8, of either kind, or of one type. FP32 values are rounded to TF32.
+// FP8 values have scales, except in cuBLASLt, and are never kSymmetric or kSummed.
 struct Operand {
-    Matrix values;           // both FP8, of either kind; or one type of BF16, FP16 and FP32, which is rounded to TF32
-    Matrix scales;           // FP32; present exactly for FP8, which kSymmetric and kSummed do not take
+    Matrix values;
+    Matrix scales;           // FP32, or packed UE8M0 until ops::run has unpacked them
     int rows_per_scale = 1;  // 1 for a; 1 or 128 for b
 };
 

@@ -97,6 +97,7 @@ using DriverGetVersion = Result(int* version);
     ENTRY(cuStreamIsCapturing, Handle stream, int* status)                                                            \
     ENTRY(cuStreamSynchronize, Handle stream)                                                                         \
     ENTRY(cuMemcpyDtoHAsync, void* to, DevicePointer from, std::size_t bytes, Handle stream)                          \
+    ENTRY(cuMemsetD8Async, DevicePointer memory, unsigned char value, std::size_t bytes, Handle stream)               \
     ENTRY(cuMemPoolCreate, Handle* pool, const PoolProperties* properties)                                            \
     ENTRY(cuMemPoolSetAttribute, Handle pool, int attribute, void* value)                                             \
     ENTRY(cuMemAllocFromPoolAsync, DevicePointer* memory, std::size_t bytes, Handle pool, Handle stream)              \

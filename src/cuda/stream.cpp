@@ -10,6 +10,11 @@ bool is_capturing(void* stream) {
     return status != api::kCaptureStatusNone;
 }
 
+void clear(void* memory, std::size_t bytes, void* stream) {
+    check(driver().cuMemsetD8Async(reinterpret_cast<api::DevicePointer>(memory), 0, bytes, stream), "clear ", bytes,
+          " bytes at ", memory);
+}
+
 void copy_to_host(void* to, const void* from, std::size_t bytes, void* stream) {
     if (bytes == 0) {
         return;

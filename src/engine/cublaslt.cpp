@@ -5,10 +5,10 @@
 
 #include "core/error.h"
 #include "core/settings.h"
-#include "cuda/clear.h"
 #include "cuda/cublaslt.h"
 #include "cuda/device.h"
 #include "cuda/scratch.h"
+#include "cuda/stream.h"
 
 namespace gemmsmith::engine {
 namespace {

@@ -1,6 +1,7 @@
 #include "engine/inspect.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "core/error.h"
 #include "cuda/device.h"
@@ -9,6 +10,8 @@
 #include "plan/cost_model.h"
 #include "plan/known_gpus.h"
 #include "plan/plan_text.h"
+#include "plan/prenorm.h"
+#include "plan/scale_kernels.h"
 
 namespace gemmsmith::engine {
 namespace {
@@ -57,7 +60,8 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
 
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
     require_kernels_for(target);
-    std::vector<jit::KernelSource> sources;
+    std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
+    std::ranges::copy(plan::prenorm_sources(), std::back_inserter(sources));
     for (const plan::Kernel& kernel :
          catalogue == Catalogue::kServing ? plan::serving_catalogue() : plan::whole_catalogue()) {
         sources.push_back(plan::source_of(kernel));

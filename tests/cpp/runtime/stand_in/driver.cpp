@@ -449,6 +449,10 @@ Result cuMemAllocFromPoolAsync(DevicePointer* memory, std::size_t bytes, Handle 
     return kSuccess;
 }
 
+Result cuMemsetD8Async(DevicePointer memory, unsigned char /*value*/, std::size_t /*bytes*/, Handle /*stream*/) {
+    return state.live_memory.contains(reinterpret_cast<void*>(memory)) ? kSuccess : kInvalidValue;
+}
+
 Result cuMemFreeAsync(DevicePointer memory, Handle stream) {
     if (const Result result = is_capturing(stream) ? kSuccess : check_unsafe_call()) {
         return result;
