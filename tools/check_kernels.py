@@ -4,7 +4,8 @@
     python tools/check_kernels.py --others 99999  # every variant: there are thousands
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
-a fence, or dropped `setmaxnreg`. GEMMSMITH_NVRTC chooses the compiler.
+a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
+themselves, which would hang. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from gemmsmith import _tools
 
 SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
+USED_REGISTERS = re.compile(r"Used (\d+) registers")
+DEALT_REGISTERS = re.compile(r"// Starts with (\d+) registers")
 
 
 def faults_in(log: str) -> list[str]:
@@ -33,9 +36,13 @@ def faults_in(log: str) -> list[str]:
 
 def faults_of(source: _tools.KernelSource, target: str) -> list[str]:
     try:
-        return faults_in(_tools.compile_log(source, target))
+        log = _tools.compile_log(source, target)
     except RuntimeError as error:
         return [str(error)]
+    dealt, used = DEALT_REGISTERS.findall(source.text), USED_REGISTERS.findall(log)
+    return faults_in(log) + (
+        [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
+    )
 
 
 def choose(target: str, serving_count: int | None, other_count: int, seed: int) -> list[_tools.KernelSource]:

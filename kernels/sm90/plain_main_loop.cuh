@@ -15,6 +15,35 @@ public:
 
     template <typename Epilogue>
     DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
+        if constexpr (config.schedule == Schedule::kSummed) {
+            sum_in_runs(sums, blocks);
+        } else {
+            sum(sums, blocks);
+        }
+    }
+
+private:
+    using Stage = typename StageReader<config>::Stage;
+    static constexpr Tiling kTiling = config.tiling;
+    static_assert(kTiling.right_parts == 1 && !kTiling.defers_store);
+
+    // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
+    DEVICE_INLINE void sum_in_runs(Sums<config>& sums, int blocks) {
+        constexpr int kRunBlocks = 64;
+        static_assert(kTiling.left_parts == 1);
+        sums.clear();
+#pragma unroll 1
+        for (; blocks > 0; blocks -= kRunBlocks) {
+            Sums<config> partial;
+            sum(partial, smaller(blocks, kRunBlocks));
+#pragma unroll
+            for (int i = 0; i < kTiling.width / 2; ++i) {
+                sums.values[0][i] += partial.values[0][i];
+            }
+        }
+    }
+
+    DEVICE_INLINE void sum(Sums<config>& sums, int blocks) {
         sums.clear();
         if (uniform(blocks == 0)) {
             return;
@@ -34,11 +63,6 @@ public:
         pin(sums);
         stages_.release(stage);
     }
-
-private:
-    using Stage = typename StageReader<config>::Stage;
-    static constexpr Tiling kTiling = config.tiling;
-    static_assert(kTiling.right_parts == 1 && !kTiling.defers_store);
 
     DEVICE_INLINE static void pin(Sums<config>& sums) {
 #pragma unroll

@@ -158,6 +158,11 @@ DEVICE_INLINE void repack(const RepackParams& all) {
             }
         }
         tile -= tiles;
+        if (all.k_groups == nullptr) {
+            // The groups are alike, so those in which this block has no tile are passed over at once.
+            group += static_cast<int>(tile / tiles);
+            tile %= tiles;
+        }
     }
 }
 

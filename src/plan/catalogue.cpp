@@ -13,6 +13,9 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     if (variant.schedule == Schedule::kSymmetric) {
         return kSymmetricTilings;
     }
+    if (variant.schedule == Schedule::kSummed) {
+        return kSummedTilings;
+    }
     const bool dense = variant.has_known_tiles();
     if (!variant.scaled()) {
         return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;

@@ -47,6 +47,12 @@ std::string name(const ProbeConfig& /*config*/) {
     return "occupancy_probe";
 }
 
+// tools/check_kernels.py reads the comment.
+std::string launch_bounds(const auto& tiling) {
+    return concat("\n// Starts with ", tiling.registers().entry, " registers.\n",  //
+                  "extern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n");
+}
+
 std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups", "kBatch", "kSymmetric", "kSummed"};
@@ -70,7 +76,7 @@ std::string text(const GemmConfig& config) {
                   ", .a_transposed = ", config.a_transposed,                                                  //
                   ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps, "};\n\n",
                   mma_source(mma_shape(config)),  //
-                  "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
+                  launch_bounds(tiling),          //
                   "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",
                   "    sm90::gemm<kConfig, Mma>(params);\n}\n");
 }
@@ -92,7 +98,7 @@ std::string text(const IndexerConfig& config) {
                   ", .lane_heads = ", config.lane_heads,                                               //
                   ", .steps = ", config.steps, "};\n\n",
                   mma_source({.width = config.width(), .left = DType::kE4M3, .right = DType::kE4M3}),  //
-                  "\nextern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",
+                  launch_bounds(tiling),                                                               //
                   "void ", name(config), "(const __grid_constant__ IndexerParams params) {\n",
                   "    sm90::indexer::compute_logits<kConfig, Mma>(params);\n}\n");
 }

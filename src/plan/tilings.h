@@ -73,6 +73,9 @@ constexpr std::array kPlainGroupTilings = {
     skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
 };
 
+// These leave registers for a second set of sums.
+constexpr std::array kSummedTilings = {skinny(16, 1), skinny(32, 1), low(32, 1), low(64, 1), low(128, 1), tall(128, 128)};
+
 constexpr std::array kSymmetricTilings = {low(64, 1), tall(128, 128), tall(192, 192)};
 // clang-format on
 

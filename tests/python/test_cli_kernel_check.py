@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(1024) kernel(float* data, int steps
     for (int i = 0; i < COUNT; ++i) data[i * 1024 + threadIdx.x] = held[i];
 }
 """
+FEW_VALUES = HOLDS_VALUES.replace("COUNT", "8")
 
 MULTIPLIES = """
 extern "C" __global__ void kernel(float* out, unsigned long long a, unsigned long long b) {
@@ -48,11 +49,12 @@ def faults(text):
 @pytest.mark.parametrize(
     ("sound", "faulty", "sign"),
     [
-        (HOLDS_VALUES.replace("COUNT", "8"), HOLDS_VALUES.replace("COUNT", "100"), "spill stores"),
+        (FEW_VALUES, HOLDS_VALUES.replace("COUNT", "100"), "spill stores"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES.replace("IN_FLIGHT", "out[999 + step] = d[0];"), "(C75"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES, "IN_FLIGHT"),
+        (FEW_VALUES, "// Starts with 64 registers." + FEW_VALUES, "registers at entry"),
     ],
-    ids=["spill", "serialised wgmma", "compile error"],
+    ids=["spill", "serialised wgmma", "compile error", "too few registers"],
 )
 def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign):
     assert faults(sound) == ""

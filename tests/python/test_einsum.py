@@ -143,6 +143,16 @@ def test_rounds_as_pytorch_does(expr, rows, h, r, d):
     assert difference < 1e-10, f"{(result != expected).sum().item()} of {result.numel()} elements differ"
 
 
+@pytest.mark.gpu
+def test_a_sum_of_millions_of_terms_does_not_drift():
+    gemmsmith.use_deterministic_algorithms(True)  # so that one block adds them all
+    a, b = torch.randn(2, 8192, 64, 384, device=CUDA, generator=torch.Generator(CUDA).manual_seed(0)).to(BF16)
+    d = torch.empty(64, 64, device=CUDA)
+    gemmsmith.einsum("bmk,bnk->mn", a, b, d)
+    expected = torch.bmm(a.double(), b.double().mT).sum(0)
+    assert (d - expected).norm() / expected.norm() < 1e-4
+
+
 def random_einsum(generator):
     """Up to two letters of each kind, in any order, in tensors whose dimensions lie in memory in any order."""
     while True:
