@@ -1,7 +1,7 @@
 """Times the attention indexer. Needs a Hopper GPU.
 
     python bench/indexer.py
-    python bench/indexer.py --only "flat 2048" --tilings "warpgroups=3 pieces=2"
+    python bench/indexer.py --only "flat 2048" --tilings "warpgroups=3 lanes=2"
 
 A tiling replaces fields of the planner's choice (kernels/common/indexer_config.h), and is timed beside it.
 """

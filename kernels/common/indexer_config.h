@@ -24,11 +24,7 @@ struct IndexerTiling {
     int warpgroups = 2;
     bool splits_keys = false;  // warpgroups take tiles in turn for one query group, or else each has its own group
     int lanes = 1;             // that share a query's heads: 1, 2 or 4
-    int pieces = 1;            // wgmmas that a group's columns are cut into
-    int partials = 1;          // with 2, one piece is multiplied while the one before it is summed
-    int unroll = 1;            // tiles between two points at which no wgmma of the warpgroup is in flight
     int blocks_per_sm = 1;     // with 2, the next kernel can set up while this one runs
-    bool by_max = false;
 
     constexpr bool operator==(const IndexerTiling&) const = default;
 
@@ -51,12 +47,11 @@ struct IndexerConfig {
     KeySource source = KeySource::kFlat;
     DType logits = DType::kFP32;
     int lane_heads = 8;  // that a lane sums, a multiple of 8. Those that do not exist are zeros
-    int steps = 1;       // wgmmas for a piece, each of 32 elements of a head
+    int steps = 1;       // wgmmas for a tile, each of 32 elements of a head
 
     constexpr bool operator==(const IndexerConfig&) const = default;
 
     [[nodiscard]] constexpr int columns() const { return 4 * lane_heads; }
-    [[nodiscard]] constexpr int width() const { return columns() / tiling.pieces; }
 
     // A key or a head lies in shared memory as one or two chunks, each a row of its own swizzled tile.
     [[nodiscard]] constexpr int chunk_bytes() const { return steps > 2 ? 128 : 32 * steps; }

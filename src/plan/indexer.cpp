@@ -35,10 +35,7 @@ IndexerTiling tiling_for(const IndexerRequest& request) {
     const int heads = lane_heads(request, tiling.lanes);
     const bool two_hold_all = paged && !tiling.splits_keys && request.tokens <= 2 * tiling.group_queries();
     tiling.warpgroups = heads > kMostLaneHeads / 2 || two_hold_all ? 2 : 3;
-    if (tiling.splits_keys && heads <= 16 && request.head_size <= 128) {
-        tiling.warpgroups = 2;
-        tiling.blocks_per_sm = 2;
-    }
+    tiling.blocks_per_sm = tiling.splits_keys && heads <= 16 && request.head_size <= 128 ? 2 : 1;
     return tiling;
 }
 
@@ -75,11 +72,7 @@ IndexerConfig indexer_config(const IndexerRequest& request, std::string_view fie
     read("warpgroups", tiling.warpgroups);
     read("splits_keys", tiling.splits_keys);
     read("lanes", tiling.lanes);
-    read("pieces", tiling.pieces);
-    read("partials", tiling.partials);
-    read("unroll", tiling.unroll);
     read("blocks_per_sm", tiling.blocks_per_sm);
-    read("by_max", tiling.by_max);
     read.require_all_read();
     return config_with(tiling, request);
 }

@@ -57,16 +57,17 @@ std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups", "kBatch", "kSymmetric", "kSummed"};
     return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "constexpr GemmConfig kConfig{\n",                                                          //
-                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",                 //
-                  ", .warpgroups = ", tiling.warpgroups,                                                      //
-                  ", .left_parts = ", tiling.left_parts,                                                      //
-                  ", .right_parts = ", tiling.right_parts,                                                    //
-                  ", .width = ", tiling.width,                                                                //
-                  ",\n               .partials = ", tiling.partials,                                          //
-                  ", .unroll = ", tiling.unroll,                                                              //
-                  ", .defers_store = ", tiling.defers_store,                                                  //
-                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated, "},\n",       //
+                  "constexpr GemmConfig kConfig{\n",                                           //
+                  "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",  //
+                  ", .warpgroups = ", tiling.warpgroups,                                       //
+                  ", .left_parts = ", tiling.left_parts,                                       //
+                  ", .right_parts = ", tiling.right_parts,                                     //
+                  ", .width = ", tiling.width,                                                 //
+                  ",\n               .partials = ", tiling.partials,                           //
+                  ", .unroll = ", tiling.unroll,                                               //
+                  ", .defers_store = ", tiling.defers_store,                                   //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated,
+                  "},\n",                                                                                     //
                   "    .a = ", enumerator_name(config.a),                                                     //
                   ", .b = ", enumerator_name(config.b),                                                       //
                   ", .d = ", enumerator_name(config.d),                                                       //
@@ -85,20 +86,17 @@ std::string text(const IndexerConfig& config) {
     const IndexerTiling& tiling = config.tiling;
     constexpr std::array kSources = {"kFlat", "kPages", "kSmallPages"};
     return concat(std::boolalpha, "#include \"kernels/sm90/indexer/indexer.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "constexpr IndexerConfig kConfig{\n",                                                //
-                  "    .tiling = {.warpgroups = ", tiling.warpgroups,                                  //
-                  ", .splits_keys = ", tiling.splits_keys,                                             //
-                  ", .lanes = ", tiling.lanes,                                                         //
-                  ", .pieces = ", tiling.pieces,                                                       //
-                  ",\n               .partials = ", tiling.partials,                                   //
-                  ", .unroll = ", tiling.unroll,                                                       //
-                  ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .by_max = ", tiling.by_max, "},\n",  //
-                  "    .source = KeySource::", kSources.at(static_cast<std::size_t>(config.source)),   //
-                  ", .logits = ", enumerator_name(config.logits),                                      //
-                  ", .lane_heads = ", config.lane_heads,                                               //
+                  "constexpr IndexerConfig kConfig{\n",                                               //
+                  "    .tiling = {.warpgroups = ", tiling.warpgroups,                                 //
+                  ", .splits_keys = ", tiling.splits_keys,                                            //
+                  ", .lanes = ", tiling.lanes,                                                        //
+                  ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                                //
+                  "    .source = KeySource::", kSources.at(static_cast<std::size_t>(config.source)),  //
+                  ", .logits = ", enumerator_name(config.logits),                                     //
+                  ", .lane_heads = ", config.lane_heads,                                              //
                   ", .steps = ", config.steps, "};\n\n",
-                  mma_source({.width = config.width(), .left = DType::kE4M3, .right = DType::kE4M3}),  //
-                  launch_bounds(tiling),                                                               //
+                  mma_source({.width = config.columns(), .left = DType::kE4M3, .right = DType::kE4M3}),  //
+                  launch_bounds(tiling),                                                                 //
                   "void ", name(config), "(const __grid_constant__ IndexerParams params) {\n",
                   "    sm90::indexer::compute_logits<kConfig, Mma>(params);\n}\n");
 }

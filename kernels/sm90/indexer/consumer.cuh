@@ -2,6 +2,8 @@
 //
 // The sum takes two instructions for each product, and the tensor cores idle unless another wgmma is queued meanwhile.
 // Everything else is kept out of the loop: the weights stay in registers, and a lane needs no other lane's products.
+// Two warpgroups with one wgmma of 256 columns each cover each other best. On an H100, half-width wgmmas were 1% to 5%
+// slower, whether in three or four warpgroups or with two sets of accumulators.
 #pragma once
 
 #include "kernels/ptx/convert.cuh"
@@ -30,15 +32,9 @@ public:
             }
             open_job(header);
             const u32 group = ptx::tile_handle(shared_address(shared.queries[queries.slot][group_]));
-            if constexpr (kTiling.unroll > 1) {
-#pragma unroll 1
-                for (; tiles > (kTiling.unroll - 1) * kTurns; tiles -= kTiling.unroll * kTurns) {
-                    step<kTiling.unroll>(group);
-                }
-            }
 #pragma unroll 1
             for (; tiles > 0; tiles -= kTurns) {
-                step<1>(group);
+                score_tile(group);
             }
             turn_ = -tiles;
             __syncwarp();
@@ -48,9 +44,8 @@ public:
 
 private:
     static constexpr IndexerTiling kTiling = config.tiling;
-    static constexpr int kPieces = kTiling.pieces;
     static constexpr int kTurns = kTiling.turns();
-    static constexpr int kAccumulators = config.width() / 2;
+    static constexpr int kAccumulators = config.columns() / 2;
     static constexpr int kBytes = bytes_of(config.logits);
 
     // A lane has the products of two keys, 8 apart. Lanes that share a query each finish one of them.
@@ -73,77 +68,46 @@ private:
         window_length_ = kTiling.lanes == 4 && quad >= 2 ? 0 : output.length;
     }
 
-    // Ends with nothing in flight, because ptxas serialises every wgmma if one of two partials crosses a back edge.
-    template <int kTiles>
-    DEVICE_INLINE void step(u32 group) {
-        constexpr int kProducts = kTiles * kPieces;
-        typename KeyReader<config>::Stage stages[kTiles];
-        float partials[kTiling.partials][kAccumulators];
-        float sums[4];  // for each key, of the even and of the odd heads
+    DEVICE_INLINE void score_tile(u32 group) {
+        float products[kAccumulators];
+        const auto stage = keys_.acquire();
+        multiply(products, stage.handle, group);
         float scales[kOwnKeys];
-
-        const auto start = [&](auto product) {
-            if constexpr (product % kPieces == 0) {
-                stages[product / kPieces] = keys_.acquire();
-            }
-            multiply<product % kPieces>(partials[product % kTiling.partials], stages[product / kPieces].handle, group);
-        };
-
-        unrolled<kProducts>([&](auto product) {
-            constexpr int kPiece = product % kPieces;
-            constexpr bool kOverlaps = kTiling.partials == 2 && product + 1 < kProducts;
-            if constexpr (product == 0 || kTiling.partials == 1) {
-                start(product);
-            }
-            if constexpr (kOverlaps) {
-                start(Index<product + 1>{});
-            }
-            const auto& stage = stages[product / kPieces];
-            if constexpr (kPiece == kPieces - 1) {
 #pragma unroll
-                for (int i = 0; i < kOwnKeys; ++i) {
-                    ptx::load_shared<1>(scales + i, stage.scales + 4 * (own_row() + 8 * i));
-                }
-                keys_.look_ahead();
-            }
-            auto& partial = partials[product % kTiling.partials];
-            ptx::wgmma_wait<kOverlaps ? 1 : 0>();
-            ptx::pin(partial);
-            if constexpr (kPiece == kPieces - 1) {
-                keys_.release(stage);
-            }
-            add_heads<kPiece>(sums, partial);
-            if constexpr (kPiece == kPieces - 1) {
-                store(sums, scales);
-            }
-        });
+        for (int i = 0; i < kOwnKeys; ++i) {
+            ptx::load_shared<1>(scales + i, stage.scales + 4 * (own_row() + 8 * i));
+        }
+        keys_.look_ahead();
+        ptx::wgmma_wait<0>();
+        ptx::pin(products);
+        keys_.release(stage);
+
+        float sums[4];  // for each key, of the even and of the odd heads
+        add_heads(sums, products);
+        store(sums, scales);
     }
 
-    template <int kPiece>
-    DEVICE_INLINE static void multiply(float (&partial)[kAccumulators], u32 keys, u32 group) {
+    DEVICE_INLINE static void multiply(float (&products)[kAccumulators], u32 keys, u32 group) {
         constexpr int kRowBytes = config.chunk_bytes();
-        ptx::pin(partial);
+        ptx::pin(products);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < config.steps; ++step) {
-            const int in_group = config.offset_in_tile(config.columns(), kPiece * config.width(), 32 * step);
-            Mma::run(partial, ptx::descriptor_at<kRowBytes>(keys, config.offset_in_tile(kTileKeys, 0, 32 * step)),
-                     ptx::descriptor_at<kRowBytes>(group, in_group), step > 0);
+            Mma::run(products, ptx::descriptor_at<kRowBytes>(keys, config.offset_in_tile(kTileKeys, 0, 32 * step)),
+                     ptx::descriptor_at<kRowBytes>(group, config.offset_in_tile(config.columns(), 0, 32 * step)),
+                     step > 0);
         }
         ptx::wgmma_commit();
-        __syncwarp();
+        __syncwarp();  // keeps the reads of scales from between the wgmmas
     }
 
-    // x + |x| is twice relu(x), and the weights are halved. An addition issues at twice the rate of a maximum.
-    template <int kPiece>
-    DEVICE_INLINE void add_heads(float (&sums)[4], const float (&partial)[kAccumulators]) const {
+    // x + |x| is twice relu(x), and the weights are halved. That is 2.5% faster on an H100 than a maximum.
+    DEVICE_INLINE void add_heads(float (&sums)[4], const float (&products)[kAccumulators]) const {
 #pragma unroll
         for (int i = 0; i < kAccumulators; ++i) {
-            const float weight = weights_[(kPiece * kAccumulators + i) / 4 * 2 + i % 2];
-            const float rectified = kTiling.by_max ? fmaxf(partial[i], 0) : partial[i] + fabsf(partial[i]);
-            sums[i % 4] = kPiece == 0 && i < 4 ? rectified * weight : fmaf(rectified, weight, sums[i % 4]);
+            const float rectified = products[i] + fabsf(products[i]);
+            sums[i % 4] = fmaf(rectified, weights_[i / 4 * 2 + i % 2], i < 4 ? 0.0F : sums[i % 4]);
         }
-        ptx::pin(sums);  // or the additions sink below the next wgmma, and keep this partial alive
     }
 
     DEVICE_INLINE void store(const float (&sums)[4], const float (&scales)[kOwnKeys]) {

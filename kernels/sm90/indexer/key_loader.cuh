@@ -62,12 +62,16 @@ private:
         }
     }
 
-    [[nodiscard]] DEVICE_INLINE Place place_of(const Item& job, int key) const {
+    // The page number is as the table has it, so that nothing waits for the load until `clamped`.
+    [[nodiscard]] DEVICE_INLINE Place look_up(const Item& job, int key) const {
         const PageParams& pages = params_.pages;
         const int entry = key / pages.size;
-        const u32 number = ptx::load_global_32(pages.table + job.request * pages.table_request_stride +
-                                               entry * pages.table_entry_stride);
-        return {clamp_page(static_cast<int>(number), pages.count), key - entry * pages.size};
+        const u8* from = pages.table + job.request * pages.table_request_stride + entry * pages.table_entry_stride;
+        return {static_cast<int>(ptx::load_global_32(from)), key - entry * pages.size};
+    }
+
+    [[nodiscard]] DEVICE_INLINE Place clamped(Place place) const {
+        return {clamp_page(place.page, params_.pages.count), place.slot};
     }
 
     [[nodiscard]] DEVICE_INLINE const u8* key_at(Place place) const {
@@ -106,7 +110,7 @@ private:
 #pragma unroll 1
         for (int first_tile = 0; first_tile < job.tiles; first_tile += round_tiles) {
             const int key = smaller(job.first_key + first_tile * kTileKeys + offset, job.end_key - 1);
-            const Place place = place_of(job, key >> shift << shift);
+            const Place place = clamped(look_up(job, key >> shift << shift));
             const u8* scales = scale_at(place);
             const int tiles = smaller(round_tiles, job.tiles - first_tile);
 #pragma unroll 1
@@ -125,17 +129,20 @@ private:
         }
     }
 
-    // Each lane looks up one key of its warp's half of the tile. The warp then copies them one by one.
+    // Each lane looks up one key of its warp's half of the tile, a tile ahead. The warp then copies them one by one.
     DEVICE_INLINE void load_small_pages(const Item& job) {
         const int first_row = 32 * warp_;
+        int key = job.first_key + first_row + lane_index();
+        Place next = look_up(job, smaller(key, job.end_key - 1));
 #pragma unroll 1
         for (int tile = 0; tile < job.tiles; ++tile) {
-            const int key = job.first_key + tile * kTileKeys + first_row + lane_index();
-            const Place place = place_of(job, smaller(key, job.end_key - 1));
+            const Place place = clamped(next);
+            key += kTileKeys;
+            next = look_up(job, smaller(key, job.end_key - 1));
             const Stage stage = acquire();
             ptx::copy_word_async(stage.scales + 4 * (first_row + lane_index()), scale_at(place));
             const u64 own_key = reinterpret_cast<u64>(key_at(place));
-#pragma unroll 4
+#pragma unroll 8
             for (int row = 0; row < 32; ++row) {
                 copy_key(stage, first_row + row, reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, own_key, row)));
             }

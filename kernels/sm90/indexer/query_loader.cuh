@@ -76,7 +76,7 @@ private:
 #pragma unroll
             for (int round = 0; round < kRounds; ++round) {
                 header().weights[group][2 * round + first_index / 4][quad][first_index % 4] =
-                    (kTiling.by_max ? 1.0F : 0.5F) * ptx::to_float(bits[round], weights.type);
+                    0.5F * ptx::to_float(bits[round], weights.type);
             }
         }
     }

@@ -23,7 +23,7 @@ struct Shared {
 
     DEVICE_INLINE static Shared& get() {
         static_assert(sizeof(Shared) <= kBuffering.bytes);
-        static_assert(kBuffering.stages >= config.tiling.turns() * larger(2, config.tiling.unroll));
+        static_assert(kBuffering.stages >= 2 * config.tiling.turns());
         return *reinterpret_cast<Shared*>(shared_memory);
     }
 };

@@ -117,7 +117,7 @@ TEST(IndexerPlanner, EveryKernelFitsOnAnSm) {
         ASSERT_GE(buffering.stages, 2 * tiling.turns());
         const auto [entry, producer, consumer] = tiling.registers();
         ASSERT_LE(producer + tiling.warpgroups * consumer, (tiling.warpgroups + 1) * entry);
-        ASSERT_LT(config.lane_heads + tiling.partials * config.width() / 2, consumer);
+        ASSERT_LT(config.lane_heads + config.columns() / 2, consumer);
     }
 }
 
