@@ -1,5 +1,5 @@
-// A consumer thread's scales for one block of K. `read<piece>` runs while that piece is multiplied, and reads only what
-// no earlier piece has. `add<piece>` runs after it.
+// A consumer thread's scales for one block of K. `read<piece>` loads what no earlier piece has, before that piece's
+// wgmmas. `combine<piece>` runs during them, and `add<piece>` after.
 #pragma once
 
 #include "kernels/sm90/scale_loader.cuh"
@@ -46,6 +46,10 @@ public:
         if constexpr (kTiling.right_part(kPiece) == 0) {
             read_left_scales(rows_, header + kLayout.a_scales, warp_row + kTiling.left_part(kPiece) * kMmaRows);
         }
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE void combine() {
 #pragma unroll
         for (int segment = segment_of(kPiece, 0); segment <= segment_of(kPiece, kTiling.width / 2 - 1); ++segment) {
             factors_[segment][0] = rows_[0] * segments_[segment];
@@ -79,12 +83,15 @@ class SkinnyScales {
 public:
     template <int kPiece>
     DEVICE_INLINE void read(u32 header, int warp_row) {
-        float weight = 0;
-        ptx::load_shared<1>(&weight, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
+        ptx::load_shared<1>(&weight_, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
         read_right_scales<kTiling>(factors_, header + kLayout.a_scales, 0);
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE void combine() {
 #pragma unroll
         for (float& factor : factors_) {
-            factor *= weight;
+            factor *= weight_;
         }
         ptx::pin(factors_);
     }
@@ -99,6 +106,7 @@ private:
     static constexpr StageLayout kLayout{config};
     static_assert(kTiling.pieces() == 1);
 
+    float weight_;
     float factors_[kTiling.width / 4];
 };
 
@@ -118,10 +126,13 @@ public:
     }
 
     template <int kPiece>
+    DEVICE_INLINE void combine() const {}
+
+    // The first step is an FMA too. ptxas has a run of those yield to other warps' wgmmas, and not a run of multiplies.
+    template <int kPiece>
     DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
-        const float row = rows_[left_scale_of(accumulator)];
-        const float column = columns_[right_scale_of(accumulator) ^ 1];  // see stream_b_scales
-        return fmaf(partial * column, row, sum);
+        const float by_row = fmaf(partial, rows_[left_scale_of(accumulator)], 0.0F);
+        return fmaf(by_row, columns_[right_scale_of(accumulator)], sum);
     }
 
 private:

@@ -58,8 +58,7 @@ template <GemmConfig config>
 DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
     if constexpr (config.b_row_scales) {
-        // Neighbours are swapped, which puts each scale in the other register bank than the partial sums it multiplies.
-        const int row = row_of_scale_slot(config.tiling, false, lane_index()) ^ 1;
+        const int row = row_of_scale_slot(config.tiling, false, lane_index());
         return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);
     } else {
         static_assert(config.segments() <= 32);

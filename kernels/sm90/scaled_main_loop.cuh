@@ -3,8 +3,9 @@
 //
 //     sum = fma(partial, scale_a * scale_b, sum)
 //
-// With a scale for each row of b it is fma(partial * scale_b, scale_a, sum).
+// With a scale for each row of b it is fma(partial * scale_a, scale_b, sum).
 // The tensor cores idle unless some wgmma is queued meanwhile: another warpgroup's, or with two partials our own next.
+// Scales are read before the wgmmas are issued. Read after, they come late: 5% of a weight gradient on an H200.
 #pragma once
 
 #include "kernels/sm90/block_scales.cuh"
@@ -65,27 +66,35 @@ private:
         float partials[kTiling.partials][kAccumulators];
         BlockScales<config> scales;
 
-        const auto start = [&](auto product) {
+        const auto acquire = [&](auto product) {
             if constexpr (product % kPieces == 0) {
                 stages[product / kPieces] = stages_.acquire();
             }
+        };
+        const auto start = [&](auto product) {
             multiply<product % kPieces>(partials[product % kTiling.partials], stages[product / kPieces]);
         };
 
         unrolled<kProducts>([&](auto product) {
             constexpr int kPiece = product % kPieces;
+            constexpr bool kStartsItself = product == 0 || kTiling.partials == 1;
             constexpr bool kOverlaps = kTiling.partials == 2 && product + 1 < kProducts;
-            if constexpr (product == 0 || kTiling.partials == 1) {
+            const Stage& stage = stages[product / kPieces];
+            if constexpr (kStartsItself) {
+                acquire(product);
+            }
+            scales.template read<kPiece>(stage.header, warp_row_);
+            if constexpr (kStartsItself) {
                 start(product);
             }
             if constexpr (kOverlaps) {
+                acquire(Index<product + 1>{});
                 start(Index<product + 1>{});
             }
             if constexpr (kOpensTile) {
                 epilogue.template store_deferred<kPiece>(sums);
             }
-            const Stage& stage = stages[product / kPieces];
-            scales.template read<kPiece>(stage.header, warp_row_);
+            scales.template combine<kPiece>();
             if constexpr (kPiece == kPieces - 1) {
                 stages_.look_ahead();
             }
@@ -113,11 +122,12 @@ private:
         const auto open_block = [&]<int kOpensTile>(Index<kOpensTile>) {
             stage = stages_.acquire();
             unrolled<kPieces>([&](auto piece) {
+                scales.template read<piece>(stage.header, warp_row_);
                 multiply<piece>(partial, stage);
                 if constexpr (kOpensTile) {
                     epilogue.template store_deferred<piece>(sums);
                 }
-                scales.template read<piece>(stage.header, warp_row_);
+                scales.template combine<piece>();
                 if constexpr (piece < kLast) {
                     ptx::wgmma_wait<0>();
                     ptx::pin(partial);
@@ -158,8 +168,7 @@ private:
             Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
         }
         ptx::wgmma_commit();
-        __syncwarp();  // stops ptxas from moving the reads of scales between the wgmmas, where they stall the later
-                       // ones
+        __syncwarp();  // stops ptxas from moving work on the scales between the wgmmas, where it stalls the later ones
     }
 
     template <int kPiece, bool kOverwrites>
