@@ -9,18 +9,20 @@
 
 namespace gemmsmith {
 
+constexpr int kMaxGroupBand = 32;  // a row of tiles for each lane
+
 // For a group number in each row. It cuts the tiles of a dense product wherever the number changes and drops the
 // padding, so it is right for any layout, and loses nothing when the groups are aligned to the tiles.
 template <typename Lanes>
 class RowIndexSchedule {
 public:
     constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), windows_(shape, cluster, rank) {}
+        : shape_(shape), layout_(layout), index_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
             if (rest_.rows == 0) {
-                rest_ = windows_.next();
+                rest_ = next_window();
             }
             if (!rest_.exists()) {
                 return rest_;
@@ -39,9 +41,35 @@ public:
     }
 
 private:
+    // A band also ends where the group changes. The tiles that read the same weights are then neighbours in the list,
+    // and run at the same time, so those weights come from memory once.
+    constexpr Tile next_window() {
+        if (index_ >= shape_.patches) {
+            return {};
+        }
+        const int row = static_cast<int>(index_ / shape_.patch_columns);
+        int top = row / shape_.band * shape_.band;
+        int end = smaller(top + shape_.band, ceil_div(shape_.m, shape_.tile_m));
+        if (end - top > 1) {
+            const int* firsts = layout_ + top * shape_.tile_m;
+            const u32 changes = Lanes::mask(end - top - 1, [&](int ahead) {
+                return Lanes::load(firsts[ahead * shape_.tile_m]) != Lanes::load(firsts[(ahead + 1) * shape_.tile_m]);
+            });
+            const u32 above = changes & ((1U << (row - top)) - 1);
+            end = changes == above ? end : top + Lanes::lowest_bit(changes - above) + 1;
+            top += above == 0 ? 0 : Lanes::highest_bit(above) + 1;
+        }
+        const u32 within = index_ - top * shape_.patch_columns;
+        const u32 height = end - top;
+        index_ += shape_.clusters;
+        return tile_at(shape_, shape_.m, {top + static_cast<int>(within % height), static_cast<int>(within / height)},
+                       rank_);
+    }
+
     const ScheduleShape& shape_;
     const int* layout_;
-    DenseSchedule windows_;
+    u32 index_;
+    int rank_;
     Tile rest_;
 };
 

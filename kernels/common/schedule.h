@@ -66,16 +66,6 @@ constexpr Tile tile_of_patch(const ScheduleShape& shape, int m, u32 index, int r
     return tile_at(shape, m, locate_patch(index, ceil_div(m, shape.patch_m()), shape.patch_columns, shape.band), rank);
 }
 
-// A batch is walked as one product whose columns are those of all groups. With low bands that reads whole rows of an a
-// that has its groups side by side, as the heads of an attention layer are.
-constexpr Tile tile_of_batch(const ScheduleShape& shape, u32 index, int rank) {
-    const u32 rows = ceil_div(shape.m, shape.patch_m());
-    const PatchPosition patch = locate_patch(index, rows, shape.patch_columns * shape.groups, shape.band);
-    Tile tile = tile_at(shape, shape.m, {patch.row, patch.column % shape.patch_columns}, rank);
-    tile.group = patch.column / shape.patch_columns;
-    return tile;
-}
-
 // A symmetric product's square tiles, on and below the diagonal. The triangle's upper rows are turned round to fill the
 // gaps beside its lower ones, which makes a rectangle that can be walked in bands like any other.
 struct Triangle {
@@ -92,15 +82,13 @@ struct Triangle {
     }
 };
 
-constexpr Tile tile_of_triangles(const ScheduleShape& shape, u32 index) {
+constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
     const Triangle triangle{ceil_div(shape.m, shape.tile_m)};
-    const PatchPosition folded = locate_patch(index % shape.patches, triangle.rows(), triangle.columns(), shape.band);
-    Tile tile = tile_at(shape, shape.m, triangle.unfold(folded), 0);
-    tile.group = static_cast<int>(index / shape.patches);
-    return tile;
+    const PatchPosition folded = locate_patch(index, triangle.rows(), triangle.columns(), shape.band);
+    return tile_at(shape, shape.m, triangle.unfold(folded), 0);
 }
 
-// The patches of all groups, of which there are fewer than 2^31, form one list that the clusters take in turn.
+// The groups' patches form one list, which the clusters take in turn.
 template <bool kSymmetric>
 class BatchSchedule {
 public:
@@ -108,16 +96,20 @@ public:
         : shape_(shape), index_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        if (index_ >= shape_.patches * shape_.groups) {
+        group_ += static_cast<int>(index_ / shape_.patches);
+        index_ %= shape_.patches;
+        if (group_ >= shape_.groups) {
             return {};
         }
-        const Tile tile = kSymmetric ? tile_of_triangles(shape_, index_) : tile_of_batch(shape_, index_, rank_);
+        Tile tile = kSymmetric ? tile_of_triangle(shape_, index_) : tile_of_patch(shape_, shape_.m, index_, rank_);
+        tile.group = group_;
         index_ += shape_.clusters;
         return tile;
     }
 
 private:
     const ScheduleShape& shape_;
+    int group_ = 0;
     u32 index_;
     int rank_;
 };

@@ -37,6 +37,19 @@ struct WarpLanes {
         return total;
     }
 
+    // A bit for each of at most 32 items that passes.
+    template <typename Test>
+    DEVICE_INLINE static u32 mask(int count, const Test& passes) {
+        return __ballot_sync(kAllLanes, lane_index() < count && passes(lane_index()));
+    }
+
+    DEVICE_INLINE static int lowest_bit(u32 mask) {
+        return __ffs(static_cast<int>(mask)) - 1;
+    }
+    DEVICE_INLINE static int highest_bit(u32 mask) {
+        return 31 - __clz(static_cast<int>(mask));
+    }
+
     // How many items pass before the first that does not. Four loads are in flight at a time.
     template <typename Test>
     DEVICE_INLINE static int count_leading(int count, const Test& passes) {

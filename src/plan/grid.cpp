@@ -1,7 +1,8 @@
 #include "plan/grid.h"
 
 #include <algorithm>
-#include <numeric>
+
+#include "kernels/common/group_schedules.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -16,20 +17,14 @@ std::int64_t most_patches(const ScheduleShape& shape) {
     return (shape.patches + partial_rows * shape.patch_columns) * d_matrices(shape.grouping, shape.groups);
 }
 
-// Bands of about 2048 rows make the running tiles a near square. Rows of different groups share no weights, and
-// small groups stream theirs best one row of tiles at a time: 10% on an H100 for 32 groups of 256 rows.
+// Bands of about 2048 rows make the running tiles a near square.
 int band_for(const ScheduleShape& shape, int patch_rows) {
     const int most = std::max(1, 2048 / shape.patch_m());
     if (shape.grouping != Grouping::kRowIndices) {
         return ceil_div(patch_rows, ceil_div(patch_rows, most));
     }
-    const int in_group = patch_rows / shape.groups;
-    int band = in_group < 4 ? 1 : std::min(most, in_group);
-    // With a common factor a cluster would see only some rows of each band, which might all be padding.
-    while (std::gcd(band, shape.clusters) != 1) {
-        --band;
-    }
-    return band;
+    // Finding a band costs a look at the layout, which is wasted when all tiles run at once.
+    return shape.patches <= static_cast<u32>(shape.clusters) ? 1 : std::min(most, kMaxGroupBand);
 }
 
 }  // namespace
@@ -59,9 +54,8 @@ std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& r
     shape.patch_columns = symmetric ? triangle.columns() : ceil_div(shape.n, shape.patch_n());
     const int patch_rows = symmetric ? triangle.rows() : ceil_div(shape.m, shape.patch_m());
     const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
-    const std::int64_t listed = is_batch(shape.grouping) ? patches * shape.groups : patches;
     const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
-    if (resident == 0 || listed > INT32_MAX || (choice.split > 1 && patches > resident)) {
+    if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
         return std::nullopt;
     }
     shape.patches = static_cast<u32>(patches);

@@ -163,6 +163,28 @@ TEST(Schedule, RowIndicesMayBeAnything) {
     });
 }
 
+TEST(Schedule, TilesThatReadTheSameWeightsAreNeighbours) {
+    const ScheduleShape shape{.m = 6 * 128,
+                              .n = 2 * 128,
+                              .tile_m = 128,
+                              .tile_n = 128,
+                              .patch_columns = 2,
+                              .patches = 12,
+                              .band = 16,
+                              .grouping = Grouping::kRowIndices,
+                              .groups = 3};
+    std::vector<int> layout;
+    for (const int group : {2, 2, 0, 1, 1, 1}) {
+        layout.resize(layout.size() + 128, group);
+    }
+    std::vector<int> weights;
+    for (const Tile& tile :
+         walk(shape, [&](int, int) { return RowIndexSchedule<LoopLanes>(shape, layout.data(), 0, 0); })) {
+        weights.push_back(10 * tile.group + tile.column / 128);
+    }
+    EXPECT_EQ(weights, (std::vector{20, 20, 21, 21, 0, 1, 10, 10, 10, 11, 11, 11}));
+}
+
 Coverage span_coverage(const ScheduleShape& shape, const std::vector<int>& layout) {
     const auto tiles = walk(
         shape, [&](int cluster, int rank) { return RowSpanSchedule<LoopLanes>(shape, layout.data(), cluster, rank); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <initializer_list>
 #include <random>
@@ -25,6 +26,18 @@ struct LoopLanes {
         }
         return total;
     }
+
+    template <typename Test>
+    static u32 mask(int count, const Test& passes) {
+        u32 bits = 0;
+        for (int i = 0; i < count; ++i) {
+            bits |= passes(i) ? 1U << i : 0;
+        }
+        return bits;
+    }
+
+    static int lowest_bit(u32 mask) { return std::countr_zero(mask); }
+    static int highest_bit(u32 mask) { return 31 - std::countl_zero(mask); }
 
     template <typename Test>
     static int count_leading(int count, const Test& passes) {
