@@ -54,11 +54,17 @@ def symmetric_cases(*shape: int) -> Iterator[Case]:
 
 def einsum_case(expr: str, **sizes: int) -> Case:
     terms = zip("abd", expr.replace("->", ",").split(","), strict=True)
+
+    def theirs(operands: Operands) -> Tensor:
+        # Kept, or every call of a graph would write the same memory, which would stay in L2 as our outputs do not.
+        operands["result"] = torch.einsum(expr, operands["a"], operands["b"])
+        return operands["result"]
+
     return Case(
         " ".join([expr, *(f"{letter}={size}" for letter, size in sizes.items())]),
         {name: normal(*(sizes[letter] for letter in term)) for name, term in terms},
         lambda o: gemmsmith.einsum(expr, o["a"], o["b"], o["d"]),
-        lambda o: torch.einsum(expr, o["a"], o["b"]),
+        theirs,
     )
 
 

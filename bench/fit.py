@@ -23,6 +23,8 @@ Vector = NDArray[np.float64]
 
 HEADER = Path(__file__).parent.parent / "src/plan/cost_constants.h"
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
+REGRET_WEIGHT = 7  # of a slow pick, beside the errors of a product's estimates
+DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
 
 
 @dataclass
@@ -75,10 +77,12 @@ class Model:
                 errors = np.log(estimates[product.samples] / product.times)
                 rivals = np.maximum(product.times.min() / product.times, 0.8) ** 6
                 offset = np.average(errors, weights=rivals)
-                parts += [rivals * (errors - offset), np.array([0.5 * offset])]
+                odds = (estimates[product.samples].min() / estimates[product.samples]) ** (1 / DOUBT)
+                regret = np.average(product.times / product.times.min() - 1, weights=odds)
+                parts += [rivals * (errors - offset), np.array([0.5 * offset, REGRET_WEIGHT * regret])]
             return np.concatenate(parts)
 
-        return np.asarray(least_squares(residuals, self.start, loss="soft_l1", f_scale=0.02, max_nfev=40).x)
+        return np.asarray(least_squares(residuals, self.start, loss="soft_l1", f_scale=0.02, max_nfev=80).x)
 
     def regrets(self, logs: Vector, products: list[Product]) -> Vector:
         """How much slower each product's pick is than its best plan."""

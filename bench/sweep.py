@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sweep_cases import Product, group_sizes, products
+from sweep_cases import SHARES, Product, group_sizes, products
 from torch import Tensor
 
 import gemmsmith
@@ -87,6 +87,9 @@ def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
             d = accumulator(m, n)
             a, b = operand(product, m, k), operand(product, n, k)
             return functools.partial(gemmsmith.fp8_gemm_nt, a, b, d, d, (1, 1, 128))
+        if operation == "batch":
+            a, b = operand(product, m, groups, k), operand(product, groups, n, k)
+            return functools.partial(gemmsmith.einsum, "mgk,gnk->mgn", a, b, pool("output").take(m, groups, n))
         if operation == "k_grouped":
             d = accumulator(groups, m, n)
             a, b = (
@@ -135,12 +138,13 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--operations", nargs="+", choices=SHARES, default=list(SHARES))
     arguments = parser.parse_args()
 
     deadline = time.monotonic() + arguments.seconds
     rows = []
     try:
-        for product in products(arguments.seed):
+        for product in products(arguments.seed, arguments.operations):
             if time.monotonic() > deadline:
                 break
             rows.append(sweep(product))

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
@@ -31,6 +31,8 @@ DENSE_MODELS = {
 }
 # Hidden and intermediate sizes of one expert.
 EXPERTS = [(7168, 2048), (4096, 1536), (2048, 768), (5120, 1536), (2880, 2880)]
+# How often each operation is drawn.
+SHARES = {"dense": 10, "wgrad": 1.5, "masked": 3, "contiguous": 2, "k_grouped": 1, "batch": 1}
 _MOST_OPERATIONS = 1.2e12  # which keeps a call near a millisecond
 
 
@@ -54,8 +56,8 @@ def _expert_layer(generator: random.Random) -> tuple[int, int]:
     return generator.choice([(2 * inner, hidden), (hidden, inner)])
 
 
-def _random_product(generator: random.Random) -> Product:
-    operation = generator.choices(["dense", "wgrad", "masked", "contiguous", "k_grouped"], [15, 1, 2, 2, 0.3])[0]
+def _random_product(generator: random.Random, operations: Sequence[str]) -> Product:
+    operation = generator.choices(operations, [SHARES[name] for name in operations])[0]
     bf16 = generator.random() < 0.25
     if operation == "dense":
         least = generator.choice([1, 24, 64])
@@ -63,14 +65,16 @@ def _random_product(generator: random.Random) -> Product:
     if operation == "wgrad":
         return Product(operation, *_layer(generator), _log_uniform(generator, 1024, 8192, 128))
     groups = generator.choice([4, 8, 16, 32, 64])
+    if operation == "batch":
+        n, k = (_log_uniform(generator, 128, 2048, 128) for _ in range(2))
+        return Product(operation, _log_uniform(generator, 1, 4096), n, k, 2 * groups, bf16=True)
     if operation == "k_grouped":
         return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
-    rows = _log_uniform(generator, 2, 2048)
+    rows = _log_uniform(generator, generator.choice([2, 48]), 2048)
     return Product(operation, rows, *_expert_layer(generator), groups, generator.random() < 0.5 and rows <= 256, bf16)
 
 
-def products(seed: int) -> Iterator[Product]:
-    """DeepSeek-V3's layers, then random products without end."""
+def _deepseek_products() -> Iterator[Product]:
     for m, layer in itertools.product([1, 16, 64, 128, 256, 1024, 4096], DEEPSEEK_LAYERS):
         yield Product("dense", m, *layer)
         if m in (1, 128, 4096):
@@ -78,14 +82,22 @@ def products(seed: int) -> Iterator[Product]:
     for layer in DEEPSEEK_LAYERS:
         yield Product("wgrad", *layer, 4096)
     for layer in [(4096, 7168), (7168, 2048)]:
-        for groups, rows in [(8, 16), (32, 24), (32, 160), (8, 1000)]:
+        for groups, rows in [(8, 16), (32, 24), (32, 160), (32, 210), (8, 1000)]:
             yield Product("masked", rows, *layer, groups)
         for groups, rows in [(32, 40), (32, 240), (4, 3000)]:
             yield Product("contiguous", rows, *layer, groups)
         yield Product("k_grouped", *layer, 2500, 4)
+    for m in (4, 128, 2048):
+        yield Product("batch", m, 128, 512, 128, bf16=True)
+        yield Product("batch", m, 512, 128, 128, bf16=True)
+
+
+def products(seed: int, operations: Sequence[str]) -> Iterator[Product]:
+    """DeepSeek-V3's layers, then random products without end."""
+    yield from (product for product in _deepseek_products() if product.operation in operations)
     generator = random.Random(seed)
     while True:
-        product = _random_product(generator)
+        product = _random_product(generator, operations)
         if 2 * product.groups * product.m * product.n * product.k < _MOST_OPERATIONS:
             yield product
 

@@ -113,7 +113,10 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);
         const bool fits_gaps = !variant.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
-        if (whole_boxes && fits_gaps && std::ranges::find(tilings, tiling) == tilings.end()) {
+        // The largest tile with a scale for each row of b has no register to spare for a costlier epilogue.
+        const bool is_lean = variant.store == Store::kVectors && variant.schedule != Schedule::kRowGroups;
+        const bool fits_registers = !variant.b_row_scales || is_lean || tiling.m() * tiling.n() <= 256 * 96;
+        if (whole_boxes && fits_gaps && fits_registers && std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
         }
     }

@@ -27,14 +27,14 @@ struct Step {
     double scaling_instructions;  // of one warp, for one piece
 };
 
-Step step_of(const GemmConfig& config, const Workload& work) {
+Step step_of(const GemmConfig& config, const Workload& work, const CostConstants& constants) {
     const Tiling& tiling = config.tiling;
     const double pieces = work.busy_warpgroups * tiling.pieces();
     Step step{.tensor_cycles = pieces * 2 * tiling.width,
               .shared_cycles = pieces * (kMmaRows + tiling.width) + work.loaded_rows + tiling.n(),
               .scaling_instructions = 0};
     if (config.b_row_scales || (config.scaled() && tiling.skinny())) {
-        step.shared_cycles += work.busy_warpgroups * tiling.right_rows();
+        step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows();
         step.scaling_instructions = tiling.width * (config.b_row_scales ? 1 : 0.75);
     } else if (config.scaled()) {
         step.scaling_instructions = tiling.width / 2.0 + 2.0 * config.segments() / tiling.right_parts;
@@ -48,6 +48,7 @@ double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const 
     double time = constants.launch + (leaves_room ? 0 : constants.cold_start) +
                   (shape.sharing == Sharing::kNone ? 0 : constants.pair) +
                   constants.first_kilobyte * (work.loaded_rows + shape.tile_n) * kBlockBytes / 1024;
+    time += work.blocks_on_sm > 1 ? constants.second_resident : 0;
     if (shape.split > 1) {
         time += constants.split + constants.split_rank * shape.split +
                 constants.split_kilobyte * work.blocks_on_sm * inbox_bytes(plan.config, shape.split) / 1024;
@@ -55,11 +56,29 @@ double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const 
     return time;
 }
 
+// Weighted by how slowly each kind moves.
+double memory_bytes(const Plan& plan, const Workload& work, const CostConstants& constants) {
+    const double written = constants.written_slowness + (plan.config.d == DType::kFP32 ? constants.float_slowness : 0);
+    return constants.memory_slowness * work.read_bytes + written * work.written_bytes +
+           constants.missed_slowness * work.missed_bytes;
+}
+
+double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const CostConstants& constants) {
+    const double idle = std::max(0.0, 1 - std::min<double>(work.tiles, plan.launch.blocks) / gpu.sms);
+    const double refills = work.tiles * work.k_blocks / plan.launch.blocks / plan.layout.buffering.stages;
+    const double burst =
+        plan.config.d == DType::kFP32 ? work.blocks_on_sm * work.stored_rows * plan.schedule.tile_n * 4 / 1024 : 0;
+    return (1 + constants.idle_sm_slowness * idle) * memory_bytes(plan, work, constants) / gpu.memory_bytes_per_us +
+           constants.refetched_megabyte * work.refetched_bytes / 1e6 + constants.round_trip * refills +
+           constants.float_burst * work.tiles_in_block * burst * burst;
+}
+
 }  // namespace
 
 const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstantNames = {{
     {"launch", &CostConstants::launch},
     {"cold_start", &CostConstants::cold_start},
+    {"second_resident", &CostConstants::second_resident},
     {"pair", &CostConstants::pair},
     {"split", &CostConstants::split},
     {"split_rank", &CostConstants::split_rank},
@@ -68,6 +87,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"tensor_cycle", &CostConstants::tensor_cycle},
     {"scaled_tensor_cycle", &CostConstants::scaled_tensor_cycle},
     {"shared_cycle", &CostConstants::shared_cycle},
+    {"row_scale_read", &CostConstants::row_scale_read},
     {"scaling_instruction", &CostConstants::scaling_instruction},
     {"scaling_overlap", &CostConstants::scaling_overlap},
     {"rotated_slowness", &CostConstants::rotated_slowness},
@@ -83,14 +103,19 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"float_store_kilobyte", &CostConstants::float_store_kilobyte},
     {"memory_slowness", &CostConstants::memory_slowness},
     {"written_slowness", &CostConstants::written_slowness},
+    {"idle_sm_slowness", &CostConstants::idle_sm_slowness},
+    {"float_slowness", &CostConstants::float_slowness},
+    {"float_burst", &CostConstants::float_burst},
     {"round_trip", &CostConstants::round_trip},
     {"l2_megabyte", &CostConstants::l2_megabyte},
     {"refetched_megabyte", &CostConstants::refetched_megabyte},
+    {"missed_slowness", &CostConstants::missed_slowness},
     {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
     {"power_scaled_tensor_cycle", &CostConstants::power_scaled_tensor_cycle},
     {"power_shared_cycle", &CostConstants::power_shared_cycle},
     {"power_scaling_instruction", &CostConstants::power_scaling_instruction},
     {"power_l2_megabyte", &CostConstants::power_l2_megabyte},
+    {"power_memory_megabyte", &CostConstants::power_memory_megabyte},
 }};
 
 const CostConstants& fitted_constants() {
@@ -112,7 +137,7 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const GemmConfig& config = plan.config;
     const Tiling& tiling = config.tiling;
     const Workload work = workload_of(plan, gpu);
-    const Step step = step_of(config, work);
+    const Step step = step_of(config, work, constants);
     const double slowness = tiling.rotated ? constants.rotated_slowness : 1;
 
     const double tensor_cycle = config.scaled() ? constants.scaled_tensor_cycle : constants.tensor_cycle;
@@ -147,12 +172,10 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
             .sm = work.tiles_on_sm * work.k_blocks * sm_step + stores,
             .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
-            .memory = (constants.memory_slowness * work.read_bytes + constants.written_slowness * work.written_bytes) /
-                          gpu.memory_bytes_per_us +
-                      constants.refetched_megabyte * work.refetched_bytes / 1e6 +
-                      constants.round_trip * steps / plan.launch.blocks / plan.layout.buffering.stages,
+            .memory = memory_time(plan, work, gpu, constants),
             .l2 = constants.l2_megabyte * l2_megabytes,
-            .power = slowness * step_energy * steps / gpu.sms + constants.power_l2_megabyte * l2_megabytes};
+            .power = slowness * step_energy * steps / gpu.sms + constants.power_l2_megabyte * l2_megabytes +
+                     constants.power_memory_megabyte * memory_bytes(plan, work, constants) / 1e6};
 }
 
 }  // namespace gemmsmith::plan

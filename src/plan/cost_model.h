@@ -12,7 +12,8 @@ namespace gemmsmith::plan {
 struct CostConstants {
     // Once a launch.
     double launch;
-    double cold_start;  // more, when the previous kernel leaves no room to set up early
+    double cold_start;       // more, when the previous kernel leaves no room to set up early
+    double second_resident;  // more, with two blocks of one kernel on an SM
     double pair;
     double split;
     double split_rank;      // each block of the cluster
@@ -23,6 +24,7 @@ struct CostConstants {
     double tensor_cycle;
     double scaled_tensor_cycle;
     double shared_cycle;
+    double row_scale_read;       // shared cycles for each scale of the right operand that a warpgroup reads
     double scaling_instruction;  // of a warp
     double scaling_overlap;      // more for each, since it also holds up the tensor cores
     double rotated_slowness;     // over the plain loop's time
@@ -44,14 +46,19 @@ struct CostConstants {
     // The whole GPU's throughput.
     double memory_slowness;  // over the peak rate's time
     double written_slowness;
-    double round_trip;  // each time that a block's stages are refilled; few bytes in flight slow the memory down
+    double idle_sm_slowness;  // more if all SMs were idle, since fewer cannot keep the memory busy
+    double float_slowness;    // more for FP32, which is mostly read too
+    double float_burst;       // each squared kilobyte of an FP32 tile, which reaches memory in one burst
+    double round_trip;        // each time that a block's stages are refilled; few bytes in flight slow the memory down
     double l2_megabyte;
     double refetched_megabyte;         // of the larger operand, which blocks ask for again while it is still on its way
+    double missed_slowness;            // of what they ask for again so much later that it has left L2
     double power_tensor_cycle;         // the power limit, for each SM's cycle of work
     double power_scaled_tensor_cycle;  // FP8
     double power_shared_cycle;
     double power_scaling_instruction;
     double power_l2_megabyte;
+    double power_memory_megabyte;
 };
 
 struct NamedConstant {

@@ -44,8 +44,9 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
         plan.preload_blocks = plan.layout.buffering.stages;
     }
     if (plan.config.can_accumulate()) {
+        // Over the later half of K, so that the rows wait in L2 for less time.
         const int blocks = std::max(1, shape.k_blocks / (groups_k(shape.grouping) ? shape.groups : 1) / shape.split);
-        plan.prefetch_rows = round_up(ceil_div(shape.tile_m, blocks), kWarpRows);
+        plan.prefetch_rows = smaller(shape.tile_m, round_up(ceil_div(2 * shape.tile_m, blocks), kWarpRows));
     }
 
     // Weights that are read once, and an output that cannot stay in L2, should not push out what is read again.

@@ -57,9 +57,8 @@ constexpr std::array kScaledGroupTilings = {
 
 // FP8 with a scale for each row of b, whose registers rule out the widest pieces.
 constexpr std::array kRowScaledTilings = {
-    low(64, 2), low(96, 1), tall(128, 144), tall(128, 160),
-    tall(192, 96), tall(192, 104), tall(192, 112),
-    doubled(256, 88), doubled(256, 96), doubled(256, 104), doubled(256, 112),
+    low(64, 2), low(96, 1), tall(128, 96, 2), tall(128, 128), deferring(tall(128, 160)), deferring(tall(192, 96)),
+    doubled(256, 96), deferring(doubled(256, 96)), deferring(doubled(256, 112)), doubled(256, 128),
 };
 
 // BF16, FP16 and TF32.

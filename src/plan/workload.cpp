@@ -57,9 +57,15 @@ Column column_of(const Plan& plan) {
     return column;
 }
 
-// The most that one worker gets. Where the count itself is uncertain, so is the last round.
+// The most that one worker gets. Where the count itself is uncertain, that is averaged over the counts near it.
 double rounds(double items, double workers, bool certain) {
-    return certain ? std::ceil(items / workers) : std::max(1.0, items / workers + 0.5);
+    constexpr double kDoubt = 0.15;
+    const double share = items / workers;
+    const auto integral_of_ceil = [](double end) { return std::ceil(end) * (end - std::ceil(end) / 2 + 0.5); };
+    if (certain) {
+        return std::ceil(share);
+    }
+    return (integral_of_ceil(share * (1 + kDoubt)) - integral_of_ceil(share * (1 - kDoubt))) / (2 * kDoubt * share);
 }
 
 }  // namespace
@@ -68,7 +74,8 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
     const Column column = column_of(plan);
-    const bool certain = !groups_rows(request.grouping);
+    const bool certain = !groups_rows(request.grouping) ||
+                         (request.grouping == Grouping::kRowIndices && shape.tile_m == request.alignment);
     const bool symmetric = request.grouping == Grouping::kSymmetric;
     const double patches =
         symmetric ? static_cast<double>(shape.patches) * shape.groups : column.patches * shape.patch_columns;
@@ -85,7 +92,7 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     work.k_blocks = std::ceil(std::ceil(k / plan.config.block_elements()) / shape.split);
 
     // When every block has one tile, the fullest decides.
-    const bool fullest = work.tiles_in_block == 1 && certain && request.m >= shape.tile_m;
+    const bool fullest = work.tiles_in_block == 1 && !groups_rows(request.grouping) && request.m >= shape.tile_m;
     work.busy_warpgroups = fullest ? plan.config.tiling.warpgroups : column.busy_warpgroups / row_tiles;
     work.loaded_rows = fullest ? shape.tile_m : column.loaded_rows / row_tiles;
     work.stored_rows = fullest ? shape.tile_m : column.rows / row_tiles;
@@ -93,12 +100,19 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     const double fetched_b = shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
     work.fetched_rows = fetched_a + fetched_b;
 
-    const double b_rows = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.patches) * request.n;
+    const double products = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.patches);
+    const double b_rows = products * request.n;
     const double row_bytes = k * bytes_of(request.a);
     const double whole_tiles = work.tiles / shape.split;
     const double refetched =
         b_rows > column.rows ? whole_tiles * fetched_b - b_rows : whole_tiles * fetched_a - column.rows;
     work.refetched_bytes = std::clamp(refetched, 0.0, std::max(b_rows, column.rows)) * row_bytes;
+    // Blocks drift apart when some tiles are cut short. L2 must then hold all the weights that they are walking
+    // through.
+    const bool uneven = groups_rows(request.grouping) || request.m % shape.patch_m() != 0;
+    const double drift = uneven ? std::min(1.0, 2 * products / column.patches) * (1 - 1 / work.tiles_in_block) : 0;
+    const double in_use = plan.launch.blocks * fetched_b * row_bytes / static_cast<double>(gpu.l2_bytes);
+    work.missed_bytes = b_rows > column.rows ? work.refetched_bytes * drift * std::min(1.0, in_use) : 0;
     work.read_bytes = (column.rows + (symmetric ? 0 : b_rows)) * row_bytes;
     work.written_bytes = column.rows * request.n * bytes_of(request.d);
     return work;

@@ -19,6 +19,7 @@ struct Workload {
     double stored_rows;
 
     double refetched_bytes;  // of the larger operand, beyond its size
+    double missed_bytes;     // of those, the ones that L2 may have lost
     double read_bytes;       // from memory
     double written_bytes;
 };
