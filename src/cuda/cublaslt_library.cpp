@@ -1,20 +1,17 @@
 #include "cuda/cublaslt_library.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <optional>
 #include <vector>
 
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/fork_safe.h"
-#include "core/shared_library.h"
+#include "core/library_search.h"
 #include "cuda/driver.h"
 
 namespace gemmsmith::cuda::cublaslt {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr int kOldestMajor = 12;
 constexpr int kNewestMajor = 13;
@@ -48,90 +45,45 @@ int newest_usable_major() {
     return major < kOldestMajor ? kNewestMajor : std::min(major, kNewestMajor);
 }
 
-// Tries candidates until one works, and remembers why those that exist were passed over.
-class Search {
-public:
-    std::optional<Found> found;
-    std::string refusals;
-
-    void try_file(const std::string& path) {
-        const SharedLibrary candidate = SharedLibrary::open(path);
-        if (candidate.is_open()) {
-            adopt(candidate);
-        } else {
-            refuse(candidate.problem());
-        }
+std::vector<std::string> usable_names() {
+    std::vector<std::string> names;
+    for (int major = newest_usable_major(); major >= kOldestMajor; --major) {
+        names.push_back(concat("libcublasLt.so.", major));
     }
+    return names;
+}
 
-    void try_folder(const fs::path& folder) {
-        for (int major = newest_; major >= kOldestMajor && !found; --major) {
-            std::error_code ignored;
-            if (const fs::path path = folder / file_name(major); fs::exists(path, ignored)) {
-                try_file(path);
-            }
-        }
-    }
-
-    void try_names(SharedLibrary (*open)(const std::string&)) {
-        for (int major = newest_; major >= kOldestMajor && !found; --major) {
-            if (const SharedLibrary candidate = open(file_name(major)); candidate.is_open()) {
-                adopt(candidate);
-            }
-        }
-    }
-
-private:
-    static std::string file_name(int major) { return concat("libcublasLt.so.", major); }
-
-    void refuse(const std::string& reason) { refusals += (refusals.empty() ? "" : "; ") + reason; }
-
-    void adopt(const SharedLibrary& candidate) {
-        api::Functions functions;
-        bool complete = true;
+std::string adopt(const SharedLibrary& candidate, std::optional<Found>& found) {
+    api::Functions functions;
+    bool complete = true;
 #define GEMMSMITH_BIND(result, name, ...) complete &= candidate.bind(functions.name, #name);
-        GEMMSMITH_CUBLASLT_FUNCTIONS(GEMMSMITH_BIND)
+    GEMMSMITH_CUBLASLT_FUNCTIONS(GEMMSMITH_BIND)
 #undef GEMMSMITH_BIND
-        if (complete) {
-            found = {.functions = functions, .path = candidate.path()};
-        } else {
-            refuse(concat(candidate.path(), " is not cuBLASLt"));
-        }
+    if (!complete) {
+        return "is not cuBLASLt";
     }
-
-    int newest_ = newest_usable_major();
-};
-
-void search_everywhere(Search& search) {
-    search.try_names(SharedLibrary::find_loaded);
-    for (const std::string& folder : added_folders()) {
-        search.try_folder(folder);
-    }
-    search.try_names(SharedLibrary::open);
-    for (const fs::path toolkit :
-         {environment_text("CUDA_HOME"), environment_text("CUDA_PATH"), std::string("/usr/local/cuda")}) {
-        if (!toolkit.empty()) {
-            search.try_folder(toolkit / "lib64");
-            search.try_folder(toolkit / "lib");
-        }
-    }
+    found = {.functions = functions, .path = candidate.path()};
+    return "";
 }
 
 // Throws Error with the problem alone.
 Found find() {
     const std::string chosen = environment_text("GEMMSMITH_CUBLASLT");
-    Search search;
-    std::error_code ignored;
+    std::optional<Found> found;
+    LibrarySearch search(usable_names(), [&](const SharedLibrary& candidate) { return adopt(candidate, found); });
     if (chosen.empty()) {
-        search_everywhere(search);
-    } else if (fs::is_directory(chosen, ignored)) {
-        search.try_folder(chosen);
+        search.try_loaded();
+        for (const std::string& folder : added_folders()) {
+            search.try_folder(folder);
+        }
+        search.try_system();
     } else {
-        search.try_file(chosen);
+        search.try_file_or_folder(chosen);
     }
-    if (search.found) {
-        return *search.found;
+    if (found) {
+        return *found;
     }
-    const std::string details = search.refusals.empty() ? "" : " (" + search.refusals + ")";
+    const std::string details = search.details();
     if (!chosen.empty()) {
         fail(ErrorKind::kUnavailable, "GEMMSMITH_CUBLASLT is '", chosen, "', which gives no usable cuBLASLt", details);
     }

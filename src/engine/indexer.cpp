@@ -10,6 +10,7 @@
 #include "cuda/tensor_map.h"
 #include "engine/diagnostics.h"
 #include "engine/gpu_state.h"
+#include "engine/looping_grid.h"
 #include "engine/tuning.h"
 #include "kernels/common/indexer_params.h"
 #include "plan/indexer.h"
@@ -112,15 +113,14 @@ void run_indexer(const IndexerProblem& problem, const CallContext& context) try 
     const IndexerConfig config = forced.empty() ? plan::indexer_config(request) : plan::indexer_config(request, forced);
     const LoadedKernel& kernel = kernel_for(config, device);
 
-    const int sms = cuda::describe(device).sms;
-    const int limit = settings.sm_limit;
-    const cuda::LaunchShape launch{.blocks = limit > 0 ? smaller(limit, sms) : sms,
+    const LoopingGrid grid = looping_grid(device, 1);
+    const cuda::LaunchShape launch{.blocks = grid.blocks,
                                    .threads = config.tiling.threads(),
                                    .shared_bytes = IndexerBuffering(config).bytes,
                                    .dependent = settings.pdl};
     IndexerParams params = bind(problem, config);
     params.blocks_reciprocal = ~u64{0} / launch.blocks;
-    params.invites_next = launch.blocks == sms;
+    params.invites_next = grid.invites_next;
     params.watchdog_ms = watchdog;
     if (logs) [[unlikely]] {
         log_once(problem, config, kernel, launch);

@@ -6,6 +6,7 @@
 #include "core/settings.h"
 #include "cuda/device.h"
 #include "engine/gpu_state.h"
+#include "engine/looping_grid.h"
 #include "plan/scale_kernels.h"
 
 namespace gemmsmith::engine {
@@ -15,16 +16,13 @@ using Job = plan::ScaleConfig::Job;
 
 constexpr int kWarps = kScaleThreads / 32;
 
-// Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
 template <typename Params>
 void launch(const char* call, Job job, Params params, i64 wanted_blocks, int device, void* stream) try {
     const cuda::DeviceScope scope(device);
     const LoadedKernel& loaded = kernel_for(plan::ScaleConfig{job}, device);
-    const int sms = cuda::describe(device).sms;
-    const int limit = settings.sm_limit;
-    const bool limited = limit > 0 && limit < sms;
-    const int blocks = static_cast<int>(std::min<i64>(wanted_blocks, limited ? limit : sms * kScaleBlocksPerSm));
-    params.invites_next = !limited;
+    const LoopingGrid grid = looping_grid(device, kScaleBlocksPerSm);
+    const int blocks = static_cast<int>(std::min<i64>(wanted_blocks, grid.blocks));
+    params.invites_next = grid.invites_next;
     loaded.kernel.launch({.blocks = blocks, .threads = kScaleThreads, .dependent = settings.pdl}, &params, stream);
 } catch (const Error& error) {
     fail(error.kind(), call, ": ", error.what());

@@ -1,7 +1,6 @@
 #include "jit/nvrtc.h"
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <optional>
 #include <vector>
@@ -9,7 +8,7 @@
 #include "core/environment.h"
 #include "core/error.h"
 #include "core/fork_safe.h"
-#include "core/shared_library.h"
+#include "core/library_search.h"
 #include "cuda/driver.h"
 
 namespace gemmsmith::jit {
@@ -17,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kMajorVersions = {13, 12};  // in order of preference
+constexpr int kOldestMajor = 12;
 
 struct State {
     ForkSafeMutex mutex;
@@ -28,10 +27,6 @@ struct State {
 State& state() {
     static constinit Lazy<State> value;
     return value.get([] { return State{}; });
-}
-
-std::string library_name(int major) {
-    return concat("libnvrtc.so.", major);
 }
 
 // NVRTC opens its builtins by name at its first compile, and the loader may not know their folder.
@@ -45,90 +40,29 @@ void load_builtins(const Nvrtc& compiler) {
     }
 }
 
-// Tries candidates until one works, and remembers why those that exist were passed over.
-class Search {
-public:
-    std::optional<Nvrtc> found;
-    std::string refusals;
-
-    void try_file(const std::string& path) {
-        if (found) {
-            return;
-        }
-        const SharedLibrary library = SharedLibrary::open(path);
-        if (library.is_open()) {
-            adopt(library);
-        } else {
-            refuse(library.problem());
-        }
-    }
-
-    void try_folder(const fs::path& folder) {
-        for (const int major : kMajorVersions) {
-            const fs::path path = folder / library_name(major);
-            std::error_code ignored;
-            if (!found && fs::exists(path, ignored)) {
-                try_file(path);
-            }
-        }
-    }
-
-    void try_names(SharedLibrary (*open)(const std::string&)) {
-        for (const int major : kMajorVersions) {
-            if (!found) {
-                adopt(open(library_name(major)));
-            }
-        }
-    }
-
-private:
-    void refuse(const std::string& reason) {
-        if (refusals.find(reason) == std::string::npos) {
-            refusals += (refusals.empty() ? "" : "; ") + reason;
-        }
-    }
-
-    void adopt(const SharedLibrary& library) {
-        if (!library.is_open()) {
-            return;
-        }
-        Nvrtc compiler;
-        compiler.path = library.path();
-        bool complete = true;
+std::string adopt(const SharedLibrary& library, std::optional<Nvrtc>& found) {
+    Nvrtc compiler;
+    compiler.path = library.path();
+    bool complete = true;
 #define GEMMSMITH_BIND(result, name, ...) complete &= library.bind(compiler.name, #name);
-        GEMMSMITH_NVRTC_FUNCTIONS(GEMMSMITH_BIND)
+    GEMMSMITH_NVRTC_FUNCTIONS(GEMMSMITH_BIND)
 #undef GEMMSMITH_BIND
-        if (!complete || compiler.nvrtcVersion(&compiler.version.major, &compiler.version.minor) != api::kSuccess) {
-            refuse(concat(compiler.path, " is not NVRTC"));
-        } else if (compiler.version.major < kMajorVersions.back()) {
-            refuse(concat(compiler.path, " is version ", compiler.version, ", but 12.0 is needed"));
-        } else if (!driver_accepts(compiler.version)) {
-            refuse(concat(compiler.path, " is version ", compiler.version, ", too new for a CUDA ",
-                          cuda::driver_version() / 1000, " driver"));
-        } else {
-            load_builtins(compiler);
-            found = std::move(compiler);
-        }
+    if (!complete || compiler.nvrtcVersion(&compiler.version.major, &compiler.version.minor) != api::kSuccess) {
+        return "is not NVRTC";
     }
-};
-
-void search_everywhere(Search& search, const std::vector<std::string>& folders) {
-    for (const std::string& folder : folders) {
-        search.try_folder(folder);
+    if (compiler.version.major < kOldestMajor) {
+        return concat("is version ", compiler.version, ", but 12.0 is needed");
     }
-    search.try_names(SharedLibrary::find_loaded);
-    search.try_names(SharedLibrary::open);
-    for (const fs::path toolkit :
-         {environment_text("CUDA_HOME"), environment_text("CUDA_PATH"), std::string("/usr/local/cuda")}) {
-        if (!toolkit.empty()) {
-            search.try_folder(toolkit / "lib64");
-            search.try_folder(toolkit / "lib");
-        }
+    if (!driver_accepts(compiler.version)) {
+        return concat("is version ", compiler.version, ", too new for a CUDA ", cuda::driver_version() / 1000,
+                      " driver");
     }
+    load_builtins(compiler);
+    found = std::move(compiler);
+    return "";
 }
 
-NvrtcReport report_failure(const std::string& chosen, const std::string& refusals) {
-    const std::string details = refusals.empty() ? "" : " (" + refusals + ")";
+NvrtcReport report_failure(const std::string& chosen, const std::string& details) {
     const char* package = driver_accepts({.major = 13}) ? "nvidia-cuda-nvrtc" : "nvidia-cuda-nvrtc-cu12";
     if (!chosen.empty()) {
         return {.problem = concat("GEMMSMITH_NVRTC is '", chosen, "', which gives no usable NVRTC", details),
@@ -164,19 +98,20 @@ NvrtcReport nvrtc_report() {
     const std::lock_guard lock(shared.mutex);
     if (!shared.found) {
         const std::string chosen = environment_text("GEMMSMITH_NVRTC");
-        Search search;
-        std::error_code ignored;
+        LibrarySearch search({"libnvrtc.so.13", "libnvrtc.so.12"},
+                             [&](const SharedLibrary& library) { return adopt(library, shared.found); });
         if (chosen.empty()) {
-            search_everywhere(search, shared.folders);
-        } else if (fs::is_directory(chosen, ignored)) {
-            search.try_folder(chosen);
+            for (const std::string& folder : shared.folders) {
+                search.try_folder(folder);
+            }
+            search.try_loaded();
+            search.try_system();
         } else {
-            search.try_file(chosen);
+            search.try_file_or_folder(chosen);
         }
-        if (!search.found) {
-            return report_failure(chosen, search.refusals);
+        if (!shared.found) {
+            return report_failure(chosen, search.details());
         }
-        shared.found = std::move(search.found);
     }
     return {.path = shared.found->path, .version = shared.found->version};
 }

@@ -450,7 +450,10 @@ Result cuMemAllocFromPoolAsync(DevicePointer* memory, std::size_t bytes, Handle 
 }
 
 Result cuMemsetD8Async(DevicePointer memory, unsigned char /*value*/, std::size_t /*bytes*/, Handle /*stream*/) {
-    return state.live_memory.contains(reinterpret_cast<void*>(memory)) ? kSuccess : kInvalidValue;
+    if (!state.live_memory.contains(reinterpret_cast<void*>(memory))) {
+        return kInvalidValue;
+    }
+    return kSuccess;
 }
 
 Result cuMemFreeAsync(DevicePointer memory, Handle stream) {
