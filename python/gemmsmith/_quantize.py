@@ -1,37 +1,47 @@
-"""Block-scaled FP8, in plain PyTorch, which is imported on first use."""
+"""Block-scaled FP8 and FP4, in plain PyTorch, which is imported on first use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gemmsmith import _formats
 from gemmsmith._arguments import check_flag, check_integers, split_pair, wrong_type
 
 if TYPE_CHECKING:
     import torch
 
-E4M3_MAX = 448.0
-MANTISSA_BITS = 23
 _LEAST_MAGNITUDE = 1e-4  # keeps the scale of an all-zero block usable
 
 
 def quantize(
-    x: torch.Tensor, block: Sequence[int] = (1, 128), *, ue8m0: bool = False
+    x: torch.Tensor,
+    block: Sequence[int] = (1, 128),
+    *,
+    ue8m0: bool = False,
+    fp4: bool = False,
+    packed_scales: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantises the last two dimensions of `x` to FP8, with one scale for each block.
+    """Quantises the last two dimensions of `x` to FP8 or FP4, with one scale for each block.
 
     A block's scale is `max(max|x|, 1e-4) / 448`, and its data is `x * (1 / scale)` in FP32, rounded to nearest even.
     A NaN or an infinity spoils its own block and no other. The results are not differentiable.
+
+    MXFP8 is `quantize(x, (1, 32), ue8m0=True)`, and MXFP4 adds `fp4=True`. The products take neither of them yet.
 
     Args:
         x: A floating-point tensor, [..., rows, columns], on any device.
         block: The rows and columns that share a scale: (1, 128) for activations and (128, 128) for weights. The last
             block in either direction may be partial.
         ue8m0: Rounds each scale up to a power of two.
+        fp4: Gives E2M1 data, as int8 [..., rows, columns / 2] with the even column in the low half of each byte.
+            6 then stands in place of 448, ties round toward zero, and there is no -0.
+        packed_scales: Gives the exponents of four scales in each int32, the first in the lowest byte. It needs `ue8m0`
+            and blocks of one row.
 
     Returns:
-        `(data, scales)`: float8_e4m3fn in `x`'s shape, and float32 [..., row blocks, column blocks]. Both are
-        contiguous.
+        `(data, scales)`: by default float8_e4m3fn in `x`'s shape, and float32 [..., row blocks, column blocks]. Both
+        are contiguous, but packed scales are laid out as by `get_mn_major_tma_aligned_packed_ue8m0_tensor`.
     """
     import torch
 
@@ -39,42 +49,64 @@ def quantize(
     _check_matrices(call, "x", x)
     _check_block(call, block)
     check_flag(call, "ue8m0", ue8m0)
+    check_flag(call, "fp4", fp4)
+    check_flag(call, "packed_scales", packed_scales)
+    if fp4 and x.shape[-1] % 2:
+        raise RuntimeError(f"{call}: x has shape {list(x.shape)}, but a byte of FP4 holds two columns. Pad it by one.")
+    if packed_scales and not ue8m0:
+        raise RuntimeError(f"{call}: packed_scales is on, but only powers of two can be packed. Pass ue8m0=True.")
+    if packed_scales and block[0] != 1:
+        raise RuntimeError(
+            f"{call}: block is {tuple(block)}, but packed scales are for blocks of one row. Use (1, {block[1]})."
+        )
 
-    return cast_blocks(x, block, E4M3_MAX, ue8m0, lambda values: values.to(torch.float8_e4m3fn))
+    largest = _formats.E2M1_MAX if fp4 else _formats.E4M3_MAX
+    values, scales = normalize(_split(x.detach().float(), block), (-3, -1), largest, ue8m0)
+    scales = scales.squeeze((-3, -1)).contiguous()
+    if fp4:
+        data = _formats.pack_codes(_join(_formats.encode_e2m1(values), x.shape))
+    else:
+        data = _join(values.to(torch.float8_e4m3fn), x.shape)
+    if packed_scales:
+        scales = with_aligned_columns(_formats.pack_exponents(scales))
+    return data, scales
 
 
 def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) -> torch.Tensor:
     """The values that a quantised pair stands for: each element times its block's scale.
 
     Args:
-        pair: `(data, scales)`, as `quantize` returns them. The scales may be of any floating-point type.
-        block: The block that the pair was quantised with.
+        pair: `(data, scales)`, as `quantize` returns them. Either may be of any floating-point type. Data in int8 or
+            uint8 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0.
+        block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4.
 
     Returns:
-        A contiguous float32 tensor in the data's shape.
+        A contiguous float32 tensor in the data's shape, with twice the columns for FP4.
     """
+    import torch
+
     call = "dequantize"
     data, scales = split_pair(call, "pair", pair)
-    _check_matrices(call, "the data", data)
-    _check_matrices(call, "the scale tensor", scales)
+    _check_matrices(call, "the data", data, (torch.int8, torch.uint8))
+    _check_matrices(call, "the scale tensor", scales, (torch.int32,))
     _check_block(call, block)
-    needed = [*data.shape[:-2], *_block_counts(data.shape, block)]
+    is_fp4 = not data.is_floating_point()
+    is_packed = not scales.is_floating_point()
+    shape = [*data.shape[:-1], data.shape[-1] * (2 if is_fp4 else 1)]
+    row_blocks, column_blocks = _block_counts(shape, block)
+    needed = [*shape[:-2], row_blocks, -(-column_blocks // _formats.SCALES_PER_WORD) if is_packed else column_blocks]
     if list(scales.shape) != needed:
         raise RuntimeError(
-            f"{call}: the scales have shape {list(scales.shape)}, but the data is {list(data.shape)} in "
-            f"{block[0]}x{block[1]} blocks, which needs {needed}. Pass the block that it was quantised with."
+            f"{call}: the {'packed ' if is_packed else ''}scales have shape {list(scales.shape)}, but the data is "
+            f"{'FP4 ' if is_fp4 else ''}{shape} in {block[0]}x{block[1]} blocks, which needs {needed}. "
+            "Pass the block that it was quantised with."
         )
     if scales.device != data.device:
         raise RuntimeError(f"{call}: the scales are on {scales.device}, but the data is on {data.device}. Move one.")
-    return _join(_split(data.float(), block) * scales.float()[..., :, None, :, None], data.shape)
 
-
-def cast_blocks(
-    x: torch.Tensor, block: Sequence[int], largest: float, ue8m0: bool, encode: Callable[[torch.Tensor], torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`quantize` without its checks, for any format. `encode` rounds FP32 values of up to `largest` to that format."""
-    values, scales = normalize(_split(x.detach().float(), block), (-3, -1), largest, ue8m0)
-    return _join(encode(values), x.shape), scales.squeeze((-3, -1)).contiguous()
+    values = _formats.decode_e2m1(_formats.unpack_codes(data)) if is_fp4 else data.float()
+    factors = _formats.decode_ue8m0(scales)[..., :column_blocks] if is_packed else scales.float()
+    return _join(_split(values, block) * factors[..., :, None, :, None], shape)
 
 
 def normalize(x: torch.Tensor, dims: Sequence[int], largest: float, ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -91,20 +123,29 @@ def round_up_to_power_of_two(scales: torch.Tensor) -> torch.Tensor:
     """Works on the bits, since `log2` is not exact. A scale that is not finite stays so."""
     import torch
 
-    mantissa = (1 << MANTISSA_BITS) - 1
+    mantissa = (1 << _formats.MANTISSA_BITS) - 1
     rounded = (scales.view(torch.int32) + mantissa) & ~mantissa
     return torch.where(scales.isfinite(), rounded.view(torch.float32), scales)
 
 
-def _check_matrices(call: str, name: str, tensor: object) -> None:
+def with_aligned_columns(scales: torch.Tensor) -> torch.Tensor:
+    """A copy of 32-bit scales that is stored column by column, each starting at a multiple of 16 bytes."""
+    *leading, rows, columns = scales.shape
+    return scales.new_zeros(*leading, columns, rows + -rows % 4).mT[..., :rows, :].copy_(scales)
+
+
+def _check_matrices(call: str, name: str, tensor: object, packed_dtypes: Sequence[torch.dtype] = ()) -> None:
     import torch
 
     if not isinstance(tensor, torch.Tensor):
         raise wrong_type(call, name, tensor, "a PyTorch tensor")
     if tensor.layout != torch.strided:
         raise RuntimeError(f"{call}: the layout of {name} is {tensor.layout}. Make it dense with .to_dense().")
-    if not tensor.is_floating_point():
-        raise RuntimeError(f"{call}: {name} has dtype {tensor.dtype}. Convert it to a floating-point type.")
+    # PyTorch calls its own FP4 type floating-point, but cannot convert it.
+    is_convertible = tensor.is_floating_point() and tensor.dtype != getattr(torch, "float4_e2m1fn_x2", None)
+    if not is_convertible and tensor.dtype not in packed_dtypes:
+        view = f", or view packed values as {packed_dtypes[0]}" if packed_dtypes else ""
+        raise RuntimeError(f"{call}: {name} has dtype {tensor.dtype}. Convert it to a floating-point type{view}.")
     if tensor.dim() < 2:
         raise RuntimeError(
             f"{call}: {name} has shape {list(tensor.shape)}, but blocks span two dimensions. Use .reshape(1, -1)."

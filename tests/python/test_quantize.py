@@ -9,6 +9,7 @@ import torch
 import gemmsmith
 from support.data import FP8, ExactData, RandomData, real_values
 from support.memory import bits
+from support.ue8m0 import packed
 
 every_block = pytest.mark.parametrize("block", [(1, 128), (128, 128), (128, 1), (3, 32), (1000, 2**40)], ids=str)
 
@@ -112,6 +113,113 @@ def test_quantised_layer_is_close_to_the_original(device):
     assert gemmsmith.testing.calc_diff(d, x.double() @ weight.double().T) < 1e-3
 
 
+MX = (1, 32)
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+def e4m3(code):
+    exponent, mantissa = code >> 3 & 15, code & 7
+    if (exponent, mantissa) == (15, 7):
+        return math.nan
+    magnitude = mantissa / 8 * 2**-6 if exponent == 0 else (1 + mantissa / 8) * 2.0 ** (exponent - 7)
+    return -magnitude if code & 128 else magnitude
+
+
+def fp4_codes(data):
+    return [code for byte in data.flatten().tolist() for code in (byte & 15, byte >> 4 & 15)]
+
+
+def assert_same(values, expected):
+    torch.testing.assert_close(values.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("packed_scales", [False, True])
+def test_every_fp4_code_in_both_halves_of_a_byte(device, packed_scales):
+    data = torch.arange(256, dtype=torch.uint8, device=device).view(16, 16)
+    scales = torch.full((16, 1), 0.25, device=device)
+    scales = packed(scales) if packed_scales else scales
+    values = torch.tensor([E2M1[code] / 4 for code in fp4_codes(data)]).view(16, 32)
+    for dtype in (torch.int8, torch.uint8):
+        assert torch.equal(bits(gemmsmith.dequantize((data.view(dtype), scales), MX)).cpu(), bits(values))
+
+    again, scales_again = gemmsmith.quantize(values.to(device), MX, ue8m0=True, fp4=True)
+    assert fp4_codes(again) == [0 if code == 8 else code for code in fp4_codes(data)]
+    assert (scales_again == 0.25).all()
+
+
+@pytest.mark.parametrize("packed_scales", [False, True])
+def test_every_fp8_code(device, packed_scales):
+    data = torch.tensor([[code, 126] for code in range(256)], dtype=torch.uint8, device=device)  # 126 fixes the scale
+    scales = torch.full((256, 1), 8.0, device=device)
+    scales = packed(scales, 127) if packed_scales else scales
+    values = torch.tensor([[8 * e4m3(code), 8 * 448] for code in range(256)])
+    assert_same(gemmsmith.dequantize((data.view(FP8), scales), MX), values)
+
+    numbers = ~values[:, 0].isnan().to(device)
+    again = gemmsmith.quantize(values.to(device)[numbers], MX, ue8m0=True, packed_scales=packed_scales)
+    assert torch.equal(again[0].view(torch.uint8), data[numbers])
+    assert torch.equal(again[1], scales[numbers])
+
+
+def test_every_ue8m0_byte(device):
+    words = torch.arange(256, dtype=torch.uint8, device=device).view(1, 256).view(torch.int32)
+    values = gemmsmith.dequantize((torch.ones(1, 256, device=device).to(FP8), words), (1, 1))
+    assert_same(values, torch.tensor([[*(2.0 ** (byte - 127) for byte in range(255)), math.nan]]))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("fp4", [False, True])
+def test_ties_go_to_even_in_fp8_and_toward_zero_in_fp4(device, fp4, sign):
+    grid = torch.tensor(E2M1[:8] if fp4 else [e4m3(code) for code in range(127)])
+    lower, upper = grid[:-1], grid[1:]
+    ties = (lower + upper) / 2
+    x = torch.stack([ties.nextafter(lower), ties, ties.nextafter(upper), grid[-1].expand_as(ties)], 1)
+    winners = lower if fp4 else torch.where(torch.arange(len(ties)) % 2 == 0, lower, upper)
+    pair = gemmsmith.quantize(sign * x.to(device), MX, ue8m0=True, fp4=fp4)
+    assert_same(gemmsmith.dequantize(pair, MX), sign * torch.stack([lower, winners, upper, x[:, 3]], 1))
+    assert not fp4 or 8 not in fp4_codes(pair[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (5, 70), (3, 7, 162), (2, 3, 4, 128), (0, 64), (4, 0), (0, 4, 6)], ids=str)
+@pytest.mark.parametrize("fp4", [False, True])
+def test_mx_formats_with_partial_blocks_and_leading_dimensions(device, fp4, shape):
+    *leading, rows, columns = shape
+    x = RandomData(device).values((*leading, columns, rows), torch.float32).mT * 1.1 ** torch.arange(columns).to(device)
+    data, scales = gemmsmith.quantize(x, MX, ue8m0=True, fp4=fp4)
+    expected_scales = torch.empty(*leading, rows, math.ceil(columns / 32))
+    for *row, block in itertools.product(*map(range, expected_scales.shape)):
+        largest = x[tuple(row)][32 * block : 32 * block + 32].abs().max().item()
+        expected_scales[(*row, block)] = 2.0 ** math.ceil(math.log2(largest / (6 if fp4 else 448)))
+    factors = expected_scales.repeat_interleave(32, -1)[..., :columns]
+    if fp4:
+        codes = (x.cpu()[..., None] / factors[..., None] - torch.tensor(E2M1)).abs().argmin(-1)
+        assert (data.dtype, data.shape) == (torch.int8, (*leading, rows, columns // 2))
+        assert fp4_codes(data) == codes.flatten().tolist()
+        expected = torch.tensor(E2M1)[codes] * factors
+    else:
+        expected = (x.cpu() / factors).to(FP8).float() * factors
+    assert data.is_contiguous()
+    assert_same(scales, expected_scales)
+    assert_same(gemmsmith.dequantize((data, scales), MX), expected)
+
+    same_data, words = gemmsmith.quantize(x, MX, ue8m0=True, fp4=fp4, packed_scales=True)
+    assert_same(words, packed(expected_scales, 127))
+    assert not words.numel() or words.stride()[-2:] == (1, rows + -rows % 4)
+    assert_same(gemmsmith.dequantize((same_data, words), MX), expected)
+
+
+@pytest.mark.parametrize("packed_scales", [False, True])
+@pytest.mark.parametrize("fp4", [False, True])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_value_that_is_not_finite_spoils_only_its_mx_block(device, value, fp4, packed_scales):
+    x = torch.ones(3, 96, device=device)
+    x[1, 40] = value
+    expected = torch.ones(3, 96)
+    expected[1, 32:64] = math.nan
+    pair = gemmsmith.quantize(x, MX, ue8m0=True, fp4=fp4, packed_scales=packed_scales)
+    assert_same(gemmsmith.dequantize(pair, MX), expected)
+
+
 X = torch.ones(4, 256)
 DATA = X.to(FP8)
 
@@ -129,8 +237,27 @@ DATA = X.to(FP8)
         ("dequantize", [(DATA, None)], TypeError, "not None"),
         ("dequantize", [(DATA, X[:1, :2])], RuntimeError, r"\[1, 2\].*1x128.*\[4, 2\]"),
         ("dequantize", [(DATA, X[:, :2].to("meta"))], RuntimeError, "meta.*cpu"),
+        ("dequantize", [(X.int(), X[:, :2])], RuntimeError, "the data has dtype torch.int32.*torch.int8"),
+        ("dequantize", [(DATA, X[:, :2].byte())], RuntimeError, "scale tensor has dtype torch.uint8.*torch.int32"),
+        ("dequantize", [(X.char(), X[:, :8]), MX], RuntimeError, r"FP4 \[4, 512\] in 1x32 blocks.*\[4, 16\]"),
+        ("dequantize", [(DATA, X[:, :2].int())], RuntimeError, r"packed scales have shape \[4, 2\].*\[4, 1\]"),
     ],
 )
 def test_bad_input(call, arguments, error, pattern):
     with pytest.raises(error, match=f"^{call}: .*{pattern}"):
         getattr(gemmsmith, call)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "pattern"),
+    [
+        ({"x": X[:, :33], "fp4": True}, RuntimeError, r"x has shape \[4, 33\].*two columns"),
+        ({"fp4": "yes"}, TypeError, "fp4 must be True or False"),
+        ({"packed_scales": None}, TypeError, "packed_scales must be True or False"),
+        ({"packed_scales": True}, RuntimeError, "Pass ue8m0=True"),
+        ({"block": (32, 32), "ue8m0": True, "packed_scales": True}, RuntimeError, r"\(32, 32\).*Use \(1, 32\)"),
+    ],
+)
+def test_bad_format(options, error, pattern):
+    with pytest.raises(error, match=f"^quantize: .*{pattern}"):
+        gemmsmith.quantize(**{"x": X} | options)

@@ -8,15 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from gemmsmith._quantize import (
+from gemmsmith._formats import (
     E4M3_MAX,
     MANTISSA_BITS,
-    cast_blocks,
-    dequantize,
-    normalize,
-    quantize,
-    round_up_to_power_of_two,
+    SCALES_PER_WORD,
+    pack_codes,
+    pack_exponents,
+    unpack_codes,
+    unpack_exponents,
 )
+from gemmsmith._quantize import dequantize, normalize, quantize, round_up_to_power_of_two
 
 if TYPE_CHECKING:
     import torch
@@ -38,11 +39,7 @@ __all__ = [
 
 _Count = TypeVar("_Count", int, "torch.Tensor")
 
-_SCALES_PER_WORD = 4
 _EXPONENT_MASK = 0xFF << MANTISSA_BITS
-_E2M1_MAX = 6.0
-_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between 0, 0.5, 1, 1.5, 2, 3, 4 and 6
-_E2M1_SIGN = 8
 
 
 def ceil_div(x: _Count, y: int) -> _Count:
@@ -65,7 +62,7 @@ def per_token_cast_to_fp8(
     if not use_packed_ue8m0:
         return data, scales
     _require_whole_words(call, scales)
-    return data, _pack_exponents(scales) if use_ue8m0 else pack_ue8m0_to_int(scales)
+    return data, pack_exponents(scales) if use_ue8m0 else pack_ue8m0_to_int(scales)
 
 
 def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[torch.Tensor, torch.Tensor]:
@@ -110,18 +107,14 @@ def per_token_cast_to_fp4(
         `(data, scales)`. The data is int8 [m, n / 2], with the even column in the low half of each byte. With
         `use_packed_ue8m0`, the scales are padded with 1.0 to whole words and packed as by `pack_ue8m0_to_int`.
     """
-    import torch
-
     call = "per_token_cast_to_fp4"
     _require_castable(call, x, gran_k)
     if x.shape[1] % 2:
         raise AssertionError(f"{call}: x has shape {list(x.shape)}, but a byte holds two columns. Pad it by one.")
     if use_packed_ue8m0 and not use_ue8m0:
         raise AssertionError(f"{call}: use_packed_ue8m0 is on, but only powers of two can be packed. Pass use_ue8m0.")
-    codes, scales = cast_blocks(x, (1, gran_k), _E2M1_MAX, use_ue8m0, _encode_e2m1)
-    if use_packed_ue8m0:
-        scales = _pack_exponents(torch.nn.functional.pad(scales, (0, -scales.shape[1] % _SCALES_PER_WORD), value=1.0))
-    return _pack_codes(codes), scales
+    data, scales = quantize(x, (1, gran_k), ue8m0=bool(use_ue8m0), fp4=True)
+    return data, pack_exponents(scales) if use_packed_ue8m0 else scales
 
 
 def cast_back_from_fp4(
@@ -139,7 +132,7 @@ def cast_back_from_fp4(
             f"{call}: sf is {sf.dtype} {list(sf.shape)}, but packed needs {[rows, blocks]} scales. "
             "Pass the gran_k and use_packed_ue8m0 of the cast."
         )
-    return dequantize((_decode_e2m1(_unpack_codes(packed)), scales[:, :blocks]), (1, gran_k))
+    return dequantize((packed, scales[:, :blocks]), (1, gran_k))
 
 
 def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
@@ -148,7 +141,7 @@ def transpose_packed_fp4(a: torch.Tensor) -> torch.Tensor:
     _require_packed_fp4(call, "a", a)
     if a.shape[0] % 2:
         raise AssertionError(f"{call}: a has shape {list(a.shape)}, but a byte will hold two rows. Pad it by one.")
-    return _pack_codes(_unpack_codes(a).T)
+    return pack_codes(unpack_codes(a).T)
 
 
 def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
@@ -170,7 +163,7 @@ def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
     is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
     if not is_captured and (x.view(torch.int32) & ~_EXPONENT_MASK).any():
         raise AssertionError(f"{call}: x holds a value that is no positive power of two. Round with ceil_to_ue8m0.")
-    return _pack_exponents(x)
+    return pack_exponents(x)
 
 
 def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
@@ -181,48 +174,7 @@ def unpack_ue8m0_from_int(packed_sf: torch.Tensor) -> torch.Tensor:
         raise AssertionError(
             f"unpack_ue8m0_from_int: packed_sf is {packed_sf.dtype} {list(packed_sf.shape)}. Pass int32 [..., p]."
         )
-    exponents = packed_sf.unsqueeze(-1).view(torch.uint8).flatten(-2).contiguous()
-    return (exponents.int() << MANTISSA_BITS).view(torch.float32)
-
-
-def _pack_exponents(scales: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    words = scales.new_empty((*scales.shape[:-1], scales.shape[-1] // _SCALES_PER_WORD), dtype=torch.int32)
-    words.view(torch.uint8).copy_(scales.view(torch.int32) >> MANTISSA_BITS)
-    return words
-
-
-def _encode_e2m1(values: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    magnitudes = values.abs()
-    codes = torch.zeros_like(values, dtype=torch.uint8)
-    for midpoint in _E2M1_MIDPOINTS:
-        codes += magnitudes > midpoint
-    return torch.where(values < -_E2M1_MIDPOINTS[0], codes + _E2M1_SIGN, codes)
-
-
-def _decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    exponent = (codes >> 1) & 3
-    mantissa = codes & 1
-    quarters = torch.where(exponent == 0, 2 * mantissa, (2 + mantissa) << exponent).float()
-    return torch.where(codes > _E2M1_SIGN, -quarters, quarters) / 4
-
-
-def _pack_codes(codes: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous().view(torch.int8)
-
-
-def _unpack_codes(packed: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    pairs = packed.view(torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2)
+    return unpack_exponents(packed_sf)
 
 
 def _require_castable(call: str, x: torch.Tensor, gran_k: int) -> None:
@@ -237,7 +189,7 @@ def _require_granularity(call: str, gran_k: int) -> None:
 
 
 def _require_whole_words(call: str, scales: torch.Tensor) -> None:
-    if scales.dim() == 0 or scales.shape[-1] % _SCALES_PER_WORD:
+    if scales.dim() == 0 or scales.shape[-1] % SCALES_PER_WORD:
         raise AssertionError(
             f"{call}: the scales have shape {list(scales.shape)}, but a word holds four. Pad them to a multiple of 4."
         )
