@@ -130,6 +130,15 @@ def doctor() -> None:
 
 
 @app.command()
+def selftest() -> None:
+    """Check every operation on this GPU, and print a report."""
+    from gemmsmith.cli.selftest import run
+
+    if not run():
+        raise typer.Exit(1)
+
+
+@app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False) -> None:
     """Show the size of the kernel cache, or clear it."""
     _tools.load_without_torch()

@@ -4,7 +4,7 @@
 # mypy: allow-untyped-calls
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
+from gemmsmith._quantize import with_aligned_columns
 from gemmsmith.cli.operations import BLOCK, Product
 from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.timing import Call, Operands
@@ -23,6 +24,7 @@ WEIGHT_BLOCK = (BLOCK, BLOCK)
 TOLERANCE_16_BIT = 4e-3
 TOLERANCE_32_BIT = 1e-3
 _PIECE_ELEMENTS = 1 << 26  # of the reference, at a time
+_LARGEST_FP64_PRODUCT = 1 << 31  # M * N * K. Most cards are slow in FP64
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,11 @@ def fp8_dense(a: Pair, b: Pair) -> Case:
     """`fp8_gemm_nt` into BF16, with `a` in 1x128 blocks and `b` in 128x128 blocks."""
     (m, k), n = a[0].shape, b[0].shape[0]
     device = a[0].device
-    operands = {
+    operands = {  # cuBLAS reads scales in no other layout
         "a": a[0],
-        "a_scales": _with_padded_rows(a[1].T).T,
+        "a_scales": with_aligned_columns(a[1]),
         "b": b[0],
-        "b_scales": _with_padded_rows(b[1]),
+        "b_scales": with_aligned_columns(b[1].T).T,
         "d": torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device),
     }
     return Case(
@@ -150,7 +152,7 @@ def weight_gradient(shape: Shape, device: torch.device) -> Case:
     m, n, k = shape
     data = RandomData(device, fp8=True)
     a, b, c = data.operand((m, k)), data.operand((n, k)), data.addend((m, n))
-    a_scales, b_scales = (_with_padded_rows(operand.pair()[1].T).T for operand in (a, b))
+    a_scales, b_scales = (with_aligned_columns(operand.pair()[1]) for operand in (a, b))
     if device.type == "cuda":  # PyTorch cannot have cuBLAS add an FP8 product to its output
         baselines = tuple(replace(baseline, same_result=False) for baseline in _cublas_fp8(device))
     else:
@@ -192,22 +194,23 @@ PEAK_CASES: dict[str, Callable[[torch.device], Case]] = {
 
 
 def product_error(result: Tensor, a: Tensor, b: Tensor) -> float:
-    """The relative Frobenius error of `result` against a @ b.T. It is infinite if `result` holds NaN."""
+    """The relative error of `result` against a @ b.T, which is made in FP64 unless it is large."""
+    if result.numel() * a.shape[1] <= _LARGEST_FP64_PRODUCT:
+        return relative_error([(result, a.double() @ b.double().T)])
     rows = max(1, _PIECE_ELEMENTS // result.shape[1])
+    pieces = zip(result.split(rows), a.split(rows), strict=True)
+    return relative_error((result_piece, a_piece @ b.T) for result_piece, a_piece in pieces)
+
+
+def relative_error(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The relative Frobenius error over pairs of a result and its reference. It is infinite if one holds NaN."""
     wrong = whole = 0.0
-    for result_piece, a_piece in zip(result.split(rows), a.split(rows), strict=True):
-        expected = a_piece @ b.T
-        wrong = math.hypot(wrong, torch.linalg.vector_norm(result_piece - expected, dtype=torch.float64).item())
+    for result, expected in pieces:
+        wrong = math.hypot(wrong, torch.linalg.vector_norm(result - expected, dtype=torch.float64).item())
         whole = math.hypot(whole, torch.linalg.vector_norm(expected, dtype=torch.float64).item())
     if wrong == 0:
         return 0.0
     return wrong / whole if whole > 0 and math.isfinite(wrong) else math.inf
-
-
-def _with_padded_rows(scales: Tensor) -> Tensor:
-    """Row-major, each row starting on a multiple of four elements. cuBLAS reads its scales no other way."""
-    rows, columns = scales.shape
-    return scales.new_zeros(rows, math.ceil(columns / 4) * 4)[:, :columns].copy_(scales)
 
 
 def _cublas_fp8(device: torch.device) -> tuple[Baseline, ...]:

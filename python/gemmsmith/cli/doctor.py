@@ -31,7 +31,7 @@ class Finding:
 
 def run() -> bool:
     """Returns whether GPU calls can work."""
-    findings = list(_examine())
+    findings = list(examine())
     output = console()
     for finding in findings:
         paragraphs = [finding.text, f"Fix: {finding.fix}"] if finding.fix else [finding.text]
@@ -52,7 +52,8 @@ def _wrap(text: str, width: int) -> list[str]:
     return [piece for line in lines for piece in wrapper.wrap(line)]
 
 
-def _examine() -> Iterator[Finding]:
+def examine() -> Iterator[Finding]:
+    """Versions, cards, cache folders and the variables that are set."""
     try:
         _tools.load_without_torch()
         driver = _tools.driver_report()
@@ -73,9 +74,9 @@ def _examine() -> Iterator[Finding]:
             yield Finding("note", "setting", f"{name}={os.environ[name]}")
 
 
-def _or_failure(subject: str, examine: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+def _or_failure(subject: str, find: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
     try:
-        yield from examine()
+        yield from find()
     except RuntimeError as error:
         yield Finding("missing", subject, str(error))
 
