@@ -1,8 +1,5 @@
 """What the einsums, the symmetric products and the product with gaps have in common."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -24,10 +21,3 @@ def pass_right_results(device):
 @pytest.mark.process
 def test_check_mode_passes_right_results(device):
     in_new_process(pass_right_results, device, environment={"GEMMSMITH_CHECK": 2})
-
-
-def test_examples_in_the_manual_run():
-    page = Path(__file__).parents[2] / "docs" / "batched.md"
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

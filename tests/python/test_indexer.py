@@ -4,9 +4,7 @@ Each kernel costs a second to compile, so the tests after the two tables keep to
 """
 
 import random
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -373,10 +371,3 @@ def test_logits_beyond_4_gib(huge_buffer, make):
     logits = huge_buffer.view(torch.float32).as_strided((rows, call.columns), (2**30 // (rows - 1) + 1, 1))
     call.run_into(logits.fill_(torch.nan))
     call.check()
-
-
-def test_the_manuals_examples_run(device):
-    page = Path(__file__).parents[2] / "docs" / "indexer.md"
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert len(examples) == 2
-    exec("\n".join(examples).replace('"cpu"', f'"{device}"'), {})

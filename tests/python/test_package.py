@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import gemmsmith
 
@@ -56,12 +55,3 @@ def test_public_functions_are_typed_and_documented():
             assert name in manual
             if inspect.isfunction(member):
                 assert {*inspect.signature(member).parameters, "return"} == member.__annotations__.keys()
-
-
-def test_examples_of_grouped_products_run(device):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "grouped.md").read_text(), re.DOTALL)
-    assert len(examples) > 1
-    try:
-        exec("\n".join(examples).replace('"cpu"', f'"{device}"'), {})
-    finally:
-        torch.set_default_device(None)

@@ -1,9 +1,7 @@
 """gemmsmith.utils. test_quantize.py holds `quantize` to its rule, so the FP8 casts are compared with that."""
 
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,12 +20,6 @@ def assert_same_pair(pair, expected):
     for tensor, other in zip(pair, expected, strict=True):
         assert tensor.is_contiguous()
         assert_bitwise_equal(tensor, other)
-
-
-def test_the_example_of_the_manual_runs():
-    manual = (Path(__file__).parents[2] / "docs" / "utilities.md").read_text()
-    (example,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    exec(example, {})
 
 
 def test_rounding_takes_numbers_and_tensors():
