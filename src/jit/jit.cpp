@@ -20,7 +20,7 @@ namespace {
 using Folders = std::vector<std::string>;
 
 constexpr std::chrono::milliseconds kPollInterval{10};
-// A compile takes under a second. After this long its process is taken to be stopped, and we compile too.
+// A compile takes about a second. After this long its process is taken to be stopped, and we compile too.
 constexpr std::chrono::seconds kLongestWait{10};
 
 Binary count_hit(Binary binary) {
