@@ -232,7 +232,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_get_mk_alignment_for_contiguous_layout(
 
 /* ---- Kernels and counters ---- */
 
-/* Compiles the serving catalogue into the disk cache, on all cores, so that later calls wait for no compiler.
+/* Compiles the serving catalogue into the disk cache, on all cores, so that serving waits for no compiler.
  * `target` is such as "sm_90a", which needs no GPU, or NULL for the current GPU's. */
 GEMMSMITH_API gemmsmith_status gemmsmith_warmup(const char* target);
 

@@ -193,7 +193,7 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     __syncthreads();
 
     // A pair must see each other's barriers at once. A split needs them only at the end, and waits there. Every warp
-    // both arrives and waits, because the cluster barrier hung when some warps exited without arriving.
+    // both arrives and waits, because the cluster barrier hangs if some warps exit without arriving.
     if (params.schedule.cluster_size() > 1) {
         ptx::cluster_arrive();
     }

@@ -43,7 +43,8 @@ void Argument::require_rank(int rank, const char* form, std::int64_t largest_siz
         refuse(call_, name_, " has ", tensor_.rank, " dimensions, but must be ", form, ".");
     }
     if (tensor_.rank != rank) {
-        refuse(call_, name_, " has shape ", shape(), ", but must be ", rank, "-D: ", form, ". Reshape it first.");
+        refuse(call_, name_, " has shape ", shape(), ", but must be ", rank, "-D: ", form,
+               ". Pass a tensor of that form.");
     }
     for (const std::int64_t size : shape().values) {
         if (size < 0) {

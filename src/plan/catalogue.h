@@ -10,7 +10,8 @@ namespace gemmsmith::plan {
 // The tilings that exist for a variant, which is a kernel's configuration but for its tiling.
 std::vector<Tiling> tilings_for(const GemmConfig& variant);
 
-// What inference needs, and `warmup` compiles: E4M3 or BF16 operands along K, BF16 output, dense or in groups of rows.
+// What inference needs: E4M3 or BF16 operands along K with BF16 output, dense, batched or in groups of rows, and the
+// indexer's usual forms. `warmup` compiles these, and the prenorm and scale kernels.
 std::vector<Kernel> serving_catalogue();
 
 std::vector<Kernel> whole_catalogue();

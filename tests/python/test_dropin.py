@@ -126,6 +126,10 @@ def test_bad_spellings_are_named():
         deep_gemm.fp8_gemm_nt(case.a, case.b, case.d, m_indices=case.layout)
     with pytest.raises(RuntimeError, match="recipe was given together with recipe_ab"):
         deep_gemm.transform_sf_into_required_layout(case.b[1], N, K, (1, 128, 128), recipe_ab=(128, 128))
+    with pytest.raises(TypeError, match="transform_sf_into_required_layout: recipe was given both"):
+        deep_gemm.transform_sf_into_required_layout(case.b[1], N, K, (1, 128, 128), recipe=(1, 128, 128))
+    with pytest.raises(RuntimeError, match=r"^gemm_fp8_fp8_bf16_nt, .* as a, b and d.*b has shape"):
+        deep_gemm.gemm_fp8_fp8_bf16_nt(case.a, case.b, case.d)
     with pytest.raises(RuntimeError, match="num_groups is 0"):
         deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(100, 0)
     with pytest.raises(RuntimeError, match="mode is 2"):

@@ -53,7 +53,10 @@ def transform_sf_into_required_layout(sf: Any, mn: int, k: int, *arguments: Any,
         names = ("recipe", "num_groups", "is_sfa", "disable_ue8m0_cast", "psum_layout")
     if len(arguments) > len(names):
         raise TypeError(f"{call}: {3 + len(arguments)} arguments were given, but it takes {3 + len(names)}.")
-    options = dict(**dict(zip(names, arguments, strict=False)), **keywords)
+    options = dict(zip(names, arguments, strict=False))
+    if twice := options.keys() & keywords.keys():
+        raise TypeError(f"{call}: {min(twice)} was given both by position and by name. Give it once.")
+    options |= keywords
 
     pair = options.pop("recipe_ab", None)
     recipe = options.get("recipe")

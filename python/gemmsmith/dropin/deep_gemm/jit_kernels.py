@@ -1,6 +1,8 @@
 """The GEMMs and layout functions of DeepGEMM's version 1, in today's terms."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import ParamSpec
 
 import torch
 
@@ -26,25 +28,46 @@ __all__ = [
 
 _SCALE_BLOCK = 128
 _INT32_LIMIT = 2**31
+_Parameters = ParamSpec("_Parameters")
 
 cell_div = ceil_div
 
 
+def _named_in_errors(function: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
+    """Has an error from the current function, which speaks of its own arguments, say how the old call relates to it."""
+    name = function.__name__
+
+    @functools.wraps(function)
+    def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> None:
+        try:
+            function(*arguments, **keywords)
+        except (RuntimeError, TypeError) as error:
+            if not str(error).startswith(name):
+                error.args = (f"{name}, which passes lhs, rhs and out on as a, b and d, with a fixed recipe: {error}",)
+            raise
+
+    return call
+
+
+@_named_in_errors
 def gemm_fp8_fp8_bf16_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     """`fp8_gemm_nt` with the recipe (1, 128, 128)."""
     gemmsmith.fp8_gemm_nt(lhs, rhs, out)
 
 
+@_named_in_errors
 def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(lhs: Pair, rhs: Pair, out: Tensor, m_indices: Tensor) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` with the row layout."""
     gemmsmith.m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
 
 
+@_named_in_errors
 def m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs: Pair, rhs: Pair, out: Tensor, masked_m: Tensor, expected_m: int) -> None:
     """`m_grouped_fp8_gemm_nt_masked`."""
     gemmsmith.m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)
 
 
+@_named_in_errors
 def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     """Adds the product to `out`, with the recipe (1, 1, 128). Scales are [S, mn] if that fits, and else [mn, S]."""
     call = "wgrad_gemm_fp8_fp8_fp32_nt"
@@ -53,6 +76,7 @@ def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     gemmsmith.fp8_gemm_nt(a, b, out, out, (1, 1, _SCALE_BLOCK))
 
 
+@_named_in_errors
 def k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor, batch_sizes: Sequence[int]) -> None:
     """`k_grouped_fp8_gemm_nt_contiguous`, added to `out`, with scales of [S, M] and [S, N] and lengths in a list."""
     call = "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt"
