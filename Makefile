@@ -9,6 +9,8 @@ PYTHON ?= python3
 SANITIZE ?= OFF
 ARGS ?=
 
+# nproc obeys OMP_NUM_THREADS, which is often 1.
+CORES := $(shell OMP_NUM_THREADS= nproc)
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export VIRTUAL_ENV := $(VENV)
@@ -29,7 +31,7 @@ run: install
 test: test-cpp test-python
 
 test-cpp: build-tests
-	.venv/bin/ctest --test-dir build/tests --parallel $(shell nproc) --output-on-failure --no-tests=error
+	.venv/bin/ctest --test-dir build/tests --parallel $(CORES) --output-on-failure --no-tests=error
 
 test-python: install
 	.venv/bin/python -m pytest $(ARGS)
@@ -61,7 +63,7 @@ configure-tests: .venv/tools.done
 		-DCMAKE_PROJECT_gemmsmith_INCLUDE="$(CURDIR)/tools/googletest.cmake"
 
 build-tests: configure-tests
-	.venv/bin/cmake --build build/tests --parallel $(shell nproc)
+	.venv/bin/cmake --build build/tests --parallel $(CORES)
 
 .venv/tools.done:
 	@command -v $(CXX) >/dev/null || { echo "No C++ compiler. On Debian or Ubuntu: apt install g++" >&2; exit 1; }
@@ -86,6 +88,6 @@ build-tests: configure-tests
 	@touch $@
 
 .venv/gemmsmith.done: .venv/packages.done $(NATIVE_SOURCES)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(shell nproc) .venv/bin/python -m pip install --quiet --no-deps --no-build-isolation \
+	CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) .venv/bin/python -m pip install --quiet --no-deps --no-build-isolation \
 		--config-settings=build-dir=build/python --editable .
 	@touch $@
