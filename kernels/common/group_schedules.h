@@ -51,10 +51,12 @@ private:
         int top = row / shape_.band * shape_.band;
         int end = smaller(top + shape_.band, ceil_div(shape_.m, shape_.tile_m));
         if (end - top > 1) {
+            // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): rows fit in 32 bits
             const int* firsts = layout_ + top * shape_.tile_m;
             const u32 changes = Lanes::mask(end - top - 1, [&](int ahead) {
                 return Lanes::load(firsts[ahead * shape_.tile_m]) != Lanes::load(firsts[(ahead + 1) * shape_.tile_m]);
             });
+            // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
             const u32 above = changes & ((1U << (row - top)) - 1);
             end = changes == above ? end : top + Lanes::lowest_bit(changes - above) + 1;
             top += above == 0 ? 0 : Lanes::highest_bit(above) + 1;
