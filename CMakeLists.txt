@@ -19,6 +19,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(GEMMSMITH_SANITIZE)
     add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_options(-O0)  # optimising takes longer than it saves, but for the hot code below
     add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -31,6 +32,11 @@ target_link_libraries(gemmsmith_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS
 foreach(folder core cuda jit plan engine cpu ops api)
     add_subdirectory(src/${folder})
 endforeach()
+
+if(GEMMSMITH_SANITIZE)
+    file(GLOB hot_sources src/cpu/*.cpp src/plan/*.cpp)
+    set_property(SOURCE ${hot_sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
+endif()
 
 if(GEMMSMITH_TESTS)
     enable_testing()

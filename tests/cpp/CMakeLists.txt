@@ -1,11 +1,6 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-# With the sanitizers, optimising the tests themselves takes longer than it saves.
-if(GEMMSMITH_SANITIZE)
-    add_compile_options(-O0)
-endif()
-
 function(gemmsmith_test name)
     add_executable(${name} ${ARGN})
     target_link_libraries(${name} PRIVATE gemmsmith_internal GTest::gtest_main)

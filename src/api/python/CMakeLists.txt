@@ -16,6 +16,8 @@ add_library(gemmsmith_python MODULE ${sources})
 target_include_directories(gemmsmith_python SYSTEM PRIVATE ${tvm_ffi_folder}/include)
 target_link_libraries(gemmsmith_python PRIVATE gemmsmith_internal ${tvm_ffi_folder}/lib/libtvm_ffi.so)
 target_link_options(gemmsmith_python PRIVATE LINKER:--no-undefined)
+# The exports only convert. More optimisation of their templates nearly doubles the time to build them.
+target_compile_options(gemmsmith_python PRIVATE $<$<CONFIG:Release>:-O1>)
 # No search path is needed: `import tvm_ffi` has already loaded libtvm_ffi.so, and the loader matches it by name.
 set_target_properties(gemmsmith_python PROPERTIES SKIP_BUILD_RPATH ON)
 
