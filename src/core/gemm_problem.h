@@ -29,14 +29,19 @@ struct Matrix {
     std::int64_t group_stride = 0;  // only for a matrix that the grouping gives to each group
 };
 
-// Element [i, k] stands for values[i, k] * scales[i / rows_per_scale, k / kScaleBlock].
+// Element [i, k] stands for values[i, k] * scales[i / rows_per_scale, k / k_per_scale].
 //
-// On a GPU the values are both FP8, of either kind, or of one type. FP32 values are rounded to TF32.
-// FP8 values have scales, except in cuBLASLt, and are never kSymmetric or kSummed.
+// On a GPU the values are both quantised, of any kinds, or of one type. FP32 values are rounded to TF32.
+// Quantised values have scales, except in cuBLASLt, and are never kSymmetric or kSummed.
+//
+// ops::run leaves a GPU only one kind of FP4: a b that is paired along K, with column stride 1, whose data and other
+// strides are multiples of 16 bytes, and not in groups along K. It leaves scales packed only for such a b in blocks of
+// 1 x 32, so that a word covers 128 of K. Its unused bytes mean nothing. All other scales are FP32 by then.
 struct Operand {
     Matrix values;
-    Matrix scales;           // FP32, or packed UE8M0 until ops::run has unpacked them
-    int rows_per_scale = 1;  // 1 for a; 1 or 128 for b
+    Matrix scales;                  // FP32, or packed UE8M0
+    int rows_per_scale = 1;         // 1 for a; 1, 32 or 128 for b
+    int k_per_scale = kScaleBlock;  // or kMxScaleBlock
 };
 
 // kernels/common/grouping.h says what each kind means.

@@ -15,6 +15,7 @@ api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
         case DType::kE5M2:
         case DType::kUInt8:
         case DType::kInt8:
+        case DType::kE2M1:
             return api::kUint8;
         case DType::kBF16:
             return api::kBfloat16;

@@ -4,8 +4,6 @@
 
 namespace gemmsmith::ops {
 
-constexpr int kMxScaleBlock = 32;  // elements of K that share a scale in FP4 and MXFP8, which no product takes yet
-
 // How many rows of each operand share a scale. Along K, kScaleBlock elements always do.
 struct Granularity {
     int a_rows = 1;

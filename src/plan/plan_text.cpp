@@ -21,6 +21,9 @@ void for_each_request_field(AnyRequest& request, Visit& visit) {
     visit("b_access", request.b_access);
     visit("store", request.store);
     visit("b_row_scales", request.b_row_scales);
+    visit("a_scale_k", request.a_scale_k);
+    visit("b_scale_k", request.b_scale_k);
+    visit("b_packed_scales", request.b_packed_scales);
     visit("has_gaps", request.has_gaps);
     visit("grouping", request.grouping);
     visit("groups", request.groups);

@@ -135,7 +135,10 @@ Request request_for(const GemmProblem& problem) {
     if (problem.k > 0) {
         request.a = problem.a.values.dtype;
         request.b = problem.b.values.dtype;
-        request.b_row_scales = is_fp8(request.b) && problem.b.rows_per_scale == 1;
+        request.b_row_scales = is_fp8(request.a) && problem.b.rows_per_scale == 1;
+        request.a_scale_k = problem.a.k_per_scale;
+        request.b_scale_k = problem.b.k_per_scale;
+        request.b_packed_scales = problem.b.scales.dtype == DType::kInt32;
     }
     return request;
 }

@@ -28,6 +28,9 @@ struct Request {
     Access b_access = Access::kDirect;
     Store store = Store::kVectors;
     bool b_row_scales = false;
+    int a_scale_k = kScaleBlock;  // elements of K that share a scale
+    int b_scale_k = kScaleBlock;
+    bool b_packed_scales = false;
     bool has_gaps = false;
     Grouping grouping = Grouping::kNone;
     int groups = 1;
