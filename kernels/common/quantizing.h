@@ -1,0 +1,50 @@
+// The rule of block-scaled FP8, which the CPU and every kernel share so that their bits agree:
+//
+//     scale = max(max|x|, 1e-4) / 448        code = round_to_e4m3(x * (1 / scale))
+//
+// A NaN or an infinity in a block makes its scale one too.
+#pragma once
+
+#include "kernels/common/integers.h"
+
+namespace gemmsmith {
+
+constexpr float kLargestE4M3 = 448;
+constexpr float kLeastMagnitude = 1e-4F;  // keeps the scale of an all-zero block usable
+
+constexpr u32 bits_of_float(float value) {
+    return __builtin_bit_cast(u32, value);
+}
+
+constexpr float float_of_bits(u32 bits) {
+    return __builtin_bit_cast(float, bits);
+}
+
+// `magnitude` is the block's largest. `ue8m0` rounds the scale up to a power of two.
+constexpr float block_scale(float magnitude, bool ue8m0) {
+    constexpr u32 kMantissa = 0x7fffff;
+    constexpr u32 kInfinity = 0x7f800000;
+    const float scale = (magnitude < kLeastMagnitude ? kLeastMagnitude : magnitude) / kLargestE4M3;
+    const u32 bits = bits_of_float(scale);
+    return ue8m0 && bits < kInfinity ? float_of_bits((bits + kMantissa) & ~kMantissa) : scale;
+}
+
+// To nearest even, saturating at 448, as the cvt instruction of SM89 and later does.
+constexpr u32 round_to_e4m3(float value) {
+    constexpr float kLeastNormal = 0x1p-6F;
+    constexpr float kSubnormalRounder = 0x1p14F;  // its last place is E4M3's least step
+    constexpr int kDroppedBits = 20;
+    const u32 sign = bits_of_float(value) >> 24 & 0x80;
+    const u32 bits = bits_of_float(value) & 0x7fffffff;
+    const float magnitude = float_of_bits(bits);
+    if (magnitude < kLeastNormal) {
+        return sign | (bits_of_float(magnitude + kSubnormalRounder) - bits_of_float(kSubnormalRounder));
+    }
+    if (magnitude < kLargestE4M3) {
+        const u32 rounded = bits + (1U << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1);
+        return sign | ((rounded >> kDroppedBits) - ((127 - 7) << 3));
+    }
+    return magnitude >= kLargestE4M3 ? sign | 0x7e : 0x7f;
+}
+
+}  // namespace gemmsmith
