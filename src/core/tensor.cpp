@@ -5,8 +5,8 @@
 namespace gemmsmith {
 
 std::ostream& operator<<(std::ostream& out, DType dtype) {
-    constexpr std::array kNames = {"float8_e4m3fn", "float8_e5m2", "bfloat16", "float16",         "float32",
-                                   "int32",         "uint8",       "int8",     "float4_e2m1fn_x2"};
+    constexpr std::array kNames = {"float8_e4m3fn", "float8_e5m2", "bfloat16", "float16",          "float32",
+                                   "int32",         "uint8",       "int8",     "float4_e2m1fn_x2", "int64"};
     return out << kNames.at(static_cast<std::size_t>(dtype));
 }
 

@@ -25,6 +25,8 @@ api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
             return rounds_to_tf32 ? api::kTensorFloat32 : api::kFloat32;
         case DType::kInt32:
             return api::kInt32;
+        case DType::kInt64:
+            break;
     }
     fail(ErrorKind::kInternal, "no tensor map holds element type ", static_cast<int>(dtype));
 }

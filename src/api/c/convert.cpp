@@ -27,6 +27,8 @@ DType to_dtype(const char* call, const char* name, gemmsmith_dtype dtype) {
             return DType::kUInt8;
         case GEMMSMITH_INT8:
             return DType::kInt8;
+        case GEMMSMITH_INT64:
+            return DType::kInt64;
         default:
             ops::refuse(call, name, " has dtype ", dtype, ", which is no gemmsmith_dtype. Use a constant such as ",
                         "GEMMSMITH_BFLOAT16.");

@@ -22,6 +22,7 @@ constexpr std::array kKnownTypes{
     KnownType{kDLBfloat, DType::kBF16},        KnownType{kDLFloat, DType::kFP16},
     KnownType{kDLFloat8_e5m2, DType::kE5M2},   KnownType{kDLInt, DType::kInt32},
     KnownType{kDLUInt, DType::kUInt8},         KnownType{kDLInt, DType::kInt8},
+    KnownType{kDLInt, DType::kInt64},
 };
 
 // tvm-ffi has no name for complex types.
