@@ -25,8 +25,23 @@ struct Exported<function> {
     }
 };
 
+// Converting the arguments is most of an export's code, and takes a second to compile. Here it depends on the
+// function's type alone, so exports with one signature share it. The result lives as long as the process.
+template <typename Pointer>
+[[gnu::noinline]] const tvm::ffi::Function& with_conversions(Pointer function, const char* name) {
+    return *new tvm::ffi::Function(tvm::ffi::Function::FromTyped(std::move(function), name));
+}
+
 }  // namespace gemmsmith::python
 
 // The function runs without the GIL. tvm-ffi takes it again for a Python callback, on any thread.
-#define GEMMSMITH_EXPORT(name, function) \
-    TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::gemmsmith::python::Exported<function>::call)
+#define GEMMSMITH_EXPORT(name, function)                                                                  \
+    extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int32_t count,  \
+                                                       TVMFFIAny* result) {                               \
+        TVM_FFI_SAFE_CALL_BEGIN();                                                                        \
+        static const auto& exported =                                                                     \
+            ::gemmsmith::python::with_conversions(&::gemmsmith::python::Exported<function>::call, #name); \
+        exported.CallPacked(reinterpret_cast<const ::tvm::ffi::AnyView*>(arguments), count,               \
+                            reinterpret_cast<::tvm::ffi::Any*>(result));                                  \
+        TVM_FFI_SAFE_CALL_END();                                                                          \
+    }
