@@ -7,6 +7,16 @@
 
 namespace gemmsmith {
 
+// The newest generation whose instructions may be used, such as 89. It is the target's, unless GEMMSMITH_BACKEND holds
+// it back. 89 brings FP8 conversions, and 90 dependent launches.
+#ifdef GEMMSMITH_INSTRUCTION_SET
+constexpr int kInstructionSet = GEMMSMITH_INSTRUCTION_SET;
+#elif defined(__CUDA_ARCH__)
+constexpr int kInstructionSet = __CUDA_ARCH__ / 10;
+#else
+constexpr int kInstructionSet = 90;
+#endif
+
 constexpr u32 kAllLanes = 0xffffffff;
 
 template <int kValue>

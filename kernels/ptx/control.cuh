@@ -22,16 +22,20 @@ DEVICE_INLINE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Returns once every earlier kernel has finished and its writes are visible.
+// Returns once every earlier kernel has finished and its writes are visible. Before SM90 that holds from the start.
 DEVICE_INLINE void wait_for_previous_kernel() {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if constexpr (kInstructionSet >= 90) {
+        asm volatile("griddepcontrol.wait;" ::: "memory");
+    }
 }
 
 // The same, and then lets the next kernel's blocks start early if `invites_next`.
 DEVICE_INLINE void follow_previous_kernel(bool invites_next) {
     wait_for_previous_kernel();
-    if (invites_next) {
-        asm volatile("griddepcontrol.launch_dependents;");
+    if constexpr (kInstructionSet >= 90) {
+        if (invites_next) {
+            asm volatile("griddepcontrol.launch_dependents;");
+        }
     }
 }
 

@@ -7,9 +7,14 @@ namespace gemmsmith::ptx {
 
 // Ties go to even. The tensor cores would just drop the low bits.
 DEVICE_INLINE u32 round_to_tf32(u32 bits) {
-    u32 rounded = 0;
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-    return rounded;
+    if constexpr (kInstructionSet >= 90) {
+        u32 rounded = 0;
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+        return rounded;
+    } else {
+        // Older GPUs can only round ties away from zero.
+        return isnan(__uint_as_float(bits)) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+    }
 }
 
 // sums += a * transpose(b), where a is 16 x 8 and b is 8 x 8. Lane 4g + q holds these [row, column]:

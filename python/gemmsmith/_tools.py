@@ -47,6 +47,7 @@ class Gpu:
     capability: str
     sms: int
     target: str
+    backend: str = "sm90"  # or such as "portable-sm89"
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "core/environment.h"
+#include "cuda/backend.h"
 #include "cuda/driver.h"
 #include "cuda/per_device.h"
 
@@ -30,6 +32,30 @@ int handle_of(int device) {
     return handle;
 }
 
+std::string choose_target(const Gpu& gpu) {
+    if (std::string target = target_override(); !target.empty()) {
+        return target;
+    }
+    // From Hopper on, the tensor-core instructions exist only in the "a" targets.
+    return concat("sm_", gpu.major, gpu.minor, gpu.major >= 9 ? "a" : "");
+}
+
+// Hopper's own kernels are planned for all that Hopper has.
+int limited_shared_bytes(const Gpu& gpu) {
+    constexpr int kFewestKilobytes = 99;  // of any GPU that has kernels
+    const std::string text = environment_text("GEMMSMITH_SHARED_MEMORY_KB");
+    if (text.empty() || !backend_for(choose_target(gpu)).portable) {
+        return gpu.shared_bytes_per_block;
+    }
+    int kilobytes = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), kilobytes);
+    if (error != std::errc{} || *end != '\0' || kilobytes < kFewestKilobytes) {
+        fail(ErrorKind::kInvalidArgument, "GEMMSMITH_SHARED_MEMORY_KB is '", text, "'. Set it to an integer from ",
+             kFewestKilobytes, " up, or unset it.");
+    }
+    return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_block, std::int64_t{1024} * kilobytes));
+}
+
 Gpu read_description(int device) {
     const int handle = handle_of(device);
     const auto attribute = [&](api::DeviceAttribute which) {
@@ -40,22 +66,15 @@ Gpu read_description(int device) {
     std::array<char, 256> name{};
     check(driver().cuDeviceGetName(name.data(), name.size() - 1, handle), "read the name of cuda:", device);
     const double transfers_per_us = 2 * (attribute(api::kMemoryClockKilohertz) / 1000.0);  // double data rate
-    return {.name = name.data(),
+    Gpu gpu{.name = name.data(),
             .major = attribute(api::kCapabilityMajor),
             .minor = attribute(api::kCapabilityMinor),
             .sms = attribute(api::kMultiprocessorCount),
             .shared_bytes_per_block = attribute(api::kMaxSharedBytesPerBlock),
             .l2_bytes = attribute(api::kL2Bytes),
             .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
-}
-
-std::string choose_target(int device) {
-    if (std::string target = target_override(); !target.empty()) {
-        return target;
-    }
-    // From Hopper on, the tensor-core instructions exist only in the "a" targets.
-    const Gpu& gpu = describe(device);
-    return concat("sm_", gpu.major, gpu.minor, gpu.major >= 9 ? "a" : "");
+    gpu.shared_bytes_per_block = limited_shared_bytes(gpu);
+    return gpu;
 }
 
 api::Handle retain_primary_context(int device) {
@@ -130,7 +149,7 @@ std::string target_override() {
 }
 
 const std::string& target_of(int device) {
-    return targets.get(device, [&] { return choose_target(device); });
+    return targets.get(device, [&] { return choose_target(describe(device)); });
 }
 
 DeviceScope::DeviceScope(int device) {

@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "core/settings.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 
@@ -49,7 +50,7 @@ std::ostream& operator<<(std::ostream& out, const LaunchShape& shape) {
 }
 
 Kernel::Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes)
-    : device_(device), name_(name) {
+    : device_(device), has_dependent_launch_(backend_of(device).has_dependent_launch()), name_(name) {
     const DeviceScope scope(device);
     const RelaxedCapture relaxed;
     api::Handle module = load_module(device, cubin, name);
@@ -72,10 +73,12 @@ void Kernel::launch(const LaunchShape& shape, const void* parameters, void* stre
         return;
     }
     LaunchAttributes attributes;
-    const api::LaunchConfig config = configure(shape, stream, attributes);
+    LaunchShape possible = shape;
+    possible.dependent &= has_dependent_launch_;
+    const api::LaunchConfig config = configure(possible, stream, attributes);
     void* arguments = const_cast<void*>(parameters);
     check(driver().cuLaunchKernelEx(&config, function_, &arguments, nullptr), "launch ", name_, " on cuda:", device_,
-          " (", shape, ")");
+          " (", possible, ")");
     counters.launches.fetch_add(1, std::memory_order_relaxed);
 }
 

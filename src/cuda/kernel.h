@@ -10,7 +10,7 @@ struct LaunchShape {
     int threads = 1;
     int cluster = 1;  // blocks in a cluster; it divides `blocks`
     int shared_bytes = 0;
-    bool dependent = false;  // programmatic dependent launch
+    bool dependent = false;  // programmatic dependent launch, where the device's backend has it
 };
 
 std::ostream& operator<<(std::ostream& out, const LaunchShape& shape);
@@ -29,6 +29,7 @@ public:
 
 private:
     int device_;
+    bool has_dependent_launch_;
     std::string name_;
     void* function_ = nullptr;
 };

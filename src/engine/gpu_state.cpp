@@ -3,7 +3,9 @@
 #include <map>
 
 #include "core/error.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
+#include "cuda/driver.h"
 #include "cuda/per_device.h"
 
 namespace gemmsmith::engine {
@@ -17,18 +19,27 @@ struct KernelTable {
 constinit cuda::PerDevice<KernelTable> kernel_tables;
 constinit cuda::PerDevice<Gpu> gpus;
 
+void require_driver_for(std::string_view target) {
+    const int installed = cuda::driver_version();
+    const int needed = cuda::first_release_for(target);
+    if (installed < needed) {
+        fail(ErrorKind::kUnavailable, "the NVIDIA driver is for CUDA ", installed / 1000, '.', installed % 1000 / 10,
+             ", but ", target, " needs ", needed / 1000, '.', needed % 1000 / 10, ". Update the driver.");
+    }
+}
+
 }  // namespace
 
 void require_kernels_for(std::string_view target) {
-    if (target != "sm_90a") {
+    if (cuda::capability_of(target) < cuda::kOldestCapability) {
         fail(ErrorKind::kUnavailable, "there are no kernels for ", target,
-             ", only for sm_90a. Use a Hopper GPU (H100, H200, H800, H20), or tensors on the CPU. If a Hopper GPU "
-             "reports another capability, set GEMMSMITH_ARCH=sm_90a.");
+             ", only for sm_80 and later. Use an A100, an RTX 30 or a newer GPU, or tensors on the CPU.");
     }
 }
 
 const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     require_kernels_for(cuda::target_of(device));
+    require_driver_for(cuda::target_of(device));
     KernelTable& table = kernel_tables.get(device, [] { return KernelTable{}; });
     {
         const std::lock_guard lock(table.mutex);
@@ -52,7 +63,8 @@ const Gpu& measured_gpu(int device) {
     const cuda::Kernel& probe = kernel_for(plan::ProbeConfig{}, device).kernel;
     return gpus.get(device, [&] {
         Gpu gpu = cuda::describe(device);
-        for (int size = 1; size <= kMaxClusterSize; ++size) {
+        const int largest = cuda::backend_of(device).portable ? 1 : kMaxClusterSize;
+        for (int size = 1; size <= largest; ++size) {
             gpu.cluster_capacity.at(size) = probe.max_active_clusters(
                 {.threads = 128, .cluster = size, .shared_bytes = gpu.shared_bytes_per_block});
         }

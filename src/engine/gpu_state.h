@@ -34,7 +34,8 @@ const LoadedKernel& kernel_for(const Config& config, int device) {
     return kernel;
 }
 
-// With its cluster capacities. Throws Error for a GPU that has no kernels.
+// With its cluster capacities, which on the portable backend are 0 for all but single blocks.
+// Throws Error for a GPU that has no kernels.
 const Gpu& measured_gpu(int device);
 
 // Throws Error unless there are kernels for the target.

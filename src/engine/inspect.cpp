@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "core/error.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "engine/gpu_state.h"
 #include "plan/catalogue.h"
@@ -61,6 +62,9 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
     require_kernels_for(target);
     std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
+    if (cuda::backend_for(target).portable) {
+        return sources;
+    }
     std::ranges::copy(plan::prenorm_sources(), std::back_inserter(sources));
     for (const plan::Kernel& kernel :
          catalogue == Catalogue::kServing ? plan::serving_catalogue() : plan::whole_catalogue()) {

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "core/fork_safe.h"
 #include "core/settings.h"
-#include "cuda/device.h"
+#include "cuda/backend.h"
 #include "jit/embedded.h"
 #include "jit/nvrtc.h"
 
@@ -85,18 +85,31 @@ private:
     }
 }
 
+void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
+    const int release = cuda::first_release_for(target);
+    const CompilerVersion needed = {.major = release / 1000, .minor = release % 1000 / 10};
+    if (compiler.version < needed) {
+        fail(ErrorKind::kUnavailable, "NVRTC ", compiler.version, " (", compiler.path, ") is too old for ", target,
+             ", which needs ", needed, ". Run `pip install -U nvidia-cuda-nvrtc", needed.major == 12 ? "-cu12" : "",
+             "`, or set GEMMSMITH_NVRTC to the path of a newer libnvrtc.so.");
+    }
+}
+
 }  // namespace
 
 std::vector<std::string> compile_options(std::string_view target) {
-    if (!cuda::is_target(target)) {
-        fail(ErrorKind::kInvalidArgument, "'", target, "' is not a compiler target. Use one such as sm_90a.");
+    std::vector<std::string> options = {concat("-arch=", target), "-std=c++20", "-default-device",
+                                        "--ptxas-options=-v"};
+    if (const int instructions = cuda::backend_for(target).instructions; instructions < cuda::capability_of(target)) {
+        options.push_back(concat("-DGEMMSMITH_INSTRUCTION_SET=", instructions));
     }
-    return {concat("-arch=", target), "-std=c++20", "-default-device", "--ptxas-options=-v"};
+    return options;
 }
 
 Compilation compile(const KernelSource& source, std::string_view target) {
     std::vector<std::string> options = compile_options(target);
     const Nvrtc& compiler = nvrtc();
+    require_knowledge_of(target, compiler);
     if (compiler.version >= kFirstWithOwnCache) {
         // Its cache would initialise CUDA, after which a forked child has no GPU.
         options.emplace_back("--no-cache");

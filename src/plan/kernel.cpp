@@ -102,10 +102,10 @@ std::string text(const IndexerConfig& config) {
 }
 
 std::string text(const RepackConfig& config) {
-    return concat(std::boolalpha, "#include \"kernels/sm90/repack.cuh\"\nusing namespace gemmsmith;\n\n",
+    return concat(std::boolalpha, "#include \"kernels/portable/repack.cuh\"\nusing namespace gemmsmith;\n\n",
                   "extern \"C\" __global__ __launch_bounds__(RepackConfig::kThreads)\n",  //
                   "void ", name(config), "(const __grid_constant__ RepackParams params) {\n",
-                  "    sm90::repack<RepackConfig{.element_bytes = ", config.element_bytes,
+                  "    portable::repack<RepackConfig{.element_bytes = ", config.element_bytes,
                   ", .transposes = ", config.transposes, "}>(params);\n}\n");
 }
 

@@ -1,4 +1,7 @@
-"""A test that takes `device` runs once for each backend. `-m gpu` and `-m "not gpu"` choose between them."""
+"""A test that takes `device` runs once for each backend. `-m gpu` and `-m "not gpu"` choose between them.
+
+The GPU's backend is the card's own, or the one that GEMMSMITH_BACKEND names.
+"""
 
 import functools
 
@@ -6,20 +9,23 @@ import pytest
 import torch
 
 import gemmsmith
+from gemmsmith import _tools
 
 pytest.register_assert_rewrite("support")
 
-BACKENDS = [pytest.param("cpu", id="cpu"), pytest.param("cuda", id="sm90", marks=pytest.mark.gpu)]
+BACKENDS = [pytest.param("cpu", id="cpu"), pytest.param("cuda", id="cuda", marks=pytest.mark.gpu)]
 
 
 @functools.cache
-def has_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+def has_gpu():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_hopper():
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU from SM80 on")
+    if item.get_closest_marker("gpu") and item.get_closest_marker("hopper") and _tools.gpus()[0].backend != "sm90":
+        pytest.skip("is about Hopper's own kernels")
 
 
 @pytest.fixture(params=BACKENDS)

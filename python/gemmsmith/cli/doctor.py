@@ -114,6 +114,7 @@ def _gpus() -> Iterator[Finding]:
     gpus = _tools.gpus()
     for ordinal, gpu in enumerate(gpus):
         text = f"{gpu.name}: capability {gpu.capability}, {gpu.sms} SMs, target {gpu.target}{origin}"
+        text += f", backend {gpu.backend}"
         try:
             _tools.kernel_sources(gpu.target, serving_only=True)
         except RuntimeError as error:

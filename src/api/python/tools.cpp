@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "api/python/export.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "engine/inspect.h"
@@ -96,7 +97,8 @@ Records gpus() {
         records.push_back({{"name", raw(gpu.name)},
                            {"capability", concat(gpu.major, ".", gpu.minor)},
                            {"sms", gpu.sms},
-                           {"target", cuda::target_of(device)}});
+                           {"target", cuda::target_of(device)},
+                           {"backend", cuda::backend_of(device).name()}});
     }
     return records;
 }

@@ -78,8 +78,8 @@ stand_in::Card disguised_hopper() {
 }
 
 ISOLATED_TEST(Engine, ACardWithNoKernelsGetsAClearError) {
-    machine().cards = {disguised_hopper()};
-    expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "sm_89", "GEMMSMITH_ARCH=sm_90a"},
+    machine().cards = {{.name = "T4", .major = 7, .minor = 5}};
+    expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "sm_75", "sm_80 and later", "Use an A100"},
                  [] { multiply_small(0); });
     EXPECT_TRUE(record().launches.empty());
     EXPECT_EQ(counters.compiled, 0);

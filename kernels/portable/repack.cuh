@@ -1,4 +1,4 @@
-// Copies an operand that the copy engine cannot address into aligned rows along K, transposing it if need be.
+// Copies an operand that a product cannot read as it lies into aligned rows along K, transposing it if need be.
 // A thread moves 16 bytes at a time, and never reads a byte outside the operand.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/memory.cuh"
 
-namespace gemmsmith::sm90 {
+namespace gemmsmith::portable {
 
 template <int kBytes>
 DEVICE_INLINE u32 load_element(const u8* from) {
@@ -166,4 +166,4 @@ DEVICE_INLINE void repack(const RepackParams& all) {
     }
 }
 
-}  // namespace gemmsmith::sm90
+}  // namespace gemmsmith::portable

@@ -1,0 +1,116 @@
+// A warp's own tensor-core product, which every GPU since SM80 has.
+//
+// One step takes 32 bytes along K of 16 rows of a and of 8 rows of b. Lane 4g + q holds these [row, word of 4 bytes]:
+//
+//     a     [g, q]   [g + 8, q]    [g, q + 4]    [g + 8, q + 4]
+//     b     [g, q]   [g, q + 4]
+//
+// and these [row of a, row of b] of the sums:
+//
+//     sums  [g, 2q]  [g, 2q + 1]   [g + 8, 2q]   [g + 8, 2q + 1]
+#pragma once
+
+#include "kernels/common/dtype.h"
+#include "kernels/ptx/tf32.cuh"
+
+namespace gemmsmith::ptx {
+
+// Hopper's FP8 mma.sync is only a macro for conversions, and compilers before 12.4 do not know the instruction.
+constexpr bool kHasFp8Mma =
+    kInstructionSet >= 89 && kInstructionSet != 90 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204;
+
+// Lanes 8i to 8i + 7 give the addresses of block i's rows of 16 bytes. Lane 4g + q gets word q of each block's row g.
+DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE_INLINE void load_matrices(u32 (&blocks)[2], u32 row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(blocks[0]), "=r"(blocks[1])
+                 : "r"(row)
+                 : "memory");
+}
+
+// Picks four of eight bytes. Unlike in __byte_perm, a selector's top bit spreads its byte's sign.
+DEVICE_INLINE u32 permute(u32 low, u32 high, u32 selectors) {
+    u32 picked = 0;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
+    return picked;
+}
+
+DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
+    u32 result = 0;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(addend));
+    return result;
+}
+
+// The low (0) or high (1) two FP8 values of a word as two FP16 values. It is exact, and keeps NaN and infinity.
+template <DType kType, int kHalf>
+DEVICE_INLINE u32 widen_fp8(u32 word) {
+    if constexpr (kType == DType::kE5M2) {
+        return permute(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
+    } else if constexpr (kInstructionSet >= 89) {
+        u32 pair = 0;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(word >> 16 * kHalf)));
+        return pair;
+    } else {
+        // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
+        // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
+        constexpr u32 kMinusZeros = 0x80008000;
+        const u32 small = permute(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
+        const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
+        return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
+    }
+}
+
+// The low (0) or high (1) four FP4 values of a word as four E5M2 values, in order. It is exact.
+template <int kHalf>
+DEVICE_INLINE u32 widen_fp4(u32 word) {
+    const u32 magnitudes = permute(0x3e3c3800, 0x46444240, (word & 0x77777777) >> 16 * kHalf);
+    return magnitudes | (permute(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
+}
+
+#define GEMMSMITH_MMA(shape, types)                                  \
+    asm("mma.sync.aligned." shape ".row.col.f32." types              \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+        "{%0, %1, %2, %3};"                                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// sums += a * transpose(b), for two FP8 types, or BF16, FP16 or FP32 that is rounded to TF32 already.
+// Where FP8 is widened, the compiler does that once for a fragment that several steps use.
+template <DType kA, DType kB = kA>
+DEVICE_INLINE void multiply(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    if constexpr (kA == DType::kFP32) {
+        multiply_tf32(sums, a, b);
+    } else if constexpr (kA == DType::kBF16) {
+        GEMMSMITH_MMA("m16n8k16", "bf16.bf16");
+    } else if constexpr (kA == DType::kFP16) {
+        GEMMSMITH_MMA("m16n8k16", "f16.f16");
+    } else if constexpr (!kHasFp8Mma) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const u32 upper = a[2 * half];
+            const u32 lower = a[2 * half + 1];
+            multiply<DType::kFP16>(
+                sums,
+                {widen_fp8<kA, 0>(upper), widen_fp8<kA, 0>(lower), widen_fp8<kA, 1>(upper), widen_fp8<kA, 1>(lower)},
+                {widen_fp8<kB, 0>(b[half]), widen_fp8<kB, 1>(b[half])});
+        }
+    } else if constexpr (kA == DType::kE4M3 && kB == DType::kE4M3) {
+        GEMMSMITH_MMA("m16n8k32", "e4m3.e4m3");
+    } else if constexpr (kA == DType::kE4M3) {
+        GEMMSMITH_MMA("m16n8k32", "e4m3.e5m2");
+    } else if constexpr (kB == DType::kE4M3) {
+        GEMMSMITH_MMA("m16n8k32", "e5m2.e4m3");
+    } else {
+        GEMMSMITH_MMA("m16n8k32", "e5m2.e5m2");
+    }
+}
+
+#undef GEMMSMITH_MMA
+
+}  // namespace gemmsmith::ptx
