@@ -15,6 +15,7 @@ from gemmsmith._arguments import (
     to_flag,
     wrong_type,
 )
+from gemmsmith._tracing import operator
 
 # The check of each argument that is not a tensor.
 _CHECKS: dict[str, Callable[[str, str, Any], None]] = {
@@ -25,6 +26,7 @@ _CHECKS: dict[str, Callable[[str, str, Any], None]] = {
 }
 
 
+@operator(writes="d")
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
     """Writes `c + torch.einsum(expr, a, b)` into `d`, from 16-bit operands, summing in FP32.
 
@@ -54,6 +56,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
         raise
 
 
+@operator(writes="d")
 def fp8_einsum(
     expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, recipe: Sequence[int] | None = (1, 128, 128)
 ) -> None:
@@ -74,6 +77,7 @@ def fp8_einsum(
         raise
 
 
+@operator(writes="d")
 def fp8_gemm_nt_skip_head_mid(
     a: Pair,
     b: Pair,
@@ -102,6 +106,7 @@ def fp8_gemm_nt_skip_head_mid(
         raise
 
 
+@operator(writes="d")
 def batched_syrk(a: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0) -> None:
     """Writes `beta * c + alpha * a @ a.mT` into `d`, summing in FP32. A GPU computes one triangle and mirrors it.
 
@@ -121,6 +126,7 @@ def batched_syrk(a: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1
         raise
 
 
+@operator(writes="d")
 def batched_symm(
     a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1.0, beta: float = 1.0
 ) -> None:

@@ -4,11 +4,13 @@ from typing import Any
 
 from gemmsmith import _native
 from gemmsmith._arguments import Pair, Tensor, check_tensor, split_pair
+from gemmsmith._tracing import operator
 
 _PLAIN = ("a", "b", "d", "c")
 _SCALED = ("a", "a's scales", "b", "b's scales", "d", "c")
 
 
+@operator(writes="d")
 def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """Writes `c + a @ b.T` into `d` with cuBLASLt, summing in FP32.
 
@@ -29,21 +31,25 @@ def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -
     _multiply("cublaslt_gemm_nt", _PLAIN, a, b, d, c)
 
 
+@operator(writes="d")
 def cublaslt_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `b` given as [K, N]."""
     _multiply("cublaslt_gemm_nn", _PLAIN, a, b, d, c)
 
 
+@operator(writes="d")
 def cublaslt_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `a` given as [K, M] and `b` as [K, N]."""
     _multiply("cublaslt_gemm_tn", _PLAIN, a, b, d, c)
 
 
+@operator(writes="d")
 def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `a` given as [K, M]."""
     _multiply("cublaslt_gemm_tt", _PLAIN, a, b, d, c)
 
 
+@operator(writes="d")
 def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None) -> None:
     """Writes `c + a @ b.T` into `d` from NVFP4 operands, on a Blackwell GPU or on the CPU.
 

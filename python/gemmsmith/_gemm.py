@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from gemmsmith import _binding
 from gemmsmith._arguments import Pair, Tensor
+from gemmsmith._tracing import operator
 
 
+@operator(writes="d")
 def fp8_gemm_nt(
     a: Pair,
     b: Pair,
@@ -53,6 +55,7 @@ def fp8_gemm_nt(
     _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def fp8_gemm_nn(
     a: Pair,
     b: Pair,
@@ -74,6 +77,7 @@ def fp8_gemm_nn(
     _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def fp8_gemm_tn(
     a: Pair,
     b: Pair,
@@ -95,6 +99,7 @@ def fp8_gemm_tn(
     _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def fp8_gemm_tt(
     a: Pair,
     b: Pair,
@@ -116,6 +121,7 @@ def fp8_gemm_tt(
     _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def bf16_gemm_nt(
     a: Tensor,
     b: Tensor,
@@ -138,6 +144,7 @@ def bf16_gemm_nt(
     _binding.dense("bf16_gemm_nt", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def bf16_gemm_nn(
     a: Tensor,
     b: Tensor,
@@ -153,6 +160,7 @@ def bf16_gemm_nn(
     _binding.dense("bf16_gemm_nn", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def bf16_gemm_tn(
     a: Tensor,
     b: Tensor,
@@ -168,6 +176,7 @@ def bf16_gemm_tn(
     _binding.dense("bf16_gemm_tn", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
 
 
+@operator(writes="d")
 def bf16_gemm_tt(
     a: Tensor,
     b: Tensor,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith import _native
 from gemmsmith._arguments import Pair, Tensor, check_integer, check_tensor, split_pair, to_flag, wrong_type
+from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
     import torch
@@ -18,6 +19,24 @@ _INTEGERS = ("max_seqlen_k", "max_context_len", "block_kv", "num_sms")
 _OPTIONAL = ("schedule_meta", "indices")
 
 
+def _fake_logits(q: Any, kv: Any, max_seqlen_k: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
+    data = q[0] if isinstance(q, list) else q
+    if max_seqlen_k:
+        return _new_logits("fp8_fp4_mqa_logits", data, data.shape[0], max_seqlen_k, 0, logits_dtype)
+    return _new_logits("fp8_fp4_mqa_logits", data, data.shape[0], kv[0].shape[0], _SPARE_COLUMNS, logits_dtype)
+
+
+def _fake_paged_logits(q: Any, max_context_len: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
+    data = q[0] if isinstance(q, list) else q
+    rows = data.shape[0] * data.shape[1]
+    return _new_logits("fp8_fp4_paged_mqa_logits", data, rows, max_context_len, 0, logits_dtype)
+
+
+def _fake_metadata(context_lens: torch.Tensor, num_sms: int, **_: Any) -> torch.Tensor:
+    return context_lens.new_empty((num_sms + 1, 2))
+
+
+@operator(fake=_fake_logits)
 def fp8_mqa_logits(
     q: torch.Tensor,
     kv: Pair,
@@ -54,6 +73,7 @@ def fp8_mqa_logits(
     return _unpaged(call, q, None, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, None)
 
 
+@operator(fake=_fake_logits)
 def fp8_fp4_mqa_logits(
     q: Sequence[torch.Tensor | None],
     kv: Pair,
@@ -72,6 +92,7 @@ def fp8_fp4_mqa_logits(
     )
 
 
+@operator(fake=_fake_paged_logits)
 def fp8_paged_mqa_logits(
     q: torch.Tensor,
     kv_cache: Tensor,
@@ -111,6 +132,7 @@ def fp8_paged_mqa_logits(
     return _paged("fp8_paged_mqa_logits", q, None, weights, keys, clean_logits, None)
 
 
+@operator(fake=_fake_paged_logits)
 def fp8_fp4_paged_mqa_logits(
     q: Sequence[torch.Tensor | None],
     kv_cache: Tensor,
@@ -133,6 +155,7 @@ def fp8_fp4_paged_mqa_logits(
     return _paged(call, data, scales, weights, keys, clean_logits, logits_dtype)
 
 
+@operator(fake=_fake_metadata)
 def get_paged_mqa_logits_metadata(
     context_lens: torch.Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> torch.Tensor:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from gemmsmith import _binding
 from gemmsmith._arguments import Pair, Tensor
+from gemmsmith._tracing import operator
 
 _PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
 
 
+@operator(writes="d")
 def k_grouped_fp8_gemm_tn_contiguous(
     a: Pair,
     b: Pair,
@@ -46,6 +48,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
 
 
+@operator(writes="d")
 def k_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -70,6 +73,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
 
 
+@operator(writes="d")
 def k_grouped_bf16_gemm_tn_contiguous(
     a: Tensor,
     b: Tensor,

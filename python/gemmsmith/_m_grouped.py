@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from gemmsmith import _binding
 from gemmsmith._arguments import Pair, Tensor
+from gemmsmith._tracing import operator
 
 
+@operator(writes="d")
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -57,6 +59,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     )
 
 
+@operator(writes="d")
 def m_grouped_fp8_gemm_nn_contiguous(
     a: Pair,
     b: Pair,
@@ -90,6 +93,7 @@ def m_grouped_fp8_gemm_nn_contiguous(
     )
 
 
+@operator(writes="d")
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -118,6 +122,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     )
 
 
+@operator(writes="d")
 def m_grouped_bf16_gemm_nn_contiguous(
     a: Tensor,
     b: Tensor,
@@ -145,6 +150,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     )
 
 
+@operator(writes="d")
 def m_grouped_fp8_gemm_nt_masked(
     a: Pair,
     b: Pair,
@@ -179,6 +185,7 @@ def m_grouped_fp8_gemm_nt_masked(
     _binding.masked(call, operands, d, masked_m, expected_m, compiled_dims, alpha, constant_weights)
 
 
+@operator(writes="d")
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor,
     b: Tensor,

@@ -2,8 +2,10 @@
 
 from gemmsmith import _native
 from gemmsmith._arguments import Tensor, check_integer, check_tensor
+from gemmsmith._tracing import operator
 
 
+@operator(writes="d sqr_sum")
 def tf32_hc_prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_splits: int | None = None) -> None:
     """Writes `a @ b.T` into `d`, and the sum of the squares of each row of `a` into `sqr_sum`, in one pass over `a`.
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from gemmsmith import _formats
 from gemmsmith._arguments import check_flag, check_integers, split_pair, wrong_type
+from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
     import torch
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _LEAST_MAGNITUDE = 1e-4  # keeps the scale of an all-zero block usable
 
 
+@operator()
 def quantize(
     x: torch.Tensor,
     block: Sequence[int] = (1, 128),
@@ -72,6 +74,7 @@ def quantize(
     return data, scales
 
 
+@operator()
 def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) -> torch.Tensor:
     """The values that a quantised pair stands for: each element times its block's scale.
 

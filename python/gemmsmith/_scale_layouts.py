@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith import _native
+from gemmsmith import _compiler, _native
 from gemmsmith._arguments import check_integer, check_integers, check_tensor, to_flag, wrong_type
+from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
     import torch
@@ -16,8 +17,37 @@ _ALIGNED_ROWS = 4  # of 32-bit elements, in 16 bytes
 _KEEP, _TRANSPOSE, _PACK = range(3)  # ops::ScaleTransform
 
 
+def _fake_transposed(sf: torch.Tensor) -> torch.Tensor:
+    return sf.new_empty_strided(sf.shape, _mn_major_strides(sf.shape))
+
+
+def _fake_packed(sf: torch.Tensor, **_: Any) -> torch.Tensor:
+    return _new_packed(sf)
+
+
+def _fake_k_grouped(
+    sf: torch.Tensor, grouped_layout: torch.Tensor, ks_cpu: Sequence[int] | None, gran_k: int, **_: Any
+) -> torch.Tensor:
+    import torch
+
+    if ks_cpu:
+        rows = sum(-(-length // (_SCALES_PER_WORD * gran_k)) for length in ks_cpu)
+    else:
+        rows = (sf.shape[0] + (_SCALES_PER_WORD - 1) * grouped_layout.shape[0]) // _SCALES_PER_WORD
+    return sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
+
+
+def _fake_transformed(sf: torch.Tensor, recipe: Sequence[int], is_sfa: bool | None, **_: Any) -> torch.Tensor:
+    block_rows = recipe[0 if len(recipe) == 2 or is_sfa else 1]
+    if not sf.is_floating_point() or block_rows != 1:
+        return sf
+    return _fake_transposed(sf) if recipe[-1] == 128 else _new_packed(sf)
+
+
 def get_tma_aligned_size(x: int, element_size: int) -> int:
     """`x` rounded up to the elements that fill a multiple of 16 bytes. `element_size` is in bytes, and divides 16."""
+    if _compiler.is_compiling() and element_size in (1, 2, 4, 8, 16):
+        return x + -x % (16 // element_size)
     try:
         size: int = _native.get_tma_aligned_size(x, element_size)
     except Exception:
@@ -26,6 +56,7 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
     return size
 
 
+@operator(fake=_fake_transposed)
 def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     """The same scales with their rows contiguous, and each column padded to a multiple of 16 bytes.
 
@@ -45,6 +76,7 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
         raise
 
 
+@operator(fake=_fake_packed)
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: torch.Tensor, psum_layout: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -67,6 +99,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
         raise
 
 
+@operator(fake=_fake_k_grouped)
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: torch.Tensor,
     grouped_layout: torch.Tensor,
@@ -105,6 +138,7 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     return packed
 
 
+@operator(fake=_fake_transformed)
 def transform_sf_into_required_layout(
     sf: torch.Tensor,
     mn: int,
@@ -160,12 +194,16 @@ def _transposed(call: str, sf: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _packed(call: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> torch.Tensor:
+def _new_packed(sf: torch.Tensor) -> torch.Tensor:
     import torch
 
     *leading, blocks = sf.shape
     shape = (*leading, -(-blocks // _SCALES_PER_WORD))
-    result = sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
+    return sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
+
+
+def _packed(call: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> torch.Tensor:
+    result = _new_packed(sf)
     _native.pack_scales(call, sf, psum_layout, result)
     return result
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gemmsmith import _native
+from gemmsmith import _compiler, _native
 from gemmsmith._arguments import check_flag, check_integer, check_integers
 
 
@@ -14,7 +14,7 @@ def set_num_sms(count: int, /) -> None:
 
 def get_num_sms() -> int:
     """The SM limit, or the current GPU's count when none is set."""
-    return int(_native.get_num_sms())
+    return int(_compiler.get_num_sms if _compiler.is_compiling() else _native.get_num_sms())
 
 
 def set_tc_util(percent: int, /) -> None:
@@ -77,7 +77,11 @@ def set_mk_alignment_for_contiguous_layout(alignment: int, /) -> None:
 
 def get_mk_alignment_for_contiguous_layout() -> int:
     """The alignment of groups in a contiguous grouped layout. The default is 128."""
-    return int(_native.get_mk_alignment_for_contiguous_layout())
+    return int(
+        _compiler.get_mk_alignment_for_contiguous_layout
+        if _compiler.is_compiling()
+        else _native.get_mk_alignment_for_contiguous_layout()
+    )
 
 
 get_m_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout

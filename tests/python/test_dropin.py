@@ -32,7 +32,7 @@ def test_every_current_function_is_there_with_its_signature():
         assert function is getattr(deep_gemm._C, name) is getattr(importlib.import_module("deep_gemm_cpp"), name)
         assert pickle.loads(pickle.dumps(function)) is function
         if "gemm" in name:
-            assert inspect.unwrap(function) is getattr(gemmsmith, name)
+            assert inspect.unwrap(function) is inspect.unwrap(getattr(gemmsmith, name))
 
 
 def test_modules_and_aliases():

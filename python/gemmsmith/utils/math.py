@@ -152,7 +152,7 @@ def ceil_to_ue8m0(x: torch.Tensor) -> torch.Tensor:
 def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
     """The exponents of FP32 powers of two [..., 4p], as int32 [..., p] with the first in the lowest byte.
 
-    Checking the values waits for the GPU, so it is left out while a graph is captured.
+    Checking the values waits for the GPU, so it is left out while a graph is captured or compiled.
     """
     import torch
 
@@ -160,7 +160,7 @@ def pack_ue8m0_to_int(x: torch.Tensor) -> torch.Tensor:
     if x.dtype != torch.float32:
         raise AssertionError(f"{call}: x has dtype {x.dtype}. Pass float32 scales.")
     _require_whole_words(call, x)
-    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    is_captured = torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
     if not is_captured and (x.view(torch.int32) & ~_EXPONENT_MASK).any():
         raise AssertionError(f"{call}: x holds a value that is no positive power of two. Round with ceil_to_ue8m0.")
     return pack_exponents(x)

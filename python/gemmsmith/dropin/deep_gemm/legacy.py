@@ -13,6 +13,7 @@ from torch import Tensor
 import gemmsmith
 from deep_gemm._legacy_checks import Check
 from gemmsmith import _native
+from gemmsmith._tracing import operator
 
 __all__ = [
     "a_fused_k_grouped_bf16_gemm_tn_contiguous_tl",
@@ -29,30 +30,35 @@ _A_FUSED_KERNEL = "a_fused_k_grouped_bf16_gemm_contiguous_tl_impl"
 _B_FUSED_KERNEL = "b_fused_k_grouped_bf16_gemm_contiguous_tl_impl"
 
 
+@operator(writes="d")
 def m_grouped_bf16_gemm_nt_contiguous_tl(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
     """Writes `a[i] @ b[m_indices[i]].T` into `d[i]`, or zeros where the index is -1."""
     Check("m_grouped_bf16_gemm_nt_contiguous_tl").m_grouped(a, "M K", b, "G N K", d, m_indices)
     _multiply_rows(a, b, d, m_indices)
 
 
+@operator(writes="d")
 def m_grouped_bf16_gemm_nn_contiguous_tl(a: Tensor, b: Tensor, d: Tensor, m_indices: Tensor) -> None:
     """The nt call with `b` given as [G, K, N]."""
     Check("m_grouped_bf16_gemm_nn_contiguous_tl").m_grouped(a, "M K", b, "G K N", d, m_indices)
     _multiply_rows(a, b.mT, d, m_indices)
 
 
+@operator(writes="d")
 def a_fused_m_grouped_bf16_gemm_nt_contiguous_tl(a: Tensor, b: Tensor, d: Tensor, mappings: Sequence[Tensor]) -> None:
     """With `mappings = (m_indices, m_row_indices)`, row `i` uses `a[m_row_indices[i]]`, or zeros for a negative."""
     Check("a_fused_m_grouped_bf16_gemm_nt_contiguous_tl").fused_m_grouped(a, b, "G N K", d, mappings)
     _multiply_gathered_rows(a, b, d, *mappings)
 
 
+@operator(writes="d")
 def a_fused_m_grouped_bf16_gemm_nn_contiguous_tl(a: Tensor, b: Tensor, d: Tensor, mappings: Sequence[Tensor]) -> None:
     """The nt call with `b` given as [G, K, N]."""
     Check("a_fused_m_grouped_bf16_gemm_nn_contiguous_tl").fused_m_grouped(a, b, "G K N", d, mappings)
     _multiply_gathered_rows(a, b.mT, d, *mappings)
 
 
+@operator(writes="d")
 def a_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
     a: Tensor, b: Tensor, d: Tensor, handle: Sequence[Tensor], acc: bool
 ) -> None:
@@ -70,6 +76,7 @@ def a_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
         gemmsmith.k_grouped_bf16_gemm_tn_contiguous(a_rows, b_rows, d, None, lengths, d if acc else None)
 
 
+@operator(writes="d")
 def b_fused_k_grouped_bf16_gemm_tn_contiguous_tl(
     a: Tensor, b: Tensor, d: Tensor, handle: Sequence[Tensor], acc: bool
 ) -> None:
