@@ -13,6 +13,7 @@ namespace gemmsmith {
 constexpr int kMmaRows = 64;
 constexpr int kWarpRows = 16;     // of a wgmma's 64
 constexpr int kBlockBytes = 128;  // of K, in one row of one stage
+constexpr int kFp4RowBytes = kBlockBytes / 2;
 constexpr int kGapColumns =
     64;  // vectors are stored around gaps in d only if tiles and gaps start at multiples of this
 
@@ -30,6 +31,7 @@ struct Tiling {
     bool defers_store = false;  // store a tile while the next one's first pieces are multiplied
     int blocks_per_sm = 1;      // that the register budget leaves room for
     bool rotated = false;       // the loop's branch lies where a wgmma is in flight; needs one partial and defers_store
+    int expanders = 0;          // 1 for FP4 weights in the wide family
 
     constexpr bool operator==(const Tiling&) const = default;
 
@@ -42,8 +44,8 @@ struct Tiling {
     [[nodiscard]] constexpr int m() const { return skinny() ? right_rows() : left_rows(); }
     [[nodiscard]] constexpr int n() const { return skinny() ? left_rows() : right_rows(); }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
-    [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1); }
-    [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, blocks_per_sm}; }
+    [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1 + expanders); }
+    [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, blocks_per_sm, expanders}; }
 };
 
 // How results leave the SM. Two kernels compile much faster than one that holds both ways.
@@ -64,11 +66,14 @@ struct GemmConfig {
     bool b_row_scales = false;  // b has a scale for each row, as in a weight gradient
     bool a_transposed = false;  // its columns are contiguous, which only the 16-bit wgmma can read
     bool b_transposed = false;
-    bool has_gaps = false;  // d has columns that are left alone (kernels/common/column_gaps.h)
+    bool has_gaps = false;         // d has columns that are left alone (kernels/common/column_gaps.h)
+    bool b_packed_scales = false;  // those of an FP4 b are UE8M0 words, and not floats
 
     constexpr bool operator==(const GemmConfig&) const = default;
 
     [[nodiscard]] constexpr bool scaled() const { return is_fp8(a); }
+    [[nodiscard]] constexpr bool fp4() const { return b == DType::kE2M1; }
+    [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.skinny() ? b_transposed : a_transposed; }
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.skinny() ? a_transposed : b_transposed; }
@@ -105,6 +110,9 @@ struct GemmConfig {
 
     // Tiles start at multiples of their width, so a run of this many columns never crosses into the next scale of b.
     [[nodiscard]] constexpr int segment_columns() const {
+        if (fp4()) {
+            return tiling.n();
+        }
         const int lowest_set_bit = tiling.n() & -tiling.n();
         return b_row_scales ? 1 : smaller(lowest_set_bit, kScaleRows);
     }

@@ -3,7 +3,7 @@
 //     tiles     stages x (left tile, right tile)           1024-byte aligned, for the swizzle
 //     staging   consumer warps x store buffers             likewise
 //     inbox     partial sums from the cluster's other blocks; it may lie over the tiles
-//     headers   stages x (full, empty, b's scales, a's scales)
+//     headers   stages x (full, empty, b's scales, a's scales, the scales of FP4)
 //     control   the tile queue and the remaining barriers
 #pragma once
 
@@ -23,6 +23,11 @@ struct Control {
     u64 delivered[kMaxConsumerWarps];
     u64 inbox_free;
     u64 finished;
+
+    // For the expander of FP4.
+    u64 pass_read;
+    u64 pass_written;
+    int exponent_ranges[4][2];
 };
 
 // Offsets within a stage, and sizes.
@@ -33,16 +38,28 @@ struct StageLayout {
     int full = 0;
     int empty = 8;
     int b_scales = 16;
+    int expanded = 24;  // with an expander, b has one scale, which leaves room for this barrier
     int a_scales;
+    int fp4_scales;
     int header_bytes;
 
     constexpr explicit StageLayout(const GemmConfig& config)
-        : a(config.tiling.skinny() ? config.tiling.n() * kBlockBytes : 0),
+        : a(config.tiling.skinny() ? config.tiling.n() * config.b_row_bytes() : 0),
           b(config.tiling.skinny() ? 0 : config.tiling.m() * kBlockBytes),
-          tile_bytes((config.tiling.m() + config.tiling.n()) * kBlockBytes),
+          tile_bytes(a + b + config.tiling.right_rows() * kBlockBytes),
           a_scales(b_scales + round_up(4 * config.segments(), 16)),
-          header_bytes(config.scaled() ? a_scales + 4 * config.tiling.m() : b_scales) {}
+          fp4_scales(a_scales + 4 * config.tiling.m()),
+          header_bytes(config.scaled() ? fp4_scales : b_scales) {
+        if (config.fp4()) {
+            header_bytes += config.tiling.n() * (config.b_packed_scales ? 4 : 16);
+        }
+    }
 };
+
+// Where a step of 32 along K lies in a tile of FP4, which has the 64-byte swizzle.
+constexpr int fp4_chunk_offset(int row, int step) {
+    return row * kFp4RowBytes + 16 * (step ^ (row >> 1 & 3));
+}
 
 constexpr int store_buffer_bytes(const GemmConfig& config) {
     return config.tiling.skinny() ? kWarpRows * 16 * 2 : kWarpRows * kBlockBytes;

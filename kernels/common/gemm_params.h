@@ -61,6 +61,8 @@ struct GemmParams {
     SharedLayout layout;
     ScaleParams a_scales;
     ScaleParams b_scales;
+    i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
+    int last_steps;     // of 32 along K that exist in the last block of FP4
     OutputParams output;
     int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
     CachePolicy b_policy = CachePolicy::kNormal;

@@ -2,17 +2,20 @@
 
 namespace gemmsmith {
 
-// The registers of a block with one producer warpgroup and some consumers. Every thread starts with an equal share of
-// the SM's 65,536. The producers then give up what they can.
+// The registers of a block with one producer warpgroup, some consumers and perhaps an expander of FP4. Every thread
+// starts with an equal share of the SM's 65,536. The consumers then get what the others can give up.
 struct RegisterBudget {
+    static constexpr int kExpander = 56;
+
     int entry;
     int producer;
     int consumer;
 
-    constexpr RegisterBudget(int consumer_warpgroups, int blocks_per_sm)
-        : entry(65536 / (128 * (consumer_warpgroups + 1) * blocks_per_sm) / 8 * 8),
+    constexpr RegisterBudget(int consumer_warpgroups, int blocks_per_sm, int expanders = 0)
+        : entry(65536 / (128 * (consumer_warpgroups + 1 + expanders) * blocks_per_sm) / 8 * 8),
           producer(consumer_warpgroups == 1 || (consumer_warpgroups == 2 && blocks_per_sm == 1) ? 40 : 32),
-          consumer(((consumer_warpgroups + 1) * entry - producer) / consumer_warpgroups / 8 * 8) {}
+          consumer(((consumer_warpgroups + 1 + expanders) * entry - producer - expanders * kExpander) /
+                   consumer_warpgroups / 8 * 8) {}
 };
 
 }  // namespace gemmsmith

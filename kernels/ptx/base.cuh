@@ -48,6 +48,12 @@ DEVICE_INLINE bool uniform(bool condition) {
     return __all_sync(kAllLanes, condition);
 }
 
+// A value that differs between lanes, in a form that ptxas must keep in a register. It would rather work it out again
+// in every step of a loop. The whole warp must call it.
+DEVICE_INLINE u32 opaque(u32 value) {
+    return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 DEVICE_INLINE int warp_index() {
     return uniform(static_cast<int>(threadIdx.x / 32));
 }

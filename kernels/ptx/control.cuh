@@ -12,6 +12,17 @@ DEVICE_INLINE bool elect_one() {
     return elected != 0;
 }
 
+// Waits for kThreads at a named barrier, and tells whether the condition holds in any of them.
+template <int kBarrier, int kThreads>
+DEVICE_INLINE bool any_at_barrier(bool condition) {
+    u32 any = 0;
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(static_cast<u32>(condition)), "n"(kBarrier), "n"(kThreads)
+                 : "memory");
+    return any != 0;
+}
+
 template <int kRegisters>
 DEVICE_INLINE void shrink_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

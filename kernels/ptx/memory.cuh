@@ -62,9 +62,14 @@ DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Reads only the word's first `bytes`, and writes zeros for the rest.
+DEVICE_INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // Writes zeros, and reads nothing, unless `exists`.
 DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exists) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(exists ? 4 : 0) : "memory");
+    copy_bytes_async(to, from, exists ? 4 : 0);
 }
 
 DEVICE_INLINE void wait_for_word_copies() {
@@ -86,6 +91,24 @@ DEVICE_INLINE void load_shared(float* values, u32 from) {
     }
 }
 
+DEVICE_INLINE u32 load_shared_8(u32 from) {
+    u32 value = 0;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+    return value;
+}
+
+DEVICE_INLINE u32 load_shared_16(u32 from) {
+    u32 value = 0;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+    return value;
+}
+
+DEVICE_INLINE u32 load_shared_32(u32 from) {
+    u32 value = 0;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+    return value;
+}
+
 DEVICE_INLINE uint4 load_shared_128(u32 from) {
     uint4 value;
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -93,6 +116,10 @@ DEVICE_INLINE uint4 load_shared_128(u32 from) {
                  : "r"(from)
                  : "memory");
     return value;
+}
+
+DEVICE_INLINE void store_shared(u32 to, float value) {
+    asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
 
 DEVICE_INLINE void store_shared(u32 to, float first, float second) {

@@ -5,6 +5,7 @@
 //
 //     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //
+// With its left operand in registers it never adds: run(d, const u32 (&left)[4], u64 right).
 // Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2),
 // and at column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once
@@ -16,6 +17,11 @@ namespace gemmsmith::ptx {
 // The low word of a descriptor. Byte offsets are added to it in units of 16.
 DEVICE_INLINE u32 tile_handle(u32 address) {
     return (address & 0x3FFFF) >> 4;
+}
+
+// In the block's own shared memory.
+DEVICE_INLINE u32 address_of_handle(u32 handle, u32 base) {
+    return 16 * handle + (base & ~0x3FFFFU);
 }
 
 // A row is 128 bytes. That also holds for runs of 64 rows of a transposed tile.
@@ -62,6 +68,10 @@ DEVICE_INLINE void pin(float (&registers)[kCount]) {
     for (int i = 0; i < kCount; ++i) {
         asm volatile("" : "+f"(registers[i])::"memory");
     }
+}
+
+DEVICE_INLINE void pin(u32 (&fragment)[4]) {
+    asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
 }
 
 }  // namespace gemmsmith::ptx

@@ -6,12 +6,15 @@
 //     tile loader    fills stages with a and b through the copy engine
 //     scale loader   adds their scales to the stages
 //     spare          clears the padding between groups, and is the watchdog when one is asked for
+//     expander       a further warpgroup, which turns a wide tile of FP4 into FP8
 //     consumers      multiply, add up a split K across the cluster, and store
 //
 // Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b under the caller's
 // `constant_weights` promise. The next kernel is let in only after that wait, so it never overlaps our predecessor.
 #pragma once
 
+#include "kernels/sm90/fp4_expander.cuh"
+#include "kernels/sm90/fp4_main_loop.cuh"
 #include "kernels/sm90/padding.cuh"
 #include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
@@ -23,7 +26,7 @@
 
 namespace gemmsmith::sm90 {
 
-enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare };
+enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare, kProducerWarps };
 
 // It watches the consumers and the tile loader.
 DEVICE_INLINE Watchdog watchdog_of(const GemmParams& params) {
@@ -46,8 +49,14 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
     }
     StageRing<config>::init_barriers(params, warp);
-    if (warp >= kConsumerWarps) {
-        TileQueue(params).init_barriers(warp - kConsumerWarps, kConsumerWarps + (config.scaled() ? 2 : 1));
+    if (config.tiling.expanders > 0 && warp >= kConsumerWarps + kProducerWarps) {
+        if (warp == kConsumerWarps + kProducerWarps) {
+            barrier_at(control.pass_read).init(kConsumerWarps);
+            barrier_at(control.pass_written).init(4);
+        }
+    } else if (warp >= kConsumerWarps) {
+        const int readers = kConsumerWarps + 4 * config.tiling.expanders + (config.scaled() ? 2 : 1);
+        TileQueue(params).init_barriers(warp - kConsumerWarps, readers);
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
     }
@@ -102,16 +111,23 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         }
         watchdog_of(params).watch();
     }
-    if (splits<config>(params)) {
-        __syncwarp();
-        ptx::cluster_wait();
+}
+
+template <GemmConfig config>
+DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
+    if constexpr (config.tiling.expanders > 0) {
+        return ExpandedStageReader<config>(params);
+    } else {
+        return StageReader<config>(params);
     }
 }
 
-template <GemmConfig config, typename Mma>
-DEVICE_INLINE auto make_main_loop(StageReader<config>& stages, int warp) {
-    if constexpr (config.scaled()) {
-        return ScaledMainLoop<config, Mma>(stages, warp);
+template <GemmConfig config, typename Mma, typename Stages>
+DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int warp) {
+    if constexpr (config.fp4() && config.tiling.skinny()) {
+        return Fp4MainLoop<config, Mma>(stages, params, warp);
+    } else if constexpr (config.scaled()) {
+        return ScaledMainLoop<config, Mma, Stages>(stages, warp);
     } else {
         return PlainMainLoop<config, Mma>(stages, warp);
     }
@@ -132,8 +148,8 @@ template <GemmConfig config, typename Mma>
 DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     constexpr Tiling kTiling = config.tiling;
     TileQueue queue(params);
-    StageReader<config> stages(params);
-    auto main_loop = make_main_loop<config, Mma>(stages, warp);
+    auto stages = make_stage_reader<config>(params);
+    auto main_loop = make_main_loop<config, Mma>(stages, params, warp);
     auto epilogue = make_epilogue<config>(params, warp);
     Sums<config> sums;
 
@@ -152,8 +168,10 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         const int blocks = uniform(tile.blocks);
         if (!has_work(tile)) {
 #pragma unroll 1
-            for (int block = 0; block < blocks; ++block) {
-                stages.release(stages.acquire());
+            for (int block = 0; block < blocks; block += stages.progress()) {
+                const auto stage = stages.acquire();
+                stages.look_ahead();
+                stages.release(stage);
             }
             if (splits<config>(params)) {
                 open_inboxes(params);
@@ -204,9 +222,18 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (consumer) {
         ptx::grow_registers<kTiling.registers().consumer>();
         consume<config, Mma>(params, warp);
-    } else {
+        return;
+    }
+    if (kTiling.expanders == 0 || warp < kTiling.consumer_warps() + kProducerWarps) {
         ptx::shrink_registers<kTiling.registers().producer>();
         produce<config>(params, warp - kTiling.consumer_warps());
+    } else if constexpr (kTiling.expanders > 0) {
+        ptx::shrink_registers<RegisterBudget::kExpander>();
+        Fp4Expander<config>(params).run();
+    }
+    if (splits<config>(params)) {
+        __syncwarp();
+        ptx::cluster_wait();
     }
 }
 

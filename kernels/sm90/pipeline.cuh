@@ -48,6 +48,9 @@ public:
              ring.header_ += kWarps * kLayout.header_bytes) {
             ring.full().init(kLoaders);
             ring.empty().init(readers);
+            if constexpr (config.tiling.expanders > 0) {
+                ring.expanded().init(4);
+            }
         }
     }
 
@@ -63,6 +66,13 @@ public:
     }
     [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
         return {header_ + kLayout.empty};
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded() const {
+        return {header_ + kLayout.expanded};
+    }
+    // What the consumers wait for.
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
+        return config.tiling.expanders > 0 ? expanded() : full();
     }
     [[nodiscard]] DEVICE_INLINE u32 parity() const {
         return parity_;
@@ -112,7 +122,7 @@ public:
     // Blocks until the next stage has landed.
     DEVICE_INLINE Stage acquire() {
         if (!landed_) [[unlikely]] {
-            ring_.full().wait(ring_.parity());
+            ring_.ready().wait(ring_.parity());
         }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();
@@ -121,12 +131,15 @@ public:
     }
 
     // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
-    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.full().test(ring_.parity())); }
+    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.ready().test(ring_.parity())); }
 
-    DEVICE_INLINE void release(const Stage& stage) const {
+    DEVICE_INLINE void release(const Stage& stage, bool wholly = true) const {
         __syncwarp();
-        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_);
+        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_ && wholly);
     }
+
+    // How many blocks of K the stage that was released last has finished.
+    [[nodiscard]] DEVICE_INLINE static int progress() { return 1; }
 
 private:
     StageRing<config> ring_;

@@ -54,10 +54,48 @@ private:
     int rows_left_;
 };
 
+// The same for an FP4 b, whose rows have four scales in a block: one word, or four floats that four lanes copy. Those
+// past the end of K become zeros.
+template <GemmConfig config>
+class Fp4ScaleStream {
+public:
+    DEVICE_INLINE Fp4ScaleStream(const GemmParams& params, const Tile& tile, int rows)
+        : params_(params),
+          from_(params.b_scales.data + tile.group * params.b_scales.group_stride +
+                (tile.column + lane_index() / kLanes) * params.b_scales.row_stride +
+                tile.first_block * params.b_scales.block_stride + lane_index() % kLanes * params.b_step_stride),
+          rows_left_(rows - lane_index() / kLanes),
+          blocks_left_(params.schedule.k_blocks - tile.first_block) {}
+
+    DEVICE_INLINE void copy_block(u32 to) {
+        const int steps = --blocks_left_ == 0 ? params_.last_steps : 4;
+        const int bytes = config.b_packed_scales ? steps : (lane_index() % kLanes < steps ? 4 : 0);
+        const u8* from = from_;
+#pragma unroll
+        for (int first = 0; first < config.tiling.n(); first += 32 / kLanes) {
+            if (first < rows_left_) {
+                ptx::copy_bytes_async(to + 4 * (first * kLanes + lane_index()), from, bytes);
+            }
+            from += 32 / kLanes * params_.b_scales.row_stride;
+        }
+        from_ += params_.b_scales.block_stride;
+    }
+
+private:
+    static constexpr int kLanes = config.b_packed_scales ? 1 : 4;  // for a row
+
+    const GemmParams& params_;
+    const u8* from_;
+    int rows_left_;
+    int blocks_left_;
+};
+
 template <GemmConfig config>
 DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
-    if constexpr (config.b_row_scales) {
+    if constexpr (config.fp4()) {
+        return Fp4ScaleStream<config>(params, tile, columns);
+    } else if constexpr (config.b_row_scales) {
         const int row = row_of_scale_slot(config.tiling, false, lane_index());
         return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);
     } else {
@@ -82,7 +120,7 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
             ring.wait_until_empty();
-            b.copy_block(ring.header() + kLayout.b_scales);
+            b.copy_block(ring.header() + (config.fp4() ? kLayout.fp4_scales : kLayout.b_scales));
             a.copy_block(ring.header() + kLayout.a_scales);
             ring.full().arrive_after_copies();
             ring.advance();

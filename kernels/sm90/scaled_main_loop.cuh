@@ -13,10 +13,10 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config, typename Mma>
+template <GemmConfig config, typename Mma, typename Stages>
 class ScaledMainLoop {
 public:
-    DEVICE_INLINE ScaledMainLoop(StageReader<config>& stages, int warp)
+    DEVICE_INLINE ScaledMainLoop(Stages& stages, int warp)
         : stages_(stages),
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
           warp_row_(first_left_row(kTiling, warp)) {}
@@ -33,7 +33,7 @@ public:
     }
 
 private:
-    using Stage = typename StageReader<config>::Stage;
+    using Stage = typename Stages::Stage;
     static constexpr Tiling kTiling = config.tiling;
     static constexpr int kPieces = kTiling.pieces();
     static constexpr int kAccumulators = kTiling.width / 2;
@@ -42,7 +42,7 @@ private:
     DEVICE_INLINE void run_steps(Sums<config>& sums, int blocks, Epilogue& epilogue) {
         if constexpr (kTiling.defers_store) {
             step<1, true>(sums, epilogue);
-            --blocks;
+            blocks -= stages_.progress();
         } else {
             sums.clear();
         }
@@ -53,7 +53,7 @@ private:
             }
         }
 #pragma unroll 1
-        for (; blocks > 0; --blocks) {
+        for (; blocks > 0; blocks -= stages_.progress()) {
             step<1, false>(sums, epilogue);
         }
     }
@@ -182,7 +182,7 @@ private:
         ptx::pin(sum);  // or the additions sink below the next wgmma, and keep this partial alive
     }
 
-    StageReader<config>& stages_;
+    Stages& stages_;
     int first_row_;  // of the warpgroup
     int warp_row_;
 };

@@ -13,7 +13,7 @@ struct KPosition {
 };
 
 // Where one operand's tile comes from, and where it goes in a stage.
-template <int kRows, bool kTransposed, int kOffset>
+template <int kRows, bool kTransposed, int kOffset, int kRowBytes = kBlockBytes>
 struct TileSource {
     const TensorMap* map;
     int row;
@@ -40,10 +40,11 @@ struct TileSource {
         const int first = kShared ? ptx::cluster_rank() * kOwnRows : 0;
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
-            const u32 to = stage + kOffset + (first + box) * kBlockBytes;
+            const u32 to = stage + kOffset + (first + box) * kRowBytes;
             const int y = row + first + box;
             const int z = group + from.term;
-            const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, from.k, z} : ptx::BoxOrigin{from.k, y, z};
+            const int k = kRowBytes == kBlockBytes ? from.k : from.k >> 1;  // the map of FP4 counts bytes
+            const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, k, z} : ptx::BoxOrigin{k, y, z};
             if constexpr (kShared) {
                 ptx::load_box_for_pair(to, *map, at, full, policy);
             } else {
@@ -100,7 +101,7 @@ private:
     static constexpr int kShortRows = config.short_box_rows();
     static constexpr int kStep = config.block_elements();
     using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
-    using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b>;
+    using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b, config.b_row_bytes()>;
 
     [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
         SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a, tile.row,
@@ -114,7 +115,7 @@ private:
 
     [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const {
         SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column,
-                  kBatch || kRowGroups ? tile.group : 0, kTiling.n() * kBlockBytes, params_.b_policy};
+                  kBatch || kRowGroups ? tile.group : 0, kTiling.n() * config.b_row_bytes(), params_.b_policy};
         if constexpr (!kKGroups) {
             b.stop_at(params_.b_edge, params_.b_short);
         }

@@ -19,6 +19,11 @@ struct Box {
     int bytes = kBlockBytes;
 };
 
+// In a stage.
+int row_bytes_of(const Matrix& matrix) {
+    return matrix.dtype == DType::kE2M1 ? kFp4RowBytes : kBlockBytes;
+}
+
 cuda::TensorMapSpec spec_of(const Matrix& matrix, Extents extents, Box box) {
     const int bytes = bytes_of(matrix.dtype);
     const std::uint64_t row_bytes =
@@ -30,7 +35,7 @@ cuda::TensorMapSpec spec_of(const Matrix& matrix, Extents extents, Box box) {
                       static_cast<std::uint64_t>(extents.matrices)},
             .byte_strides = {row_bytes, extents.matrices == 1 ? row_bytes : matrix.group_stride * bytes},
             .box = {static_cast<std::uint32_t>(box.bytes / bytes), static_cast<std::uint32_t>(box.rows), 1},
-            .swizzle_bytes = box.bytes == kBlockBytes ? kBlockBytes : 0};
+            .swizzle_bytes = box.bytes == row_bytes_of(matrix) ? box.bytes : 0};
 }
 
 TensorMap logged_map(const cuda::TensorMapSpec& spec, std::ostream* log) {
@@ -60,7 +65,7 @@ struct Side {
         if (transposed) {
             return {kBlockBytes / bytes_of(values.dtype)};
         }
-        return {shared ? tile_rows / 2 : tile_rows};
+        return {shared ? tile_rows / 2 : tile_rows, row_bytes_of(values)};
     }
 
     // `paired` says that the blocks of a pair take neighbouring tiles of this operand, so one may lie past the edge.
@@ -72,7 +77,7 @@ struct Side {
         const int last_tile_row = (rows - 1) / tile_rows * tile_rows;
         return {.first_row = rows / tile_rows * tile_rows,
                 .last_tile_row = last_tile_row,
-                .bytes = (rows - last_tile_row) * kBlockBytes};
+                .bytes = (rows - last_tile_row) * row_bytes_of(values)};
     }
 
     // Encodes only the maps that some tile will use.
@@ -81,7 +86,7 @@ struct Side {
             whole = map(log);
         }
         if (edge.bytes > 0) {
-            cut_short = operand_map(values, extents, {edge.bytes / kBlockBytes}, log);
+            cut_short = operand_map(values, extents, {edge.bytes / row_bytes_of(values), row_bytes_of(values)}, log);
         }
     }
 
@@ -152,6 +157,14 @@ ScaleParams scale_params(const Matrix& scales, std::int64_t matrices) {
             .group_stride = matrices == 1 ? 0 : 4 * scales.group_stride};
 }
 
+void bind_fp4_scales(GemmParams& gemm, const plan::Request& request) {
+    gemm.last_steps = (request.k - 1) % kScaleBlock / kMxScaleBlock + 1;
+    if (!request.b_packed_scales && request.b_scale_k == kMxScaleBlock) {
+        gemm.b_step_stride = gemm.b_scales.block_stride;
+        gemm.b_scales.block_stride *= kScaleBlock / kMxScaleBlock;
+    }
+}
+
 void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmProblem& problem, std::byte* scratch,
                    std::ostream* log) {
     GemmParams& gemm = parameters.gemm;
@@ -163,7 +176,8 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
            .transposed = plan.config.a_transposed,
            .packed = problem.groups.packed};
     Side b{.values = problem.b.values,
-           .extents = {plan::b_matrices(shape.grouping, shape.groups), problem.n, problem.k},
+           .extents = {plan::b_matrices(shape.grouping, shape.groups), problem.n,
+                       plan.config.fp4() ? problem.k / 2 : problem.k},
            .tile_rows = shape.tile_n,
            .shared = shape.sharing == Sharing::kB,
            .transposed = plan.config.b_transposed,
@@ -183,6 +197,9 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
     }
     gemm.a_scales = scale_params(problem.a.scales, a.extents.matrices);
     gemm.b_scales = scale_params(problem.b.scales, b.extents.matrices);
+    if (plan.config.fp4()) {
+        bind_fp4_scales(gemm, plan.request);
+    }
     if (parameters.k_table) {
         parameters.k_table->a = k_operand(a, log);
         parameters.k_table->b = k_operand(b, log);

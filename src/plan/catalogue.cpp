@@ -16,6 +16,9 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     if (variant.schedule == Schedule::kSummed) {
         return kSummedTilings;
     }
+    if (variant.fp4()) {
+        return kFp4Tilings;
+    }
     const bool dense = variant.has_known_tiles();
     if (!variant.scaled()) {
         return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;
@@ -36,6 +39,10 @@ void add_tilings(std::vector<Kernel>& kernels, GemmConfig variant) {
 bool is_for_serving(const GemmConfig& variant) {
     const bool is_served = variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups ||
                            (variant.schedule == Schedule::kBatch && variant.store == Store::kVectors);
+    if (variant.fp4()) {
+        return variant.schedule != Schedule::kBatch && is_served && variant.b_packed_scales &&
+               variant.d == DType::kBF16 && variant.store == Store::kVectors;
+    }
     return is_served && (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
            variant.d == DType::kBF16 && !variant.b_row_scales && !variant.a_transposed && !variant.b_transposed &&
            !variant.has_gaps;
@@ -43,6 +50,9 @@ bool is_for_serving(const GemmConfig& variant) {
 
 // Whether some call takes these operands with this schedule.
 bool exists(const GemmConfig& variant) {
+    if (variant.fp4()) {
+        return variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups;
+    }
     if (variant.has_gaps) {
         return variant.schedule == Schedule::kDense;
     }
@@ -57,6 +67,7 @@ bool exists(const GemmConfig& variant) {
 std::vector<GemmConfig> input_variants() {
     std::vector<GemmConfig> variants = {{.a = DType::kFP32, .b = DType::kFP32}};
     for (const bool first : {false, true}) {
+        variants.push_back({.b = DType::kE2M1, .b_packed_scales = first});
         for (const bool second : {false, true}) {
             const DType a = first ? DType::kE5M2 : DType::kE4M3;
             const DType b = second ? DType::kE5M2 : DType::kE4M3;
@@ -116,7 +127,9 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         // The largest tile with a scale for each row of b has no register to spare for a costlier epilogue.
         const bool is_lean = variant.store == Store::kVectors && variant.schedule != Schedule::kRowGroups;
         const bool fits_registers = !variant.b_row_scales || is_lean || tiling.m() * tiling.n() <= 256 * 96;
-        if (whole_boxes && fits_gaps && fits_registers && std::ranges::find(tilings, tiling) == tilings.end()) {
+        const bool fits_scales = tiling.expanders == 0 || variant.b_packed_scales;
+        if (whole_boxes && fits_gaps && fits_scales && fits_registers &&
+            std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
         }
     }

@@ -46,6 +46,13 @@ constexpr CostConstants kFittedConstants{
     .power_scaling_instruction = 9.486e-05,
     .power_l2_megabyte = 0.005212,
     .power_memory_megabyte = 0.1889,
+    .fp4_instructions = 70,
+    .fp4_row_instructions = 1.7,
+    .fp4_piece = 0.16,
+    .fp4_piece_row = 0.002,
+    .expander_cycles = 1,
+    .expander_step = 0.28,
+    .expander_start = 0.4,
 };
 
 }  // namespace gemmsmith::plan

@@ -33,12 +33,16 @@ Step step_of(const GemmConfig& config, const Workload& work, const CostConstants
     Step step{.tensor_cycles = pieces * 2 * tiling.width,
               .shared_cycles = pieces * (kMmaRows + tiling.width) + work.loaded_rows + tiling.n(),
               .scaling_instructions = 0};
-    if (config.b_row_scales || (config.scaled() && tiling.skinny())) {
+    if (config.fp4() && tiling.skinny()) {
+        step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows() - tiling.n() / 2.0;
+        step.scaling_instructions = constants.fp4_instructions + constants.fp4_row_instructions * tiling.width;
+    } else if (config.b_row_scales || (config.scaled() && tiling.skinny())) {
         step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows();
         step.scaling_instructions = tiling.width * (config.b_row_scales ? 1 : 0.75);
     } else if (config.scaled()) {
         step.scaling_instructions = tiling.width / 2.0 + 2.0 * config.segments() / tiling.right_parts;
     }
+    step.shared_cycles += constants.expander_cycles * tiling.expanders * tiling.n();
     return step;
 }
 
@@ -47,7 +51,8 @@ double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const 
     const bool leaves_room = 2 * plan.launch.blocks <= gpu.sms * plan.config.tiling.blocks_per_sm;
     double time = constants.launch + (leaves_room ? 0 : constants.cold_start) +
                   (shape.sharing == Sharing::kNone ? 0 : constants.pair) +
-                  constants.first_kilobyte * (work.loaded_rows + shape.tile_n) * kBlockBytes / 1024;
+                  constants.first_kilobyte * (work.loaded_rows + work.b_share * shape.tile_n) * kBlockBytes / 1024 +
+                  constants.expander_start * plan.config.tiling.expanders;
     time += work.blocks_on_sm > 1 ? constants.second_resident : 0;
     if (shape.split > 1) {
         time += constants.split + constants.split_rank * shape.split +
@@ -116,6 +121,13 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"power_scaling_instruction", &CostConstants::power_scaling_instruction},
     {"power_l2_megabyte", &CostConstants::power_l2_megabyte},
     {"power_memory_megabyte", &CostConstants::power_memory_megabyte},
+    {"fp4_instructions", &CostConstants::fp4_instructions},
+    {"fp4_row_instructions", &CostConstants::fp4_row_instructions},
+    {"fp4_piece", &CostConstants::fp4_piece},
+    {"fp4_piece_row", &CostConstants::fp4_piece_row},
+    {"expander_cycles", &CostConstants::expander_cycles},
+    {"expander_step", &CostConstants::expander_step},
+    {"expander_start", &CostConstants::expander_start},
 }};
 
 const CostConstants& fitted_constants() {
@@ -149,12 +161,14 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     // With two partials, a warpgroup waits for its own scaling only where its unrolled run of pieces ends.
     const double exposed = tiling.partials == 2 ? 1.0 / tiling.unroll : tiling.pieces();
     const double gap = config.scaled() ? constants.piece + constants.piece_instruction * step.scaling_instructions : 0;
-    const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts + exposed * gap;
+    const double fp4_gap = constants.fp4_piece + constants.fp4_piece_row * tiling.width;
+    const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts +
+                         (config.fp4() && tiling.skinny() ? fp4_gap : exposed * gap);
     const bool paired = plan.schedule.sharing != Sharing::kNone;
     const double refill =
         (constants.load + (paired ? constants.pair_load : 0) + sm_step) / plan.layout.buffering.stages;
     const double block_step =
-        smooth_max({constants.step, slowness * chain,
+        smooth_max({tiling.expanders > 0 ? constants.expander_step : constants.step, slowness * chain,
                     work.tiles_in_block * work.k_blocks > plan.layout.buffering.stages ? refill : 0});
 
     const double stored = work.stored_rows * tiling.n() * bytes_of(config.d) / plan.schedule.split / 1024;

@@ -59,6 +59,15 @@ struct CostConstants {
     double power_scaling_instruction;
     double power_l2_megabyte;
     double power_memory_megabyte;
+
+    // FP4 weights.
+    double fp4_instructions;      // of a skinny warp, for each block of K
+    double fp4_row_instructions;  // more for each row of a
+    double fp4_piece;             // in place of `piece`
+    double fp4_piece_row;
+    double expander_cycles;  // of shared memory, for each row of b
+    double expander_step;    // in place of `step`
+    double expander_start;
 };
 
 struct NamedConstant {

@@ -12,7 +12,7 @@ MmaShape mma_shape(const GemmConfig& config) {
     const bool skinny = config.tiling.skinny();
     return {.width = config.tiling.width,
             .left = skinny ? config.b : config.a,
-            .right = skinny ? config.a : config.b,
+            .right = skinny ? config.a : (config.fp4() ? DType::kE4M3 : config.b),
             .left_transposed = config.left_transposed(),
             .right_transposed = config.right_transposed()};
 }
@@ -23,8 +23,8 @@ std::string name(const GemmConfig& config) {
     constexpr std::array kSchedules = {"",         "m_grouped_", "k_grouped_",
                                        "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_"};
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
-                  config.scaled() ? "fp8" : ptx_name(config.a), "_gemm_", tiling.skinny() ? "skinny_" : "wide_",
-                  tiling.m(), "x", tiling.n(), "_to_", ptx_name(config.d),
+                  config.scaled() ? "fp8" : ptx_name(config.a), "_gemm_", config.fp4() ? "fp4_" : "",
+                  tiling.skinny() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_", ptx_name(config.d),
                   config.store == Store::kElements ? "_elements" : "");
 }
 
@@ -67,6 +67,7 @@ std::string text(const GemmConfig& config) {
                   ", .unroll = ", tiling.unroll,                                               //
                   ", .defers_store = ", tiling.defers_store,                                   //
                   ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated,
+                  ", .expanders = ", tiling.expanders,
                   "},\n",                                                                                     //
                   "    .a = ", enumerator_name(config.a),                                                     //
                   ", .b = ", enumerator_name(config.b),                                                       //
@@ -75,7 +76,8 @@ std::string text(const GemmConfig& config) {
                   ",\n    .schedule = Schedule::", kSchedules.at(static_cast<std::size_t>(config.schedule)),  //
                   ", .b_row_scales = ", config.b_row_scales,                                                  //
                   ", .a_transposed = ", config.a_transposed,                                                  //
-                  ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps, "};\n\n",
+                  ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps,
+                  ", .b_packed_scales = ", config.b_packed_scales, "};\n\n",
                   mma_source(mma_shape(config)),  //
                   launch_bounds(tiling),          //
                   "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",

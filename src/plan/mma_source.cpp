@@ -20,6 +20,27 @@ const char* operand_name(DType type) {
     return type == DType::kFP32 ? "tf32" : ptx_name(type);
 }
 
+std::string accumulator_list(int count, const char* constraint) {
+    std::string text;
+    for (int i = 0; i < count; ++i) {
+        text += concat(i == 0 ? "\"" : ", \"", constraint, "\"(d[", i, "])");
+    }
+    return text;
+}
+
+// FP4 reaches the tensor cores as E4M3 in registers.
+std::string source_for_fp4(const MmaShape& shape) {
+    const int count = shape.width / 2;
+    return concat(
+        "struct Mma {\n",  //
+        "    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right) {\n",
+        "        asm volatile(\"wgmma.mma_async.sync.aligned.m64n", shape.width, "k32.f32.e4m3.",
+        operand_name(shape.right), " {", operand_list(0, count), "}, {", operand_list(count, 4), "}, %", count + 4,
+        ", 0, 1, 1;\"\n",  //
+        "            : ", accumulator_list(count, "=f"), "\n",
+        R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));)", "\n    }\n};\n");
+}
+
 }  // namespace
 
 const char* ptx_name(DType type) {
@@ -28,16 +49,16 @@ const char* ptx_name(DType type) {
 }
 
 std::string enumerator_name(DType type) {
-    constexpr std::array kNames = {"kE4M3", "kE5M2", "kBF16", "kFP16", "kFP32"};
+    constexpr std::array kNames = {"kE4M3", "kE5M2", "kBF16", "kFP16", "kFP32", "kInt32", "kUInt8", "kInt8", "kE2M1"};
     return concat("DType::", kNames.at(static_cast<std::size_t>(type)));
 }
 
 std::string mma_source(const MmaShape& shape) {
-    const int count = shape.width / 2;
-    std::string accumulators;
-    for (int i = 0; i < count; ++i) {
-        accumulators += concat(i == 0 ? "" : ", ", "\"+f\"(d[", i, "])");
+    if (shape.left == DType::kE2M1) {
+        return source_for_fp4(shape);
     }
+    const int count = shape.width / 2;
+    const std::string accumulators = accumulator_list(count, "+f");
     const int bytes = bytes_of(shape.left);
     const std::string transposes = bytes == 2 ? concat(", ", shape.left_transposed, ", ", shape.right_transposed) : "";
     const std::string instruction =

@@ -18,6 +18,10 @@ bool is_possible(const Choice& choice, const Request& request) {
     if (choice.residents > tiling.blocks_per_sm) {
         return false;
     }
+    // An expander's passes depend on its tile, and its sums differ from the skinny family's.
+    if (tiling.expanders > 0 && request.deterministic) {
+        return false;
+    }
     if (config.tiling.defers_store && request.k == 0) {
         return false;
     }

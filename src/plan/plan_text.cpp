@@ -44,6 +44,7 @@ void for_each_choice_field(AnyChoice& choice, Visit& visit) {
     visit("defers_store", choice.tiling.defers_store);
     visit("blocks_per_sm", choice.tiling.blocks_per_sm);
     visit("rotated", choice.tiling.rotated);
+    visit("expanders", choice.tiling.expanders);
     visit("residents", choice.residents);
     visit("split", choice.split);
     visit("sharing", choice.sharing);

@@ -101,10 +101,11 @@ GemmConfig Request::config(const Tiling& tiling) const {
             .d = d,
             .store = store,
             .schedule = schedule_of(grouping),
-            .b_row_scales = b_row_scales,
+            .b_row_scales = b_row_scales && b != DType::kE2M1,
             .a_transposed = a_access == Access::kTransposed,
             .b_transposed = b_access == Access::kTransposed,
-            .has_gaps = has_gaps};
+            .has_gaps = has_gaps,
+            .b_packed_scales = b_packed_scales};
 }
 
 Request request_for(const GemmProblem& problem) {

@@ -37,6 +37,16 @@ constexpr Tiling rotating(Tiling tiling) {
     return deferring(tiling);
 }
 
+// Skinny, for FP4 weights, whose expansion needs several warpgroups on an SM to keep up with the memory.
+constexpr Tiling skinny_fp4(int m, int n, int blocks_per_sm) {
+    return {.family = Family::kSkinny, .warpgroups = n / kMmaRows, .width = m, .blocks_per_sm = blocks_per_sm};
+}
+
+constexpr Tiling expanding(Tiling tiling) {
+    tiling.expanders = 1;
+    return tiling;
+}
+
 // clang-format off
 // FP8 with 128 x 128 blocks of b. A tiling that defers its store cannot split K, so some are here in both forms.
 constexpr std::array kScaledTilings = {
@@ -59,6 +69,14 @@ constexpr std::array kScaledGroupTilings = {
 constexpr std::array kRowScaledTilings = {
     low(64, 2), low(96, 1), tall(128, 96, 2), tall(128, 128), deferring(tall(128, 160)), deferring(tall(192, 96)),
     doubled(256, 96), deferring(doubled(256, 96)), deferring(doubled(256, 112)), doubled(256, 128),
+};
+
+// FP4 weights. An expander needs packed scales.
+constexpr std::array kFp4Tilings = {
+    skinny_fp4(8, 64, 2), skinny_fp4(8, 128, 2), skinny_fp4(16, 64, 2), skinny_fp4(16, 128, 2), skinny_fp4(24, 128, 2),
+    skinny_fp4(32, 64, 2), skinny_fp4(32, 192, 1), skinny_fp4(64, 128, 1),
+    expanding(tall(128, 128)), expanding(deferring(tall(128, 128))),
+    expanding(deferring(doubled(256, 112))), expanding(deferring(doubled(256, 128))),
 };
 
 // BF16, FP16 and TF32.

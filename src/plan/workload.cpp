@@ -97,11 +97,12 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     work.loaded_rows = fullest ? shape.tile_m : column.loaded_rows / row_tiles;
     work.stored_rows = fullest ? shape.tile_m : column.rows / row_tiles;
     const double fetched_a = column.loaded_rows / row_tiles / (shape.sharing == Sharing::kA ? 2 : 1);
-    const double fetched_b = shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
+    work.b_share = plan.config.fp4() ? (kFp4RowBytes + (request.b_packed_scales ? 4.0 : 16.0)) / kBlockBytes : 1;
+    const double fetched_b = work.b_share * shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
     work.fetched_rows = fetched_a + fetched_b;
 
     const double products = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.patches);
-    const double b_rows = products * request.n;
+    const double b_rows = work.b_share * products * request.n;
     const double row_bytes = k * bytes_of(request.a);
     const double whole_tiles = work.tiles / shape.split;
     const double refetched =

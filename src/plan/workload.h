@@ -11,6 +11,8 @@ struct Workload {
     double tiles_on_sm;
     double blocks_on_sm;
 
+    double b_share;  // the bytes of a row of b over those of a row of a
+
     // Of an average tile.
     double k_blocks;
     double busy_warpgroups;

@@ -1,0 +1,47 @@
+// Turns FP4 (E2M1) into E4M3, which holds every one of its values times 2^-5 to 2^6 exactly.
+#pragma once
+
+#include "kernels/ptx/base.cuh"
+
+namespace gemmsmith::ptx {
+
+// Byte i of the result is the byte of (high, low) that nibble i of `selector` names, or its sign if the nibble has
+// bit 3.
+DEVICE_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    u32 bytes = 0;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+
+// The codes are their own selectors. Every entry is below 0x80, so a negative code gets 0 from the first table, and a
+// positive one gets 0 from the second once the signs are flipped. The second holds its bytes halved, as they are even.
+class Fp4Table {
+public:
+    static constexpr int kUnitShift = 5;
+    static constexpr int kMostShift = 11;
+
+    // Multiplies by 2^(shift - kUnitShift). Code 0 gives `zero` whatever the shift.
+    DEVICE_INLINE explicit Fp4Table(u32 shift, u32 zero = 0)
+        : positive_{0x14100800 + shift * 0x08080800 + zero, 0x24201C18 + shift * 0x08080808},
+          negative_{0x4A484440 + shift * 0x04040400, 0x52504E4C + shift * 0x04040404} {}
+
+    // The values as they are. Blocks have one dimension, but ptxas cannot know that, so it keeps two constants at hand.
+    DEVICE_INLINE static Fp4Table unscaled() {
+        Fp4Table table(kUnitShift);
+        table.positive_[0] = opaque(table.positive_[0] + threadIdx.y);
+        table.negative_[0] = opaque(table.negative_[0] + threadIdx.y);
+        return table;
+    }
+
+    // Of the four codes in bits `first_bit` to `first_bit + 15`.
+    [[nodiscard]] DEVICE_INLINE u32 expand(u32 codes, int first_bit = 0) const {
+        return permute_bytes(positive_[0], positive_[1], codes >> first_bit) +
+               2 * permute_bytes(negative_[0], negative_[1], (codes ^ 0x88888888) >> first_bit);
+    }
+
+private:
+    u32 positive_[2];
+    u32 negative_[2];
+};
+
+}  // namespace gemmsmith::ptx
