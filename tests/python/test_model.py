@@ -104,7 +104,24 @@ def test_fp8_scaled_by_tensor_or_row_is_quantised_again(tmp_path, scale_shape):
     assert_same_pair(got, gemmsmith.quantize(data.float() * scales, (128, 128)))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_experts_run_as_their_first(tmp_path, transposed):
+    stacks = {"mlp.experts.down_proj": randn(3, 140, 72), "mlp.experts.gate_up_proj": randn(3, 144, 140)}
+    stored = {name: stack.mT.contiguous() if transposed else stack for name, stack in stacks.items()}
+    checkpoint = save(tmp_path, {**stored, "mixer.conv1d.weight": randn(8, 1, 4)})
+    for layer, (name, stack) in zip(distinct_layers(checkpoint), stacks.items(), strict=True):
+        assert (layer.title, layer.n, layer.k) == (f"{name} (1 of 3 experts)", *stack.shape[1:])
+        assert_same_pair(load_weight(checkpoint, layer, CPU), gemmsmith.quantize(stack[0], (128, 128)))
+
+
+def test_stacked_fp8_experts_keep_their_bits(tmp_path):
+    data, scales = gemmsmith.quantize(randn(2, 130, 300), (128, 128))
+    checkpoint = save(tmp_path, {"experts.down_proj": data, "experts.down_proj_scale_inv": scales})
+    assert_same_pair(only_weight(checkpoint), (data[0], scales[0]))
+
+
 FP8 = randn(130, 300, dtype=torch.float8_e4m3fn)
+STACK = {"experts.down_proj": randn(4, 130, 300, dtype=torch.float8_e4m3fn)}
 
 
 @pytest.mark.parametrize(
@@ -113,6 +130,9 @@ FP8 = randn(130, 300, dtype=torch.float8_e4m3fn)
         ({"fc.weight": FP8}, "has no weight_scale_inv"),
         ({"fc.weight": FP8, "fc.weight_scale_inv": torch.ones(3, 2)}, r"is \[3, 2\] .* needs \[2, 3\]"),
         ({"fc.weight": FP8, "fc.weight_scale_inv": torch.full((2, 3), math.inf)}, "NaN or infinity"),
+        (STACK, "has no down_proj_scale_inv"),
+        ({**STACK, "experts.down_proj_scale_inv": torch.ones(4, 3, 2)}, r"is \[4, 3, 2\] .* needs \[4, 2, 3\]"),
+        ({**STACK, "experts.down_proj_scale_inv": torch.ones(2, 3)}, r"is \[2, 3\] .* needs \[4, 2, 3\]"),
         ({"fc.weight": torch.full((4, 4), math.nan)}, "NaN or infinity"),
     ],
 )

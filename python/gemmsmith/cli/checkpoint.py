@@ -50,9 +50,10 @@ class Checkpoint:
                     view = reader.get_slice(name)
                     self.tensors[name] = Stored(file, tuple(view.get_shape()), view.get_dtype())
 
-    def load(self, name: str) -> Tensor:
+    def load(self, name: str, index: int | None = None) -> Tensor:
+        """The tensor, or only `tensor[index]`."""
         with _opened(self.tensors[name].file) as reader:
-            tensor: Tensor = reader.get_tensor(name)
+            tensor: Tensor = reader.get_tensor(name) if index is None else reader.get_slice(name)[index]
         return tensor
 
 
