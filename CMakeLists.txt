@@ -3,7 +3,9 @@ project(gemmsmith VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GEMMSMITH_TESTS "Build the C++ tests" OFF)
 option(GEMMSMITH_PYTHON "Build the Python module" OFF)
+option(GEMMSMITH_C_WITH_PYTHON "Build the C library as well as the Python module" OFF)
 option(GEMMSMITH_SANITIZE "Build with ASan and UBSan" OFF)
+option(GEMMSMITH_PRECOMPILE "Precompile the standard and third-party headers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release)
@@ -24,11 +26,13 @@ if(GEMMSMITH_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/precompile.cmake)
 
 # Everything behind the entry points. The C library, the Python module and the tests each link it.
 add_library(gemmsmith_internal STATIC)
 target_include_directories(gemmsmith_internal PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(gemmsmith_internal PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+gemmsmith_precompile(gemmsmith_internal)
 foreach(folder core cuda jit plan engine cpu ops api)
     add_subdirectory(src/${folder})
 endforeach()
@@ -36,6 +40,7 @@ endforeach()
 if(GEMMSMITH_SANITIZE)
     file(GLOB hot_sources src/cpu/*.cpp src/plan/*.cpp)
     set_property(SOURCE ${hot_sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
+    set_property(SOURCE ${hot_sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endif()
 
 if(GEMMSMITH_TESTS)

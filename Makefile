@@ -19,11 +19,14 @@ BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | s
 # Each version of these formats or warns a little differently.
 CLANG_TOOLS := clang-format==14.0.6 clang-tidy==22.1.8
 TOOLKIT := $(VENV)/toolkit/nvidia/cu13
+# One optimised build serves the editable install, the wheel and the C library.
+IN_PLACE := --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/python \
+	--config-settings=cmake.define.GEMMSMITH_C_WITH_PYTHON=ON
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python lint format tools packages install linters toolkit configure-tests build-tests clean
+.PHONY: run test test-cpp test-python lint format tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -48,6 +51,10 @@ format: linters
 	.venv/bin/ruff check --select I --fix .
 	.venv/bin/ruff format .
 
+wheel: install
+	rm -rf build/wheel
+	.venv/bin/python -m pip wheel $(IN_PLACE) --wheel-dir build/wheel .
+
 clean:
 	rm -rf build python/gemmsmith/*.so .venv/gemmsmith.done
 
@@ -59,7 +66,7 @@ toolkit: .venv/toolkit.done
 
 configure-tests: .venv/tools.done
 	.venv/bin/cmake -S . -B build/tests -G Ninja --log-level=WARNING -DGEMMSMITH_TESTS=ON \
-		-DGEMMSMITH_SANITIZE=$(SANITIZE) -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+		-DGEMMSMITH_SANITIZE=$(SANITIZE) -DGEMMSMITH_PRECOMPILE=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
 		-DCMAKE_PROJECT_gemmsmith_INCLUDE="$(CURDIR)/tools/googletest.cmake"
 
 build-tests: configure-tests
@@ -88,6 +95,5 @@ build-tests: configure-tests
 	@touch $@
 
 .venv/gemmsmith.done: .venv/packages.done $(NATIVE_SOURCES)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) .venv/bin/python -m pip install --quiet --no-deps --no-build-isolation \
-		--config-settings=build-dir=build/python --editable .
+	CMAKE_BUILD_PARALLEL_LEVEL=$(CORES) .venv/bin/python -m pip install $(IN_PLACE) --editable .
 	@touch $@

@@ -1,5 +1,6 @@
 if(GEMMSMITH_PYTHON)
     add_subdirectory(python)
-else()
+endif()
+if(GEMMSMITH_C_WITH_PYTHON OR NOT GEMMSMITH_PYTHON)
     add_subdirectory(c)
 endif()

@@ -1,9 +1,18 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# A program has other flags than a library, so the tests' headers are precompiled for an empty one.
+if(GEMMSMITH_PRECOMPILE)
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    add_executable(test_headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+    target_link_libraries(test_headers PRIVATE GTest::gtest_main)
+    gemmsmith_precompile(test_headers <filesystem> <gtest/gtest.h> <random> <thread>)
+endif()
+
 function(gemmsmith_test name)
     add_executable(${name} ${ARGN})
     target_link_libraries(${name} PRIVATE gemmsmith_internal GTest::gtest_main)
+    gemmsmith_reuse_precompiled(${name} test_headers)
     gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60)
 endfunction()
 

@@ -8,6 +8,7 @@ target_include_directories(gemmsmith PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(gemmsmith PRIVATE GEMMSMITH_BUILD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gemmsmith PRIVATE gemmsmith_internal)
+gemmsmith_reuse_precompiled(gemmsmith gemmsmith_internal)
 target_link_options(gemmsmith PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # The ABI only grows, so SOVERSION stays as it is whatever the release.
 set_target_properties(gemmsmith PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0

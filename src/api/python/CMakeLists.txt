@@ -18,11 +18,12 @@ target_link_libraries(gemmsmith_python PRIVATE gemmsmith_internal ${tvm_ffi_fold
 target_link_options(gemmsmith_python PRIVATE LINKER:--no-undefined)
 # The exports only convert. More optimisation of their templates nearly doubles the time to build them.
 target_compile_options(gemmsmith_python PRIVATE $<$<CONFIG:Release>:-O1>)
+gemmsmith_precompile(gemmsmith_python <tvm/ffi/container/array.h> <tvm/ffi/container/tuple.h> <tvm/ffi/function.h>)
 # No search path is needed: `import tvm_ffi` has already loaded libtvm_ffi.so, and the loader matches it by name.
 set_target_properties(gemmsmith_python PROPERTIES SKIP_BUILD_RPATH ON)
 
 if(SKBUILD AND NOT SKBUILD_STATE STREQUAL "editable")
-    install(TARGETS gemmsmith_python LIBRARY DESTINATION gemmsmith)
+    install(TARGETS gemmsmith_python LIBRARY DESTINATION gemmsmith COMPONENT python EXCLUDE_FROM_ALL)
 else()
     set_target_properties(gemmsmith_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/gemmsmith)
 endif()
