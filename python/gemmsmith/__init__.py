@@ -53,6 +53,7 @@ from gemmsmith._m_grouped import (
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
+from gemmsmith._moe import moe
 from gemmsmith._prenorm import tf32_hc_prenorm_gemm
 from gemmsmith._quantize import dequantize, quantize
 from gemmsmith._scale_layouts import (
@@ -138,6 +139,7 @@ __all__ = [
     "m_grouped_fp8_gemm_nn_contiguous",
     "m_grouped_fp8_gemm_nt_contiguous",
     "m_grouped_fp8_gemm_nt_masked",
+    "moe",
     "quantize",
     "set_block_size_multiple_of",
     "set_ignore_compile_dims",

@@ -10,6 +10,7 @@
 #include "plan/catalogue.h"
 #include "plan/cost_model.h"
 #include "plan/known_gpus.h"
+#include "plan/moe_kernels.h"
 #include "plan/plan_text.h"
 #include "plan/prenorm.h"
 #include "plan/scale_kernels.h"
@@ -62,6 +63,7 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
     require_kernels_for(target);
     std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
+    std::ranges::copy(plan::moe_kernel_sources(), std::back_inserter(sources));
     if (cuda::backend_for(target).portable) {
         return sources;
     }

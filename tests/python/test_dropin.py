@@ -16,7 +16,7 @@ from support.frameworks import GROUPS, Contiguous, Dense, K, Masked, N, int32
 from support.streams import capture
 
 CPU = torch.device("cpu")
-OURS_ALONE = {"are_deterministic_algorithms_enabled", "dequantize", "quantize", "stats"}
+OURS_ALONE = {"are_deterministic_algorithms_enabled", "dequantize", "moe", "quantize", "stats"}
 
 
 @pytest.mark.parametrize("framework", [*frameworks.SERVERS, frameworks.transformers], ids=lambda calls: calls.__name__)

@@ -68,6 +68,10 @@ class Samples:
         yield "batched_syrk", (self.plain(2, N, K), self.plain(2, N, N)), {"alpha": 2.0}
         yield "batched_symm", (self.plain(N).diag(), self.plain(N, K), self.plain(N, K)), {}
 
+        choices = self.integers([0, 1], [1, -1])
+        layer = (self.blocks(GROUPS, 2 * N, K), self.blocks(GROUPS, K, N), choices, self.plain(2, 2))
+        yield "moe", (self.plain(2, K), *layer), {"activation_clamp": 7.0}
+
     def indexer(self):
         q, weights = self.plain(2, 32, 128, dtype=FP8), self.plain(2, 32, dtype=torch.float32)
         keys, scales = self.rows(64, 128)
