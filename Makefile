@@ -4,6 +4,7 @@
 #   make test     run the C++ tests and pytest, with the GPU tests where there is a GPU
 #   make lint     clang-format, clang-tidy, ruff and mypy
 #   make format   rewrite the sources in the project's style
+#   make release  build the wheel and the source distribution into dist/, and check them
 
 PYTHON ?= python3
 SANITIZE ?= OFF
@@ -26,7 +27,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python lint format tools packages install linters toolkit configure-tests build-tests wheel clean
+.PHONY: run test test-cpp test-python lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -54,6 +55,9 @@ format: linters
 wheel: install
 	rm -rf build/wheel
 	.venv/bin/python -m pip wheel $(IN_PLACE) --wheel-dir build/wheel .
+
+release: tools
+	.venv/bin/python tools/release.py $(ARGS)
 
 clean:
 	rm -rf build python/gemmsmith/*.so .venv/gemmsmith.done
