@@ -59,9 +59,9 @@ def flat(queries: int, keys: int, heads: int = 64) -> Case:
     )
 
 
-def paged(requests: int, mean: int, tokens: int = 1, page: int = 64, heads: int = 64) -> Case:
+def paged(requests: int, mean: int, tokens: int = 1, page: int = 64, heads: int = 64, seed: int | str = 0) -> Case:
     """Contexts that vary by 30% around their mean, in shuffled pages."""
-    generator = random.Random(0)
+    generator = random.Random(seed)
     lengths = [round(mean * generator.uniform(0.7, 1.3)) for _ in range(requests)]
     width = math.ceil(max(lengths) / page)
     q, weights = fp8(requests, tokens, heads, HEAD_SIZE), torch.randn(requests * tokens, heads)
