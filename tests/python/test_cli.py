@@ -71,6 +71,8 @@ def test_spellings_of_a_shape(text):
         (["bench", "--tokens", "4", "0"], "'0' is not a number of tokens"),
         (["bench", "--json", "absent/out.json"], "absent/out.json cannot be written"),
         (["bench", "--json", "."], "is a folder"),
+        (["bench", "--plot", "absent/out.svg"], "--plot absent/out.svg cannot be written"),
+        (["bench", "--plot", "out.txt"], "End it in one of .svg, .png, .pdf"),
         (["bench", "--model", "./absent"], "no such folder"),
         (["explain", "1x2x" + "9" * 30], "is not a shape"),
         (["explain", "99999999999x128x128"], "99999999999"),
@@ -115,6 +117,32 @@ def test_bench_reports_each_shape(run, tmp_path):
     printed = row_of(result.out, "16x256x512")
     assert float(printed[0]) == pytest.approx(row["time_us"], rel=0.01)
     assert printed[-1] == f"{baseline['our_speed']:.2f}x"
+
+
+@pytest.mark.usefixtures("known_ceilings")
+def test_bench_draws_what_it_measured(run, monkeypatch, tmp_path):
+    from gemmsmith.cli import chart
+
+    figures, draw = [], chart.draw
+    monkeypatch.setattr(chart, "draw", lambda *arguments: figures.append(draw(*arguments)) or figures[0])
+    shapes = ["16x128x256", "4x256x128", "4x128x256"]
+    result = run("bench", "--shapes", *shapes, "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg")
+    assert result.status == 0
+    assert "M, at N x K = 256 x 128" in (tmp_path / "out.svg").read_text()
+
+    large, _, small = json.loads((tmp_path / "out.json").read_text())["rows"]
+    speed, share, _, _ = ({line.get_label(): line for line in panel.lines} for panel in figures[0].axes)
+    assert list(speed) == ["gemmsmith", *large["baselines"], "floor"]
+    assert list(speed["gemmsmith"].get_xdata()) == [4, 16]
+    assert list(speed["gemmsmith"].get_ydata()) == pytest.approx([small["tflops"], large["tflops"]])
+    assert list(share["gemmsmith"].get_ydata()) == pytest.approx([small["floor_share"], large["floor_share"]])
+
+
+def test_a_chart_without_matplotlib_is_refused_before_the_run(run, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = run("bench", "--plot", tmp_path / "out.svg")
+    assert (result.status, result.out) == (1, "")
+    assert "pip install matplotlib" in result.err
 
 
 @pytest.mark.usefixtures("known_ceilings")

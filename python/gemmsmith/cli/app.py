@@ -1,5 +1,6 @@
 """The commands and their arguments. Each command imports what it needs when it runs, so that all start quickly."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 
 _LIST_OPTIONS = ("--shapes", "--tokens")
+_CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 OperationName = Annotated[str, typer.Option("--op", metavar="NAME", help=f"One of {', '.join(OPERATIONS)}.")]
 Groups = Annotated[
@@ -65,6 +67,9 @@ def bench(
     json_path: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write every figure here.", show_default=False)
     ] = None,
+    chart_path: Annotated[
+        Path | None, typer.Option("--plot", metavar="FILE", help="Also draw speed against M here.", show_default=False)
+    ] = None,
     op: OperationName = "fp8",
     groups: Groups = None,
     deterministic: Deterministic = False,
@@ -80,13 +85,21 @@ def bench(
     parsed_shapes = [parse_shape(text) for text in shapes or []]
     parsed_tokens = [parse_tokens(text) for text in tokens or []]
     if json_path is not None:
-        _check_writable(json_path)
+        _check_writable("--json", json_path)
+    if chart_path is not None:
+        _check_chart(chart_path)
 
     from gemmsmith.cli.bench import run
 
     with deterministic_mode(deterministic):
         if not run(
-            operation, groups=groups, shapes=parsed_shapes, model=model, tokens=parsed_tokens, json_path=json_path
+            operation,
+            groups=groups,
+            shapes=parsed_shapes,
+            model=model,
+            tokens=parsed_tokens,
+            json_path=json_path,
+            chart_path=chart_path,
         ):
             raise typer.Exit(1)
 
@@ -186,11 +199,19 @@ def _with_lists_spelled_out(arguments: list[str]) -> list[str]:
     return spelled
 
 
-def _check_writable(path: Path) -> None:
+def _check_chart(path: Path) -> None:
+    _check_writable("--plot", path)
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise CommandError(f"--plot {printable(path)} names no format. End it in one of {', '.join(_CHART_SUFFIXES)}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib: pip install matplotlib, or gemmsmith's `plot` extra.")
+
+
+def _check_writable(option: str, path: Path) -> None:
     """Fails now, and not after the run."""
     if path.is_dir():
-        raise CommandError(f"--json {printable(path)} is a folder. Name a file.")
+        raise CommandError(f"{option} {printable(path)} is a folder. Name a file.")
     if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(
-            f"--json {printable(path)} cannot be written. Name a file in a folder that you can write to."
+            f"{option} {printable(path)} cannot be written. Name a file in a folder that you can write to."
         )

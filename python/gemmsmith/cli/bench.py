@@ -44,6 +44,7 @@ def run(
     model: str | None,
     tokens: Sequence[int],
     json_path: Path | None,
+    chart_path: Path | None,
 ) -> bool:
     """Returns whether every result was right."""
     output = console()
@@ -89,6 +90,10 @@ def run(
     if json_path is not None:
         settings = {"model": model, "groups": groups, "deterministic": deterministic}
         write_json(json_path, _run_json(device, settings, ceilings), rows)
+    if chart_path is not None:
+        from gemmsmith.cli.chart import write_chart  # matplotlib is an extra
+
+        write_chart(chart_path, f"{operation.function} on {_device_name(device)}", operation, rows)
     return all(row.ours.status == "ok" for row in rows)
 
 
