@@ -40,13 +40,18 @@ DEVICE_INLINE void wait_for_previous_kernel() {
     }
 }
 
-// The same, and then lets the next kernel's blocks start early if `invites_next`.
+// Lets the next kernel's blocks start early.
+DEVICE_INLINE void invite_next_kernel() {
+    if constexpr (kInstructionSet >= 90) {
+        asm volatile("griddepcontrol.launch_dependents;");
+    }
+}
+
+// Both, in the order that is safe after any earlier kernel.
 DEVICE_INLINE void follow_previous_kernel(bool invites_next) {
     wait_for_previous_kernel();
-    if constexpr (kInstructionSet >= 90) {
-        if (invites_next) {
-            asm volatile("griddepcontrol.launch_dependents;");
-        }
+    if (invites_next) {
+        invite_next_kernel();
     }
 }
 

@@ -45,6 +45,10 @@ DEVICE_INLINE T load_global(const T& from) {
     }
 }
 
+DEVICE_INLINE void store_global_64(void* to, uint2 value) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(value.x), "r"(value.y) : "memory");
+}
+
 DEVICE_INLINE void store_global_128(void* to, uint4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  :

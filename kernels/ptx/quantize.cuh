@@ -35,13 +35,13 @@ DEVICE_INLINE u32 max_or_nan_of_words(u32 left, u32 right) {
 
 // Two E4M3 codes, the first in the low byte.
 DEVICE_INLINE u16 pack_e4m3(float first, float second) {
-#if __CUDA_ARCH__ >= 890
     u16 codes = 0;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+    if constexpr (kInstructionSet >= 89) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+    } else {
+        codes = static_cast<u16>(round_to_e4m3(first) | round_to_e4m3(second) << 8);
+    }
     return codes;
-#else
-    return static_cast<u16>(round_to_e4m3(first) | round_to_e4m3(second) << 8);
-#endif
 }
 
 DEVICE_INLINE u32 pack_e4m3(float first, float second, float third, float fourth) {

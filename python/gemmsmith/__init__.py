@@ -3,6 +3,9 @@
 Importing the package touches neither the GPU nor the disk cache, and does not import PyTorch.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from gemmsmith import testing, utils
 from gemmsmith._aliases import (
     fp8_fp4_gemm_nn,
@@ -31,6 +34,7 @@ from gemmsmith._gemm import (
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
+from gemmsmith._grouped_mm import grouped_mm
 from gemmsmith._indexer import (
     fp8_fp4_mqa_logits,
     fp8_fp4_paged_mqa_logits,
@@ -43,6 +47,7 @@ from gemmsmith._k_grouped import (
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
+from gemmsmith._linear import linear
 from gemmsmith._m_grouped import (
     bf16_m_grouped_gemm_nt_masked,
     fp8_m_grouped_gemm_nt_masked,
@@ -55,7 +60,7 @@ from gemmsmith._m_grouped import (
 )
 from gemmsmith._moe import moe
 from gemmsmith._prenorm import tf32_hc_prenorm_gemm
-from gemmsmith._quantize import dequantize, quantize
+from gemmsmith._quantize import dequantize, quantize, quantize_with_transpose, swiglu_quantize
 from gemmsmith._scale_layouts import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
@@ -127,9 +132,11 @@ __all__ = [
     "get_tc_util",
     "get_theoretical_mk_alignment_for_contiguous_layout",
     "get_tma_aligned_size",
+    "grouped_mm",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
     "k_grouped_fp8_gemm_tn_contiguous",
+    "linear",
     "m_grouped_bf16_gemm_nn_contiguous",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
@@ -141,6 +148,7 @@ __all__ = [
     "m_grouped_fp8_gemm_nt_masked",
     "moe",
     "quantize",
+    "quantize_with_transpose",
     "set_block_size_multiple_of",
     "set_ignore_compile_dims",
     "set_mk_alignment_for_contiguous_layout",
@@ -148,9 +156,19 @@ __all__ = [
     "set_pdl",
     "set_tc_util",
     "stats",
+    "swiglu_quantize",
     "testing",
     "tf32_hc_prenorm_gemm",
     "transform_sf_into_required_layout",
     "use_deterministic_algorithms",
     "utils",
 ]
+
+if TYPE_CHECKING:
+    from gemmsmith import nn as nn
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "nn":  # which imports PyTorch
+            return importlib.import_module("gemmsmith.nn")
+        raise AttributeError(f"module 'gemmsmith' has no attribute {name!r}")

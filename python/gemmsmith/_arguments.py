@@ -93,6 +93,16 @@ def check_tensor(call: str, name: str, value: Any) -> None:
         ) from None
 
 
+def check_torch_tensor(call: str, name: str, value: object) -> None:
+    """For the functions that allocate their results, which only PyTorch can."""
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        raise wrong_type(call, name, value, "a PyTorch tensor")
+    if value.layout != torch.strided:
+        raise RuntimeError(f"{call}: the layout of {name} is {value.layout}. Make it dense with .to_dense().")
+
+
 def _is_integer(value: object) -> bool:
     # `int` is named first because asking an abstract class is slow.
     return isinstance(value, (int, numbers.Integral)) and -_INTEGER_LIMIT <= int(value) < _INTEGER_LIMIT

@@ -1,4 +1,4 @@
-"""Block-scaled FP8 and FP4, in plain PyTorch, which is imported on first use."""
+"""Block-scaled FP8 and FP4: by native code for the usual blocks, or else in PyTorch, which is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,16 +6,29 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gemmsmith import _formats
-from gemmsmith._arguments import check_flag, check_integers, split_pair, wrong_type
+from gemmsmith._arguments import check_flag, check_integers, check_number, check_torch_tensor, split_pair
+from gemmsmith._quantize_kernels import can_quantize, empty_pair, quantize_into
 from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
     import torch
 
+    _TwoPairs = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]
+
+TOKEN_BLOCK = (1, 128)
+WEIGHT_BLOCK = (128, 128)
+MX_BLOCK = (1, 32)
 _LEAST_MAGNITUDE = 1e-4  # keeps the scale of an all-zero block usable
 
 
-@operator()
+def _empty_result(
+    x: torch.Tensor, block: Sequence[int], fp4: bool, packed_scales: bool, aligned: bool, **flags: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    _check_request("quantize", x, block, packed_scales=packed_scales, **flags)
+    return empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales, fp4=fp4)
+
+
+@operator(fake=_empty_result)
 def quantize(
     x: torch.Tensor,
     block: Sequence[int] = (1, 128),
@@ -23,6 +36,7 @@ def quantize(
     ue8m0: bool = False,
     fp4: bool = False,
     packed_scales: bool = False,
+    aligned: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantises the last two dimensions of `x` to FP8 or FP4, with one scale for each block.
 
@@ -40,38 +54,111 @@ def quantize(
             6 then stands in place of 448, ties round toward zero, and there is no -0.
         packed_scales: Gives the exponents of four scales in each int32, the first in the lowest byte. It needs `ue8m0`
             and blocks of one row.
+        aligned: Lays the results out as the products read them fastest, instead of contiguously: the data's rows
+            start at multiples of 128 bytes, and the scales of one-row blocks lie column by column.
 
     Returns:
         `(data, scales)`: by default float8_e4m3fn in `x`'s shape, and float32 [..., row blocks, column blocks]. Both
         are contiguous, but packed scales are laid out as by `get_mn_major_tma_aligned_packed_ue8m0_tensor`.
     """
-    import torch
-
     call = "quantize"
-    _check_matrices(call, "x", x)
-    _check_block(call, block)
-    check_flag(call, "ue8m0", ue8m0)
-    check_flag(call, "fp4", fp4)
-    check_flag(call, "packed_scales", packed_scales)
+    _check_request(call, x, block, ue8m0=ue8m0, fp4=fp4, packed_scales=packed_scales, aligned=aligned)
     if fp4 and x.shape[-1] % 2:
         raise RuntimeError(f"{call}: x has shape {list(x.shape)}, but a byte of FP4 holds two columns. Pad it by one.")
-    if packed_scales and not ue8m0:
-        raise RuntimeError(f"{call}: packed_scales is on, but only powers of two can be packed. Pass ue8m0=True.")
-    if packed_scales and block[0] != 1:
-        raise RuntimeError(
-            f"{call}: block is {tuple(block)}, but packed scales are for blocks of one row. Use (1, {block[1]})."
-        )
+    if not fp4 and x.is_cpu and can_quantize(x, block):
+        pair = empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales)
+        quantize_into(call, x, pair, block, ue8m0)
+        return pair
+
+    data, scales = quantize_in_pytorch(x, block, ue8m0, fp4)
+    if packed_scales:
+        scales = _formats.pack_exponents(scales)
+    if not aligned and not packed_scales:
+        return data, scales
+    pair = empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales, fp4=fp4)
+    return pair[0].copy_(data), pair[1].copy_(scales)
+
+
+def quantize_with_transpose(
+    x: torch.Tensor, block: Sequence[int] = (1, 128), *, ue8m0: bool = False, aligned: bool = False
+) -> tuple[tuple[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
+    """`quantize(x, block)` and `quantize(x.mT, block)`, from one reading of `x`.
+
+    Training needs both, since a tensor is summed along its rows in one product and along its columns in another.
+    """
+    data, scales, transposed_data, transposed_scales = _quantize_with_transpose(x, block, ue8m0=ue8m0, aligned=aligned)
+    return (data, scales), (transposed_data, transposed_scales)
+
+
+def _empty_pairs(x: torch.Tensor, block: Sequence[int], aligned: bool, **_: object) -> _TwoPairs:
+    *leading, rows, columns = x.shape
+    straight = empty_pair(x, x.shape, block, aligned=aligned)
+    return (*straight, *empty_pair(x, (*leading, columns, rows), block, aligned=aligned))
+
+
+@operator(fake=_empty_pairs)
+def _quantize_with_transpose(
+    x: torch.Tensor, block: Sequence[int] = (1, 128), *, ue8m0: bool = False, aligned: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    call = "quantize_with_transpose"
+    _check_request(call, x, block, ue8m0=ue8m0, aligned=aligned)
+    if not can_quantize(x, block):
+        return (*quantize(x, block, ue8m0=ue8m0, aligned=aligned), *quantize(x.mT, block, ue8m0=ue8m0, aligned=aligned))
+    results = _empty_pairs(x, block, aligned)
+    quantize_into(call, x, results, block, ue8m0)
+    return results
+
+
+def _empty_activations(
+    x: torch.Tensor, block: Sequence[int], packed_scales: bool, aligned: bool, **_: object
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return empty_pair(x, (*x.shape[:-1], x.shape[-1] // 2), block, aligned=aligned, packed_scales=packed_scales)
+
+
+@operator(fake=_empty_activations)
+def swiglu_quantize(
+    x: torch.Tensor,
+    block: Sequence[int] = (1, 128),
+    *,
+    activation_clamp: float | None = None,
+    ue8m0: bool = False,
+    packed_scales: bool = False,
+    aligned: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize(silu(gate) * up, block)` in one pass, with the activation in FP32.
+
+    Args:
+        x: BF16, FP16 or FP32, [..., rows, 2 I]: the gate's I columns, and then those of up.
+        block: (1, 128) or (1, 32).
+        activation_clamp: Caps the gate from above, and up from both sides.
+        ue8m0: As for `quantize`, like `packed_scales` and `aligned`.
+
+    Returns:
+        `(data, scales)` for [..., rows, I].
+    """
+    call = "swiglu_quantize"
+    _check_request(call, x, block, ue8m0=ue8m0, packed_scales=packed_scales, aligned=aligned)
+    if activation_clamp is not None:
+        check_number(call, "activation_clamp", activation_clamp)
+        activation_clamp = float(activation_clamp)
+    pair = _empty_activations(x, block, packed_scales, aligned)
+    quantize_into(call, x, pair, block, ue8m0, swiglu=True, activation_clamp=activation_clamp)
+    return pair
+
+
+@operator()
+def quantize_in_pytorch(
+    x: torch.Tensor, block: Sequence[int], ue8m0: bool, fp4: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rule of `quantize` for any block, dtype and device."""
+    import torch
 
     largest = _formats.E2M1_MAX if fp4 else _formats.E4M3_MAX
     values, scales = normalize(_split(x.detach().float(), block), (-3, -1), largest, ue8m0)
     scales = scales.squeeze((-3, -1)).contiguous()
     if fp4:
-        data = _formats.pack_codes(_join(_formats.encode_e2m1(values), x.shape))
-    else:
-        data = _join(values.to(torch.float8_e4m3fn), x.shape)
-    if packed_scales:
-        scales = with_aligned_columns(_formats.pack_exponents(scales))
-    return data, scales
+        return _formats.pack_codes(_join(_formats.encode_e2m1(values), x.shape)), scales
+    return _join(values.to(torch.float8_e4m3fn), x.shape), scales
 
 
 @operator()
@@ -137,13 +224,24 @@ def with_aligned_columns(scales: torch.Tensor) -> torch.Tensor:
     return scales.new_zeros(*leading, columns, rows + -rows % 4).mT[..., :rows, :].copy_(scales)
 
 
-def _check_matrices(call: str, name: str, tensor: object, packed_dtypes: Sequence[torch.dtype] = ()) -> None:
+def _check_request(call: str, x: torch.Tensor, block: Sequence[int], **flags: bool) -> None:
+    _check_matrices(call, "x", x)
+    _check_block(call, block)
+    for name, value in flags.items():
+        if value is not False and value is not True:
+            check_flag(call, name, value)
+    if flags.get("packed_scales") and not flags["ue8m0"]:
+        raise RuntimeError(f"{call}: packed_scales is on, but only powers of two can be packed. Pass ue8m0=True.")
+    if flags.get("packed_scales") and block[0] != 1:
+        raise RuntimeError(
+            f"{call}: block is {tuple(block)}, but packed scales are for blocks of one row. Use (1, {block[1]})."
+        )
+
+
+def _check_matrices(call: str, name: str, tensor: torch.Tensor, packed_dtypes: Sequence[torch.dtype] = ()) -> None:
     import torch
 
-    if not isinstance(tensor, torch.Tensor):
-        raise wrong_type(call, name, tensor, "a PyTorch tensor")
-    if tensor.layout != torch.strided:
-        raise RuntimeError(f"{call}: the layout of {name} is {tensor.layout}. Make it dense with .to_dense().")
+    check_torch_tensor(call, name, tensor)
     # PyTorch calls its own FP4 type floating-point, but cannot convert it.
     is_convertible = tensor.is_floating_point() and tensor.dtype != getattr(torch, "float4_e2m1fn_x2", None)
     if not is_convertible and tensor.dtype not in packed_dtypes:

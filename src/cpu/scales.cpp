@@ -2,32 +2,10 @@
 
 #include <cstring>
 
+#include "cpu/one_lane.h"
+
 namespace gemmsmith::cpu {
 namespace {
-
-// What kernels/ptx/lanes.cuh does with a warp.
-struct OneLane {
-    static int load(const int& from) { return from; }
-
-    template <typename Item>
-    static i64 sum(int count, const Item& item) {
-        i64 total = 0;
-        for (int index = 0; index < count; ++index) {
-            total += item(index);
-        }
-        return total;
-    }
-
-    template <typename Item>
-    static Skipped skip_within(int count, u32 budget, const Item& item) {
-        Skipped skipped{.count = 0, .sum = 0};
-        while (skipped.count < count && item(skipped.count) <= budget - skipped.sum) {
-            skipped.sum += item(skipped.count);
-            ++skipped.count;
-        }
-        return skipped;
-    }
-};
 
 // The memory may hold floats, so it is not accessed as integers.
 u32 read(const ScaleMatrix& matrix, int group, int row, int column) {

@@ -13,6 +13,7 @@
 #include "plan/moe_kernels.h"
 #include "plan/plan_text.h"
 #include "plan/prenorm.h"
+#include "plan/quantize_kernels.h"
 #include "plan/scale_kernels.h"
 
 namespace gemmsmith::engine {
@@ -64,6 +65,7 @@ std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_v
     require_kernels_for(target);
     std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
     std::ranges::copy(plan::moe_kernel_sources(), std::back_inserter(sources));
+    std::ranges::copy(plan::quantize_sources(), std::back_inserter(sources));
     if (cuda::backend_for(target).portable) {
         return sources;
     }

@@ -17,6 +17,7 @@ from support.streams import capture
 
 CPU = torch.device("cpu")
 OURS_ALONE = {"are_deterministic_algorithms_enabled", "dequantize", "moe", "quantize", "stats"}
+OURS_ALONE |= {"__getattr__", "grouped_mm", "linear", "quantize_with_transpose", "swiglu_quantize"}
 
 
 @pytest.mark.parametrize("framework", [*frameworks.SERVERS, frameworks.transformers], ids=lambda calls: calls.__name__)

@@ -17,7 +17,7 @@ from gemmsmith._formats import (
     unpack_codes,
     unpack_exponents,
 )
-from gemmsmith._quantize import dequantize, normalize, quantize, round_up_to_power_of_two
+from gemmsmith._quantize import dequantize, normalize, quantize_in_pytorch, round_up_to_power_of_two
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +58,7 @@ def per_token_cast_to_fp8(
     """Quantises `x` [m, n] in blocks of 1 x `gran_k`. `use_packed_ue8m0` packs the scales as `pack_ue8m0_to_int`."""
     call = "per_token_cast_to_fp8"
     _require_castable(call, x, gran_k)
-    data, scales = quantize(x, (1, gran_k), ue8m0=bool(use_ue8m0))
+    data, scales = quantize_in_pytorch(x, (1, gran_k), ue8m0=bool(use_ue8m0))
     if not use_packed_ue8m0:
         return data, scales
     _require_whole_words(call, scales)
@@ -71,13 +71,13 @@ def per_channel_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128)
     _require_castable(call, x, gran_k)
     if x.shape[0] % gran_k:
         raise AssertionError(f"{call}: x has shape {list(x.shape)}. Pad its rows to a multiple of gran_k, {gran_k}.")
-    return quantize(x, (gran_k, 1), ue8m0=bool(use_ue8m0))
+    return quantize_in_pytorch(x, (gran_k, 1), ue8m0=bool(use_ue8m0))
 
 
 def per_block_cast_to_fp8(x: torch.Tensor, use_ue8m0: bool, gran_k: int = 128) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantises `x` [m, n] in blocks of `gran_k` x `gran_k`."""
     _require_castable("per_block_cast_to_fp8", x, gran_k)
-    return quantize(x, (gran_k, gran_k), ue8m0=bool(use_ue8m0))
+    return quantize_in_pytorch(x, (gran_k, gran_k), ue8m0=bool(use_ue8m0))
 
 
 def per_custom_dims_cast_to_fp8(
@@ -113,7 +113,7 @@ def per_token_cast_to_fp4(
         raise AssertionError(f"{call}: x has shape {list(x.shape)}, but a byte holds two columns. Pad it by one.")
     if use_packed_ue8m0 and not use_ue8m0:
         raise AssertionError(f"{call}: use_packed_ue8m0 is on, but only powers of two can be packed. Pass use_ue8m0.")
-    data, scales = quantize(x, (1, gran_k), ue8m0=bool(use_ue8m0), fp4=True)
+    data, scales = quantize_in_pytorch(x, (1, gran_k), ue8m0=bool(use_ue8m0), fp4=True)
     return data, pack_exponents(scales) if use_packed_ue8m0 else scales
 
 

@@ -1,0 +1,60 @@
+/* Quantising to block-scaled FP8, alone or ahead of a product. The conventions are those of gemmsmith.h. */
+#ifndef GEMMSMITH_QUANTIZE_H
+#define GEMMSMITH_QUANTIZE_H
+
+#include "gemmsmith/gemmsmith.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gemmsmith_quantize_options {
+    size_t size;
+    /* The rows and columns that share a scale: {1, 128}, {1, 32}, {128, 1}, {32, 1} or {128, 128}. Zeros mean the
+     * first. */
+    int64_t block[2];
+    int64_t ue8m0; /* not 0: each scale is rounded up to a power of two */
+    /* Both or neither. They get the transpose of x, quantised in blocks of the same shape, from the same pass. */
+    const gemmsmith_tensor* transposed_data;
+    const gemmsmith_tensor* transposed_scales;
+    /* Not 0: x holds the gate's columns and then as many of up, and silu(gate) * up is quantised. Only for blocks of
+     * one row, with no transposed copy. */
+    int64_t swiglu;
+    const double* activation_clamp; /* in host memory, or NULL. It caps gate from above, and up from both sides */
+} gemmsmith_quantize_options;
+
+/* scale = max(max|x|, 1e-4) / 448 for each block, and data = x * (1 / scale), rounded to nearest even.
+ *
+ *   x       [R, C]  BF16, FP16 or FP32, with any strides
+ *   data    [R, C]  E4M3, with last stride 1
+ *   scales  [ceil(R / block[0]), ceil(C / block[1])]  FP32, with any strides
+ *
+ * All may have one more leading dimension. With ue8m0, blocks of one row and no transposed copy, scales may be packed
+ * as scales.h says. data and scales may both be NULL if only the transpose is wanted. */
+GEMMSMITH_API gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_tensor* data,
+                                                  const gemmsmith_tensor* scales,
+                                                  const gemmsmith_quantize_options* options,
+                                                  const gemmsmith_context* context);
+
+typedef struct gemmsmith_linear_options {
+    size_t size;
+    const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32 */
+    int64_t constant_weights;     /* not 0: a promise that no earlier kernel still writes the weight or its scales */
+} gemmsmith_linear_options;
+
+/* out = x * transpose(weight) + bias, with x quantised into scratch in blocks of 1 x 128.
+ *
+ *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
+ *   weight  [N, K]    FP8 with scales for blocks of 128 x 128; or [N, K / 2], FP4 with scales for blocks of 1 x 32
+ *   out     [..., N]  BF16, FP16 or FP32, with evenly spaced rows and last stride 1
+ */
+GEMMSMITH_API gemmsmith_status gemmsmith_linear(const gemmsmith_tensor* x, const gemmsmith_tensor* weight,
+                                                const gemmsmith_tensor* weight_scales, const gemmsmith_tensor* out,
+                                                const gemmsmith_linear_options* options,
+                                                const gemmsmith_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

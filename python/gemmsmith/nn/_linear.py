@@ -1,0 +1,235 @@
+"""A linear layer whose products are in FP8."""
+
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from gemmsmith._arguments import check_torch_tensor, split_pair, wrong_type
+from gemmsmith._gradients import TrainableLinear
+from gemmsmith._linear import linear
+from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._quantize_kernels import empty_pair
+from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
+
+_CALL = "nn.Linear"
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_FROZEN_BITS = {"weight": torch.uint8, "weight_scale_inv": torch.int32}
+
+_Linear = TypeVar("_Linear", bound="Linear")
+
+
+class _ScaleFormat(NamedTuple):
+    """How a frozen layer's scales are saved."""
+
+    name: str = SCALE_NAMES[0]
+    dtype: torch.dtype = torch.float32
+
+
+class _Quantized(NamedTuple):
+    data: Tensor
+    scales: Tensor  # FP32
+    scale_format: _ScaleFormat = _ScaleFormat()
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, with the forward product and both gradients in block-scaled FP8.
+
+    A new layer is trainable: `weight` is an ordinary parameter, which is quantised on every call. A frozen layer holds
+    only the buffers `weight`, in E4M3, and `weight_scale_inv`, and still passes gradients to its input and its bias.
+    Loading an FP8 checkpoint freezes a layer, so that saving gives the same bits.
+    """
+
+    weight_scale_inv: Tensor
+    _scale_format: _ScaleFormat | None = None
+
+    @classmethod
+    def from_linear(cls: type[_Linear], source: torch.nn.Linear, *, trainable: bool = False) -> _Linear:
+        """A layer with the parameters of `source`. Unless it is trainable, it takes a quantised copy of the weight."""
+        if not isinstance(source, torch.nn.Linear):
+            raise wrong_type("nn.Linear.from_linear", "source", source, "a torch.nn.Linear")
+        if source.weight.dtype not in _FLOATS:
+            raise RuntimeError(
+                f"nn.Linear.from_linear: source's weight has dtype {source.weight.dtype}. Convert it to "
+                "torch.bfloat16, or give quantised weights to from_pair."
+            )
+        layer = cls(source.weight.shape[1], source.weight.shape[0], bias=False, device="meta")
+        layer.weight = source.weight
+        layer.bias = source.bias
+        layer.train(source.training)
+        return layer if trainable else layer.freeze()
+
+    @classmethod
+    def from_pair(
+        cls: type[_Linear], weight: Sequence[Tensor], bias: Tensor | None = None, *, name: str = "weight"
+    ) -> _Linear:
+        """A frozen layer that shares E4M3 data and takes its 128 x 128 scales. `name` is the weight's, for messages."""
+        call = "nn.Linear.from_pair"
+        data, scales = split_pair(call, name, weight)
+        factors = checked_scales(name, data, f"{name}_scale_inv", scales, call)
+        if data.dim() != 2:
+            raise RuntimeError(f"{call}: {name} has shape {list(data.shape)}, but must be [N, K]. Pass one matrix.")
+        layer = cls(data.shape[1], data.shape[0], bias=False, device="meta")
+        if bias is not None:
+            check_torch_tensor(call, "bias", bias)
+            if bias.shape != data.shape[:1] or bias.dtype not in _FLOATS:
+                raise RuntimeError(
+                    f"{call}: bias is {bias.dtype} {list(bias.shape)}, but {name} is {list(data.shape)}. "
+                    "Pass one BF16, FP16 or FP32 value for each of its rows."
+                )
+            layer.bias = bias if isinstance(bias, Parameter) else Parameter(bias, bias.requires_grad)
+        layer._hold(_Quantized(data.detach(), factors.to(data.device), _ScaleFormat(dtype=scales.dtype)))
+        return layer
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the weight is held in FP8."""
+        return self._scale_format is not None
+
+    def freeze(self: _Linear) -> _Linear:
+        """Quantises the weight once, and drops the parameter."""
+        if not self.frozen:
+            self._require_whole("weight")
+            self._hold(_Quantized(*quantize(self.weight, WEIGHT_BLOCK)))
+        return self
+
+    def unfreeze(self: _Linear, dtype: torch.dtype = torch.float32) -> _Linear:
+        """Makes the weight a parameter again, with the values that it stood for. Make the optimiser afterwards."""
+        if dtype not in _FLOATS:
+            raise RuntimeError(f"nn.Linear.unfreeze: dtype is {dtype}. Use torch.float32, bfloat16 or float16.")
+        if self.frozen:
+            values = dequantize((self.weight, self.weight_scale_inv), WEIGHT_BLOCK).to(dtype)
+            del self.weight, self.weight_scale_inv
+            self._parameters = {"weight": Parameter(values), **self._parameters}
+            self._scale_format = None
+        return self
+
+    def reset_parameters(self) -> None:
+        """Draws new values as `torch.nn.Linear` does, and quantises them if the layer is frozen."""
+        if not self.frozen:
+            super().reset_parameters()
+            return
+        self.unfreeze().reset_parameters()
+        self.freeze()
+
+    def forward(self, input: Tensor) -> Tensor:
+        """The result has the input's dtype, or that of autocast."""
+        check_torch_tensor(_CALL, "input", input)
+        weight = self.weight
+        if input.is_meta:
+            return input.new_empty((*input.shape[:-1], self.out_features))
+        kind = "cuda" if input.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind) and input.is_floating_point():
+            input = input.to(torch.get_autocast_dtype(kind))
+        if self.frozen:
+            return linear(input, (weight, self.weight_scale_inv), self.bias)
+        self._check_input(input)
+        if not (weight.requires_grad and torch.is_grad_enabled()):
+            return linear(input, quantize(weight, WEIGHT_BLOCK, aligned=True), self.bias)
+        result: Tensor = TrainableLinear.apply(input, weight, self.bias)
+        return result
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, frozen={self.frozen}"
+
+    def _check_input(self, x: Tensor) -> None:
+        weight = self.weight
+        if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+            raise RuntimeError(
+                f"{_CALL}: input has shape {list(x.shape)}, but weight is {list(weight.shape)}. "
+                f"Pass [..., {weight.shape[1]}]."
+            )
+        for name, tensor in (("input", x), ("weight", weight)):
+            if tensor.dtype not in _FLOATS:
+                raise RuntimeError(f"{_CALL}: {name} has dtype {tensor.dtype}. Convert it to torch.bfloat16.")
+        if x.device != weight.device:
+            raise RuntimeError(f"{_CALL}: input is on {x.device}, but weight is on {weight.device}. Move one.")
+
+    def _require_whole(self, name: str) -> None:
+        if hasattr(self.weight, "device_mesh"):
+            raise RuntimeError(
+                f"{_CALL}: {name} is sharded, so it cannot be frozen or take FP8. Do that before sharding, and call "
+                "unfreeze() if it is to be trained."
+            )
+
+    def _hold(self, weight: _Quantized) -> None:
+        del self.weight
+        self.register_buffer("weight", weight.data)
+        self.register_buffer("weight_scale_inv", weight.scales)
+        self._scale_format = weight.scale_format
+
+    def _apply(self: _Linear, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Linear:
+        """A cast of the module must leave a frozen weight alone, so it is shown integers."""
+        dtypes = {name: getattr(self, name).dtype for name in _FROZEN_BITS} if self.frozen else {}
+        for name in dtypes:
+            setattr(self, name, getattr(self, name).view(_FROZEN_BITS[name]))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            for name, dtype in dtypes.items():
+                setattr(self, name, getattr(self, name).view(dtype))
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._scale_format is not None:
+            name, dtype = self._scale_format
+            destination[prefix + name] = stored_scales(destination.pop(prefix + "weight_scale_inv"), dtype)
+
+    def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> _Quantized | None:
+        """Raises unless this layer's entries can be loaded, and gives their weight if that is in FP8."""
+        name = prefix + "weight"
+        scale_names = [short for short in SCALE_NAMES if prefix + short in entries]
+        for short, shape in (("weight", self.weight.shape), ("bias", getattr(self.bias, "shape", None))):
+            if shape is not None and prefix + short in entries:
+                entry = entries[prefix + short]
+                check_torch_tensor(_CALL, prefix + short, entry)
+                if entry.shape != shape:
+                    raise RuntimeError(
+                        f"{_CALL}: {prefix}{short} has shape {list(entry.shape)}, but the layer's is {list(shape)}. "
+                        "Load a checkpoint of this model."
+                    )
+        if not scale_names:
+            if name in entries and entries[name].element_size() == 1:
+                raise RuntimeError(
+                    f"{_CALL}: {name} has dtype {entries[name].dtype}, but {name}_scale_inv is missing. Load both."
+                )
+            return None
+        scale_name = prefix + scale_names[0]
+        if name not in entries:
+            raise RuntimeError(f"{_CALL}: {scale_name} is there, but {name} is missing. Load both.")
+        self._require_whole(name)
+        scales = checked_scales(name, entries[name], scale_name, entries[scale_name])
+        return _Quantized(entries[name].detach(), scales, _ScaleFormat(scale_names[0], entries[scale_name].dtype))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any, **named: Any
+    ) -> None:
+        entries = dict(state_dict)
+        weight = self._checked_entries(entries, prefix)
+        if weight is not None:
+            del entries[prefix + weight.scale_format.name]
+        elif self.frozen and prefix + "weight" in entries:
+            weight = _Quantized(*quantize(entries[prefix + "weight"], WEIGHT_BLOCK))
+        if weight is not None:
+            if not self.frozen:
+                self._hold(_Quantized(*empty_pair(self.weight, self.weight.shape, WEIGHT_BLOCK, aligned=False)))
+            entries[prefix + "weight"] = weight.data
+            entries[prefix + "weight_scale_inv"] = weight.scales
+            self._scale_format = weight.scale_format
+        super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)
+
+
+def load_checkpoint(
+    model: torch.nn.Module, state_dict: Mapping[str, Any], *, strict: bool = True, assign: bool = False
+) -> Any:
+    """`model.load_state_dict`, but a bad tensor for any `Linear` is refused before the first layer is changed."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, Linear):
+            module._checked_entries(state_dict, f"{name}." if name else "")
+    return model.load_state_dict(state_dict, strict=strict, assign=assign)

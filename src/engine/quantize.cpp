@@ -1,0 +1,79 @@
+#include "engine/quantize.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "core/error.h"
+#include "core/gemm_problem.h"
+#include "core/settings.h"
+#include "cuda/device.h"
+#include "engine/gpu_state.h"
+#include "engine/looping_grid.h"
+#include "plan/quantize_kernels.h"
+
+namespace gemmsmith::engine {
+namespace {
+
+bool rows_are_aligned(const ByteMatrix& matrix, i64 bytes) {
+    return (reinterpret_cast<std::intptr_t>(matrix.data) | matrix.group_stride | matrix.row_stride) % bytes == 0;
+}
+
+bool takes_vectors(const QuantizeJob& job) {
+    return job.columns % kQuantizeRun == 0 && job.source.column_stride == bytes_of(job.config.type) &&
+           rows_are_aligned(job.source, 16) && rows_are_aligned(job.straight.codes, kQuantizeRun);
+}
+
+// Many short matrices would leave most of each tile empty. Where only rows matter, they can often be read as one.
+void join_matrices(QuantizeJob& job) {
+    const std::array parts = {&job.source, &job.straight.codes, &job.straight.scales};
+    const auto continues = [&](const ByteMatrix* part) {
+        return job.rows == 1 || part->group_stride == job.rows * part->row_stride;
+    };
+    if (job.matrices == 1 || !job.config.stays_in_rows() || i64{job.matrices} * job.rows > kMaxExtent ||
+        !std::ranges::all_of(parts, continues)) {
+        return;
+    }
+    for (ByteMatrix* part : parts) {
+        part->row_stride = part->group_stride / job.rows;
+    }
+    job.rows *= job.matrices;
+    job.matrices = 1;
+}
+
+}  // namespace
+
+void quantize(const char* call, const QuantizeJob& job, int device, void* stream, bool invites_early) try {
+    QuantizeParams params{.job = job};
+    join_matrices(params.job);
+    QuantizeConfig& config = params.job.config;
+    config.vectors = takes_vectors(params.job);
+    const cuda::DeviceScope scope(device);
+    const LoadedKernel& loaded = kernel_for(plan::QuantizeKernel{config}, device);
+    const LoopingGrid grid = looping_grid(device, 1);
+    params.tiles_across = params.job.tiles_across();
+    params.tiles_down = params.job.tiles_down(config.tile_rows());
+    params.tiles = params.tiles_across * params.tiles_down * params.job.matrices;
+    params.invites_next = grid.invites_next;
+    params.invites_early = grid.invites_next && invites_early;
+    // Without an SM limit each tile has its own block, and the hardware balances them.
+    const int blocks =
+        std::min(static_cast<int>(params.tiles), grid.invites_next ? std::numeric_limits<int>::max() : grid.blocks);
+    loaded.kernel.launch({.blocks = blocks, .threads = config.threads(), .dependent = settings.pdl}, &params, stream);
+} catch (const Error& error) {
+    fail(error.kind(), call, ": ", error.what());
+}
+
+void clear_tail(const char* call, TailClearing clearing, int device, void* stream) try {
+    const cuda::DeviceScope scope(device);
+    const LoadedKernel& loaded = kernel_for(plan::TailKernel{}, device);
+    const LoopingGrid grid = looping_grid(device, 2);
+    clearing.invites_next = grid.invites_next;
+    loaded.kernel.launch(
+        {.blocks = std::min(clearing.rows, grid.blocks), .threads = TailClearing::kThreads, .dependent = settings.pdl},
+        &clearing, stream);
+} catch (const Error& error) {
+    fail(error.kind(), call, ": ", error.what());
+}
+
+}  // namespace gemmsmith::engine

@@ -1,0 +1,13 @@
+// Queues the quantisers' kernels. Each job has elements to write. `call` is for messages.
+#pragma once
+
+#include "kernels/common/quantize_params.h"
+
+namespace gemmsmith::engine {
+
+// Sets `job.config.vectors` itself. `invites_early` is as in QuantizeParams.
+void quantize(const char* call, const QuantizeJob& job, int device, void* stream, bool invites_early);
+
+void clear_tail(const char* call, TailClearing clearing, int device, void* stream);
+
+}  // namespace gemmsmith::engine

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "core/call_context.h"
+#include "core/tensor.h"
+
+namespace gemmsmith::ops {
+
+inline constexpr const char* kLinearName = "linear";
+
+struct LinearArguments {
+    Tensor x;  // [..., K], whose leading dimensions can be read as one
+    Tensor weight;
+    Tensor weight_scales;
+    std::optional<Tensor> bias;
+    Tensor out;  // [..., N]
+    bool constant_weights = false;
+};
+
+// Checks the arguments, quantises x into scratch, and multiplies. Bad arguments throw Error before any write.
+void linear(const LinearArguments& arguments, const CallContext& context);
+
+}  // namespace gemmsmith::ops

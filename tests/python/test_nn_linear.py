@@ -1,0 +1,188 @@
+"""nn.Linear: its gradients, its place among PyTorch's tools, and its checkpoints."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import gemmsmith
+from gemmsmith import nn
+from support.data import B_BLOCK, BF16, FP8, RandomData
+from support.memory import bits
+from support.processes import in_new_processes
+from support.recipe import assert_matches, gradients_by_the_recipe, product_by_the_recipe
+from support.training import train_on_a_rank
+
+K, N = 300, 136
+
+
+def step(layer, x, call=None):
+    """The result and every gradient."""
+    x = x.detach().requires_grad_()
+    layer.zero_grad()
+    result = (call or layer)(x)
+    result.backward(RandomData(x.device).values(result.shape, result.dtype))
+    return [result.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())]
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        assert torch.equal(bits(result), bits(wanted))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 75), BF16), ((1,), torch.float32), ((0,), BF16)], ids=str)
+def test_all_three_products_follow_the_recipe(device, shape, dtype):
+    layer = nn.Linear(K, N, device=device, dtype=dtype)
+    x = RandomData(device).values((*shape, K), dtype)
+    result, *gradients = step(layer, x)
+    gradient = RandomData(device).values(result.shape, dtype)
+
+    assert_matches(result, product_by_the_recipe(x, layer.weight) + layer.bias.detach().cpu())
+    expected = (*gradients_by_the_recipe(x, layer.weight, gradient), gradient.flatten(0, -2).double().sum(0))
+    for got, wanted in zip(gradients, expected, strict=True):
+        assert_matches(got, wanted)
+    with torch.no_grad():
+        assert_matches(layer(x), product_by_the_recipe(x, layer.weight) + layer.bias.cpu())
+
+
+def test_autocast_and_activation_checkpointing(device):
+    layer = nn.Linear(K, N, device=device)
+    x = RandomData(device).values((5, K), BF16)
+    result, x_gradient, *others = step(layer, x)
+    assert (result.dtype, others[0].dtype) == (BF16, torch.float32)
+    with torch.autocast(device.type, BF16):
+        assert_same(step(layer, x.float()), [result, x_gradient.float(), *others])
+    for reentrant in (False, True):
+        again = step(layer, x, lambda x, reentrant=reentrant: checkpoint(layer, x, use_reentrant=reentrant))
+        assert_same(again, [result, x_gradient, *others])
+
+
+def test_a_compiled_step_gives_the_same_bits(device):
+    model = torch.nn.Sequential(nn.Linear(K, 32, bias=False), nn.Linear(32, 16, bias=False).freeze())
+    model.experts = torch.nn.Parameter(torch.randn(2, 8, 16))
+    model.to(device, BF16)
+    offs = torch.tensor([2, 5], dtype=torch.int32, device=device)
+
+    def call(x):
+        return gemmsmith.grouped_mm(model(x), model.experts.mT, offs)
+
+    compiled = torch.compile(call, backend="inductor" if device.type == "cuda" else "aot_eager", fullgraph=True)
+    for rows in (5, 131) if device.type == "cuda" else (5,):  # the second has symbolic sizes, which trace slowly
+        x = RandomData(device).values((rows, K), BF16)
+        assert_same(step(model, x, compiled), step(model, x, call))
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_initialisation_on_the_meta_device(device, frozen):
+    with torch.device("meta"):
+        layer = nn.Linear(K, N).freeze() if frozen else nn.Linear(K, N)
+        assert layer(torch.empty(3, K)).shape == (3, N)
+    layer.to_empty(device=device)
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    torch.manual_seed(0)
+    expected = nn.Linear.from_linear(torch.nn.Linear(K, N, device=device), trainable=not frozen)
+    assert layer.frozen == frozen
+    assert_same([layer.weight, layer.bias], [expected.weight, expected.bias])
+
+
+def test_a_frozen_layer_holds_fp8_through_casts_and_copies(device):
+    source = torch.nn.Linear(K, N)
+    data, scales = gemmsmith.quantize(source.weight.to(device), B_BLOCK)
+    layer = copy.deepcopy(nn.Linear.from_linear(source)).to(device, BF16)
+    x = RandomData(device).values((3, K), BF16)
+
+    assert [name for name, _ in layer.named_parameters()] == ["bias"]
+    assert_same([layer.weight, layer.weight_scale_inv], [data, scales])
+    assert_same([layer(x)], [gemmsmith.linear(x, (data, scales), source.bias.to(device, BF16))])
+    assert nn.Linear.from_pair((data, scales)).weight.data_ptr() == data.data_ptr()
+    assert torch.equal(layer.unfreeze().weight, gemmsmith.dequantize((data, scales), B_BLOCK))
+    assert list(layer.state_dict()) == ["weight", "bias"]
+
+
+def fp8_checkpoint(dtype=torch.float32, name="weight_scale_inv"):
+    data, scales = gemmsmith.quantize(RandomData("cpu").values((N, K), BF16), B_BLOCK, ue8m0=dtype.itemsize == 1)
+    if dtype.itemsize == 1:
+        scales = (scales.view(torch.int32) >> 23).byte()
+        scales[1, :2] = torch.tensor([0, 255])
+    return {
+        "weight": data,
+        name: scales.view(dtype) if dtype.itemsize == 1 else scales.to(dtype),
+        "bias": torch.ones(N),
+    }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [
+        *((dtype, "weight_scale_inv") for dtype in (torch.float32, BF16, torch.float16, torch.uint8)),
+        (torch.float8_e8m0fnu, "scale"),
+    ],
+    ids=str,
+)
+def test_an_fp8_checkpoint_loses_no_bit(device, dtype, name):
+    saved = fp8_checkpoint(dtype, name)
+    scales = (saved[name].view(torch.float8_e8m0fnu) if dtype.itemsize == 1 else saved[name]).float()
+    x = RandomData(device).values((3, K), BF16)
+    expected = gemmsmith.linear(x, (saved["weight"].to(device), scales.to(device)), saved["bias"].to(device))
+    for layer in (nn.Linear(K, N, device=device), nn.Linear(K, N, device="meta")):
+        layer.load_state_dict(saved, assign=layer.weight.is_meta)
+        torch.testing.assert_close(layer.to(device)(x), expected, rtol=0, atol=0, equal_nan=True)
+        again = layer.half().float().cpu().state_dict()
+        assert again.keys() == saved.keys()
+        assert_same([again[key] for key in saved], saved.values())
+
+
+def test_a_plain_checkpoint_loads_into_either_form():
+    saved = torch.nn.Linear(K, N).state_dict()
+    trainable, frozen = nn.Linear(K, N), nn.Linear(K, N).freeze()
+    for layer in (trainable, frozen):
+        layer.load_state_dict(saved)
+    assert_same(trainable.state_dict().values(), saved.values())
+    assert_same([frozen.weight, frozen.weight_scale_inv], gemmsmith.quantize(saved["weight"], B_BLOCK))
+
+
+@pytest.mark.parametrize(
+    ("changes", "pattern"),
+    [
+        ({"weight_scale_inv": None}, "1.weight_scale_inv is missing"),
+        ({"weight": None}, "1.weight is missing"),
+        ({"weight_scale_inv": torch.ones(3, 2)}, r"1.weight_scale_inv has shape \[3, 2\].*\[2, 3\].*transposed"),
+        ({"weight_scale_inv": torch.ones(1, 2)}, r"1.weight_scale_inv has shape \[1, 2\].*partial"),
+        ({"weight_scale_inv": torch.ones(2, 3).long()}, "1.weight_scale_inv has dtype torch.int64"),
+        ({"weight": torch.ones(N, K)}, "1.weight is torch.float32.*1.weight_scale_inv"),
+        ({"weight": torch.ones(K, N).to(FP8)}, r"1.weight has shape \[300, 136\]"),
+        ({"bias": torch.ones(K)}, r"1.bias has shape \[300\]"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(changes, pattern):
+    model = torch.nn.Sequential(nn.Linear(K, N), nn.Linear(K, N))
+    before = copy.deepcopy(model.state_dict())
+    good = {f"0.{key}": value for key, value in fp8_checkpoint().items()}
+    bad = {f"1.{key}": value for key, value in (fp8_checkpoint() | changes).items() if value is not None}
+    with pytest.raises(RuntimeError, match=f"^nn.Linear: .*{pattern}"):
+        nn.load_checkpoint(model, good | bad)
+    with pytest.raises(RuntimeError, match=f"^nn.Linear: .*{pattern}"):
+        model.load_state_dict(bad, strict=False)
+    assert_same(model.state_dict().values(), before.values())
+
+
+def test_bad_input():
+    layer = nn.Linear(K, N)
+    with pytest.raises(RuntimeError, match=r"^nn.Linear: input has shape \[2, 5\].*\[\.\.\., 300\]"):
+        layer(torch.ones(2, 5))
+    with pytest.raises(RuntimeError, match=r"^nn.Linear: input has dtype torch.int64"):
+        layer(torch.ones(2, K).long())
+    with pytest.raises(RuntimeError, match=r"^nn.Linear.from_pair: up.weight_scale_inv has shape \[3, 2\]"):
+        nn.Linear.from_pair((torch.ones(N, K).to(FP8), torch.ones(3, 2)), name="up.weight")
+
+
+@pytest.mark.process
+def test_ddp_and_fsdp_average_the_gradients_of_two_ranks(tmp_path):
+    for outcomes in in_new_processes(2, train_on_a_rank, tmp_path, environment={"GLOO_SOCKET_IFNAME": "lo"}):
+        for wrapper in ("ddp", "fsdp"):
+            torch.testing.assert_close(outcomes[wrapper], outcomes["alone"], rtol=1e-6, atol=1e-7)
+        assert "0.weight is sharded" in outcomes["refusal"]
