@@ -68,6 +68,7 @@ struct GemmConfig {
     bool b_transposed = false;
     bool has_gaps = false;         // d has columns that are left alone (kernels/common/column_gaps.h)
     bool b_packed_scales = false;  // those of an FP4 b are UE8M0 words, and not floats
+    bool swiglu = false;           // b holds gate and up, and the epilogue is that of kernels/sm90/swiglu.cuh
 
     constexpr bool operator==(const GemmConfig&) const = default;
 

@@ -130,6 +130,10 @@ DEVICE_INLINE void store_shared(u32 to, float first, float second) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(first), "f"(second) : "memory");
 }
 
+DEVICE_INLINE void store_shared_16(u32 to, u16 value) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+}
+
 // Sends four floats to another block's shared memory, and counts their bytes on a barrier of that block.
 DEVICE_INLINE void send_to_block(u32 to, const float (&values)[4], u32 barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"

@@ -60,11 +60,19 @@ DEVICE_INLINE float max_across_lanes(float value) {
     return value;
 }
 
+// silu(gate) * up. The forms that flush subnormals save three instructions, and 1 + exp(-gate) loses nothing by them.
+DEVICE_INLINE float swiglu(float gate, float up) {
+    constexpr float kLog2OfE = 1.44269504F;
+    float power = 0;
+    float sigmoid = 0;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -kLog2OfE));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
+    return gate * sigmoid * up;
+}
+
 // silu(min(gate, limit)) * clamp(up, -limit, limit). The limit may be infinite.
 DEVICE_INLINE float swiglu(float gate, float up, float limit) {
-    gate = min_or_nan(gate, limit);
-    up = max_or_nan(min_or_nan(up, limit), -limit);
-    return __fdividef(gate, 1 + __expf(-gate)) * up;
+    return swiglu(min_or_nan(gate, limit), max_or_nan(min_or_nan(up, limit), -limit));
 }
 
 // Quantises a block of which kLanes neighbouring lanes hold kCount values each, and returns its scale.

@@ -76,7 +76,7 @@ DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     if (params.b_edge.bytes > 0) {
         ptx::prefetch_map(params.b_short);
     }
-    if constexpr (!config.tiling.skinny() && config.store == Store::kVectors) {
+    if constexpr (!config.tiling.skinny() && config.store == Store::kVectors && !config.swiglu) {
         constexpr int kRowBytes = config.tiling.n() * bytes_of(config.d);
         if constexpr (kRowBytes >= kBlockBytes) {
             ptx::prefetch_map(params.d);
@@ -106,7 +106,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             prefetch_later_maps<config>(params);
         }
         __syncwarp();
-        if constexpr (config.schedule == Schedule::kRowGroups) {
+        if constexpr (config.schedule == Schedule::kRowGroups && !config.swiglu) {
             clear_padding<config>(params);
         }
         watchdog_of(params).watch();
@@ -137,6 +137,8 @@ template <GemmConfig config>
 DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
     if constexpr (config.tiling.skinny()) {
         return SkinnyEpilogue<config>(params, warp, params.layout.staging);
+    } else if constexpr (config.swiglu) {
+        return SwigluEpilogue<config>(params, warp);
     } else if constexpr (config.schedule == Schedule::kSymmetric) {
         return SymmetricEpilogue<config>(params, warp);
     } else {

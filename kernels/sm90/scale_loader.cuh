@@ -95,6 +95,10 @@ DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
     if constexpr (config.fp4()) {
         return Fp4ScaleStream<config>(params, tile, columns);
+    } else if constexpr (config.swiglu) {
+        const int up_blocks = params.schedule.n / config.tiling.n();  // lane 0 has gate's scale, and lane 1 up's
+        const int row = tile.column / config.tiling.n() + lane_index() * up_blocks;
+        return ScaleStream<1>(params.b_scales, tile, row, columns - lane_index() * kScaleRows);
     } else if constexpr (config.b_row_scales) {
         const int row = row_of_scale_slot(config.tiling, false, lane_index());
         return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);

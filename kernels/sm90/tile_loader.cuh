@@ -4,6 +4,7 @@
 
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/swiglu.cuh"
 
 namespace gemmsmith::sm90 {
 
@@ -113,7 +114,11 @@ private:
         return a;
     }
 
-    [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const {
+    [[nodiscard]] DEVICE_INLINE GateUpSource<kLayout.b> b_of(const Tile& tile) const requires(config.swiglu) {
+        return {params_, tile};
+    }
+
+    [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const requires(!config.swiglu) {
         SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column,
                   kBatch || kRowGroups ? tile.group : 0, kTiling.n() * config.b_row_bytes(), params_.b_policy};
         if constexpr (!kKGroups) {
@@ -147,7 +152,7 @@ private:
     // A pair shares only whole tiles. Both blocks see the same rows of the shared operand, so they agree on that.
     DEVICE_INLINE void load(const Tile& tile) {
         const SourceA a = a_of(tile);
-        const SourceB b = b_of(tile);
+        const auto b = b_of(tile);
         const bool shares_a = config.can_share_a() && params_.schedule.sharing == Sharing::kA && !a.is_edge;
         const bool shares_b = config.can_share_b() && params_.schedule.sharing == Sharing::kB && !b.is_edge;
         const auto load_a = [&](u32 stage, KPosition from, ptx::Barrier full) {
@@ -193,7 +198,7 @@ private:
     }
 
     template <bool kSharesB, typename LoadA>
-    DEVICE_INLINE void load_blocks(const Tile& tile, const SourceB& b, int a_bytes, const LoadA& load_a) {
+    DEVICE_INLINE void load_blocks(const Tile& tile, const auto& b, int a_bytes, const LoadA& load_a) {
         const int first = kKGroups ? 0 : tile.first_block * kStep;  // a group's maps start where it does
         const int end = first + tile.blocks * kStep;
 #pragma unroll 1

@@ -274,7 +274,9 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
     if (problem.k > 0) {
         bind_operands(parameters, plan, problem, scratch, log);
     }
-    bind_output(parameters.gemm, plan, problem, log);
+    if (!plan.config.swiglu) {
+        bind_output(parameters.gemm, plan, problem, log);
+    }
     return parameters;
 }
 

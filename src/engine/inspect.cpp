@@ -70,6 +70,9 @@ std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_v
         return sources;
     }
     std::ranges::copy(plan::prenorm_sources(), std::back_inserter(sources));
+    for (const GemmConfig& config : plan::swiglu_catalogue()) {
+        sources.push_back(plan::source_of(config));
+    }
     for (const plan::Kernel& kernel :
          catalogue == Catalogue::kServing ? plan::serving_catalogue() : plan::whole_catalogue()) {
         sources.push_back(plan::source_of(kernel));

@@ -9,6 +9,7 @@
 #include "cpu/moe.h"
 #include "cuda/scratch.h"
 #include "engine/moe.h"
+#include "engine/swiglu_gemm.h"
 #include "kernels/common/ue8m0.h"
 #include "ops/run.h"
 
@@ -125,7 +126,8 @@ void add_gate_and_up(Steps& steps, Arena& arena) {
     }
 }
 
-Steps lay_out(const MoeProblem& problem, std::byte* memory) {
+// A `fused` first product writes h itself.
+Steps lay_out(const MoeProblem& problem, std::byte* memory, bool fused) {
     const Activations& x = problem.x;
     const int slots = problem.routing.slots();
     const int hidden = x.columns;
@@ -149,7 +151,9 @@ Steps lay_out(const MoeProblem& problem, std::byte* memory) {
                                   .clamp = problem.clamp,
                                   .interleaved = problem.interleaved}},
         .down = product_of(problem, h, problem.w_down, hidden, problem.intermediate, routing.ends)};
-    add_gate_and_up(steps, arena);
+    if (!fused) {
+        add_gate_and_up(steps, arena);
+    }
     steps.down.d = later.take_rows(slots, hidden, DType::kBF16);
     steps.combination = {
         .source = view_of(steps.down.d),
@@ -173,14 +177,28 @@ void run_step(const char* call, Device device, const Step& step, const CallConte
     }
 }
 
-void run_in(std::byte* memory, const MoeProblem& problem, const CallContext& context) {
-    const Steps steps = lay_out(problem, memory);
+std::optional<plan::Plan> fused_plan_for(const MoeProblem& problem) {
+    if (problem.device.kind == Device::Kind::kCpu) {
+        return std::nullopt;
+    }
+    GemmProblem product = lay_out(problem, nullptr, true).gate_up;
+    product.d = Arena(nullptr).take_rows(product.m, product.n, DType::kBF16);
+    return engine::swiglu_plan_for(product, problem.interleaved);
+}
+
+void run_in(std::byte* memory, const MoeProblem& problem, const std::optional<plan::Plan>& fused,
+            const CallContext& context) {
+    const Steps steps = lay_out(problem, memory, fused.has_value());
     run_step(problem.call, problem.device, steps.gather, context);
     if (steps.spreading) {
         run_step(problem.call, problem.device, *steps.spreading, context);
     }
-    run(steps.gate_up, context);
-    run_step(problem.call, problem.device, steps.activation, context);
+    if (fused) {
+        engine::run_swiglu_gemm(*fused, steps.gate_up, steps.activation.gating, context.stream);
+    } else {
+        run(steps.gate_up, context);
+        run_step(problem.call, problem.device, steps.activation, context);
+    }
     run(steps.down, context);
     run_step(problem.call, problem.device, steps.combination, context);
 }
@@ -198,7 +216,8 @@ MatrixView view_of(const Matrix& matrix) {
 }
 
 void run(const MoeProblem& problem, const CallContext& context) {
-    const i64 bytes = lay_out(problem, nullptr).scratch_bytes;
+    const std::optional<plan::Plan> fused = fused_plan_for(problem);
+    const i64 bytes = lay_out(problem, nullptr, fused.has_value()).scratch_bytes;
     std::vector<std::byte> on_host;
     std::optional<cuda::Scratch> on_gpu;
     try {
@@ -213,7 +232,7 @@ void run(const MoeProblem& problem, const CallContext& context) {
         fail(ErrorKind::kOutOfMemory, problem.call, ": there is no room for ", bytes,
              " bytes of scratch. Pass fewer tokens at a time.");
     }
-    run_in(on_gpu ? on_gpu->data() : on_host.data(), problem, context);
+    run_in(on_gpu ? on_gpu->data() : on_host.data(), problem, fused, context);
 }
 
 void run(const char* call, Device device, const Combination& combination, const CallContext& context) {

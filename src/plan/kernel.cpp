@@ -24,8 +24,8 @@ std::string name(const GemmConfig& config) {
                                        "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_"};
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
                   config.scaled() ? "fp8" : ptx_name(config.a), "_gemm_", config.fp4() ? "fp4_" : "",
-                  tiling.skinny() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_", ptx_name(config.d),
-                  config.store == Store::kElements ? "_elements" : "");
+                  tiling.skinny() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
+                  config.swiglu ? "swiglu" : ptx_name(config.d), config.store == Store::kElements ? "_elements" : "");
 }
 
 std::string name(const IndexerConfig& config) {
@@ -77,11 +77,11 @@ std::string text(const GemmConfig& config) {
                   ", .b_row_scales = ", config.b_row_scales,                                                  //
                   ", .a_transposed = ", config.a_transposed,                                                  //
                   ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps,
-                  ", .b_packed_scales = ", config.b_packed_scales, "};\n\n",
+                  ", .b_packed_scales = ", config.b_packed_scales, ", .swiglu = ", config.swiglu, "};\n\n",
                   mma_source(mma_shape(config)),  //
                   launch_bounds(tiling),          //
-                  "void ", name(config), "(const __grid_constant__ GemmParams params) {\n",
-                  "    sm90::gemm<kConfig, Mma>(params);\n}\n");
+                  "void ", name(config), "(const __grid_constant__ ", config.swiglu ? "SwigluParams" : "GemmParams",
+                  " params) {\n", "    sm90::gemm<kConfig, Mma>(params);\n}\n");
 }
 
 std::string text(const IndexerConfig& config) {

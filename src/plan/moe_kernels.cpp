@@ -1,9 +1,11 @@
 #include "plan/moe_kernels.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/error.h"
-#include "kernels/common/moe_params.h"
+#include "kernels/common/swiglu_params.h"
+#include "plan/catalogue.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -26,6 +28,17 @@ constexpr std::array<Entry, 7> kEntries = {{
     {"moe_combine", "combine", "combine<DType::kBF16>", "Combination", {kMoeThreads, 3}},
     {"moe_combine_f32", "combine", "combine<DType::kFP32>", "Combination", {kMoeThreads, 3}},
 }};
+
+bool holds_gate_and_up(const Tiling& tiling) {
+    return tiling.left_parts == 1 && tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns;
+}
+
+// What moe_swiglu adds to a plain product: a launch, and a pass over gate, up and h.
+double separate_swiglu_us(const Request& request, const Gpu& gpu) {
+    constexpr double kLaunchUs = 2;
+    const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.expected_rows);
+    return kLaunchUs + rows * request.n * (bytes_of(DType::kBF16) + 0.5) / gpu.memory_bytes_per_us;
+}
 
 }  // namespace
 
@@ -51,6 +64,36 @@ std::vector<jit::KernelSource> moe_kernel_sources() {
         sources.push_back(source_of({static_cast<MoeConfig::Job>(job)}));
     }
     return sources;
+}
+
+bool can_end_in_swiglu(const Request& request) {
+    return request.a == DType::kE4M3 && request.b == DType::kE4M3 && request.b_access == Access::kDirect &&
+           !request.b_row_scales && !request.b_packed_scales && request.a_scale_k == kScaleBlock &&
+           request.b_scale_k == kScaleBlock && request.n % kSwigluTileColumns == 0;
+}
+
+std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool interleaved) {
+    const std::vector<Plan> plans = ranked_plans(request, gpu);
+    const auto best =
+        std::ranges::find_if(plans, [](const Plan& plan) { return holds_gate_and_up(plan.config.tiling); });
+    // A plain product of interleaved weights needs a scale for each row, which is slower with any number of rows.
+    if (best == plans.end() ||
+        (!interleaved && best->estimated_us > plans.front().estimated_us + separate_swiglu_us(request, gpu))) {
+        return std::nullopt;
+    }
+    Plan plan = *best;
+    plan.config.swiglu = true;
+    return plan;
+}
+
+std::vector<GemmConfig> swiglu_catalogue() {
+    std::vector<GemmConfig> configs;
+    for (const Tiling& tiling : tilings_for({.schedule = Schedule::kRowGroups})) {
+        if (holds_gate_and_up(tiling)) {
+            configs.push_back({.tiling = tiling, .schedule = Schedule::kRowGroups, .swiglu = true});
+        }
+    }
+    return configs;
 }
 
 }  // namespace gemmsmith::plan

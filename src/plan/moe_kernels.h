@@ -1,10 +1,12 @@
-// The small kernels of an expert layer.
+// The small kernels of an expert layer, and when one of them becomes the epilogue of a product.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "jit/jit.h"
+#include "plan/plan.h"
 
 namespace gemmsmith::plan {
 
@@ -25,5 +27,13 @@ MoeBlocks blocks_of(const MoeConfig& config);
 
 // All of them, for the warm-up.
 std::vector<jit::KernelSource> moe_kernel_sources();
+
+// Whether Hopper has a kernel for this product of gate and up that ends in SwiGLU.
+bool can_end_in_swiglu(const Request& request);
+
+// The best plan with such a kernel, unless a plain product and moe_swiglu should be faster.
+std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool interleaved);
+
+std::vector<GemmConfig> swiglu_catalogue();
 
 }  // namespace gemmsmith::plan

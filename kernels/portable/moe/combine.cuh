@@ -38,7 +38,7 @@ DEVICE_INLINE void combine(const MoeParams<Combination>& params) {
     constexpr int kBytes = bytes_of(kSource);
     constexpr int kPerVector = kVectorBytes / kBytes;
     constexpr int kVectors = kLaneColumns / kPerVector;
-    constexpr int kRowsInFlight = 8 / kVectors;
+    constexpr int kRowsInFlight = kSource == DType::kBF16 ? 4 : 1;
     const Combination& step = params.step;
     ptx::follow_previous_kernel(params.invites_next);
     visit_stretches(step.tokens, step.columns, [&](int token, int stretch) {
