@@ -84,6 +84,8 @@ def every_check() -> list[Check]:
     add("fp8_fp4_paged_mqa_logits, next_n = 3, to BF16", _paged_logits, 3, torch.bfloat16)
     for shape in (Shape(5, 24, 1168), Shape(333, 24, 400)):
         add(f"tf32_hc_prenorm_gemm {shape}", _prenorm, shape)
+    for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):
+        add(f"moe, {kind} weights, {tokens} tokens", _moe, kind, tokens)
     add("get_mn_major_tma_aligned_tensor", _transposed_layout)
     add("get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_layout)
     add("get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor", _k_grouped_layout)
@@ -273,6 +275,38 @@ def _prenorm(shape: Shape, device: torch.device) -> Result:
     squares = _output(device, m, dtype=torch.float32)
     gemmsmith.tf32_hc_prenorm_gemm(a.data, b, d, squares)
     return max(_compare(d, _exact(a) @ b.double().T), _compare(squares, _exact(a).square().sum(1)))
+
+
+def _moe(kind: str, tokens: str, device: torch.device) -> Result:
+    """Small integers make gate and up exact, so that the layer and this function quantise the same h."""
+    hidden, intermediate, top_k = 256, 256, 2
+    count = 5 if tokens == "few" else 150 if device.type == "cpu" else 8000  # enough for SwiGLU as an epilogue
+    generator = torch.Generator().manual_seed(0)
+
+    def integers(low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high + 1, shape, generator=generator).to(device)
+
+    def weights(n: int, k: int) -> Operand:
+        values = integers(-2, 2, _GROUPS, n, k) / 8
+        if kind == "bf16":
+            return Operand(values.bfloat16(), None, WEIGHT_BLOCK)
+        scales = _powers_of_two(device, _GROUPS, n // BLOCK, k // BLOCK)
+        return Operand(values.to(torch.float8_e4m3fn), scales, WEIGHT_BLOCK)
+
+    x = integers(-7, 7, count, hidden).bfloat16() / 8
+    x[:, ::BLOCK] = 7 / 8
+    gate_up, down = weights(2 * intermediate, hidden), weights(hidden, intermediate)
+    indices, shares = integers(-1, _GROUPS - 1, count, top_k), integers(1, 4, count, top_k) / 4
+    result = gemmsmith.moe(x, _argument(gate_up), _argument(down), indices, shares)
+
+    slots = torch.zeros(count, top_k, hidden, dtype=torch.float64, device=device)
+    for expert, (first, second) in enumerate(zip(_exact(gate_up), _exact(down), strict=True)):
+        chosen = indices == expert
+        gate, up = (x[chosen.nonzero()[:, 0]].double() @ first.T).bfloat16().float().chunk(2, 1)
+        h = torch.nn.functional.silu(gate) * up * shares[chosen][:, None]
+        h = h.bfloat16() if kind == "bf16" else gemmsmith.dequantize(gemmsmith.quantize(h))
+        slots[chosen] = h.double() @ second.T
+    return _compare(result, slots.sum(1))
 
 
 def _transposed_layout(device: torch.device) -> Result:
