@@ -28,6 +28,7 @@ struct KLayout {
     int alignment;
     int k;
     int blocks;  // that there is room for
+    int block_size = kScaleBlock;
 };
 
 // `Lanes` reads the layout with a whole warp on the GPU (kernels/ptx/lanes.cuh), and with a loop in the host's tests.
@@ -45,9 +46,10 @@ constexpr KSpan k_span_of(const KLayout& layout, int group) {
         span =
             span_of_length(Lanes::sum(group, [&](int index) { return unplaced(index).length; }), span.length, layout.k);
     }
-    const i64 earlier = Lanes::sum(group, [&](int index) { return ceil_div(unplaced(index).length, kScaleBlock); });
+    const i64 earlier =
+        Lanes::sum(group, [&](int index) { return ceil_div(unplaced(index).length, layout.block_size); });
     const int first_block = clamp_to(earlier, layout.blocks);
-    const int length = clamp_to(i64{layout.blocks - first_block} * kScaleBlock, span.length);
+    const int length = clamp_to(i64{layout.blocks - first_block} * layout.block_size, span.length);
     return {.first = span.first, .length = length, .first_block = first_block, .pitch = span.length};
 }
 

@@ -37,6 +37,7 @@ struct RepackParams {
     const KGroup* k_groups;  // or null. Each of these goes to its own first block of the target's K
     bool packed;             // as in KOperand
     bool invites_next;       // as in GemmParams
+    int k_block_size = kScaleBlock;
 };
 
 // The copy of one group.
@@ -47,7 +48,7 @@ constexpr RepackParams repack_of_group(RepackParams params, int group) {
 }
 
 constexpr RepackParams repack_of_group(const RepackConfig& config, RepackParams params, const KSpan& span) {
-    params.target += i64{span.first_block} * kScaleBlock * config.element_bytes;
+    params.target += i64{span.first_block} * params.k_block_size * config.element_bytes;
     if (config.transposes) {
         params.source += span.first * params.line_stride;
         params.lines = span.length;

@@ -24,6 +24,12 @@ DEVICE_INLINE u32 load_global_32(const void* from) {
     return value;
 }
 
+DEVICE_INLINE uint2 load_global_64(const void* from) {
+    uint2 value;
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from));
+    return value;
+}
+
 DEVICE_INLINE uint4 load_global_128(const void* from) {
     uint4 value;
     asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -54,6 +60,10 @@ DEVICE_INLINE void store_global_128(void* to, uint4 value) {
                  :
                  : "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
                  : "memory");
+}
+
+DEVICE_INLINE void store_global_16(void* to, u16 value) {
+    asm volatile("st.global.b16 [%0], %1;" ::"l"(to), "h"(value) : "memory");
 }
 
 DEVICE_INLINE void clear_global_128(void* to, CachePolicy policy) {

@@ -73,12 +73,12 @@ DEVICE_INLINE u32 widen_fp4(u32 word) {
     return magnitudes | (permute(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
 }
 
-#define GEMMSMITH_MMA(shape, types)                                  \
-    asm("mma.sync.aligned." shape ".row.col.f32." types              \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
-        "{%0, %1, %2, %3};"                                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#define GEMMSMITH_MMA(shape, types)                                           \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." types              \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+                 "{%0, %1, %2, %3};"                                          \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // sums += a * transpose(b), for two FP8 types, or BF16, FP16 or FP32 that is rounded to TF32 already.
 // Where FP8 is widened, the compiler does that once for a fragment that several steps use.

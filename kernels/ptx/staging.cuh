@@ -10,6 +10,14 @@ DEVICE_INLINE void copy_vector_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Reads only the first `bytes`, and writes zeros for the rest. A predicate keeps a main loop in one piece.
+DEVICE_INLINE void copy_padded_vector_async_if(bool copies, u32 to, const void* from, int bytes) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
+                 :
+                 : "r"(to), "l"(from), "r"(bytes), "r"(static_cast<u32>(copies))
+                 : "memory");
+}
+
 // Makes a group of this thread's copies since the last one. It may be empty.
 DEVICE_INLINE void close_copy_group() {
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -19,6 +27,14 @@ DEVICE_INLINE void close_copy_group() {
 template <int kPending>
 DEVICE_INLINE void wait_for_copy_groups() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+template <int kPending>
+DEVICE_INLINE void wait_for_copy_groups_if(bool waits) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cp.async.wait_group %0; }"
+                 :
+                 : "n"(kPending), "r"(static_cast<u32>(waits))
+                 : "memory");
 }
 
 DEVICE_INLINE void store_shared_words(u32 to, const u32 (&words)[4]) {

@@ -33,11 +33,8 @@ int handle_of(int device) {
 }
 
 std::string choose_target(const Gpu& gpu) {
-    if (std::string target = target_override(); !target.empty()) {
-        return target;
-    }
-    // From Hopper on, the tensor-core instructions exist only in the "a" targets.
-    return concat("sm_", gpu.major, gpu.minor, gpu.major >= 9 ? "a" : "");
+    const std::string target = target_override();
+    return target.empty() ? target_for(gpu) : target;
 }
 
 // Hopper's own kernels are planned for all that Hopper has.
@@ -126,6 +123,11 @@ int current_device() {
 
 const Gpu& describe(int device) {
     return descriptions.get(device, [&] { return read_description(device); });
+}
+
+std::string target_for(const Gpu& gpu) {
+    // From Hopper on, the tensor-core instructions exist only in the "a" targets.
+    return concat("sm_", gpu.major, gpu.minor, gpu.major >= 9 ? "a" : "");
 }
 
 bool is_target(std::string_view text) {

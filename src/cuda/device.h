@@ -21,6 +21,9 @@ const Gpu& describe(int device);
 // The compiler's target for the device, such as "sm_90a". GEMMSMITH_ARCH, read once for each device, overrides it.
 const std::string& target_of(int device);
 
+// The target for what the GPU reports.
+std::string target_for(const Gpu& gpu);
+
 // GEMMSMITH_ARCH, or "" when it is unset. Throws Error unless it has a target's form. Needs no driver.
 std::string target_override();
 

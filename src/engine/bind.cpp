@@ -1,6 +1,7 @@
 #include "engine/bind.h"
 
 #include <algorithm>
+#include <bit>
 #include <ostream>
 
 #include "cuda/tensor_map.h"
@@ -60,6 +61,7 @@ struct Side {
     bool transposed;
     bool packed;
     bool repacked = false;
+    int k_block_size = kScaleBlock;  // as in KLayout
 
     [[nodiscard]] Box box() const {
         if (transposed) {
@@ -99,7 +101,7 @@ struct Side {
 };
 
 // Returns the step's parameters, and makes `side` describe the copy.
-RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* scratch, const GemmParams& gemm) {
+RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* scratch, const auto& gemm) {
     const Matrix& values = side.values;
     const int bytes = bytes_of(values.dtype);
     RepackParams params{.source = static_cast<const u8*>(values.data),
@@ -114,7 +116,8 @@ RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* sc
                         .target_group_stride = side.extents.rows * step.row_bytes,
                         .k_groups = gemm.k_groups,
                         .packed = side.packed,
-                        .invites_next = gemm.invites_next};
+                        .invites_next = gemm.invites_next,
+                        .k_block_size = side.k_block_size};
     if (step.config.transposes) {
         std::swap(params.line_stride, params.element_stride);
         std::swap(params.lines, params.length);
@@ -129,24 +132,29 @@ RepackParams bind_repack(const plan::RepackStep& step, Side& side, std::byte* sc
     return params;
 }
 
-KOperand k_operand(const Side& side, std::ostream* log) {
+KOperand k_operand(const Side& side) {
     const Matrix& values = side.values;
     const int bytes = bytes_of(values.dtype);
     // The stride of a dimension of size 1 may be unaligned, and a map needs a multiple of 16.
     const i64 outer_stride = round_up((side.transposed ? values.column_stride : values.row_stride) * bytes, 16);
-    KOperand operand{.map = operand_map(values, {1, 1, 1}, side.box(), log),
-                     .data = static_cast<const u8*>(values.data),
+    KOperand operand{.data = static_cast<const u8*>(values.data),
                      .outer_stride = std::max<i64>(outer_stride, 16),
                      .rows = static_cast<int>(side.extents.rows),
                      .transposed = side.transposed,
                      .packed = side.packed};
     if (side.repacked) {
-        operand.stride_of_block = i64{kScaleBlock} * bytes;
+        operand.stride_of_block = i64{side.k_block_size} * bytes;
     } else if (side.packed) {
         operand.stride_of_first = side.extents.rows * bytes;
     } else {
         operand.stride_of_first = side.transposed ? operand.outer_stride : bytes;
     }
+    return operand;
+}
+
+KOperand k_operand(const Side& side, std::ostream* log) {
+    KOperand operand = k_operand(side);
+    operand.map = operand_map(side.values, {1, 1, 1}, side.box(), log);
     return operand;
 }
 
@@ -216,25 +224,31 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
     }
 }
 
+OutputParams output_params(const GemmProblem& problem) {
+    const int bytes = bytes_of(problem.d.dtype);
+    const bool is_single = plan::d_matrices(problem.groups.kind, problem.groups.count) == 1;
+    return {.d = static_cast<u8*>(problem.d.data),
+            .c = static_cast<const u8*>(problem.c.data),
+            .bias = static_cast<const u8*>(problem.bias.data),
+            .d_stride = problem.d.row_stride * bytes,
+            .d_group_stride = is_single ? 0 : problem.d.group_stride * bytes,
+            .c_stride = problem.c.row_stride * bytes,
+            .c_group_stride = is_single ? 0 : problem.c.group_stride * bytes,
+            .bias_stride = problem.bias.column_stride * bytes_of(problem.bias.dtype),
+            .alpha = problem.alpha,
+            .beta = problem.beta,
+            .gaps = problem.gaps,
+            .bias_type = problem.bias.dtype,
+            .affine = problem.bias.data != nullptr || problem.alpha != 1};
+}
+
 void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& problem, std::ostream* log) {
     const int bytes = bytes_of(problem.d.dtype);
     const Extents extents{plan::d_matrices(problem.groups.kind, problem.groups.count), problem.m,
                           problem.gaps.width(static_cast<int>(problem.n))};
-    gemm.output = {.d = static_cast<u8*>(problem.d.data),
-                   .c = static_cast<const u8*>(problem.c.data),
-                   .bias = static_cast<const u8*>(problem.bias.data),
-                   .d_stride = problem.d.row_stride * bytes,
-                   .d_group_stride = extents.matrices == 1 ? 0 : problem.d.group_stride * bytes,
-                   .c_stride = problem.c.row_stride * bytes,
-                   .c_group_stride = extents.matrices == 1 ? 0 : problem.c.group_stride * bytes,
-                   .bias_stride = problem.bias.column_stride * bytes_of(problem.bias.dtype),
-                   .alpha = problem.alpha,
-                   .beta = problem.beta,
-                   .gaps = problem.gaps,
-                   .bias_type = problem.bias.dtype,
-                   .affine = problem.bias.data != nullptr || problem.alpha != 1,
-                   .accumulates = plan::accumulates_in_place(problem),
-                   .policy = plan.d_policy};
+    gemm.output = output_params(problem);
+    gemm.output.accumulates = plan::accumulates_in_place(problem);
+    gemm.output.policy = plan.d_policy;
     if (plan.config.tiling.skinny() || plan.config.store == Store::kElements) {
         return;
     }
@@ -251,6 +265,71 @@ void bind_output(GemmParams& gemm, const plan::Plan& plan, const GemmProblem& pr
     }
 }
 
+void bind_k_table(auto& parameters, const auto& plan, const GemmProblem& problem, std::byte* scratch) {
+    if (plan.k_table) {
+        parameters.k_table = {.layout = {.values = problem.groups.layout,
+                                         .grouping = plan.schedule.grouping,
+                                         .groups = plan.schedule.groups,
+                                         .alignment = plan.schedule.alignment,
+                                         .k = plan.request.k,
+                                         .blocks = plan.request.k_group_blocks,
+                                         .block_size = plan.request.a_scale_k},
+                              .table = reinterpret_cast<KGroup*>(scratch),
+                              .invites_next = plan.invites_next};
+        parameters.gemm.k_groups = parameters.k_table->table;
+    }
+}
+
+PortableOperand portable_operand(const Side& side, const Operand& operand, const PortableConfig& config) {
+    const int bytes = bytes_of(side.values.dtype);
+    const bool packed_scales = operand.scales.dtype == DType::kInt32;
+    const int k_per_word = packed_scales ? kScaleBlock : operand.k_per_scale;
+    const KOperand groups = k_operand(side);
+    return {.data = groups.data,
+            .row_stride = side.values.row_stride * bytes,
+            .group_stride = side.extents.matrices == 1 ? 0 : side.values.group_stride * bytes,
+            .stride_of_first = groups.stride_of_first,
+            .stride_of_block = groups.stride_of_block,
+            .packed = side.packed,
+            .packed_scales = packed_scales,
+            .scales = scale_params(operand.scales, side.extents.matrices),
+            .scale_row_shift = std::countr_zero(static_cast<unsigned>(operand.rows_per_scale)),
+            .scale_k_shift = config.fine_scales && k_per_word == kScaleBlock ? 2 : 0};
+}
+
+void bind_operands(PortableParameters& parameters, const plan::PortablePlan& plan, const GemmProblem& problem,
+                   std::byte* scratch) {
+    const Groups& groups = problem.groups;
+    const auto side_of = [&](const Operand& operand, int matrices, std::int64_t rows) {
+        return Side{.values = operand.values,
+                    .extents = {matrices, rows, problem.k},
+                    .packed = groups.packed,
+                    .k_block_size = plan.request.a_scale_k};
+    };
+    Side a = side_of(problem.a, plan::a_matrices(groups.kind, groups.count), problem.m);
+    Side b = side_of(problem.b, plan::b_matrices(groups.kind, groups.count), problem.n);
+    if (plan.repack_a) {
+        parameters.repack_a = bind_repack(*plan.repack_a, a, scratch, parameters.gemm);
+    }
+    if (plan.repack_b) {
+        parameters.repack_b = bind_repack(*plan.repack_b, b, scratch, parameters.gemm);
+    }
+    parameters.gemm.a = portable_operand(a, problem.a, plan.config);
+    parameters.gemm.b = portable_operand(groups.kind == Grouping::kSymmetric ? a : b, problem.b, plan.config);
+    if (parameters.k_table) {
+        parameters.k_table->a = k_operand(a);
+        parameters.k_table->b = k_operand(b);
+    }
+}
+
+bool takes_four_columns(const OutputParams& output, const GemmProblem& problem) {
+    const ColumnGaps& gaps = problem.gaps;
+    const i64 columns = problem.n | (gaps.mid == 0 ? 0 : gaps.left | gaps.mid | gaps.right);
+    const i64 bytes = reinterpret_cast<i64>(output.d) | reinterpret_cast<i64>(output.c) | output.d_group_stride |
+                      output.c_group_stride | (problem.m == 1 ? 0 : output.d_stride | output.c_stride);
+    return columns % 4 == 0 && bytes % (i64{4} * bytes_of(problem.d.dtype)) == 0;
+}
+
 }  // namespace
 
 Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* scratch, std::ostream* log) {
@@ -260,22 +339,31 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                    .preload_blocks = plan.preload_blocks,
                                    .b_policy = plan.b_policy,
                                    .invites_next = plan.invites_next}};
-    if (plan.k_table) {
-        parameters.k_table = {.layout = {.values = problem.groups.layout,
-                                         .grouping = plan.schedule.grouping,
-                                         .groups = plan.schedule.groups,
-                                         .alignment = plan.schedule.alignment,
-                                         .k = plan.request.k,
-                                         .blocks = plan.request.k_group_blocks},
-                              .table = reinterpret_cast<KGroup*>(scratch),
-                              .invites_next = plan.invites_next};
-        parameters.gemm.k_groups = parameters.k_table->table;
-    }
+    bind_k_table(parameters, plan, problem, scratch);
     if (problem.k > 0) {
         bind_operands(parameters, plan, problem, scratch, log);
     }
     if (!plan.config.swiglu) {
         bind_output(parameters.gemm, plan, problem, log);
+    }
+    return parameters;
+}
+
+PortableParameters bind(const plan::PortablePlan& plan, const GemmProblem& problem, std::byte* scratch,
+                        std::ostream* /*log*/) {
+    const OutputParams output = output_params(problem);
+    PortableParameters parameters{.gemm = {.schedule = plan.schedule,
+                                           .group_layout = problem.groups.layout,
+                                           .output = output,
+                                           .d_type = problem.d.dtype,
+                                           .stores_vectors = takes_four_columns(output, problem),
+                                           .invites_next = plan.invites_next,
+                                           .k = plan.request.k,
+                                           .terms = plan.request.terms(),
+                                           .stages = plan.choice.stages}};
+    bind_k_table(parameters, plan, problem, scratch);
+    if (problem.k > 0) {
+        bind_operands(parameters, plan, problem, scratch);
     }
     return parameters;
 }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/scratch.h"
 #include "engine/bind.h"
@@ -15,9 +16,28 @@
 namespace gemmsmith::engine {
 namespace {
 
+// What differs between the two families of kernels.
+template <typename Plan>
+struct Planner;
+
+template <>
+struct Planner<plan::Plan> {
+    static constexpr auto kRanked = plan::ranked_plans;
+    static constexpr auto kFromFields = plan::plan_from_fields;
+    static constexpr plan::KTableConfig kKTable{.has_maps = true};
+};
+
+template <>
+struct Planner<plan::PortablePlan> {
+    static constexpr auto kRanked = plan::ranked_portable_plans;
+    static constexpr auto kFromFields = plan::portable_plan_from_fields;
+    static constexpr plan::KTableConfig kKTable{.has_maps = false};
+};
+
 // A plan with its kernels loaded.
+template <typename Plan>
 struct Prepared {
-    plan::Plan plan;
+    Plan plan;
     const LoadedKernel* gemm = nullptr;
     const LoadedKernel* k_table = nullptr;
     const LoadedKernel* repack_a = nullptr;
@@ -42,50 +62,59 @@ struct KeyHash {
     }
 };
 
+template <typename Plan>
+using Plans = std::unordered_map<Key, Prepared<Plan>, KeyHash>;
+
 // Each thread has its own plans, so a warm call takes no lock.
 struct ThreadState {
     static constexpr std::size_t kMaxPlans = 1 << 14;
-    std::unordered_map<Key, Prepared, KeyHash> plans;
+    Plans<plan::Plan> hopper_plans;
+    Plans<plan::PortablePlan> portable_plans;
     Tuning tuning;
 };
 
 thread_local ThreadState thread_state;
 
-jit::KernelSource renamed(const GemmConfig& config, const std::string& name) {
+jit::KernelSource renamed(const plan::Kernel& config, const std::string& name) {
     jit::KernelSource source = plan::source_of(config);
     source.text = concat("#define ", source.name, " ", name, "\n", source.text);
     source.name = name;
     return source;
 }
 
-Prepared prepare(const plan::Plan& plan, const Key& key) {
+template <typename Plan>
+Prepared<Plan> prepare(const Plan& plan, const Key& key) {
     return {.plan = plan,
             .gemm = key.kernel_name.empty() ? &kernel_for(plan.config, key.device)
                                             : &loaded_kernel(renamed(plan.config, key.kernel_name), key.device),
-            .k_table = plan.k_table ? &kernel_for(plan::KTableConfig{}, key.device) : nullptr,
+            .k_table = plan.k_table ? &kernel_for(Planner<Plan>::kKTable, key.device) : nullptr,
             .repack_a = plan.repack_a ? &kernel_for(plan.repack_a->config, key.device) : nullptr,
             .repack_b = plan.repack_b ? &kernel_for(plan.repack_b->config, key.device) : nullptr,
             .watchdog_ms = watchdog_ms(),
             .logs = is_logging() && is_first_log_of(concat(key.device, key.request, plan))};
 }
 
-Prepared& prepared_for(const Key& key, ThreadState& state) {
-    if (const auto found = state.plans.find(key); found != state.plans.end()) [[likely]] {
+template <typename Plan>
+Prepared<Plan>& prepared_for(const Key& key, Plans<Plan>& plans) {
+    if (const auto found = plans.find(key); found != plans.end()) [[likely]] {
         return found->second;
     }
-    const Prepared prepared = prepare(plan::ranked_plans(key.request, measured_gpu(key.device)).front(), key);
-    if (state.plans.size() == ThreadState::kMaxPlans) {
-        state.plans.clear();
+    const Prepared<Plan> prepared = prepare(Planner<Plan>::kRanked(key.request, measured_gpu(key.device)).front(), key);
+    if (plans.size() == ThreadState::kMaxPlans) {
+        plans.clear();
     }
-    return state.plans.emplace(key, prepared).first->second;
+    return plans.emplace(key, prepared).first->second;
 }
 
 // All that can fail on the host comes before the first launch.
-void launch(const Prepared& prepared, const GemmProblem& problem, const CallContext& context, std::ostream* log) {
-    const plan::Plan& plan = prepared.plan;
+template <typename Plan>
+void launch(const Prepared<Plan>& prepared, const GemmProblem& problem, const CallContext& context, std::ostream* log) {
+    const Plan& plan = prepared.plan;
     const cuda::Scratch scratch(plan.scratch_bytes, problem.device.ordinal, context);
-    Parameters parameters = bind(plan, problem, scratch.data(), log);
-    parameters.gemm.watchdog_ms = prepared.watchdog_ms;
+    auto parameters = engine::bind(plan, problem, scratch.data(), log);
+    if constexpr (requires { parameters.gemm.watchdog_ms; }) {
+        parameters.gemm.watchdog_ms = prepared.watchdog_ms;
+    }
 
     if (plan.k_table) {
         prepared.k_table->kernel.launch(*plan.k_table, &*parameters.k_table, context.stream);
@@ -99,7 +128,8 @@ void launch(const Prepared& prepared, const GemmProblem& problem, const CallCont
     prepared.gemm->kernel.launch(plan.launch, &parameters.gemm, context.stream);
 }
 
-void run(Prepared& prepared, const Key& key, const GemmProblem& problem, const CallContext& context) {
+template <typename Plan>
+void run(Prepared<Plan>& prepared, const Key& key, const GemmProblem& problem, const CallContext& context) {
     if (!prepared.logs) [[likely]] {
         launch(prepared, problem, context, nullptr);
         return;
@@ -112,16 +142,31 @@ void run(Prepared& prepared, const Key& key, const GemmProblem& problem, const C
     std::fputs(log.str().c_str(), stderr);
 }
 
+template <typename Plan>
 void list_candidates(const Key& key, Tuning& tuning) {
     const Gpu& gpu = measured_gpu(key.device);
-    const std::vector<plan::Plan> plans = tuning.forced.empty()
-                                              ? plan::ranked_plans(key.request, gpu)
-                                              : std::vector{plan::plan_from_fields(tuning.forced, key.request, gpu)};
+    const std::vector<Plan> plans = tuning.forced.empty()
+                                        ? Planner<Plan>::kRanked(key.request, gpu)
+                                        : std::vector{Planner<Plan>::kFromFields(tuning.forced, key.request, gpu)};
     tuning.candidates.clear();
-    for (const plan::Plan& plan : plans) {
+    for (const Plan& plan : plans) {
         const jit::KernelSource source = plan::source_of(plan.config);
         tuning.candidates.push_back(
             {plan::fields_of(key.request), plan::fields_of(plan.choice), source.name, source.text, plan.estimated_us});
+    }
+}
+
+template <typename Plan>
+void run_or_tune(Plans<Plan>& plans, Tuning& tuning, const Key& key, const GemmProblem& problem,
+                 const CallContext& context) {
+    if (tuning.lists) [[unlikely]] {
+        list_candidates<Plan>(key, tuning);
+    } else if (!tuning.forced.empty()) [[unlikely]] {
+        Prepared<Plan> forced =
+            prepare(Planner<Plan>::kFromFields(tuning.forced, key.request, measured_gpu(key.device)), key);
+        run(forced, key, problem, context);
+    } else {
+        run(prepared_for(key, plans), key, problem, context);
     }
 }
 
@@ -135,14 +180,10 @@ void run_gemm(const GemmProblem& problem, const CallContext& context) try {
     ThreadState& state = thread_state;
     const Key key{plan::request_for(problem), problem.device.ordinal, state.tuning.kernel_name};
     const cuda::DeviceScope scope(key.device);
-    if (state.tuning.lists) [[unlikely]] {
-        list_candidates(key, state.tuning);
-    } else if (!state.tuning.forced.empty()) [[unlikely]] {
-        Prepared forced =
-            prepare(plan::plan_from_fields(state.tuning.forced, key.request, measured_gpu(key.device)), key);
-        run(forced, key, problem, context);
+    if (cuda::backend_of(key.device).portable || plan::needs_portable_gemm(problem)) {
+        run_or_tune(state.portable_plans, state.tuning, key, problem, context);
     } else {
-        run(prepared_for(key, state), key, problem, context);
+        run_or_tune(state.hopper_plans, state.tuning, key, problem, context);
     }
 } catch (const Error& error) {
     fail(error.kind(), problem.call, ": ", error.what());

@@ -12,6 +12,7 @@
 #include "plan/known_gpus.h"
 #include "plan/moe_kernels.h"
 #include "plan/plan_text.h"
+#include "plan/portable.h"
 #include "plan/prenorm.h"
 #include "plan/quantize_kernels.h"
 #include "plan/scale_kernels.h"
@@ -40,19 +41,15 @@ std::vector<Explanation::Part> parts_of(const plan::Estimate& estimate) {
     return parts;
 }
 
-}  // namespace
-
-Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
-    const plan::Request request = plan::request_for(problem);
-    const Gpu gpu = gpu_named(gpu_name);
-    const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu);
-    Explanation explanation{.request = concat(request),
+template <typename Plan>
+Explanation explanation_of(const std::vector<Plan>& plans, const Gpu& gpu) {
+    Explanation explanation{.request = concat(plans.front().request),
                             .gpu = gpu.name,
                             .plan = concat(plans.front()),
                             .plans = std::ssize(plans),
                             .parts = parts_of(plan::estimate(plans.front(), gpu))};
     std::vector<Explanation::Contender>& ranking = explanation.ranking;
-    for (const plan::Plan& plan : plans) {
+    for (const Plan& plan : plans) {
         const std::string headline = plan::headline_of(plan);
         if (std::ranges::find(ranking, headline, &Explanation::Contender::headline) == ranking.end()) {
             ranking.push_back({headline, plan.estimated_us, std::string(plan::estimate(plan, gpu).limit())});
@@ -61,12 +58,29 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
     return explanation;
 }
 
+}  // namespace
+
+Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
+    const plan::Request request = plan::request_for(problem);
+    const Gpu gpu = gpu_named(gpu_name);
+    const bool is_here = gpu_name.empty() && cuda::device_count() > 0;
+    const cuda::Backend backend =
+        cuda::backend_for(is_here ? cuda::target_of(cuda::current_device()) : cuda::target_for(gpu));
+    if (backend.portable || plan::needs_portable_gemm(problem)) {
+        return explanation_of(plan::ranked_portable_plans(request, gpu), gpu);
+    }
+    return explanation_of(plan::ranked_plans(request, gpu), gpu);
+}
+
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
     require_kernels_for(target);
     std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
     std::ranges::copy(plan::moe_kernel_sources(), std::back_inserter(sources));
     std::ranges::copy(plan::quantize_sources(), std::back_inserter(sources));
     if (cuda::backend_for(target).portable) {
+        for (const plan::Kernel& kernel : plan::portable_catalogue(catalogue == Catalogue::kServing)) {
+            sources.push_back(plan::source_of(kernel));
+        }
         return sources;
     }
     std::ranges::copy(plan::prenorm_sources(), std::back_inserter(sources));

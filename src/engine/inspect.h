@@ -30,7 +30,7 @@ struct Explanation {
     std::vector<Contender> ranking;  // the best plan of each headline, the winner first
 };
 
-// The plan for a problem, and why it won. `gpu` is "h100" or "h200"; "" means the current GPU, or an H100 on a machine
+// The plan for a problem, and why it won. `gpu` is such as "h100"; "" means the current GPU, or an H100 on a machine
 // with none. The problem's data is not read.
 Explanation explain(const GemmProblem& problem, std::string_view gpu);
 

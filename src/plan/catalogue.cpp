@@ -4,6 +4,7 @@
 #include <span>
 
 #include "plan/indexer.h"
+#include "plan/portable.h"
 #include "plan/tilings.h"
 
 namespace gemmsmith::plan {
@@ -83,14 +84,27 @@ std::vector<GemmConfig> input_variants() {
     return variants;
 }
 
-std::vector<Kernel> catalogue(bool serving_only) {
+std::vector<Kernel> helpers(bool serving_only, bool for_hopper) {
     std::vector<Kernel> kernels = {ProbeConfig{}};
     for (const int bytes : {1, 2, 4}) {
         kernels.emplace_back(RepackConfig{.element_bytes = bytes});
         kernels.emplace_back(RepackConfig{.element_bytes = bytes, .transposes = true});
     }
     if (!serving_only) {
+        kernels.emplace_back(KTableConfig{.has_maps = false});
+    }
+    if (!serving_only && for_hopper) {
         kernels.emplace_back(KTableConfig{});
+    }
+    return kernels;
+}
+
+std::vector<Kernel> catalogue(bool serving_only) {
+    std::vector<Kernel> kernels = helpers(serving_only, true);
+    for (const PortableConfig& config : portable_gemms(false)) {
+        if (!serving_only && config.scaled()) {
+            kernels.emplace_back(config);
+        }
     }
     for (const IndexerConfig& config : indexer_catalogue(serving_only)) {
         kernels.emplace_back(config);
@@ -138,6 +152,14 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
 
 std::vector<Kernel> serving_catalogue() {
     return catalogue(true);
+}
+
+std::vector<Kernel> portable_catalogue(bool serving_only) {
+    std::vector<Kernel> kernels = helpers(serving_only, false);
+    for (const PortableConfig& config : portable_gemms(serving_only)) {
+        kernels.emplace_back(config);
+    }
+    return kernels;
 }
 
 std::vector<Kernel> whole_catalogue() {

@@ -16,4 +16,7 @@ std::vector<Kernel> serving_catalogue();
 
 std::vector<Kernel> whole_catalogue();
 
+// Those two are Hopper's. This is the portable backend's.
+std::vector<Kernel> portable_catalogue(bool serving_only);
+
 }  // namespace gemmsmith::plan

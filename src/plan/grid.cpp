@@ -38,30 +38,34 @@ int resident_clusters(int size, int blocks_per_sm, const Request& request, const
 
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {
     const Tiling& tiling = choice.tiling;
-    ScheduleShape shape{.m = request.m,
-                        .n = request.n,
-                        .k_blocks = request.k_blocks(),
-                        .tile_m = tiling.m(),
-                        .tile_n = tiling.n(),
-                        .split = choice.split,
-                        .split_reciprocal = ceil_div(1 << 16, choice.split),
-                        .sharing = choice.sharing,
-                        .grouping = request.grouping,
-                        .groups = request.groups,
-                        .alignment = request.alignment};
+    return schedule_for({.tile_m = tiling.m(),
+                         .tile_n = tiling.n(),
+                         .split = choice.split,
+                         .split_reciprocal = ceil_div(1 << 16, choice.split),
+                         .sharing = choice.sharing},
+                        choice.residents, request, gpu);
+}
+
+std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int residents, const Request& request, const Gpu& gpu) {
+    shape.m = request.m;
+    shape.n = request.n;
+    shape.k_blocks = request.k_blocks();
+    shape.grouping = request.grouping;
+    shape.groups = request.groups;
+    shape.alignment = request.alignment;
     const bool symmetric = request.grouping == Grouping::kSymmetric;
     const Triangle triangle{ceil_div(shape.m, shape.tile_m)};
     shape.patch_columns = symmetric ? triangle.columns() : ceil_div(shape.n, shape.patch_n());
     const int patch_rows = symmetric ? triangle.rows() : ceil_div(shape.m, shape.patch_m());
     const std::int64_t patches = std::int64_t{patch_rows} * shape.patch_columns;
-    const int resident = resident_clusters(shape.cluster_size(), choice.residents, request, gpu);
-    if (resident == 0 || patches > INT32_MAX || (choice.split > 1 && patches > resident)) {
+    const int resident = resident_clusters(shape.cluster_size(), residents, request, gpu);
+    if (resident == 0 || patches > INT32_MAX || (shape.split > 1 && patches > resident)) {
         return std::nullopt;
     }
     shape.patches = static_cast<u32>(patches);
     // More residents must mean more blocks, or it is the same plan again.
-    if (choice.residents > 1 && resident_clusters(shape.cluster_size(), choice.residents - 1, request, gpu) >=
-                                    std::min<std::int64_t>(most_patches(shape), resident)) {
+    if (residents > 1 && resident_clusters(shape.cluster_size(), residents - 1, request, gpu) >=
+                             std::min<std::int64_t>(most_patches(shape), resident)) {
         return std::nullopt;
     }
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));

@@ -11,4 +11,7 @@ int resident_clusters(int size, int blocks_per_sm, const Request& request, const
 // Nothing if the choice's clusters do not fit.
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu);
 
+// The same for a shape that has only its tile, split and sharing.
+std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int residents, const Request& request, const Gpu& gpu);
+
 }  // namespace gemmsmith::plan

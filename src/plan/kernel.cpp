@@ -28,6 +28,13 @@ std::string name(const GemmConfig& config) {
                   config.swiglu ? "swiglu" : ptx_name(config.d), config.store == Store::kElements ? "_elements" : "");
 }
 
+std::string name(const PortableConfig& config) {
+    const PortableTiling& tiling = config.tiling;
+    const char* scales = config.fine_scales ? "mx_" : "";
+    return concat(config.sums_terms ? "bmn_bnk_mn_gemm_impl_" : "", config.scaled() ? "fp8" : ptx_name(config.a),
+                  "_gemm_", config.has_fp4() ? "fp4_" : scales, "portable_", tiling.m, "x", tiling.n);
+}
+
 std::string name(const IndexerConfig& config) {
     constexpr std::array kSources = {"", "paged_", "small_paged_"};
     return concat("fp8_", kSources.at(static_cast<std::size_t>(config.source)), "mqa_logits_",
@@ -35,8 +42,8 @@ std::string name(const IndexerConfig& config) {
                   "_to_", ptx_name(config.logits));
 }
 
-std::string name(const KTableConfig& /*config*/) {
-    return "k_group_table";
+std::string name(const KTableConfig& config) {
+    return config.has_maps ? "k_group_table" : "k_group_spans";
 }
 
 std::string name(const RepackConfig& config) {
@@ -84,6 +91,20 @@ std::string text(const GemmConfig& config) {
                   " params) {\n", "    sm90::gemm<kConfig, Mma>(params);\n}\n");
 }
 
+std::string text(const PortableConfig& config) {
+    const PortableTiling& tiling = config.tiling;
+    return concat(std::boolalpha, "#include \"kernels/portable/gemm/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
+                  "constexpr PortableConfig kConfig{\n",                                                              //
+                  "    .tiling = {.m = ", tiling.m, ", .n = ", tiling.n,                                              //
+                  ", .warps_m = ", tiling.warps_m, ", .warps_n = ", tiling.warps_n,                                   //
+                  ", .slices = ", tiling.slices, ", .blocks_per_sm = ", tiling.blocks_per_sm, "},\n",                 //
+                  "    .a = ", enumerator_name(config.a), ", .b = ", enumerator_name(config.b),                       //
+                  ", .fine_scales = ", config.fine_scales, ", .sums_terms = ", config.sums_terms, "};\n\n",           //
+                  "extern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n",  //
+                  "void ", name(config), "(const __grid_constant__ PortableGemmParams params) {\n",
+                  "    portable::gemm<kConfig>(params);\n}\n");
+}
+
 std::string text(const IndexerConfig& config) {
     const IndexerTiling& tiling = config.tiling;
     constexpr std::array kSources = {"kFlat", "kPages", "kSmallPages"};
@@ -112,9 +133,10 @@ std::string text(const RepackConfig& config) {
 }
 
 std::string text(const KTableConfig& config) {
-    return concat("#include \"kernels/sm90/k_table.cuh\"\nusing namespace gemmsmith;\n\n",
+    const char* family = config.has_maps ? "sm90" : "portable";
+    return concat("#include \"kernels/", family, "/k_table.cuh\"\nusing namespace gemmsmith;\n\n",
                   "extern \"C\" __global__ void ", name(config), "(const __grid_constant__ KTableParams params) {\n",
-                  "    sm90::write_k_table(params);\n}\n");
+                  "    ", family, "::write_k_table(params);\n}\n");
 }
 
 std::string text(const ProbeConfig& config) {

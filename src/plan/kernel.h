@@ -5,6 +5,7 @@
 #include "jit/jit.h"
 #include "kernels/common/gemm_config.h"
 #include "kernels/common/indexer_config.h"
+#include "kernels/common/portable_gemm.h"
 #include "kernels/common/repack_params.h"
 
 namespace gemmsmith::plan {
@@ -15,11 +16,13 @@ struct ProbeConfig {
 };
 
 struct KTableConfig {
+    bool has_maps = true;  // for Hopper's own kernels
+
     bool operator==(const KTableConfig&) const = default;
 };
 
 // One entry of the catalogue.
-using Kernel = std::variant<GemmConfig, IndexerConfig, RepackConfig, KTableConfig, ProbeConfig>;
+using Kernel = std::variant<GemmConfig, PortableConfig, IndexerConfig, RepackConfig, KTableConfig, ProbeConfig>;
 
 // Only a product's own kernel has "gemm" in its name, so that a profile can be searched for it.
 std::string name_of(const Kernel& kernel);

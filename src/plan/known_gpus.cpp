@@ -3,6 +3,14 @@
 #include "core/error.h"
 
 namespace gemmsmith::plan {
+namespace {
+
+Gpu without_clusters(Gpu gpu) {
+    gpu.cluster_capacity.at(1) = gpu.sms;
+    return gpu;
+}
+
+}  // namespace
 
 Gpu known_gpu(std::string_view name) {
     Gpu gpu{.name = "H100 SXM",
@@ -17,8 +25,15 @@ Gpu known_gpu(std::string_view name) {
         gpu.name = "H200";
         gpu.l2_bytes = 60 << 20;
         gpu.memory_bytes_per_us = 4.814e6;
+    } else if (name == "a100") {
+        gpu = without_clusters({"A100 80GB", 8, 0, 108, 166912, 40 << 20, 2.039e6});
+    } else if (name == "l40s") {
+        gpu = without_clusters({"L40S", 8, 9, 142, 101376, 96 << 20, 0.864e6});
+    } else if (name == "rtx5090") {
+        gpu = without_clusters({"RTX 5090", 12, 0, 170, 101376, 96 << 20, 1.792e6});
     } else if (name != "h100") {
-        fail(ErrorKind::kInvalidArgument, "explain: gpu is '", name, "', which is not known. Pass h100 or h200.");
+        fail(ErrorKind::kInvalidArgument, "explain: gpu is '", name,
+             "', which is not known. Pass h100, h200, a100, l40s or rtx5090.");
     }
     return gpu;
 }

@@ -6,7 +6,8 @@
 
 namespace gemmsmith::plan {
 
-// "h100" or "h200", for planning with no GPU at hand. A real call always asks the driver. Throws Error for other names.
+// Such as "h100" or "a100", for planning with no GPU at hand. A real call always asks the driver. Throws Error for
+// other names.
 Gpu known_gpu(std::string_view name);
 
 }  // namespace gemmsmith::plan

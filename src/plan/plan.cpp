@@ -1,7 +1,6 @@
 #include "plan/plan.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "plan/buffering.h"
 #include "plan/catalogue.h"
@@ -64,10 +63,6 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
     }
 }
 
-bool honours_tile_multiples(const Plan& plan, const Request& request) {
-    return plan.schedule.tile_m % request.tile_multiple_m == 0 && plan.schedule.tile_n % request.tile_multiple_n == 0;
-}
-
 }  // namespace
 
 std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
@@ -116,12 +111,7 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
             consider({.tiling = tiling, .residents = residents, .sharing = Sharing::kB});
         }
     }
-    // The multiples are a wish: they are dropped when no tiling meets them.
-    const auto honours = [&](const Plan& plan) { return honours_tile_multiples(plan, request); };
-    if (std::ranges::any_of(plans, honours)) {
-        std::erase_if(plans, std::not_fn(honours));
-    }
-    std::ranges::stable_sort(plans, {}, &Plan::estimated_us);
+    rank(plans);
     return plans;
 }
 

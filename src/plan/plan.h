@@ -1,6 +1,7 @@
 // A plan says which kernels a product launches, and how. Planning is a pure function of the request and the GPU.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <vector>
@@ -51,6 +52,19 @@ struct Plan {
     bool invites_next = true;  // not under an SM limit: the next kernel would wait on the SMs that it keeps free
     double estimated_us = 0;
 };
+
+// Puts the fastest first. The tile multiples are a wish: they are dropped when no plan meets them.
+template <typename AnyPlan>
+void rank(std::vector<AnyPlan>& plans) {
+    const auto ignores_multiples = [](const AnyPlan& plan) {
+        return plan.schedule.tile_m % plan.request.tile_multiple_m != 0 ||
+               plan.schedule.tile_n % plan.request.tile_multiple_n != 0;
+    };
+    if (!std::ranges::all_of(plans, ignores_multiples)) {
+        std::erase_if(plans, ignores_multiples);
+    }
+    std::ranges::stable_sort(plans, {}, &AnyPlan::estimated_us);
+}
 
 // Nothing if the choice cannot run this request.
 std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu);

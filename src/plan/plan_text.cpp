@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "plan/fields.h"
+#include "plan/portable.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -61,10 +62,42 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("d_policy", plan.d_policy);
 }
 
+template <typename AnyChoice, typename Visit>
+void for_each_portable_field(AnyChoice& choice, Visit& visit) {
+    visit("tile_m", choice.tiling.m);
+    visit("tile_n", choice.tiling.n);
+    visit("warps_m", choice.tiling.warps_m);
+    visit("warps_n", choice.tiling.warps_n);
+    visit("slices", choice.tiling.slices);
+    visit("blocks_per_sm", choice.tiling.blocks_per_sm);
+    visit("residents", choice.residents);
+    visit("stages", choice.stages);
+}
+
 void print_repack(std::ostream& out, const char* operand, const std::optional<RepackStep>& step) {
     if (step) {
         out << "  first     " << name_of(step->config) << " copies " << operand << " into aligned rows\n";
     }
+}
+
+std::ostream& print_plan(std::ostream& out, const auto& plan, int split, int stages) {
+    const ScheduleShape& shape = plan.schedule;
+    out << "  plan      " << headline_of(plan) << "\n";
+    print_repack(out, "a", plan.repack_a);
+    print_repack(out, "b", plan.repack_b);
+    out << "  kernel    " << name_of(plan.config) << "\n";
+    if (shape.grouping == Grouping::kNone) {
+        out << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
+            << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
+            << ceil_div(shape.k_blocks, split) << " steps of K\n";
+    }
+    return out << "  stages    " << stages << "\n"
+               << "  launch    " << plan.launch << "\n"
+               << "  scratch   " << plan.scratch_bytes << " bytes\n";
+}
+
+[[noreturn]] void refuse_fields(std::string_view fields, const Request& request) {
+    fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' cannot run ", request, ". Force another.");
 }
 
 }  // namespace
@@ -99,20 +132,18 @@ std::string headline_of(const Plan& plan) {
     return text;
 }
 
+std::string headline_of(const PortablePlan& plan) {
+    const PortableTiling& tiling = plan.config.tiling;
+    return concat("portable ", tiling.m, "x", tiling.n,
+                  tiling.slices > 1 ? concat(", K split ", tiling.slices, " ways") : "");
+}
+
 std::ostream& operator<<(std::ostream& out, const Plan& plan) {
-    const ScheduleShape& shape = plan.schedule;
-    out << "  plan      " << headline_of(plan) << "\n";
-    print_repack(out, "a", plan.repack_a);
-    print_repack(out, "b", plan.repack_b);
-    out << "  kernel    " << name_of(plan.config) << "\n";
-    if (shape.grouping == Grouping::kNone) {
-        out << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
-            << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
-            << ceil_div(shape.k_blocks, shape.split) << " steps of K\n";
-    }
-    return out << "  stages    " << plan.layout.buffering.stages << "\n"
-               << "  launch    " << plan.launch << "\n"
-               << "  scratch   " << plan.scratch_bytes << " bytes\n";
+    return print_plan(out, plan, plan.schedule.split, plan.layout.buffering.stages);
+}
+
+std::ostream& operator<<(std::ostream& out, const PortablePlan& plan) {
+    return print_plan(out, plan, plan.config.tiling.slices, plan.choice.stages);
 }
 
 std::string fields_of(const Request& request) {
@@ -149,7 +180,7 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     for_each_choice_field(choice, reader);
     std::optional<Plan> plan = plan_with(choice, request, gpu);
     if (!plan) {
-        fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' cannot run ", request, ". Force another.");
+        refuse_fields(fields, request);
     }
     for_each_derived_field(*plan, reader);
     reader.require_all_read();
@@ -159,6 +190,24 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     if (plan->layout.bytes > gpu.shared_bytes_per_block) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,
              " bytes of shared memory. Use fewer stages.");
+    }
+    return *plan;
+}
+
+std::string fields_of(const PortableChoice& choice) {
+    FieldWriter writer;
+    for_each_portable_field(choice, writer);
+    return writer.text;
+}
+
+PortablePlan portable_plan_from_fields(std::string_view fields, const Request& request, const Gpu& gpu) {
+    FieldReader reader(fields);
+    PortableChoice choice;
+    for_each_portable_field(choice, reader);
+    reader.require_all_read();
+    const std::optional<PortablePlan> plan = plan_with(choice, request, gpu);
+    if (!plan) {
+        refuse_fields(fields, request);
     }
     return *plan;
 }

@@ -15,12 +15,13 @@ cuda::LaunchShape helper_launch(std::int64_t wanted_blocks, int threads, const R
             .dependent = request.pdl};
 }
 
-std::optional<RepackStep> repack_step(Access access, int matrices, int rows, Plan& plan, const Gpu& gpu) {
+std::optional<RepackStep> repack_step(Access access, int matrices, int rows, auto& plan, const Gpu& gpu) {
     if (access == Access::kDirect || access == Access::kTransposed) {
         return std::nullopt;
     }
     const Request& request = plan.request;
-    const std::int64_t k = groups_k(request.grouping) ? std::int64_t{request.k_group_blocks} * kScaleBlock : request.k;
+    const std::int64_t k =
+        groups_k(request.grouping) ? std::int64_t{request.k_group_blocks} * request.a_scale_k : request.k;
     RepackStep step{.config = {.element_bytes = bytes_of(request.a), .transposes = access == Access::kRepackTransposed},
                     .scratch_offset = plan.scratch_bytes,
                     .row_bytes = round_up(k * bytes_of(request.a), 32),
@@ -34,9 +35,7 @@ std::optional<RepackStep> repack_step(Access access, int matrices, int rows, Pla
     return step;
 }
 
-}  // namespace
-
-void add_preparation(Plan& plan, const Gpu& gpu) {
+void add_steps(auto& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     if (groups_k(request.grouping)) {
         plan.k_table =
@@ -48,6 +47,16 @@ void add_preparation(Plan& plan, const Gpu& gpu) {
         plan.repack_b =
             repack_step(request.b_access, b_matrices(request.grouping, request.groups), request.n, plan, gpu);
     }
+}
+
+}  // namespace
+
+void add_preparation(Plan& plan, const Gpu& gpu) {
+    add_steps(plan, gpu);
+}
+
+void add_preparation(PortablePlan& plan, const Gpu& gpu) {
+    add_steps(plan, gpu);
 }
 
 }  // namespace gemmsmith::plan

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "plan/plan.h"
+#include "plan/portable.h"
 
 namespace gemmsmith::plan {
 
 void add_preparation(Plan& plan, const Gpu& gpu);
+void add_preparation(PortablePlan& plan, const Gpu& gpu);
 
 }  // namespace gemmsmith::plan

@@ -24,7 +24,7 @@ bool k_groups_start_aligned(const Groups& groups) {
 
 Access access_to(const Matrix& values, std::int64_t groups, std::int64_t rows, bool tiles_start_aligned,
                  const GemmProblem& problem) {
-    if (problem.k == 0) {
+    if (problem.k == 0 || values.dtype == DType::kE2M1) {
         return Access::kDirect;
     }
     const bool starts_aligned = !groups_k(problem.groups.kind) || k_groups_start_aligned(problem.groups);

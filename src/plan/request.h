@@ -36,7 +36,7 @@ struct Request {
     int groups = 1;
     int alignment = 1;
     int expected_rows = 0;   // of a group; 0 when unknown
-    int k_group_blocks = 0;  // the most blocks of 128 that groups along K can have in all
+    int k_group_blocks = 0;  // the most blocks of a_scale_k that groups along K can have in all
     bool deterministic = false;
     bool constant_weights = false;
     bool pdl = true;

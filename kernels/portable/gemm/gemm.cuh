@@ -1,0 +1,46 @@
+// The GEMM for every GPU since SM80, and for MX formats on Hopper. It needs only cp.async, ldmatrix and mma.sync.
+//
+// A block is persistent, and all its warps copy, multiply and store. With few rows its warps split K among themselves,
+// so no block ever waits for another, and there is no scratch. Only the tiling and the operands' types are compiled in.
+#pragma once
+
+#include "kernels/portable/gemm/epilogue.cuh"
+
+namespace gemmsmith::portable {
+
+template <PortableConfig config>
+DEVICE_INLINE void gemm(const PortableGemmParams& params) {
+    extern __shared__ __align__(128) u8 shared[];
+    auto& control = *reinterpret_cast<Control*>(shared);
+    const u32 ring = shared_address(shared) + PortableConfig::kControlBytes;
+
+    // The first turn has no tile, and only finds one. Later searches hide behind a tile's first copies.
+#pragma unroll 1
+    for (u32 turn = 0; turn == 0 || control.work[turn % 2].tile.exists(); ++turn) {
+        const Work& work = control.work[turn % 2];
+        Pipeline<config> pipeline(params, turn == 0 ? Work{} : work, ring);
+        if (turn > 0) {
+            pipeline.start();
+        }
+        if (threadIdx.x < 32) {
+            schedule_work<config>(params, control, turn == 0, control.work[(turn + 1) % 2]);
+        }
+        if (turn == 0) {
+            ptx::follow_previous_kernel(params.invites_next);
+        } else {
+            typename WarpPart<config>::Sums sums = {};
+            if constexpr (config.scaled()) {
+                multiply_scaled<config>(sums, pipeline, params.b.packed_scales);
+            } else {
+                multiply_plain<config>(sums, pipeline);
+            }
+            store_tile<config>(params, sums, work.tile, ring);
+        }
+        __syncthreads();
+    }
+    if (params.schedule.grouping == Grouping::kRowIndices || params.schedule.grouping == Grouping::kRowEnds) {
+        clear_padding(params);
+    }
+}
+
+}  // namespace gemmsmith::portable
