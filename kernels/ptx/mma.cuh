@@ -15,9 +15,9 @@
 
 namespace gemmsmith::ptx {
 
-// Hopper's FP8 mma.sync is only a macro for conversions, and compilers before 12.4 do not know the instruction.
+// From SM90 to SM110 the FP8 mma.sync is only a macro for conversions. Compilers before 12.4 do not know it.
 constexpr bool kHasFp8Mma =
-    kInstructionSet >= 89 && kInstructionSet != 90 && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204;
+    (kInstructionSet == 89 || kInstructionSet >= 120) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204;
 
 // Lanes 8i to 8i + 7 give the addresses of block i's rows of 16 bytes. Lane 4g + q gets word q of each block's row g.
 DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
@@ -53,8 +53,10 @@ DEVICE_INLINE u32 widen_fp8(u32 word) {
     if constexpr (kType == DType::kE5M2) {
         return permute(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
     } else if constexpr (kInstructionSet >= 89) {
+        u16 halves[2];
         u32 pair = 0;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<u16>(word >> 16 * kHalf)));
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHalf]));
         return pair;
     } else {
         // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads

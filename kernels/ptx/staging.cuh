@@ -10,12 +10,19 @@ DEVICE_INLINE void copy_vector_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// Reads only the first `bytes`, and writes zeros for the rest. A predicate keeps a main loop in one piece.
-DEVICE_INLINE void copy_padded_vector_async_if(bool copies, u32 to, const void* from, int bytes) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }"
-                 :
-                 : "r"(to), "l"(from), "r"(bytes), "r"(static_cast<u32>(copies))
-                 : "memory");
+// A predicate keeps a main loop in one piece. With `zeros` it writes those, and reads nothing.
+DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from, bool zeros) {
+    asm volatile(
+        "{ .reg .pred p, z; setp.ne.b32 p, %2, 0; setp.ne.b32 z, %3, 0; "
+        "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, z; }"
+        :
+        : "r"(to), "l"(from), "r"(static_cast<u32>(copies)), "r"(static_cast<u32>(zeros))
+        : "memory");
+}
+
+// Reads only the first `bytes`, and writes zeros for the rest. It takes seven more instructions.
+DEVICE_INLINE void copy_part_of_vector_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 // Makes a group of this thread's copies since the last one. It may be empty.
@@ -29,12 +36,15 @@ DEVICE_INLINE void wait_for_copy_groups() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-template <int kPending>
-DEVICE_INLINE void wait_for_copy_groups_if(bool waits) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p cp.async.wait_group %0; }"
-                 :
-                 : "n"(kPending), "r"(static_cast<u32>(waits))
-                 : "memory");
+// The same for a run-time count of at most kMost.
+template <int kMost>
+DEVICE_INLINE void wait_for_copy_groups(int pending) {
+    wait_for_copy_groups<kMost>();
+    if constexpr (kMost > 0) {
+        if (pending < kMost) {
+            wait_for_copy_groups<kMost - 1>(pending);
+        }
+    }
 }
 
 DEVICE_INLINE void store_shared_words(u32 to, const u32 (&words)[4]) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace gemmsmith::engine {
 
@@ -12,5 +13,10 @@ bool is_logging();
 
 // Whether the process has not yet logged the problem that this text describes.
 bool is_first_log_of(const std::string& text);
+
+// For those who come from DeepGEMM, which has kernels of its own for SM100 and SM103: the first kernel that is loaded
+// on such a GPU then prints that ours are the portable ones.
+void ask_for_portable_notice();
+void give_portable_notice(std::string_view target);
 
 }  // namespace gemmsmith::engine

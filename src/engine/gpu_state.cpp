@@ -7,6 +7,7 @@
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/per_device.h"
+#include "engine/diagnostics.h"
 
 namespace gemmsmith::engine {
 namespace {
@@ -40,6 +41,7 @@ void require_kernels_for(std::string_view target) {
 const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     require_kernels_for(cuda::target_of(device));
     require_driver_for(cuda::target_of(device));
+    give_portable_notice(cuda::target_of(device));
     KernelTable& table = kernel_tables.get(device, [] { return KernelTable{}; });
     {
         const std::lock_guard lock(table.mutex);

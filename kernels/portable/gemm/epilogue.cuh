@@ -30,53 +30,69 @@ DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Sums& sums, u32 b
     }
 }
 
-// One element of c or d, or four neighbours.
-template <int kCount>
-struct Elements {
-    u32 words[kCount];
+// Four neighbours in a row of c or d.
+template <DType kType>
+struct Vector {
+    static constexpr int kCount = 4;
+    static constexpr int kBatch = 8;
 
-    DEVICE_INLINE void load(const u8* from, DType type) {
-        if constexpr (kCount == 1) {
-            words[0] = ptx::load_bits(from, type);
-        } else if (type == DType::kFP32) {
-            reinterpret_cast<uint4&>(words) = ptx::load_global_128(from);
+    u32 words[kType == DType::kFP32 ? 4 : 2];
+
+    DEVICE_INLINE void load(const u8* from, DType /*type*/) {
+        if constexpr (kType == DType::kFP32) {
+            const uint4 loaded = ptx::load_global_128(from);
+            memcpy(words, &loaded, sizeof(words));
         } else {
-            reinterpret_cast<uint2&>(words) = ptx::load_global_64(from);
+            const uint2 loaded = ptx::load_global_64(from);
+            memcpy(words, &loaded, sizeof(words));
         }
     }
 
-    [[nodiscard]] DEVICE_INLINE float value(int i, DType type) const {
-        return type == DType::kFP32 ? __uint_as_float(words[i]) : ptx::to_float(words[i / 2] >> i % 2 * 16, type);
+    [[nodiscard]] DEVICE_INLINE float value(int i, DType /*type*/) const {
+        return ptx::to_float(kType == DType::kFP32 ? words[i] : words[i / 2] >> i % 2 * 16, kType);
     }
 
-    static DEVICE_INLINE void store(u8* to, const float (&values)[kCount], DType type) {
-        const auto pair = [&](int i) {
-            const float low = values[i];
-            const float high = values[(i + 1) % kCount];
-            return type == DType::kBF16 ? ptx::pack_pair<DType::kBF16>(low, high)
-                                        : ptx::pack_pair<DType::kFP16>(low, high);
-        };
-        if constexpr (kCount == 1) {
-            type == DType::kFP32 ? ptx::store_element<DType::kFP32>(to, values[0])
-                                 : ptx::store_global_16(to, static_cast<u16>(pair(0)));
-        } else if (type == DType::kFP32) {
-            ptx::store_global_128(to, reinterpret_cast<const uint4&>(values));
+    static DEVICE_INLINE void store(u8* to, const float (&values)[4], DType /*type*/) {
+        if constexpr (kType == DType::kFP32) {
+            ptx::store_global_128(to, {__float_as_uint(values[0]), __float_as_uint(values[1]),
+                                       __float_as_uint(values[2]), __float_as_uint(values[3])});
         } else {
-            ptx::store_global_64(to, {pair(0), pair(2)});
+            ptx::store_global_64(
+                to, {ptx::pack_pair<kType>(values[0], values[1]), ptx::pack_pair<kType>(values[2], values[3])});
         }
     }
 };
 
+// The same for one element of any type, at any address.
+struct Element {
+    static constexpr int kCount = 1;
+    static constexpr int kBatch = 4;
+
+    u32 bits;
+
+    DEVICE_INLINE void load(const u8* from, DType type) { bits = ptx::load_bits(from, type); }
+
+    [[nodiscard]] DEVICE_INLINE float value(int /*i*/, DType type) const { return ptx::to_float(bits, type); }
+
+    static DEVICE_INLINE void store(u8* to, const float (&values)[1], DType type) {
+        ptx::store_element_if<DType::kBF16>(type == DType::kBF16, to, values[0]);
+        ptx::store_element_if<DType::kFP16>(type == DType::kFP16, to, values[0]);
+        ptx::store_element_if<DType::kFP32>(type == DType::kFP32, to, values[0]);
+    }
+};
+
 // A thread keeps its columns and walks down the tile, a few rows at a time so that their loads overlap.
-template <PortableConfig config, int kCount>
+template <PortableConfig config, typename Unit>
 DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile, u32 buffer) {
     constexpr PortableTiling kTiling = config.tiling;
+    constexpr int kCount = Unit::kCount;
     constexpr int kAcross = kTiling.n / kCount;
     constexpr int kDown = kTiling.threads() / kAcross;
-    constexpr int kBatch = smaller(4, ceil_div(kTiling.m, kDown));
+    // A mirror image's sums wait in registers meanwhile.
+    constexpr int kBatch = smaller(config.can_mirror() ? 4 : Unit::kBatch, ceil_div(kTiling.m, kDown));
     const OutputParams& output = params.output;
     const DType type = params.d_type;
-    const int bytes = type == DType::kFP32 ? 4 : 2;
+    const int top = static_cast<int>(threadIdx.x / kAcross);
     const int place = static_cast<int>(threadIdx.x % kAcross) * kCount;
     const int column = tile.column + place;
     if (column >= params.schedule.n) {
@@ -84,37 +100,38 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
     }
     float bias[kCount] = {};
     if (output.bias != nullptr) {
-#pragma unroll
-        for (int e = 0; e < kCount; ++e) {
-            const u32 bits = ptx::load_bits(output.bias + (column + e) * output.bias_stride, output.bias_type);
-            bias[e] = ptx::to_float(bits, output.bias_type);
-        }
+        u32 bits[kCount];
+        unrolled<kCount>([&](auto e) {
+            bits[e] = ptx::load_bits(output.bias + (column + e) * output.bias_stride, output.bias_type);
+        });
+        unrolled<kCount>([&](auto e) { bias[e] = ptx::to_float(bits[e], output.bias_type); });
     }
-    const u8* c = output.c_row(tile.group, tile.row) + i64{column} * bytes;
-    u8* d = output.d_row(tile.group, tile.row) + i64{output.gaps.place(column)} * bytes;
+    const i64 bytes = type == DType::kFP32 ? 4 : 2;
+    const u8* c = output.c_row(tile.group, tile.row + top) + column * bytes;
+    u8* d = output.d_row(tile.group, tile.row + top) + output.gaps.place(column) * bytes;
+    u32 staged = buffer + top * kSumsPitch<config> + 4 * place;
 
 #pragma unroll 1
-    for (int first = static_cast<int>(threadIdx.x / kAcross); first < tile.rows; first += kBatch * kDown) {
-        const auto row_of = [&](int i) { return smaller(first + i * kDown, tile.rows - 1); };
+    for (int rows = tile.rows - top; rows > 0; rows -= kBatch * kDown) {
         float values[kBatch][kCount];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-            const u32 from = buffer + row_of(i) * kSumsPitch<config> + 4 * place;
-            ptx::load_shared<kCount>(values[i], from);
+        for (auto& row : values) {
+            ptx::load_shared<kCount>(row, staged);
 #pragma unroll
             for (int slice = 1; slice < kTiling.slices; ++slice) {
                 float more[kCount];
-                ptx::load_shared<kCount>(more, from + slice * kTiling.m * kSumsPitch<config>);
-                unrolled<kCount>([&](auto e) { values[i][e] += more[e]; });
+                ptx::load_shared<kCount>(more, staged + slice * kTiling.m * kSumsPitch<config>);
+                unrolled<kCount>([&](auto e) { row[e] += more[e]; });
             }
-            unrolled<kCount>([&](auto e) { values[i][e] = fmaf(values[i][e], output.alpha, bias[e]); });
+            unrolled<kCount>([&](auto e) { row[e] = fmaf(row[e], output.alpha, bias[e]); });
+            staged += kDown * kSumsPitch<config>;
         }
         if (output.c != nullptr) {
-            Elements<kCount> addends[kBatch] = {};
+            Unit addends[kBatch] = {};
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) {
-                if (first + i * kDown < tile.rows) {
-                    addends[i].load(c + row_of(i) * output.c_stride, type);
+            for (int i = 0; i < kBatch; ++i, c += kDown * output.c_stride) {
+                if (i * kDown < rows) {
+                    addends[i].load(c, type);
                 }
             }
 #pragma unroll
@@ -124,9 +141,9 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
             }
         }
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-            if (first + i * kDown < tile.rows) {
-                Elements<kCount>::store(d + row_of(i) * output.d_stride, values[i], type);
+        for (int i = 0; i < kBatch; ++i, d += kDown * output.d_stride) {
+            if (i * kDown < rows) {
+                Unit::store(d, values[i], type);
             }
         }
     }
@@ -142,10 +159,14 @@ DEVICE_INLINE void store_tile(const PortableGemmParams& params, const typename W
 #pragma unroll 1
     while (true) {
         __syncthreads();
-        if (params.stores_vectors) {
-            store_rows<config, 4>(params, tile, buffer);
+        if (!params.stores_vectors) {
+            store_rows<config, Element>(params, tile, buffer);
+        } else if (params.d_type == DType::kBF16) {
+            store_rows<config, Vector<DType::kBF16>>(params, tile, buffer);
+        } else if (params.d_type == DType::kFP16) {
+            store_rows<config, Vector<DType::kFP16>>(params, tile, buffer);
         } else {
-            store_rows<config, 1>(params, tile, buffer);
+            store_rows<config, Vector<DType::kFP32>>(params, tile, buffer);
         }
         if (!mirrors) {
             return;

@@ -9,7 +9,7 @@ namespace gemmsmith::portable {
 
 constexpr int kBlockSteps = 4;
 
-// Where a warp works, and how it reads a stage. A piece is 8 rows of a, or 16 of b.
+// Where a warp works. A piece is 8 rows of a, or 16 of b.
 template <PortableConfig config>
 struct WarpPart {
     static constexpr PortableTiling kTiling = config.tiling;
@@ -22,70 +22,97 @@ struct WarpPart {
     u32 column = threadIdx.x / 32 % kTiling.warps_n * kTiling.warp_n();
     u32 row = threadIdx.x / (32 * kTiling.warps_n) % kTiling.warps_m * kTiling.warp_m();
     u32 slice = kTiling.slices == 1 ? 0 : threadIdx.x / (32 * kTiling.warps_n * kTiling.warps_m);
+};
+
+template <PortableConfig config>
+class StageReader {
+public:
+    using Part = WarpPart<config>;
 
     // A word of FP4 holds eight neighbours along K, so next to FP4 a lane takes the same eight of a.
-    DEVICE_INLINE void load_a(u32 (&pieces)[kAPieces][2], u32 stage, int step) const {
-        const u32 rows = stage + (slice * kTiling.m + row) * PortableConfig::kRowBytes;
+    DEVICE_INLINE StageReader() {
+        const auto [lane, column, row, slice] = Part{};
+        const u32 a_row = slice * Part::kTiling.m + row;
+        const u32 b_row = slice * Part::kTiling.n + column + lane % 16;
+        if constexpr (config.has_fp4()) {
+            a_ = opaque(chunk_offset<Reading::kWordPairs>(a_row + lane / 4, lane / 2 % 2) + lane % 2 * 8);
+            b_ = opaque(chunk_offset<Reading::kFp4Matrices>(b_row, 0));
+        } else {
+            a_ = opaque(chunk_offset<Reading::kMatrices>(a_row + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+            b_ = opaque(chunk_offset<Reading::kMatrices>(b_row, lane / 16));
+        }
+        if constexpr (config.scaled()) {
+            a_scales_ = opaque(4 * (slice * config.spans() * Part::kTiling.m + row + lane % 4 * 2));
+            b_scales_ = opaque(4 * (slice * config.spans() * Part::kTiling.n + column + lane / 4));
+        }
+    }
+
+    DEVICE_INLINE void load_a(u32 (&pieces)[Part::kAPieces][2], u32 stage, int step) const {
 #pragma unroll
-        for (int piece = 0; piece < kAPieces; piece += config.has_fp4() ? 1 : 2) {
-            const u32 from = rows + 8 * piece * PortableConfig::kRowBytes;
+        for (int piece = 0; piece < Part::kAPieces; piece += config.has_fp4() ? 1 : 2) {
+            const u32 from = (stage + a_ ^ 32 * step) + 8 * piece * PortableConfig::kRowBytes;
             if constexpr (config.has_fp4()) {
-                const u32 chunk = chunk_offset<Reading::kWordPairs>(lane / 4, 2 * step + lane / 2 % 2);
-                ptx::load_shared<2>(reinterpret_cast<float*>(pieces[piece]), from + chunk + lane % 2 * 8);
+                ptx::load_shared<2>(reinterpret_cast<float*>(pieces[piece]), from);
             } else {
-                const u32 chunk = chunk_offset<Reading::kMatrices>(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
-                ptx::load_matrices(reinterpret_cast<u32(&)[4]>(pieces[piece]), from + chunk);
+                ptx::load_matrices(reinterpret_cast<u32(&)[4]>(pieces[piece]), from);
             }
         }
     }
 
     DEVICE_INLINE void load_b(u32 (&words)[4], u32 stage, int piece, int step) const {
-        const u32 from = stage + config.b_offset() + (slice * kTiling.n + column + 16 * piece) * config.b_row_bytes();
+        constexpr int kRowBytes = config.b_row_bytes();
+        const u32 from = (stage + b_ ^ kRowBytes / kBlockSteps * step) + config.b_offset() + 16 * piece * kRowBytes;
         if constexpr (config.has_fp4()) {
             u32 codes[2];
-            ptx::load_matrices(codes, from + chunk_offset<Reading::kFp4Matrices>(lane % 16, step));
+            ptx::load_matrices(codes, from);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 words[half] = ptx::widen_fp4<0>(codes[half]);
                 words[half + 2] = ptx::widen_fp4<1>(codes[half]);
             }
         } else {
-            ptx::load_matrices(words, from + chunk_offset<Reading::kMatrices>(lane % 16, 2 * step + lane / 16));
+            ptx::load_matrices(words, from);
         }
     }
 
-    DEVICE_INLINE void load_a_scales(float (&scales)[kAPieces][2], u32 stage, int span) const {
-        const u32 first = (slice * config.spans() + span) * kTiling.m + row + lane % 4 * 2;
+    DEVICE_INLINE void load_a_scales(float (&scales)[Part::kAPieces][2], u32 stage, int span) const {
+        const u32 from = stage + a_scales_ + config.a_scales_offset() + 4 * span * Part::kTiling.m;
 #pragma unroll
-        for (int piece = 0; piece < kAPieces; ++piece) {
-            ptx::load_shared<2>(scales[piece], stage + config.a_scales_offset() + 4 * (first + 8 * piece));
+        for (int piece = 0; piece < Part::kAPieces; ++piece) {
+            ptx::load_shared<2>(scales[piece], from + 32 * piece);
         }
     }
 
     DEVICE_INLINE void load_b_scales(float (&scales)[2], u32 stage, int piece, int span, bool packed) const {
-        const u32 first = (slice * config.spans() + span) * kTiling.n + column + 16 * piece + lane / 4;
+        const u32 from = stage + b_scales_ + config.b_scales_offset() + 4 * span * Part::kTiling.n;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            ptx::load_shared<1>(&scales[half], stage + config.b_scales_offset() + 4 * (first + 8 * half));
+            ptx::load_shared<1>(&scales[half], from + 64 * piece + 32 * half);
             if (config.has_fp4() && packed) {
                 scales[half] = __uint_as_float(unpacked_scale(__float_as_uint(scales[half]), span));
             }
         }
     }
+
+private:
+    u32 a_;  // where this lane reads in a stage, at the first step
+    u32 b_;
+    u32 a_scales_ = 0;
+    u32 b_scales_ = 0;
 };
 
 // Each step's fragments are loaded during the step before, across the barrier too.
 template <PortableConfig config>
 DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline) {
     using Part = WarpPart<config>;
-    const Part part;
+    const StageReader<config> reader;
     u32 a[2][Part::kAPieces][2];
     u32 b[2][Part::kBPieces][4];
     const auto load = [&](u32 stage, int step) {
-        part.load_a(a[step % 2], stage, step);
+        reader.load_a(a[step % 2], stage, step);
 #pragma unroll
         for (int piece = 0; piece < Part::kBPieces; ++piece) {
-            part.load_b(b[step % 2][piece], stage, piece, step);
+            reader.load_b(b[step % 2][piece], stage, piece, step);
         }
     };
 
@@ -136,7 +163,7 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeli
     using Part = WarpPart<config>;
     constexpr int kSpanSteps = kBlockSteps / config.spans();
     constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : config.b;
-    const Part part;
+    const StageReader<config> reader;
 #pragma unroll 1
     for (int left = pipeline.steps(); left > 0; --left) {
         const u32 stage = pipeline.acquire();
@@ -148,18 +175,18 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeli
             float a_scales[Part::kAPieces][2];
 #pragma unroll
             for (int step = 0; step < kSpanSteps; ++step) {
-                part.load_a(a[step], stage, span + step);
+                reader.load_a(a[step], stage, span + step);
             }
-            part.load_a_scales(a_scales, stage, span);
+            reader.load_a_scales(a_scales, stage, span);
 #pragma unroll
             for (int i = 0; i < Part::kBPieces; ++i) {
                 float partials[Part::kAPieces][4] = {};
                 float b_scales[2];
-                part.load_b_scales(b_scales, stage, i, span, packed_scales);
+                reader.load_b_scales(b_scales, stage, i, span, packed_scales);
 #pragma unroll
                 for (int step = 0; step < kSpanSteps; ++step) {
                     u32 b[4];
-                    part.load_b(b, stage, i, span + step);
+                    reader.load_b(b, stage, i, span + step);
 #pragma unroll
                     for (int j = 0; j < Part::kAPieces; ++j) {
                         ptx::multiply<kWidenedB, config.a>(partials[j], b, a[step][j]);

@@ -19,94 +19,116 @@ DEVICE_INLINE u32 chunk_offset(u32 row, u32 chunk) {
     }
 }
 
+// Copies one operand's part of each stage in turn. `left` is how much of K remains from the stage's start on.
 template <PortableConfig config, bool kIsB>
 class OperandLoader {
 public:
-    static constexpr Reading kFp4Reading = kIsB ? Reading::kFp4Matrices : Reading::kWordPairs;
-    static constexpr Reading kReading = config.has_fp4() ? kFp4Reading : Reading::kMatrices;
-
     DEVICE_INLINE OperandLoader(const PortableGemmParams& params, const Work& work)
-        : operand_(kIsB ? params.b : params.a),
-          rows_(kIsB ? params.schedule.n - work.tile.column : work.tile.rows),
-          row_stride_(operand_.packed ? work.span.pitch : operand_.row_stride) {
+        : operand_(kIsB ? params.b : params.a), row_stride_(operand_.packed ? work.span.pitch : operand_.row_stride) {
         const int first_row = kIsB ? work.tile.column : work.tile.row;
+        const int rows = kIsB ? smaller(kRows, params.schedule.n - first_row) : work.tile.rows;
+        const int row = static_cast<int>(threadIdx.x / kChunks);
+        const int chunk = static_cast<int>(threadIdx.x % kChunks);
+        rows_ = kept(rows - row);
+        vector_start_ = kept(chunk * kVectorElements);
+        place_ = opaque((kIsB ? config.b_offset() : 0) + chunk / kRowChunks * kRows * kRowBytes +
+                        chunk_offset<kReading>(row, chunk % kRowChunks));
         from_ = operand_.data + work.tile.group * operand_.group_stride + work.span.first * operand_.stride_of_first +
-                work.span.first_block * operand_.stride_of_block + (first_row + thread_row()) * row_stride_ +
-                16 * thread_chunk();
-        const ScaleParams& scales = operand_.scales;
-        scales_ = scales.data + work.tile.group * scales.group_stride + work.span.first_block * scales.block_stride +
-                  (first_row + static_cast<int>(threadIdx.x % kRows) >> operand_.scale_row_shift) * scales.row_stride;
+                work.span.first_block * operand_.stride_of_block + (first_row + row) * row_stride_ + 16 * chunk;
+        if constexpr (config.scaled()) {
+            const ScaleParams& scales = operand_.scales;
+            const int scale_row = static_cast<int>(threadIdx.x % kRows);
+            const int span = static_cast<int>(threadIdx.x / kRows);
+            span_start_ = kept(scale_row < rows && span < kSpans ? span * kSpanElements : kNever);
+            scales_ = scales.data + work.tile.group * scales.group_stride +
+                      (first_row + scale_row >> operand_.scale_row_shift) * scales.row_stride +
+                      work.span.first_block * scales.block_stride + scale_offset(span);
+        }
     }
 
-    // The stage's elements start at `first`, and `left` of K remain from there on.
-    DEVICE_INLINE void copy(u32 stage, int first, int left) const {
-        constexpr int kRowsPerPass = kThreads / kChunks;
-        const int chunk = thread_chunk();
-        const int rows = left > 0 ? smaller(rows_, kRows) - thread_row() : 0;
-        const int bytes = clamp_small(bytes_in(smaller(left, kStageElements)) - 16 * chunk);
-        const u32 slice = stage + (kIsB ? config.b_offset() : 0) + chunk / kRowChunks * kRows * kRowBytes;
-        const u8* from = from_ + (kIsFp4 ? i64{first / 2} : i64{first} * bytes_of(config.a));
+    // It leaves out a vector that K ends in.
+    DEVICE_INLINE void copy(u32 stage, int left) const {
+        const int rows = left > 0 && !is_cut(left) ? rows_ : 0;
+        const u8* from = from_;
 #pragma unroll
         for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
-            const u32 to = slice + chunk_offset<kReading>(thread_row() + pass % 8, chunk % kRowChunks);
-            ptx::copy_padded_vector_async_if(pass < rows, to + pass / 8 * 8 * kRowBytes, from, bytes);
+            ptx::copy_vector_async_if(pass < rows, stage + place_of(pass), from, left <= vector_start_);
             from += kRowsPerPass * row_stride_;
         }
         if constexpr (config.scaled()) {
-            copy_scales(stage + (kIsB ? config.b_scales_offset() : config.a_scales_offset()), first, left);
+            copy_scales(stage + (kIsB ? config.b_scales_offset() : config.a_scales_offset()), left);
         }
     }
 
-    DEVICE_INLINE void move_to_next_term() {
-        from_ += operand_.group_stride;
+    DEVICE_INLINE void copy_cut_vectors(u32 stage, int left) const {
+        const int bytes = ceil_div(16 * smaller(left - vector_start_, kVectorElements), kVectorElements);
+#pragma unroll 1
+        for (int pass = 0; is_cut(left) && pass < rows_; pass += kRowsPerPass) {
+            ptx::copy_part_of_vector_async(stage + place_of(pass), from_ + pass * row_stride_, bytes);
+        }
+    }
+
+    DEVICE_INLINE void move_to_next_stage() {
+        from_ += 16 * kChunks;
+        if constexpr (config.scaled()) {
+            scales_ += scale_offset(kSpans);
+        }
+    }
+
+    DEVICE_INLINE void move_to_next_term(int stages) {
+        from_ += operand_.group_stride - i64{16 * kChunks} * stages;
     }
 
 private:
-    static constexpr bool kIsFp4 = kIsB && config.has_fp4();
+    static constexpr Reading kFp4Reading = kIsB ? Reading::kFp4Matrices : Reading::kWordPairs;
+    static constexpr Reading kReading = config.has_fp4() ? kFp4Reading : Reading::kMatrices;
     static constexpr int kThreads = config.tiling.threads();
     static constexpr int kRows = kIsB ? config.tiling.n : config.tiling.m;
     static constexpr int kRowBytes = kIsB ? config.b_row_bytes() : PortableConfig::kRowBytes;
     static constexpr int kRowChunks = kRowBytes / 16;
+    static constexpr int kVectorElements = config.block_elements() / kRowChunks;
     static constexpr int kChunks = config.tiling.slices * kRowChunks;  // of a row, over all slices
-    static constexpr int kStageElements = config.tiling.slices * config.block_elements();
+    static constexpr int kRowsPerPass = kThreads / kChunks;
+    static constexpr int kSpans = config.tiling.slices * config.spans();
+    static constexpr int kSpanElements = config.fine_scales ? kMxScaleBlock : kScaleBlock;
+    static constexpr int kNever = 0x7fffffff;
 
-    static DEVICE_INLINE int thread_row() {
-        return static_cast<int>(threadIdx.x / kChunks);
+    static DEVICE_INLINE int kept(int value) {
+        return static_cast<int>(opaque(value));
     }
-    static DEVICE_INLINE int thread_chunk() {
-        return static_cast<int>(threadIdx.x % kChunks);
+
+    [[nodiscard]] DEVICE_INLINE bool is_cut(int left) const {
+        return static_cast<u32>(left - vector_start_ - 1) < kVectorElements - 1;
     }
-    static DEVICE_INLINE int clamp_small(int bytes) {
-        return smaller(larger(bytes, 0), 16);
+
+    [[nodiscard]] DEVICE_INLINE u32 place_of(int pass) const {
+        return (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes;
     }
-    static DEVICE_INLINE int bytes_in(int elements) {
-        return kIsFp4 ? (elements + 1) >> 1 : elements * bytes_of(config.a);
+
+    [[nodiscard]] DEVICE_INLINE i64 scale_offset(int spans) const {
+        return (config.fine_scales ? spans >> operand_.scale_k_shift : spans) * operand_.scales.block_stride;
     }
 
     // Each row and span gets its own copy of its scale, so that one main loop serves every recipe.
-    DEVICE_INLINE void copy_scales(u32 to, int first, int left) const {
+    DEVICE_INLINE void copy_scales(u32 to, int left) const {
         static_assert(kThreads % kRows == 0);
-        constexpr int kSpanElements = kScaleBlock / config.spans();
-        constexpr int kSpans = config.tiling.slices * config.spans();
-        const bool row_exists = static_cast<int>(threadIdx.x % kRows) < rows_;
 #pragma unroll
         for (int pass = 0; pass < kSpans; pass += kThreads / kRows) {
-            const int span = pass + static_cast<int>(threadIdx.x / kRows);
-            const int shift = config.fine_scales ? operand_.scale_k_shift : 0;
-            const u8* from =
-                scales_ + (static_cast<u32>(first) / kSpanElements + span >> shift) * operand_.scales.block_stride;
-            if (left > 0 && (kThreads / kRows <= kSpans || span < kSpans)) {
-                ptx::copy_word_or_zeros_async(to + 4 * (pass * kRows + threadIdx.x), from,
-                                              row_exists && span * kSpanElements < left);
+            if (left > 0 && span_start_ != kNever) {
+                ptx::copy_word_or_zeros_async(to + 4 * (pass * kRows + threadIdx.x), scales_ + scale_offset(pass),
+                                              span_start_ < left - pass * kSpanElements);
             }
         }
     }
 
     const PortableOperand& operand_;
-    int rows_;
     i64 row_stride_;
     const u8* from_;
-    const u8* scales_;
+    int rows_;          // from this thread's first on
+    int vector_start_;  // this thread's first element in a stage
+    u32 place_;
+    const u8* scales_ = nullptr;
+    int span_start_ = 0;
 };
 
 template <PortableConfig config>
@@ -116,11 +138,12 @@ public:
         : params_(params),
           a_(params, work),
           b_(params, work),
-          ring_(ring),
+          ring_(opaque(ring)),
+          ring_end_(opaque(ring + params.stages * config.stage_bytes())),
           filled_(ring),
-          length_(work.span.length),
-          steps_((config.sums_terms ? params.terms : 1) * ceil_div(length_, kStageElements)),
-          unfilled_(steps_) {}
+          left_(work.span.length),
+          terms_(config.sums_terms ? params.terms : 1),
+          steps_(terms_ * ceil_div(left_, kStageElements)) {}
 
     // How many stages the tile takes.
     [[nodiscard]] DEVICE_INLINE int steps() const { return steps_; }
@@ -128,61 +151,64 @@ public:
     DEVICE_INLINE void start() {
 #pragma unroll 1
         for (int stage = 1; stage < params_.stages; ++stage) {
+            if (stage > 1) {
+                close_stage();
+            }
             refill_a();
             refill_b();
         }
-        read_ = filled_;
     }
 
     // Returns the next stage once it has landed. No thread may read the one before again.
     DEVICE_INLINE u32 acquire() {
-        unrolled<PortableConfig::kMaxStages - 1>(
-            [&](auto pending) { ptx::wait_for_copy_groups_if<pending>(params_.stages == pending + 2); });
+        close_stage();
+        ptx::wait_for_copy_groups<PortableConfig::kMaxStages - 2>(params_.stages - 2);
         __syncthreads();
-        read_ = after(read_);
-        return read_;
+        return after(filled_);
     }
 
-    // Together these two start the copies into the stage that the last acquire() freed.
+    // Both must be called between one acquire() and the next. They fill the stage that it freed.
     DEVICE_INLINE void refill_a() const {
-        a_.copy(filled_, first_, left());
+        a_.copy(filled_, left_);
     }
-
-    DEVICE_INLINE void refill_b() {
-        b_.copy(filled_, first_, left());
-        ptx::close_copy_group();
-        filled_ = after(filled_);
-        --unfilled_;
-        first_ += unfilled_ > 0 ? kStageElements : 0;
-        if (config.sums_terms && first_ >= length_) {
-            first_ = 0;
-            a_.move_to_next_term();
-            b_.move_to_next_term();
-        }
+    DEVICE_INLINE void refill_b() const {
+        b_.copy(filled_, left_);
     }
 
 private:
     static constexpr int kStageElements = config.tiling.slices * config.block_elements();
 
-    [[nodiscard]] DEVICE_INLINE int left() const {
-        return unfilled_ > 0 ? length_ - first_ : 0;
+    DEVICE_INLINE void close_stage() {
+        if (static_cast<u32>(left_ - 1) < kStageElements - 1) {
+            a_.copy_cut_vectors(filled_, left_);
+            b_.copy_cut_vectors(filled_, left_);
+        }
+        ptx::close_copy_group();
+        filled_ = after(filled_);
+        left_ -= kStageElements;
+        a_.move_to_next_stage();
+        b_.move_to_next_stage();
+        if (config.sums_terms && left_ <= 0 && --terms_ > 0) {
+            left_ = params_.k;
+            a_.move_to_next_term(ceil_div(left_, kStageElements));
+            b_.move_to_next_term(ceil_div(left_, kStageElements));
+        }
     }
 
     [[nodiscard]] DEVICE_INLINE u32 after(u32 stage) const {
         const u32 next = stage + config.stage_bytes();
-        return next == ring_ + params_.stages * config.stage_bytes() ? ring_ : next;
+        return next == ring_end_ ? ring_ : next;
     }
 
     const PortableGemmParams& params_;
     OperandLoader<config, false> a_;
     OperandLoader<config, true> b_;
     u32 ring_;
+    u32 ring_end_;
     u32 filled_;
-    u32 read_ = 0;
-    int length_;
+    int left_;
+    int terms_;
     int steps_;
-    int unfilled_;
-    int first_ = 0;
 };
 
 }  // namespace gemmsmith::portable

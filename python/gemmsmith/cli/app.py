@@ -121,7 +121,11 @@ def explain(
     shape: Annotated[str, typer.Argument(metavar="MxNxK", help="Such as 16x4096x7168.", show_default=False)],
     gpu: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="h100 or h200. By default the GPU here, or else h100.", show_default=False),
+        typer.Option(
+            metavar="NAME",
+            help="h100, h200, a100, l40s or rtx5090. By default the GPU here, or else h100.",
+            show_default=False,
+        ),
     ] = None,
     op: OperationName = "fp8",
     groups: Groups = None,

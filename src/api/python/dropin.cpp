@@ -1,9 +1,11 @@
 // What `import deep_gemm` changes in the library.
 #include "api/python/export.h"
+#include "engine/diagnostics.h"
 #include "jit/cache_folders.h"
 
 namespace gemmsmith::python {
 
 GEMMSMITH_EXPORT(add_deep_gemm_cache_folder, jit::add_deep_gemm_cache_folder)
+GEMMSMITH_EXPORT(ask_for_portable_notice, engine::ask_for_portable_notice)
 
 }  // namespace gemmsmith::python

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "core/settings.h"
+#include "engine/diagnostics.h"
 #include "ops/gemm.h"
 #include "stand_in/stand_in.h"
 #include "support.h"
@@ -83,6 +84,49 @@ ISOLATED_TEST(Engine, ACardWithNoKernelsGetsAClearError) {
                  [] { multiply_small(0); });
     EXPECT_TRUE(record().launches.empty());
     EXPECT_EQ(counters.compiled, 0);
+}
+
+ISOLATED_TEST(Engine, ADriverThatIsOlderThanTheCardGetsAClearError) {
+    machine().driver_version = 12080;
+    machine().cards = {{.major = 12, .minor = 1}};
+    expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "CUDA 12.8", "sm_121a needs 12.9", "Update the driver"},
+                 [] { multiply_small(0); });
+}
+
+ISOLATED_TEST(Engine, WrongOverridesGetClearErrors) {
+    set_variable("GEMMSMITH_BACKEND", "ampere");
+    expect_error(ErrorKind::kInvalidArgument, {"GEMMSMITH_BACKEND", "'ampere'", "portable-sm80"},
+                 [] { multiply_small(0); });
+    set_variable("GEMMSMITH_BACKEND", "portable");
+    set_variable("GEMMSMITH_SHARED_MEMORY_KB", "48");
+    expect_error(ErrorKind::kInvalidArgument, {"GEMMSMITH_SHARED_MEMORY_KB", "'48'", "99"}, [] { multiply_small(1); });
+    EXPECT_TRUE(record().launches.empty());
+}
+
+NVRTC_TEST(Engine, AnOlderCardGetsALaunchThatItKnows) {
+    machine().cards = {{.major = 8, .minor = 6}};
+    set_variable("GEMMSMITH_SHARED_MEMORY_KB", "99");
+    multiply(0, nullptr, 4, 256, 8192);
+    ASSERT_EQ(record().launches.size(), 1);
+    const stand_in::Launch& launch = record().launches[0];
+    EXPECT_NE(launch.kernel.find("portable"), std::string::npos);
+    EXPECT_FALSE(launch.dependent);
+    EXPECT_EQ(launch.cluster, 1);
+    EXPECT_LE(launch.shared_bytes, 99 * 1024);
+    EXPECT_TRUE(record().maps.empty());
+}
+
+ISOLATED_TEST(Engine, TheDropInSaysOnceThatBlackwellRunsPortableKernels) {
+    const auto notice = [](const char* target) {
+        ::testing::internal::CaptureStderr();
+        engine::give_portable_notice(target);
+        return ::testing::internal::GetCapturedStderr();
+    };
+    EXPECT_EQ(notice("sm_100a"), "");
+    engine::ask_for_portable_notice();
+    EXPECT_EQ(notice("sm_120a"), "");
+    EXPECT_NE(notice("sm_103a").find("portable kernels"), std::string::npos);
+    EXPECT_EQ(notice("sm_100a"), "");
 }
 
 NVRTC_TEST(Engine, ADisguisedCardWorksOnceItsTargetIsGiven) {

@@ -144,5 +144,6 @@ fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 def init(library_root: object, cuda_home: object) -> None:
     """Makes the DG_* variables count, without starting CUDA. Neither path is needed: the kernels use no headers."""
     _native.add_deep_gemm_cache_folder()
+    _native.ask_for_portable_notice()
     if any(os.environ.get(name, "") not in ("", "0") for name in ("DG_JIT_DEBUG", "DG_PRINT_CONFIGS")):
         os.environ.setdefault("GEMMSMITH_LOG", "1")
