@@ -27,7 +27,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
+.PHONY: run test test-cpp test-python test-portable lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -36,6 +36,11 @@ test: test-cpp test-python
 
 test-cpp: build-tests
 	.venv/bin/ctest --test-dir build/tests --parallel $(CORES) --output-on-failure --no-tests=error
+
+# The GPU tests with the kernels of older generations, on any card.
+test-portable: install
+	GEMMSMITH_BACKEND=portable-sm80 GEMMSMITH_SHARED_MEMORY_KB=99 .venv/bin/python -m pytest -m gpu $(ARGS)
+	GEMMSMITH_BACKEND=portable-sm89 .venv/bin/python -m pytest -m gpu $(ARGS)
 
 test-python: install
 	.venv/bin/python -m pytest $(ARGS)

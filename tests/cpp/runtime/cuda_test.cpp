@@ -222,11 +222,11 @@ NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
 }
 
 NVRTC_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
+    set_variable("GEMMSMITH_ARCH", "sm_80");
     const std::string cubin = jit::find_or_compile(tiny_kernel(), kTarget).cubin;
     expect_error(ErrorKind::kInternal, {"absent", "CUDA_ERROR_NOT_FOUND"},
                  [&] { cuda::Kernel(0, cubin, "absent", 0); });
     expect_error(ErrorKind::kInternal, {"300000 bytes"}, [&] { cuda::Kernel(0, cubin, "tiny", 300000); });
-    set_variable("GEMMSMITH_ARCH", "sm_80");
     expect_error(ErrorKind::kUnavailable, {"capability 9.0", "GEMMSMITH_ARCH"}, [] { load_tiny(0); });
     EXPECT_EQ(record().loaded_modules, 0);
     EXPECT_EQ(counters.loaded, 0);
