@@ -17,14 +17,13 @@ from gemmsmith.cli.terminal import CommandError, printable
 
 _FLOOR = "floor"
 _MOST_TICKS = 8
-# Text stays text and ids are fixed, so an SVG is small and the same figures give the same file.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "gemmsmith", "font.family": "sans-serif"}
 
 Curve = dict[int, Row]  # by the number of tokens
 
 
 def write_chart(path: Path, title: str, operation: Operation, rows: Sequence[Row]) -> None:
-    with matplotlib.rc_context(_STYLE):
+    # Text stays text and ids are fixed, so an SVG is small and the same figures give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gemmsmith"}):
         try:
             draw(title, operation, rows).savefig(
                 path, dpi=150, metadata={"Date": None} if path.suffix == ".svg" else None
