@@ -18,7 +18,7 @@ from gemmsmith._tracing import DECLARED
 _LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
-_TENSORS = "Tensor?[]"  # a (data, scales) pair. Where a plain tensor may stand for it, that is a list of one
+_TENSORS = "Tensor?[]"  # a (data, scales) pair. A plain tensor in its place is a list of one
 _SCHEMA_TYPES: dict[Any, str] = {
     _arguments.Tensor: "Tensor",
     torch.Tensor: "Tensor",
@@ -34,7 +34,7 @@ _VARYING_LISTS = ("ks_cpu",)  # new values in any other list of integers compile
 class _Signature(NamedTuple):
     names: tuple[str, ...]
     defaults: dict[str, Any]
-    plain_or_pair: tuple[str, ...]
+    pairs: tuple[str, ...]
 
 
 _SIGNATURES: dict[str, _Signature] = {}
@@ -42,13 +42,13 @@ _SIGNATURES: dict[str, _Signature] = {}
 
 def dispatch(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
-    names, defaults, plain_or_pair = _SIGNATURES[name]
+    names, defaults, pairs = _SIGNATURES[name]
     given = dict(zip(names, arguments, strict=False))
     if len(arguments) > len(names) or any(key in given for key in keywords):
         raise TypeError(f"{name}: there are too many arguments, or one was given both by position and by name.")
     named = {**defaults, **given, **keywords}
-    for key in plain_or_pair:
-        if isinstance(named[key], torch.Tensor):
+    for key in pairs:
+        if isinstance(named[key], torch.Tensor):  # PyTorch would take its rows for the list
             named[key] = [named[key]]
     values = [named.pop(key) for key in names]
     result = getattr(torch.ops.gemmsmith, name).default(*values, **named)
@@ -65,13 +65,13 @@ def register(name: str) -> None:
 
     names = tuple(parameters)
     defaults = {key: value.default for key, value in parameters.items() if value.default is not value.empty}
-    plain_or_pair = tuple(key for key in names if len(_schema_types(key, hints[key])) > 1)
-    _SIGNATURES[name] = _Signature(names, defaults, plain_or_pair)
+    pairs = tuple(key for key in names if _TENSORS in _schema_types(key, hints[key]))
+    _SIGNATURES[name] = _Signature(names, defaults, pairs)
     left_out = {key: _schema_default(value, hints[key]) for key, value in defaults.items()}
 
     def by_name(values: Sequence[Any]) -> dict[str, Any]:
         named = left_out | dict(zip(names, values, strict=False))  # the dispatcher drops trailing defaults
-        for key in plain_or_pair:
+        for key in pairs:
             if isinstance(named[key], list) and len(named[key]) == 1:
                 (named[key],) = named[key]
         return named

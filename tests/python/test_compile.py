@@ -71,11 +71,21 @@ def same_values(before, after, **_):
     return torch.equal(before.double().nan_to_num(), after.double().nan_to_num())
 
 
+def as_listed(operator, arguments):
+    """A plain tensor in the place of a pair is a list of one."""
+    takes_list = [isinstance(parameter.type, torch.ListType) for parameter in operator._schema.arguments]
+    return tuple(
+        [value] if listed and torch.is_tensor(value) else value
+        for value, listed in zip(arguments, takes_list, strict=False)
+    )
+
+
 def check_operators(calls, **options):
     # opcheck looks for changed inputs with allclose, which PyTorch lacks for FP8.
     with mock.patch("torch.allclose", same_values):
         for name, arguments, keywords in calls:
-            torch.library.opcheck(getattr(torch.ops.gemmsmith, name).default, arguments, keywords, **options)
+            operator = getattr(torch.ops.gemmsmith, name).default
+            torch.library.opcheck(operator, as_listed(operator, arguments), keywords, **options)
 
 
 def test_operators_declare_what_they_write_and_return(device):
@@ -164,6 +174,9 @@ def test_a_compiled_call_refuses_what_an_eager_one_does():
     compiled = torch.compile(gemmsmith.bf16_gemm_nt, backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match=r"bf16_gemm_nt: .*\[32, 128\]"):
         compiled(make.plain(M, K), make.plain(N, 128), make.plain(M, N))
+    compiled = torch.compile(gemmsmith.fp8_gemm_nt, backend="eager", fullgraph=True)
+    with pytest.raises(TypeError, match=r"a must be a \(data, scales\) pair"):
+        compiled(make.plain(2, M, K), make.blocks(N, K), make.plain(M, N))
 
 
 def test_export_keeps_the_operator():

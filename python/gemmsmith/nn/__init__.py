@@ -1,5 +1,7 @@
 """Layers for PyTorch. This package imports PyTorch, so `gemmsmith` loads it on first use."""
 
+from gemmsmith.nn._convert import ConversionReport, convert
+from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear, load_checkpoint
 
-__all__ = ["Linear", "load_checkpoint"]
+__all__ = ["ConversionReport", "Experts", "Linear", "convert", "load_checkpoint"]

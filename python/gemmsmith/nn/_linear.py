@@ -16,6 +16,7 @@ from gemmsmith._linear import linear
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
 from gemmsmith._quantize_kernels import empty_pair
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
+from gemmsmith.nn._experts import Experts
 
 _CALL = "nn.Linear"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -228,8 +229,8 @@ class Linear(torch.nn.Linear):
 def load_checkpoint(
     model: torch.nn.Module, state_dict: Mapping[str, Any], *, strict: bool = True, assign: bool = False
 ) -> Any:
-    """`model.load_state_dict`, but a bad tensor for any `Linear` is refused before the first layer is changed."""
+    """`model.load_state_dict`, but a bad tensor for any of our layers is refused before the first one is changed."""
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear):
+        if isinstance(module, Linear | Experts):
             module._checked_entries(state_dict, f"{name}." if name else "")
     return model.load_state_dict(state_dict, strict=strict, assign=assign)

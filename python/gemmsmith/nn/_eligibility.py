@@ -1,0 +1,108 @@
+"""Which modules `convert` may replace, and why it must leave the others alone."""
+
+import dis
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
+
+FP8 = torch.float8_e4m3fn
+
+_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
+_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+# The flags of transformers' experts, as they are for plain SwiGLU.
+_PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": False, "has_post_expert_norm": False}
+
+
+def is_linear(module: Module) -> bool:
+    """Not any subclass, since it may compute something else. transformers' own is what FP8 checkpoints load into."""
+    return type(module) is torch.nn.Linear or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
+
+
+def is_experts(module: Module) -> bool:
+    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in EXPERT_WEIGHTS)
+
+
+def weights_of(module: Module) -> dict[str, Tensor]:
+    return {name: getattr(module, name) for name in (EXPERT_WEIGHTS if is_experts(module) else ("weight",))}
+
+
+def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) -> str | None:
+    """Why `module`, which is `parent`'s `attribute`, cannot be replaced. None if it can."""
+    if attribute in _ROUTER_NAMES and hasattr(parent, "experts"):
+        return "it is a router, where rounding would change the choice of experts"
+    if isinstance(module, torch.nn.Embedding):
+        return "it is a lookup table"
+    if not is_linear(module) and not is_experts(module):
+        return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+        return "it has hooks, which a new layer would lose"
+    if attribute in _children_read_directly(type(parent)):
+        return f"{type(parent).__name__} reads its weight directly"
+    for weight in weights_of(module).values():
+        if reason := _weight_obstacle(module, weight, trainable):
+            return reason
+    return _experts_obstacle(module, trainable) if is_experts(module) else None
+
+
+def _has_class(module: Module, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
+
+
+def _weight_obstacle(module: Module, weight: Tensor, trainable: bool) -> str | None:
+    if type(weight) not in (Tensor, torch.nn.Parameter):
+        return f"its weight is a {type(weight).__name__}: convert before sharding or quantising"
+    if weight.dtype not in _WEIGHT_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.is_meta and not trainable:
+        return "its weight is on the meta device: load it first"
+    if weight.dtype != FP8:
+        return None
+    block = getattr(module, "block_size", WEIGHT_BLOCK)
+    if block is None or tuple(block) != WEIGHT_BLOCK:
+        return "its FP8 scales are not for blocks of 128x128"
+    return None
+
+
+def _experts_obstacle(module: Any, trainable: bool) -> str | None:
+    if trainable:
+        return "nn.Experts has no backward pass"
+    if getattr(module, "_is_expert_parallel", False):
+        return "its experts are spread over ranks"
+    is_plain = all(getattr(module, flag, plain) == plain for flag, plain in _PLAIN_EXPERTS.items())
+    others = [name for name, _ in module.named_parameters() if name.removesuffix("_scale_inv") not in EXPERT_WEIGHTS]
+    if not is_plain or others or not are_swiglu_shapes(module.gate_up_proj.shape, module.down_proj.shape):
+        return "its weights are not just [E, 2I, H] and [E, H, I], with the gate's rows first"
+    if not _computes_swiglu(module):
+        return "its activation is not plain SwiGLU"
+    if module.gate_up_proj.dtype == FP8 and module.down_proj.shape[2] % WEIGHT_BLOCK[0]:
+        return "its gate ends inside a block of 128 rows, so the stored scales are ambiguous"
+    return None
+
+
+def _computes_swiglu(module: Any) -> bool:
+    """Tries the activation, since models configure it in many ways. Large values show a clamp."""
+    if not hasattr(module, "_apply_gate"):
+        return False
+    gate = torch.tensor([[-3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")
+    up = gate.flip(1)
+    return torch.allclose(module._apply_gate(torch.cat([gate, up], dim=1)), torch.nn.functional.silu(gate) * up)
+
+
+@functools.cache
+def _children_read_directly(kind: type) -> frozenset[str]:
+    """Each `x` for which a forward method of the class says `.x.weight`. It would misread FP8 data without scales."""
+    names = set()
+    for name in dir(kind):
+        method = inspect.unwrap(getattr(kind, name)) if "forward" in name else None
+        if inspect.isfunction(method):
+            loaded = (instruction.argval for instruction in dis.get_instructions(method))
+            names |= {first for first, second in itertools.pairwise(loaded) if second == "weight"}
+    return frozenset(names)

@@ -1,0 +1,115 @@
+"""The experts of one MoE layer, in FP8."""
+
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gemmsmith
+from gemmsmith._arguments import split_pair
+from gemmsmith._tracing import operator
+from gemmsmith.nn._checkpoint import checked_scales
+
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+
+_CALL = "nn.Experts"
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
+
+
+class Experts(torch.nn.Module):
+    """SwiGLU experts for inference, which `gemmsmith.moe` runs. It is called as transformers calls its own experts.
+
+    Args:
+        gate_up: `(data, scales)` in 128x128 blocks: float8_e4m3fn [E, 2I, H], with the gate's rows first.
+        down: The same, [E, H, I].
+
+    The tensors become the buffers `gate_up_proj` and `down_proj`, each with a `_scale_inv` twin. They follow the module
+    to another device, and keep their dtypes.
+    """
+
+    gate_up_proj: Tensor
+    gate_up_proj_scale_inv: Tensor
+    down_proj: Tensor
+    down_proj_scale_inv: Tensor
+
+    def __init__(self, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
+        super().__init__()
+        for name, pair in zip(EXPERT_WEIGHTS, (gate_up, down), strict=True):
+            data, scales = split_pair(_CALL, name, pair)
+            scales = checked_scales(name, data, f"{name}_scale_inv", scales, _CALL)
+            self.register_buffer(name, data.detach())
+            self.register_buffer(f"{name}_scale_inv", scales.to(data.device))
+        if not are_swiglu_shapes(self.gate_up_proj.shape, self.down_proj.shape):
+            raise RuntimeError(
+                f"{_CALL}: gate_up is {list(self.gate_up_proj.shape)} and down is {list(self.down_proj.shape)}. "
+                "Pass [E, 2I, H] and [E, H, I]."
+            )
+        self.num_experts, self.hidden_dim, self.intermediate_dim = self.down_proj.shape
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[T, H] in the dtype of `hidden_states`, from each token's [T, k] experts and their weights."""
+        gate_up = (self.gate_up_proj, self.gate_up_proj_scale_inv)
+        down = (self.down_proj, self.down_proj_scale_inv)
+        result = gemmsmith.moe(hidden_states.detach().bfloat16(), gate_up, down, top_k_index, top_k_weights.detach())
+        if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
+            result = _WithoutGradient.apply(result, hidden_states, top_k_weights)
+        return result.to(hidden_states.dtype)
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, hidden_dim={self.hidden_dim}, intermediate_dim={self.intermediate_dim}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`.to(dtype)` would cast the data without its scales. It passes over integers, so it is shown those."""
+        return super()._apply(lambda tensor: fn(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype), recurse)
+
+    def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+        """Raises unless this layer's entries can be loaded, and gives their scales in FP32."""
+        scales = {}
+        for short in EXPERT_WEIGHTS:
+            name = prefix + short
+            scale_name = f"{name}_scale_inv"
+            if name not in entries and scale_name not in entries:
+                continue
+            for needed in (name, scale_name):
+                if needed not in entries:
+                    raise RuntimeError(f"{_CALL}: {needed} is missing. Load FP8 data together with its scales.")
+            scales[scale_name] = checked_scales(name, entries[name], scale_name, entries[scale_name], _CALL)
+            if entries[name].shape != getattr(self, short).shape:
+                raise RuntimeError(
+                    f"{_CALL}: {name} has shape {list(entries[name].shape)}, but the layer's is "
+                    f"{list(getattr(self, short).shape)}. Load a checkpoint of this model."
+                )
+        return scales
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
+        super()._load_from_state_dict(state_dict | self._checked_entries(state_dict, prefix), prefix, *others, **named)
+
+
+def are_swiglu_shapes(gate_up: Sequence[int], down: Sequence[int]) -> bool:
+    return len(down) == 3 and list(gate_up) == [down[0], 2 * down[2], down[1]]
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, and fails a backward pass, which would silently skip the experts."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
+        context.save_for_backward(tokens, weights)
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
+        return None, *_refuse_gradient(gradient, *context.saved_tensors)
+
+
+@operator(fake=lambda gradient, tokens, weights: (torch.empty_like(tokens), torch.empty_like(weights)))
+def _refuse_gradient(gradient: Tensor, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """An operator, so that it fails when a backward pass runs, and not when one is compiled."""
+    raise RuntimeError(
+        "nn.Experts: there is no backward pass. Convert with trainable=True, which leaves experts as they are, or "
+        "build them on gemmsmith.grouped_mm."
+    )
