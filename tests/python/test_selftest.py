@@ -52,7 +52,7 @@ def test_every_check_passes(device, selftest):
 
 
 def test_every_operation_has_a_check():
-    others = re.compile(r"[gs]et_(?!.*_tensor$)|.*deterministic|(de)?quantize|stats|testing|utils")
+    others = re.compile(r"[gs]et_(?!.*_tensor$)|.*deterministic|(de)?quantize$|stats|testing|utils")
     operations = {getattr(gemmsmith, name) for name in gemmsmith.__all__ if not others.match(name)}
     assert {getattr(gemmsmith, operation_of(name)) for name in NAMES} == operations
 
@@ -70,6 +70,8 @@ def test_sizes_reach_both_kernel_families(operation):
 @pytest.mark.parametrize("operation", sorted(set(map(operation_of, NAMES))))
 def test_wrong_values_fail_each_check(monkeypatch, operation):
     def spoil(values):
+        if isinstance(values, tuple):  # a pair's scales, or those of the last pair
+            return values[0], spoil(values[1])
         return values.mul_(1.01) if values.is_floating_point() else values.add_(1)
 
     real = getattr(gemmsmith, operation)

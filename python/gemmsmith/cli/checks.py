@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
+from gemmsmith._quantize import quantize_in_pytorch
 from gemmsmith.cli import cases, grouped_cases
 from gemmsmith.cli.cases import ROW_BLOCK, TOLERANCE_16_BIT, TOLERANCE_32_BIT, WEIGHT_BLOCK, Operand, RandomData
 from gemmsmith.cli.operations import BLOCK, OPERATIONS, Product
@@ -86,6 +87,11 @@ def every_check() -> list[Check]:
         add(f"tf32_hc_prenorm_gemm {shape}", _prenorm, shape)
     for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):
         add(f"moe, {kind} weights, {tokens} tokens", _moe, kind, tokens)
+    for block in (ROW_BLOCK, WEIGHT_BLOCK):
+        add(f"quantize_with_transpose in blocks of {block[0]}x{block[1]}", _quantized_pairs, block)
+    add("swiglu_quantize", _swiglu)
+    add(f"linear {_FEW_ROWS}", _linear)
+    add("grouped_mm and its gradients", _grouped_mm)
     add("get_mn_major_tma_aligned_tensor", _transposed_layout)
     add("get_mn_major_tma_aligned_packed_ue8m0_tensor", _packed_layout)
     add("get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor", _k_grouped_layout)
@@ -307,6 +313,50 @@ def _moe(kind: str, tokens: str, device: torch.device) -> Result:
         h = h.bfloat16() if kind == "bf16" else gemmsmith.dequantize(gemmsmith.quantize(h))
         slots[chosen] = h.double() @ second.T
     return _compare(result, slots.sum(1))
+
+
+def _rounded(x: Tensor, block: tuple[int, int]) -> Tensor:
+    """The values that PyTorch's own arithmetic quantises `x` to."""
+    return gemmsmith.dequantize(quantize_in_pytorch(x, block, False), block).double()
+
+
+def _quantized_pairs(block: tuple[int, int], device: torch.device) -> Result:
+    x = RandomData(device, fp8=False).addend((333, 400)).bfloat16()
+    results = [gemmsmith.dequantize(pair, block) for pair in gemmsmith.quantize_with_transpose(x, block)]
+    return cases.relative_error(list(zip(results, (_rounded(x, block), _rounded(x.T, block)), strict=True))), 0.0
+
+
+def _swiglu(device: torch.device) -> Result:
+    x = RandomData(device, fp8=False).addend((37, 400)).bfloat16()
+    gate, up = x.double().chunk(2, 1)
+    expected = _rounded(torch.nn.functional.silu(gate) * up, ROW_BLOCK)
+    return _compare(gemmsmith.dequantize(gemmsmith.swiglu_quantize(x)).bfloat16(), expected)
+
+
+def _linear(device: torch.device) -> Result:
+    m, n, k = _FEW_ROWS
+    data = RandomData(device, fp8=False)
+    x, weight = data.addend((m, k)).bfloat16(), data.addend((n, k))
+    result = gemmsmith.linear(x, gemmsmith.quantize(weight, WEIGHT_BLOCK))
+    return _compare(result, _rounded(x, ROW_BLOCK) @ _rounded(weight, WEIGHT_BLOCK).T)
+
+
+def _grouped_mm(device: torch.device) -> Result:
+    lengths, n, k = [131, 0, 70], 136, 200
+    data = RandomData(device, fp8=False)
+    a, gradient = (data.addend((sum(lengths), columns)).bfloat16() for columns in (k, n))
+    b_t = data.addend((len(lengths), k, n)).bfloat16()
+    offs = torch.tensor(lengths, device=device).cumsum(0, dtype=torch.int32)
+    result = gemmsmith.grouped_mm(a.requires_grad_(), b_t.requires_grad_(), offs)
+    results = (result.detach(), *torch.autograd.grad(result, (a, b_t), gradient))
+
+    groups = list(zip(a.split(lengths), _rounded(b_t, WEIGHT_BLOCK), gradient.split(lengths), strict=True))
+    expected = (
+        torch.cat([_rounded(x, ROW_BLOCK) @ weight for x, weight, _ in groups]),
+        torch.cat([_rounded(dy, ROW_BLOCK) @ weight.T for _, weight, dy in groups]),
+        torch.stack([_rounded(x.T, ROW_BLOCK) @ _rounded(dy.T, ROW_BLOCK).T for x, _, dy in groups]),
+    )
+    return max(map(_compare, results, expected))
 
 
 def _transposed_layout(device: torch.device) -> Result:
