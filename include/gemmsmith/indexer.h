@@ -6,6 +6,10 @@
  * of q is 1, and its address and other strides are positive multiples of 16. `weights` is [queries, H] in FP32, BF16 or
  * FP16. `logits` is FP32 or BF16 with last stride 1. Windows, lengths and tables are INT32 on the tensors' device, and
  * values out of range are clamped. They and the weights may have any strides. `options` and `context` may be NULL.
+ *
+ * With the option `q_scales`, q and the keys are FP4: E2M1, two to an INT8, the first in its low half. D is then 32, 64,
+ * 96 or 128, and the shapes below have D / 2 in its place. Each head and each key has an INT32 of UE8M0 scales, one for
+ * every 32 elements from the lowest byte up. A key's takes the place of its FP32 scale.
  */
 #ifndef GEMMSMITH_INDEXER_H
 #define GEMMSMITH_INDEXER_H
@@ -23,6 +27,8 @@ typedef struct gemmsmith_mqa_logits_options {
     int64_t max_seqlen_k; /* for the unpaged call without clean_logits. If positive, windows start at column 0 */
     /* For the paged call: INT32 [B], a hint that neighbouring requests read the same pages. */
     const gemmsmith_tensor* indices;
+    /* For FP4 alone: INT32 in the shape of q without its last dimension. */
+    const gemmsmith_tensor* q_scales;
 } gemmsmith_mqa_logits_options;
 
 /* Query i sees the keys from cu_seq_len_k_start[i] up to cu_seq_len_k_end[i]. The strides of kv are as those of q.

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _ROW_BYTES = 1024  # the row stride of a result is a multiple of this
 _SPARE_COLUMNS = 256  # and leaves this many after the last key of an uncompressed, unpaged result
 _INTEGERS = ("max_seqlen_k", "max_context_len", "block_kv", "num_sms")
-_OPTIONAL = ("schedule_meta", "indices")
+_OPTIONAL = ("schedule_meta", "indices", "q's scales")
 
 
 def _fake_logits(q: Any, kv: Any, max_seqlen_k: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
@@ -84,7 +84,11 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`fp8_mqa_logits` with `q` given as `(q, None)`, and logits of float32 (None) or bfloat16. FP4 is refused."""
+    """`fp8_mqa_logits` for FP8 or FP4, with logits of float32 (None) or bfloat16.
+
+    For FP8, `q` is `(q, None)`. For FP4, `q` is int8 [Q, H, D / 2] with int32 [Q, H], and `kv` is int8 [L, D / 2] with
+    int32 [L]. Each int32 holds a UE8M0 scale for every 32 elements, lowest byte first. D is 32, 64, 96 or 128.
+    """
     call = "fp8_fp4_mqa_logits"
     data, scales = _split_queries(call, q)
     return _unpaged(
@@ -145,9 +149,10 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: torch.dtype | None = None,
     indices: Tensor | None = None,
 ) -> torch.Tensor:
-    """`fp8_paged_mqa_logits` with `q` given as `(q, None)`, and logits of float32 (None) or bfloat16.
+    """`fp8_paged_mqa_logits` for FP8 or FP4, with logits of float32 (None) or bfloat16.
 
-    FP4 is refused.
+    For FP8, `q` is `(q, None)`. For FP4, as in `fp8_fp4_mqa_logits`, it is int8 [B, next_n, H, D / 2] with int32
+    [B, next_n, H]. `kv_cache` is then [pages, block_kv, 1, D / 2 + 4]: a page's keys, and then an int32 for each.
     """
     call = "fp8_fp4_paged_mqa_logits"
     data, scales = _split_queries(call, q)
@@ -179,7 +184,7 @@ def get_paged_mqa_logits_metadata(
 def _split_queries(call: str, q: Any) -> Any:
     if isinstance(q, (tuple, list)) and len(q) == 2:
         return q
-    raise wrong_type(call, "q", q, "the pair (q, None)")
+    raise wrong_type(call, "q", q, "the pair (q, None), or for FP4 (q, q_scales)")
 
 
 def _unpaged(
@@ -205,9 +210,9 @@ def _unpaged(
             logits = _new_logits(call, q, rows, max_seqlen_k, 0, dtype)
         else:
             logits = _new_logits(call, q, rows, data.shape[0], _SPARE_COLUMNS, dtype)
-        native(q, q_scales is not None, weights, logits, clean_logits, data, scales, starts, ends, max_seqlen_k)
+        native(q, q_scales, weights, logits, clean_logits, data, scales, starts, ends, max_seqlen_k)
     except Exception:
-        arguments = {"q": q, "kv": data, "kv's scales": scales, "weights": weights}
+        arguments = {"q": q, "q's scales": q_scales, "kv": data, "kv's scales": scales, "weights": weights}
         windows = {"cu_seq_len_k_start": starts, "cu_seq_len_k_end": ends, "max_seqlen_k": max_seqlen_k}
         _name_wrong_argument(call, arguments | windows)
         raise
@@ -224,10 +229,11 @@ def _paged(
     try:
         shape = q.shape
         logits = _new_logits(call, q, shape[0] * shape[1] if len(shape) == 4 else 0, max_context_len, 0, dtype)
-        native(q, q_scales is not None, weights, logits, clean_logits, *keys)
+        native(q, q_scales, weights, logits, clean_logits, *keys)
     except Exception:
         names = ("kv_cache", "context_lens", "block_table", "schedule_meta", "max_context_len", "indices")
-        _name_wrong_argument(call, {"q": q, "weights": weights, **dict(zip(names, keys, strict=True))})
+        queries = {"q": q, "q's scales": q_scales, "weights": weights}
+        _name_wrong_argument(call, queries | dict(zip(names, keys, strict=True)))
         raise
     return logits
 

@@ -4,15 +4,18 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <vector>
 
 #include "core/cores.h"
 #include "core/settings.h"
 #include "cpu/block_product.h"
+#include "cpu/float_formats.h"
 #include "cpu/matrix_io.h"
 #include "cpu/pieces.h"
 #include "cpu/threads.h"
+#include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -23,6 +26,16 @@ constexpr int kMaxBlocks = kMaxHeadSize / kScaleBlock;  // of a head, as the blo
 // Costs are counted in multiply-adds, as for a GEMM.
 constexpr double kDecodeCost = 32;
 constexpr double kCostPerThread = 16e6;
+
+// Puts the scaled value of element i of a head or a key at out[i * step].
+void load_fp4(const void* values, const void* scales, int size, float* out, std::ptrdiff_t step) {
+    const auto* bytes = static_cast<const u8*>(values);
+    const u32 word = *static_cast<const u32*>(scales);
+    for (int i = 0; i < size; ++i) {
+        const auto scale = std::bit_cast<float>(unpacked_scale(word, i / kMxScaleBlock));
+        out[i * step] = finite_value<2, 1>(bytes[i / 2] >> 4 * (i % 2) & 0xFU) * scale;
+    }
+}
 
 // One thread's buffers.
 class Worker {
@@ -61,22 +74,34 @@ private:
     }
 
     void load_query(int query) {
+        load(problem_.weights, {.row = query, .rows = 1, .columns = problem_.heads}, weights_.data(), 0, 1);
         const Matrix heads = shifted(problem_.queries, query, 0, 0);
+        if (problem_.is_fp4()) {
+            for (std::int64_t head = 0; head < problem_.heads; ++head) {
+                load_fp4(shifted(heads, 0, head, 0).data, shifted(problem_.query_scales, 0, query, head).data,
+                         problem_.head_size, &query_[0][head * kScaleBlock], 1);
+            }
+            return;
+        }
         for (int block = 0; block < blocks(); ++block) {
             const Window part{
                 .column = std::int64_t{block} * kScaleBlock, .rows = problem_.heads, .columns = depth_of(block)};
             load(heads, part, query_[block].data(), kScaleBlock, 1);
         }
-        load(problem_.weights, {.row = query, .rows = 1, .columns = problem_.heads}, weights_.data(), 0, 1);
     }
 
     // The rest of the strip keeps earlier keys, whose scores are never used.
     void load_keys(int query, int first_key, int count) {
         for (int index = 0; index < count; ++index) {
             const Key key = find_key(problem_, query, first_key + index);
+            if (problem_.is_fp4()) {
+                load_fp4(key.values, key.scale, problem_.head_size, &keys_[index], kStripWidth);
+                scales_[index] = 1;
+                continue;
+            }
             const Matrix values{.data = const_cast<void*>(key.values), .dtype = DType::kE4M3, .column_stride = 1};
             load(values, {.rows = 1, .columns = problem_.head_size}, &keys_[index], 0, kStripWidth);
-            scales_[index] = *key.scale;
+            scales_[index] = *static_cast<const float*>(key.scale);
         }
     }
 
@@ -140,14 +165,14 @@ int page_number(const Pages& pages, int request, int index) {
 Key find_key(const IndexerProblem& problem, int query, int key) {
     if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
         return {.values = shifted(flat->values, 0, key, 0).data,
-                .scale = static_cast<const float*>(shifted(flat->scales, 0, 0, key).data)};
+                .scale = shifted(flat->scales, 0, 0, key).data};
     }
     const auto& pages = std::get<Pages>(problem.keys);
     const int page = clamp_page(page_number(pages, query / problem.windows.tokens, key / pages.size), pages.count);
     const std::int64_t slot = key % pages.size;
     const std::byte* values = static_cast<const std::byte*>(pages.data) + page * pages.stride;
-    const std::byte* scales = values + std::int64_t{pages.size} * problem.head_size;
-    return {.values = values + slot * problem.head_size, .scale = reinterpret_cast<const float*>(scales) + slot};
+    const std::byte* scales = values + std::int64_t{pages.size} * problem.head_bytes();
+    return {.values = values + slot * problem.head_bytes(), .scale = scales + slot * sizeof(float)};
 }
 
 void compute_logits(const IndexerProblem& problem) {

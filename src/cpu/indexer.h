@@ -9,8 +9,8 @@ namespace gemmsmith::cpu {
 constexpr float kCleanedLogit = -std::numeric_limits<float>::infinity();
 
 struct Key {
-    const void* values;  // a head's worth of E4M3
-    const float* scale;
+    const void* values;  // a head's worth
+    const void* scale;   // FP32, or for FP4 a word of UE8M0
 };
 
 // These three read only the windows and the table of pages, so the rest of the problem may be on any device.

@@ -17,14 +17,6 @@ void require_in_range(const char* call, const char* name, std::int64_t value, st
     }
 }
 
-void require_e4m3(const Argument& values) {
-    if (values.tensor().dtype == DType::kInt8) {
-        refuse(values.call(), values.name(), " has dtype int8, which stands for FP4, but FP4 operands are not ",
-               "supported. Pass float8_e4m3fn data.");
-    }
-    values.require_dtype({DType::kE4M3}, "Quantise it first.");
-}
-
 bool starts_at_multiple(const Argument& argument, int bytes) {
     return reinterpret_cast<std::uintptr_t>(argument.tensor().data) % bytes == 0;
 }
@@ -78,6 +70,19 @@ std::int64_t stride_of(const Argument& argument, int dimension) {
     return dimension < tensor.rank && tensor.shape[dimension] > 1 ? tensor.strides[dimension] : 0;
 }
 
+// The stride from one query to the next, of a tensor that starts with [B, next_n], or else with [Q].
+std::int64_t query_stride(const Argument& argument, bool paged, std::int64_t if_alone) {
+    const Tensor& tensor = argument.tensor();
+    if (!paged || tensor.shape[1] == 1) {
+        return tensor.shape[0] > 1 ? tensor.strides[0] : if_alone;
+    }
+    if (tensor.shape[0] > 1 && tensor.strides[0] != tensor.shape[1] * tensor.strides[1]) {
+        refuse(argument.call(), argument.name(), " has shape ", argument.shape(), " and strides ", argument.strides(),
+               ", but its first two dimensions must flatten into one. Pass a contiguous copy.");
+    }
+    return tensor.strides[1];
+}
+
 // The queries, their weights and the logits, which both calls have.
 class Queries {
 public:
@@ -85,18 +90,19 @@ public:
         : q_(call, "q", arguments.q),
           weights_(call, "weights", arguments.weights),
           logits_(call, "logits", arguments.logits),
+          paged_(paged),
           cleans_(arguments.clean_logits) {
         const int rank = paged ? 4 : 3;
         q_.require_rank(rank, paged ? "[B, next_n, H, D]" : "[Q, H, D]");
-        require_e4m3(q_);
-        if (arguments.has_q_scales) {
-            refuse(call, "q has scales, as only FP4 queries do, but FP4 operands are not supported. Pass (q, None), ",
-                   "and fold any scales of q into the weights.");
+        q_.require_dtype({DType::kE4M3, DType::kInt8}, "Quantise it first: to FP8, or to FP4 in int8.");
+        if (arguments.q_scales) {
+            scales_.emplace(call, "q's scale tensor", *arguments.q_scales);
         }
         requests_ = paged ? arguments.q.shape[0] : 1;
         tokens_ = arguments.q.shape[rank - 3];
         heads_ = arguments.q.shape[rank - 2];
-        head_size_ = arguments.q.shape[rank - 1];
+        head_bytes_ = arguments.q.shape[rank - 1];
+        require_scales_fit();
         require_supported_sizes();
         require_weights_fit();
     }
@@ -105,7 +111,10 @@ public:
     [[nodiscard]] std::int64_t requests() const { return requests_; }
     [[nodiscard]] std::int64_t tokens() const { return tokens_; }
     [[nodiscard]] std::int64_t count() const { return requests_ * tokens_; }
-    [[nodiscard]] std::int64_t head_size() const { return head_size_; }
+    [[nodiscard]] std::int64_t head_bytes() const { return head_bytes_; }
+    [[nodiscard]] bool is_fp4() const { return q_.tensor().dtype == DType::kInt8; }
+    [[nodiscard]] DType value_type() const { return is_fp4() ? DType::kE2M1 : DType::kE4M3; }
+    [[nodiscard]] DType key_scale_type() const { return is_fp4() ? DType::kInt32 : DType::kFP32; }
 
     // The problem without its keys and the bounds of its windows, or nothing if it would write nothing.
     [[nodiscard]] std::optional<IndexerProblem> problem(std::int64_t columns, std::int64_t keys) const {
@@ -121,12 +130,13 @@ public:
         return IndexerProblem{.call = q_.call(),
                               .device = q_.tensor().device,
                               .heads = static_cast<int>(heads_),
-                              .head_size = static_cast<int>(head_size_),
+                              .head_size = static_cast<int>(head_size()),
                               .windows = {.requests = static_cast<int>(requests_),
                                           .tokens = static_cast<int>(tokens_),
                                           .keys = static_cast<int>(keys),
                                           .longest = static_cast<int>(std::min(keys, columns))},
                               .queries = flattened(),
+                              .query_scales = flattened_scales(),
                               .weights = weights_.matrix(),
                               .logits = logits_.matrix(),
                               .columns = static_cast<int>(columns),
@@ -140,14 +150,40 @@ public:
     }
 
 private:
+    [[nodiscard]] std::int64_t head_size() const { return is_fp4() ? 2 * head_bytes_ : head_bytes_; }
+
+    void require_scales_fit() const {
+        if (!is_fp4() && scales_) {
+            refuse(q_.call(), "q has scales, as only FP4 queries do, but its dtype is float8_e4m3fn. Pass (q, None), ",
+                   "and fold any scales of q into the weights.");
+        }
+        if (!is_fp4()) {
+            return;
+        }
+        if (!scales_) {
+            refuse(q_.call(), "q has dtype int8, which stands for FP4, but has no scales. Pass (q, q_scales) to ",
+                   paged_ ? "fp8_fp4_paged_mqa_logits" : "fp8_fp4_mqa_logits", ", or in C set the option q_scales.");
+        }
+        const List wanted{q_.shape().values.first(q_.tensor().rank - 1)};
+        scales_->require_rank(q_.tensor().rank - 1, paged_ ? "[B, next_n, H]" : "[Q, H]");
+        scales_->require_dtype({DType::kInt32}, "Pack the UE8M0 scales of each head into one word.");
+        scales_->require_device_of(q_);
+        if (!std::ranges::equal(scales_->shape().values, wanted.values)) {
+            refuse(q_.call(), scales_->name(), " has shape ", scales_->shape(), ", but q is ", q_.shape(),
+                   ", which needs ", wanted, ". Pass one word for each head of each query.");
+        }
+    }
+
     void require_supported_sizes() const {
         if (heads_ < 1 || heads_ > kMaxHeads) {
             refuse(q_.call(), "q has shape ", q_.shape(), ", so ", heads_, " heads, but must have from 1 to ",
                    kMaxHeads, ". For more, add up the logits of several calls.");
         }
-        if (head_size_ < 1 || head_size_ > kMaxHeadSize || head_size_ % kHeadSizeStep != 0) {
-            refuse(q_.call(), "q has shape ", q_.shape(), ", so a head size of ", head_size_,
-                   ", but that must be a multiple of ", kHeadSizeStep, " from ", kHeadSizeStep, " to ", kMaxHeadSize,
+        const int step = is_fp4() ? kMxScaleBlock : kHeadSizeStep;
+        const int largest = is_fp4() ? kMaxFp4HeadSize : kMaxHeadSize;
+        if (head_size() < 1 || head_size() > largest || head_size() % step != 0) {
+            refuse(q_.call(), "q has shape ", q_.shape(), ", so a head size of ", head_size(), is_fp4() ? " in FP4" : "",
+                   ", but that must be a multiple of ", step, " from ", step, " to ", largest,
                    ". Pad smaller queries and keys with zeros.");
         }
         if (count() > kMaxExtent) {
@@ -184,39 +220,43 @@ private:
     [[nodiscard]] Matrix flattened() const {
         require_aligned_rows(q_);
         const Tensor& q = q_.tensor();
-        const std::int64_t head_stride = heads_ > 1 ? q.strides[q.rank - 2] : head_size_;
-        std::int64_t query_stride = heads_ * head_stride;
-        if (tokens_ > 1) {
-            query_stride = q.strides[q.rank - 3];
-        } else if (requests_ > 1) {
-            query_stride = q.strides[0];
-        }
-        if (requests_ > 1 && q.strides[0] != tokens_ * query_stride) {
-            refuse(q_.call(), "q has shape ", q_.shape(), " and strides ", q_.strides(),
-                   ", but its first two dimensions must flatten into one. Pass a contiguous copy.");
-        }
+        const std::int64_t head_stride = heads_ > 1 ? q.strides[q.rank - 2] : head_bytes_;
         return {.data = q.data,
-                .dtype = q.dtype,
+                .dtype = value_type(),
                 .row_stride = head_stride,
                 .column_stride = 1,
-                .group_stride = query_stride};
+                .group_stride = query_stride(q_, paged_, heads_ * head_stride)};
+    }
+
+    // q's scales as [queries, H].
+    [[nodiscard]] Matrix flattened_scales() const {
+        if (!scales_) {
+            return {};
+        }
+        require_readable(*scales_);
+        return {.data = scales_->tensor().data,
+                .dtype = DType::kInt32,
+                .row_stride = query_stride(*scales_, paged_, 0),
+                .column_stride = stride_of(*scales_, scales_->tensor().rank - 1)};
     }
 
     Argument q_;
+    std::optional<Argument> scales_;
     Argument weights_;
     Argument logits_;
+    bool paged_;
     bool cleans_;
     std::int64_t requests_ = 0;
     std::int64_t tokens_ = 0;
     std::int64_t heads_ = 0;
-    std::int64_t head_size_ = 0;
+    std::int64_t head_bytes_ = 0;
 };
 
 void require_keys_fit(const Argument& kv, const Queries& queries) {
     kv.require_rank(2, "[L, D]");
-    require_e4m3(kv);
+    kv.require_dtype({queries.q().tensor().dtype}, "Quantise keys and queries alike: both to FP8, or both to FP4.");
     kv.require_device_of(queries.q());
-    if (kv.columns() != queries.head_size()) {
+    if (kv.columns() != queries.head_bytes()) {
         refuse(kv.call(), "kv has shape ", kv.shape(), ", but q is ", queries.q().shape(),
                ". Pass keys and queries of one head size.");
     }
@@ -226,22 +266,26 @@ FlatKeys checked_keys(const Argument& kv, const Argument& scales, const Queries&
     queries.require_readable(kv);
     queries.require_readable(scales);
     require_aligned_rows(kv);
-    return {.values = kv.matrix(),
+    Matrix values = kv.matrix();
+    values.dtype = queries.value_type();
+    return {.values = values,
             .scales = {.data = scales.tensor().data,
-                       .dtype = DType::kFP32,
+                       .dtype = queries.key_scale_type(),
                        .column_stride = kv.rows() > 1 ? scales.tensor().strides[0] : 1}};
 }
 
 void require_cache_fits(const Argument& cache, const Queries& queries) {
-    cache.require_rank(4, "[pages, block_kv, 1, D + 4]");
+    cache.require_rank(4, queries.is_fp4() ? "[pages, block_kv, 1, D / 2 + 4]" : "[pages, block_kv, 1, D + 4]");
     cache.require_dtype({DType::kUInt8}, "View it as bytes.");
     cache.require_device_of(queries.q());
     const auto& shape = cache.tensor().shape;
-    const std::int64_t key_bytes = queries.head_size() + kScaleBytes;
+    const std::int64_t key_bytes = queries.head_bytes() + kScaleBytes;
     if (shape[1] < 1 || shape[2] != 1 || shape[3] != key_bytes) {
         refuse(cache.call(), "kv_cache has shape ", cache.shape(), ", but q is ", queries.q().shape(),
                ", which needs [pages, block_kv, 1, ", key_bytes,
-               "] with block_kv at least 1. Pass pages of FP8 keys, each followed by its keys' float32 scales.");
+               "] with block_kv at least 1. Pass pages of ",
+               queries.is_fp4() ? "FP4 keys, each followed by a word of UE8M0 scales for each of its keys."
+                                : "FP8 keys, each followed by its keys' float32 scales.");
     }
 }
 
@@ -314,7 +358,7 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Unpag
     const Argument starts(call, "cu_seq_len_k_start", keys.starts);
     const Argument ends(call, "cu_seq_len_k_end", keys.ends);
     require_keys_fit(kv, queries);
-    require_one_for_each(scales, DType::kFP32, "[L]", kv.rows(), kv);
+    require_one_for_each(scales, queries.key_scale_type(), "[L]", kv.rows(), kv);
     require_one_for_each(starts, DType::kInt32, "[Q]", queries.count(), queries.q());
     require_one_for_each(ends, DType::kInt32, "[Q]", queries.count(), queries.q());
     require_in_range(call, "max_seqlen_k", keys.max_seqlen_k, 0);

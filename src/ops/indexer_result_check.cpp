@@ -29,13 +29,14 @@ public:
         : heads_(problem.heads),
           head_size_(problem.head_size),
           count_(static_cast<int>(keys.size())),
-          query_(HostMatrix::copy(cpu::shifted(problem.queries, query, 0, 0), heads_, head_size_, reader)),
+          query_(HostMatrix::copy(cpu::shifted(problem.queries, query, 0, 0), heads_, problem.head_bytes(), reader)),
+          query_scales_(HostMatrix::copy(cpu::shifted(problem.query_scales, 0, query, 0), 1, heads_, reader)),
           weights_(HostMatrix::copy(cpu::shifted(problem.weights, 0, query, 0), 1, heads_, reader)),
-          keys_(DType::kE4M3, count_, head_size_),
-          scales_(DType::kFP32, 1, count_) {
+          keys_(problem.queries.dtype, count_, problem.head_bytes()),
+          scales_(problem.is_fp4() ? DType::kInt32 : DType::kFP32, 1, count_) {
         for (int index = 0; index < count_; ++index) {
             const cpu::Key key = cpu::find_key(problem, query, keys[index]);
-            reader.read(cpu::shifted(keys_.view(), 0, index, 0).data, key.values, head_size_);
+            reader.read(cpu::shifted(keys_.view(), 0, index, 0).data, key.values, problem.head_bytes());
             reader.read(cpu::shifted(scales_.view(), 0, 0, index).data, key.scale, sizeof(float));
         }
     }
@@ -46,6 +47,7 @@ public:
                              .head_size = head_size_,
                              .windows = {.ends = &count_, .keys = count_, .longest = count_},
                              .queries = query_.view(),
+.query_scales = query_scales_.view(),
                              .weights = weights_.view(),
                              .keys = FlatKeys{.values = keys_.view(), .scales = scales_.view()},
                              .logits = logits.view(),
@@ -58,7 +60,9 @@ public:
         // Tensor cores truncate as they add. That builds up where a head's terms have one sign, and its score is then
         // large too. This share also covers rounding to BF16.
         weights_.drop_signs();
-        scales_.drop_signs();
+        if (scales_.view().dtype == DType::kFP32) {
+ scales_.drop_signs();
+}
         std::vector<float> result = compute();
         // Elsewhere it mostly cancels.
         query_.drop_signs();
@@ -75,6 +79,7 @@ private:
     int head_size_;
     int count_;
     HostMatrix query_;
+    HostMatrix query_scales_;
     HostMatrix weights_;
     HostMatrix keys_;
     HostMatrix scales_;

@@ -13,6 +13,7 @@ ops::IndexerArguments to_indexer_arguments(const char* call, const gemmsmith_ten
                                            const gemmsmith_tensor* logits,
                                            const gemmsmith_mqa_logits_options& options) {
     return {.q = to_tensor(call, "q", q),
+            .q_scales = to_optional_tensor(call, "q_scales", options.q_scales),
             .weights = to_tensor(call, "weights", weights),
             .logits = to_tensor(call, "logits", logits),
             .clean_logits = options.clean_logits != 0};

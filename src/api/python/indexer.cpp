@@ -15,19 +15,19 @@ constexpr char kFp8Paged[] = "fp8_paged_mqa_logits";
 constexpr char kFp8Fp4Paged[] = "fp8_fp4_paged_mqa_logits";
 
 // What both calls have. Each export starts with these arguments, in this order.
-ops::IndexerArguments to_arguments(const char* call, DLTensor* q, bool has_q_scales, DLTensor* weights,
+ops::IndexerArguments to_arguments(const char* call, DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights,
                                    DLTensor* logits, bool clean_logits) {
     return {.q = to_tensor(q, call, "q"),
-            .has_q_scales = has_q_scales,
+            .q_scales = to_tensor(q_scales, call, "q's scales"),
             .weights = to_tensor(weights, call, "weights"),
             .logits = to_tensor(logits, call, "logits"),
             .clean_logits = clean_logits};
 }
 
 template <const char* kCall>
-void unpaged(DLTensor* q, bool has_q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv,
+void unpaged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv,
              DLTensor* kv_scales, DLTensor* starts, DLTensor* ends, std::int64_t max_seqlen_k) {
-    const ops::IndexerArguments arguments = to_arguments(kCall, q, has_q_scales, weights, logits, clean_logits);
+    const ops::IndexerArguments arguments = to_arguments(kCall, q, q_scales, weights, logits, clean_logits);
     const ops::UnpagedKeys keys{.kv = to_tensor(kv, kCall, "kv"),
                                 .kv_scales = to_tensor(kv_scales, kCall, "kv's scales"),
                                 .starts = to_tensor(starts, kCall, "cu_seq_len_k_start"),
@@ -38,10 +38,10 @@ void unpaged(DLTensor* q, bool has_q_scales, DLTensor* weights, DLTensor* logits
 }
 
 template <const char* kCall>
-void paged(DLTensor* q, bool has_q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv_cache,
+void paged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv_cache,
            DLTensor* context_lens, DLTensor* block_table, const OptionalTensor& schedule_meta,
            std::int64_t max_context_len, const OptionalTensor& indices) {
-    const ops::IndexerArguments arguments = to_arguments(kCall, q, has_q_scales, weights, logits, clean_logits);
+    const ops::IndexerArguments arguments = to_arguments(kCall, q, q_scales, weights, logits, clean_logits);
     const ops::PagedKeys keys{.kv_cache = to_tensor(kv_cache, kCall, "kv_cache"),
                               .context_lens = to_tensor(context_lens, kCall, "context_lens"),
                               .block_table = to_tensor(block_table, kCall, "block_table"),
