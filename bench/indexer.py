@@ -1,9 +1,9 @@
-"""Times the attention indexer. Needs a Hopper GPU.
+"""Times the attention indexer. Needs a GPU.
 
     python bench/indexer.py
     python bench/indexer.py --only "flat 2048" --tilings "warpgroups=3 lanes=2"
 
-A tiling replaces fields of the planner's choice (kernels/common/indexer_config.h), and is timed beside it.
+A tiling replaces fields of the planner's choice (src/plan/indexer.cpp), and is timed beside it.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ import gemmsmith
 from gemmsmith import _native, _tuning
 from gemmsmith.cli.timing import Operands, median_times, record, rotating_copies
 from gemmsmith.testing import calc_diff
+from gemmsmith.utils import cast_back_from_fp4
 
 HEAD_SIZE = 128
 LARGEST_DIFF = 5e-6
@@ -36,49 +37,66 @@ class Case(NamedTuple):
     bytes: float
 
 
-def fp8(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+class Rows(NamedTuple):
+    """Heads or keys. The scales of FP8 queries are 1, and are not passed."""
+
+    values: Tensor
+    scales: Tensor
+
+    def real(self, index: Any) -> Tensor:
+        """What some of them stand for, as a matrix."""
+        values, scales = self.values[index].flatten(0, -2), self.scales[index].reshape(-1, 1)
+        if values.dtype == torch.int8:
+            return cast_back_from_fp4(values, scales, gran_k=32, use_packed_ue8m0=True)
+        return values.float() * scales
 
 
-def logits_of(query: Tensor, weights: Tensor, keys: Tensor, scales: Tensor) -> Tensor:
-    return weights @ (query.float() @ keys.float().T).relu() * scales
+def random_rows(*shape: int, fp4: bool, scaled: bool) -> Rows:
+    if fp4:
+        scales = torch.randint(124, 128, (*shape, 4), dtype=torch.uint8).view(torch.int32)[..., 0]
+        return Rows(torch.randint(-128, 128, (*shape, HEAD_SIZE // 2), dtype=torch.int8), scales)
+    values = torch.randn(*shape, HEAD_SIZE, dtype=torch.bfloat16).to(torch.float8_e4m3fn)
+    return Rows(values, torch.rand(shape) + 0.5 if scaled else torch.ones(shape))
 
 
-def flat(queries: int, keys: int, heads: int = 64) -> Case:
+def flat(queries: int, keys: int, heads: int = 64, fp4: bool = False) -> Case:
     """The last queries of one causal sequence, with the rest of each row cleaned."""
     ends = torch.arange(keys - queries + 1, keys + 1, dtype=torch.int32)
     starts = torch.zeros_like(ends)
-    q, weights = fp8(queries, heads, HEAD_SIZE), torch.randn(queries, heads)
-    values, scales = fp8(keys, HEAD_SIZE), torch.rand(keys) + 0.5
+    q, weights = random_rows(queries, heads, fp4=fp4, scaled=False), torch.randn(queries, heads)
+    kv = random_rows(keys, fp4=fp4, scaled=True)
+    q_scales = q.scales if fp4 else None
     return Case(
-        {"q": q, "values": values, "scales": scales, "weights": weights},
-        lambda o: gemmsmith.fp8_mqa_logits(o["q"], (o["values"], o["scales"]), o["weights"], starts, ends),
-        logits_of(q[-1], weights[-1], values, scales),
+        {"q": q.values, "values": kv.values, "scales": kv.scales, "weights": weights},
+        lambda o: gemmsmith.fp8_fp4_mqa_logits(
+            (o["q"], q_scales), (o["values"], o["scales"]), o["weights"], starts, ends
+        ),
+        weights[-1] @ (q.real(-1) @ kv.real(...).T).relu(),
         2 * int(ends.sum()) * heads * HEAD_SIZE,
-        4 * queries * keys + q.nbytes + values.nbytes,
+        4 * queries * keys + q.values.nbytes + kv.values.nbytes,
     )
 
 
-def paged(requests: int, mean: int, tokens: int = 1, page: int = 64, heads: int = 64, seed: int | str = 0) -> Case:
+def paged(requests: int, mean: int, tokens: int = 1, page: int = 64, seed: int | str = 0, fp4: bool = False) -> Case:
     """Contexts that vary by 30% around their mean, in shuffled pages."""
+    heads = 64
     generator = random.Random(seed)
     lengths = [round(mean * generator.uniform(0.7, 1.3)) for _ in range(requests)]
     width = math.ceil(max(lengths) / page)
-    q, weights = fp8(requests, tokens, heads, HEAD_SIZE), torch.randn(requests * tokens, heads)
-    values = fp8(requests * width, page * HEAD_SIZE).view(torch.uint8)
-    scales = torch.rand(requests * width, page) + 0.5
-    cache = torch.cat([values, scales.view(torch.uint8)], dim=1).view(-1, page, 1, HEAD_SIZE + 4)
+    q, weights = random_rows(requests, tokens, heads, fp4=fp4, scaled=False), torch.randn(requests * tokens, heads)
+    kv = random_rows(requests * width, page, fp4=fp4, scaled=True)
+    cache = torch.cat([part.view(torch.uint8).flatten(1) for part in kv], dim=1).view(requests * width, page, 1, -1)
     table = torch.randperm(requests * width, dtype=torch.int32).view(requests, width)
     context_lens = torch.tensor(lengths, dtype=torch.int32)
-    last_keys = values[table[-1]].view(torch.float8_e4m3fn).view(-1, HEAD_SIZE)
+    q_scales = q.scales if fp4 else None
     return Case(
-        {"q": q, "cache": cache, "weights": weights},
-        lambda o: gemmsmith.fp8_paged_mqa_logits(
-            o["q"], o["cache"], o["weights"], context_lens, table, None, width * page
+        {"q": q.values, "cache": cache, "weights": weights},
+        lambda o: gemmsmith.fp8_fp4_paged_mqa_logits(
+            (o["q"], q_scales), o["cache"], o["weights"], context_lens, table, None, width * page
         ),
-        logits_of(q[-1, -1], weights[-1], last_keys, scales[table[-1]].flatten())[: lengths[-1]],
+        weights[-1] @ (q.real((-1, -1)) @ kv.real(table[-1])[: lengths[-1]].T).relu(),
         2 * sum(lengths) * tokens * heads * HEAD_SIZE,
-        sum(lengths) * (HEAD_SIZE + 4 + 4 * tokens),
+        sum(lengths) * (cache.shape[-1] + 4 * tokens),
     )
 
 
@@ -94,6 +112,9 @@ CASES = {
     "paged, 8 tokens, 64 x 8192": partial(paged, 64, 8192, tokens=8),
     "paged, pages of 16, 64 x 8192": partial(paged, 64, 8192, page=16),
     "paged, pages of 1, 64 x 8192": partial(paged, 64, 8192, page=1),
+    "FP4 flat 2048 x 8192": partial(flat, 2048, 8192, fp4=True),
+    "FP4 paged 8 x 32768": partial(paged, 8, 32768, fp4=True),
+    "FP4 paged 256 x 8192": partial(paged, 256, 8192, fp4=True),
 }
 
 

@@ -7,9 +7,9 @@
  * FP16. `logits` is FP32 or BF16 with last stride 1. Windows, lengths and tables are INT32 on the tensors' device, and
  * values out of range are clamped. They and the weights may have any strides. `options` and `context` may be NULL.
  *
- * With the option `q_scales`, q and the keys are FP4: E2M1, two to an INT8, the first in its low half. D is then 32, 64,
- * 96 or 128, and the shapes below have D / 2 in its place. Each head and each key has an INT32 of UE8M0 scales, one for
- * every 32 elements from the lowest byte up. A key's takes the place of its FP32 scale.
+ * With the option `q_scales`, q and the keys are FP4: E2M1, two to an INT8, the first in its low half. D is then 32,
+ * 64, 96 or 128, and the shapes below have D / 2 in its place. Each head and each key has an INT32 of UE8M0 scales, one
+ * for every 32 elements from the lowest byte up. A key's takes the place of its FP32 scale.
  */
 #ifndef GEMMSMITH_INDEXER_H
 #define GEMMSMITH_INDEXER_H

@@ -7,6 +7,7 @@
 
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/dtype.h"
+#include "kernels/common/indexer_params.h"
 #include "kernels/common/integers.h"
 #include "kernels/common/registers.h"
 
@@ -65,13 +66,6 @@ struct IndexerConfig {
     [[nodiscard]] constexpr int swizzled(int offset) const {
         return offset ^ (offset >> 7 & (chunk_bytes() / 16 - 1)) << 4;
     }
-};
-
-// Where a query's logits go.
-struct alignas(16) QueryOutput {
-    u8* logits;  // of key 0, which may lie before the row
-    int first;
-    int length;
 };
 
 // What comes with the queries of a job, apart from their values.

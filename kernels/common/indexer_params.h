@@ -1,4 +1,4 @@
-// The one parameter of every indexer kernel. Strides count bytes.
+// The indexer kernels' parameters. Strides count bytes.
 #pragma once
 
 #include "kernels/common/dtype.h"
@@ -33,9 +33,20 @@ struct LogitParams {
     bool cleans;
 };
 
-struct IndexerParams {
-    TensorMap queries;  // [query, head, element], in boxes of eight columns of a query group
-    TensorMap keys;     // [page, key, element]; flat keys are one page
+// Where a query's logits go.
+struct alignas(16) QueryOutput {
+    u8* logits;  // of key 0, which may lie before the row
+    int first;
+    int length;
+};
+
+constexpr QueryOutput output_of(const LogitParams& logits, DType type, int row, Span window) {
+    const i64 first_column = logits.compressed ? window.first : 0;
+    return {logits.data + (row * logits.stride - first_column * bytes_of(type)), window.first, window.length};
+}
+
+// What the kernels of every backend get.
+struct IndexerCall {
     Windows windows;
     WeightParams weights;
     const u8* key_scales;  // of flat keys
@@ -45,8 +56,14 @@ struct IndexerParams {
     int heads;
     int head_size;
     u64 blocks_reciprocal;  // (2^64 - 1) / the grid's blocks, which divides by a multiplication
+    bool invites_next;      // as in GemmParams
+};
+
+// Hopper's.
+struct IndexerParams : IndexerCall {
+    TensorMap queries;  // [query, head, element], in boxes of eight columns of a query group
+    TensorMap keys;     // [page, key, element]; flat keys are one page
     CachePolicy key_policy = CachePolicy::kNormal;
-    bool invites_next;  // as in GemmParams
     int watchdog_ms;
 };
 

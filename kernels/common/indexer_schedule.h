@@ -32,11 +32,11 @@ struct ListPosition {
 };
 
 // `Load` is as for window_of.
-template <int kBlockQueries, typename Load>
+template <typename Load>
 class ItemList {
 public:
-    constexpr explicit ItemList(const Windows& windows)
-        : windows_(windows), request_items_(ceil_div(windows.tokens, kBlockQueries)) {}
+    constexpr ItemList(const Windows& windows, int block_queries)
+        : windows_(windows), block_queries_(block_queries), request_items_(ceil_div(windows.tokens, block_queries)) {}
 
     [[nodiscard]] constexpr int size() const { return windows_.requests * request_items_; }
 
@@ -44,10 +44,10 @@ public:
         constexpr int kSectorKeys = 16;  // tiles start at a multiple of this, so that stores fill whole sectors
         Item item;
         item.request = request_items_ == 1 ? index : index / request_items_;
-        item.first_token = (index - item.request * request_items_) * kBlockQueries;
+        item.first_token = (index - item.request * request_items_) * block_queries_;
         int first = windows_.keys;
         GEMMSMITH_ROLLED
-        for (int i = 0; i < kBlockQueries; ++i) {
+        for (int i = 0; i < block_queries_; ++i) {
             const Span window =
                 window_of(windows_, item.request, smaller(item.first_token + i, windows_.tokens - 1), Load{});
             first = window.length > 0 ? smaller(first, window.first) : first;
@@ -99,6 +99,7 @@ public:
 
 private:
     const Windows& windows_;
+    int block_queries_;
     int request_items_;
 };
 

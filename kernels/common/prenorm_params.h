@@ -29,23 +29,24 @@ private:
 
 // The tile of d that a block computes at a time.
 struct PrenormConfig {
-    int rows = 16;    // 16, 32, 64 or 128
-    int columns = 8;  // a multiple of 8
+    int rows = 16;          // 16, 32, 64 or 128
+    int columns = 8;        // a multiple of 8
+    bool portable = false;  // without clusters, and within the shared memory of the smallest SM
 
     constexpr bool operator==(const PrenormConfig&) const = default;
 
     static constexpr int kThreads = 256;
     static constexpr int kWarpDepth = 32;  // the elements of K that a warp takes from a stage
-    static constexpr int kSharedBytesOfSm = 226 * 1024;
 
     // A block of 32 columns needs over half of an SM's registers.
-    [[nodiscard]] constexpr int blocks_per_sm() const { return columns <= 24 ? 2 : 1; }
+    [[nodiscard]] constexpr int blocks_per_sm() const { return !portable && columns <= 24 ? 2 : 1; }
     [[nodiscard]] constexpr int warp_rows() const { return smaller(rows, 32); }
     [[nodiscard]] constexpr int warps_along_k() const { return kThreads / 32 / (rows / warp_rows()); }
     [[nodiscard]] constexpr int depth() const { return kWarpDepth * warps_along_k(); }
     [[nodiscard]] constexpr int a_bytes() const { return rows * depth() * 2; }
     [[nodiscard]] constexpr int stage_bytes() const { return a_bytes() + columns * depth() * 4; }
-    [[nodiscard]] constexpr int stages() const { return kSharedBytesOfSm / blocks_per_sm() / stage_bytes(); }
+    [[nodiscard]] constexpr int shared_bytes_of_sm() const { return (portable ? 99 : 226) * 1024; }
+    [[nodiscard]] constexpr int stages() const { return shared_bytes_of_sm() / blocks_per_sm() / stage_bytes(); }
     [[nodiscard]] constexpr int shared_bytes() const { return stages() * stage_bytes(); }
 
     // What a block adds up for a tile: each row's products, followed by its sum of squares.

@@ -17,6 +17,13 @@ DEVICE_INLINE u32 pack_pair(float low, float high) {
     return pair;
 }
 
+// Subnormal values are kept. SM80 has no plain multiplication of BF16, so this adds -0.
+DEVICE_INLINE u32 multiply_bf16_pairs(u32 left, u32 right) {
+    u32 product = 0;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(left), "r"(right), "r"(0x80008000));
+    return product;
+}
+
 // An element's bits. Loading is apart from converting, so that many loads can be in flight before the first use.
 DEVICE_INLINE u32 load_bits(const u8* from, DType type) {
     return type == DType::kFP32 ? load_global_32(from) : load_global_16(from);

@@ -26,8 +26,8 @@ struct FlatKeys {
     Matrix scales;  // one row of FP32, or for FP4 of int32
 };
 
-// A page holds `size` keys, and then 4 bytes of scales for each. `Windows::keys` is within what the table covers, and is 0
-// if there are no pages.
+// A page holds `size` keys, and then 4 bytes of scales for each. `Windows::keys` is within what the table covers, and
+// is 0 if there are no pages.
 struct Pages {
     const void* data = nullptr;  // a multiple of 4, like the stride
     std::int64_t stride = 0;     // in bytes
@@ -47,7 +47,7 @@ struct IndexerProblem {
     // strides are positive multiples of 16, whatever the sizes.
     Matrix queries;
     Matrix query_scales;  // int32 [queries, heads], for FP4 alone
-    Matrix weights;  // [queries, heads]; FP32, BF16 or FP16
+    Matrix weights;       // [queries, heads]; FP32, BF16 or FP16
     std::variant<FlatKeys, Pages> keys;
     Matrix logits;            // [queries, columns], column stride 1; FP32 or BF16
     int columns = 1;          // positive, and no window's keys fall outside them

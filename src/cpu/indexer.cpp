@@ -164,8 +164,7 @@ int page_number(const Pages& pages, int request, int index) {
 
 Key find_key(const IndexerProblem& problem, int query, int key) {
     if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
-        return {.values = shifted(flat->values, 0, key, 0).data,
-                .scale = shifted(flat->scales, 0, 0, key).data};
+        return {.values = shifted(flat->values, 0, key, 0).data, .scale = shifted(flat->scales, 0, 0, key).data};
     }
     const auto& pages = std::get<Pages>(problem.keys);
     const int page = clamp_page(page_number(pages, query / problem.windows.tokens, key / pages.size), pages.count);

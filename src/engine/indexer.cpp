@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/settings.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/tensor_map.h"
 #include "engine/diagnostics.h"
@@ -39,26 +40,59 @@ TensorMap tensor_map(const Stacks& stacks, int head_size, const IndexerConfig& c
          .swizzle_bytes = config.chunk_bytes()});
 }
 
-void bind_keys(IndexerParams& params, const FlatKeys& keys, const IndexerConfig& config) {
-    params.keys = tensor_map({keys.values.data, 1, 0, params.windows.keys, keys.values.row_stride}, params.head_size,
-                             config, 1, kTileKeys);
-    params.key_scales = static_cast<const u8*>(keys.scales.data);
-    params.key_scale_stride = 4 * keys.scales.column_stride;
+PageParams page_params(const Pages& pages) {
+    return {.data = static_cast<const u8*>(pages.data),
+            .stride = pages.stride,
+            .table = static_cast<const u8*>(pages.table.data),
+            .table_request_stride = 4 * pages.table.row_stride,
+            .table_entry_stride = 4 * pages.table.column_stride,
+            .count = pages.count,
+            .size = pages.size,
+            .box_shift = std::countr_zero(static_cast<unsigned>(std::gcd(pages.size, kTileKeys)))};
 }
 
-void bind_keys(IndexerParams& params, const Pages& pages, const IndexerConfig& config) {
-    const int box_keys = std::gcd(pages.size, kTileKeys);
-    params.pages = {.data = static_cast<const u8*>(pages.data),
-                    .stride = pages.stride,
-                    .table = static_cast<const u8*>(pages.table.data),
-                    .table_request_stride = 4 * pages.table.row_stride,
-                    .table_entry_stride = 4 * pages.table.column_stride,
-                    .count = pages.count,
-                    .size = pages.size,
-                    .box_shift = std::countr_zero(static_cast<unsigned>(box_keys))};
+WeightParams per_head_params(const Matrix& matrix) {
+    return {.data = static_cast<const u8*>(matrix.data),
+            .query_stride = matrix.row_stride * bytes_of(matrix.dtype),
+            .head_stride = matrix.column_stride * bytes_of(matrix.dtype),
+            .type = matrix.dtype};
+}
+
+IndexerCall bind_call(const IndexerProblem& problem, const LoopingGrid& grid) {
+    IndexerCall call{.windows = problem.windows,
+                     .weights = per_head_params(problem.weights),
+                     .logits = {.data = static_cast<u8*>(problem.logits.data),
+                                .stride = problem.logits.row_stride * bytes_of(problem.logits.dtype),
+                                .columns = problem.columns,
+                                .compressed = problem.compressed,
+                                .cleans = problem.cleans},
+                     .heads = problem.heads,
+                     .head_size = problem.head_size,
+                     .blocks_reciprocal = ~u64{0} / grid.blocks,
+                     .invites_next = grid.invites_next};
+    if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
+        call.key_scales = static_cast<const u8*>(flat->scales.data);
+        call.key_scale_stride = 4 * flat->scales.column_stride;
+    } else {
+        call.pages = page_params(std::get<Pages>(problem.keys));
+    }
+    return call;
+}
+
+void bind_maps(IndexerParams& params, const IndexerProblem& problem, const IndexerConfig& config) {
+    const Matrix& queries = problem.queries;
+    const std::int64_t count = std::int64_t{problem.windows.requests} * problem.windows.tokens;
+    params.queries = tensor_map({queries.data, count, queries.group_stride, problem.heads, queries.row_stride},
+                                problem.head_size, config, config.tiling.group_queries(), 2 * config.tiling.lanes);
+    if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
+        params.keys = tensor_map({flat->values.data, 1, 0, params.windows.keys, flat->values.row_stride},
+                                 params.head_size, config, 1, kTileKeys);
+        return;
+    }
+    const auto& pages = std::get<Pages>(problem.keys);
     if (config.source == KeySource::kPages) {
         params.keys = tensor_map({pages.data, pages.count, pages.stride, pages.size, params.head_size},
-                                 params.head_size, config, 1, box_keys);
+                                 params.head_size, config, 1, 1 << params.pages.box_shift);
     }
     // Keys that are read once should not push the logits, which the caller reads next, out of L2.
     if (!pages.are_shared && params.windows.tokens <= config.tiling.block_queries()) {
@@ -66,66 +100,84 @@ void bind_keys(IndexerParams& params, const Pages& pages, const IndexerConfig& c
     }
 }
 
-IndexerParams bind(const IndexerProblem& problem, const IndexerConfig& config) {
-    const int weight_bytes = bytes_of(problem.weights.dtype);
-    IndexerParams params{.windows = problem.windows,
-                         .weights = {.data = static_cast<const u8*>(problem.weights.data),
-                                     .query_stride = problem.weights.row_stride * weight_bytes,
-                                     .head_stride = problem.weights.column_stride * weight_bytes,
-                                     .type = problem.weights.dtype},
-                         .logits = {.data = static_cast<u8*>(problem.logits.data),
-                                    .stride = problem.logits.row_stride * bytes_of(config.logits),
-                                    .columns = problem.columns,
-                                    .compressed = problem.compressed,
-                                    .cleans = problem.cleans},
-                         .heads = problem.heads,
-                         .head_size = problem.head_size};
-    if (problem.windows.keys > 0) {
-        const Matrix& queries = problem.queries;
-        const std::int64_t count = std::int64_t{problem.windows.requests} * problem.windows.tokens;
-        params.queries = tensor_map({queries.data, count, queries.group_stride, problem.heads, queries.row_stride},
-                                    problem.head_size, config, config.tiling.group_queries(), 2 * config.tiling.lanes);
-        std::visit([&](const auto& keys) { bind_keys(params, keys, config); }, problem.keys);
-    }
-    return params;
-}
-
-void log_once(const IndexerProblem& problem, const IndexerConfig& config, const LoadedKernel& kernel,
+void log_once(const IndexerProblem& problem, const std::string& name, int stages, const LoadedKernel& kernel,
               const cuda::LaunchShape& launch) {
-    const std::string text =
-        concat("gemmsmith: ", problem.call, " for ", problem.heads, " heads of ", problem.head_size, " on ",
-               problem.device, "\n  kernel    ", plan::name_of(config), "\n  stages    ",
-               IndexerBuffering(config).stages, "\n  launch    ", launch, "\n  cache     ", kernel.cache_file, "\n");
+    const std::string text = concat("gemmsmith: ", problem.call, " for ", problem.heads, " heads of ",
+                                    problem.head_size, " on ", problem.device, "\n  kernel    ", name, "\n  stages    ",
+                                    stages, "\n  launch    ", launch, "\n  cache     ", kernel.cache_file, "\n");
     if (is_first_log_of(text)) {
         std::fputs(text.c_str(), stderr);
     }
 }
 
-}  // namespace
-
-void run_indexer(const IndexerProblem& problem, const CallContext& context) try {
+void launch_on_hopper(const IndexerProblem& problem, void* stream) {
     static const int watchdog = watchdog_ms();
     static const bool logs = is_logging();
     const int device = problem.device.ordinal;
-    const cuda::DeviceScope scope(device);
     const plan::IndexerRequest request = plan::request_for(problem);
     const std::string& forced = thread_tuning().forced;
     const IndexerConfig config = forced.empty() ? plan::indexer_config(request) : plan::indexer_config(request, forced);
     const LoadedKernel& kernel = kernel_for(config, device);
 
     const LoopingGrid grid = looping_grid(device, 1);
+    const IndexerBuffering buffering(config);
     const cuda::LaunchShape launch{.blocks = grid.blocks,
                                    .threads = config.tiling.threads(),
-                                   .shared_bytes = IndexerBuffering(config).bytes,
+                                   .shared_bytes = buffering.bytes,
                                    .dependent = settings.pdl};
-    IndexerParams params = bind(problem, config);
-    params.blocks_reciprocal = ~u64{0} / launch.blocks;
-    params.invites_next = grid.invites_next;
+    IndexerParams params{bind_call(problem, grid)};
     params.watchdog_ms = watchdog;
-    if (logs) [[unlikely]] {
-        log_once(problem, config, kernel, launch);
+    if (problem.windows.keys > 0) {
+        bind_maps(params, problem, config);
     }
-    kernel.kernel.launch(launch, &params, context.stream);
+    if (logs) [[unlikely]] {
+        log_once(problem, plan::name_of(config), buffering.stages, kernel, launch);
+    }
+    kernel.kernel.launch(launch, &params, stream);
+}
+
+void launch_portable(const IndexerProblem& problem, void* stream) {
+    static const bool logs = is_logging();
+    const int device = problem.device.ordinal;
+    const plan::PortableIndexerPlan plan =
+        plan::plan_portable_indexer(problem, cuda::backend_of(device).instructions,
+                                    cuda::describe(device).shared_bytes_per_block, thread_tuning().forced);
+    const LoadedKernel& kernel = kernel_for(plan.config, device);
+
+    const LoopingGrid grid = looping_grid(device, plan.blocks_per_sm);
+    const cuda::LaunchShape launch{.blocks = grid.blocks,
+                                   .threads = plan.config.threads(),
+                                   .shared_bytes = plan.layout.bytes,
+                                   .dependent = settings.pdl};
+    PortableIndexerParams params{bind_call(problem, grid)};
+    params.queries = static_cast<const u8*>(problem.queries.data);
+    params.query_stride = problem.queries.group_stride;
+    params.head_stride = problem.queries.row_stride;
+    params.query_scales = per_head_params(problem.query_scales);
+    if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
+        params.keys = static_cast<const u8*>(flat->values.data);
+        params.key_stride = flat->values.row_stride;
+    }
+    params.head_bytes = problem.head_bytes();
+    params.pages_in_vectors =
+        reinterpret_cast<std::uintptr_t>(params.pages.data) % 16 == 0 && params.pages.stride % 16 == 0;
+    params.logit_type = problem.logits.dtype;
+    params.layout = plan.layout;
+    if (logs) [[unlikely]] {
+        log_once(problem, source_of(plan.config).name, plan.layout.stages, kernel, launch);
+    }
+    kernel.kernel.launch(launch, &params, stream);
+}
+
+}  // namespace
+
+void run_indexer(const IndexerProblem& problem, const CallContext& context) try {
+    const cuda::DeviceScope scope(problem.device.ordinal);
+    if (problem.is_fp4() || cuda::backend_of(problem.device.ordinal).portable) {
+        launch_portable(problem, context.stream);
+    } else {
+        launch_on_hopper(problem, context.stream);
+    }
 } catch (const Error& error) {
     fail(error.kind(), problem.call, ": ", error.what());
 }

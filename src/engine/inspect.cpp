@@ -9,6 +9,7 @@
 #include "engine/gpu_state.h"
 #include "plan/catalogue.h"
 #include "plan/cost_model.h"
+#include "plan/indexer.h"
 #include "plan/known_gpus.h"
 #include "plan/moe_kernels.h"
 #include "plan/plan_text.h"
@@ -75,15 +76,22 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
 std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
     require_kernels_for(target);
     std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
-    std::ranges::copy(plan::moe_kernel_sources(), std::back_inserter(sources));
-    std::ranges::copy(plan::quantize_sources(), std::back_inserter(sources));
-    if (cuda::backend_for(target).portable) {
-        for (const plan::Kernel& kernel : plan::portable_catalogue(catalogue == Catalogue::kServing)) {
+    const auto add = [&](const std::vector<jit::KernelSource>& more) {
+        std::ranges::copy(more, std::back_inserter(sources));
+    };
+    const cuda::Backend backend = cuda::backend_for(target);
+    const bool serving_only = catalogue == Catalogue::kServing;
+    add(plan::moe_kernel_sources());
+    add(plan::quantize_sources());
+    add(plan::prenorm_sources(backend.portable));
+    add(plan::portable_indexer_sources(DType::kE2M1, backend.instructions, serving_only));
+    if (backend.portable) {
+        add(plan::portable_indexer_sources(DType::kE4M3, backend.instructions, serving_only));
+        for (const plan::Kernel& kernel : plan::portable_catalogue(serving_only)) {
             sources.push_back(plan::source_of(kernel));
         }
         return sources;
     }
-    std::ranges::copy(plan::prenorm_sources(), std::back_inserter(sources));
     for (const GemmConfig& config : plan::swiglu_catalogue()) {
         sources.push_back(plan::source_of(config));
     }

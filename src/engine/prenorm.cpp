@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/settings.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "engine/gpu_state.h"
 #include "plan/prenorm.h"
@@ -49,7 +50,8 @@ void run_prenorm(const PrenormProblem& problem, const CallContext& context) try 
                                        .k = problem.k,
                                        .splits = problem.splits,
                                        .sm_limit = settings.sm_limit,
-                                       .deterministic = settings.deterministic};
+                                       .deterministic = settings.deterministic,
+                                       .portable = cuda::backend_of(device).portable};
     const plan::PrenormPlan plan = plan::plan_prenorm(request, measured_gpu(device));
     const PrenormParams parameters = parameters_of(problem, plan);
     const cuda::LaunchShape shape{.blocks = plan.clusters * plan.cluster,

@@ -182,9 +182,9 @@ private:
         const int step = is_fp4() ? kMxScaleBlock : kHeadSizeStep;
         const int largest = is_fp4() ? kMaxFp4HeadSize : kMaxHeadSize;
         if (head_size() < 1 || head_size() > largest || head_size() % step != 0) {
-            refuse(q_.call(), "q has shape ", q_.shape(), ", so a head size of ", head_size(), is_fp4() ? " in FP4" : "",
-                   ", but that must be a multiple of ", step, " from ", step, " to ", largest,
-                   ". Pad smaller queries and keys with zeros.");
+            refuse(q_.call(), "q has shape ", q_.shape(), ", so a head size of ", head_size(),
+                   is_fp4() ? " in FP4" : "", ", but that must be a multiple of ", step, " from ", step, " to ",
+                   largest, ". Pad smaller queries and keys with zeros.");
         }
         if (count() > kMaxExtent) {
             refuse(q_.call(), "q has shape ", q_.shape(), ", but a call takes at most ", kMaxExtent,
@@ -282,8 +282,7 @@ void require_cache_fits(const Argument& cache, const Queries& queries) {
     const std::int64_t key_bytes = queries.head_bytes() + kScaleBytes;
     if (shape[1] < 1 || shape[2] != 1 || shape[3] != key_bytes) {
         refuse(cache.call(), "kv_cache has shape ", cache.shape(), ", but q is ", queries.q().shape(),
-               ", which needs [pages, block_kv, 1, ", key_bytes,
-               "] with block_kv at least 1. Pass pages of ",
+               ", which needs [pages, block_kv, 1, ", key_bytes, "] with block_kv at least 1. Pass pages of ",
                queries.is_fp4() ? "FP4 keys, each followed by a word of UE8M0 scales for each of its keys."
                                 : "FP8 keys, each followed by its keys' float32 scales.");
     }

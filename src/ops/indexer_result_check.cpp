@@ -47,7 +47,7 @@ public:
                              .head_size = head_size_,
                              .windows = {.ends = &count_, .keys = count_, .longest = count_},
                              .queries = query_.view(),
-.query_scales = query_scales_.view(),
+                             .query_scales = query_scales_.view(),
                              .weights = weights_.view(),
                              .keys = FlatKeys{.values = keys_.view(), .scales = scales_.view()},
                              .logits = logits.view(),
@@ -61,8 +61,8 @@ public:
         // large too. This share also covers rounding to BF16.
         weights_.drop_signs();
         if (scales_.view().dtype == DType::kFP32) {
- scales_.drop_signs();
-}
+            scales_.drop_signs();
+        }
         std::vector<float> result = compute();
         // Elsewhere it mostly cancels.
         query_.drop_signs();

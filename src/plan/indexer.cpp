@@ -1,8 +1,30 @@
 #include "plan/indexer.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "core/error.h"
 #include "plan/fields.h"
+#include "plan/mma_source.h"
+
+namespace gemmsmith {
+
+jit::KernelSource source_of(const PortableIndexerConfig& config) {
+    const std::string name = concat(config.is_fp4() ? "fp4_" : "fp8_", config.paged ? "paged_" : "",
+                                    "mqa_logits_portable_", config.head_size, "_as_", plan::ptx_name(config.operands));
+    return {.name = name,
+            .text = concat(
+                std::boolalpha, "#include \"kernels/portable/indexer/indexer.cuh\"\nusing namespace gemmsmith;\n\n",
+                "constexpr PortableIndexerConfig kConfig{.values = DType::", config.is_fp4() ? "kE2M1" : "kE4M3",  //
+                ", .operands = ", plan::enumerator_name(config.operands),                                          //
+                ", .head_size = ", config.head_size, ", .paged = ", config.paged, ", .warps = ", config.warps, "};\n\n",
+                "extern \"C\" __global__ __launch_bounds__(kConfig.threads(), 2)\n",  //
+                "void ", name, "(const __grid_constant__ PortableIndexerParams params) {\n",
+                "    portable::indexer::compute_logits<kConfig>(params);\n}\n"),
+            .has_dynamic_shared_memory = true};
+}
+
+}  // namespace gemmsmith
 
 namespace gemmsmith::plan {
 namespace {
@@ -52,6 +74,18 @@ bool is_for_serving(const IndexerRequest& request) {
            request.head_size == 128 && request.tokens <= 8;
 }
 
+constexpr int kLeastPortableHeadSize = 64;
+
+PortableIndexerConfig portable_config(DType values, int head_size, bool paged, int instructions) {
+    // Hopper's FP8 mma.sync would widen both operands again for every product.
+    const DType fp8_operands = instructions >= 89 && instructions != 90 ? DType::kE4M3 : DType::kFP16;
+    return {.values = values,
+            .operands = values == DType::kE2M1 ? DType::kBF16 : fp8_operands,
+            .head_size = std::max(kLeastPortableHeadSize, static_cast<int>(std::bit_ceil<unsigned>(head_size))),
+            .paged = paged,
+            .warps = head_size > 128 ? 4 : 6};
+}
+
 }  // namespace
 
 IndexerRequest request_for(const IndexerProblem& problem) {
@@ -97,6 +131,50 @@ std::vector<IndexerConfig> indexer_catalogue(bool serving_only) {
         }
     }
     return configs;
+}
+
+PortableIndexerPlan plan_portable_indexer(const IndexerProblem& problem, int instructions, int shared_bytes,
+                                          std::string_view fields) {
+    constexpr int kReservedBytes = 1024;  // by the driver, for the second block
+    constexpr int kEnoughQueries = 4;     // to pay for loading and widening a key
+    const bool paged = std::holds_alternative<Pages>(problem.keys);
+    PortableIndexerConfig config = portable_config(problem.queries.dtype, problem.head_size, paged, instructions);
+    const auto fits = [&](int queries, int stages, int blocks_per_sm) {
+        const int bytes = PortableIndexerLayout::of(config, problem.heads, queries, stages).bytes;
+        return (bytes + kReservedBytes) * blocks_per_sm <= shared_bytes + kReservedBytes;
+    };
+
+    // A second block works while the first changes jobs.
+    const int tokens = problem.windows.tokens;
+    int blocks_per_sm = fits(std::min(tokens, kEnoughQueries), 1, 2) ? 2 : 1;
+    int queries = std::min(tokens, PortableIndexerLayout::kMostQueries);
+    while (queries > 1 && !fits(queries, 1, blocks_per_sm)) {
+        --queries;
+    }
+    queries = ceil_div(tokens, ceil_div(tokens, queries));  // as many items, but of one size
+    int stages = fits(queries, 2, blocks_per_sm) ? 2 : 1;
+    if (!fields.empty()) {
+        FieldReader read(fields);
+        read("warps", config.warps);
+        read("queries", queries);
+        read("stages", stages);
+        read("blocks_per_sm", blocks_per_sm);
+        read.require_all_read();
+    }
+    return {config, PortableIndexerLayout::of(config, problem.heads, queries, stages), blocks_per_sm};
+}
+
+std::vector<jit::KernelSource> portable_indexer_sources(DType values, int instructions, bool serving_only) {
+    std::vector<jit::KernelSource> sources;
+    const int largest = values == DType::kE2M1 ? kMaxFp4HeadSize : kMaxHeadSize;
+    for (int head_size = kLeastPortableHeadSize; head_size <= largest; head_size *= 2) {
+        for (const bool paged : {false, true}) {
+            if (!serving_only || head_size == 128) {
+                sources.push_back(source_of(portable_config(values, head_size, paged, instructions)));
+            }
+        }
+    }
+    return sources;
 }
 
 }  // namespace gemmsmith::plan

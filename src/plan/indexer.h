@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "core/indexer_problem.h"
+#include "jit/jit.h"
 #include "kernels/common/indexer_config.h"
+#include "kernels/common/portable_indexer.h"
 
 namespace gemmsmith::plan {
 
@@ -27,4 +29,25 @@ IndexerConfig indexer_config(const IndexerRequest& request, std::string_view fie
 // Every kernel that a request can get; or those for 32 and 64 heads of 128, in flat keys or pages of the usual sizes.
 std::vector<IndexerConfig> indexer_catalogue(bool serving_only);
 
+// The portable kernel serves FP8 on the portable backend, and FP4 on every one.
+struct PortableIndexerPlan {
+    PortableIndexerConfig config;
+    PortableIndexerLayout layout;
+    int blocks_per_sm = 1;
+};
+
+// `instructions` is the backend's, and `shared_bytes` the most that a block can have. `fields` is for sweeps, as above.
+PortableIndexerPlan plan_portable_indexer(const IndexerProblem& problem, int instructions, int shared_bytes,
+                                          std::string_view fields = {});
+
+// Its kernels for E4M3 or E2M1 values. Those for serving have heads of 128.
+std::vector<jit::KernelSource> portable_indexer_sources(DType values, int instructions, bool serving_only);
+
 }  // namespace gemmsmith::plan
+
+namespace gemmsmith {
+
+// It shares its argument's namespace, so that engine::kernel_for finds it.
+jit::KernelSource source_of(const PortableIndexerConfig& config);
+
+}  // namespace gemmsmith

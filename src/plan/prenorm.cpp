@@ -11,12 +11,12 @@ namespace gemmsmith {
 jit::KernelSource source_of(const PrenormConfig& config) {
     const std::string name = concat("tf32_hc_prenorm_gemm_", config.rows, "x", config.columns);
     return {.name = name,
-            .text = concat("#include \"kernels/sm90/prenorm.cuh\"\nusing namespace gemmsmith;\n\n",
+            .text = concat("#include \"kernels/portable/prenorm.cuh\"\nusing namespace gemmsmith;\n\n",
                            "extern \"C\" __global__ ", "__launch_bounds__(PrenormConfig::kThreads, ",
                            config.blocks_per_sm(), ")\n",  //
                            "void ", name, "(const __grid_constant__ PrenormParams params) {\n",
-                           "    sm90::prenorm<PrenormConfig{.rows = ", config.rows, ", .columns = ", config.columns,
-                           "}>(params);\n}\n"),
+                           "    portable::prenorm<PrenormConfig{.rows = ", config.rows, ", .columns = ", config.columns,
+                           config.portable ? ", .portable = true" : "", "}>(params);\n}\n"),
             .has_dynamic_shared_memory = true};
 }
 
@@ -63,10 +63,11 @@ double cost_of(const PrenormPlan& plan, const Gpu& gpu) {
 
 PrenormPlan plan_prenorm(const PrenormRequest& request, const Gpu& gpu) {
     const bool limited = request.sm_limit > 0 && request.sm_limit < gpu.sms;
-    const int largest_cluster = request.deterministic ? 1 : kMaxClusterSize;
+    const int largest_cluster = request.deterministic || request.portable ? 1 : kMaxClusterSize;
     PrenormPlan best;
     double least = std::numeric_limits<double>::infinity();
-    for (const PrenormConfig& config : kConfigs) {
+    for (PrenormConfig config : kConfigs) {
+        config.portable = request.portable;
         if (request.deterministic && config.rows != kDeterministicRows) {
             continue;
         }
@@ -86,10 +87,11 @@ PrenormPlan plan_prenorm(const PrenormRequest& request, const Gpu& gpu) {
     return best;
 }
 
-std::vector<jit::KernelSource> prenorm_sources() {
+std::vector<jit::KernelSource> prenorm_sources(bool portable) {
     std::vector<jit::KernelSource> sources;
     sources.reserve(kConfigs.size());
-    for (const PrenormConfig& config : kConfigs) {
+    for (PrenormConfig config : kConfigs) {
+        config.portable = portable;
         sources.push_back(gemmsmith::source_of(config));
     }
     return sources;

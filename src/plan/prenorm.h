@@ -17,6 +17,7 @@ struct PrenormRequest {
     int splits = 1;
     int sm_limit = 0;  // 0 means every SM
     bool deterministic = false;
+    bool portable = false;  // the backend is
 };
 
 struct PrenormPlan {
@@ -32,7 +33,7 @@ struct PrenormPlan {
 PrenormPlan plan_prenorm(const PrenormRequest& request, const Gpu& gpu);
 
 // Every kernel that a plan can name.
-std::vector<jit::KernelSource> prenorm_sources();
+std::vector<jit::KernelSource> prenorm_sources(bool portable);
 
 }  // namespace gemmsmith::plan
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import gemmsmith
-from support.data import BF16, RandomData
-from support.indexer import LARGEST, PagedIndexer, UnpagedIndexer
+from support.data import BF16, FP8, ExactData, RandomData
+from support.indexer import LARGEST, PagedIndexer, UnpagedIndexer, pack_pages, real_rows
 from support.limits import each_sm_limit, verify_at_sm_limits
 from support.memory import COLUMN_MAJOR, MISALIGNED, ODD_PITCH, PADDED, SPREAD, bits
 from support.streams import capture, side_stream, stall, synchronize
@@ -27,9 +27,13 @@ UNPAGED = {
     "20x96": {"heads": 20, "head_size": 96},
     "101x32": {"heads": 101, "head_size": 32},
     "128x256": {"heads": 128, "head_size": 256},
+    "fp4 64x128": {"fp4": True},
+    "fp4 20x96 bf16": {"fp4": True, "heads": 20, "head_size": 96, "dtype": BF16, "weights": BF16},
+    "fp4 101x64": {"fp4": True, "heads": 101, "head_size": 64},
+    "fp4 1x32": {"fp4": True, "heads": 1, "head_size": 32},
 }
 
-# The key starts with how the pages load on Hopper, and with next_n.
+# The key starts with FP4 or with how FP8 pages load on Hopper, and with next_n.
 PAGED = {
     "tma 1 64x128": {"next_n": 1},
     "tma 1 1x16": {"next_n": 1, "heads": 1, "head_size": 16, "page_size": 8},
@@ -47,6 +51,10 @@ PAGED = {
     "words 3 64x256": {"next_n": 3, "head_size": 256, "page_size": 100},
     "words 7 8x96": {"next_n": 7, "heads": 8, "head_size": 96, "page_size": 24, "page_padding": 4},
     "words 9 32x144": {"next_n": 9, "heads": 32, "head_size": 144, "cache_offset": 4},
+    "fp4 1 64x128": {"fp4": True, "next_n": 1},
+    "fp4 2 32x64 bf16": {"fp4": True, "next_n": 2, "heads": 32, "head_size": 64, "page_size": 32, "dtype": BF16},
+    "fp4 3 128x96": {"fp4": True, "next_n": 3, "heads": 128, "head_size": 96, "page_size": 3},
+    "fp4 9 8x32": {"fp4": True, "next_n": 9, "heads": 8, "head_size": 32, "page_size": 24, "cache_offset": 4},
 }
 
 KEYS = 2125
@@ -94,6 +102,43 @@ def test_paged(device, variant):
     paged(device, ragged([700, 0, 129], options["next_n"]), 700, clean=False, data=RandomData, **options).verify()
 
 
+def assert_every_product_is_exact(q, q_scales, keys, key_scales):
+    """Each key has one element that is not zero, and each query's second head is minus its first."""
+    weights = torch.tensor([1.0, -1.0], device=keys.device).expand(len(q), 2)
+    ends = torch.full((len(q),), len(keys), dtype=torch.int32, device=keys.device)
+    flat = gemmsmith.fp8_fp4_mqa_logits((q, q_scales), (keys, key_scales), weights, 0 * ends, ends)
+    cache = pack_pages(keys[None], key_scales[None]).view(1, len(keys), 1, -1)
+    request = q[None], None if q_scales is None else q_scales[None]
+    in_a_page = gemmsmith.fp8_fp4_paged_mqa_logits(request, cache, weights, ends[None], 0 * ends[None], None, len(keys))
+    expected = real_rows(q, q_scales)[:, 0] @ real_rows(keys, key_scales).T
+    is_normal = (expected == 0) | (expected.abs().log2().abs() < 125)
+    assert is_normal.float().mean() > 0.6
+    for logits in (flat, in_a_page):
+        ExactData(keys.device).judge(logits.where(is_normal, 0), expected.where(is_normal, 0))
+
+
+def test_every_pair_of_fp8_codes(device):
+    """NaN's two give unspecified logits, but must spoil no others."""
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    q = torch.stack([codes, codes ^ 0x80], 1)[..., None].repeat(1, 1, 128)
+    keys = torch.eye(128, dtype=torch.uint8, device=device).repeat(2, 1) * codes[:, None]
+    assert_every_product_is_exact(q.view(FP8), None, keys.view(FP8), torch.ones(256, device=device))
+
+
+def test_every_pair_of_fp4_codes_at_every_place_and_at_extreme_scales(device):
+    codes = torch.arange(16, dtype=torch.uint8, device=device)
+    exponents = torch.tensor([0, 1, 100, 126, 127, 160, 252], dtype=torch.uint8, device=device)
+
+    def words(count):
+        places = torch.arange(count, device=device)[:, None] + torch.arange(4, device=device)
+        return exponents[places % len(exponents)].view(torch.int32)
+
+    q = 0x11 * torch.stack([codes, codes ^ 8], 1)[..., None].repeat(len(exponents), 1, 64)
+    nibbles = (codes[:, None, None] * torch.eye(128, dtype=torch.uint8, device=device)).flatten(0, 1)
+    keys = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.int8)
+    assert_every_product_is_exact(q.view(torch.int8), words(len(q)).expand(-1, 2), keys, words(len(keys))[:, 0])
+
+
 @pytest.mark.parametrize("page_size", [1, 2, 8, 16, 24, 32, 64, 256])
 def test_any_page_size(device, page_size):
     lengths = [page_size - 1, page_size, page_size + 1, 3 * page_size, 2200]
@@ -129,11 +174,14 @@ def test_weights_scales_windows_and_tables_may_have_any_strides(device, layout):
     layouts = dict.fromkeys(["weights", "context_lens", "block_table"], layout)
     small_paged(device, page_size=2, layouts=layouts).verify()
     paged(device, ragged([300, 70, 129], 2), 300, weights=BF16, layouts=layouts).verify()
+    unpaged(device, layouts={"q_scales": layout, "kv_scales": layout}, **UNPAGED["fp4 20x96 bf16"]).verify()
 
 
 def test_queries_and_keys_may_be_padded(device):
     unpaged(device, layouts={"q": PADDED, "kv": PADDED}, **UNPAGED["20x96"]).verify()
     small_paged(device, layouts={"q": PADDED}, **PAGED["tma 2 8x32"]).verify()
+    unpaged(device, layouts={"q": PADDED, "kv": PADDED}, **UNPAGED["fp4 1x32"]).verify()
+    small_paged(device, layouts={"q": PADDED, "q_scales": PADDED}, **PAGED["fp4 9 8x32"]).verify()
 
 
 def test_heads_may_be_the_outer_dimension(device):
@@ -179,7 +227,7 @@ def test_sanitized_windows_out_of_range_are_clamped(device, variant):
         UnpagedIndexer(device, starts, ends, 200, max_seqlen_k=max_seqlen_k, **UNPAGED[variant]).verify()
 
 
-@pytest.mark.parametrize("variant", ["tma 1 64x128", "tma 13 20x64", "words 1 64x128", "words 7 8x96"])
+@pytest.mark.parametrize("variant", ["tma 1 64x128", "tma 13 20x64", "words 1 64x128", "words 7 8x96", "fp4 9 8x32"])
 def test_sanitized_lengths_and_pages_out_of_range_are_clamped(device, variant):
     options = PAGED[variant]
     lengths = [LARGEST, -1, 131, SMALLEST, 1000, 7]
@@ -327,7 +375,7 @@ def test_several_cpu_threads_share_long_rows():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["64x128", "32x128 bf16", "128x256"])
+@pytest.mark.parametrize("variant", ["64x128", "32x128 bf16", "128x256", "fp4 64x128"])
 def test_long_windows(variant):
     device = torch.device("cuda")
     queries, keys = 301, 20011
@@ -337,7 +385,9 @@ def test_long_windows(variant):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["tma 1 64x128", "tma 2 64x128", "tma 8 64x128", "tma 1 1x16", "words 1 64x128"])
+@pytest.mark.parametrize(
+    "variant", ["tma 1 64x128", "tma 2 64x128", "tma 8 64x128", "tma 1 1x16", "words 1 64x128", "fp4 1 64x128"]
+)
 def test_long_contexts(variant):
     device = torch.device("cuda")
     lengths = [40000, 3, 0, 16384, 33333, 8193] * 4

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gemmsmith
-from support.data import E5M2, RandomData
+from support.data import E5M2, FP8, RandomData
 from support.foreign import ForeignTensor, on_device
 from support.indexer import LARGEST, PagedIndexer, UnpagedIndexer
 from support.memory import MISALIGNED, ODD_PITCH, SPREAD, Arena, is_poisoned
@@ -22,6 +22,14 @@ def paged(device="cpu", lengths=((30, 31), (0, 40), (1, 2)), **options):
     return PagedIndexer(device, lengths, 50, 8, 32, 16, **options)
 
 
+def unpaged_fp4():
+    return unpaged(fp4=True)
+
+
+def paged_fp4():
+    return paged(fp4=True)
+
+
 def laid_out(tensor, layout):
     return Arena("cpu").input("", tensor, layout)
 
@@ -32,7 +40,7 @@ def queries(*shape):
 
 # Each has the words of the message, and a function from a good call to the arguments that spoil it.
 SHARED_MISTAKES = [
-    (["q", "FP4"], lambda call: {"q": (call.q.view(torch.int8), call.weights.int())}),
+    (["q", "FP4", "no scales"], lambda call: {"q": (call.q.view(torch.int8), None)}),
     (["q has scales", "(q, None)"], lambda call: {"q": (call.q, call.weights)}),
     (["q", "float8_e5m2", "float8_e4m3fn"], lambda call: {"q": (call.q.view(E5M2), None)}),
     (["q", "H, D]"], lambda call: {"q": (call.q.flatten(), None)}),
@@ -86,7 +94,24 @@ PAGED_MISTAKES = [
     (["max_context_len is -1"], lambda call: {"max_context_len": -1}),
     (["indices", "[2]", "3 entries"], lambda call: {"indices": call.lengths[0]}),
 ]
+FP4_MISTAKES = [
+    (["q's scale tensor", "float32", "int32"], lambda call: {"q": (call.q, call.q_scales.float())}),
+    (["q's scale tensor", "H]"], lambda call: {"q": (call.q, call.q_scales[..., None])}),
+    (["q's scale tensor", "needs"], lambda call: {"q": (call.q, call.q_scales[..., 1:])}),
+    (["q's scale tensor", "cuda:0"], lambda call: {"q": (call.q, on_device(call.q_scales, "cuda"))}),
+    (["q", "head size of 16 in FP4", "32"], lambda call: {"q": (call.q[..., :8], call.q_scales)}),
+    (["q", "in FP4", "128"], lambda call: {"q": (torch.cat([call.q] * 5, -1), call.q_scales)}),
+]
+UNPAGED_FP4_MISTAKES = [
+    (["kv", "float8_e4m3fn", "int8"], lambda call: {"kv": (call.kv[0].view(FP8), call.kv[1])}),
+    (["kv's scale tensor", "float32", "int32"], lambda call: {"kv": (call.kv[0], call.kv[1].float())}),
+]
+PAGED_FP4_MISTAKES = [
+    (["kv_cache", "[pages, block_kv, 1, 20]", "FP4"], lambda call: {"kv_cache": paged().cache}),
+    (["q's scale tensor", "flatten"], lambda call: {"q": (call.q, call.q_scales.repeat(1, 2, 1)[:, :2])}),
+]
 SHARED_WRONG_TYPES = [
+    (["q's scales", "tensor"], lambda call: {"q": (call.q, 1.0)}),
     (["q", "(q, None)"], lambda call: {"q": call.q}),
     (["q", "PyTorch tensor"], lambda call: {"q": (ForeignTensor(call.q), None)}),
     (["weights", "None"], lambda call: {"weights": None}),
@@ -125,6 +150,8 @@ def assert_refused(name, error, words, work):
         for make, error, mistakes in [
             (unpaged, RuntimeError, SHARED_MISTAKES + UNPAGED_MISTAKES),
             (paged, RuntimeError, SHARED_MISTAKES + PAGED_MISTAKES),
+            (unpaged_fp4, RuntimeError, FP4_MISTAKES + UNPAGED_FP4_MISTAKES),
+            (paged_fp4, RuntimeError, FP4_MISTAKES + PAGED_FP4_MISTAKES),
             (unpaged, TypeError, SHARED_WRONG_TYPES + UNPAGED_WRONG_TYPES),
             (paged, TypeError, SHARED_WRONG_TYPES + PAGED_WRONG_TYPES),
         ]
@@ -192,6 +219,8 @@ def check_values_and_results(device):
 
     UnpagedIndexer(device, [0, 30, 9], [700, 6, 900], 800, 128, 256, data=RandomData).verify()
     PagedIndexer(device, [700, 0, 1], 800, 32, next_n=4, dtype=torch.bfloat16, data=RandomData).verify()
+    unpaged(device, fp4=True).verify()
+    paged(device, fp4=True).verify()
     paged(device, [0, 0], next_n=2, table_width=0).verify()
     capture(device, pages.run)()  # nothing can be read back during a capture, which must still succeed
     pages.check()

@@ -12,8 +12,7 @@
 // In both rings `full` ends when a slot has landed, and `empty` when every warp that reads it has done so.
 #pragma once
 
-#include "kernels/sm90/indexer/bounds.cuh"
-#include "kernels/sm90/indexer/cleaner.cuh"
+#include "kernels/portable/indexer/cleaner.cuh"
 #include "kernels/sm90/indexer/consumer.cuh"
 #include "kernels/sm90/indexer/key_loader.cuh"
 #include "kernels/sm90/indexer/query_loader.cuh"
@@ -56,7 +55,8 @@ DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog
         KeyLoader<config>(params, role - 1).run();
     } else if (params.logits.cleans) {
         const int blocks = static_cast<int>(gridDim.x);
-        clean<config>(params, (role - kLoaders) * blocks + static_cast<int>(blockIdx.x), kCleaners * blocks);
+        portable::indexer::clean<config.logits>(params, (role - kLoaders) * blocks + static_cast<int>(blockIdx.x),
+                                                kCleaners * blocks);
     }
     if (role == 3) {
         watchdog.watch();
@@ -71,9 +71,11 @@ DEVICE_INLINE void compute_logits(const IndexerParams& params) {
         set_up<config>(params, warp);
     }
     __syncwarp();
-    find_bounds<config>(params, warp);
+    auto& shared = Shared<config>::get();
+    portable::indexer::find_bounds<kTiling.threads()>(params, items_of<config>(params), warp, shared.warp_costs,
+                                                      shared.bounds);
 
-    const Watchdog watchdog{barrier_at(Shared<config>::get().finished), params.watchdog_ms};
+    const Watchdog watchdog{barrier_at(shared.finished), params.watchdog_ms};
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
         Consumer<config, Mma>(warp).run();

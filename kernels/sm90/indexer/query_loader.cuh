@@ -89,13 +89,9 @@ private:
         }
         const int token = token_of(job, group, quad);
         const bool exists = token < params_.windows.tokens;
-        const Span window = exists ? window_of(params_.windows, job.request, token, GlobalLoad{}) : Span{};
-        const i64 first_column = params_.logits.compressed ? window.first : 0;
-        QueryOutput& output = header().outputs[group][quad];
-        output.logits =
-            params_.logits.data + row_of(job, token) * params_.logits.stride - first_column * bytes_of(config.logits);
-        output.first = window.first;
-        output.length = window.length;
+        const Span window =
+            exists ? window_of(params_.windows, job.request, token, portable::indexer::GlobalLoad{}) : Span{};
+        header().outputs[group][quad] = output_of(params_.logits, config.logits, row_of(job, token), window);
     }
 
     DEVICE_INLINE void publish(const Item& job, int bytes) {

@@ -3,7 +3,7 @@
 
 #include "kernels/common/indexer_params.h"
 #include "kernels/common/indexer_schedule.h"
-#include "kernels/ptx/memory.cuh"
+#include "kernels/portable/indexer/bounds.cuh"
 #include "kernels/sm90/shared_memory.cuh"
 
 namespace gemmsmith::sm90::indexer {
@@ -47,17 +47,15 @@ using QueryPosition = RingPosition<IndexerBuffering(config).query_buffers>;
 template <IndexerConfig config>
 using KeyPosition = RingPosition<IndexerBuffering(config).stages>;
 
-struct GlobalLoad {
-    DEVICE_INLINE int operator()(const int& from) const { return ptx::load_global(from); }
-};
-
 template <IndexerConfig config>
-using Items = ItemList<config.tiling.block_queries(), GlobalLoad>;
+DEVICE_INLINE portable::indexer::Items items_of(const IndexerParams& params) {
+    return {params.windows, config.tiling.block_queries()};
+}
 
 template <IndexerConfig config, typename Visit>
 DEVICE_INLINE void for_each_job(const IndexerParams& params, const Visit& visit) {
     const auto& bounds = Shared<config>::get().bounds;
-    Items<config>(params.windows).for_each_job(bounds[0], bounds[1], visit);
+    items_of<config>(params).for_each_job(bounds[0], bounds[1], visit);
 }
 
 }  // namespace gemmsmith::sm90::indexer

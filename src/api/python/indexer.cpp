@@ -25,8 +25,8 @@ ops::IndexerArguments to_arguments(const char* call, DLTensor* q, const Optional
 }
 
 template <const char* kCall>
-void unpaged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv,
-             DLTensor* kv_scales, DLTensor* starts, DLTensor* ends, std::int64_t max_seqlen_k) {
+void unpaged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits,
+             DLTensor* kv, DLTensor* kv_scales, DLTensor* starts, DLTensor* ends, std::int64_t max_seqlen_k) {
     const ops::IndexerArguments arguments = to_arguments(kCall, q, q_scales, weights, logits, clean_logits);
     const ops::UnpagedKeys keys{.kv = to_tensor(kv, kCall, "kv"),
                                 .kv_scales = to_tensor(kv_scales, kCall, "kv's scales"),
@@ -38,8 +38,8 @@ void unpaged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLT
 }
 
 template <const char* kCall>
-void paged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits, DLTensor* kv_cache,
-           DLTensor* context_lens, DLTensor* block_table, const OptionalTensor& schedule_meta,
+void paged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTensor* logits, bool clean_logits,
+           DLTensor* kv_cache, DLTensor* context_lens, DLTensor* block_table, const OptionalTensor& schedule_meta,
            std::int64_t max_context_len, const OptionalTensor& indices) {
     const ops::IndexerArguments arguments = to_arguments(kCall, q, q_scales, weights, logits, clean_logits);
     const ops::PagedKeys keys{.kv_cache = to_tensor(kv_cache, kCall, "kv_cache"),

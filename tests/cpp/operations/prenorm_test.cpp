@@ -47,8 +47,11 @@ TEST(Prenorm, PlansCoverTheProblemWithinEverySmLimit) {
             EXPECT_GE(plan.steps * plan.config.depth() * plan.cluster, SplitRuns(k, splits).of(0).length);
             EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_block);
         }
+        const auto portable = plan::plan_prenorm({.m = m, .n = n, .k = k, .splits = splits, .portable = true}, gpu);
+        EXPECT_EQ(portable.cluster, 1);
+        EXPECT_LE(portable.config.shared_bytes(), 99 * 1024);
     }
-    EXPECT_EQ(kernels.size(), plan::prenorm_sources().size());
+    EXPECT_EQ(kernels.size(), plan::prenorm_sources(false).size());
 }
 
 NVRTC_TEST(Prenorm, IsOneLaunchEvenInACapture) {

@@ -19,11 +19,11 @@ struct PlainLoad {
 };
 
 constexpr int kBlockQueries = 4;
-using Items = ItemList<kBlockQueries, PlainLoad>;
+using Items = ItemList<PlainLoad>;
 
 // For each query and key, how many jobs have it in a tile.
 std::vector<std::vector<int>> visits_of(const Windows& windows, int blocks) {
-    const Items items(windows);
+    const Items items(windows, kBlockQueries);
     const i64 total = items.cost_of(0, items.size());
     const i64 share = total / blocks + 1;
     const auto position = [&](int block) {
@@ -118,6 +118,24 @@ TEST(IndexerPlanner, EveryKernelFitsOnAnSm) {
         const auto [entry, producer, consumer] = tiling.registers();
         ASSERT_LE(producer + tiling.warpgroups * consumer, (tiling.warpgroups + 1) * entry);
         ASSERT_LT(config.lane_heads + config.columns() / 2, consumer);
+    }
+}
+
+TEST(IndexerPlanner, EveryPortablePlanFitsOnAnSm) {
+    Random random(3);
+    for (int round = 0; round < 4000; ++round) {
+        const bool fp4 = round % 4 == 0;
+        const IndexerProblem problem{
+            .heads = random.one_of({kMaxHeads, random.between(1, kMaxHeads)}),
+            .head_size = fp4 ? kMxScaleBlock * random.between(1, 4) : kHeadSizeStep * random.between(1, 16),
+            .windows = {.tokens = random.size(40)},
+            .queries = {.dtype = fp4 ? DType::kE2M1 : DType::kE4M3}};
+        const int shared_bytes = 1024 * random.one_of({99, 163, 227});
+        const auto [config, layout, blocks_per_sm] =
+            plan::plan_portable_indexer(problem, random.one_of({80, 89}), shared_bytes);
+        ASSERT_GE(config.head_size, problem.head_size);
+        ASSERT_LE(layout.queries, PortableIndexerLayout::kMostQueries);
+        ASSERT_LE(layout.bytes * blocks_per_sm + 1024 * (blocks_per_sm - 1), shared_bytes);
     }
 }
 

@@ -1,5 +1,7 @@
 """Guarded calls of the attention indexer."""
 
+from functools import partial
+
 import torch
 
 import gemmsmith
@@ -11,16 +13,27 @@ LARGEST = 2**31 - 1
 WILD_PAGES = [LARGEST, -1, -LARGEST - 1, 10**6]
 LARGEST_DIFFERENCE = {torch.float32: 5e-6, torch.bfloat16: 3e-5}
 PIECE_ELEMENTS = 1 << 24  # of the reference's largest temporary
+FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
-def weighted_scores(q, keys, scales, weights):
-    """[R, T, H, D], [R, L, D], [R, L] and [R, T, H] give float64 [R, T, L]. It shares no code with the library."""
-    scores = (q.float().double().flatten(1, 2) @ keys.float().double().mT).relu_().unflatten(1, q.shape[1:3])
-    return (weights.double()[:, :, None] @ scores)[:, :, 0] * scales.double()[:, None]
+def real_rows(values, scales):
+    """What heads or keys stand for, in float64. It shares no code with the library."""
+    if values.dtype == FP8:
+        return values.float().double() * (1 if scales is None else scales.double()[..., None])
+    codes = torch.stack([values & 15, values >> 4 & 15], -1).flatten(-2).long()
+    exponents = scales[..., None] >> 8 * (torch.arange(codes.shape[-1], device=codes.device) // 32) & 255
+    powers = (exponents.long() + 1023 - 127 << 52).view(torch.float64)
+    return torch.tensor(FP4_VALUES, dtype=torch.float64, device=codes.device)[codes] * powers
+
+
+def weighted_scores(q, keys, weights):
+    """Float64 [R, T, H, D] and [R, L, D], with [R, T, H], give [R, T, L]."""
+    scores = (q.flatten(1, 2) @ keys.mT).relu_().unflatten(1, q.shape[1:3])
+    return (weights.double()[:, :, None] @ scores)[:, :, 0]
 
 
 def pack_pages(keys, scales):
-    """[pages, size, D] and [pages, size] as uint8 [pages, size * (D + 4)]."""
+    """[pages, size, bytes] and [pages, size] as uint8 [pages, size * (bytes + 4)]."""
     return torch.cat([keys.view(torch.uint8).flatten(1), scales.contiguous().view(torch.uint8)], dim=1)
 
 
@@ -33,7 +46,7 @@ class IndexerCall:
 
     name = ""  # of the function
 
-    def __init__(self, device, query_shape, *, dtype, weights, clean, layouts, data, seed):
+    def __init__(self, device, query_shape, *, fp4, dtype, weights, clean, layouts, data, seed):
         self.device = torch.device(device)
         self.data = data(device, seed)
         self.arena = Arena(device)
@@ -44,11 +57,14 @@ class IndexerCall:
         self._layouts = dict(layouts or {})
         self._expected = None
         self._output_arena = None
-        self.q = self._input("q", self.data.values(query_shape, FP8))
+        values, scales = self._fp4(query_shape) if fp4 else (self.data.values(query_shape, FP8), None)
+        self.q = self._input("q", values)
+        self.q_scales = self._input("q_scales", scales) if fp4 else None
         self.weights = self._input("weights", self._weights(self.q.shape[:-2].numel(), query_shape[-2]).to(weights))
 
     def arguments(self):
-        return {"q": (self.q, None), "weights": self.weights, "clean_logits": self.clean, "logits_dtype": self.dtype}
+        q = self.q, self.q_scales
+        return {"q": q, "weights": self.weights, "clean_logits": self.clean, "logits_dtype": self.dtype}
 
     def run(self, **overrides):
         self.logits = getattr(gemmsmith, self.name)(**self.arguments() | overrides)
@@ -57,7 +73,7 @@ class IndexerCall:
     def run_into(self, logits):
         """Has the library write into `logits`, as a C caller does."""
         native = getattr(gemmsmith._native, self.name)
-        native(self.q, False, self.weights, logits, self.clean, *self._key_arguments())
+        native(self.q, self.q_scales, self.weights, logits, self.clean, *self._key_arguments())
         self.logits = logits
 
     def verify(self, layout=ROW_MAJOR, **overrides):
@@ -138,8 +154,22 @@ class IndexerCall:
         _, sizes = self.data.quantized((queries, heads), (1, 1))
         return torch.where(values < 0, -sizes, sizes)
 
+    def _fp4(self, shape):
+        """Any codes, with scales from 1/2 to 2, whose sums are still exact. The unused bytes of a word are NaN."""
+        *rows, head_size = shape
+        draw = partial(torch.randint, generator=self.data.generator, device=self.device, dtype=torch.uint8)
+        scales = draw(126, 129, (*rows, 4))
+        scales[..., head_size // 32 :] = POISON
+        return draw(0, 256, (*rows, head_size // 2)).view(torch.int8), scales.view(torch.int32)[..., 0]
+
+    def _real_queries(self, some):
+        return real_rows(self.q[some], None if self.q_scales is None else self.q_scales[some])
+
     def _keys(self, count, used):
-        """FP8 [count, D] and float32 [count]. Both are NaN where `used` is false, unless that is None."""
+        """`count` keys like the queries, and their scales. They are NaN where `used` is false, unless that is None."""
+        if self.q_scales is not None:
+            keys, scales = self._fp4((count, 2 * self.q.shape[-1]))
+            return keys, scales if used is None else scales.masked_fill(~used, -1)
         head_size = self.q.shape[-1]
         keys, scales = self.data.quantized((max(count, 1), head_size), (1, head_size))
         keys, scales = keys[:count], scales[:count, 0].contiguous()
@@ -171,6 +201,7 @@ class UnpagedIndexer(IndexerCall):
         head_size=128,
         *,
         max_seqlen_k=0,
+        fp4=False,
         dtype=torch.float32,
         weights=torch.float32,
         clean=True,
@@ -181,7 +212,7 @@ class UnpagedIndexer(IndexerCall):
     ):
         clean = clean and not max_seqlen_k
         options = {"dtype": dtype, "weights": weights, "clean": clean, "layouts": layouts, "data": data, "seed": seed}
-        super().__init__(device, (len(starts), heads, head_size), **options)
+        super().__init__(device, (len(starts), heads, head_size), fp4=fp4, **options)
         self.max_seqlen_k = max_seqlen_k
         self.columns = max_seqlen_k or keys
         self.starts = self._input("cu_seq_len_k_start", self._integers(starts))
@@ -208,13 +239,13 @@ class UnpagedIndexer(IndexerCall):
         return first, self.ends.long().clamp(0, keys).clamp(first, first + self.columns)
 
     def _reference(self):
-        keys, scales = self.kv
+        keys = real_rows(*self.kv)
         first, end = self._windows(len(keys))
         values = torch.zeros(len(self.q), len(keys) + self.max_seqlen_k, dtype=torch.float64, device=self.device)
         step = max(1, PIECE_ELEMENTS // max(1, self.q.shape[1] * len(keys)))
         for row in range(0, len(self.q), step):
             rows = slice(row, row + step)
-            piece = weighted_scores(self.q[None, rows], keys[None], scales[None], self.weights[None, rows])
+            piece = weighted_scores(self._real_queries(rows)[None], keys[None], self.weights[None, rows])
             values[rows, : len(keys)] = piece[0]
         if not self.max_seqlen_k:
             return values, first, end
@@ -245,6 +276,7 @@ class PagedIndexer(IndexerCall):
         table_width=None,
         page_padding=0,
         cache_offset=0,
+        fp4=False,
         dtype=torch.float32,
         weights=torch.float32,
         clean=True,
@@ -258,7 +290,7 @@ class PagedIndexer(IndexerCall):
         page_layout = Layout("pages", extra_pitch=page_padding, offset=cache_offset)
         layouts = {"kv_cache": page_layout, **(layouts or {})}
         options = {"dtype": dtype, "weights": weights, "clean": clean, "layouts": layouts, "data": data, "seed": seed}
-        super().__init__(device, (len(lengths), next_n, heads, head_size), **options)
+        super().__init__(device, (len(lengths), next_n, heads, head_size), fp4=fp4, **options)
         self.columns = columns
         self.page_size = page_size
         self.lengths = self._input("context_lens", lengths)
@@ -306,18 +338,19 @@ class PagedIndexer(IndexerCall):
         self.cache = pages.unflatten(1, (size, 1, -1))
 
     def _reference(self):
-        requests, next_n, heads, head_size = self.q.shape
+        requests, next_n, heads, head_bytes = self.q.shape
         size = self.page_size
         ends = self._ends(self.table.shape[1] * size if len(self.cache) else 0)
         values = torch.zeros(requests, next_n, self.columns, dtype=torch.float64, device=self.device)
         longest = int(ends.max()) if ends.numel() else 0
         width = -(-longest // size)
         weights = self.weights.unflatten(0, (requests, next_n))
-        step = max(1, PIECE_ELEMENTS // max(1, width * size * max(next_n * heads, head_size)))
+        step = max(1, PIECE_ELEMENTS // max(1, width * size * max(next_n * heads, 2 * head_bytes)))
         for request in range(0, requests if longest else 0, step):
             some = slice(request, request + step)
             pages = self.cache.flatten(1)[self.table[some, :width].long().clamp(0, len(self.cache) - 1)]
-            keys = pages[..., : size * head_size].contiguous().view(FP8).view(len(pages), -1, head_size)
-            scales = pages[..., size * head_size :].contiguous().view(torch.float32).flatten(1)
-            values[some, :, :longest] = weighted_scores(self.q[some], keys, scales, weights[some])[..., :longest]
+            keys = pages[..., : size * head_bytes].contiguous().view(self.q.dtype).view(len(pages), -1, head_bytes)
+            scales = pages[..., size * head_bytes :].contiguous().flatten(1)
+            keys = real_rows(keys, scales.view(torch.float32 if self.q_scales is None else torch.int32))
+            values[some, :, :longest] = weighted_scores(self._real_queries(some), keys, weights[some])[..., :longest]
         return values.flatten(0, 1), torch.zeros_like(ends.flatten()), ends.flatten()

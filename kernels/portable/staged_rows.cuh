@@ -5,7 +5,7 @@
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/staging.cuh"
 
-namespace gemmsmith::sm90 {
+namespace gemmsmith::portable {
 
 // The thread's index, in a form that ptxas cannot see through. From threadIdx it works addresses out again in every
 // step, or keeps their parts from one tile to the next, and spills. The whole warp must call it.
@@ -116,4 +116,4 @@ public:
     };
 };
 
-}  // namespace gemmsmith::sm90
+}  // namespace gemmsmith::portable

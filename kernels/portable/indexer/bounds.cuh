@@ -2,19 +2,26 @@
 // a schedule that another kernel made, and can never be stale.
 #pragma once
 
+#include "kernels/common/indexer_params.h"
+#include "kernels/common/indexer_schedule.h"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/lanes.cuh"
-#include "kernels/sm90/indexer/shared.cuh"
 
-namespace gemmsmith::sm90::indexer {
+namespace gemmsmith::portable::indexer {
+
+struct GlobalLoad {
+    DEVICE_INLINE int operator()(const int& from) const { return ptx::load_global(from); }
+};
+
+using Items = ItemList<GlobalLoad>;
 
 // All threads call it, and each takes a run of items. It waits for the previous kernel, and ends with a barrier.
 // Its time adds to every call's, so warps without items keep out of the others' way.
-template <IndexerConfig config>
-DEVICE_INLINE void find_bounds(const IndexerParams& params, int warp) {
-    auto& shared = Shared<config>::get();
-    const Items<config> items(params.windows);
-    const int run = ceil_div(items.size(), config.tiling.threads());
+// `warp_costs` and `bounds` lie in shared memory.
+template <int kThreads>
+DEVICE_INLINE void find_bounds(const IndexerCall& params, const Items& items, int warp, i64* warp_costs,
+                               ListPosition (&bounds)[2]) {
+    const int run = ceil_div(items.size(), kThreads);
     const int warps = ceil_div<u32>(items.size(), 32 * run);
     const int first = smaller(static_cast<int>(threadIdx.x) * run, items.size());
     const int end = first + smaller(run, items.size() - first);
@@ -27,7 +34,7 @@ DEVICE_INLINE void find_bounds(const IndexerParams& params, int warp) {
         const i64 through_own = running_sum(own);
         before = through_own - own;
         if (lane_index() == 31) {
-            shared.warp_costs[warp] = through_own;
+            warp_costs[warp] = through_own;
         }
     }
     __syncthreads();
@@ -37,20 +44,20 @@ DEVICE_INLINE void find_bounds(const IndexerParams& params, int warp) {
 #pragma unroll 1
         for (int other = 0; other < warps; ++other) {
             before += other == warp ? total : 0;
-            total += shared.warp_costs[other];
+            total += warp_costs[other];
         }
         const auto share = static_cast<i64>(__umul64hi(total, params.blocks_reciprocal) + 1);
 #pragma unroll 1
         for (int side = 0; side < 2; ++side) {
             const i64 bound = share * (blockIdx.x + side);
             if (bound >= before && bound < before + own) {
-                shared.bounds[side] = items.position_after(first, end, bound - before);
+                bounds[side] = items.position_after(first, end, bound - before);
             } else if (bound >= total && threadIdx.x == 0) {
-                shared.bounds[side] = items.end();
+                bounds[side] = items.end();
             }
         }
     }
     __syncthreads();
 }
 
-}  // namespace gemmsmith::sm90::indexer
+}  // namespace gemmsmith::portable::indexer

@@ -4,15 +4,16 @@
 // the run into a ring of stages, several ahead. Loads into registers would need L1 for all that is in flight, and
 // our kernels leave little of it. Each warp multiplies up to 32 rows by 32 of K from every stage, so the warps along
 // M share one copy of b. At the end the sums of the warps, and then of the blocks, are added in a fixed order.
+// The portable backend has no clusters, so there a block takes all of a split.
 #pragma once
 
 #include "kernels/common/prenorm_params.h"
+#include "kernels/portable/staged_rows.cuh"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tf32.cuh"
-#include "kernels/sm90/staged_rows.cuh"
 
-namespace gemmsmith::sm90 {
+namespace gemmsmith::portable {
 
 // The ring. Once it has drained, it holds the warps' sums.
 extern __shared__ __align__(128) float prenorm_memory[];
@@ -203,6 +204,20 @@ DEVICE_INLINE float sum_over_cluster(const float& total, int cluster) {
     return sum;
 }
 
+template <PrenormConfig config>
+DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const PrenormTile& tile, int thread, int count) {
+    constexpr int kThreads = PrenormConfig::kThreads;
+    __syncwarp();
+    ptx::publish_to_cluster();
+#pragma unroll 1
+    for (int index = ptx::cluster_rank() * kThreads + thread; index < count; index += params.cluster * kThreads) {
+        store_total<config>(params, tile, index, sum_over_cluster(prenorm_memory[index], params.cluster));
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+}
+
 // When it returns, no thread of the cluster still reads this block's shared memory.
 template <PrenormConfig config>
 DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTile& tile) {
@@ -216,42 +231,42 @@ DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTi
         for (int part = 0; part < config.warps_along_k(); ++part) {
             total += prenorm_memory[part * config.totals() + index];
         }
-        if (params.cluster == 1) {
+        if (config.portable || params.cluster == 1) {
             store_total<config>(params, tile, index, total);
         } else {
             prenorm_memory[index] = total;
         }
     }
-    if (params.cluster == 1) {
-        __syncthreads();
-        return;
+    if constexpr (!config.portable) {
+        if (params.cluster > 1) {
+            store_cluster_totals<config>(params, tile, thread, count);
+            return;
+        }
     }
-    __syncwarp();
-    ptx::publish_to_cluster();
-#pragma unroll 1
-    for (int index = ptx::cluster_rank() * kThreads + thread; index < count; index += params.cluster * kThreads) {
-        store_total<config>(params, tile, index, sum_over_cluster(prenorm_memory[index], params.cluster));
-    }
-    __syncwarp();
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
+    __syncthreads();
 }
 
 template <PrenormConfig config>
 DEVICE_INLINE void prenorm(const PrenormParams& params) {
     static_assert(config.stages() >= 3 && 4 * config.warps_along_k() * config.totals() <= config.shared_bytes());
     ptx::follow_previous_kernel(params.invites_next);
+    u32 cluster = blockIdx.x;
+    int rank = 0;
+    if constexpr (!config.portable) {
+        cluster = ptx::cluster_index();
+        rank = ptx::cluster_rank();
+    }
     // Tiles that read the same rows of a are neighbours in the list.
-    for (u32 index = ptx::cluster_index(); index < params.tiles; index += params.clusters) {
+    for (u32 index = cluster; index < params.tiles; index += params.clusters) {
         const u32 line = index / params.tiles_across;
         const PrenormTile tile{.row = static_cast<int>(line / params.splits) * config.rows,
                                .column = static_cast<int>(index % params.tiles_across) * config.columns,
                                .split = static_cast<int>(line % params.splits)};
         const Span split = params.split_runs.of(tile.split);
-        const int skipped = smaller(ptx::cluster_rank() * params.block_run, split.length);
+        const int skipped = smaller(rank * params.block_run, split.length);
         sum_run<config>(params, tile, {split.first + skipped, smaller(params.block_run, split.length - skipped)});
         reduce_and_store<config>(params, tile);
     }
 }
 
-}  // namespace gemmsmith::sm90
+}  // namespace gemmsmith::portable

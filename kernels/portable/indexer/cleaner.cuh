@@ -1,10 +1,10 @@
-// Writes -inf outside the windows, while the consumers write inside them.
+// Writes -inf outside the windows.
 #pragma once
 
+#include "kernels/portable/indexer/bounds.cuh"
 #include "kernels/ptx/convert.cuh"
-#include "kernels/sm90/indexer/shared.cuh"
 
-namespace gemmsmith::sm90::indexer {
+namespace gemmsmith::portable::indexer {
 
 template <DType kType>
 DEVICE_INLINE void clean_columns(u8* row, int first, int end) {
@@ -28,8 +28,8 @@ DEVICE_INLINE void clean_columns(u8* row, int first, int end) {
 }
 
 // Rows are cut into segments, so that a few long rows still keep every cleaning warp of the grid busy.
-template <IndexerConfig config>
-DEVICE_INLINE void clean(const IndexerParams& params, int cleaner, int cleaners) {
+template <DType kType>
+DEVICE_INLINE void clean(const IndexerCall& params, int cleaner, int cleaners) {
     constexpr int kSegmentColumns = 8192;
     const Windows& windows = params.windows;
     const LogitParams& logits = params.logits;
@@ -49,10 +49,10 @@ DEVICE_INLINE void clean(const IndexerParams& params, int cleaner, int cleaners)
         const int first = static_cast<int>(segment) * kSegmentColumns;
         const int end = first + smaller(kSegmentColumns, logits.columns - first);
         u8* data = logits.data + query * logits.stride;
-        clean_columns<config.logits>(data, first, smaller(end, window.first));
-        clean_columns<config.logits>(data, larger(first, window.first + window.length), end);
+        clean_columns<kType>(data, first, smaller(end, window.first));
+        clean_columns<kType>(data, larger(first, window.first + window.length), end);
         segment += cleaners;
     }
 }
 
-}  // namespace gemmsmith::sm90::indexer
+}  // namespace gemmsmith::portable::indexer

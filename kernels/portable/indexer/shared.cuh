@@ -1,0 +1,46 @@
+// A portable indexer block's shared memory, and the form that queries and keys take in the tensor cores.
+#pragma once
+
+#include "kernels/common/portable_indexer.h"
+#include "kernels/common/ue8m0.h"
+#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace gemmsmith::portable::indexer {
+
+extern __shared__ __align__(1024) u8 indexer_memory[];
+
+template <typename T>
+DEVICE_INLINE T* shared_at(int offset) {
+    return reinterpret_cast<T*>(indexer_memory + offset);
+}
+
+DEVICE_INLINE PortableIndexerLayout::Control& control_of(const PortableIndexerParams& params) {
+    return *shared_at<PortableIndexerLayout::Control>(params.layout.control);
+}
+
+// The scale of a vector of FP4, twice over in BF16. A vector of padding gets 0, whatever its byte holds.
+DEVICE_INLINE u32 scale_pair(u32 scales, int vector, int head_bytes) {
+    return 16 * vector < head_bytes ? ptx::permute(unpacked_scale(scales, vector), 0, 0x3232) : 0;
+}
+
+// Word `part` of those that a word of values becomes as an operand. It is exact. The elements change places, which does
+// no harm as long as queries and keys agree.
+template <PortableIndexerConfig config, int kPart>
+DEVICE_INLINE u32 operand_word(u32 word, u32 scale) {
+    if constexpr (config.is_fp4()) {
+        // One multiplication puts a copy of a code under the sign bit, and another around the last bit of the exponent.
+        // The value is then 2^126 times too small, 0.5 included.
+        constexpr int kShift = 4 * (kPart % 2);
+        constexpr u32 kTwoToThe126 = 0x7e807e80;
+        const u32 codes = word >> 8 * (kPart / 2) & 0x000f000f << kShift;
+        const u32 small = codes * (0x1040 >> kShift) & 0x81c081c0;
+        return ptx::multiply_bf16_pairs(ptx::multiply_bf16_pairs(small, kTwoToThe126), scale);
+    } else if constexpr (config.operands == DType::kFP16) {
+        return ptx::widen_fp8<DType::kE4M3, kPart>(word);
+    } else {
+        return word;
+    }
+}
+
+}  // namespace gemmsmith::portable::indexer
