@@ -22,7 +22,7 @@ from gemmsmith.cli.cases import ROW_BLOCK, TOLERANCE_16_BIT, TOLERANCE_32_BIT, W
 from gemmsmith.cli.operations import BLOCK, OPERATIONS, Product
 from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.timing import rotating_copies
-from gemmsmith.utils.math import align, pack_ue8m0_to_int
+from gemmsmith.utils.math import align, cast_back_from_fp4, pack_ue8m0_to_int, per_token_cast_to_fp4
 
 Result = tuple[float, float]  # a relative error, and the most that it may be
 
@@ -83,6 +83,8 @@ def every_check() -> list[Check]:
     add("fp8_fp4_mqa_logits, 64 heads, to BF16", _logits, 64, torch.bfloat16)
     add("fp8_paged_mqa_logits, next_n = 1", _paged_logits, 1, torch.float32)
     add("fp8_fp4_paged_mqa_logits, next_n = 3, to BF16", _paged_logits, 3, torch.bfloat16)
+    add("fp8_fp4_mqa_logits, FP4", _fp4_logits, False)
+    add("fp8_fp4_paged_mqa_logits, FP4", _fp4_logits, True)
     for shape in (Shape(5, 24, 1168), Shape(333, 24, 400)):
         add(f"tf32_hc_prenorm_gemm {shape}", _prenorm, shape)
     for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):
@@ -255,6 +257,34 @@ def _paged_logits(next_n: int, dtype: torch.dtype, device: torch.device) -> Resu
         logits = gemmsmith.fp8_fp4_paged_mqa_logits((by_request, None), *arguments, logits_dtype=dtype)
     seen = _exact(keys).view(pages, page_size, _HEAD_SIZE)[table.long()].flatten(1, 2)[:, :_KEYS]
     return _compare_logits(logits, q, seen.repeat_interleave(next_n, 0), weights, torch.zeros_like(ends), ends)
+
+
+def _fp4_logits(paged: bool, device: torch.device) -> Result:
+    queries, heads, page_size = 5, 40, 20
+    data = RandomData(device, fp8=False)
+    q, q_scales, real_q = _fp4_rows(data.addend((queries, heads, _HEAD_SIZE)))
+    keys, key_scales, real_keys = _fp4_rows(data.addend((_KEYS, _HEAD_SIZE)))
+    weights = data.addend((queries, heads))
+    ends = _integers(device, [_KEYS - 151 * query for query in range(queries)])
+    starts = torch.zeros_like(ends)
+    if paged:
+        pages = _KEYS // page_size
+        cache = torch.cat([part.view(torch.uint8).view(pages, -1) for part in (keys, key_scales)], 1)
+        cache = cache.view(pages, page_size, 1, -1).flip(0)
+        table = _integers(device, list(reversed(range(pages))))[None]
+        request = (q[None], q_scales[None])
+        logits = gemmsmith.fp8_fp4_paged_mqa_logits(request, cache, weights, ends[None], table, None, _KEYS, True)
+    else:
+        logits = gemmsmith.fp8_fp4_mqa_logits((q, q_scales), (keys, key_scales), weights, starts, ends)
+    return _compare_logits(logits, real_q, real_keys.expand(queries, -1, -1), weights, starts, ends)
+
+
+def _fp4_rows(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Heads or keys in FP4, a word of scales for each, and what they stand for."""
+    rows = values.shape[:-1]
+    data, words = per_token_cast_to_fp4(values.flatten(0, -2), True, gran_k=32, use_packed_ue8m0=True)
+    real = cast_back_from_fp4(data, words, gran_k=32, use_packed_ue8m0=True)
+    return data.view(*rows, -1), words.reshape(rows), real.double().view(values.shape)
 
 
 def _indexer_inputs(queries: int, heads: int, keys: int, device: torch.device) -> tuple[Tensor, Operand, Tensor]:

@@ -78,6 +78,9 @@ class Samples:
         windows = ((keys, scales.flatten()), weights, self.integers(0, 3), self.integers(64, 9))
         yield "fp8_mqa_logits", (q, *windows), {}
         yield "fp8_fp4_mqa_logits", ((q, None), *windows), {"logits_dtype": BF16}
+        ones = self.integers(0x7F7F7F7F)
+        fp4_q, fp4_keys = (self.plain(*rows, 64, dtype=torch.int8) for rows in [(2, 32), (64,)])
+        yield "fp8_fp4_mqa_logits", ((fp4_q, ones.repeat(2, 32)), (fp4_keys, ones.repeat(64)), *windows[1:]), {}
         page = torch.cat([keys.view(torch.uint8).flatten(), scales.flatten().view(torch.uint8)]).view(1, 64, 1, 132)
         lengths = self.integers([64], [7])
         paged = (page, weights, lengths, self.integers([0], [0]), None, 64, True)
