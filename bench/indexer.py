@@ -65,11 +65,11 @@ def flat(queries: int, keys: int, heads: int = 64, fp4: bool = False) -> Case:
     starts = torch.zeros_like(ends)
     q, weights = random_rows(queries, heads, fp4=fp4, scaled=False), torch.randn(queries, heads)
     kv = random_rows(keys, fp4=fp4, scaled=True)
-    q_scales = q.scales if fp4 else None
+    function = gemmsmith.fp8_fp4_mqa_logits if fp4 else gemmsmith.fp8_mqa_logits
     return Case(
         {"q": q.values, "values": kv.values, "scales": kv.scales, "weights": weights},
-        lambda o: gemmsmith.fp8_fp4_mqa_logits(
-            (o["q"], q_scales), (o["values"], o["scales"]), o["weights"], starts, ends
+        lambda o: function(
+            (o["q"], q.scales) if fp4 else o["q"], (o["values"], o["scales"]), o["weights"], starts, ends
         ),
         weights[-1] @ (q.real(-1) @ kv.real(...).T).relu(),
         2 * int(ends.sum()) * heads * HEAD_SIZE,
@@ -88,11 +88,11 @@ def paged(requests: int, mean: int, tokens: int = 1, page: int = 64, seed: int |
     cache = torch.cat([part.view(torch.uint8).flatten(1) for part in kv], dim=1).view(requests * width, page, 1, -1)
     table = torch.randperm(requests * width, dtype=torch.int32).view(requests, width)
     context_lens = torch.tensor(lengths, dtype=torch.int32)
-    q_scales = q.scales if fp4 else None
+    function = gemmsmith.fp8_fp4_paged_mqa_logits if fp4 else gemmsmith.fp8_paged_mqa_logits
     return Case(
         {"q": q.values, "cache": cache, "weights": weights},
-        lambda o: gemmsmith.fp8_fp4_paged_mqa_logits(
-            (o["q"], q_scales), o["cache"], o["weights"], context_lens, table, None, width * page
+        lambda o: function(
+            (o["q"], q.scales) if fp4 else o["q"], o["cache"], o["weights"], context_lens, table, None, width * page
         ),
         weights[-1] @ (q.real((-1, -1)) @ kv.real(table[-1])[: lengths[-1]].T).relu(),
         2 * sum(lengths) * tokens * heads * HEAD_SIZE,

@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import gemmsmith
 from support import memory
 from support.data import A_BLOCK, B_BLOCK, ExactData
 from support.dense import BOTH_FAMILIES, DenseGemm, shape_id
+from support.indexer import LARGEST, PagedIndexer
 from support.memory import bits
+from support.samples import Samples
 from support.streams import capture, side_stream, stall, synchronize
 
 both_families = pytest.mark.parametrize("shape", BOTH_FAMILIES, ids=shape_id)
@@ -50,6 +53,22 @@ def test_input_written_by_the_kernel_before(device, shape, producer, name, const
         produce()
         gemm.run(constant_weights=constant_weights)
         gemm.check()
+
+
+@pytest.mark.parametrize("name", ["context_lens", "block_table"])
+@pytest.mark.parametrize("stale", [0, 1, 700, LARGEST])
+def test_indexer_bounds_written_by_the_kernel_before(device, name, stale):
+    """Hopper's kernel reads them early, to prefetch."""
+    call = PagedIndexer(device, [[700], [3], [0], [1500]], 1500, heads=16, spoils=False)
+    tensor = call.inputs[name]
+    produce = copying_gemm(tensor.view(torch.float32), tensor.clone().view(torch.float32), k=16384)
+    for _ in range(ROUNDS):
+        logits = call.guarded_logits()
+        tensor.fill_(stale)
+        stall(device)
+        produce()
+        call.run_into(logits)
+        call.check(is_guarded=True)
 
 
 @both_families
@@ -146,6 +165,54 @@ def test_two_streams_eagerly_and_in_graphs(device, shape, layout):
 
     interleave(eager)
     interleave([capture(device, step) for step in eager])
+
+
+class Sampled:
+    """A call of support/samples.py, and the bits that it leaves in all its tensors when it runs alone."""
+
+    def __init__(self, name, arguments, keywords):
+        self.name = name
+        self._call = lambda: getattr(gemmsmith, name)(*arguments, **keywords)
+        self._tensors = [bits(leaf) for leaf in tree_leaves((arguments, keywords)) if torch.is_tensor(leaf)]
+        self._before = [tensor.clone() for tensor in self._tensors]
+        self.run()
+        self._alone = [tensor.clone() for tensor in self._outcome]
+
+    def run(self):
+        for tensor, before in zip(self._tensors, self._before, strict=True):
+            tensor.copy_(before)
+        results = [bits(leaf) for leaf in tree_leaves(self._call()) if torch.is_tensor(leaf)]
+        self._outcome = self._tensors + results
+
+    def erase(self):
+        for tensor in self._outcome:
+            tensor.zero_()
+
+    def check(self):
+        assert all(map(torch.equal, self._outcome, self._alone)), self.name
+
+
+@pytest.mark.parametrize("family", ["batched", "indexer"])
+def test_other_operations_on_two_streams_eagerly_and_in_graphs(device, family):
+    def interleave(calls, steps):
+        for call in calls:
+            call.erase()  # work on the wrong stream would read these zeros
+        streams = [side_stream(device) for _ in calls]
+        for stream in streams:
+            with stream():
+                stall(device)
+        for _ in range(ROUNDS):
+            for stream, step in zip(streams, steps, strict=True):
+                with stream():
+                    step()
+        synchronize(device)
+        for call in calls:
+            call.check()
+
+    for pair in zip(*(getattr(Samples(device, seed), family)() for seed in (0, 1)), strict=True):
+        calls = [Sampled(*sample) for sample in pair]
+        interleave(calls, [call.run for call in calls])
+        interleave(calls, [capture(device, call.run) for call in calls])
 
 
 @both_families

@@ -103,6 +103,28 @@ TEST(Indexer, Unpaged) {
     EXPECT_EQ(compressed.logits, (Logits{2, 20, 0, 10, kOld, kOld}));
 }
 
+// Read as FP4, the heads are (1.5, -1.5) and (2, 1.5), and the keys 2, -1.5 and 2 before their scales.
+TEST(Indexer, Fp4) {
+    Case call;
+    const std::array q_exponents = {127, 127, 127, 127};
+    const std::array key_exponents = {127, 128, 126};
+    const std::array in = {Case::view(&call.q, GEMMSMITH_INT8, {2, 2, kSize}),
+                           Case::view(&call.kv, GEMMSMITH_INT8, {3, kSize}),
+                           Case::view(&key_exponents, GEMMSMITH_INT32, {3}),
+                           Case::view(&call.weights, GEMMSMITH_FLOAT32, {2, 2}),
+                           Case::view(&call.starts, GEMMSMITH_INT32, {2}),
+                           Case::view(&call.ends, GEMMSMITH_INT32, {2}),
+                           call.output()};
+    const auto run = [&] {
+        return gemmsmith_fp8_mqa_logits(&in[0], &in[1], &in[2], &in[3], &in[4], &in[5], &in[6], &call.options, nullptr);
+    };
+    EXPECT_EQ(run(), GEMMSMITH_INVALID_ARGUMENT);
+    const gemmsmith_tensor q_scales = Case::view(&q_exponents, GEMMSMITH_INT32, {2, 2});
+    call.options.q_scales = &q_scales;
+    ASSERT_EQ(run(), GEMMSMITH_OK) << gemmsmith_last_error();
+    EXPECT_EQ(call.logits, (Logits{3, 45, kOld, kOld, 0, 4.5}));
+}
+
 TEST(Indexer, Paged) {
     Case call;
     call.options.clean_logits = 1;

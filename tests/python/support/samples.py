@@ -8,11 +8,11 @@ M, N, K, GROUPS = 6, 32, 256, 2
 
 
 class Samples:
-    """Each method yields the calls of one family. The same device always gives the same values."""
+    """Each method yields the calls of one family. The same device and seed always give the same values."""
 
-    def __init__(self, device):
+    def __init__(self, device, seed=0):
         self.device = torch.device(device)
-        self.data = ExactData(device)
+        self.data = ExactData(device, seed)
 
     def __iter__(self):
         for family in (self.dense, self.grouped, self.batched, self.indexer, self.scale_layouts, self.quantizers):
