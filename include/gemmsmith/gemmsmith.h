@@ -49,7 +49,9 @@ enum {
     GEMMSMITH_INT32 = 6,
     GEMMSMITH_UINT8 = 7,
     GEMMSMITH_INT8 = 8,
-    GEMMSMITH_INT64 = 9
+    GEMMSMITH_INT64 = 9,
+    GEMMSMITH_FLOAT4_E2M1_X2 = 10, /* a byte of two FP4 values. INT8 and UINT8 data mean the same */
+    GEMMSMITH_FLOAT8_E8M0 = 11     /* the scale 2^(byte - 127). UINT8 scales mean the same */
 };
 
 /* A GPU's CUDA ordinal, or GEMMSMITH_CPU. */

@@ -4,7 +4,8 @@
 namespace gemmsmith {
 
 // An element of kE2M1 is a byte that holds two FP4 values, the first in its low half. Callers pass it as int8.
-enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32, kUInt8, kInt8, kE2M1, kInt64 };
+// One of kUE8M0 is the scale 2^(byte - 127), or NaN for 255.
+enum class DType : unsigned char { kE4M3, kE5M2, kBF16, kFP16, kFP32, kInt32, kUInt8, kInt8, kE2M1, kInt64, kUE8M0 };
 
 constexpr int kScaleBlock = 128;   // elements of K that share a scale in FP8
 constexpr int kMxScaleBlock = 32;  // and in MXFP4 and MXFP8
@@ -15,7 +16,8 @@ constexpr bool is_fp8(DType type) {
 }
 
 constexpr int bytes_of(DType type) {
-    if (is_fp8(type) || type == DType::kUInt8 || type == DType::kInt8 || type == DType::kE2M1) {
+    if (is_fp8(type) || type == DType::kUInt8 || type == DType::kInt8 || type == DType::kE2M1 ||
+        type == DType::kUE8M0) {
         return 1;
     }
     if (type == DType::kInt64) {

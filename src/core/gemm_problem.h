@@ -42,6 +42,7 @@ struct Operand {
     Matrix scales;                  // FP32, or packed UE8M0
     int rows_per_scale = 1;         // 1 for a; 1, 32 or 128 for b
     int k_per_scale = kScaleBlock;  // or kMxScaleBlock
+    bool pairs_rows = false;        // a byte of FP4 holds two rows, not two columns. No backend sees that
 };
 
 // kernels/common/grouping.h says what each kind means.

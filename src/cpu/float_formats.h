@@ -41,6 +41,11 @@ constexpr float from_e5m2(std::uint8_t code) {
     return from_fp16(static_cast<std::uint16_t>(code << 8));
 }
 
+// The low four bits of `code`. E2M1 has no infinity and no NaN.
+constexpr float from_e2m1(std::uint8_t code) {
+    return finite_value<2, 1>(code & 0xFU);
+}
+
 // bits / 2^shift, to nearest with ties to even.
 constexpr std::uint32_t shift_rounding(std::uint32_t bits, std::uint32_t shift) {
     return (bits + (1U << (shift - 1)) - 1 + ((bits >> shift) & 1U)) >> shift;

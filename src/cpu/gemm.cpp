@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -15,6 +17,7 @@
 #include "cpu/pieces.h"
 #include "cpu/threads.h"
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -42,10 +45,16 @@ void load_scales(const Operand& operand, const Window& window, float* out) {
         std::fill_n(out, window.rows, 1.0F);
         return;
     }
-    const float* scales =
-        static_cast<const float*>(operand.scales.data) + window.column / kScaleBlock * operand.scales.column_stride;
+    const Matrix& scales = operand.scales;
+    const bool packed = scales.dtype == DType::kInt32;
+    const std::int64_t block = window.column / operand.k_per_scale;
+    const std::int64_t column = packed ? block / kScalesPerWord : block;
     for (int row = 0; row < window.rows; ++row) {
-        out[row] = scales[(window.row + row) / operand.rows_per_scale * operand.scales.row_stride];
+        const std::int64_t index =
+            (window.row + row) / operand.rows_per_scale * scales.row_stride + column * scales.column_stride;
+        u32 bits = 0;
+        std::memcpy(&bits, static_cast<const u32*>(scales.data) + index, sizeof(bits));
+        out[row] = std::bit_cast<float>(packed ? unpacked_scale(bits, static_cast<int>(block % kScalesPerWord)) : bits);
     }
 }
 
@@ -54,8 +63,9 @@ void add_product(const GemmProblem& problem, std::int64_t group, const Window& t
     const AddBlockProduct add_block_product = block_product_versions().back();
     const Matrix a_values = shifted(problem.a.values, group, 0, 0);
     const Matrix b_values = shifted(problem.b.values, group, 0, 0);
-    for (std::int64_t k = 0; k < problem.k; k += kScaleBlock) {
-        const int depth = static_cast<int>(std::min<std::int64_t>(kScaleBlock, problem.k - k));
+    const int step = std::min(problem.a.k_per_scale, problem.b.k_per_scale);
+    for (std::int64_t k = 0; k < problem.k; k += step) {
+        const int depth = static_cast<int>(std::min<std::int64_t>(step, problem.k - k));
         const Window a{.row = tile.row, .column = k, .rows = tile.rows, .columns = depth};
         load_factors(a_values, a, workspace.a.data(), kScaleBlock, 1);
         load_scales(problem.a, a, workspace.a_scales.data());

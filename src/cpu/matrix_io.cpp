@@ -20,6 +20,7 @@ constexpr std::array<float, 256> tabulate(float (*decode)(std::uint8_t)) {
 
 constexpr auto kE4M3Values = tabulate(from_e4m3);
 constexpr auto kE5M2Values = tabulate(from_e5m2);
+constexpr auto kE2M1Values = tabulate(from_e2m1);
 
 float nearest_tf32(float value) {
     constexpr std::uint32_t kDroppedBits = 13;
@@ -42,6 +43,17 @@ void load_as(const Matrix& matrix, const Window& window, float* out, std::int64_
     }
 }
 
+void load_fp4(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step) {
+    for (int row = 0; row < window.rows; ++row) {
+        const std::uint8_t* pairs =
+            static_cast<const std::uint8_t*>(matrix.data) + (window.row + row) * matrix.row_stride;
+        for (int column = 0; column < window.columns; ++column) {
+            const std::int64_t index = window.column + column;
+            out[row * row_step + column * column_step] = kE2M1Values[pairs[index / 2] >> index % 2 * 4];
+        }
+    }
+}
+
 }  // namespace
 
 void load(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
@@ -51,6 +63,8 @@ void load(const Matrix& matrix, const Window& window, float* out, int row_step, 
     if (is_fp8(matrix.dtype)) {
         const auto& table = matrix.dtype == DType::kE4M3 ? kE4M3Values : kE5M2Values;
         load_with(std::uint8_t{}, [&table](std::uint8_t code) { return table[code]; });
+    } else if (matrix.dtype == DType::kE2M1) {
+        load_fp4(matrix, window, out, row_step, column_step);
     } else if (matrix.dtype == DType::kBF16) {
         load_with(std::uint16_t{}, [](std::uint16_t code) { return from_bf16(code); });
     } else if (matrix.dtype == DType::kFP16) {

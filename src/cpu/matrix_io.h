@@ -16,6 +16,7 @@ struct Window {
 };
 
 // Puts the window's element [i, j] at out[i * row_step + j * column_step]. Takes any floating-point dtype.
+// FP4 must be paired along the columns, and the window counts its values.
 void load(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step);
 
 // The same for a factor of a product. FP32 is rounded to the nearest TF32 value, ties to even.

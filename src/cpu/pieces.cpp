@@ -71,8 +71,8 @@ void add_groups_along_k(std::vector<Piece>& pieces, const GemmProblem& problem) 
                     .first_block = blocks,
                     .packed_pitch = k.length};
         if (problem.a.scales.data != nullptr) {
-            piece.k.length = clamp_to((groups.scale_blocks - blocks) * kScaleBlock, k.length);
-            blocks += ceil_div(piece.k.length, kScaleBlock);
+            piece.k.length = clamp_to((groups.scale_blocks - blocks) * problem.a.k_per_scale, k.length);
+            blocks += ceil_div(piece.k.length, problem.a.k_per_scale);
         }
         pieces.push_back(piece);
     }

@@ -84,4 +84,36 @@ void move_scales(const Unpacking& unpacking) {
     unpack(unpacking.b, unpacking.groups);
 }
 
+void move_scales(const ByteScaleCopy& copy) {
+    const ByteLines& source = copy.source;
+    const ScaleCopy extent{.groups = source.groups, .rows = source.lines};
+    const int words = ceil_div(source.length, kScalesPerWord);
+    visit_words(extent, {}, words, source.length, [&](int group, int row, int word, Span blocks) {
+        u32 bits = 0;
+        for (int place = 0; place < blocks.length; ++place) {
+            bits |= u32{*source.at(group, row, blocks.first + place)} << 8 * place;
+            if (!copy.packs) {
+                write(copy.target, group, row, blocks.first + place, unpacked_scale(bits, place));
+            }
+        }
+        if (copy.packs) {
+            const bool cleared = copy.clears_gaps && !copy.row_ends.holds<OneLane>(row, source.lines);
+            write(copy.target, group, row, word, cleared ? 0 : bits);
+        }
+    });
+}
+
+void expand(const Fp4Expansion& expansion) {
+    const ByteLines& source = expansion.source;
+    unsigned char* to = expansion.target;
+    for (int group = 0; group < source.groups; ++group) {
+        for (int line = 0; line < source.lines; ++line, to += expansion.pitch()) {
+            for (int index = 0; index < 2 * source.length; ++index) {
+                const u32 code = *source.at(group, line, index / 2) >> index % 2 * 4;
+                to[index] = static_cast<unsigned char>(kFp4AsE4M3 >> 8 * (code & 7) | (code & 8) << 4);
+            }
+        }
+    }
+}
+
 }  // namespace gemmsmith::cpu

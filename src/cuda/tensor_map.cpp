@@ -16,6 +16,7 @@ api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
         case DType::kUInt8:
         case DType::kInt8:
         case DType::kE2M1:
+        case DType::kUE8M0:
             return api::kUint8;
         case DType::kBF16:
             return api::kBfloat16;

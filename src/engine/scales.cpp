@@ -47,4 +47,13 @@ void move_scales(const char* call, const Unpacking& unpacking, int device, void*
     launch(call, Job::kUnpack, UnpackingParams{.unpacking = unpacking}, ceil_div(runs, kWarps), device, stream);
 }
 
+void move_scales(const char* call, const ByteScaleCopy& copy, int device, void* stream) {
+    launch(call, Job::kBytes, ByteScaleParams{.copy = copy}, ceil_div(copy.runs(), kScaleThreads), device, stream);
+}
+
+void expand(const char* call, const Fp4Expansion& expansion, int device, void* stream) {
+    launch(call, Job::kExpandFp4, Fp4ExpansionParams{.expansion = expansion},
+           ceil_div(expansion.chunks(), kScaleThreads), device, stream);
+}
+
 }  // namespace gemmsmith::engine

@@ -125,9 +125,9 @@ void Argument::require_apart_from(const Argument& input) const {
 
 Matrix Argument::matrix() const {
     return {.data = tensor_.data,
-            .dtype = tensor_.dtype,
-            .row_stride = rows() > 1 ? tensor_.strides[row_dimension()] : columns(),
-            .column_stride = columns() > 1 ? tensor_.strides[column_dimension()] : 1,
+            .dtype = pairs_ == Pairs::kNone ? tensor_.dtype : DType::kE2M1,
+            .row_stride = stored_rows() > 1 ? tensor_.strides[row_dimension()] : stored_columns(),
+            .column_stride = stored_columns() > 1 ? tensor_.strides[column_dimension()] : 1,
             .group_stride = groups() > 1 ? tensor_.strides[0] : 0};
 }
 

@@ -33,6 +33,9 @@ struct Shape {
     [[nodiscard]] List list() const { return {std::span(sizes).first(rank)}; }
 };
 
+// Which neighbours share a byte of FP4, as the problem sees them.
+enum class Pairs : std::uint8_t { kNone, kColumns, kRows };
+
 // A caller's tensor, with the names that messages give to it and to its call. Check the rank before anything else.
 class Argument {
 public:
@@ -46,14 +49,22 @@ public:
     [[nodiscard]] const Tensor& tensor() const { return tensor_; }
     [[nodiscard]] bool transposed() const { return transposed_; }
 
+    // The same tensor as FP4, whose rows() and columns() count values. Its strides still count bytes.
+    [[nodiscard]] Argument as_fp4(Pairs pairs) const {
+        Argument paired = *this;
+        paired.pairs_ = pairs;
+        return paired;
+    }
+    [[nodiscard]] Pairs pairs() const { return pairs_; }
+
     // As the caller passed them, for messages.
     [[nodiscard]] List shape() const { return {std::span(tensor_.shape).first(tensor_.rank)}; }
     [[nodiscard]] List strides() const { return {std::span(tensor_.strides).first(tensor_.rank)}; }
 
     // As the problem sees them, so swapped back if transposed. A vector is one row, and a matrix one group.
     [[nodiscard]] std::int64_t groups() const { return tensor_.rank < 3 ? 1 : tensor_.shape[0]; }
-    [[nodiscard]] std::int64_t rows() const { return tensor_.rank < 2 ? 1 : tensor_.shape[row_dimension()]; }
-    [[nodiscard]] std::int64_t columns() const { return tensor_.shape[column_dimension()]; }
+    [[nodiscard]] std::int64_t rows() const { return stored_rows() * (pairs_ == Pairs::kRows ? 2 : 1); }
+    [[nodiscard]] std::int64_t columns() const { return stored_columns() * (pairs_ == Pairs::kColumns ? 2 : 1); }
 
     // What the caller would pass for these sizes, at this tensor's rank of 2 or 3.
     [[nodiscard]] Shape shape_for(std::int64_t groups, std::int64_t rows, std::int64_t columns) const;
@@ -82,6 +93,8 @@ public:
     [[nodiscard]] Matrix matrix() const;
 
 private:
+    [[nodiscard]] std::int64_t stored_rows() const { return tensor_.rank < 2 ? 1 : tensor_.shape[row_dimension()]; }
+    [[nodiscard]] std::int64_t stored_columns() const { return tensor_.shape[column_dimension()]; }
     [[nodiscard]] int row_dimension() const { return tensor_.rank - (transposed_ ? 1 : 2); }
     [[nodiscard]] int column_dimension() const { return tensor_.rank - (transposed_ ? 2 : 1); }
 
@@ -89,6 +102,7 @@ private:
     const char* name_;
     const Tensor& tensor_;
     bool transposed_;
+    Pairs pairs_ = Pairs::kNone;
 };
 
 }  // namespace gemmsmith::ops

@@ -35,15 +35,16 @@ Tensor output_view(const Tensor& tensor, Stride stride, const EinsumAxes& axes) 
     return view;
 }
 
-Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, int rows_per_scale) {
+Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, ScaleBlock block) {
     Tensor view = view_of(scales, stride, axes.groups, rows, axes.depth);
-    view.shape[1] = ceil_div(rows.size, rows_per_scale);
-    view.shape[2] = scales_along(axes.depth.size, scales);
+    view.shape[1] = ceil_div(rows.size, block.rows);
+    view.shape[2] = scales_along(axes.depth.size, scales, block);
     return view;
 }
 
 // The first problem, at step 0 of every loop.
-GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const EinsumAxes& axes, bool blocks_b) {
+GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const EinsumAxes& axes,
+                          const Granularity& granularity) {
     const Axis& rows_of_a = axes.swapped ? axes.columns : axes.rows;
     const Axis& rows_of_b = axes.swapped ? axes.rows : axes.columns;
     views.a = view_of(views.a, &Axis::a, axes.groups, rows_of_a, axes.depth);
@@ -53,14 +54,14 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
         views.c = output_view(*views.c, &Axis::c, axes);
     }
     if (views.a_scales && views.b_scales) {
-        views.a_scales = scales_view(*views.a_scales, &Axis::a_scales, axes, rows_of_a, 1);
-        views.b_scales = scales_view(*views.b_scales, &Axis::b_scales, axes, rows_of_b, blocks_b ? kScaleRows : 1);
+        views.a_scales = scales_view(*views.a_scales, &Axis::a_scales, axes, rows_of_a, granularity.a);
+        views.b_scales = scales_view(*views.b_scales, &Axis::b_scales, axes, rows_of_b, granularity.b);
     }
     if (axes.swapped) {
         std::swap(views.a, views.b);
         std::swap(views.a_scales, views.b_scales);
         if (views.a_scales) {
-            views.recipe = {.both = {{1, 1, kScaleBlock}}};  // the default would follow the dtype of the other scales
+            views.recipe = {.a = {{1, granularity.b.k}}, .b = {{1, granularity.a.k}}};
         }
     }
     GemmProblem problem = *checked_product(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);
@@ -133,7 +134,7 @@ void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& 
         return;
     }
     const EinsumAxes axes = arrange_axes(call.name, expression, arguments, facts);
-    const GemmProblem first = first_problem(call, arguments, axes, facts.blocks_b);
+    const GemmProblem first = first_problem(call, arguments, axes, facts.granularity);
     if (use_cublaslt) {
         require_fit_for_cublaslt(first, expression, arguments, axes.swapped);
     }

@@ -29,7 +29,13 @@ void require_types(const GemmCall& call, GemmArguments arguments) {
         tensor->rank = 2;
         tensor->shape = {1, 1};
     }
-    checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2});
+    const auto [a, b, d] = checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2});
+    for (const Argument& operand : {a, b}) {
+        if (operand.pairs() != Pairs::kNone) {
+            refuse(call.name, operand.name(), " has dtype ", operand.tensor().dtype,
+                   ", which holds FP4, but an einsum takes only FP8. Use fp8_fp4_gemm_nt, or its masked form.");
+        }
+    }
 }
 
 void require_rank(const Argument& argument, const Term& term) {
@@ -96,7 +102,7 @@ void require_plain_blocks(const char* call, const Expression& expression, bool b
 }
 
 void require_scales(const Expression& expression, const Labelled& operand, const char* name,
-                    const std::optional<Tensor>& given, int rows_per_scale, const Argument& d) {
+                    const std::optional<Tensor>& given, ScaleBlock block, const Argument& d) {
     const Argument& values = operand.argument;
     if (!given) {
         refuse(values.call(), values.name(), " has no scales. Pass the FP8 data together with its float32 scales.");
@@ -104,22 +110,22 @@ void require_scales(const Expression& expression, const Labelled& operand, const
     const Argument scales(values.call(), name, *given);
     require_rank(scales, operand.term);
     scales.require_device_of(values);
-    scales.require_dtype({DType::kFP32, DType::kInt32});
+    scales.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
 
     std::array<std::int64_t, Tensor::kMaxRank> sizes = values.tensor().shape;
     for (int dimension = 0; dimension < operand.term.rank; ++dimension) {
         const char letter = operand.term.letters[dimension];
         if (!expression.d.has(letter)) {
-            sizes[dimension] = scales_along(sizes[dimension], *given);
+            sizes[dimension] = scales_along(sizes[dimension], *given, block);
         } else if (expression.a.has(letter) != expression.b.has(letter)) {
-            sizes[dimension] = ceil_div(sizes[dimension], rows_per_scale);
+            sizes[dimension] = ceil_div(sizes[dimension], block.rows);
         }
     }
     const List needed{std::span(sizes).first(operand.term.rank)};
     if (!std::ranges::equal(scales.shape().values, needed.values)) {
         refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
-               values.shape(), " in ", rows_per_scale, "x", kScaleBlock, " blocks, which for ", expression, " needs ",
-               needed, ". Pass one scale for each block, with the dimensions in the order of the data.");
+               values.shape(), " in ", block.rows, "x", block.k, " blocks, which for ", expression, " needs ", needed,
+               ". Pass one scale for each block, with the dimensions in the order of the data.");
     }
     scales.require_addressable();
     d.require_apart_from(scales);
@@ -127,8 +133,8 @@ void require_scales(const Expression& expression, const Labelled& operand, const
 
 }  // namespace
 
-std::int64_t scales_along(std::int64_t depth, const Tensor& scales) {
-    return ceil_div(depth, holds_words(scales) ? kScalesPerWord * kScaleBlock : kScaleBlock);
+std::int64_t scales_along(std::int64_t depth, const Tensor& scales, ScaleBlock block) {
+    return ceil_div(depth, holds_words(scales) ? kScalesPerWord * block.k : block.k);
 }
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments) {
@@ -148,11 +154,11 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
     }
 
     const bool scaled = call.inputs == Inputs::kFP8;
-    const Granularity fallback{.b_rows = holds_words(arguments.b_scales) ? 1 : kScaleRows};
-    const Granularity granularity = granularity_of(call.name, arguments.recipe, fallback);
+    const Granularity granularity = granularity_of(call.name, arguments.recipe, default_granularity(arguments));
     const EinsumFacts facts{.writes = has_elements(d.argument),
                             .multiplies = has_elements(a.argument) && has_elements(b.argument),
-                            .blocks_b = scaled && granularity.b_rows != granularity.a_rows};
+                            .blocks_b = scaled && granularity.b.rows != granularity.a.rows,
+                            .granularity = granularity};
     if (scaled) {
         require_plain_blocks(call.name, expression, facts.blocks_b);
     }
@@ -172,8 +178,8 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
         d.argument.require_apart_from(operand->argument);
     }
     if (scaled) {
-        require_scales(expression, a, "a's scale tensor", arguments.a_scales, granularity.a_rows, d.argument);
-        require_scales(expression, b, "b's scale tensor", arguments.b_scales, granularity.b_rows, d.argument);
+        require_scales(expression, a, "a's scale tensor", arguments.a_scales, granularity.a, d.argument);
+        require_scales(expression, b, "b's scale tensor", arguments.b_scales, granularity.b, d.argument);
     }
     return facts;
 }

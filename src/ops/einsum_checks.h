@@ -3,6 +3,7 @@
 
 #include "ops/einsum_expression.h"
 #include "ops/gemm.h"
+#include "ops/recipe.h"
 
 namespace gemmsmith::ops {
 
@@ -10,10 +11,11 @@ struct EinsumFacts {
     bool writes = false;      // d has elements
     bool multiplies = false;  // so have a and b. If not, their strides and scales were not examined
     bool blocks_b = false;    // b's scales are each for many rows and a's for one, so the two cannot change places
+    Granularity granularity;
 };
 
 // The size that scales of this dtype have along a summed index of size `depth`.
-std::int64_t scales_along(std::int64_t depth, const Tensor& scales);
+std::int64_t scales_along(std::int64_t depth, const Tensor& scales, ScaleBlock block);
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments);
 

@@ -38,18 +38,53 @@ void require_rank(const Argument& argument, int rank, const Forms& forms) {
     }
 }
 
-void require_fp8(const Argument& operand) {
-    if (operand.tensor().dtype == DType::kInt8) {
-        refuse(operand.call(), operand.name(), " has dtype int8, which holds FP4, but FP4 is not supported yet. ",
-               "Dequantise it, and quantise it again to float8_e4m3fn in blocks of ", kScaleBlock, " along K.");
+void require_quantised(const Argument& operand) {
+    operand.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1},
+                          "Quantise it first. The last three hold two FP4 values in a byte.");
+}
+
+// FP4 is paired along the dimension whose stride is 1. Where sizes of 1 or 0 leave a choice, it is made so that the
+// operand has `rows`, or without rows so that it has the `other` operand's K.
+Argument paired(const Argument& operand, std::int64_t rows, const Argument& other) {
+    if (!is_fp4(operand.tensor().dtype)) {
+        return operand;
     }
-    operand.require_dtype({DType::kE4M3, DType::kE5M2}, "Quantise it first.");
+    if (operand.tensor().rank == 1) {
+        refuse(operand.call(), operand.name(), " has dtype ", operand.tensor().dtype,
+               ", which holds FP4, but groups that lie one after another must be FP8. Use the tn form.");
+    }
+    const Matrix matrix = operand.matrix();
+    const bool empty = operand.groups() == 0 || operand.rows() == 0 || operand.columns() == 0;
+    const bool may_pair_columns = empty || matrix.column_stride == 1;
+    const bool may_pair_rows = empty || operand.rows() == 1 || matrix.row_stride == 1;
+    const bool fits_paired_rows = rows > 0 ? 2 * operand.rows() == rows : operand.columns() == other.columns();
+    if (!may_pair_columns && !(may_pair_rows && (operand.rows() > 1 || fits_paired_rows))) {
+        refuse(operand.call(), operand.name(), " has dtype ", operand.tensor().dtype, " and strides ",
+               operand.strides(), ", but FP4 is paired along one of the last two dimensions, whose stride must be 1. ",
+               "Pass a contiguous copy.");
+    }
+    const bool along_rows = !may_pair_columns || (may_pair_rows && fits_paired_rows);
+    const Argument values = operand.as_fp4(along_rows ? Pairs::kRows : Pairs::kColumns);
+    if (std::max(values.rows(), values.columns()) > kMaxExtent) {
+        refuse(operand.call(), operand.name(), " has shape ", operand.shape(), " with two FP4 values in a byte, but ",
+               "the largest size is ", kMaxExtent, ". Split the call into smaller ones.");
+    }
+    return values;
+}
+
+// Its shape for messages, which for FP4 also gives the sizes that count.
+std::string sizes_of(const Argument& values) {
+    if (values.pairs() == Pairs::kNone) {
+        return concat(values.shape());
+    }
+    const Shape sizes = values.shape_for(values.groups(), values.rows(), values.columns());
+    return concat(values.shape(), " (", sizes.list(), " values of FP4, paired along the stride of 1)");
 }
 
 void require_input_types(const GemmCall& call, const GemmArguments& arguments, const Argument& a, const Argument& b) {
     if (call.inputs == Inputs::kFP8) {
-        require_fp8(a);
-        require_fp8(b);
+        require_quantised(a);
+        require_quantised(b);
         return;
     }
     a.require_dtype({DType::kBF16, DType::kFP16});
@@ -106,27 +141,51 @@ Matrix checked_addend(const Argument& c, const Argument& d) {
     return addend;
 }
 
-void require_scale_shape(const Argument& scales, const Argument& values, int rows_per_scale, bool has_other_recipe) {
-    const std::int64_t groups = values.groups();
-    const std::int64_t rows = ceil_div(values.rows(), rows_per_scale);
-    const bool packed = holds_words(scales.tensor());
-    const std::int64_t blocks = ceil_div(values.columns(), kScaleBlock * (packed ? kScalesPerWord : 1));
-    const Shape needed = scales.shape_for(groups, rows, blocks);
-    if (scales.has_shape(needed)) [[likely]] {
-        return;
+Shape scale_shape(const Argument& scales, const Argument& values, ScaleBlock block) {
+    const int k = block.k * (holds_words(scales.tensor()) ? kScalesPerWord : 1);
+    return scales.shape_for(values.groups(), ceil_div(values.rows(), block.rows), ceil_div(values.columns(), k));
+}
+
+// `wanted` if the scales fit it, or else the first block of up to `most_rows` that they fit.
+std::optional<ScaleBlock> fitting_block(const Argument& scales, const Argument& values, ScaleBlock wanted,
+                                        int most_rows) {
+    const auto fits = [&](ScaleBlock block) {
+        return block.rows <= most_rows && scales.has_shape(scale_shape(scales, values, block));
+    };
+    if (fits(wanted)) {
+        return wanted;
     }
-    const int other_rows_per_scale = rows_per_scale == 1 ? kScaleRows : 1;
-    std::string fix = packed ? "Packed int32 scales hold four blocks along K in each word."
-                             : "Pass one scale for each block, partial ones too.";
-    if (scales.has_shape(scales.shape_for(groups, blocks, rows))) {
+    const auto* found = std::ranges::find_if(kScaleBlocks, fits);
+    return found == kScaleBlocks.end() ? std::nullopt : std::optional(*found);
+}
+
+[[noreturn]] void refuse_scale_shape(const Argument& scales, const Argument& values, ScaleBlock block,
+                                     const std::optional<Granularity>& fitting) {
+    const Shape needed = scale_shape(scales, values, block);
+    std::string fix = holds_words(scales.tensor()) ? "Packed int32 scales hold four blocks along K in each word."
+                                                   : "Pass one scale for each block, partial ones too.";
+    if (scales.shape_for(scales.groups(), scales.columns(), scales.rows()).sizes == needed.sizes) {
         fix = concat("They look transposed: pass scales", scales.transpose_method(), ".");
-    } else if (has_other_recipe &&
-               scales.has_shape(scales.shape_for(groups, ceil_div(values.rows(), other_rows_per_scale), blocks))) {
-        fix = concat("They fit another recipe: pass recipe=(1, ", other_rows_per_scale, ", ", kScaleBlock, ").");
+    } else if (fitting) {
+        fix = concat(holds_words(scales.tensor()) ? fix + " " : "", "They fit another recipe: pass ",
+                     spelling_of(*fitting), ".");
     }
     refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
-           values.shape(), " in ", values.transposed() ? kScaleBlock : rows_per_scale, "x",
-           values.transposed() ? rows_per_scale : kScaleBlock, " blocks, which needs ", needed.list(), ". ", fix);
+           sizes_of(values), " in ", values.transposed() ? block.k : block.rows, "x",
+           values.transposed() ? block.rows : block.k, " blocks, which needs ", needed.list(), ". ", fix);
+}
+
+void require_scale_shapes(const GemmTensors& tensors, const Argument& a_scales, const Argument& b_scales,
+                          const Granularity& granularity) {
+    const std::optional<ScaleBlock> a = fitting_block(a_scales, tensors.a, granularity.a, 1);
+    const std::optional<ScaleBlock> b = fitting_block(b_scales, tensors.b, granularity.b, kScaleRows);
+    const std::optional<Granularity> fitting = a && b ? std::optional(Granularity{*a, *b}) : std::nullopt;
+    if (a != granularity.a) {
+        refuse_scale_shape(a_scales, tensors.a, granularity.a, fitting);
+    }
+    if (b != granularity.b) {
+        refuse_scale_shape(b_scales, tensors.b, granularity.b, fitting);
+    }
 }
 
 }  // namespace
@@ -147,7 +206,8 @@ GemmTensors checked_tensors(const GemmCall& call, const GemmArguments& arguments
         refuse(call.name, "d has shape ", d.shape(), ", but the largest output has ", kMaxOutputElements,
                " elements. Split the call into smaller ones.");
     }
-    return {a, b, d};
+    const Argument b_values = paired(b, d.columns(), a);
+    return {paired(a, d.rows(), b_values), b_values, d};
 }
 
 void require_absent(const GemmCall& call, const char* name, bool given) {
@@ -166,13 +226,13 @@ void require_product(const GemmTensors& tensors) {
         } else if (a.columns() != b.columns() && a.rows() == b.columns()) {
             fix = concat("a looks transposed: pass a", a.transpose_method(), ".");
         }
-        refuse(a.call(), "a is ", a.shape(), " and b is ", b.shape(), ", but they must be ", kAForms.of(a), " and ",
+        refuse(a.call(), "a is ", sizes_of(a), " and b is ", sizes_of(b), ", but they must be ", kAForms.of(a), " and ",
                kBForms.of(b), ". ", fix);
     }
     const Shape needed = d.shape_for(masked ? a.groups() : d.groups(), a.rows(), b.rows());
     if (!d.has_shape(needed)) {
-        refuse(a.call(), "d has shape ", d.shape(), ", but a is ", a.shape(), " and b is ", b.shape(), ", which needs ",
-               needed.list(), ". Pass an output of that shape.");
+        refuse(a.call(), "d has shape ", d.shape(), ", but a is ", sizes_of(a), " and b is ", sizes_of(b),
+               ", which needs ", needed.list(), ". Pass an output of that shape.");
     }
 }
 
@@ -208,34 +268,39 @@ std::optional<GemmProblem> checked_output(const GemmTensors& tensors, const Gemm
 std::optional<GemmProblem> checked_product(const GemmTensors& tensors, const GemmArguments& arguments) {
     const auto& [a, b, d] = tensors;
     require_product(tensors);
-    const Granularity fallback{.b_rows = holds_words(arguments.b_scales) ? 1 : kScaleRows};
-    const Granularity granularity = granularity_of(d.call(), arguments.recipe, fallback);
+    const Granularity granularity = granularity_of(d.call(), arguments.recipe, default_granularity(arguments));
     std::optional<GemmProblem> problem = checked_output(tensors, arguments, b.groups() > 0 ? b.columns() : 0);
     if (!problem || problem->k == 0) {
         return problem;
     }
-    problem->a.values = checked_input(a, d);
-    problem->b.values = checked_input(b, d);
-    if (is_fp8(a.tensor().dtype)) {
-        const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales);
-        const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales);
-        require_scale_shape(a_scales, a, granularity.a_rows, false);
-        require_scale_shape(b_scales, b, granularity.b_rows, true);
+    problem->a = checked_values(a, d);
+    problem->b = checked_values(b, d);
+    if (is_fp8(a.tensor().dtype) || is_fp4(a.tensor().dtype)) {
+        const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales, true);
+        const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales, true);
+        require_scale_shapes(tensors, a_scales, b_scales, granularity);
         problem->a.scales = checked_input(a_scales, d);
+        problem->a.k_per_scale = granularity.a.k;
         problem->b.scales = checked_input(b_scales, d);
-        problem->b.rows_per_scale = granularity.b_rows;
+        problem->b.rows_per_scale = granularity.b.rows;
+        problem->b.k_per_scale = granularity.b.k;
     }
     return problem;
 }
 
-Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales) {
+Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales,
+                        bool takes_bytes) {
     if (!scales) {
         refuse(values.call(), values.name(), " has no scales. Pass the FP8 data together with its float32 scales.");
     }
     const Argument factors(values.call(), name, *scales, values.transposed());
     require_rank(factors, std::max(values.tensor().rank, 2), kScaleForms);
     factors.require_device_of(values);
-    factors.require_dtype({DType::kFP32, DType::kInt32}, "Convert it first, or view UE8M0 bytes as int32 words.");
+    if (takes_bytes) {
+        factors.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
+    } else {
+        factors.require_dtype({DType::kFP32, DType::kInt32}, "Convert it first, or view UE8M0 bytes as int32 words.");
+    }
     return factors;
 }
 
@@ -253,6 +318,10 @@ Matrix checked_input(const Argument& input, const Argument& d) {
     input.require_addressable();
     d.require_apart_from(input);
     return input.matrix();
+}
+
+Operand checked_values(const Argument& values, const Argument& d) {
+    return {.values = checked_input(values, d), .pairs_rows = values.pairs() == Pairs::kRows};
 }
 
 Groups checked_groups(Grouping kind, std::int64_t count, const Argument& layout, const Argument& d) {

@@ -38,6 +38,16 @@ std::optional<GemmProblem> checked_output(const GemmTensors& tensors, const Gemm
 // Both of the above, and the operands, for a call whose scale blocks run along the whole of K.
 std::optional<GemmProblem> checked_product(const GemmTensors& tensors, const GemmArguments& arguments);
 
+// As the dtype of an operand's data.
+inline bool is_fp4(DType type) {
+    return type == DType::kInt8 || type == DType::kUInt8 || type == DType::kE2M1;
+}
+
+// As the dtype of scales: plain UE8M0 bytes, which run() takes too.
+inline bool is_scale_byte(DType type) {
+    return type == DType::kUInt8 || type == DType::kUE8M0;
+}
+
 // Whether scales are packed UE8M0 words.
 inline bool holds_words(const Tensor& scales) {
     return scales.dtype == DType::kInt32;
@@ -47,8 +57,9 @@ inline bool holds_words(const std::optional<Tensor>& scales) {
     return scales && holds_words(*scales);
 }
 
-// The scales of FP8 `values`, with their rank, dtype and device checked. `name` is what messages call them.
-Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales);
+// The scales of quantised `values`, with their rank, dtype and device checked. `name` is what messages call them.
+Argument checked_scales(const Argument& values, const char* name, const std::optional<Tensor>& scales,
+                        bool takes_bytes = false);
 
 // Rank, dtype, device and size, which must be right even when there is nothing to compute.
 // `form` is "[M]" or "[G]", and `source` is the tensor that `size` was taken from.
@@ -58,6 +69,8 @@ void require_layout_fits(const Argument& layout, const char* form, std::int64_t 
 
 // Any tensor that is only read.
 Matrix checked_input(const Argument& input, const Argument& d);
+// An operand that has no scales yet.
+Operand checked_values(const Argument& values, const Argument& d);
 Groups checked_groups(Grouping kind, std::int64_t count, const Argument& layout, const Argument& d);
 
 }  // namespace gemmsmith::ops

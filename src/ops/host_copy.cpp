@@ -90,6 +90,9 @@ std::vector<float> HostMatrix::row(std::int64_t index, std::int64_t columns) {
 
 void HostMatrix::drop_signs() {
     static_assert(std::endian::native == std::endian::little, "the sign is the top bit of an element's last byte");
+    if (layout_.dtype == DType::kInt32) {  // packed scales have no signs
+        return;
+    }
     const std::size_t element_bytes = bytes_of(layout_.dtype);
     const auto magnitude = static_cast<std::byte>(layout_.dtype == DType::kE2M1 ? 0x77 : 0x7F);
     for (std::size_t index = element_bytes - 1; index < bytes_.size(); index += element_bytes) {

@@ -40,7 +40,7 @@ std::int64_t size_along_k(const Argument& scales, std::int64_t rows) {
 
 // Packed scales may have the spare words that packing without ks_cpu leaves.
 void require_size_fits_lengths(const Argument& scales, const Argument& values, const HostLengths& lengths,
-                               std::int64_t groups) {
+                               std::int64_t groups, int block_size) {
     const bool packed = holds_words(scales.tensor());
     const Bounds allowed =
         packed ? Bounds{.least = lengths.words.least, .most = most_words(lengths.blocks.most, groups)} : lengths.blocks;
@@ -48,21 +48,21 @@ void require_size_fits_lengths(const Argument& scales, const Argument& values, c
         const Shape usual = scales.shape_for(1, scales.rows(), packed ? lengths.words.most : lengths.blocks.most);
         refuse(scales.call(), values.name(), "'s scales have shape ", scales.shape(),
                ", but the lengths in ks_cpu need ", allowed, unit_of(scales), " along K, as in ", usual.list(),
-               ". Start a new block of ", kScaleBlock, packed ? ", and a new word," : "", " with each group.");
+               ". Start a new block of ", block_size, packed ? ", and a new word," : "", " with each group.");
     }
 }
 
 // `other_recipe` is the rows to a scale that another recipe would give these values.
-void require_scale_rows(const Argument& scales, const Argument& values, std::int64_t extent, int rows_per_scale,
+void require_scale_rows(const Argument& scales, const Argument& values, std::int64_t extent, ScaleBlock block,
                         std::optional<int> other_recipe, std::int64_t blocks, const Argument& d) {
-    const std::int64_t rows = ceil_div(extent, rows_per_scale);
+    const std::int64_t rows = ceil_div(extent, block.rows);
     const Shape needed = scales.shape_for(1, rows, blocks);
     if (scales.has_shape(needed)) {
         return;
     }
     std::string fix = "Pass one scale for each block of the recipe.";
     if (other_recipe && scales.has_shape(scales.shape_for(1, ceil_div(extent, *other_recipe), blocks))) {
-        fix = concat("They fit another recipe: pass recipe=(1, ", *other_recipe, ", ", kScaleBlock, ").");
+        fix = concat("They fit another recipe: pass recipe=(1, ", *other_recipe, ", ", block.k, ").");
     } else if (scales.has_shape(scales.shape_for(1, blocks, rows))) {
         fix = "They look transposed: pass scales.t().";
     }
@@ -79,25 +79,26 @@ std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales,
     if (!holds_words(b_scales.tensor())) {
         return b_scales.columns();
     }
-    const std::int64_t most = lengths ? lengths->blocks.most : ceil_div(problem.k, kScaleBlock) + problem.groups.count;
+    const std::int64_t most =
+        lengths ? lengths->blocks.most : ceil_div(problem.k, problem.a.k_per_scale) + problem.groups.count;
     return std::min(most, a_scales.columns() * kScalesPerWord);
 }
 
 void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments,
                 Granularity granularity, const std::optional<HostLengths>& lengths) {
     const auto& [a, b, d] = tensors;
-    const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales);
-    const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales);
-    const bool alike = a_scales.tensor().dtype == b_scales.tensor().dtype;
+    const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales, true);
+    const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales, true);
+    const bool alike = holds_words(a_scales.tensor()) == holds_words(b_scales.tensor());
     const std::int64_t a_size = size_along_k(a_scales, problem.m);
-    const std::int64_t b_size = alike ? a_size : size_along_k(b_scales, ceil_div(problem.n, granularity.b_rows));
-    require_scale_rows(a_scales, a, problem.m, 1, std::nullopt, a_size, d);
+    const std::int64_t b_size = alike ? a_size : size_along_k(b_scales, ceil_div(problem.n, granularity.b.rows));
+    require_scale_rows(a_scales, a, problem.m, granularity.a, std::nullopt, a_size, d);
     if (lengths) {
-        require_size_fits_lengths(a_scales, a, *lengths, d.groups());
+        require_size_fits_lengths(a_scales, a, *lengths, d.groups(), granularity.a.k);
     }
-    require_scale_rows(b_scales, b, problem.n, granularity.b_rows, granularity.b_rows == 1 ? kScaleRows : 1, b_size, d);
+    require_scale_rows(b_scales, b, problem.n, granularity.b, granularity.b.rows == 1 ? kScaleRows : 1, b_size, d);
     if (lengths) {
-        require_size_fits_lengths(b_scales, b, *lengths, d.groups());
+        require_size_fits_lengths(b_scales, b, *lengths, d.groups(), granularity.a.k);
     }
     if (a_size == 0 || b_size == 0) {  // every group is cut off at its start
         problem.k = 0;
@@ -105,7 +106,9 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     }
     problem.a.scales = checked_input(a_scales, d);
     problem.b.scales = checked_input(b_scales, d);
-    problem.b.rows_per_scale = granularity.b_rows;
+    problem.b.rows_per_scale = granularity.b.rows;
+    problem.a.k_per_scale = granularity.a.k;
+    problem.b.k_per_scale = granularity.b.k;
     problem.groups.scale_blocks = room_for_blocks(a_scales, b_scales, problem, lengths);
 }
 
@@ -131,11 +134,16 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
         require_product(tensors);
     }
     const std::int64_t k = packed ? checked_packed_k(tensors) : a.columns();
-    const Granularity granularity = granularity_of(call.name, arguments.recipe, {.b_rows = 1});
+    const Granularity granularity = granularity_of(call.name, arguments.recipe, {.b = {.rows = 1}});
+    if (granularity.a.k != granularity.b.k) {
+        refuse(call.name, "a has blocks of ", granularity.a.k, " along K and b of ", granularity.b.k,
+               ", but groups along K need one size. Quantise both alike.");
+    }
     const Argument layout(call.name, "grouped_layout", groups.grouped_layout);
     require_layout_fits(layout, "[G]", d.groups(), d);
-    const std::optional<HostLengths> lengths = checked_lengths(
-        groups, d.groups(), d, {.value = settings.contiguous_alignment, .name = "the alignment setting"}, kScaleBlock);
+    const std::optional<HostLengths> lengths =
+        checked_lengths(groups, d.groups(), d,
+                        {.value = settings.contiguous_alignment, .name = "the alignment setting"}, granularity.a.k);
 
     std::optional<GemmProblem> problem = checked_output(tensors, arguments, k);
     if (!problem) {
@@ -150,8 +158,8 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
     problem->groups.packed = packed;
     problem->groups.lengths_fit_16 = lengths && lengths->fit_16;
     if (k > 0) {
-        problem->a.values = checked_input(a, d);
-        problem->b.values = checked_input(b, d);
+        problem->a = checked_values(a, d);
+        problem->b = checked_values(b, d);
         if (call.inputs == Inputs::kFP8) {
             add_scales(*problem, tensors, arguments, granularity, lengths);
         }

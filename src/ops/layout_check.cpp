@@ -65,7 +65,7 @@ void require_valid_groups_along_k(const GemmProblem& problem, std::span<const st
         const std::int64_t length =
             ends ? checked_length_to_end(problem, group, "K", problem.k) : checked_length(problem, group, earlier);
         earlier += length;
-        blocks += ceil_div(length, kScaleBlock);
+        blocks += ceil_div(length, problem.a.k_per_scale);
         const std::int64_t host_length = ends ? round_up(length, groups.alignment) : length;
         if (!ks_cpu.empty() && ks_cpu[group] != host_length) {
             refuse_entry(problem, group, "ks_cpu[", group, "] is ", ks_cpu[group], ", not ", host_length,

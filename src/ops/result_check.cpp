@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "cpu/gemm.h"
 #include "cpu/pieces.h"
+#include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -28,17 +29,26 @@ std::vector<std::int64_t> spread(std::int64_t count, std::int64_t most) {
     return indices;
 }
 
+// The elements that a row has in memory.
+std::int64_t stored_values(const Operand& operand, std::int64_t k) {
+    return operand.values.dtype == DType::kE2M1 ? k / 2 : k;
+}
+
+std::int64_t stored_scales(const Operand& operand, std::int64_t k) {
+    return ceil_div(k, operand.k_per_scale * (operand.scales.dtype == DType::kInt32 ? kScalesPerWord : 1));
+}
+
 // Some rows of a plain problem, as a problem of their own on the host.
 class Sample {
 public:
     Sample(const GemmProblem& plain, std::span<const std::int64_t> rows, const Reader& reader)
         : plain_(plain),
           rows_(std::ssize(rows)),
-          a_(HostMatrix::copy_rows(plain.a.values, rows, plain.k, reader, plain.groups.count)),
-          a_scales_(HostMatrix::copy_rows(plain.a.scales, rows, ceil_div(plain.k, kScaleBlock), reader)),
-          b_(HostMatrix::copy(plain.b.values, plain.n, plain.k, reader, plain.groups.count)),
+          a_(HostMatrix::copy_rows(plain.a.values, rows, stored_values(plain.a, plain.k), reader, plain.groups.count)),
+          a_scales_(HostMatrix::copy_rows(plain.a.scales, rows, stored_scales(plain.a, plain.k), reader)),
+          b_(HostMatrix::copy(plain.b.values, plain.n, stored_values(plain.b, plain.k), reader, plain.groups.count)),
           b_scales_(HostMatrix::copy(plain.b.scales, ceil_div(plain.n, plain.b.rows_per_scale),
-                                     ceil_div(plain.k, kScaleBlock), reader)),
+                                     stored_scales(plain.b, plain.k), reader)),
           c_(HostMatrix::copy_rows(plain.c, rows, plain.n, reader)),
           bias_(HostMatrix::copy(plain.bias, 1, plain.n, reader)) {}
 
@@ -47,8 +57,8 @@ public:
         cpu::compute({.m = rows_,
                       .n = plain_.n,
                       .k = plain_.k,
-                      .a = {a_.view(), a_scales_.view()},
-                      .b = {b_.view(), b_scales_.view(), plain_.b.rows_per_scale},
+                      .a = {a_.view(), a_scales_.view(), 1, plain_.a.k_per_scale},
+                      .b = {b_.view(), b_scales_.view(), plain_.b.rows_per_scale, plain_.b.k_per_scale},
                       .d = d.view(),
                       .c = c_.view(),
                       .bias = bias_.view(),
@@ -101,7 +111,7 @@ public:
     Tolerance(DType input, DType output, std::int64_t k) {
         // Tensor cores truncate as they add. With FP8 they keep about 14 bits, over one block of scales. With 16-bit
         // inputs they keep 24, over all of K.
-        accumulation_ = is_fp8(input) ? 0x1p-7 : std::max(0x1p-13, static_cast<double>(k) * 0x1p-25);
+        accumulation_ = bytes_of(input) == 1 ? 0x1p-7 : std::max(0x1p-13, static_cast<double>(k) * 0x1p-25);
         if (output == DType::kBF16) {
             last_place_ = 0x1p-7;
         } else if (output == DType::kFP16) {

@@ -4,8 +4,8 @@
 #include "cpu/gemm.h"
 #include "engine/gemm.h"
 #include "ops/checked_run.h"
+#include "ops/prepared_operands.h"
 #include "ops/settings.h"
-#include "ops/unpacked_scales.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -18,7 +18,7 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     }
 }
 
-void run_unpacked(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu) {
+void run_prepared(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu) {
     if (const CheckLevel level = check_level(); level != CheckLevel::kNone && !settings.compiles_only) [[unlikely]] {
         run_checked(problem, context, ks_cpu, level, run_on_its_device);
     } else {
@@ -30,11 +30,11 @@ void run_unpacked(const GemmProblem& problem, const CallContext& context, std::s
 
 void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu,
          std::int64_t k_group_words) {
-    if (problem.k > 0 && (is_packed(problem.a.scales) || is_packed(problem.b.scales))) {
-        const UnpackedScales scales(problem, context, k_group_words);
-        run_unpacked(scales.problem(), context, ks_cpu);
+    if (problem.k > 0 && (may_need_preparing(problem.a) || may_need_preparing(problem.b))) {
+        const PreparedOperands prepared(problem, context, k_group_words);
+        run_prepared(prepared.problem(), context, ks_cpu);
     } else {
-        run_unpacked(problem, context, ks_cpu);
+        run_prepared(problem, context, ks_cpu);
     }
 }
 

@@ -17,11 +17,13 @@ struct Entry {
 };
 
 // In the order of ScaleConfig::Job. Profiles are searched for "transpose" and "pack_fp32_into_ue8m0".
-constexpr std::array<Entry, 4> kEntries = {{
+constexpr std::array<Entry, 6> kEntries = {{
     {"transpose_fp32_scales", "scale_tiles.cuh", "convert_scales<false>", "ScaleConversionParams"},
     {"pack_fp32_into_ue8m0", "scale_tiles.cuh", "convert_scales<true>", "ScaleConversionParams"},
     {"k_grouped_pack_fp32_into_ue8m0", "scale_words.cuh", "pack_groups", "GroupPackingParams"},
     {"unpack_ue8m0_scales", "scale_words.cuh", "unpack_scales", "UnpackingParams"},
+    {"convert_ue8m0_bytes", "mx_bytes.cuh", "convert_scale_bytes", "ByteScaleParams"},
+    {"expand_fp4_to_e4m3", "mx_bytes.cuh", "expand_fp4", "Fp4ExpansionParams"},
 }};
 
 jit::KernelSource source_of_entry(const Entry& entry) {

@@ -1,4 +1,4 @@
-// The kernels that move scales between layouts.
+// The kernels that move scales between layouts, and the one that expands FP4.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace gemmsmith::plan {
 
 struct ScaleConfig {
-    enum class Job : std::uint8_t { kTranspose, kPack, kPackGroups, kUnpack };
+    enum class Job : std::uint8_t { kTranspose, kPack, kPackGroups, kUnpack, kBytes, kExpandFp4 };
     Job job;
 
     bool operator==(const ScaleConfig&) const = default;

@@ -42,7 +42,7 @@ BAD_VALUES = {
     "broadcast c": (lambda g: {"c": g.d.new_zeros(1, N)}, ["c", "[1, 264]", "[6, 264]"]),
     "bias for rows": (lambda g: {"bias": g.d.new_zeros(M)}, ["bias", "[6]", "[264]"]),
     "bfloat16 a": (lambda g: {"a": (g.a[0].bfloat16(), g.a[1])}, ["a", "bfloat16", "float8_e4m3fn"]),
-    "uint8 b": (lambda g: {"b": (g.b[0].view(torch.uint8), g.b[1])}, ["b", "uint8", "float8_e4m3fn"]),
+    "uint8 b": (lambda g: {"b": (g.b[0].view(torch.uint8), g.b[1])}, ["b", "FP4", "same K"]),
     "another float8": (lambda g: {"b": (g.b[0].view(torch.float8_e4m3fnuz), g.b[1])}, ["b", "float8_e4m3fnuz"]),
     "float16 scales": (lambda g: {"a": (g.a[0], g.a[1].half())}, ["a's", "float16", "float32"]),
     "float64 scales": (lambda g: {"b": (g.b[0], g.b[1].double())}, ["b's", "float64", "float32"]),

@@ -66,7 +66,7 @@ BAD_VALUES = {
     "tn with lengths past the data": (lambda g: {"ks_cpu": [200, 0, 100]}, ["ks_cpu", "300", "277"]),
     "tn with lengths that overflow": (lambda g: {"ks_cpu": [2**63 - 1, 2**63 - 1, 279]}, ["ks_cpu"]),
     "tn with too few scales": (lambda g: {"a": (g.a[0], g.a[1][:2])}, ["a's scales", "[2, 24]"]),
-    "tn with an unknown recipe": (lambda g: {"recipe": (1, 1, 32)}, ["recipe", "(1, 1, 32)", "(1, 1, 128)"]),
+    "tn with an unknown recipe": (lambda g: {"recipe": (1, 1, 64)}, ["recipe", "(1, 1, 64)", "(1, 1, 128)"]),
     "tn with one c for all": (lambda g: {"c": g.d.new_zeros(24, N)}, ["c", "[24, 264]"]),
     "tn with a short layout": (lambda g: {"grouped_layout": g.layout[:2]}, ["grouped_layout", "[2]", "3"]),
     "nt with short data": (lambda g: {"a": (g.a[0][:-1], g.a[1])}, ["a", "6647"]),

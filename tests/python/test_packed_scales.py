@@ -1,4 +1,4 @@
-"""Every FP8 product takes packed UE8M0 scales, and refuses FP4."""
+"""Every FP8 product takes packed UE8M0 scales."""
 
 from functools import partial
 
@@ -161,21 +161,6 @@ def words(*shape):
 def test_wrong_shape(call, name, shape, others, fragments):
     gemm = CALLS[call](CPU)
     assert_refused(gemm, RuntimeError, fragments, {name: (getattr(gemm, name)[0], words(*shape)), **others})
-
-
-@pytest.mark.parametrize("call", ["nt", "tn", "contiguous", "masked", "k-grouped nt"])
-def test_fp4_is_refused(call):
-    for name in "ab":
-        gemm = CALLS[call](CPU)
-        data, scales = getattr(gemm, name)
-        halved = data.view(torch.int8)[..., ::2]
-        assert_refused(gemm, RuntimeError, [name, "int8", "FP4 is not supported yet"], {name: (halved, scales)})
-    assert_refused(CALLS[call](CPU), RuntimeError, ["(1, 1, 32)", "not supported yet"], {"recipe": (1, 1, 32)})
-
-
-def test_fp4_weights_recipe_is_refused():
-    overrides = {"recipe": None, "recipe_a": (1, 128), "recipe_b": (1, 32)}
-    assert_refused(DENSE(CPU), RuntimeError, ["recipe_b", "(1, 32)", "not supported yet"], overrides)
 
 
 def test_fp8_fp4_names_are_the_fp8_functions():

@@ -29,6 +29,10 @@ DType to_dtype(const char* call, const char* name, gemmsmith_dtype dtype) {
             return DType::kInt8;
         case GEMMSMITH_INT64:
             return DType::kInt64;
+        case GEMMSMITH_FLOAT4_E2M1_X2:
+            return DType::kE2M1;
+        case GEMMSMITH_FLOAT8_E8M0:
+            return DType::kUE8M0;
         default:
             ops::refuse(call, name, " has dtype ", dtype, ", which is no gemmsmith_dtype. Use a constant such as ",
                         "GEMMSMITH_BFLOAT16.");

@@ -22,7 +22,7 @@ constexpr std::array kKnownTypes{
     KnownType{kDLBfloat, DType::kBF16},        KnownType{kDLFloat, DType::kFP16},
     KnownType{kDLFloat8_e5m2, DType::kE5M2},   KnownType{kDLInt, DType::kInt32},
     KnownType{kDLUInt, DType::kUInt8},         KnownType{kDLInt, DType::kInt8},
-    KnownType{kDLInt, DType::kInt64},
+    KnownType{kDLInt, DType::kInt64},          KnownType{kDLFloat8_e8m0fnu, DType::kUE8M0},
 };
 
 // tvm-ffi has no name for complex types.
@@ -35,6 +35,9 @@ DType to_dtype(DLDataType type, const char* call, const char* argument) {
         if (type.code == known.code && type.bits == 8 * bytes_of(known.dtype) && type.lanes == 1) {
             return known.dtype;
         }
+    }
+    if (type.code == kDLFloat4_e2m1fn && type.bits * type.lanes == 8) {
+        return DType::kE2M1;
     }
     fail(ErrorKind::kInvalidArgument, call, ": the dtype of ", argument, " is ", name_of(type),
          ", which gemmsmith does not take. Use float8_e4m3fn for quantised data, float32 for scales, int32 for "

@@ -62,8 +62,8 @@ TEST_F(CApi, AppliesEveryOption) {
         .size = sizeof(options), .c = &d, .bias = &bias, .alpha = &alpha, .recipe_a = {1, 128}, .recipe_b = {128, 128}};
     ASSERT_EQ(multiply(&options), GEMMSMITH_OK);
     EXPECT_EQ(result, (Pair{111, 230}));
-    options.recipe_b[1] = 32;
-    EXPECT_TRUE(refused(multiply(&options), "recipe_b is (128, 32)"));
+    options.recipe_b[1] = 64;
+    EXPECT_TRUE(refused(multiply(&options), "recipe_b is (128, 64)"));
 }
 
 TEST_F(CApi, ReadsNoFurtherThanAnOlderStruct) {
@@ -170,10 +170,10 @@ TEST_F(CApi, CppHeaderPassesOptionsAndThrows) {
     gemmsmith::fp8_gemm_nt({a, a_scales}, {b, b_scales}, d, {.c = d, .bias = bias, .alpha = 0.5});
     EXPECT_EQ(result, (Pair{111, 230}));
     try {
-        gemmsmith::fp8_gemm_nt({a, a_scales}, {b, b_scales}, d, {.recipe_a = {1, 128}, .recipe_b = {1, 32}});
+        gemmsmith::fp8_gemm_nt({a, a_scales}, {b, b_scales}, d, {.recipe_a = {1, 128}, .recipe_b = {1, 64}});
         FAIL() << "the call was accepted";
     } catch (const gemmsmith::Error& error) {
-        EXPECT_TRUE(refused(error.status(), "recipe_b is (1, 32)"));
+        EXPECT_TRUE(refused(error.status(), "recipe_b is (1, 64)"));
         EXPECT_STREQ(error.what(), gemmsmith_last_error());
     }
 }

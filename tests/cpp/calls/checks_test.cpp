@@ -95,8 +95,8 @@ TEST_F(Checks, NameWhicheverTensorIsAtFault) {
         expect_refusal({subject, "[-2", "negative"});
         tensor->shape[0] = std::numeric_limits<std::int64_t>::max();
         expect_refusal({subject, "largest size is 2147479552"});
-        tensor->dtype = DType::kUInt8;
-        expect_refusal({subject, "uint8"});
+        tensor->dtype = DType::kInt64;
+        expect_refusal({subject, "int64"});
         tensor->data = nullptr;
         expect_refusal({subject, "null"});
         tensor->strides[0] = -400;
@@ -170,8 +170,8 @@ TEST_F(Checks, TakeEachSpellingOfTheRecipeAndNoMix) {
     expect_refusal({"together with recipe_b"});
     call.recipe = {.a = kA};
     expect_refusal({"recipe_a was given without recipe_b"});
-    call.recipe = {.both = {{1, 1, 32}}};
-    expect_refusal({"recipe is (1, 1, 32)"});
+    call.recipe = {.both = {{1, 1, 64}}};
+    expect_refusal({"recipe is (1, 1, 64)"});
     call.recipe = {.a = kB, .b = kB};
     expect_refusal({"recipe_a is (128, 128)"});
     call.recipe = {.a = kA, .b = {{0, 0}}};

@@ -3,8 +3,9 @@
 import torch
 
 import gemmsmith
-from support.data import A_BLOCK, B_BLOCK, FP8, ExactData, parts, transposed
+from support.data import A_BLOCK, B_BLOCK, FP4, FP8, ExactData, paired, parts, transposed
 from support.memory import ROW_MAJOR, Arena, is_poisoned, poison
+from support.ue8m0 import SCALE_FORMS
 
 
 class GuardedCall:
@@ -13,6 +14,9 @@ class GuardedCall:
     `operands` is the dtype of `a` and `b`, or one for each. `form` is the suffix in the function's name, and `a` and
     `b` are kept in the shapes that it takes. `dtype` is that of `d`. `layouts` and `inputs` go by the tensors' names:
     a, a_scales, b, b_scales, c, bias and (in `layouts` only) d.
+
+    `blocks` is (recipe_a, recipe_b). `scales` is a key of SCALE_FORMS, or one for each operand. FP4 is paired along
+    the dimension that its layout makes contiguous.
     """
 
     NAME = ""  # of the function, with places for the kind of operands and the form
@@ -24,6 +28,8 @@ class GuardedCall:
         operands=FP8,
         form="nt",
         recipe=None,
+        blocks=None,
+        scales="floats",
         dtype=torch.bfloat16,
         alpha=None,
         layouts=None,
@@ -39,7 +45,10 @@ class GuardedCall:
         self._dtypes = dict(zip("ab", operands if isinstance(operands, tuple) else [operands] * 2, strict=True))
         self.is_scaled = self._dtypes["a"].itemsize == 1
         self.name = self.NAME.format("fp8" if self.is_scaled else "bf16", form)
-        self._blocks = {"a": A_BLOCK, "b": B_BLOCK if recipe is None else recipe[1:]}
+        self._recipes = {} if blocks is None else {"recipe_a": blocks[0], "recipe_b": blocks[1]}
+        blocks = blocks or ((A_BLOCK, B_BLOCK) if recipe is None else (recipe[::2], recipe[1:]))
+        self._blocks = dict(zip("ab", blocks, strict=True))
+        self._scale_forms = dict(zip("ab", scales if isinstance(scales, tuple) else [scales] * 2, strict=True))
         self._dtype = dtype
         self._layouts = dict(layouts or {})
         self._addend = None
@@ -47,7 +56,7 @@ class GuardedCall:
         self.a = self.b = self.c = self.d = self.bias = None
 
     def arguments(self):
-        recipe = {} if self.recipe is None else {"recipe": self.recipe}
+        recipe = self._recipes if self.recipe is None else {"recipe": self.recipe}
         return {"a": self.a, "b": self.b, "d": self.d, "alpha": self.alpha, **recipe}
 
     def reset(self):
@@ -113,10 +122,14 @@ class GuardedCall:
 
     def _operand_values(self, name, shape):
         if self.is_scaled:
-            return self.data.quantized(shape, self._blocks[name], self._dtypes[name])
+            data, scales = self.data.quantized(shape, self._blocks[name], self._dtypes[name])
+            return data, SCALE_FORMS[self._scale_forms[name]](scales)
         return self.data.values(shape, self._dtypes[name])
 
     def _place_operand(self, name, values):
+        if self._dtypes[name] == FP4:
+            codes, scales = values
+            values = paired(codes.mT).mT if self._layouts.get(name, ROW_MAJOR).transposed else paired(codes), scales
         tensors = [self._input(*item) for item in zip((name, f"{name}_scales"), parts(values), strict=False)]
         return tuple(tensors) if self.is_scaled else tensors[0]
 

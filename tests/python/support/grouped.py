@@ -17,8 +17,8 @@ def round_up(value, multiple):
     return value + -value % multiple
 
 
-def scale_blocks(length):
-    return -(-length // 128)
+def scale_blocks(length, block_size=128):
+    return -(-length // block_size)
 
 
 def end_offsets(sizes, alignment):
@@ -123,7 +123,7 @@ class ContiguousGemm(GroupedCall):
 
     def _product(self):
         total = torch.zeros_like(self.d, dtype=torch.float64)
-        a = real_values(self.a, A_BLOCK)
+        a = real_values(self.a, self._blocks["a"])
         owners = self.owners()
         for group in set(owners.tolist()) - {-1}:
             rows = (owners == group).nonzero()[:, 0]
@@ -156,7 +156,7 @@ class MaskedGemm(GroupedCall):
         return torch.arange(self.capacity, device=self.layout.device) >= self.layout[:, None]
 
     def _product(self):
-        total = real_values(self.a, A_BLOCK) @ self._weights(slice(None)).mT
+        total = real_values(self.a, self._blocks["a"]) @ self._weights(slice(None)).mT
         return total.masked_fill_(self._untouched_rows()[..., None], 0)
 
 
@@ -179,7 +179,7 @@ class KGroupedGemm(GroupedCall):
         padded = [round_up(length, alignment if psum else 1) for length in lengths]
         self.ks_cpu = padded if ks_cpu else None
         self.k = sum(padded) + spare_k
-        self.scale_blocks = sum(map(scale_blocks, lengths)) + scale_blocks(spare_k)
+        self.scale_blocks = sum(map(self._blocks_in, [*lengths, spare_k]))
         self.a = self._stacked_operand("a")
         self.b = self._stacked_operand("b")
         self._place_layout(self._layout_for(lengths), [self.a, self.b])
@@ -201,10 +201,15 @@ class KGroupedGemm(GroupedCall):
     def _layout_for(self, sizes):
         return end_offsets(sizes, self.alignment) if self.psum else sizes
 
+    def _blocks_in(self, length):
+        return scale_blocks(length, self._blocks["a"][1])
+
     def _stacked_operand(self, name):
         if not self.is_scaled:
             return self._operand(name, (self.sizes[name], self.k))
-        data, scales = self._operand_values(name, (self.sizes[name], max(self.k, 128 * self.scale_blocks)))
+        data, scales = self._operand_values(
+            name, (self.sizes[name], max(self.k, self._blocks[name][1] * self.scale_blocks))
+        )
         data, scales = data[:, : self.k], scales[:, : self.scale_blocks]
         return self._place_operand(name, (data.T, scales.T) if self.form == "tn" else (data.flatten(), scales))
 
@@ -231,15 +236,15 @@ class KGroupedGemm(GroupedCall):
             for gap in gaps:
                 poison(self._data_of(name, gap))
             if self.is_scaled:
-                poison(self._scales_of(name)[:, sum(scale_blocks(span.stop - span.start) for span in spans) :])
+                poison(self._scales_of(name)[:, sum(self._blocks_in(span.stop - span.start) for span in spans) :])
 
     def _product(self):
         total = torch.zeros_like(self.d, dtype=torch.float64)
         blocks = slice(0, 0)
         for group, span in enumerate(self.spans()):
-            blocks = slice(blocks.stop, blocks.stop + scale_blocks(span.stop - span.start))
+            blocks = slice(blocks.stop, blocks.stop + self._blocks_in(span.stop - span.start))
             a, b = (self._data_of(name, span) for name in "ab")
             if self.is_scaled:
                 a, b = (a, self._scales_of("a")[:, blocks]), (b, self._scales_of("b")[:, blocks])
-            total[group] = real_values(a, A_BLOCK) @ real_values(b, self._blocks["b"]).T
+            total[group] = real_values(a, self._blocks["a"]) @ real_values(b, self._blocks["b"]).T
         return total

@@ -12,6 +12,31 @@ def packed(scales, spare_byte=0):
     return (exponents << torch.arange(0, 32, 8, device=scales.device)).sum(-1).to(torch.int32)
 
 
+def as_bytes(scales):
+    return (scales.view(torch.int32) >> 23 & 255).to(torch.uint8)
+
+
+# The forms that power-of-two scales can be passed in. The unused bytes of a last word stand for NaN.
+SCALE_FORMS = {
+    "floats": lambda scales: scales,
+    "words": lambda scales: packed(scales, spare_byte=255),
+    "bytes": as_bytes,
+    "e8m0": lambda scales: as_bytes(scales).view(torch.float8_e8m0fnu),
+}
+
+
+def as_floats(scales):
+    """Any of those forms in float64. Words give four columns each."""
+    if scales.dtype == torch.float32:
+        return scales.double()
+    if scales.dtype == torch.int32:
+        scales = torch.stack([scales >> shift & 255 for shift in (0, 8, 16, 24)], dim=-1).flatten(-2)
+    else:
+        scales = scales.view(torch.uint8)
+    powers = [2.0 ** (byte - 127) for byte in range(255)] + [torch.nan]
+    return torch.tensor(powers, dtype=torch.float64, device=scales.device)[scales.long()]
+
+
 def packed_by_group(scales, blocks, words, spare_byte=0):
     """[mn, S] floats, of which each group in turn has `blocks` columns, as [mn, words]."""
     groups = scales[:, : sum(blocks)].split(blocks, dim=1)
