@@ -37,11 +37,15 @@ def _fake_k_grouped(
     return sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
 
 
-def _fake_transformed(sf: torch.Tensor, recipe: Sequence[int], is_sfa: bool | None, **_: Any) -> torch.Tensor:
+def _fake_transformed(
+    sf: torch.Tensor, recipe: Sequence[int], is_sfa: bool | None, disable_ue8m0_cast: bool, **_: Any
+) -> torch.Tensor:
+    if sf.itemsize == 1:
+        return _new_packed(sf)
     block_rows = recipe[0 if len(recipe) == 2 or is_sfa else 1]
     if not sf.is_floating_point() or block_rows != 1:
         return sf
-    return _fake_transposed(sf) if recipe[-1] == 128 else _new_packed(sf)
+    return _fake_transposed(sf) if recipe[-1] == 128 or disable_ue8m0_cast else _new_packed(sf)
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -152,18 +156,20 @@ def transform_sf_into_required_layout(
     """Checks the scales of an [mn, k] operand, and returns them in the layout that DeepGEMM uses on Hopper.
 
     Args:
-        sf: float32 scales, or packed int32 ones. They are 3-D exactly when `num_groups` is given.
+        sf: float32 scales, packed int32 ones, or UE8M0 bytes (uint8 or float8_e8m0fnu). They are
+            3-D exactly when `num_groups` is given.
         mn: The operand's rows.
         k: The operand's columns.
         recipe: `(gran_mn, gran_k)`; or `(gran_m, gran_n, gran_k)`, with `is_sfa`.
         num_groups: The number of matrices.
         is_sfa: Whether these are the scales of `a` (`gran_m` applies) or of `b` (`gran_n`). None with a pair.
-        disable_ue8m0_cast: Forbids packing, so that float32 scales of (1, 32) blocks are refused.
+        disable_ue8m0_cast: Forbids packing float32 scales. Those of (1, 32) blocks then become MN-major.
         psum_layout: As for `get_mn_major_tma_aligned_packed_ue8m0_tensor`, if the scales are packed here.
 
     Returns:
-        For float32 scales: MN-major ones for (1, 128) blocks, `sf` itself for (128, 128), and packed ones for (1, 32).
-        For int32 scales, `sf` itself.
+        For float32 scales: MN-major ones for (1, 128) blocks, packed ones for (1, 32), and `sf` itself for blocks of
+        many rows. For bytes, packed scales. For int32 scales, `sf` itself. Packing rounds nothing: a scale that is
+        neither a power of two from 2^-127 on nor zero becomes NaN, and `GEMMSMITH_CHECK=1` names it.
     """
     call = "transform_sf_into_required_layout"
     if is_sfa is not None:

@@ -1,13 +1,19 @@
 #include "ops/scale_layouts.h"
 
+#include <bit>
 #include <limits>
+#include <string_view>
 
 #include "core/settings.h"
+#include "cpu/pieces.h"
 #include "cpu/scales.h"
 #include "engine/scales.h"
 #include "ops/argument.h"
 #include "ops/gemm_parts.h"
+#include "ops/host_copy.h"
 #include "ops/host_lengths.h"
+#include "ops/scale_transform.h"
+#include "ops/settings.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -17,7 +23,11 @@ constexpr int kTmaAlignmentBytes = 16;
 Argument checked_plain_scales(const char* call, const Tensor& tensor) {
     const Argument sf(call, "sf", tensor);
     sf.require_rank(tensor.rank < 3 ? 2 : 3, "[mn, S], or [G, mn, S] with groups");
-    sf.require_dtype({DType::kFP32});
+    if (std::string_view(call) == kTransposeScales) {
+        sf.require_dtype({DType::kFP32});
+    } else {
+        sf.require_dtype({DType::kFP32, DType::kUInt8, DType::kUE8M0});
+    }
     return sf;
 }
 
@@ -75,6 +85,41 @@ std::optional<ScaleCopy> checked_copy(const Argument& sf, const Argument& out, D
                      .rows = static_cast<int>(sf.rows())};
 }
 
+// For GEMMSMITH_CHECK. Rows between groups may hold anything, so scales with a psum_layout are not examined.
+void require_powers_of_two(const Argument& sf, const CallContext& context) {
+    const Reader reader(sf.call(), sf.tensor().device, context.stream);
+    if (check_level() == CheckLevel::kNone || settings.compiles_only || !reader.can_read()) {
+        return;
+    }
+    for (std::int64_t group = 0; group < sf.groups(); ++group) {
+        HostMatrix scales = HostMatrix::copy(cpu::shifted(sf.matrix(), group, 0, 0), sf.rows(), sf.columns(), reader);
+        for (std::int64_t row = 0; row < sf.rows(); ++row) {
+            for (const float scale : scales.row(row, sf.columns())) {
+                if (!packs_exactly(std::bit_cast<u32>(scale))) {
+                    refuse(sf.call(), "sf holds ", scale, " in row ", row, " of matrix ", group,
+                           ", but packed scales are powers of two from 2^-127 on. Quantise with such scales, or keep "
+                           "them as float32 with disable_ue8m0_cast=True.");
+                }
+            }
+        }
+    }
+}
+
+ByteScaleCopy byte_packing(const ScaleConversion& conversion) {
+    const auto& [source, target, groups, rows] = conversion.copy;
+    return {.source = {.data = reinterpret_cast<const unsigned char*>(source.data),
+                       .group_stride = source.group_stride,
+                       .line_stride = source.row_stride,
+                       .step = source.column_stride,
+                       .groups = groups,
+                       .lines = rows,
+                       .length = source.columns},
+            .target = target,
+            .packs = true,
+            .clears_gaps = conversion.clears_gaps,
+            .row_ends = conversion.row_ends};
+}
+
 template <typename Job>
 void run_on_its_device(const Job& job, const Argument& out, const CallContext& context) {
     const Device device = out.tensor().device;
@@ -128,11 +173,21 @@ void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>
     if (!copy) {
         return;
     }
-    ScaleConversion conversion{.copy = *copy, .packs = true, .clears_gaps = ends.has_value()};
+    ScaleConversion conversion{.copy = *copy,
+                               .packs = true,
+                               .clears_gaps = ends.has_value(),
+                               .exact = std::string_view(call) == kTransformScales};
     if (ends) {
         conversion.row_ends = {.layout = checked_layout_values(*ends, target),
                                .count = static_cast<int>(ends->columns()),
                                .alignment = settings.contiguous_alignment};
+    }
+    if (is_scale_byte(sf.dtype)) {
+        run_on_its_device(byte_packing(conversion), target, context);
+        return;
+    }
+    if (conversion.exact && !ends) {
+        require_powers_of_two(source, context);
     }
     run_on_its_device(conversion, target, context);
 }

@@ -17,9 +17,11 @@ inline constexpr const char* kPackKGroupedScales = "get_k_grouped_mn_major_tma_a
 std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size);
 
 // That `sf` is FP32 [mn, S] or [G, mn, S], for a caller that is about to allocate the result.
+// Packing also takes UE8M0 bytes.
 void check_plain_scales(const char* call, const Tensor& sf);
 
 // `out` may have any strides. It has the shape of `sf`, or for packing a quarter of its columns.
+// Packing keeps only the exponents, except in transform_sf_into_required_layout, where what would change becomes NaN.
 void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, const CallContext& context);
 void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>& psum_layout, const Tensor& out,
                  const CallContext& context);

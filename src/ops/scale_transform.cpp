@@ -2,6 +2,7 @@
 
 #include "kernels/common/ue8m0.h"
 #include "ops/argument.h"
+#include "ops/gemm_parts.h"
 #include "ops/recipe.h"
 
 namespace gemmsmith::ops {
@@ -9,39 +10,27 @@ namespace {
 
 constexpr const char* kCall = kTransformScales;
 
-struct Block {
-    std::int64_t rows;
-    std::int64_t k;
-
-    bool operator==(const Block&) const = default;
-};
-
-Block checked_block(std::span<const std::int64_t> recipe, std::optional<bool> is_sfa) {
+ScaleBlock checked_block(std::span<const std::int64_t> recipe, std::optional<bool> is_sfa) {
     if (recipe.size() != (is_sfa ? 3 : 2)) {
         refuse(kCall, "recipe is ", List{recipe}, " and is_sfa is ", is_sfa ? "given" : "None",
                ". Give (gran_m, gran_n, gran_k) with is_sfa, or (gran_mn, gran_k) without.");
     }
-    return {.rows = recipe[is_sfa.value_or(true) ? 0 : 1], .k = recipe.back()};
+    const std::int64_t rows = recipe[is_sfa.value_or(true) ? 0 : 1];
+    if (!is_scale_block(rows, recipe.back())) {
+        refuse(kCall, "recipe gives sf blocks of (", rows, ", ", recipe.back(),
+               "), but a block has 1, 32 or 128 rows, and 32 or 128 of K. Quantise in such blocks.");
+    }
+    return {static_cast<int>(rows), static_cast<int>(recipe.back())};
 }
 
-ScaleTransform transform_for(Block block, bool packed, bool may_pack) {
-    if (block == Block{.rows = kScaleRows, .k = kScaleBlock}) {
+ScaleTransform transform_for(ScaleBlock block, DType dtype, bool may_pack) {
+    if (is_scale_byte(dtype)) {
+        return ScaleTransform::kPack;
+    }
+    if (dtype == DType::kInt32 || block.rows != 1) {
         return ScaleTransform::kKeep;
     }
-    if (block.rows != 1 || (block.k != kScaleBlock && block.k != kMxScaleBlock)) {
-        refuse(kCall, "recipe gives sf blocks of (", block.rows, ", ", block.k,
-               "), but they must be (1, 128), (128, 128) or (1, 32). Quantise in one of those.");
-    }
-    if (packed) {
-        return ScaleTransform::kKeep;
-    }
-    if (block.k == kScaleBlock) {
-        return ScaleTransform::kTranspose;
-    }
-    if (!may_pack) {
-        refuse(kCall, "disable_ue8m0_cast is on, but scales in blocks of (1, 32) are only taken packed. Turn it off.");
-    }
-    return ScaleTransform::kPack;
+    return block.k == kMxScaleBlock && may_pack ? ScaleTransform::kPack : ScaleTransform::kTranspose;
 }
 
 void require_size(const char* name, std::int64_t size) {
@@ -53,7 +42,7 @@ void require_size(const char* name, std::int64_t size) {
 }  // namespace
 
 ScaleTransform required_scale_transform(const TransformArguments& arguments) {
-    const Block block = checked_block(arguments.recipe, arguments.is_sfa);
+    const ScaleBlock block = checked_block(arguments.recipe, arguments.is_sfa);
     const std::int64_t groups = arguments.num_groups.value_or(1);
     require_size("mn", arguments.mn);
     require_size("k", arguments.k);
@@ -64,9 +53,8 @@ ScaleTransform required_scale_transform(const TransformArguments& arguments) {
     } else {
         sf.require_rank(2, "[row blocks, K blocks] without num_groups");
     }
-    sf.require_dtype({DType::kFP32, DType::kInt32});
+    sf.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
     const bool packed = arguments.sf.dtype == DType::kInt32;
-    const ScaleTransform transform = transform_for(block, packed, arguments.may_pack);
 
     const std::int64_t columns = ceil_div(arguments.k, block.k * (packed ? kScalesPerWord : 1));
     const Shape needed = sf.shape_for(groups, ceil_div(arguments.mn, block.rows), columns);
@@ -75,7 +63,7 @@ ScaleTransform required_scale_transform(const TransformArguments& arguments) {
                block.rows, "x", block.k, " blocks", packed ? ", packed four to a word" : "", ", which needs ",
                needed.list(), ". Pass one scale for each block, partial ones too.");
     }
-    return transform;
+    return transform_for(block, arguments.sf.dtype, arguments.may_pack);
 }
 
 }  // namespace gemmsmith::ops

@@ -6,7 +6,8 @@ The variable is read once, so each level gets one new process.
 import pytest
 import torch
 
-from support.data import BF16, E5M2, RandomData
+import gemmsmith
+from support.data import A_BLOCK, BF16, E5M2, FP4, FP8, MX_BLOCK, RandomData
 from support.dense import BOTH_FAMILIES, DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.memory import is_poisoned
@@ -48,6 +49,15 @@ def refuse_bad_entries(device):
         gemm.set_layout(gemm.layout_values)
         gemm.verify()
 
+    gemm = KGroupedGemm(device, [64, 64], 8, 8, recipe=(1, 1, 32), ks_cpu=False)
+    gemm.layout[0] = 63
+    gemm.layout[1] = 65
+    with pytest.raises(RuntimeError, match="need 5 blocks of scales, and there are 4"):
+        gemm.run()
+    scales = torch.tensor([[1, 2], [4, 0.75]], device=device)
+    with pytest.raises(RuntimeError, match=r"sf holds 0\.75 in row 1 .* disable_ue8m0_cast=True"):
+        gemmsmith.transform_sf_into_required_layout(scales, 2, 64, MX_BLOCK)
+
 
 def pass_right_results(device):
     for make in OPERATIONS.values():
@@ -58,6 +68,10 @@ def pass_right_results(device):
     DenseGemm(device, 8, 136, 7168, operands=BF16, dtype=torch.float32, data=RandomData).verify()
     ContiguousGemm(device, [0, 130, 0], 136, 400, psum=True, m=600, data=RandomData).verify()
     KGroupedGemm(device, [130, 0, 64], 72, 136, c="in-place", data=RandomData).verify()
+    KGroupedGemm(device, [130, 0, 64], 72, 136, recipe=(1, 1, 32), data=RandomData).verify()
+    for operands, scales in [((FP8, FP4), "words"), ((FP8, FP4), "floats"), (FP4, "bytes")]:
+        options = {"operands": operands, "scales": scales, "blocks": (A_BLOCK, MX_BLOCK), "data": RandomData}
+        MaskedGemm(device, [3, 9], 16, 72, 416, **options).verify()
 
     gemm = OPERATIONS["fp8 masked"](device)
     capture(device, gemm.run)()  # nothing can be read back during a capture, which must still succeed

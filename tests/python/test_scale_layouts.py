@@ -161,6 +161,7 @@ def test_a_graph_follows_new_values(device):
 
 def test_transform(device):
     rows, blocks, fine = (any_floats(shape, device) for shape in [(300, 5), (2, 3, 5), (300, 19)])
+    fine = (fine.view(torch.int32) & 0x7F800000).view(torch.float32)  # powers of two
     for no_cast in (False, True):
         assert_mn_major(transform(rows, 300, 600, (1, 128, 128), None, True, no_cast), rows)
         assert_mn_major(transform(rows[None], 300, 600, [1, 1, 128], 1, False, no_cast), rows[None])
@@ -217,8 +218,7 @@ REFUSALS = [
     (RuntimeError, transform, (SF[None], 6, 1024, (1, 128), 2), "needs [2, 6, 8]"),
     (RuntimeError, transform, (SF, 6, 1024, (1, 1, 128)), "is_sfa is None"),
     (RuntimeError, transform, (SF, 6, 1024, (1, 128), None, True), "is_sfa is given"),
-    (RuntimeError, transform, (SF, 192, 256, (32, 32)), "blocks of (32, 32)"),
-    (RuntimeError, transform, (SF, 6, 256, (1, 32), None, None, True), "disable_ue8m0_cast"),
+    (RuntimeError, transform, (SF, 384, 256, (64, 32)), "blocks of (64, 32)"),
     (RuntimeError, transform, (SF, -6, 1024, (1, 128)), "mn is -6"),
     (TypeError, transform, (SF, 6, 1024, (128,)), "recipe must be a tuple of 2 or 3 integers"),
     (TypeError, transform, (SF, 6, 1024, (1.0, 128.0)), "recipe must be a tuple of 2 integers"),
