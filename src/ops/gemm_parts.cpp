@@ -57,7 +57,7 @@ Argument paired(const Argument& operand, std::int64_t rows, const Argument& othe
     const bool empty = operand.groups() == 0 || operand.rows() == 0 || operand.columns() == 0;
     const bool may_pair_columns = empty || matrix.column_stride == 1;
     const bool may_pair_rows = empty || operand.rows() == 1 || matrix.row_stride == 1;
-    const bool fits_paired_rows = rows > 0 ? 2 * operand.rows() == rows : operand.columns() == other.columns();
+    const bool fits_paired_rows = rows > 0 ? 2 * operand.rows() == rows : operand.columns() >= other.columns();
     if (!may_pair_columns && !(may_pair_rows && (operand.rows() > 1 || fits_paired_rows))) {
         refuse(operand.call(), operand.name(), " has dtype ", operand.tensor().dtype, " and strides ",
                operand.strides(), ", but FP4 is paired along one of the last two dimensions, whose stride must be 1. ",
@@ -206,8 +206,8 @@ GemmTensors checked_tensors(const GemmCall& call, const GemmArguments& arguments
         refuse(call.name, "d has shape ", d.shape(), ", but the largest output has ", kMaxOutputElements,
                " elements. Split the call into smaller ones.");
     }
-    const Argument b_values = paired(b, d.columns(), a);
-    return {paired(a, d.rows(), b_values), b_values, d};
+    const Argument a_values = paired(a, d.rows(), d.rows() > 0 ? b : paired(b, d.columns(), a));
+    return {a_values, paired(b, d.columns(), a_values), d};
 }
 
 void require_absent(const GemmCall& call, const char* name, bool given) {

@@ -138,7 +138,7 @@ def test_sizes_that_leave_the_pairing_open(device):
 
 def test_empty_products(device):
     for form in ("nt", "tn"):
-        for m, n, k in [(0, 8, 64), (4, 0, 64), (4, 8, 0)]:
+        for m, n, k in [(0, 8, 64), (4, 0, 64), (0, 0, 64), (4, 8, 0)]:
             a, b = (
                 (
                     torch.zeros((rows, k // 2) if form == "nt" else (k, rows // 2), dtype=FP4, device=device),
