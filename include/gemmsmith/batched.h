@@ -26,7 +26,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_einsum(const char* expr, const gemmsmit
                                                 const gemmsmith_context* context);
 
 /* The same from E4M3 or E5M2 operands with one summed letter. Scales have their data's order of dimensions. A scale
- * covers 128 elements along the summed letter and, in b, recipe_b[0] along the letter that a lacks. */
+ * covers recipe_a[1] elements along the summed letter and, in b, recipe_b[0] along the letter that a lacks. */
 GEMMSMITH_API gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemmsmith_tensor* a,
                                                     const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
                                                     const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d,

@@ -101,8 +101,9 @@ typedef struct gemmsmith_gemm_options {
     const gemmsmith_tensor* c;    /* of d's shape and dtype: d itself, or apart from d. Not for m_grouped calls */
     const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32. Only for calls without groups */
     const double* alpha;          /* in host memory; NULL means 1 */
-    /* The rows and the elements of K that share a scale. Give both or neither. `recipe_a` is {1, 128}. `recipe_b` is
-     * {128, 128} or {1, 128}; the first is the default, except in k_grouped calls. */
+    /* The rows and the elements of K that share a scale. Give both or neither. `recipe_a` has 1 row, `recipe_b` has
+     * 1, 32 or 128, and each has 32 or 128 of K. The defaults are {1, 128} and {128, 128}; but {1, 128} for packed
+     * scales of b and in k_grouped calls, and outside those calls {1, 32} for scales that are bytes. */
     int64_t recipe_a[2];
     int64_t recipe_b[2];
     int64_t constant_weights; /* not 0: a promise that no earlier kernel still writes b or its scales */
@@ -115,14 +116,15 @@ typedef struct gemmsmith_gemm_options {
 /* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
  * the CPU it returns with the result. `options` and `context` may be NULL.
  *
- * In an fp8 call, a and b are each E4M3 or E5M2, and their scales are FP32, or packed as scales.h says. In a bf16
- * call, both are BF16 or both are FP16.
+ * In an fp8 call, a and b are each E4M3, E5M2 or FP4, whose two values in a byte are neighbours along the dimension
+ * with stride 1, the first in the low half. Scales are FP32, E8M0 bytes, or packed as scales.h says. In a bf16 call,
+ * both are BF16 or both are FP16.
  * d is BF16, FP16 or FP32, with last stride 1. Inputs may have any strides. */
 
 /* d = c + alpha * a * transpose(b) + bias. The shapes of an nt call are:
  *
- *   a  [M, K]    a_scales  [M, ceil(K / 128)]
- *   b  [N, K]    b_scales  [ceil(N / recipe_b[0]), ceil(K / 128)]
+ *   a  [M, K]    a_scales  [M, ceil(K / recipe_a[1])]
+ *   b  [N, K]    b_scales  [ceil(N / recipe_b[0]), ceil(K / recipe_b[1])]
  *   d  [M, N]
  *
  * An nn call takes b and its scales transposed, a tt call takes a and its scales transposed, and a tn call both. */
@@ -190,7 +192,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_masked(
  *   tn  a [K, M]    a_scales [S, M]    the groups are stacked along K
  *   nt  a [K * M]   a_scales [M, S]    each group's row-major [M, length] matrix, one after another
  *
- * b is like a, with N for M. K is the sum of the lengths, and S the sum of ceil(length / 128).
+ * b is like a, with N for M. K is the sum of the lengths, and S the sum of ceil(length / recipe_a[1]).
  *
  * `grouped_layout` is contiguous INT32 [G] on the tensors' device, and holds the lengths. With `use_psum_layout`, for
  * tn only, it holds end offsets as above. K then includes the gaps, and `ks_cpu` holds the lengths rounded up. */

@@ -23,7 +23,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_get_mn_major_tma_aligned_tensor(const g
                                                                          const gemmsmith_tensor* out,
                                                                          const gemmsmith_context* context);
 
-/* Packs the same sf into INT32 `out`, [mn, ceil(S / 4)] or [G, mn, ceil(S / 4)].
+/* Packs the same sf, or E8M0 bytes, into INT32 `out`, [mn, ceil(S / 4)] or [G, mn, ceil(S / 4)].
  *
  * `psum_layout` is NULL or, for one matrix, contiguous INT32 end offsets of groups of rows, as in an m_grouped call.
  * Rows outside every group then become 0. */

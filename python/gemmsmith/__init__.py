@@ -1,4 +1,4 @@
-"""Fast FP8 and BF16 matrix products for language models.
+"""Fast FP8, FP4 and BF16 matrix products for language models.
 
 Importing the package touches neither the GPU nor the disk cache, and does not import PyTorch.
 """
@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 
 from gemmsmith import testing, utils
 from gemmsmith._aliases import (
+    fp4_gemm_nt,
     fp8_fp4_gemm_nn,
     fp8_fp4_gemm_nt,
     fp8_fp4_gemm_tn,
     fp8_fp4_gemm_tt,
+    m_grouped_fp4_gemm_nt_contiguous,
+    m_grouped_fp4_gemm_nt_masked,
     m_grouped_fp8_fp4_gemm_nn_contiguous,
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
@@ -105,6 +108,7 @@ __all__ = [
     "cublaslt_nvfp4_gemm_nt",
     "dequantize",
     "einsum",
+    "fp4_gemm_nt",
     "fp8_einsum",
     "fp8_fp4_gemm_nn",
     "fp8_fp4_gemm_nt",
@@ -140,6 +144,8 @@ __all__ = [
     "m_grouped_bf16_gemm_nn_contiguous",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp4_gemm_nt_contiguous",
+    "m_grouped_fp4_gemm_nt_masked",
     "m_grouped_fp8_fp4_gemm_nn_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_contiguous",
     "m_grouped_fp8_fp4_gemm_nt_masked",

@@ -63,9 +63,10 @@ def fp8_einsum(
     """`einsum` from block-scaled FP8 operands, with one summed letter.
 
     Args:
-        a: `(data, scales)`, with their dimensions in one order. A scale covers 128 elements along the summed letter.
+        a: `(data, scales)`, with their dimensions in one order. A scale covers `recipe[2]` elements along the summed
+            letter.
         b: The same, but a scale also covers `recipe[1]` elements along the letter that `a` lacks.
-        recipe: (1, 128, 128) or (1, 1, 128). With the first, `d` has stride 1 along the letter that `a` lacks.
+        recipe: As for `fp8_gemm_nt`. Unless `recipe[1]` is 1, `d` has stride 1 along the letter that `a` lacks.
     """
     call = "fp8_einsum"
     _check_expression(call, expr)

@@ -23,7 +23,7 @@ def fp8_gemm_nt(
     bias: Tensor | None = None,
     constant_weights: bool = False,
 ) -> None:
-    """Writes `c + alpha * a @ b.T + bias` into `d`, from block-scaled FP8 operands, summing in FP32.
+    """Writes `c + alpha * a @ b.T + bias` into `d`, from block-scaled FP8 or FP4 operands, summing in FP32.
 
     The product runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and
     may be captured in a CUDA graph. Any DLPack tensors are taken. Autograd does not see the call.
@@ -31,14 +31,16 @@ def fp8_gemm_nt(
     Args:
         a: `(data, scales)`: float8_e4m3fn or float8_e5m2 [M, K], and float32 [M, ceil(K / 128)]. Any strides.
         b: `(data, scales)`: either FP8 type [N, K], and float32 [ceil(N / 128), ceil(K / 128)]. Any strides.
-            The scales of either operand may instead be packed UE8M0: int32, with ceil(K / 512) columns.
+            The data of either operand may instead be FP4: int8, uint8 or float4_e2m1fn_x2, with two values in a byte
+            along the dimension whose stride is 1, the first in the low half. Its scales may instead be UE8M0: bytes
+            (uint8 or float8_e8m0fnu), or int32 words that each hold four blocks along K.
         d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1 and any row stride.
         c: Added to the product. It has `d`'s shape and dtype, and may be `d` itself.
         recipe: The rows of `a`, rows of `b` and columns of both that share a scale. The default is (1, 128, 128).
             With (1, 1, 128), as for weight gradients, `b`'s scales are [N, ceil(K / 128)]. That is the default when
-            they are packed.
-        recipe_a: `a`'s block, (1, 128). With `recipe_b`, another way to spell `recipe`.
-        recipe_b: `b`'s block, (128, 128) or (1, 128).
+            they are packed. The MX formats have (1, 1, 32), and an operand whose scales are bytes defaults to it.
+        recipe_a: `a`'s block, (1, 128) or (1, 32). With `recipe_b`, it stands in for `recipe`.
+        recipe_b: `b`'s block: 1, 32 or 128 rows, and 32 or 128 columns. (1, 32) for MXFP4 weights.
         compiled_dims: Letters from "mnk". It has no effect, since no kernel is specialised on sizes.
         disable_ue8m0_cast: Has no effect, since scales are always used exactly as given.
         alpha: Multiplies the product, but neither `c` nor `bias`. None means 1.

@@ -37,7 +37,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
             read only on the device, and a captured graph may be replayed with any others that fit.
         grouped_layout: Contiguous int32 [G] on the tensors' device: the lengths.
         c: Added to the products. It has `d`'s shape and dtype, and may be `d` itself.
-        recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)].
+        recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)]. With (1, 1, 32), blocks are 32 long.
         use_psum_layout: Takes `grouped_layout` as end offsets. A group starts at the end of the one before, rounded up
             to `get_mk_alignment_for_contiguous_layout()`. The gaps have no scales.
 

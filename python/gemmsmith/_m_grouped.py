@@ -41,7 +41,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
         ensure_zero_padding: Has no effect, since padding always gets zeros.
         expected_m_for_psum_layout: The usual rows of a group, as a hint. Only with `use_psum_layout`.
 
-    The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
+    FP4 data, other scales, the other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
     call = "m_grouped_fp8_gemm_nt_contiguous"
     operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
@@ -178,7 +178,7 @@ def m_grouped_fp8_gemm_nt_masked(
         masked_m: Contiguous int32 [G] on the tensors' device: each group's rows, from 0 to M.
         expected_m: The usual count, as a hint. True counts may be below or above it.
 
-    The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
+    FP4 data, other scales, the other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
     call = "m_grouped_fp8_gemm_nt_masked"
     operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)

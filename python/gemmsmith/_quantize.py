@@ -43,7 +43,7 @@ def quantize(
     A block's scale is `max(max|x|, 1e-4) / 448`, and its data is `x * (1 / scale)` in FP32, rounded to nearest even.
     A NaN or an infinity spoils its own block and no other. The results are not differentiable.
 
-    MXFP8 is `quantize(x, (1, 32), ue8m0=True)`, and MXFP4 adds `fp4=True`. The products take neither of them yet.
+    MXFP8 is `quantize(x, (1, 32), ue8m0=True)`, and MXFP4 adds `fp4=True`.
 
     Args:
         x: A floating-point tensor, [..., rows, columns], on any device.

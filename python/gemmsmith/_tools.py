@@ -88,10 +88,17 @@ def load_without_torch() -> None:
 
 
 def explain(
-    family: str, fp8: bool, extents: tuple[int, int, int], groups: int, expected_m: int, gpu: str = ""
+    family: str,
+    fp8: bool,
+    extents: tuple[int, int, int],
+    groups: int,
+    expected_m: int,
+    gpu: str = "",
+    *,
+    fp4: bool = False,
 ) -> Explanation:
     """The plan for a call whose tensors have this M, N and K. With no `gpu`, for the current one or else an H100."""
-    fields = _fields(_native.explain(family, fp8, *extents, groups, expected_m, gpu))
+    fields = _fields(_native.explain(family, fp8, fp4, *extents, groups, expected_m, gpu))
     fields["parts"] = [EstimatePart(**_fields(record)) for record in fields["parts"]]
     fields["ranking"] = [Contender(**_fields(record)) for record in fields["ranking"]]
     return Explanation(**fields)

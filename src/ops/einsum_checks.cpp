@@ -96,7 +96,7 @@ void require_plain_blocks(const char* call, const Expression& expression, bool b
                "Flatten the summed ones into one.");
     }
     if (blocks_b && std::ranges::count_if(letters, [&](char letter) { return !expression.a.has(letter); }) > 1) {
-        refuse(call, "expr is ", expression, ", but with 128x128 blocks b may have only one index that a lacks. ",
+        refuse(call, "expr is ", expression, ", but with blocks of many rows b may have only one index that a lacks. ",
                "Flatten those into one, or use recipe=(1, 1, 128).");
     }
 }

@@ -180,8 +180,8 @@ def test_bench_checks_every_operation(run, monkeypatch, tmp_path, name):
 
     right = getattr(gemmsmith, operation.function)
 
-    def wrong_in_one_column(a, b, d, *rest):
-        right(a, b, d, *rest)
+    def wrong_in_one_column(a, b, d, *rest, **options):
+        right(a, b, d, *rest, **options)
         d[..., -1] = 0
 
     monkeypatch.setattr(gemmsmith, operation.function, wrong_in_one_column)

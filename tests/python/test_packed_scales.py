@@ -166,5 +166,6 @@ def test_wrong_shape(call, name, shape, others, fragments):
 def test_fp8_fp4_names_are_the_fp8_functions():
     names = [f"fp8_fp4_gemm_{form}" for form in ("nt", "nn", "tn", "tt")]
     names += [f"m_grouped_fp8_fp4_gemm_{form}" for form in ("nt_contiguous", "nn_contiguous", "nt_masked")]
+    names += ["fp4_gemm_nt", "m_grouped_fp4_gemm_nt_contiguous", "m_grouped_fp4_gemm_nt_masked"]
     for name in names:
-        assert getattr(gemmsmith, name) is getattr(gemmsmith, name.replace("_fp4", ""))
+        assert getattr(gemmsmith, name) is getattr(gemmsmith, name.replace("fp8_", "").replace("fp4", "fp8"))

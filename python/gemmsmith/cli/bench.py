@@ -111,6 +111,8 @@ def choose_device(output: Console) -> torch.device:
 
 def _random_case(product: Product, device: torch.device) -> cases.Case:
     match product.operation.family:
+        case "dense" if product.operation.fp4:
+            return cases.mxfp4_dense(product.shape, device)
         case "dense":
             return (cases.random_fp8_dense if product.operation.fp8 else cases.bf16_dense)(product.shape, device)
         case "wgrad":

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import gemmsmith
 from gemmsmith._quantize import with_aligned_columns
-from gemmsmith.cli.operations import BLOCK, Product
+from gemmsmith.cli.operations import BLOCK, MX_BLOCK, Product
 from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.timing import Call, Operands
 
@@ -21,6 +21,8 @@ Pair = tuple[Tensor, Tensor]  # FP8 data and its scales
 
 ROW_BLOCK = (1, BLOCK)
 WEIGHT_BLOCK = (BLOCK, BLOCK)
+MX_ROW_BLOCK = (1, MX_BLOCK)
+MXFP4_RECIPES: dict[str, Any] = {"recipe_a": ROW_BLOCK, "recipe_b": MX_ROW_BLOCK}
 TOLERANCE_16_BIT = 4e-3
 TOLERANCE_32_BIT = 1e-3
 _PIECE_ELEMENTS = 1 << 26  # of the reference, at a time
@@ -29,12 +31,13 @@ _LARGEST_FP64_PRODUCT = 1 << 31  # M * N * K. Most cards are slow in FP64
 
 @dataclass(frozen=True)
 class Baseline:
-    """Another library's way to do a case."""
+    """Another way to do a case, as a rule another library's."""
 
     library: str
     form: str
     call: Call
     same_result: bool = True  # False when it does less work than the case asks, and so cannot be checked
+    operands: Operands | None = None  # if it does not use those of the case
 
     @property
     def name(self) -> str:
@@ -56,7 +59,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Operand:
-    """BF16 data, or FP8 data with a scale for each block."""
+    """BF16 data, or FP8 or FP4 data with a scale for each block."""
 
     data: Tensor
     scales: Tensor | None
@@ -68,6 +71,10 @@ class Operand:
 
     def values(self) -> Tensor:
         return self.data.float() if self.scales is None else gemmsmith.dequantize(self.pair(), self.block)
+
+    def nbytes(self) -> int:
+        """Scales count only in the MX formats, where they are a noticeable share."""
+        return self.data.nbytes + (self.pair()[1].nbytes if self.block == MX_ROW_BLOCK else 0)
 
     def part(self, data_index: Any, scales_index: Any) -> "Operand":
         return Operand(self.data[data_index], None if self.scales is None else self.scales[scales_index], self.block)
@@ -91,6 +98,11 @@ class RandomData:
     def operand(self, shape: tuple[int, ...], block: tuple[int, int] = ROW_BLOCK) -> Operand:
         values = torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.bfloat16)
         return Operand(*gemmsmith.quantize(values, block), block) if self._fp8 else Operand(values, None, block)
+
+    def mxfp4(self, shape: tuple[int, ...]) -> Operand:
+        values = torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.bfloat16)
+        pair = gemmsmith.quantize(values, MX_ROW_BLOCK, ue8m0=True, fp4=True, packed_scales=True)
+        return Operand(*pair, MX_ROW_BLOCK)
 
     def addend(self, shape: tuple[int, ...]) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._device)
@@ -127,6 +139,34 @@ def random_fp8_dense(shape: Shape, device: torch.device, weight: Pair | None = N
     data = RandomData(device, fp8=True)
     a = data.operand((shape.m, shape.k))
     return fp8_dense(a.pair(), weight or data.operand((shape.n, shape.k), WEIGHT_BLOCK).pair())
+
+
+def mxfp4_dense(shape: Shape, device: torch.device) -> Case:
+    """FP8 activations against MXFP4 weights with packed scales."""
+    m, n, k = shape
+    data = RandomData(device, fp8=True)
+    a, b = data.operand((m, k)), data.mxfp4((n, k))
+    d = torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device)
+    return Case(
+        operation="fp8_fp4_gemm_nt",
+        operands={**a.named("a"), **b.named("b"), "d": d},
+        call=lambda o: gemmsmith.fp8_fp4_gemm_nt(
+            (o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"], **MXFP4_RECIPES
+        ),
+        error=lambda o: product_error(o["d"], a.values(), b.values()),
+        tolerance=TOLERANCE_16_BIT,
+        flops=2 * m * n * k,
+        bytes=m * k + b.nbytes() + d.nbytes,
+        arithmetic="FP8",
+        baselines=(with_fp8_weights(random_fp8_dense(shape, device)),)
+        if device.type == "cuda"
+        else _pytorch_fp32(a, b),
+    )
+
+
+def with_fp8_weights(case: Case) -> Baseline:
+    """Our own FP8 product of the same sizes, as the baseline of one with MXFP4 weights."""
+    return Baseline("gemmsmith", "FP8", case.call, same_result=False, operands=case.operands)
 
 
 def bf16_dense(shape: Shape, device: torch.device) -> Case:
@@ -178,7 +218,7 @@ def footprint(product: Product) -> int:
     if product.operation.gradient:
         return 16 * (m + n) * k + 20 * product.groups * m * n
     rows = product.groups * m if product.operation.family == "masked" else m
-    return 16 * (rows + product.groups * n) * k + 6 * rows * n
+    return (32 if product.operation.fp4 else 16) * (rows + product.groups * n) * k + 6 * rows * n
 
 
 def _peak_shape(device: torch.device) -> Shape:

@@ -32,6 +32,7 @@ _UNALIGNED = Shape(37, 131, 203)  # rows that start at any address
 _ALIGNED = Shape(72, 200, 528)  # in every layout
 _GROUPS = 3
 _GROUP_SHAPES = (Shape(5, 328, 400), Shape(333, 776, 272))  # of the average group
+_FP4_SHAPES = (Shape(5, 328, 1184), Shape(333, 520, 416))  # with rows that a GPU reads in place
 _GRADIENT = Shape(136, 200, 384)
 _LAYOUTS = ("nt", "nn", "tn", "tt")
 _LETTERS = {"h": 3, "r": 272, "d": 136, "m": 40, "n": 72, "k": 144}  # their sizes in an einsum
@@ -65,10 +66,14 @@ def every_check() -> list[Check]:
         add(f"fp8_gemm_nt {shape}, weight gradient", _bench_case, partial(cases.weight_gradient, shape))
         add(f"fp8_gemm_nt {shape}, packed scales", _packed_scales, shape)
         add(f"fp8_gemm_nt_skip_head_mid {shape}", _skip_head_mid, shape)
+    for shape in _FP4_SHAPES:
+        add(f"fp8_fp4_gemm_nt {shape}, MXFP4 weights", _bench_case, partial(cases.mxfp4_dense, shape))
+    add(f"fp8_fp4_gemm_nt {_ALIGNED}, both MXFP4, scale bytes", _mx, True)
+    add(f"fp8_gemm_nt {_ALIGNED}, both MXFP8, scale bytes", _mx, False)
     for operation in OPERATIONS.values():
         if operation.grouped:
             build = grouped_cases.k_grouped if operation.gradient else grouped_cases.m_grouped
-            for shape in (_GRADIENT,) if operation.gradient else _GROUP_SHAPES:
+            for shape in (_GRADIENT,) if operation.gradient else _FP4_SHAPES if operation.fp4 else _GROUP_SHAPES:
                 add(f"{operation.function} {shape}", _bench_case, partial(build, Product(operation, shape, _GROUPS)))
     for kind in ("fp8", "bf16"):
         add(f"m_grouped_{kind}_gemm_nn_contiguous, end offsets", _end_offsets, kind)
@@ -146,6 +151,19 @@ def _packed_scales(shape: Shape, device: torch.device) -> Result:
     gemmsmith.fp8_gemm_nt((a, words[:m]), (b, words[m:]), d)
     factors = scales.double().repeat_interleave(BLOCK, 1)[:, :k]
     return _compare(d, (a.double() * factors[:m]) @ (b.double() * factors[m:]).T)
+
+
+def _mx(fp4: bool, device: torch.device) -> Result:
+    m, n, k = _ALIGNED
+    block = cases.MX_ROW_BLOCK
+    data = gemmsmith.quantize(RandomData(device, fp8=False).addend((m + n, k)), block, fp4=fp4)[0]
+    scales = _powers_of_two(device, m + n, math.ceil(k / block[1]))
+    exponents = (scales.log2().round() + 127).to(torch.uint8)
+    d = _output(device, m, n)
+    function = gemmsmith.fp8_fp4_gemm_nt if fp4 else gemmsmith.fp8_gemm_nt
+    function((data[:m], exponents[:m]), (data[m:], exponents[m:]), d)
+    values = gemmsmith.dequantize((data, scales), block).double()
+    return _compare(d, values[:m] @ values[m:].T)
 
 
 def _skip_head_mid(shape: Shape, device: torch.device) -> Result:

@@ -17,7 +17,9 @@ def run(product: Product, gpu: str) -> None:
     operation, extents = product.operation, product.extents()
     if max(*extents, product.groups) >= 1 << 62:
         raise CommandError(f"{counted(product.groups, 'group')} of {product.shape} cannot be addressed. Use fewer.")
-    found = _tools.explain(operation.family, operation.fp8, extents, product.groups, product.shape.m, gpu)
+    found = _tools.explain(
+        operation.family, operation.fp8, extents, product.groups, product.shape.m, gpu, fp4=operation.fp4
+    )
     mode = ", deterministic" if gemmsmith.are_deterministic_algorithms_enabled() else ""
     output = console()
     output.print(operation.describe(product.groups), style="bold")

@@ -6,6 +6,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,25 +39,31 @@ def m_grouped(product: Product, device: torch.device) -> Case:
 
     rows = (groups, m) if masked else (m,)
     data = RandomData(device, operation.fp8)
-    a, b = data.operand((*rows, k), ROW_BLOCK), data.operand((groups, n, k), WEIGHT_BLOCK)
+    a = data.operand((*rows, k), ROW_BLOCK)
+    b = data.mxfp4((groups, n, k)) if operation.fp4 else data.operand((groups, n, k), WEIGHT_BLOCK)
     d = torch.full((*rows, n), math.nan, dtype=torch.bfloat16, device=device)
     factors = [(a.part(place, place), b.part(group, group)) for group, place in enumerate(places)]
     function = getattr(gemmsmith, operation.function)
     hint = (product.shape.m,) if masked else ()
+    recipes = cases.MXFP4_RECIPES if operation.fp4 else {}
 
     def views(o: Operands) -> list[tuple[Tensor, Tensor, Tensor]]:
         return [(o["a"][place], o["b"][group], o["d"][place]) for group, place in enumerate(places)]
 
+    if operation.fp4 and device.type == "cuda":
+        baseline = cases.with_fp8_weights(m_grouped(replace(product, operation=replace(operation, fp4=False)), device))
+    else:
+        baseline = _call_for_each_group(views, factors, device, adds=False)
     return Case(
         operation=operation.function,
         operands={**a.named("a"), **b.named("b"), "d": d, "layout": layout.to(device)},
-        call=lambda o: function(_argument(o, "a"), _argument(o, "b"), o["d"], o["layout"], *hint),
+        call=lambda o: function(_argument(o, "a"), _argument(o, "b"), o["d"], o["layout"], *hint, **recipes),
         error=lambda o: _worst_error([o["d"][place] for place in places], factors),
         tolerance=cases.TOLERANCE_16_BIT,
         flops=2 * sum(sizes) * n * k,
-        bytes=(sum(sizes) + groups * n) * k * a.data.element_size() + 2 * sum(sizes) * n,
+        bytes=sum(sizes) * k * a.data.element_size() + b.nbytes() + 2 * sum(sizes) * n,
         arithmetic="FP8" if operation.fp8 else "BF16",
-        baselines=(_call_for_each_group(views, factors, device, adds=False),),
+        baselines=(baseline,),
     )
 
 

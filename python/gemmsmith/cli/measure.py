@@ -65,6 +65,8 @@ def _check(case: Case, call: Call) -> Outcome:
 def _try_baseline(case: Case, baseline: Baseline, copies: list[Operands]) -> tuple[Outcome, Stopwatch | None]:
     try:
         outcome = _check(case, baseline.call) if baseline.same_result else Outcome("ok")
+        if baseline.operands is not None:
+            copies = rotating_copies(baseline.operands)
         return outcome, record(baseline.call, copies) if outcome.status == "ok" else None
     except torch.cuda.OutOfMemoryError:
         raise

@@ -11,6 +11,7 @@ from gemmsmith.cli.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
 from gemmsmith.cli.terminal import CommandError, counted
 
 BLOCK = 128
+MX_BLOCK = 32
 # Routing is uneven: the groups take these percentages of the mean in turn.
 _SPREAD = (100, 70, 130, 85, 115, 90, 110, 100)
 
@@ -24,6 +25,7 @@ class Operation:
     function: str
     tokens: tuple[int, ...]  # this and `groups` are the defaults on a GPU
     groups: int = 1
+    fp4: bool = False  # the weights are MXFP4
 
     @property
     def grouped(self) -> bool:
@@ -43,7 +45,7 @@ class Operation:
 
     def describe(self, groups: int) -> str:
         """Two lines at most: the call, and what its shapes mean."""
-        lines = [self.function + (", added to FP32" if self.gradient else "")]
+        lines = [self.function + (", added to FP32" if self.gradient else ", with MXFP4 weights" if self.fp4 else "")]
         if self.grouped:
             mean = "K is their mean length" if self.gradient else "M is their mean number of rows"
             lines.append(f"{counted(groups, 'group')} of uneven size; {mean}")
@@ -60,6 +62,11 @@ OPERATIONS = {
     "masked-bf16": Operation("masked", False, "m_grouped_bf16_gemm_nt_masked", (4, 16, 64, 256), 16),
     "k-grouped": Operation("k-grouped", True, "k_grouped_fp8_gemm_nt_contiguous", (1024, 4096), 8),
     "k-grouped-bf16": Operation("k-grouped", False, "k_grouped_bf16_gemm_tn_contiguous", (1024, 4096), 8),
+    "mxfp4": Operation("dense", True, "fp8_fp4_gemm_nt", (1, 16, 128, 1024, 4096), fp4=True),
+    "contiguous-mxfp4": Operation(
+        "contiguous", True, "m_grouped_fp8_fp4_gemm_nt_contiguous", (128, 1024, 4096), 8, fp4=True
+    ),
+    "masked-mxfp4": Operation("masked", True, "m_grouped_fp8_fp4_gemm_nt_masked", (4, 16, 64, 256), 16, fp4=True),
 }
 
 
@@ -70,6 +77,10 @@ class Product:
     operation: Operation
     shape: Shape
     groups: int = 1
+
+    def __post_init__(self) -> None:
+        if self.operation.fp4 and self.shape.k % MX_BLOCK != 0:
+            raise CommandError(f"K is {self.shape.k} in {self.shape}. For MXFP4, give a multiple of {MX_BLOCK}.")
 
     def group_sizes(self) -> list[int]:
         """The rows of each group, or its length along K."""

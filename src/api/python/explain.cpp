@@ -10,6 +10,7 @@
 #include "api/python/export.h"
 #include "engine/inspect.h"
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/ue8m0.h"
 #include "ops/gemm.h"
 
 namespace gemmsmith::python {
@@ -62,6 +63,18 @@ ops::GemmArguments arguments_for(bool fp8, bool gradient, const Sizes& a, const 
     return arguments;
 }
 
+// The same call with b in MXFP4, and its scales packed.
+ops::GemmArguments with_fp4_weights(ops::GemmArguments arguments) {
+    Sizes shape(arguments.b.shape.begin(), arguments.b.shape.begin() + arguments.b.rank);
+    const std::int64_t k = shape.back();
+    shape.back() = k / 2;
+    arguments.b = packed(DType::kE2M1, shape);
+    shape.back() = ceil_div(k, kScalesPerWord * kMxScaleBlock);
+    arguments.b_scales = packed(DType::kInt32, shape);
+    arguments.recipe = {.a = {{1, kScaleBlock}}, .b = {{1, kMxScaleBlock}}};
+    return arguments;
+}
+
 // Every group's length is a multiple of kScaleBlock.
 std::optional<GemmProblem> k_grouped(bool fp8, std::int64_t m, std::int64_t n, std::int64_t k, std::int64_t groups) {
     ops::GemmArguments arguments = arguments_for(fp8, true, {m, k}, {n, k}, {groups, m, n});
@@ -75,20 +88,22 @@ std::optional<GemmProblem> k_grouped(bool fp8, std::int64_t m, std::int64_t n, s
     return problem;
 }
 
-std::optional<GemmProblem> describe(std::string_view family, bool fp8, std::int64_t m, std::int64_t n, std::int64_t k,
-                                    std::int64_t groups, std::int64_t expected_m) {
+std::optional<GemmProblem> describe(std::string_view family, bool fp8, bool fp4, std::int64_t m, std::int64_t n,
+                                    std::int64_t k, std::int64_t groups, std::int64_t expected_m) {
+    const auto arguments = [&](const Sizes& a, const Sizes& b, const Sizes& d) {
+        const ops::GemmArguments plain = arguments_for(fp8, family == "wgrad", a, b, d);
+        return fp4 ? with_fp4_weights(plain) : plain;
+    };
     if (family == "dense" || family == "wgrad") {
-        return ops::describe(fp8 ? ops::kFp8GemmNt : ops::kBf16GemmNt,
-                             arguments_for(fp8, family == "wgrad", {m, k}, {n, k}, {m, n}));
+        return ops::describe(fp8 ? ops::kFp8GemmNt : ops::kBf16GemmNt, arguments({m, k}, {n, k}, {m, n}));
     }
     if (family == "contiguous") {
         return ops::describe(fp8 ? ops::kFp8ContiguousNt : ops::kBf16ContiguousNt,
-                             arguments_for(fp8, false, {m, k}, {groups, n, k}, {m, n}),
-                             {.grouped_layout = packed(DType::kInt32, {m})});
+                             arguments({m, k}, {groups, n, k}, {m, n}), {.grouped_layout = packed(DType::kInt32, {m})});
     }
     if (family == "masked") {
         return ops::describe(fp8 ? ops::kFp8MaskedNt : ops::kBf16MaskedNt,
-                             arguments_for(fp8, false, {groups, m, k}, {groups, n, k}, {groups, m, n}),
+                             arguments({groups, m, k}, {groups, n, k}, {groups, m, n}),
                              {.masked_m = packed(DType::kInt32, {groups}), .expected_m = expected_m});
     }
     if (family != "k-grouped") {
@@ -97,9 +112,9 @@ std::optional<GemmProblem> describe(std::string_view family, bool fp8, std::int6
     return k_grouped(fp8, m, n, k, groups);
 }
 
-Record explain(const std::string& family, bool fp8, std::int64_t m, std::int64_t n, std::int64_t k, std::int64_t groups,
-               std::int64_t expected_m, const std::string& gpu) {
-    const std::optional<GemmProblem> problem = describe(family, fp8, m, n, k, groups, expected_m);
+Record explain(const std::string& family, bool fp8, bool fp4, std::int64_t m, std::int64_t n, std::int64_t k,
+               std::int64_t groups, std::int64_t expected_m, const std::string& gpu) {
+    const std::optional<GemmProblem> problem = describe(family, fp8, fp4, m, n, k, groups, expected_m);
     if (!problem) {
         fail(ErrorKind::kInvalidArgument, "explain: the output is empty, so there is no plan. Pass positive sizes.");
     }

@@ -166,6 +166,17 @@ TEST_F(CApi, HeaderAndLibraryHaveOneVersion) {
                                        std::to_string(GEMMSMITH_VERSION_PATCH));
 }
 
+TEST_F(CApi, TakesMxfp4Weights) {
+    std::array<std::uint8_t, 2> pairs = {0x72, 0x1d};  // 1 and 6; -3 and 0.5
+    std::array<std::uint8_t, 2> exponents = {128, 125};
+    float one = 1;
+    a_scales = gemmsmith_matrix(&one, GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 1, 1);
+    b = gemmsmith_matrix(pairs.data(), GEMMSMITH_FLOAT4_E2M1_X2, GEMMSMITH_CPU, 2, 1);
+    b_scales = gemmsmith_matrix(exponents.data(), GEMMSMITH_FLOAT8_E8M0, GEMMSMITH_CPU, 2, 1);
+    ASSERT_EQ(multiply(nullptr), GEMMSMITH_OK);
+    EXPECT_EQ(result, (Pair{26, -0.5}));
+}
+
 TEST_F(CApi, CppHeaderPassesOptionsAndThrows) {
     gemmsmith::fp8_gemm_nt({a, a_scales}, {b, b_scales}, d, {.c = d, .bias = bias, .alpha = 0.5});
     EXPECT_EQ(result, (Pair{111, 230}));
