@@ -11,6 +11,10 @@ from gemmsmith._tracing import operator
 if TYPE_CHECKING:
     import torch
 
+_MAP_WITH_GROUP = (
+    "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
+)
+
 
 def moe(
     x: Tensor | Pair,
@@ -22,6 +26,8 @@ def moe(
     activation_clamp: float | None = None,
     expert_map: Tensor | None = None,
     out: torch.Tensor | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    max_tokens_per_rank: int | None = None,
 ) -> torch.Tensor:
     """Sends each token through its experts, `w_down @ (silu(gate) * up * weight)`, and adds up the results.
 
@@ -38,6 +44,10 @@ def moe(
         activation_clamp: Holds gate at or below it, and up within it on both sides.
         expert_map: For each number that `topk_idx` may hold, the expert's place in the weights, or -1 if it has none.
         out: Where to write the result: [T, H] in bfloat16, or in float32 for sums that are not rounded.
+        group: Spreads the experts over a process group, all of whose ranks make the call. The weights are then this
+            rank's share, and `topk_idx` numbers all ranks' experts. It waits for the GPU once, to count tokens.
+        max_tokens_per_rank: With `group`, pads every rank's tokens to this many. The call then waits for nothing, and
+            may be captured.
 
     Returns:
         `out`, or a new bfloat16 [T, H].
@@ -46,6 +56,15 @@ def moe(
         RuntimeError: A shape, dtype or device is wrong, or `out` overlaps another tensor. Nothing is written.
         TypeError: An argument is not of the type shown.
     """
+    if group is not None:
+        from gemmsmith._expert_parallel import Experts, moe_across_ranks
+
+        experts = Experts(w_gate_up, w_down, activation_clamp)
+        refusal = None if expert_map is None else RuntimeError(_MAP_WITH_GROUP)
+        routing = topk_idx, topk_weights
+        return moe_across_ranks("moe", out, x, *routing, experts, group, capacity=max_tokens_per_rank, refusal=refusal)
+    if max_tokens_per_rank is not None:
+        raise RuntimeError(f"moe: max_tokens_per_rank is {max_tokens_per_rank}, but there is no group. Leave it out.")
     layer = (x, w_gate_up, w_down, topk_idx, topk_weights)
     if out is None:
         return _moe(*layer, activation_clamp=activation_clamp, expert_map=expert_map)

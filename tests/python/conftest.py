@@ -3,6 +3,7 @@
 The GPU's backend is the card's own, or the one that GEMMSMITH_BACKEND names.
 """
 
+import contextlib
 import functools
 
 import pytest
@@ -19,6 +20,10 @@ BACKENDS = [pytest.param("cpu", id="cpu"), pytest.param("cuda", id="cuda", marks
 @functools.cache
 def has_gpu():
     return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak-seconds", type=float, default=6, help="how long test_soak.py measures, after warming up")
 
 
 def pytest_runtest_setup(item):
@@ -43,3 +48,19 @@ def default_settings():
     gemmsmith.set_block_size_multiple_of(1)
     gemmsmith.set_mk_alignment_for_contiguous_layout(128)
     gemmsmith.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from support.ranks import Ranks
+
+    with contextlib.closing(Ranks()) as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def lone_group(device):
+    from support.ranks import only_rank
+
+    with only_rank(device) as group:
+        yield group

@@ -14,15 +14,17 @@ from importlib.machinery import BuiltinImporter, FrozenImporter, PathFinder
 TIME_LIMIT_SECONDS = 300
 
 
-def in_new_processes(count, function, *arguments, environment=None, install=None):
-    """The results of `count` calls at once. A variable given as None is unset. `install` holds a copy of gemmsmith."""
+def new_process(environment=None, install=None):
+    """An executor that runs all its calls in one new process."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch"])
+    return ProcessPoolExecutor(1, context, _prepare, (environment or {}, install))
+
+
+def in_new_processes(count, function, *arguments, environment=None, install=None):
+    """The results of `count` calls at once. A variable given as None is unset. `install` holds a copy of gemmsmith."""
     with ExitStack() as stack:
-        pools = [
-            stack.enter_context(ProcessPoolExecutor(1, context, _prepare, (environment or {}, install)))
-            for _ in range(count)
-        ]
+        pools = [stack.enter_context(new_process(environment, install)) for _ in range(count)]
         futures = [pool.submit(function, *arguments) for pool in pools]
         return [future.result() for future in futures]
 
