@@ -52,7 +52,8 @@ def test_modules_and_aliases():
     assert deep_gemm.fp8_m_grouped_gemm_nt_masked is deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked
     assert deep_gemm.cell_div is deep_gemm.jit_kernels.ceil_div
     assert deep_gemm.bench is deep_gemm.utils.bench is deep_gemm.testing.bench
-    assert not [name for name in [*dir(deep_gemm), *dir(deep_gemm.mega)] if "moe" in name or name == "SymmBuffer"]
+    for name in deep_gemm.mega.__all__:
+        assert getattr(deep_gemm, name) is getattr(deep_gemm.mega, name)
 
 
 def test_old_orders_of_the_products():

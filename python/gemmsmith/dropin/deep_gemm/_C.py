@@ -3,6 +3,9 @@
 import os
 
 import gemmsmith
+from deep_gemm._mega_buffer import get_ring_limit_for_mega_moe as get_ring_limit_for_mega_moe
+from deep_gemm._mega_buffer import get_symm_buffer_size_for_mega_moe as get_symm_buffer_size_for_mega_moe
+from deep_gemm._mega_buffer import get_token_alignment_for_mega_moe as get_token_alignment_for_mega_moe
 from deep_gemm._spellings import (
     K_KEYWORDS,
     OVERLAP_KEYWORDS,

@@ -8,6 +8,7 @@ from deep_gemm._C import *  # noqa: F403
 from deep_gemm._compile_mode import get_compile_mode as get_compile_mode
 from deep_gemm._compile_mode import set_compile_mode as set_compile_mode
 from deep_gemm.jit_kernels import *  # noqa: F403
+from deep_gemm.mega import *  # noqa: F403
 from deep_gemm.utils import *  # noqa: F403
 
 __version__ = "2.6.1"
