@@ -16,13 +16,12 @@ bool has_elements(const Argument& argument) {
     return std::ranges::find(argument.shape().values, 0) == argument.shape().values.end();
 }
 
-bool is_fp4(const Argument& values) {
-    const DType type = values.tensor().dtype;
-    return type == DType::kInt8 || type == DType::kUInt8 || type == DType::kE2M1;
+bool holds_fp4(const Argument& values) {
+    return is_fp4(values.tensor().dtype);
 }
 
 std::int64_t length_of(const Argument& values) {
-    return values.columns() * (is_fp4(values) ? 2 : 1);
+    return values.columns() * (holds_fp4(values) ? 2 : 1);
 }
 
 // The tensors that a call writes. No other may overlap them.
@@ -76,14 +75,14 @@ struct Blocks {
 Operand checked_operand(const Argument& values, const char* scales_name, const std::optional<Tensor>& given_scales,
                         const Blocks& blocks, const Outputs& outputs) {
     Operand operand{.values = outputs.input(values)};
-    operand.values.dtype = is_fp4(values) ? DType::kE2M1 : values.tensor().dtype;
+    operand.values.dtype = holds_fp4(values) ? DType::kE2M1 : values.tensor().dtype;
     if (operand.values.dtype == DType::kBF16) {
         if (given_scales) {
             refuse(values.call(), values.name(), " is bfloat16, but has scales. Pass the tensor alone.");
         }
         return operand;
     }
-    const Argument scales = checked_scales(values, scales_name, given_scales);
+    const Argument scales = checked_scales(values, scales_name, given_scales, holds_fp4(values));
     const auto shape_for = [&](int rows, int columns) {
         const int per_scale = columns * (holds_words(scales.tensor()) ? kScalesPerWord : 1);
         return scales.shape_for(values.groups(), ceil_div(values.rows(), rows), ceil_div(length_of(values), per_scale));
@@ -106,14 +105,14 @@ Operand checked_operand(const Argument& values, const char* scales_name, const s
 
 Operand checked_weights(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
                         const Outputs& outputs) {
-    const Blocks blocks = is_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
-                                         : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
+    const Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
+                                            : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
     return checked_operand(values, scales_name, scales, blocks, outputs);
 }
 
 void require_layer(const Argument& x, const Argument& gate_up, const Argument& down, bool interleaved) {
     const char* call = x.call();
-    const auto weight_types = {DType::kBF16, DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8};
+    const auto weight_types = {DType::kBF16, DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1};
     require_matrix(x, 2, "[T, H]", {DType::kBF16, DType::kE4M3}, x);
     require_matrix(gate_up, 3, "[E, 2I, H]", weight_types, x);
     require_matrix(down, 3, "[E, H, I]", weight_types, x);
@@ -129,16 +128,16 @@ void require_layer(const Argument& x, const Argument& gate_up, const Argument& d
     const int run = 2 * (interleaved ? kInterleavedRun : 1);
     if (gate_up.rows() == 0 || gate_up.rows() % run != 0 || x.columns() == 0 || length_of(gate_up) != x.columns()) {
         refuse(call, "w_gate_up has shape ", gate_up.shape(), " and x has ", x.shape(), ", but they must be ",
-               is_fp4(gate_up) ? "[E, 2I, H / 2]" : "[E, 2I, H]", " and [T, H], with H positive and 2I a positive ",
+               holds_fp4(gate_up) ? "[E, 2I, H / 2]" : "[E, 2I, H]", " and [T, H], with H positive and 2I a positive ",
                "multiple of ", run, ". ",
                gate_up.rows() == x.columns() && length_of(gate_up) != x.columns()
                    ? "It looks transposed: pass w_gate_up.mT."
                    : "Pass each expert's gate rows and up rows together.");
     }
     if (down.groups() != gate_up.groups() || down.rows() != x.columns() || 2 * length_of(down) != gate_up.rows()) {
-        refuse(call, "w_down has shape ", down.shape(), ", but must be ", is_fp4(down) ? "[E, H, I / 2]" : "[E, H, I]",
-               ", where w_gate_up gives E = ", gate_up.groups(), ", H = ", x.columns(), " and I = ", gate_up.rows() / 2,
-               ". ",
+        refuse(call, "w_down has shape ", down.shape(), ", but must be ",
+               holds_fp4(down) ? "[E, H, I / 2]" : "[E, H, I]", ", where w_gate_up gives E = ", gate_up.groups(),
+               ", H = ", x.columns(), " and I = ", gate_up.rows() / 2, ". ",
                down.columns() == x.columns() && 2 * down.rows() == gate_up.rows()
                    ? "It looks transposed: pass w_down.mT."
                    : "Pass the same layer's weights.");

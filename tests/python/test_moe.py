@@ -101,6 +101,15 @@ def test_packed_scales_of_weights(device, kind):
     layer.check(layer.run(w_gate_up=packed(layer.w_gate_up), w_down=packed(layer.w_down)))
 
 
+@pytest.mark.parametrize("dtypes", [(torch.uint8, torch.uint8), (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)])
+def test_mxfp4_as_checkpoints_hold_it(device, dtypes):
+    def stored(data, scales):
+        return data.view(dtypes[0]), (scales.view(torch.int32) >> 23).to(torch.uint8).view(dtypes[1])
+
+    layer = Layer.make(device, "fp4", intermediate=96)
+    layer.check(layer.run(w_gate_up=stored(*layer.w_gate_up), w_down=stored(*layer.w_down)))
+
+
 @pytest.mark.parametrize(("kind", "intermediate"), [*((kind, 256) for kind in KINDS), ("fp8", 136)])
 def test_interleaved_weights(device, kind, intermediate):
     layer = Layer.make(device, kind, intermediate=intermediate)
