@@ -23,7 +23,7 @@ def wrong_type(call: str, name: str, value: object, wanted: str) -> TypeError:
         found = "None"
     elif hasattr(value, "__dlpack__"):
         found = f"a tensor of shape {list(getattr(value, 'shape', ()))}"
-    elif isinstance(value, tuple | list) and any(hasattr(item, "__dlpack__") for item in value):
+    elif isinstance(value, (tuple, list)) and any(hasattr(item, "__dlpack__") for item in value):
         found = f"a {type(value).__name__} of length {len(value)}"
     else:
         found = f"the {type(value).__name__} {reprlib.repr(value)}"
@@ -55,7 +55,7 @@ def check_integer(call: str, name: str, value: object) -> None:
 
 
 def check_integers(call: str, name: str, value: object, length: int | None = None) -> None:
-    if not (isinstance(value, tuple | list) and length in (None, len(value)) and all(map(_is_integer, value))):
+    if not (isinstance(value, (tuple, list)) and length in (None, len(value)) and all(map(_is_integer, value))):
         raise wrong_type(call, name, value, "a list of integers" if length is None else f"a tuple of {length} integers")
 
 

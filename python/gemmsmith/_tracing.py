@@ -46,7 +46,8 @@ def operator(*, writes: str = "", fake: Callable[..., Any] | None = None) -> Cal
             return function(*arguments, **keywords)
 
         # The compiler keeps only a few graphs for each code object, so each function needs its own.
-        call.__code__ = call.__code__.replace(co_name=name)
+        wrapper: Any = call
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
         return cast(_Function, call)
 
     return declare

@@ -43,7 +43,7 @@ _SIGNATURES: dict[str, _Signature] = {}
 def dispatch(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
     names, defaults, pairs = _SIGNATURES[name]
-    given = dict(zip(names, arguments, strict=False))
+    given = {key: arguments[place] for place, key in enumerate(names[: len(arguments)])}  # 2.8 cannot trace zip here
     if len(arguments) > len(names) or any(key in given for key in keywords):
         raise TypeError(f"{name}: there are too many arguments, or one was given both by position and by name.")
     named = {**defaults, **given, **keywords}

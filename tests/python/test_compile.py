@@ -1,7 +1,6 @@
 """Every tensor function under torch.compile, and the operators that stand for them there."""
 
 import inspect
-from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import gemmsmith
 import gemmsmith.operators
 from support.dropin import deep_gemm
+from support.opcheck import check_operators_of
 from support.samples import K, M, N, Samples
 
 
@@ -67,36 +67,21 @@ def test_every_function_compiles_into_its_operator(device):
     assert used == [name for name, _, _ in Samples(device)]
 
 
-def same_values(before, after, **_):
-    return torch.equal(before.double().nan_to_num(), after.double().nan_to_num())
+def test_operators_pass_opcheck(device):
+    samples = list(Samples(device))
+    assert check_operators_of(lambda: make_calls(gemmsmith, samples), device) == [name for name, _, _ in samples]
 
 
-def as_listed(operator, arguments):
-    """A plain tensor in the place of a pair is a list of one."""
-    takes_list = [isinstance(parameter.type, torch.ListType) for parameter in operator._schema.arguments]
-    return tuple(
-        [value] if listed and torch.is_tensor(value) else value
-        for value, listed in zip(arguments, takes_list, strict=False)
-    )
+def test_the_operators_inside_other_functions_pass_opcheck(device):
+    make = Samples(device)
+    a, b_t = make.plain(M, K).requires_grad_(), make.plain(2, K, N).requires_grad_()
 
+    def calls():
+        gemmsmith.grouped_mm(a, b_t, make.integers(2, 5)).backward(make.plain(M, N))
+        gemmsmith.utils.per_block_cast_to_fp8(make.plain(M, K), False)
 
-def check_operators(calls, **options):
-    # opcheck looks for changed inputs with allclose, which PyTorch lacks for FP8.
-    with mock.patch("torch.allclose", same_values):
-        for name, arguments, keywords in calls:
-            operator = getattr(torch.ops.gemmsmith, name).default
-            torch.library.opcheck(operator, as_listed(operator, arguments), keywords, **options)
-
-
-def test_operators_declare_what_they_write_and_return(device):
-    check_operators(Samples(device), test_utils=("test_schema", "test_faketensor"))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["dense", "grouped", "batched", "indexer", "scale_layouts", "quantizers"])
-def test_operators_pass_all_of_opcheck(family):
-    """Tracing each operator with symbolic sizes takes too long for every run."""
-    check_operators(getattr(Samples("cuda"), family)())
+    inner = {"quantize_groups", "multiply_row_groups", "multiply_padded_groups", "quantize_in_pytorch"}
+    assert inner <= set(check_operators_of(calls, device))
 
 
 def test_the_drop_in_compiles_in_its_old_spellings_too(device):
@@ -135,6 +120,7 @@ def test_the_legacy_functions_of_the_drop_in_have_operators(device):
         yield "a_fused_m_grouped_bf16_gemm_nt_contiguous_tl", (*operands, mappings), {}
 
     assert len(check_against_eager(deep_gemm.legacy, samples, device)) == 1
+    assert check_operators_of(lambda: make_calls(deep_gemm.legacy, samples()), device)
     assert all(hasattr(torch.ops.gemmsmith, name) for name in deep_gemm.legacy.__all__)
 
 

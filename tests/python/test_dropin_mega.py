@@ -10,6 +10,7 @@ from gemmsmith.testing import assert_bitwise_equal
 from support import memory
 from support.data import BF16, FP8, each_part
 from support.dropin import deep_gemm
+from support.opcheck import check_operators_of
 from support.ranks import group_of, layer_of_this_rank, only_rank, own_weights
 from support.streams import capture
 
@@ -96,6 +97,20 @@ def test_the_hopper_form_compiles_into_one_graph(cpu_group):
     memory.poison(mega.buffer.buffer)
     torch.compile(lambda: (mega.fill(), mega.run()), fullgraph=True, backend="aot_eager")()
     mega.check()
+
+
+def test_its_operators_pass_opcheck(device, lone_group):
+    mega = Mega("fp8_mega_moe", device, lone_group)
+    assert check_operators_of(lambda: (mega.fill(), mega.run()), device) == ["mega_moe_pre_dispatch_sm90", "local_moe"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KINDS)
+def test_every_form_compiles_with_inductor(name):
+    with only_rank(torch.device("cuda")) as group:
+        mega = Mega(name, torch.device("cuda"), group)
+        torch.compile(lambda: (mega.fill(), mega.run()), fullgraph=True)()
+        mega.check()
 
 
 def run_on_ranks(device, name, size):

@@ -14,6 +14,7 @@ import gemmsmith
 from gemmsmith.testing import assert_bitwise_equal
 from support import memory
 from support.data import BF16, parts
+from support.opcheck import check_operators_of
 from support.ranks import COUNT, TOKENS, group_of, layer_of_this_rank, only_rank, own_weights
 from support.streams import capture
 
@@ -215,6 +216,7 @@ def test_one_rank_compiles_into_one_graph(device, lone_group):
     arguments = share.layer.arguments(group=lone_group, max_tokens_per_rank=CAPACITY)
     compiled = torch.compile(lambda: gemmsmith.moe(**arguments), fullgraph=True, backend="aot_eager")
     assert_bitwise_equal(compiled(), gemmsmith.moe(**arguments))
+    assert check_operators_of(lambda: gemmsmith.moe(**arguments), device) == ["moe_in_group"]
 
 
 def test_one_rank_eagerly_and_in_a_graph(device, lone_group):

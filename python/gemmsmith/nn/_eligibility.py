@@ -44,8 +44,9 @@ def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) ->
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
     if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
         return "it has hooks, which a new layer would lose"
-    if attribute in _children_read_directly(type(parent)):
-        return f"{type(parent).__name__} reads its weight directly"
+    kind: type = type(parent)
+    if attribute in _children_read_directly(kind):
+        return f"{kind.__name__} reads its weight directly"
     for weight in weights_of(module).values():
         if reason := _weight_obstacle(module, weight, trainable):
             return reason

@@ -29,7 +29,7 @@ def with_old_spellings(
     parameters = list(inspect.signature(function).parameters)
     unmoved = min((parameters.index(added) for added in _ADDED_LATER if added in parameters), default=len(parameters))
     renames = old_keywords or {}
-    old_names = frozenset(renames)
+    old_names = set(renames)  # PyTorch 2.8 cannot compile with a frozenset here
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> None:
@@ -53,7 +53,7 @@ def transform_sf_into_required_layout(sf: Any, mn: int, k: int, *arguments: Any,
         names = ("recipe", "num_groups", "is_sfa", "disable_ue8m0_cast", "psum_layout")
     if len(arguments) > len(names):
         raise TypeError(f"{call}: {3 + len(arguments)} arguments were given, but it takes {3 + len(names)}.")
-    options = dict(zip(names, arguments, strict=False))
+    options = dict(zip(names[: len(arguments)], arguments, strict=True))
     if twice := options.keys() & keywords.keys():
         raise TypeError(f"{call}: {min(twice)} was given both by position and by name. Give it once.")
     options |= keywords
@@ -95,7 +95,8 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
 
 
 def _in_current_order(parameters: Sequence[str], arguments: Arguments) -> Arguments:
-    for place, (name, value) in enumerate(zip(parameters, arguments, strict=False)):
+    for place, value in enumerate(arguments[: len(parameters)]):
+        name = parameters[place]
         if name == "recipe_a" and isinstance(value, str):  # up to 2.2, compiled_dims stood here
             return *arguments[:place], None, None, *arguments[place:]
         # Up to 2.5, expected_m_for_psum_layout stood here, and was the last.
@@ -129,10 +130,10 @@ def _has_order_of_2_3(sf: Any, arguments: Arguments) -> bool:
     if len(arguments) < 2:
         return False
     if arguments[1] is not None:
-        return isinstance(arguments[1], tuple | list)
+        return isinstance(arguments[1], (tuple, list))
     # In 2.6.1, scales in groups need `num_groups` before the next argument, and a triple needs that one as `is_sfa`.
     return len(arguments) > 2 and (getattr(sf, "ndim", 2) == 3 or (_is_triple(arguments[0]) and arguments[2] is None))
 
 
 def _is_triple(recipe: object) -> bool:
-    return isinstance(recipe, tuple | list) and len(recipe) == 3
+    return isinstance(recipe, (tuple, list)) and len(recipe) == 3
