@@ -21,13 +21,19 @@ struct QuantizeConfig {
     int block = kScaleBlock;                // or kMxScaleBlock, but not for kSquare
     bool swiglu = false;                    // only where stays_in_rows()
     bool vectors = false;                   // every run of the source and of the straight result is whole and aligned
+    bool short_tiles = false;               // for latency, where stays_in_rows()
 
     [[nodiscard]] constexpr bool has(ScaleSpan span) const { return straight == span || turned == span; }
     [[nodiscard]] constexpr bool stays_in_rows() const {
         return straight == ScaleSpan::kAlongRow && turned == ScaleSpan::kAbsent;
     }
     [[nodiscard]] constexpr int threads() const { return stays_in_rows() ? 128 : 256; }
-    [[nodiscard]] constexpr int tile_rows() const { return stays_in_rows() ? 32 : kQuantizeTile; }
+    [[nodiscard]] constexpr int tile_rows() const {
+        if (!stays_in_rows()) {
+            return kQuantizeTile;
+        }
+        return short_tiles ? 8 : 32;
+    }
     [[nodiscard]] constexpr int blocks_per_sm() const {
         const bool is_heavy = bytes_of(type) == 4 || !vectors;  // in registers
         if (stays_in_rows()) {

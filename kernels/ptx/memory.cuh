@@ -38,6 +38,11 @@ DEVICE_INLINE uint4 load_global_128(const void* from) {
     return value;
 }
 
+// L2 is coherent, so this is safe while another kernel still writes the line.
+DEVICE_INLINE void prefetch_line(const void* from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory");
+}
+
 // An int, or a struct of four.
 template <typename T>
 DEVICE_INLINE T load_global(const T& from) {

@@ -75,15 +75,21 @@ DEVICE_INLINE float swiglu(float gate, float up, float limit) {
     return swiglu(min_or_nan(gate, limit), max_or_nan(min_or_nan(up, limit), -limit));
 }
 
-// Quantises a block of which kLanes neighbouring lanes hold kCount values each, and returns its scale.
+// The largest magnitude in a block of which kLanes neighbouring lanes hold kCount values each.
 template <int kLanes, int kCount>
-DEVICE_INLINE float quantize_block(const float (&values)[kCount], u32 (&codes)[kCount / 4], bool ue8m0) {
+DEVICE_INLINE float block_magnitude(const float (&values)[kCount]) {
     float magnitude = 0;
 #pragma unroll
     for (const float value : values) {
         magnitude = max_or_nan(magnitude, fabsf(value));
     }
-    const float scale = block_scale(max_across_lanes<kLanes>(magnitude), ue8m0);
+    return max_across_lanes<kLanes>(magnitude);
+}
+
+// Quantises such a block, and returns its scale.
+template <int kLanes, int kCount>
+DEVICE_INLINE float quantize_block(const float (&values)[kCount], u32 (&codes)[kCount / 4], bool ue8m0) {
+    const float scale = block_scale(block_magnitude<kLanes>(values), ue8m0);
     const float factor = 1 / scale;
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {

@@ -91,7 +91,7 @@ def _empty_groups(x: torch.Tensor, offs: torch.Tensor) -> tuple[Any, Any, Any, A
 
     rows, columns = x.shape
     # Each group, and the rows after the last, may end in a partial block. None has a block without a row.
-    blocks = torch.sym_min(rows, rows // TOKEN_BLOCK[1] + offs.shape[0] + 1)
+    blocks: Any = torch.sym_min(rows, rows // TOKEN_BLOCK[1] + offs.shape[0] + 1)
     straight = empty_pair(x, (rows, columns), TOKEN_BLOCK, aligned=True)
     turned = empty_pair(x, (columns, blocks * TOKEN_BLOCK[1]), TOKEN_BLOCK, aligned=True)
     return (*straight, *turned, offs.new_empty(offs.shape))

@@ -65,7 +65,7 @@ def quantize(
     _check_request(call, x, block, ue8m0=ue8m0, fp4=fp4, packed_scales=packed_scales, aligned=aligned)
     if fp4 and x.shape[-1] % 2:
         raise RuntimeError(f"{call}: x has shape {list(x.shape)}, but a byte of FP4 holds two columns. Pad it by one.")
-    if not fp4 and x.is_cpu and can_quantize(x, block):
+    if not fp4 and can_quantize(x, block):
         pair = empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales)
         quantize_into(call, x, pair, block, ue8m0)
         return pair

@@ -41,6 +41,13 @@ void join_matrices(QuantizeJob& job) {
     job.matrices = 1;
 }
 
+bool fits_one_wave_of_short_tiles(const QuantizeJob& job, int sms) {
+    QuantizeConfig config = job.config;
+    config.short_tiles = true;
+    const i64 tiles = i64{job.matrices} * job.tiles_down(config.tile_rows()) * job.tiles_across();
+    return tiles <= i64{sms} * config.blocks_per_sm();
+}
+
 }  // namespace
 
 void quantize(const char* call, const QuantizeJob& job, int device, void* stream, bool invites_early) try {
@@ -49,8 +56,9 @@ void quantize(const char* call, const QuantizeJob& job, int device, void* stream
     QuantizeConfig& config = params.job.config;
     config.vectors = takes_vectors(params.job);
     const cuda::DeviceScope scope(device);
-    const LoadedKernel& loaded = kernel_for(plan::QuantizeKernel{config}, device);
     const LoopingGrid grid = looping_grid(device, 1);
+    config.short_tiles = config.stays_in_rows() && fits_one_wave_of_short_tiles(params.job, grid.blocks);
+    const LoadedKernel& loaded = kernel_for(plan::QuantizeKernel{config}, device);
     params.tiles_across = params.job.tiles_across();
     params.tiles_down = params.job.tiles_down(config.tile_rows());
     params.tiles = params.tiles_across * params.tiles_down * params.job.matrices;

@@ -5,7 +5,7 @@
 
 namespace gemmsmith::engine {
 
-// Sets `job.config.vectors` itself. `invites_early` is as in QuantizeParams.
+// Sets the configuration's `vectors` and `short_tiles` itself. `invites_early` is as in QuantizeParams.
 void quantize(const char* call, const QuantizeJob& job, int device, void* stream, bool invites_early);
 
 void clear_tail(const char* call, TailClearing clearing, int device, void* stream);

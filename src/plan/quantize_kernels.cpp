@@ -29,9 +29,9 @@ jit::KernelSource source_of(const QuantizeKernel& kernel) {
             .text = concat(std::boolalpha, "#include \"kernels/portable/quantize/", family,
                            ".cuh\"\nusing namespace gemmsmith;\n\n",  //
                            "constexpr QuantizeConfig kConfig{.type = DType::", spelling_of(config.type),
-                           ", .straight = ScaleSpan::", spelling_of(config.straight),
-                           ", .turned = ScaleSpan::", spelling_of(config.turned), ", .block = ", config.block,
-                           ", .swiglu = ", config.swiglu, ", .vectors = ", config.vectors, "};\n\n",
+                           ", .straight = ScaleSpan::", spelling_of(config.straight), ", .turned = ScaleSpan::",
+                           spelling_of(config.turned), ", .block = ", config.block, ", .swiglu = ", config.swiglu,
+                           ", .vectors = ", config.vectors, ", .short_tiles = ", config.short_tiles, "};\n\n",
                            "extern \"C\" __global__ __launch_bounds__(kConfig.threads(), kConfig.blocks_per_sm())\n",
                            "void ", name, "(const __grid_constant__ QuantizeParams params) {\n",  //
                            "    portable::quantize_", family, "<kConfig>(params);\n}\n")};
@@ -63,6 +63,10 @@ std::vector<jit::KernelSource> quantize_sources() {
          }) {
         config.vectors = true;
         sources.push_back(source_of(QuantizeKernel{config}));
+        if (config.stays_in_rows()) {
+            config.short_tiles = true;
+            sources.push_back(source_of(QuantizeKernel{config}));
+        }
     }
     return sources;
 }

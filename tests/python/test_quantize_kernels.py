@@ -63,7 +63,8 @@ def test_any_shape_and_strides(device):
 
 
 def test_every_16_bit_value_is_rounded_to_nearest_even(device):
-    for dtype in DTYPES[:2]:
+    for dtype, sms in zip(DTYPES[:2], (0, 1), strict=True):
+        gemmsmith.set_num_sms(sms)
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype).view(-1, 16)
         x = torch.cat([values, torch.full_like(values, 448)], 1)
         assert_follows_the_rule(gemmsmith.quantize(x, (1, 32)), x, (1, 32))
@@ -101,7 +102,9 @@ def test_tensors_without_native_code_still_work():
 
 
 @pytest.mark.parametrize(("columns", "block", "clamp"), [(264, (1, 128), None), (75, (1, 32), 1.5)], ids=str)
-def test_swiglu_is_quantised_from_fp32(device, columns, block, clamp):
+@pytest.mark.parametrize("sms", [0, 1])  # few SMs get taller tiles
+def test_swiglu_is_quantised_from_fp32(device, columns, block, clamp, sms):
+    gemmsmith.set_num_sms(sms)
     x = RandomData(device).values((2, 19, 2 * columns), torch.bfloat16) * 3
     x[0, 0, :2] = torch.tensor([-200, 200])
     x[1, 1, 0], x[1, 2, -1] = math.nan, math.nan

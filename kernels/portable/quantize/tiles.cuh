@@ -35,13 +35,13 @@ public:
         if constexpr (config.has(ScaleSpan::kSquare)) {
             find_square_scale(shared);
         } else {
-            find_line_scales(shared);
+            find_line_scales<ScaleSpan::kAlongRow>(shared);
+            find_line_scales<ScaleSpan::kAlongColumn>(shared);
         }
         __syncthreads();
-        if constexpr (config.straight != ScaleSpan::kAbsent) {
-            store_straight(shared);
-        }
+        encode_patch(shared);
         if constexpr (config.turned != ScaleSpan::kAbsent) {
+            __syncthreads();
             store_turned(shared);
         }
     }
@@ -60,8 +60,8 @@ private:
     };
 
     DEVICE_INLINE static int thread() { return static_cast<int>(threadIdx.x); }
-    DEVICE_INLINE static int down() { return thread() / kPatchesAcross; }
-    DEVICE_INLINE static int across() { return thread() % kPatchesAcross; }
+    DEVICE_INLINE static int down() { return static_cast<int>(threadIdx.x / kPatchesAcross); }
+    DEVICE_INLINE static int across() { return static_cast<int>(threadIdx.x % kPatchesAcross); }
 
     [[nodiscard]] DEVICE_INLINE int count_in(int row) const {
         return down() * kQuantizeRun + row < tile_.rows ? tile_.columns - across() * kQuantizeRun : 0;
@@ -126,76 +126,80 @@ private:
         }
     }
 
+    template <ScaleSpan kSpan>
     DEVICE_INLINE void find_line_scales(Shared& shared) const {
-        const int side = thread() / kQuantizeTile;
-        const int line = thread() % kQuantizeTile;
-        const ScaleSpan span = side == kRows ? ScaleSpan::kAlongRow : ScaleSpan::kAlongColumn;
-        if (!config.has(span)) {
+        constexpr int kSide = kSpan == ScaleSpan::kAlongRow ? kRows : kColumns;
+        if (!config.has(kSpan) || thread() / kQuantizeTile != kSide) {
             return;
         }
-        const QuantizeTarget& target = config.straight == span ? job_.straight : job_.turned;
+        const int line = thread() % kQuantizeTile;
+        const QuantizeTarget& target = config.straight == kSpan ? job_.straight : job_.turned;
 #pragma unroll 1
         for (int block = 0; block < kBlocks; ++block) {
             float magnitude = 0;
 #pragma unroll
             for (int patch = 0; patch < kPatchesPerBlock; ++patch) {
-                magnitude = ptx::max_or_nan(magnitude, shared.magnitudes[side][block * kPatchesPerBlock + patch][line]);
+                magnitude =
+                    ptx::max_or_nan(magnitude, shared.magnitudes[kSide][block * kPatchesPerBlock + patch][line]);
             }
             const float scale = block_scale(magnitude, job_.ue8m0);
-            shared.factors[side][block][line] = 1 / scale;
-            if (side == kRows && line < tile_.rows && block * config.block < tile_.columns) {
+            shared.factors[kSide][block][line] = 1 / scale;
+            if (kSide == kRows && line < tile_.rows && block * config.block < tile_.columns) {
                 store_scale(target, tile_.row + line, tile_.column / config.block + block, scale);
             }
-            if (side == kColumns && line < tile_.columns && block * config.block < tile_.turned_rows) {
+            if (kSide == kColumns && line < tile_.columns && block * config.block < tile_.turned_rows) {
                 store_scale(target, tile_.turned_row / config.block + block, tile_.column + line, scale);
             }
         }
     }
 
-    // What multiplies each row or each column of the patch.
+    // An element of the patch, within E4M3's range.
     template <ScaleSpan kSpan>
-    struct Factors {
-        float values[kQuantizeRun];
-
-        DEVICE_INLINE explicit Factors(const Shared& shared) {
-#pragma unroll
-            for (int i = 0; i < kQuantizeRun; ++i) {
-                if constexpr (kSpan == ScaleSpan::kAlongRow) {
-                    values[i] = shared.factors[kRows][across() / kPatchesPerBlock][down() * kQuantizeRun + i];
-                } else if constexpr (kSpan == ScaleSpan::kAlongColumn) {
-                    values[i] = shared.factors[kColumns][down() / kPatchesPerBlock][across() * kQuantizeRun + i];
-                } else {
-                    values[i] = shared.factors[0][0][0];
-                }
-            }
-        }
-
-        [[nodiscard]] DEVICE_INLINE float at(int row, int column) const {
-            return values[kSpan == ScaleSpan::kAlongRow ? row : column];
-        }
-    };
-
-    DEVICE_INLINE void store_straight(const Shared& shared) const {
-        const Factors<config.straight> factors(shared);
-        const ByteMatrix& target = job_.straight.codes;
-        u8* to = target.at(tile_.matrix, tile_.row + down() * kQuantizeRun, 0) + tile_.column + across() * kQuantizeRun;
-#pragma unroll
-        for (int row = 0; row < kQuantizeRun; ++row) {
-            const uint2 codes = encode_run([&](int column) { return patch_[row][column] * factors.at(row, column); });
-            store_codes<config.vectors>(to, codes, count_in(row));
-            to += target.row_stride;
+    [[nodiscard]] DEVICE_INLINE float scaled(const Shared& shared, int row, int column) const {
+        const float value = patch_[row][column];
+        if constexpr (kSpan == ScaleSpan::kAlongRow) {
+            return value * shared.factors[kRows][across() / kPatchesPerBlock][down() * kQuantizeRun + row];
+        } else if constexpr (kSpan == ScaleSpan::kAlongColumn) {
+            return value * shared.factors[kColumns][down() / kPatchesPerBlock][across() * kQuantizeRun + column];
+        } else {
+            return value * shared.factors[0][0][0];
         }
     }
 
-    // A line's pieces are permuted by its patch's number, which keeps both passes free of bank conflicts.
-    DEVICE_INLINE void store_turned(Shared& shared) const {
-        const Factors<config.turned> factors(shared);
+    // Both results take two rows at a time, so that few elements are widened at once.
+    DEVICE_INLINE void encode_patch(Shared& shared) const {
+        const ByteMatrix& target = job_.straight.codes;
+        u8* to = target.at(tile_.matrix, tile_.row + down() * kQuantizeRun, 0) + tile_.column + across() * kQuantizeRun;
+        u32 turned[kQuantizeRun][2] = {};
 #pragma unroll
-        for (int column = 0; column < kQuantizeRun; ++column) {
-            shared.codes[across() * kQuantizeRun + column][down() ^ across()] =
-                encode_run([&](int row) { return patch_[row][column] * factors.at(row, column); });
+        for (int row = 0; row < kQuantizeRun; ++row) {
+            if constexpr (config.straight != ScaleSpan::kAbsent) {
+                const uint2 codes =
+                    encode_run([&](int column) { return scaled<config.straight>(shared, row, column); });
+                store_codes<config.vectors>(to, codes, count_in(row));
+                to += target.row_stride;
+            }
+            if (config.turned != ScaleSpan::kAbsent && row % 2 == 1) {
+#pragma unroll
+                for (int column = 0; column < kQuantizeRun; ++column) {
+                    const u32 codes = ptx::pack_e4m3(scaled<config.turned>(shared, row - 1, column),
+                                                     scaled<config.turned>(shared, row, column));
+                    u32& word = turned[column][row / 4];
+                    word = row % 4 == 1 ? codes : __byte_perm(word, codes, 0x5410);
+                }
+            }
         }
-        __syncthreads();
+        if constexpr (config.turned != ScaleSpan::kAbsent) {
+            // A line's pieces are permuted by its patch's number, which keeps both passes free of bank conflicts.
+#pragma unroll
+            for (int column = 0; column < kQuantizeRun; ++column) {
+                shared.codes[across() * kQuantizeRun + column][down() ^ across()] = {turned[column][0],
+                                                                                     turned[column][1]};
+            }
+        }
+    }
+
+    DEVICE_INLINE void store_turned(const Shared& shared) const {
         const ByteMatrix& target = job_.turned.codes;
         const int first_line = down() * kQuantizeRun;
         const int count = tile_.turned_rows - across() * kQuantizeRun;
