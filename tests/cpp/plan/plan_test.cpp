@@ -10,6 +10,7 @@
 #include "plan/catalogue.h"
 #include "plan/cost_model.h"
 #include "plan/plan_text.h"
+#include "plan/portable.h"
 #include "tests/cpp/plan/support.h"
 
 namespace gemmsmith::testing {
@@ -172,6 +173,29 @@ std::vector<std::string> choices_of(const std::vector<Plan>& plans) {
     std::vector<std::string> choices(plans.size());
     std::ranges::transform(plans, choices.begin(), [](const Plan& plan) { return plan::fields_of(plan.choice); });
     return choices;
+}
+
+TEST(PortablePlans, FitEachCardAndComeFromTheCatalogue) {
+    const Catalogue catalogue(plan::portable_catalogue(false));
+    Random random(5);
+    for (int index = 0; index < 600 && !HasFailure(); ++index) {
+        const Gpu gpu = plan::known_gpu(random.one_of({"a100", "l40s", "h100"}));
+        Request request = random_request(random, gpu.sms);
+        if (is_fp8(request.a) && random.between(0, 1) == 1) {
+            request.a_scale_k = kMxScaleBlock;
+            request.b = random.one_of({request.b, DType::kE2M1});
+        }
+        SCOPED_TRACE(concat(gpu.name, ", ", plan::fields_of(request)));
+        const std::vector<plan::PortablePlan> plans = plan::ranked_portable_plans(request, gpu);
+        ASSERT_FALSE(plans.empty());
+        for (const plan::PortablePlan& plan : plans) {
+            expect_launchable(plan.launch, request, gpu);
+            EXPECT_TRUE(catalogue.has(plan.config));
+            EXPECT_TRUE(std::isfinite(plan.estimated_us));
+            EXPECT_GE(plan.choice.stages, 2);
+            EXPECT_TRUE(plan.config.tiling.slices == 1 || !request.deterministic);
+        }
+    }
 }
 
 TEST(Catalogue, ServingIsSmallAndHasNoKernelTwice) {
