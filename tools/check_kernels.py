@@ -2,6 +2,7 @@
 
     python tools/check_kernels.py                 # the serving catalogue, and a seeded sample of the other variants
     python tools/check_kernels.py --others 99999  # every variant: there are thousands
+    python tools/check_kernels.py --arch sm_80 --others 99999  # all of the portable backend
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
@@ -45,10 +46,15 @@ def faults_of(source: _tools.KernelSource, target: str) -> list[str]:
     )
 
 
-def choose(target: str, serving_count: int | None, other_count: int, seed: int) -> list[_tools.KernelSource]:
-    serving = _tools.kernel_sources(target, serving_only=True)
+def choose(
+    target: str, pattern: str, serving_count: int | None, other_count: int, seed: int
+) -> list[_tools.KernelSource]:
+    serving, every = (
+        [source for source in _tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
+        for only in (True, False)
+    )
     served = set(serving)
-    others = [source for source in _tools.kernel_sources(target, serving_only=False) if source not in served]
+    others = [source for source in every if source not in served]
     sample = random.Random(seed).sample
     if serving_count is not None:
         serving = sample(serving, min(serving_count, len(serving)))
@@ -57,7 +63,8 @@ def choose(target: str, serving_count: int | None, other_count: int, seed: int) 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--arch", default="sm_90a")
+    parser.add_argument("--arch", nargs="+", default=["sm_90a"], help="each target gets its own sample")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="what a kernel's name must contain")
     parser.add_argument("--serving", type=int, metavar="COUNT", help="sample the serving catalogue too")
     parser.add_argument("--others", type=int, default=24, metavar="COUNT", help="how many other variants to sample")
     parser.add_argument("--seed", type=int, default=0)
@@ -70,18 +77,22 @@ def main() -> int:
         sys.exit(f"{nvrtc.problem} {nvrtc.fix}")
     if arguments.nvrtc not in (None, nvrtc.version):
         sys.exit(f"NVRTC {arguments.nvrtc} was asked for, but {nvrtc.path} is {nvrtc.version}.")
-    sources = choose(arguments.arch, arguments.serving, arguments.others, arguments.seed)
+    sources = [
+        (source, target)
+        for seed, target in enumerate(arguments.arch, arguments.seed)
+        for source in choose(target, arguments.only, arguments.serving, arguments.others, seed)
+    ]
     if not sources:
         sys.exit("No kernel was chosen.")
 
     began = time.monotonic()
     failed = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for source, faults in zip(sources, pool.map(lambda s: faults_of(s, arguments.arch), sources), strict=True):
+        for (source, target), faults in zip(sources, pool.map(lambda job: faults_of(*job), sources), strict=True):
             if faults:
                 failed += 1
-                print(source.name, *faults, sep="\n    ", flush=True)
-    print(f"NVRTC {nvrtc.version} for {arguments.arch}, in {time.monotonic() - began:.0f} s")
+                print(f"{source.name} for {target}", *faults, sep="\n    ", flush=True)
+    print(f"NVRTC {nvrtc.version} for {', '.join(arguments.arch)}, in {time.monotonic() - began:.0f} s")
     print(f"kernels: {len(sources) - failed} passed, {failed} failed")
     return 1 if failed else 0
 
