@@ -64,6 +64,7 @@ struct IndexerParams : IndexerCall {
     TensorMap queries;  // [query, head, element], in boxes of eight columns of a query group
     TensorMap keys;     // [page, key, element]; flat keys are one page
     CachePolicy key_policy = CachePolicy::kNormal;
+    int early_tiles;  // that each block has L2 fetch while the previous kernel runs
     int watchdog_ms;
 };
 

@@ -26,6 +26,11 @@ DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
                  "r"(at.z));
 }
 
+// The address and the size are multiples of 16.
+DEVICE_INLINE void prefetch_bytes(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"

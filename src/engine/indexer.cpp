@@ -128,6 +128,8 @@ void launch_on_hopper(const IndexerProblem& problem, void* stream) {
     IndexerParams params{bind_call(problem, grid)};
     params.watchdog_ms = watchdog;
     if (problem.windows.keys > 0) {
+        const char* experiment = std::getenv("EARLY");
+        params.early_tiles = !settings.pdl ? 0 : experiment ? std::atoi(experiment) : 10;
         bind_maps(params, problem, config);
     }
     if (logs) [[unlikely]] {

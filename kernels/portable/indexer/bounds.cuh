@@ -4,7 +4,6 @@
 
 #include "kernels/common/indexer_params.h"
 #include "kernels/common/indexer_schedule.h"
-#include "kernels/ptx/control.cuh"
 #include "kernels/ptx/lanes.cuh"
 
 namespace gemmsmith::portable::indexer {
@@ -15,17 +14,16 @@ struct GlobalLoad {
 
 using Items = ItemList<GlobalLoad>;
 
-// All threads call it, and each takes a run of items. It waits for the previous kernel, and ends with a barrier.
+// All threads call it, and each takes a run of items. It ends with a barrier, and returns the run's cost.
 // Its time adds to every call's, so warps without items keep out of the others' way.
 // `warp_costs` and `bounds` lie in shared memory.
 template <int kThreads>
-DEVICE_INLINE void find_bounds(const IndexerCall& params, const Items& items, int warp, i64* warp_costs,
+DEVICE_INLINE i64 find_bounds(const IndexerCall& params, const Items& items, int warp, i64* warp_costs,
                                ListPosition (&bounds)[2]) {
     const int run = ceil_div(items.size(), kThreads);
     const int warps = ceil_div<u32>(items.size(), 32 * run);
     const int first = smaller(static_cast<int>(threadIdx.x) * run, items.size());
     const int end = first + smaller(run, items.size() - first);
-    ptx::follow_previous_kernel(params.invites_next);
 
     i64 own = 0;
     i64 before = 0;
@@ -58,6 +56,7 @@ DEVICE_INLINE void find_bounds(const IndexerCall& params, const Items& items, in
         }
     }
     __syncthreads();
+    return own;
 }
 
 }  // namespace gemmsmith::portable::indexer

@@ -9,6 +9,7 @@
 #include "kernels/portable/indexer/cleaner.cuh"
 #include "kernels/portable/indexer/key_stream.cuh"
 #include "kernels/portable/indexer/queries.cuh"
+#include "kernels/ptx/control.cuh"
 
 namespace gemmsmith::portable::indexer {
 
@@ -108,6 +109,7 @@ DEVICE_INLINE void compute_logits(const PortableIndexerParams& params) {
     }
     auto& control = control_of(params);
     const Items items(params.windows, params.layout.queries);
+    ptx::follow_previous_kernel(params.invites_next);
     find_bounds<config.threads()>(params, items, warp, control.warp_costs, control.bounds);
     items.for_each_job(control.bounds[0], control.bounds[1],
                        [&](const Item& job) { run_job<config>(params, job, warp); });

@@ -45,6 +45,38 @@ DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
     ptx::publish_barriers();
 }
 
+// Waits for the previous kernel, and leaves the block's bounds in shared memory.
+//
+// A decoding step would spend its first microseconds on a chain of loads: lengths, pages, keys. So it follows that
+// chain while the previous kernel still runs, and has L2 fetch what it finds. That kernel may yet change any of it,
+// which is safe, since every value is clamped. Only the bounds are kept, and only if every item's cost still holds.
+template <IndexerConfig config>
+DEVICE_INLINE void find_stretch(const IndexerParams& params, int warp) {
+    constexpr int kThreads = config.tiling.threads();
+    auto& shared = Shared<config>::get();
+    const auto items = items_of<config>(params);
+    const auto find_bounds = [&] {
+        return portable::indexer::find_bounds<kThreads>(params, items, warp, shared.warp_costs, shared.bounds);
+    };
+    if (config.source == KeySource::kPages && params.early_tiles > 0 && items.size() <= kThreads) {
+        const i64 early_cost = find_bounds();
+        if (warp == config.tiling.consumer_warps()) {
+            QueryLoader<config>(params).prefetch();
+        } else if (warp == config.tiling.consumer_warps() + 1) {
+            KeyLoader<config>(params, 0).prefetch();
+        }
+        __syncwarp();
+        ptx::follow_previous_kernel(params.invites_next);
+        const int item = static_cast<int>(threadIdx.x);
+        if (!__syncthreads_or(item < items.size() && items[item].cost() != early_cost)) {
+            return;
+        }
+    } else {
+        ptx::follow_previous_kernel(params.invites_next);
+    }
+    find_bounds();
+}
+
 template <IndexerConfig config>
 DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog& watchdog) {
     constexpr int kLoaders = 1 + KeyLoader<config>::kWarps;
@@ -71,11 +103,9 @@ DEVICE_INLINE void compute_logits(const IndexerParams& params) {
         set_up<config>(params, warp);
     }
     __syncwarp();
-    auto& shared = Shared<config>::get();
-    portable::indexer::find_bounds<kTiling.threads()>(params, items_of<config>(params), warp, shared.warp_costs,
-                                                      shared.bounds);
+    find_stretch<config>(params, warp);
 
-    const Watchdog watchdog{barrier_at(shared.finished), params.watchdog_ms};
+    const Watchdog watchdog{barrier_at(Shared<config>::get().finished), params.watchdog_ms};
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
         Consumer<config, Mma>(warp).run();

@@ -31,6 +31,23 @@ public:
         ptx::wait_for_word_copies();
     }
 
+    // Has L2 fetch the block's first tiles of pages.
+    DEVICE_INLINE void prefetch() const {
+        const int shift = params_.pages.box_shift;
+        int tiles_left = params_.early_tiles;
+        for_each_job<config>(params_, [&](const Item& job) {
+            const int tiles = smaller(job.tiles, tiles_left);
+            const int keys = job.end_key == 0 ? 0 : smaller(tiles * kTileKeys, job.end_key - job.first_key);
+            tiles_left -= tiles;
+#pragma unroll 1
+            for (int offset = lane_index() << shift; offset < keys; offset += 32 << shift) {
+                const Place place = clamped(look_up(job, (job.first_key + offset) >> shift << shift));
+                ptx::prefetch_bytes(key_at(place), params_.head_size << shift);
+                ptx::prefetch_bytes(scale_at(place), 4 << shift);
+            }
+        });
+    }
+
 private:
     struct Stage {
         u32 keys;

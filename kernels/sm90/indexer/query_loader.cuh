@@ -24,6 +24,22 @@ public:
         publish(Item{}, 0);
     }
 
+    // Has L2 fetch the queries and weights of the block's first job.
+    DEVICE_INLINE void prefetch() const {
+        bool is_first = true;
+        for_each_job<config>(params_, [&](const Item& job) {
+            if (!is_first) {
+                return;
+            }
+            is_first = false;
+            for_each_box(job, [&](u32 /*to*/, ptx::BoxOrigin at) { ptx::prefetch_box(params_.queries, at); });
+            const WeightParams& weights = params_.weights;
+            const int token = smaller(job.first_token + lane_index() / 4, params_.windows.tokens - 1);
+            const int head = lane_index() % 4 * params_.heads / 4;
+            ptx::prefetch_line(weights.data + row_of(job, token) * weights.query_stride + head * weights.head_stride);
+        });
+    }
+
 private:
     static constexpr IndexerTiling kTiling = config.tiling;
 
@@ -38,7 +54,8 @@ private:
     }
 
     // A box is eight columns: the next two heads for each lane of a quad. Heads that do not exist arrive as zeros.
-    DEVICE_INLINE void load_values(const Item& job) const {
+    template <typename Visit>
+    DEVICE_INLINE void for_each_box(const Item& job, const Visit& visit) const {
         constexpr int kBoxes = config.columns() / 8;
 #pragma unroll 1
         for (int index = lane_index(); index < kTiling.groups() * config.chunks() * kBoxes; index += 32) {
@@ -47,11 +64,15 @@ private:
             const int group = index / kBoxes / config.chunks();
             const u32 to = shared_address(Shared<config>::get().queries[ring_.slot][group]) +
                            config.offset_in_tile(config.columns(), 8 * box, byte);
-            ptx::load_box(to, params_.queries,
-                          {byte, kTiling.head_of(0, 2 * box), row_of(job, token_of(job, group, 0))},
-                          barrier_at(header().full), CachePolicy::kNormal);
+            visit(to, {byte, kTiling.head_of(0, 2 * box), row_of(job, token_of(job, group, 0))});
         }
         __syncwarp();
+    }
+
+    DEVICE_INLINE void load_values(const Item& job) const {
+        for_each_box(job, [&](u32 to, ptx::BoxOrigin at) {
+            ptx::load_box(to, params_.queries, at, barrier_at(header().full), CachePolicy::kNormal);
+        });
     }
 
     // The warp fills 32 words at a time: 8 weights for each lane of a quad.
