@@ -77,8 +77,8 @@ bool is_for_serving(const IndexerRequest& request) {
 constexpr int kLeastPortableHeadSize = 64;
 
 PortableIndexerConfig portable_config(DType values, int head_size, bool paged, int instructions) {
-    // Hopper's FP8 mma.sync would widen both operands again for every product.
-    const DType fp8_operands = instructions >= 89 && instructions != 90 ? DType::kE4M3 : DType::kFP16;
+    // From SM90 to SM103 an FP8 mma.sync is a macro, which would widen both operands again for every product.
+    const DType fp8_operands = instructions == 89 || instructions >= 120 ? DType::kE4M3 : DType::kFP16;
     return {.values = values,
             .operands = values == DType::kE2M1 ? DType::kBF16 : fp8_operands,
             .head_size = std::max(kLeastPortableHeadSize, static_cast<int>(std::bit_ceil<unsigned>(head_size))),
