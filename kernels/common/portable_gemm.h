@@ -76,6 +76,7 @@ struct PortableOperand {
     i64 stride_of_block;
     bool packed;
     bool packed_scales;  // a word holds those of a whole block of K
+    bool shuffled_scales;
     ScaleParams scales;
     int scale_row_shift;  // log2 of the rows that share a scale
     int scale_k_shift;    // log2 of the spans that share one, or that share a word

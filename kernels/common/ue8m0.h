@@ -20,6 +20,12 @@ constexpr u32 unpacked_scale(u32 word, int place) {
     return byte << 23 | (byte == 0 || byte == 0xff ? 1U << 22 : 0);
 }
 
+// Where shuffled scales keep those of a row: in each 128, row 32q + r is at 4r + q. Mega MoE's weights come so.
+constexpr int kShuffledRows = 128;
+constexpr int shuffled_row(int row) {
+    return (row & -kShuffledRows) + 4 * (row & 31) + (row >> 5 & 3);
+}
+
 // The most words that `blocks` can need, when each of `groups` starts a new one.
 constexpr i64 most_words(i64 blocks, i64 groups) {
     return (blocks + (kScalesPerWord - 1) * groups) / kScalesPerWord;

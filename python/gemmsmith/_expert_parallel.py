@@ -55,6 +55,7 @@ class Experts(NamedTuple):
     w_down: Any
     activation_clamp: float | None
     interleaved: bool = False
+    shuffled_scales: bool = False
     scale_block: int | None = None
     counts: Tensor | None = None
 
@@ -130,6 +131,7 @@ def _moe_in_group(
     w_down: Tensor | Pair,
     activation_clamp: float | None,
     interleaved: bool,
+    shuffled_scales: bool,
     scale_block: int | None,
     counts: Tensor | None,
     group_name: str,
@@ -144,7 +146,7 @@ def _moe_in_group(
         x,
         topk_idx,
         topk_weights,
-        Experts(w_gate_up, w_down, activation_clamp, interleaved, scale_block, counts),
+        Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts),
         distributed.distributed_c10d._resolve_process_group(group_name),  # type: ignore[attr-defined]
         capacity=capacity,
         pads_only_in_graphs=pads_only_in_graphs,

@@ -111,6 +111,7 @@ def local_moe(
     activation_clamp: float | None = None,
     expert_map: Tensor | None = None,
     interleaved: bool = False,
+    shuffled_scales: bool = False,
     scale_block: int | None = None,
     ue8m0: bool = False,
     counts: Tensor | None = None,
@@ -122,6 +123,7 @@ def local_moe(
     Args:
         interleaved: `w_gate_up` alternates 8 gate rows with 8 up rows. So do scales that have a row for each of its
             rows, but not those of 128x128 blocks.
+        shuffled_scales: In each 128 rows of both FP4 weights' scales, row 32q + r has then moved to 4r + q.
         scale_block: 128 or 32, for quantising activations. By default that of a quantised `x`, or else 128.
         ue8m0: Rounds the activations' scales up to powers of two. Blocks of 32, and packed scales of `x`, imply it.
         counts: int32 [E], to which the number of each expert's slots is added.
@@ -133,7 +135,7 @@ def local_moe(
         *_data_and_scales(call, "w_gate_up", w_gate_up),
         *_data_and_scales(call, "w_down", w_down),
     )
-    options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved)
+    options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
     native = _native.moe
     try:
         native(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)

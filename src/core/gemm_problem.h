@@ -43,6 +43,7 @@ struct Operand {
     int rows_per_scale = 1;         // 1 for a; 1, 32 or 128 for b
     int k_per_scale = kScaleBlock;  // or kMxScaleBlock
     bool pairs_rows = false;        // a byte of FP4 holds two rows, not two columns. No backend sees that
+    bool shuffled_scales = false;   // see shuffled_row; only for a b with scales for each row, in whole runs of 128
 };
 
 // kernels/common/grouping.h says what each kind means.

@@ -50,8 +50,9 @@ void load_scales(const Operand& operand, const Window& window, float* out) {
     const std::int64_t block = window.column / operand.k_per_scale;
     const std::int64_t column = packed ? block / kScalesPerWord : block;
     for (int row = 0; row < window.rows; ++row) {
-        const std::int64_t index =
-            (window.row + row) / operand.rows_per_scale * scales.row_stride + column * scales.column_stride;
+        const auto scale_row = static_cast<int>((window.row + row) / operand.rows_per_scale);
+        const std::int64_t index = (operand.shuffled_scales ? shuffled_row(scale_row) : scale_row) * scales.row_stride +
+                                   column * scales.column_stride;
         u32 bits = 0;
         std::memcpy(&bits, static_cast<const u32*>(scales.data) + index, sizeof(bits));
         out[row] = std::bit_cast<float>(packed ? unpacked_scale(bits, static_cast<int>(block % kScalesPerWord)) : bits);

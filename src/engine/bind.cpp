@@ -292,6 +292,7 @@ PortableOperand portable_operand(const Side& side, const Operand& operand, const
             .stride_of_block = groups.stride_of_block,
             .packed = side.packed,
             .packed_scales = packed_scales,
+            .shuffled_scales = operand.shuffled_scales,
             .scales = scale_params(operand.scales, side.extents.matrices),
             .scale_row_shift = std::countr_zero(static_cast<unsigned>(operand.rows_per_scale)),
             .scale_k_shift = config.fine_scales && k_per_word == kScaleBlock ? 2 : 0};

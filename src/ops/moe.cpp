@@ -104,10 +104,16 @@ Operand checked_operand(const Argument& values, const char* scales_name, const s
 }
 
 Operand checked_weights(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
-                        const Outputs& outputs) {
+                        bool shuffled_scales, const Outputs& outputs) {
     const Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
-                                            : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
-    return checked_operand(values, scales_name, scales, blocks, outputs);
+                                         : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
+    Operand operand = checked_operand(values, scales_name, scales, blocks, outputs);
+    if (shuffled_scales && (!holds_fp4(values) || values.rows() % kShuffledRows != 0)) {
+        refuse(values.call(), values.name(), " is ", values.tensor().dtype, " ", values.shape(),
+               ", but shuffled scales need FP4 with a multiple of ", kShuffledRows, " rows. Leave them in order.");
+    }
+    operand.shuffled_scales = shuffled_scales;
+    return operand;
 }
 
 void require_layer(const Argument& x, const Argument& gate_up, const Argument& down, bool interleaved) {
@@ -248,8 +254,10 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
         .device = x.tensor().device,
         .routing = routing,
         .x = checked_tokens(arguments, x, outputs),
-        .w_gate_up = checked_weights(gate_up, "w_gate_up's scale tensor", arguments.w_gate_up.scales, outputs),
-        .w_down = checked_weights(down, "w_down's scale tensor", arguments.w_down.scales, outputs),
+        .w_gate_up = checked_weights(gate_up, "w_gate_up's scale tensor", arguments.w_gate_up.scales,
+                                     arguments.shuffled_scales, outputs),
+        .w_down =
+            checked_weights(down, "w_down's scale tensor", arguments.w_down.scales, arguments.shuffled_scales, outputs),
         .out = out,
         .intermediate = static_cast<int>(gate_up.rows() / 2),
         .expected_rows = expected_rows(arguments, routing),

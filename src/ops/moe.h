@@ -30,6 +30,7 @@ struct MoeArguments {
     std::int64_t expected_m = 0;   // rows of an expert; only a hint, and 0 for none
     bool ue8m0 = false;
     bool interleaved = false;
+    bool shuffled_scales = false;  // of both weights
 };
 
 // These check the arguments, then run on their device. Bad arguments throw Error before any write.

@@ -93,6 +93,9 @@ double mma_us(const Gpu& gpu) {
 }  // namespace
 
 bool needs_portable_gemm(const GemmProblem& problem) {
+    if (problem.b.shuffled_scales) {
+        return true;
+    }
     const Operand& a = problem.a;
     const Operand& b = problem.b;
     if (problem.k == 0 || !is_fp8(a.values.dtype)) {

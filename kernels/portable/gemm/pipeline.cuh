@@ -2,6 +2,7 @@
 // frees the last. What lies past K is zero. Rows past the edge are not copied, since they only spoil unused sums.
 #pragma once
 
+#include "kernels/common/ue8m0.h"
 #include "kernels/portable/gemm/scheduler.cuh"
 #include "kernels/ptx/staging.cuh"
 
@@ -40,8 +41,9 @@ public:
             const int scale_row = static_cast<int>(threadIdx.x % kRows);
             const int span = static_cast<int>(threadIdx.x / kRows);
             span_start_ = kept(scale_row < rows && span < kSpans ? span * kSpanElements : kNever);
+            const int place = first_row + scale_row >> operand_.scale_row_shift;
             scales_ = scales.data + work.tile.group * scales.group_stride +
-                      (first_row + scale_row >> operand_.scale_row_shift) * scales.row_stride +
+                      (kIsB && operand_.shuffled_scales ? shuffled_row(place) : place) * scales.row_stride +
                       work.span.first_block * scales.block_stride + scale_offset(span);
         }
     }

@@ -13,7 +13,7 @@ void moe(const std::string& name, DLTensor* out, DLTensor* x, const OptionalTens
          const OptionalTensor& gate_up_scales, DLTensor* down, const OptionalTensor& down_scales, DLTensor* topk_idx,
          DLTensor* topk_weights, const OptionalTensor& expert_map, const OptionalTensor& counts,
          const tvm::ffi::Optional<double>& clamp, std::int64_t scale_block, std::int64_t expected_m, bool ue8m0,
-         bool interleaved) {
+         bool interleaved, bool shuffled_scales) {
     const char* call = name.c_str();
     const ops::MoeArguments arguments{
         .call = call,
@@ -30,6 +30,7 @@ void moe(const std::string& name, DLTensor* out, DLTensor* x, const OptionalTens
         .expected_m = expected_m,
         .ue8m0 = ue8m0,
         .interleaved = interleaved,
+        .shuffled_scales = shuffled_scales,
     };
     Framework framework(arguments.out.device);
     ops::moe(arguments, framework.context());

@@ -50,10 +50,6 @@ def transform_weights_for_mega_moe_sm90(l1_weights: Weights, l2_weights: Weights
     return (_interleaved(call, "l1_weights[0]", data), scales), l2_weights
 
 
-def unshuffled(scales: Tensor) -> Tensor:
-    return _swap_rows(scales, _SHUFFLE_RUN, _SHUFFLED_ROWS // _SHUFFLE_RUN, 1)
-
-
 def check_matrices(call: str, name: str, tensor: Any, row_multiple: int = 1) -> None:
     if not isinstance(tensor, Tensor):
         raise wrong_type(call, name, tensor, "a PyTorch tensor")

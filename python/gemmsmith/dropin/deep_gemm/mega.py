@@ -20,7 +20,6 @@ from deep_gemm._mega_weights import (
     check_matrices,
     transform_weights_for_mega_moe,
     transform_weights_for_mega_moe_sm90,
-    unshuffled,
 )
 from gemmsmith._arguments import check_flag, check_integer, check_number, split_pair, wrong_type
 from gemmsmith._expert_parallel import Experts, moe_across_ranks
@@ -171,11 +170,15 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
     if buffer.x_sf is not None:
         x = buffer.x[rows], buffer.x_sf[rows].view(torch.int32 if form.is_mx else torch.float32)
     routing = buffer.topk_idx[rows], buffer.topk_weights[rows]
-    if form.is_mx and not refusal:
-        l1, l2 = ((data, unshuffled(scales)) for data, scales in (l1, l2))
     scale_block = None if form.recipe is None else form.recipe[2]
     experts = Experts(
-        l1, l2, options.activation_clamp, interleaved=True, scale_block=scale_block, counts=options.counts
+        l1,
+        l2,
+        options.activation_clamp,
+        interleaved=True,
+        shuffled_scales=form.is_mx,
+        scale_block=scale_block,
+        counts=options.counts,
     )
 
     if is_alone:
@@ -223,8 +226,7 @@ def _check(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options
     ]:
         data = weights
         if form.recipe is not None:
-            data, scales = split_pair(call, name, weights)
-            check_matrices(call, f"{name}[1]", scales, COLUMNS_PER_WORD if form.is_mx else 1)
+            data = split_pair(call, name, weights)[0]
         check_matrices(call, name, data)
         if data.dtype not in form.weight_dtypes or list(data.shape) != shape:
             raise RuntimeError(
