@@ -49,6 +49,8 @@ class Pool:
 def pool(kind: str) -> Pool:
     if kind == "scales":
         return Pool((torch.rand(1 << 27, device="cuda") + 0.5) / 150)
+    if kind == "exponents":
+        return Pool(torch.randint(118, 122, (1 << 29,), device="cuda", dtype=torch.uint8).view(torch.int32))
     if kind == "output":
         return Pool(torch.zeros(1 << 32, device="cuda", dtype=torch.bfloat16))
     values = torch.randn(1 << 28, device="cuda", dtype=torch.bfloat16)
@@ -62,6 +64,9 @@ def operand(product: Product, *shape: int, block_rows: int = 1) -> Any:
     if product.bf16:
         return pool("bf16").take(*shape)
     blocks = math.ceil(k / 128)
+    if block_rows > 1 and product.fp4:
+        codes = pool("fp8").take(*groups, rows, k // 2).view(torch.int8)
+        return codes, pool("exponents").take(*groups, blocks, rows).mT
     if block_rows > 1:
         return pool("fp8").take(*shape), pool("scales").take(*groups, math.ceil(rows / block_rows), blocks)
     return pool("fp8").take(*shape), pool("scales").take(*groups, blocks, rows).mT
@@ -75,6 +80,7 @@ def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
     """Each call that it makes has operands of its own."""
     operation, m, n, k, groups = product[:5]
     kind = "bf16" if product.bf16 else "fp8"
+    recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32)} if product.fp4 else {}
     sizes = group_sizes(product)
     padded = [math.ceil(size / 128) * 128 for size in sizes]
     values = padded if operation == "k_grouped" else sizes
@@ -103,10 +109,19 @@ def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
         }[operation]
         b = operand(product, *([] if operation == "dense" else [groups]), n, k, block_rows=128)
         return functools.partial(
-            getattr(gemmsmith, name), operand(product, *rows, k), b, pool("output").take(*rows, n), *rest
+            getattr(gemmsmith, name), operand(product, *rows, k), b, pool("output").take(*rows, n), *rest, **recipes
         )
 
     return make
+
+
+def rotating_calls(product: Product) -> list[functools.partial[None]]:
+    rows = product.groups * product.m
+    a_bytes = 2 if product.bf16 else 1
+    b_bytes = 0.5 if product.fp4 else a_bytes
+    touched = (rows * a_bytes + product.groups * product.n * b_bytes) * product.k + 2 * rows * product.n
+    make = call_maker(product)
+    return [make() for _ in range(min(MOST_CALLS, max(2, math.ceil(DISTINCT_BYTES / touched))))]
 
 
 def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, float]:
@@ -120,10 +135,7 @@ def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, 
 
 
 def sweep(product: Product) -> dict[str, Any]:
-    rows = product.groups * product.m
-    touched = (rows + product.groups * product.n) * product.k * (2 if product.bf16 else 1) + 2 * rows * product.n
-    make = call_maker(product)
-    calls = [make() for _ in range(min(MOST_CALLS, max(2, math.ceil(DISTINCT_BYTES / touched))))]
+    calls = rotating_calls(product)
     ranked = _tuning.candidates(calls[0])
     ranked = [plan for plan in ranked if plan.estimated_us < 1.6 * ranked[0].estimated_us]
     others = ranked[BEST_CANDIDATES:]

@@ -17,6 +17,7 @@ class Product(NamedTuple):
     groups: int = 1
     skewed: bool = False
     bf16: bool = False
+    fp4: bool = False  # MXFP4 weights
 
 
 DEEPSEEK_LAYERS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
@@ -47,21 +48,21 @@ def _layer(generator: random.Random) -> tuple[int, int]:
     ranks = generator.choice([1, 2, 4, 8])
     layers = [(fused // ranks, hidden), (hidden, attention // ranks), (2 * inner // ranks, hidden)]
     n, k = generator.choice([*layers, (hidden, inner // ranks)])
-    return n // 16 * 16, k // 16 * 16
+    return n // 16 * 16, k // 32 * 32
 
 
 def _expert_layer(generator: random.Random) -> tuple[int, int]:
     hidden, inner = generator.choice(EXPERTS)
-    inner = inner // generator.choice([1, 1, 2, 4, 8]) // 16 * 16
+    inner = inner // generator.choice([1, 1, 2, 4, 8]) // 32 * 32
     return generator.choice([(2 * inner, hidden), (hidden, inner)])
 
 
 def _random_product(generator: random.Random, operations: Sequence[str]) -> Product:
     operation = generator.choices(operations, [SHARES[name] for name in operations])[0]
-    bf16 = generator.random() < 0.25
+    kind = generator.choices([{}, {"bf16": True}, {"fp4": True}], [6, 2, 2])[0]
     if operation == "dense":
         least = generator.choice([1, 24, 64])
-        return Product(operation, _log_uniform(generator, least, 8192), *_layer(generator), bf16=bf16)
+        return Product(operation, _log_uniform(generator, least, 8192), *_layer(generator), **kind)
     if operation == "wgrad":
         return Product(operation, *_layer(generator), _log_uniform(generator, 1024, 8192, 128))
     groups = generator.choice([4, 8, 16, 32, 64])
@@ -71,7 +72,8 @@ def _random_product(generator: random.Random, operations: Sequence[str]) -> Prod
     if operation == "k_grouped":
         return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
     rows = _log_uniform(generator, generator.choice([2, 48]), 2048)
-    return Product(operation, rows, *_expert_layer(generator), groups, generator.random() < 0.5 and rows <= 256, bf16)
+    skewed = generator.random() < 0.5 and rows <= 256
+    return Product(operation, rows, *_expert_layer(generator), groups, skewed, **kind)
 
 
 def _deepseek_products() -> Iterator[Product]:
@@ -79,11 +81,15 @@ def _deepseek_products() -> Iterator[Product]:
         yield Product("dense", m, *layer)
         if m in (1, 128, 4096):
             yield Product("dense", m, *layer, bf16=True)
+        if m in (1, 16, 128, 4096):
+            yield Product("dense", m, *layer, fp4=True)
     for layer in DEEPSEEK_LAYERS:
         yield Product("wgrad", *layer, 4096)
     for layer in [(4096, 7168), (7168, 2048)]:
         for groups, rows in [(8, 16), (32, 24), (32, 160), (32, 210), (8, 1000)]:
             yield Product("masked", rows, *layer, groups)
+            if rows < 200:
+                yield Product("masked", rows, *layer, groups, fp4=True)
         for groups, rows in [(32, 40), (32, 240), (4, 3000)]:
             yield Product("contiguous", rows, *layer, groups)
         yield Product("k_grouped", *layer, 2500, 4)

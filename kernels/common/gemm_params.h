@@ -64,7 +64,9 @@ struct GemmParams {
     i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
     int last_steps;     // of 32 along K that exist in the last block of FP4
     OutputParams output;
-    int preload_blocks;  // of b, loaded while the previous kernel still runs. It needs the caller's promise
+    int preload_blocks;   // of b, loaded while the previous kernel still runs. It needs the caller's promise
+    int prefetch_blocks;  // of b, brought into L2 meanwhile, which is safe without it
+    int invitation_lead;  // the stages still to be read when the next kernel is let in; negative for at the start
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;

@@ -31,9 +31,9 @@ DEVICE_INLINE u32 gather_word(const unsigned char* from, i64 step, int first, in
 // The low (0) or high (1) four values of a word.
 template <int kHalf>
 DEVICE_INLINE u32 fp4_to_e4m3(u32 word) {
-    const u32 magnitudes = ptx::permute(static_cast<u32>(kFp4AsE4M3), static_cast<u32>(kFp4AsE4M3 >> 32),
-                                        (word & 0x77777777) >> 16 * kHalf);
-    return magnitudes | (ptx::permute(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
+    const u32 magnitudes = ptx::permute_bytes(static_cast<u32>(kFp4AsE4M3), static_cast<u32>(kFp4AsE4M3 >> 32),
+                                              (word & 0x77777777) >> 16 * kHalf);
+    return magnitudes | (ptx::permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
 }
 
 DEVICE_INLINE void expand_fp4(const Fp4ExpansionParams& params) {

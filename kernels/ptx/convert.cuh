@@ -6,6 +6,14 @@
 
 namespace gemmsmith::ptx {
 
+// Byte i of the result is the byte of (high, low) that nibble i of `selector` names, or its sign if the nibble has
+// bit 3.
+DEVICE_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    u32 bytes = 0;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+
 template <DType kType>
 DEVICE_INLINE u32 pack_pair(float low, float high) {
     u32 pair = 0;

@@ -1,17 +1,9 @@
 // Turns FP4 (E2M1) into E4M3, which holds every one of its values times 2^-5 to 2^6 exactly.
 #pragma once
 
-#include "kernels/ptx/base.cuh"
+#include "kernels/ptx/convert.cuh"
 
 namespace gemmsmith::ptx {
-
-// Byte i of the result is the byte of (high, low) that nibble i of `selector` names, or its sign if the nibble has
-// bit 3.
-DEVICE_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
-    u32 bytes = 0;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
-    return bytes;
-}
 
 // The codes are their own selectors. Every entry is below 0x80, so a negative code gets 0 from the first table, and a
 // positive one gets 0 from the second once the signs are flipped. The second holds its bytes halved, as they are even.

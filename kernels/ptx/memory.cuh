@@ -60,10 +60,6 @@ DEVICE_INLINE void store_global_64(void* to, uint2 value) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(value.x), "r"(value.y) : "memory");
 }
 
-DEVICE_INLINE void prefetch_line(const void* from) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-}
-
 DEVICE_INLINE void store_global_128(void* to, uint4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  :

@@ -34,13 +34,6 @@ DEVICE_INLINE void load_matrices(u32 (&blocks)[2], u32 row) {
                  : "memory");
 }
 
-// Picks four of eight bytes. Unlike in __byte_perm, a selector's top bit spreads its byte's sign.
-DEVICE_INLINE u32 permute(u32 low, u32 high, u32 selectors) {
-    u32 picked = 0;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selectors));
-    return picked;
-}
-
 DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
     u32 result = 0;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(addend));
@@ -51,7 +44,7 @@ DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
 template <DType kType, int kHalf>
 DEVICE_INLINE u32 widen_fp8(u32 word) {
     if constexpr (kType == DType::kE5M2) {
-        return permute(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
+        return permute_bytes(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
     } else if constexpr (kInstructionSet >= 89) {
         u16 halves[2];
         u32 pair = 0;
@@ -62,7 +55,7 @@ DEVICE_INLINE u32 widen_fp8(u32 word) {
         // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
         // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
         constexpr u32 kMinusZeros = 0x80008000;
-        const u32 small = permute(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
+        const u32 small = permute_bytes(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
         const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
         return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
     }
@@ -71,8 +64,8 @@ DEVICE_INLINE u32 widen_fp8(u32 word) {
 // The low (0) or high (1) four FP4 values of a word as four E5M2 values, in order. It is exact.
 template <int kHalf>
 DEVICE_INLINE u32 widen_fp4(u32 word) {
-    const u32 magnitudes = permute(0x3e3c3800, 0x46444240, (word & 0x77777777) >> 16 * kHalf);
-    return magnitudes | (permute(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
+    const u32 magnitudes = permute_bytes(0x3e3c3800, 0x46444240, (word & 0x77777777) >> 16 * kHalf);
+    return magnitudes | (permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
 }
 
 #define GEMMSMITH_MMA(shape, types)                                           \

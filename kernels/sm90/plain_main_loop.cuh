@@ -14,18 +14,23 @@ public:
         : stages_(stages), first_part_(warp / 4 * kTiling.left_parts) {}
 
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue) {
         if constexpr (config.schedule == Schedule::kSummed) {
             sum_in_runs(sums, blocks);
         } else {
-            sum(sums, blocks);
+            sum(sums, blocks, [&] {
+                if constexpr (kTiling.defers_store) {
+                    return epilogue.store_held_slab();
+                }
+                return false;
+            });
         }
     }
 
 private:
     using Stage = typename StageReader<config>::Stage;
     static constexpr Tiling kTiling = config.tiling;
-    static_assert(kTiling.right_parts == 1 && !kTiling.defers_store);
+    static_assert(kTiling.right_parts == 1);
 
     // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
     DEVICE_INLINE void sum_in_runs(Sums<config>& sums, int blocks) {
@@ -35,7 +40,7 @@ private:
 #pragma unroll 1
         for (; blocks > 0; blocks -= kRunBlocks) {
             Sums<config> partial;
-            sum(partial, smaller(blocks, kRunBlocks));
+            sum(partial, smaller(blocks, kRunBlocks), [] { return false; });
 #pragma unroll
             for (int i = 0; i < kTiling.width / 2; ++i) {
                 sums.values[0][i] += partial.values[0][i];
@@ -43,21 +48,27 @@ private:
         }
     }
 
-    DEVICE_INLINE void sum(Sums<config>& sums, int blocks) {
-        sums.clear();
-        if (uniform(blocks == 0)) {
+    // `side_job` does a little of some other work while wgmmas run, and tells whether more is left.
+    template <typename SideJob>
+    DEVICE_INLINE void sum(Sums<config>& sums, int blocks, const SideJob& side_job) {
+        if (!kTiling.defers_store && uniform(blocks == 0)) {
+            sums.clear();
             return;
         }
         Stage stage = stages_.acquire();
         pin(sums);
-        multiply(sums, stage);
+        multiply(sums, stage, false);
 #pragma unroll 1
         for (int block = 1; block < blocks; ++block) {
+            side_job();
             const Stage previous = stage;
             stage = stages_.acquire();
-            multiply(sums, stage);
+            multiply(sums, stage, true);
             ptx::wgmma_wait<1>();
             stages_.release(previous);
+        }
+#pragma unroll 1
+        while (side_job()) {
         }
         ptx::wgmma_wait<0>();
         pin(sums);
@@ -71,7 +82,7 @@ private:
         }
     }
 
-    DEVICE_INLINE void multiply(Sums<config>& sums, const Stage& stage) const {
+    DEVICE_INLINE void multiply(Sums<config>& sums, const Stage& stage, bool adds) const {
         const u32 right = ptx::handle_of_row(stage.handle, kTiling.left_rows());
         ptx::wgmma_fence();
 #pragma unroll
@@ -80,7 +91,7 @@ private:
 #pragma unroll
             for (int step = 0; step < ptx::kMmasPerBlock; ++step) {
                 Mma::run(sums.values[part], ptx::descriptor<config.left_transposed()>(left, step),
-                         ptx::descriptor<config.right_transposed()>(right, step), true);
+                         ptx::descriptor<config.right_transposed()>(right, step), adds || step > 0);
             }
         }
         ptx::wgmma_commit();

@@ -34,6 +34,14 @@ struct TileSource {
         }
     }
 
+    // Only the first box, which is the whole tile unless that is transposed or shared.
+    DEVICE_INLINE void prefetch(int k) const { ptx::prefetch_box(*map, origin(row, {k})); }
+
+    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin origin(int first_row, KPosition from) const {
+        const int k = kRowBytes == kBlockBytes ? from.k : from.k >> 1;  // the map of FP4 counts bytes
+        return {kTransposed ? first_row : k, kTransposed ? k : first_row, group + from.term};
+    }
+
     // A transposed tile is a run of boxes of 64 rows, since the swizzle spans 128 bytes.
     template <bool kShared>
     DEVICE_INLINE void load(u32 stage, KPosition from, ptx::Barrier full) const {
@@ -42,10 +50,7 @@ struct TileSource {
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
             const u32 to = stage + kOffset + (first + box) * kRowBytes;
-            const int y = row + first + box;
-            const int z = group + from.term;
-            const int k = kRowBytes == kBlockBytes ? from.k : from.k >> 1;  // the map of FP4 counts bytes
-            const ptx::BoxOrigin at = kTransposed ? ptx::BoxOrigin{y, k, z} : ptx::BoxOrigin{k, y, z};
+            const ptx::BoxOrigin at = origin(row + first + box, from);
             if constexpr (kShared) {
                 ptx::load_box_for_pair(to, *map, at, full, policy);
             } else {
@@ -66,7 +71,7 @@ public:
         if constexpr (config.schedule == Schedule::kDense) {
             start_early(tile);
         } else {
-            ptx::follow_previous_kernel(params_.invites_next);
+            ptx::follow_previous_kernel(params_.invites_next && params_.invitation_lead < 0);
         }
         [[maybe_unused]] int acquired_group = -1;
 #pragma unroll 1
@@ -83,13 +88,21 @@ public:
             tile = queue.copy_front();
         }
 
-        // The other block of a pair arrives on our barriers, so this block must outlive its last release.
-        if (params_.schedule.sharing != Sharing::kNone) {
+        int unread = params_.layout.buffering.stages;
+        const auto drain_to = [&](int stages) {
 #pragma unroll 1
-            for (int stage = 0; stage < params_.layout.buffering.stages; ++stage) {
+            for (; unread > stages; --unread) {
                 ring_.wait_until_empty();
                 ring_.advance();
             }
+        };
+        if (params_.invites_next && params_.invitation_lead >= 0) {
+            drain_to(params_.invitation_lead);
+            ptx::invite_next_kernel();
+        }
+        // The other block of a pair arrives on our barriers, so this block must outlive its last release.
+        if (params_.schedule.sharing != Sharing::kNone) {
+            drain_to(0);
         }
     }
 
@@ -139,7 +152,11 @@ private:
             b.template load<false>(16 * early.tiles(), {(tile.first_block + block) * kStep}, early.full());
             early.advance();
         }
-        ptx::follow_previous_kernel(params_.invites_next);
+#pragma unroll 1
+        for (int block = blocks; block < smaller(params_.prefetch_blocks, tile.blocks); ++block) {
+            b.prefetch((tile.first_block + block) * kStep);
+        }
+        ptx::follow_previous_kernel(params_.invites_next && params_.invitation_lead < 0);
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             a.template load<false>(16 * ring_.tiles(), {tile.first_block * kStep}, ring_.full());

@@ -59,6 +59,11 @@ public:
     DEVICE_INLINE bool defer(Sums<config>& sums, const Tile& tile, bool main_loop_follows) {
         prepare(sums, tile);
         deferred_ = main_loop_follows;
+        if constexpr (kHolds) {
+            unrolled<config.slabs_per_warp()>(
+                [&](auto slab) { pack<config.width_of_slab(slab)>(held_[slab], sums.slab(slab)); });
+            next_held_ = deferred_ ? 0 : config.slabs_per_warp();
+        }
         return deferred_;
     }
 
@@ -77,6 +82,22 @@ public:
         });
     }
 
+    // A plain main loop overwrites all the sums at once, so a deferred tile is held in registers of its own, as 16-bit
+    // pairs. This stores its next slab, and tells whether there is another.
+    DEVICE_INLINE bool store_held_slab() {
+        if (next_held_ == config.slabs_per_warp()) {
+            return false;
+        }
+        unrolled<config.slabs_per_warp()>([&](auto slab) {
+            if (next_held_ == slab) {
+                const u32 buffer = acquire_buffer();
+                stage_pairs<config.width_of_slab(slab)>(buffer, held_[slab]);
+                send_slab<slab>(buffer);
+            }
+        });
+        return ++next_held_ < config.slabs_per_warp();
+    }
+
     // Shared memory must outlive the copy engine's reads.
     DEVICE_INLINE void finish() const {
         ptx::wait_for_store_reads<0>();
@@ -86,6 +107,8 @@ private:
     static constexpr Tiling kTiling = config.tiling;
     static constexpr int kBytes = bytes_of(config.d);
     static constexpr bool kRagged = config.schedule == Schedule::kRowGroups;  // a tile may end inside d
+    static constexpr bool kHolds = kTiling.defers_store && !config.scaled();
+    using Pairs = u32[config.slab_width() / 4];
 
     DEVICE_INLINE void prepare(Sums<config>& sums, const Tile& tile) {
         if (params_.output.affine) {
@@ -116,16 +139,23 @@ private:
     }
 
     template <int kColumns>
-    DEVICE_INLINE static void stage_halves(u32 buffer, const float* values) {
-        const int lane = lane_index();
-        const auto pack = [&](int i) { return ptx::pack_pair<config.d>(values[i], values[i + 1]); };
+    DEVICE_INLINE static void pack(Pairs& pairs, const float* values) {
 #pragma unroll
-        for (int i = 0; i + 8 <= kColumns / 2; i += 8) {
-            const u32 blocks[4] = {pack(i), pack(i + 2), pack(i + 4), pack(i + 6)};
-            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, i / 4 + lane / 16), blocks);
+        for (int i = 0; i < kColumns / 4; ++i) {
+            pairs[i] = ptx::pack_pair<config.d>(values[2 * i], values[2 * i + 1]);
+        }
+    }
+
+    template <int kColumns>
+    DEVICE_INLINE static void stage_pairs(u32 buffer, const Pairs& pairs) {
+        const int lane = lane_index();
+#pragma unroll
+        for (int i = 0; i + 4 <= kColumns / 4; i += 4) {
+            const u32 blocks[4] = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, i / 2 + lane / 16), blocks);
         }
         if constexpr (kColumns % 16 != 0) {
-            const u32 blocks[2] = {pack(kColumns / 2 - 4), pack(kColumns / 2 - 2)};
+            const u32 blocks[2] = {pairs[kColumns / 4 - 2], pairs[kColumns / 4 - 1]};
             ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, kColumns / 8 - 1), blocks);
         }
     }
@@ -156,8 +186,16 @@ private:
         if constexpr (kBytes == 4) {
             stage_floats<kColumns, 4 * kColumns>(buffer, sums.slab(kSlab));
         } else {
-            stage_halves<kColumns>(buffer, sums.slab(kSlab));
+            Pairs pairs;
+            pack<kColumns>(pairs, sums.slab(kSlab));
+            stage_pairs<kColumns>(buffer, pairs);
         }
+        send_slab<kSlab>(buffer);
+    }
+
+    template <int kSlab>
+    DEVICE_INLINE void send_slab(u32 buffer) {
+        constexpr int kColumns = config.width_of_slab(kSlab);
         const int part_row = kSlab / config.slabs_per_part() * kMmaRows;
         const int column = origin_.x + kSlab % config.slabs_per_part() * config.slab_width();
         const ptx::BoxOrigin at{column_of_d<config>(params_, column), origin_.y + part_row, origin_.z};
@@ -258,6 +296,8 @@ private:
     int warp_;
     u32 stored_ = 0;
     bool deferred_ = false;
+    Pairs held_[kHolds ? config.slabs_per_warp() : 1];
+    int next_held_ = config.slabs_per_warp();
     ptx::BoxOrigin origin_{};  // of this warp's rows
     int rows_ = 0;             // from there to the tile's last
 };

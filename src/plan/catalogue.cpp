@@ -134,6 +134,8 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
     for (Tiling tiling : list_for(variant)) {
         // Only the copy engine's stores are worth deferring, and an empty group along K has no main loop to hide them.
         tiling.defers_store &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
+        tiling.defers_store &=
+            variant.scaled() || bytes_of(variant.d) == 2;  // a plain one is held in half the registers
         tiling.rotated &= tiling.defers_store;
         const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);

@@ -93,16 +93,21 @@ double mma_us(const Gpu& gpu) {
 }  // namespace
 
 bool needs_portable_gemm(const GemmProblem& problem) {
-    if (problem.b.shuffled_scales) {
-        return true;
-    }
     const Operand& a = problem.a;
     const Operand& b = problem.b;
     if (problem.k == 0 || !is_fp8(a.values.dtype)) {
         return false;
     }
-    return b.values.dtype == DType::kE2M1 || a.k_per_scale != kScaleBlock || b.k_per_scale != kScaleBlock ||
-           b.rows_per_scale == kMxScaleBlock;
+    if (a.k_per_scale != kScaleBlock || b.shuffled_scales) {
+        return true;
+    }
+    if (b.values.dtype != DType::kE2M1) {
+        return b.k_per_scale != kScaleBlock || b.rows_per_scale == kMxScaleBlock;
+    }
+    const Grouping grouping = problem.groups.kind;
+    const bool is_tuned = a.values.dtype == DType::kE4M3 && b.rows_per_scale == 1 && problem.gaps.mid == 0 &&
+                          (grouping == Grouping::kNone || groups_rows(grouping));
+    return !is_tuned;
 }
 
 // The constants are from an H100.

@@ -84,10 +84,11 @@ constexpr std::array kPlainTilings = {
     skinny(8, 1), skinny(16, 1), skinny(32, 1), low(32, 1), low(64, 1), low(128, 1),
     tall(128, 32), tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144),
     tall(128, 176), tall(128, 192), tall(128, 224), tall(128, 256), tall(192, 128), tall(192, 192),
+    deferring(tall(128, 128)), deferring(tall(128, 192)), deferring(tall(128, 256)),
 };
 
 constexpr std::array kPlainGroupTilings = {
-    skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), tall(128, 256), tall(192, 192),
+    skinny(16, 1), skinny(32, 1), low(128, 1), tall(128, 128), deferring(tall(128, 256)), tall(192, 192),
 };
 
 // These leave registers for a second set of sums.

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from gemmsmith import _tuning
-from support.data import BF16, PER_ROW
+from support.data import BF16, FP4_WEIGHTS, PER_ROW
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.memory import ODD_PITCH
 from support.operations import every_operation
+from support.picked_weights import PickedWeights, any_bytes
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +43,18 @@ CALLS = {
             ("k-grouped", K_GROUPED, {}),
         ]
     },
+    **{
+        f"fp4 {name} with {scales}": partial(make, k=k, **FP4_WEIGHTS | {"scales": ("floats", scales)})
+        for scales in ("words", "floats")
+        for name, make, k in [
+            ("split", SPLIT, 1184),
+            ("one row", ONE_ROW, 1056),
+            ("persistent", PERSISTENT, 416),
+            ("rows", CONTIGUOUS, 416),
+            ("masked", MASKED, 416),
+        ]
+    },
+    "fp4 with any scales": partial(PERSISTENT, k=416, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "fp8 into fp32": partial(SPLIT, dtype=torch.float32, c="in-place"),
     "bf16 transposed": partial(SPLIT, m=328, operands=BF16, form="tn"),
     "weight gradient split": partial(SPLIT, **GRADIENT),

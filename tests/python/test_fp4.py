@@ -14,6 +14,7 @@ from support.data import (
     E5M2,
     FP4,
     FP4_VALUES,
+    FP4_WEIGHTS,
     FP8,
     MX_BLOCK,
     ExactData,
@@ -25,12 +26,12 @@ from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.limits import each_sm_limit
 from support.memory import ALIGNED_COLUMNS, COLUMN_MAJOR, MISALIGNED, ODD_PITCH, PADDED, ROW_MAJOR, SPREAD, bits
+from support.picked_weights import PickedWeights, any_bytes, assert_same_values, every_byte, rows_of_one_byte, spread_by
 from support.refusals import assert_refused
 from support.ue8m0 import SCALE_FORMS, as_floats, packed, packed_by_group
 
 CPU = torch.device("cpu")
 MX = (1, 1, 32)
-FP4_WEIGHTS = {"operands": (FP8, FP4), "blocks": (A_BLOCK, MX_BLOCK), "scales": ("floats", "words")}
 # Each takes (device, n=, k=).
 CALLS = {
     "few rows": partial(DenseGemm, m=6),
@@ -44,12 +45,6 @@ each_call = pytest.mark.parametrize("call", CALLS)
 
 def with_fp4_weights(call, device, n=72, k=416, **options):
     return CALLS[call](device, n=n, k=k, **FP4_WEIGHTS | options)
-
-
-def assert_same_values(result, expected):
-    """NaN counts as a value."""
-    rounded = expected.to(result.dtype)
-    torch.testing.assert_close(result, rounded, rtol=0, atol=0, equal_nan=True)
 
 
 @each_call
@@ -201,48 +196,6 @@ def test_every_pair_of_codes(device, a_type, b_type):
             for *part, d_part in zip(a[0].split(rows), a[1].split(rows), d.split(rows), strict=True):
                 gemmsmith.fp8_fp4_gemm_nt(part, (b[0], packed(b[1])), d_part, recipe_a=a_block, recipe_b=MX_BLOCK)
             assert_same_values(d, expected)
-
-
-class PickedWeights(ExactData):
-    """Each row of `a` has a single 1, so that the product lists weights. `bytes_for` gives their scales."""
-
-    def __init__(self, device, seed, bytes_for):
-        super().__init__(device, seed)
-        self.bytes_for = bytes_for
-
-    def quantized(self, shape, block, dtype=FP8):
-        data, scales = super().quantized(shape, block, dtype)
-        if dtype == FP4:
-            return data, as_floats(self.bytes_for(self._integers, scales.shape).to(torch.uint8)).float()
-        picked = (self._integers(0, 31, shape[:-1]) + 32 * torch.arange(shape[-2], device=data.device)) % shape[-1]
-        return torch.nn.functional.one_hot(picked.long(), shape[-1]).to(dtype), torch.ones_like(scales)
-
-    def judge(self, result, expected, inputs=FP8):
-        assert_same_values(result, expected)
-
-
-def every_byte(integers, shape):
-    """Row i has byte i in one of its blocks."""
-    scales = integers(127, 127, shape)
-    rows = torch.arange(shape[-2], device=scales.device)
-    scales[..., rows, rows % shape[-1]] = rows.float()
-    return scales
-
-
-def rows_of_one_byte(integers, shape):
-    zeros = integers(0, 0, shape)
-    return zeros + torch.arange(shape[-2], device=zeros.device)[:, None]
-
-
-def any_bytes(integers, shape):
-    return integers(0, 254, shape)
-
-
-def spread_by(width):
-    """Bytes that are all within `width` of their row's least, and often at either end."""
-    return lambda integers, shape: (
-        integers(0, 254 - width, [*shape[:-1], 1]) + (integers(-width, 2 * width, shape).clamp(0, width))
-    )
 
 
 @each_call

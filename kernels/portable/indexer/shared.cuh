@@ -21,7 +21,7 @@ DEVICE_INLINE PortableIndexerLayout::Control& control_of(const PortableIndexerPa
 
 // The scale of a vector of FP4, twice over in BF16. A vector of padding gets 0, whatever its byte holds.
 DEVICE_INLINE u32 scale_pair(u32 scales, int vector, int head_bytes) {
-    return 16 * vector < head_bytes ? ptx::permute(unpacked_scale(scales, vector), 0, 0x3232) : 0;
+    return 16 * vector < head_bytes ? ptx::permute_bytes(unpacked_scale(scales, vector), 0, 0x3232) : 0;
 }
 
 // Word `part` of those that a word of values becomes as an operand. It is exact. The elements change places, which does

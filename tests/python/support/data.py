@@ -15,6 +15,7 @@ B_BLOCK = (128, 128)
 PER_ROW = (1, 1, 128)  # the recipe of weight gradients
 MX_BLOCK = (1, 32)
 FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+FP4_WEIGHTS = {"operands": (FP8, FP4), "blocks": (A_BLOCK, MX_BLOCK), "scales": ("floats", "words")}
 
 
 class ExactData:
