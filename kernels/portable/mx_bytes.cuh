@@ -4,9 +4,9 @@
 
 #include "kernels/common/mx_params.h"
 #include "kernels/ptx/control.cuh"
+#include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/ptx/memory.cuh"
-#include "kernels/ptx/mma.cuh"
 
 namespace gemmsmith::portable {
 

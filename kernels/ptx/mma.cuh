@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/common/dtype.h"
+#include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/tf32.cuh"
 
 namespace gemmsmith::ptx {
