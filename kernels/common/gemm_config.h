@@ -32,7 +32,6 @@ struct Tiling {
     int blocks_per_sm = 1;      // that the register budget leaves room for
     bool rotated = false;       // the loop's branch lies where a wgmma is in flight; needs one partial and defers_store
     int expanders = 0;          // 1 for FP4 weights in the wide family
-    bool takes_turns = false;   // the warpgroups issue their wgmmas in a fixed order
 
     constexpr bool operator==(const Tiling&) const = default;
 

@@ -12,14 +12,6 @@ DEVICE_INLINE bool elect_one() {
     return elected != 0;
 }
 
-DEVICE_INLINE void wait_at_barrier(int barrier, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-DEVICE_INLINE void arrive_at_barrier(int barrier, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Waits for kThreads at a named barrier, and tells whether the condition holds in any of them.
 template <int kBarrier, int kThreads>
 DEVICE_INLINE bool any_at_barrier(bool condition) {

@@ -181,9 +181,6 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             queue.pop();
             continue;
         }
-        if constexpr (kTiling.takes_turns) {
-            main_loop.take_turns(uniform(first_left_row(kTiling, kTiling.consumer_warps() - 4) < tile.rows));
-        }
         main_loop.run(sums, blocks, epilogue);
 
         u32 owned = ~0U;

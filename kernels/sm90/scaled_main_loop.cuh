@@ -19,16 +19,7 @@ public:
     DEVICE_INLINE ScaledMainLoop(Stages& stages, int warp)
         : stages_(stages),
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
-          warp_row_(first_left_row(kTiling, warp)),
-          turn_(2 + warp / 4),
-          next_turn_(2 + (warp / 4 + 1) % kTiling.warpgroups) {
-        if (kTiling.takes_turns && next_turn_ == 2) {
-            ptx::arrive_at_barrier(next_turn_, 256);
-        }
-    }
-
-    // Every warpgroup must call this with the same value before a tile.
-    DEVICE_INLINE void take_turns(bool all_have_work) { takes_turns_ = all_have_work; }
+          warp_row_(first_left_row(kTiling, warp)) {}
 
     // Sums `blocks` blocks. With defers_store there is at least one: the sums still hold the previous tile, and the
     // epilogue stores each piece while the product that replaces it is in flight.
@@ -171,18 +162,12 @@ private:
         const u32 right =
             ptx::handle_of_row(stage.handle, kTiling.left_rows() + kTiling.right_part(kPiece) * kTiling.width);
         ptx::pin(partial);
-        if (kTiling.takes_turns && takes_turns_) {
-            ptx::wait_at_barrier(turn_, 256);
-        }
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < ptx::kMmasPerBlock; ++step) {
             Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
         }
         ptx::wgmma_commit();
-        if (kTiling.takes_turns && takes_turns_) {
-            ptx::arrive_at_barrier(next_turn_, 256);
-        }
         __syncwarp();  // stops ptxas from moving work on the scales between the wgmmas, where it stalls the later ones
     }
 
@@ -200,9 +185,6 @@ private:
     Stages& stages_;
     int first_row_;  // of the warpgroup
     int warp_row_;
-    int turn_;
-    int next_turn_;
-    bool takes_turns_ = false;
 };
 
 }  // namespace gemmsmith::sm90

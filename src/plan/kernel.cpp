@@ -74,7 +74,7 @@ std::string text(const GemmConfig& config) {
                   ", .unroll = ", tiling.unroll,                                               //
                   ", .defers_store = ", tiling.defers_store,                                   //
                   ", .blocks_per_sm = ", tiling.blocks_per_sm, ", .rotated = ", tiling.rotated,
-                  ", .expanders = ", tiling.expanders, ", .takes_turns = ", tiling.takes_turns,
+                  ", .expanders = ", tiling.expanders,
                   "},\n",                                                                                     //
                   "    .a = ", enumerator_name(config.a),                                                     //
                   ", .b = ", enumerator_name(config.b),                                                       //

@@ -151,7 +151,9 @@ std::optional<PortablePlan> plan_with(const PortableChoice& choice, const Reques
     PortablePlan plan{.request = along_k(request), .choice = choice, .config = config_for(request, tiling)};
     const int most_stages = stages_that_fit(plan.config, choice.residents, gpu);
     plan.choice.stages = choice.stages > 0 ? choice.stages : most_stages;
-    if (plan.choice.stages < 2 || plan.choice.stages > most_stages || (tiling.slices > 1 && request.deterministic) ||
+    // A plain batch adds in ascending K, so that an einsum rounds as PyTorch's does.
+    const bool keeps_order = request.deterministic || (request.grouping == Grouping::kBatch && !plan.config.scaled());
+    if (plan.choice.stages < 2 || plan.choice.stages > most_stages || (tiling.slices > 1 && keeps_order) ||
         (request.grouping == Grouping::kSymmetric && !plan.config.can_mirror())) {
         return std::nullopt;
     }

@@ -101,6 +101,19 @@ private:
     u32 b_scales_ = 0;
 };
 
+template <PortableConfig config>
+DEVICE_INLINE void move_sums(typename WarpPart<config>::Sums& to, typename WarpPart<config>::Sums& from) {
+    using Part = WarpPart<config>;
+    unrolled<Part::kBPieces * Part::kAPieces>([&](auto piece) {
+        float(&values)[4] = from[piece / Part::kAPieces][piece % Part::kAPieces];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            to[piece / Part::kAPieces][piece % Part::kAPieces][i] += values[i];
+            values[i] = 0;
+        }
+    });
+}
+
 // Each step's fragments are loaded during the step before, across the barrier too.
 template <PortableConfig config>
 DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline) {
@@ -115,6 +128,11 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
             reader.load_b(b[step % 2][piece], stage, piece, step);
         }
     };
+
+    // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
+    constexpr int kRunSteps = 32;
+    typename Part::Sums run = {};
+    auto& target = config.sums_terms ? run : sums;
 
     u32 stage = pipeline.acquire();
     load(stage, 0);
@@ -144,7 +162,7 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
             for (int i = 0; i < Part::kBPieces; ++i) {
 #pragma unroll
                 for (int j = 0; j < Part::kAPieces; ++j) {
-                    ptx::multiply<config.a>(sums[i][j], b_now[i], a_now[j]);
+                    ptx::multiply<config.a>(target[i][j], b_now[i], a_now[j]);
                 }
             }
             if constexpr (step == 0) {
@@ -153,6 +171,9 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
                 pipeline.refill_b();
             }
         });
+        if (config.sums_terms && left % kRunSteps == 1) {
+            move_sums<config>(sums, run);
+        }
     }
 }
 

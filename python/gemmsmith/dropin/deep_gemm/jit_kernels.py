@@ -119,7 +119,7 @@ def _with_scales_by_row(data: torch.Tensor, scales: torch.Tensor) -> Pair:
 
 def _int32_tensor(values: Sequence[int], device: torch.device) -> torch.Tensor:
     """Never waits for the GPU."""
-    if device.type == "cuda" and values and torch.cuda.is_current_stream_capturing():
+    if device.type == "cuda" and values and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing()):
         # A captured copy would read freed memory of the host's at each replay.
         return torch.stack([torch.full((), value, dtype=torch.int32, device=device) for value in values])
     return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
