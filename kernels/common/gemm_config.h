@@ -74,6 +74,7 @@ struct GemmConfig {
 
     [[nodiscard]] constexpr bool scaled() const { return is_fp8(a); }
     [[nodiscard]] constexpr bool fp4() const { return b == DType::kE2M1; }
+    [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.skinny() && tiling.width > 16; }
     [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.skinny() ? b_transposed : a_transposed; }

@@ -2,6 +2,7 @@
 //
 //     tiles     stages x (left tile, right tile)           1024-byte aligned, for the swizzle
 //     staging   consumer warps x store buffers             likewise
+//     reordered two copies of a's tile for each warpgroup   likewise; only for fp4_folding_loop.cuh
 //     inbox     partial sums from the cluster's other blocks; it may lie over the tiles
 //     headers   stages x (full, empty, b's scales, a's scales, the scales of FP4)
 //     control   the tile queue and the remaining barriers
@@ -65,6 +66,10 @@ constexpr int store_buffer_bytes(const GemmConfig& config) {
     return config.tiling.skinny() ? kWarpRows * 16 * 2 : kWarpRows * kBlockBytes;
 }
 
+constexpr int reordered_tile_bytes(const GemmConfig& config) {
+    return config.folds_in_registers() ? round_up(config.tiling.m(), 16) * kBlockBytes : 0;
+}
+
 constexpr int inbox_slot_bytes(const GemmConfig& config) {
     return kWarpRows * config.slab_width() * 4;
 }
@@ -91,6 +96,7 @@ struct Buffering {
 struct SharedLayout {
     Buffering buffering;
     int staging = 0;
+    int reordered = 0;
     int inbox = 0;
     int headers = 0;
     int control = 0;
@@ -103,10 +109,11 @@ constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffer
     const int tiles = buffering.stages * stage.tile_bytes;
     SharedLayout layout{.buffering = buffering};
     layout.staging = buffering.inbox_over_tiles ? larger(tiles, round_up(inbox, 1024)) : tiles;
-    const int staging_end =
+    layout.reordered =
         layout.staging + config.tiling.consumer_warps() * buffering.store_buffers * store_buffer_bytes(config);
-    layout.inbox = buffering.inbox_over_tiles ? 0 : staging_end;
-    layout.headers = buffering.inbox_over_tiles ? staging_end : staging_end + inbox;
+    const int buffers_end = layout.reordered + 2 * config.tiling.warpgroups * reordered_tile_bytes(config);
+    layout.inbox = buffering.inbox_over_tiles ? 0 : buffers_end;
+    layout.headers = buffering.inbox_over_tiles ? buffers_end : buffers_end + inbox;
     layout.control = layout.headers + buffering.stages * stage.header_bytes;
     layout.bytes = layout.control + static_cast<int>(sizeof(Control));
     return layout;

@@ -13,12 +13,12 @@ DEVICE_INLINE bool elect_one() {
 }
 
 // Waits for kThreads at a named barrier, and tells whether the condition holds in any of them.
-template <int kBarrier, int kThreads>
-DEVICE_INLINE bool any_at_barrier(bool condition) {
+template <int kThreads>
+DEVICE_INLINE bool any_at_barrier(int barrier, bool condition) {
     u32 any = 0;
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
                  : "=r"(any)
-                 : "r"(static_cast<u32>(condition)), "n"(kBarrier), "n"(kThreads)
+                 : "r"(static_cast<u32>(condition)), "r"(barrier), "n"(kThreads)
                  : "memory");
     return any != 0;
 }

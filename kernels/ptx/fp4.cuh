@@ -12,6 +12,9 @@ public:
     static constexpr int kUnitShift = 5;
     static constexpr int kMostShift = 11;
 
+    // Gives zero for every code.
+    Fp4Table() = default;
+
     // Multiplies by 2^(shift - kUnitShift). Code 0 gives `zero` whatever the shift.
     DEVICE_INLINE explicit Fp4Table(u32 shift, u32 zero = 0)
         : positive_{0x14100800 + shift * 0x08080800 + zero, 0x24201C18 + shift * 0x08080808},
@@ -25,15 +28,26 @@ public:
         return table;
     }
 
-    // Of the four codes in bits `first_bit` to `first_bit + 15`.
-    [[nodiscard]] DEVICE_INLINE u32 expand(u32 codes, int first_bit = 0) const {
-        return permute_bytes(positive_[0], positive_[1], codes >> first_bit) +
-               2 * permute_bytes(negative_[0], negative_[1], (codes ^ 0x88888888) >> first_bit);
+    // Of the four codes in the low half of the word.
+    [[nodiscard]] DEVICE_INLINE u32 expand(u32 codes) const { return look_up(codes, codes ^ kSigns); }
+
+    [[nodiscard]] DEVICE_INLINE u32 expand_high(u32 codes) const {
+        return look_up(high_half(codes), high_half(codes ^ kSigns));
     }
 
 private:
-    u32 positive_[2];
-    u32 negative_[2];
+    static constexpr u32 kSigns = 0x88888888;
+
+    // A shift would compete with prmt for the integer unit. This dot product runs on the multipliers.
+    DEVICE_INLINE static u32 high_half(u32 word) { return __dp2a_lo(word, 0x0100U, 0U); }
+
+    [[nodiscard]] DEVICE_INLINE u32 look_up(u32 codes, u32 flipped) const {
+        return permute_bytes(positive_[0], positive_[1], codes) +
+               2 * permute_bytes(negative_[0], negative_[1], flipped);
+    }
+
+    u32 positive_[2] = {};
+    u32 negative_[2] = {};
 };
 
 }  // namespace gemmsmith::ptx

@@ -21,9 +21,10 @@ DEVICE_INLINE void acquire_map(const TensorMap& map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
-DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at) {
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.x), "r"(at.y),
-                 "r"(at.z));
+DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at, CachePolicy policy = CachePolicy::kNormal) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
+                 :
+                 : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<u64>(policy)));
 }
 
 // The address and the size are multiples of 16.

@@ -5,7 +5,7 @@
 //
 //     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //
-// With its left operand in registers it never adds: run(d, const u32 (&left)[4], u64 right).
+// With its left operand in registers it is run<bool add>(d, const u32 (&left)[4], u64 right).
 // Accumulator i of a thread is at row 16 * warp + lane / 4 + 8 * (i / 2 % 2),
 // and at column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 #pragma once

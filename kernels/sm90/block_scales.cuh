@@ -11,15 +11,20 @@ DEVICE_INLINE void read_left_scales(float (&scales)[2], u32 from, int warp_row) 
     ptx::load_shared<2>(scales, from + 4 * warp_row + 8 * (lane_index() / 4));
 }
 
-// The scales of a thread's quarter of one piece's rows of the right operand.
+// A thread's quarter of a run of scales, from its first on.
+template <int kVector, int kCount>
+DEVICE_INLINE void read_scales(float (&scales)[kCount], u32 first) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += kVector) {
+        ptx::load_shared<kVector>(scales + i, first + 16 * i);
+    }
+}
+
+// Those of one piece's rows of the right operand.
 template <Tiling tiling>
 DEVICE_INLINE void read_right_scales(float (&scales)[tiling.width / 4], u32 from, int right_part) {
     constexpr int kVector = right_scale_vector(tiling);
-    const u32 first = from + 4 * (right_part * tiling.width + lane_index() % 4 * kVector);
-#pragma unroll
-    for (int i = 0; i < tiling.width / 4; i += kVector) {
-        ptx::load_shared<kVector>(scales + i, first + 16 * i);
-    }
+    read_scales<kVector>(scales, from + 4 * (right_part * tiling.width + lane_index() % 4 * kVector));
 }
 
 // Which of those an accumulator needs.

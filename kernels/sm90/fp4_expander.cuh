@@ -59,7 +59,7 @@ private:
 
     // Also a barrier, after which every thread has read its row.
     DEVICE_INLINE static bool any_thread(bool condition) {
-        return uniform(ptx::any_at_barrier<1, kThreads>(condition));
+        return uniform(ptx::any_at_barrier<kThreads>(1, condition));
     }
 
     DEVICE_INLINE void expand_block(bool inside) {
@@ -142,8 +142,8 @@ private:
 
     DEVICE_INLINE void write(const uint4& codes, u32 mask, int step, const ptx::Fp4Table& table) const {
         const auto write_chunk = [&](int chunk, u32 first, u32 second) {
-            const u32 values[4] = {table.expand(first), table.expand(first, 16), table.expand(second),
-                                   table.expand(second, 16)};
+            const u32 values[4] = {table.expand(first), table.expand_high(first), table.expand(second),
+                                   table.expand_high(second)};
             if (kRows == kThreads || row_ < kRows) {
                 const u32 offset = (row_ * kBlockBytes + 16 * (row_ % 8)) ^ 16 * chunk;
                 ptx::store_shared_words(16 * ring_.tiles() + kLayout.b + offset, values);

@@ -14,7 +14,8 @@
 #pragma once
 
 #include "kernels/sm90/fp4_expander.cuh"
-#include "kernels/sm90/fp4_main_loop.cuh"
+#include "kernels/sm90/fp4_folding_loop.cuh"
+#include "kernels/sm90/fp4_stepwise_loop.cuh"
 #include "kernels/sm90/padding.cuh"
 #include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
@@ -107,7 +108,9 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         }
         __syncwarp();
         if constexpr (config.schedule == Schedule::kRowGroups && !config.swiglu) {
+#if X < 2
             clear_padding<config>(params);
+#endif
         }
         watchdog_of(params).watch();
     }
@@ -124,8 +127,10 @@ DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
 
 template <GemmConfig config, typename Mma, typename Stages>
 DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int warp) {
-    if constexpr (config.fp4() && config.tiling.skinny()) {
-        return Fp4MainLoop<config, Mma>(stages, params, warp);
+    if constexpr (config.folds_in_registers()) {
+        return Fp4FoldingLoop<config, Mma>(stages, params, warp);
+    } else if constexpr (config.fp4() && config.tiling.skinny()) {
+        return Fp4StepwiseLoop<config, Mma>(stages, params, warp);
     } else if constexpr (config.scaled()) {
         return ScaledMainLoop<config, Mma, Stages>(stages, warp);
     } else {
@@ -162,6 +167,9 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     };
 
     ptx::wait_for_previous_kernel();
+#if X == 4
+    clear_padding<config>(params, blockIdx.x * kTiling.consumer_warps() + warp, gridDim.x * kTiling.consumer_warps());
+#endif
     while (true) {
         const Tile& tile = queue.peek();
         if (uniform(!tile.exists())) {
@@ -198,6 +206,9 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         queue.pop();
     }
+#if X == 2 || X == 3
+    clear_padding<config>(params, blockIdx.x * kTiling.consumer_warps() + warp, gridDim.x * kTiling.consumer_warps());
+#endif
     epilogue.finish();
     watchdog_of(params).report_finished();
 }

@@ -55,7 +55,7 @@ private:
 };
 
 // The same for an FP4 b, whose rows have four scales in a block: one word, or four floats that four lanes copy. Those
-// past the end of K become zeros.
+// past the end of K or of N become zeros, so that they cause no further pass.
 template <GemmConfig config>
 class Fp4ScaleStream {
 public:
@@ -73,8 +73,8 @@ public:
         const u8* from = from_;
 #pragma unroll
         for (int first = 0; first < config.tiling.n(); first += 32 / kLanes) {
-            if (first < rows_left_) {
-                ptx::copy_bytes_async(to + 4 * (first * kLanes + lane_index()), from, bytes);
+            if (first + 32 / kLanes <= config.tiling.n() || first + lane_index() / kLanes < config.tiling.n()) {
+                ptx::copy_bytes_async(to + 4 * (first * kLanes + lane_index()), from, first < rows_left_ ? bytes : 0);
             }
             from += 32 / kLanes * params_.b_scales.row_stride;
         }

@@ -35,7 +35,7 @@ struct TileSource {
     }
 
     // Only the first box, which is the whole tile unless that is transposed or shared.
-    DEVICE_INLINE void prefetch(int k) const { ptx::prefetch_box(*map, origin(row, {k})); }
+    DEVICE_INLINE void prefetch(int k) const { ptx::prefetch_box(*map, origin(row, {k}), policy); }
 
     [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin origin(int first_row, KPosition from) const {
         const int k = kRowBytes == kBlockBytes ? from.k : from.k >> 1;  // the map of FP4 counts bytes

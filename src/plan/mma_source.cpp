@@ -31,14 +31,17 @@ std::string accumulator_list(int count, const char* constraint) {
 // FP4 reaches the tensor cores as E4M3 in registers.
 std::string source_for_fp4(const MmaShape& shape) {
     const int count = shape.width / 2;
-    return concat(
-        "struct Mma {\n",  //
-        "    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right) {\n",
-        "        asm volatile(\"wgmma.mma_async.sync.aligned.m64n", shape.width, "k32.f32.e4m3.",
-        operand_name(shape.right), " {", operand_list(0, count), "}, {", operand_list(count, 4), "}, %", count + 4,
-        ", 0, 1, 1;\"\n",  //
-        "            : ", accumulator_list(count, "=f"), "\n",
-        R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));)", "\n    }\n};\n");
+    const auto statement = [&](bool adds) {
+        return concat("asm volatile(\"wgmma.mma_async.sync.aligned.m64n", shape.width, "k32.f32.e4m3.",
+                      operand_name(shape.right), " {", operand_list(0, count), "}, {", operand_list(count, 4), "}, %",
+                      count + 4, ", ", adds, ", 1, 1;\"\n",  //
+                      "            : ", accumulator_list(count, adds ? "+f" : "=f"), "\n",
+                      R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));)");
+    };
+    return concat("struct Mma {\n    template <bool kAdds>\n",  //
+                  "    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right) {\n",
+                  "        if constexpr (kAdds) ", statement(true), "\n",  //
+                  "        else ", statement(false), "\n    }\n};\n");
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ bool is_possible(const Choice& choice, const Request& request) {
     if (choice.residents > tiling.blocks_per_sm) {
         return false;
     }
-    // An expander's passes depend on its tile, and its sums differ from the skinny family's.
-    if (tiling.expanders > 0 && request.deterministic) {
+    // Each main loop for FP4 rounds in its own way.
+    if (config.fp4() && request.deterministic && !config.folds_in_registers()) {
         return false;
     }
     if (config.tiling.defers_store && request.k == 0) {
@@ -38,13 +38,26 @@ bool is_possible(const Choice& choice, const Request& request) {
     return true;
 }
 
+// Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
+// loads.
+void add_early_loads(Plan& plan, const Gpu& gpu) {
+    constexpr int kPrefetchedRowBytes = 512;
+    const Request& request = plan.request;
+    if (request.constant_weights) {
+        plan.preload_blocks = plan.layout.buffering.stages;
+    }
+    const double weight_bytes = 1.0 * request.n * plan.schedule.k_blocks * plan.config.b_row_bytes();
+    if (request.pdl && (plan.config.tiling.skinny() || weight_bytes < 1.5 * gpu.memory_bytes_per_us)) {
+        plan.prefetch_blocks = kPrefetchedRowBytes / plan.config.b_row_bytes();
+    }
+}
+
 // None of these changes a result.
 void add_memory_hints(Plan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
-    if (request.constant_weights && !plan.repack_b && shape.grouping == Grouping::kNone &&
-        shape.sharing == Sharing::kNone) {
-        plan.preload_blocks = plan.layout.buffering.stages;
+    if (!plan.repack_b && shape.grouping == Grouping::kNone && shape.sharing == Sharing::kNone) {
+        add_early_loads(plan, gpu);
     }
     if (plan.config.can_accumulate()) {
         // Over the later half of K, so that the rows wait in L2 for less time.

@@ -46,7 +46,6 @@ void for_each_choice_field(AnyChoice& choice, Visit& visit) {
     visit("blocks_per_sm", choice.tiling.blocks_per_sm);
     visit("rotated", choice.tiling.rotated);
     visit("expanders", choice.tiling.expanders);
-    visit("takes_turns", choice.tiling.takes_turns);
     visit("residents", choice.residents);
     visit("split", choice.split);
     visit("sharing", choice.sharing);
@@ -58,7 +57,6 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("stages", plan.layout.buffering.stages);
     visit("store_buffers", plan.layout.buffering.store_buffers);
     visit("inbox_over_tiles", plan.layout.buffering.inbox_over_tiles);
-    visit("clusters", plan.schedule.clusters);
     visit("prefetch_blocks", plan.prefetch_blocks);
     visit("invitation_lead", plan.invitation_lead);
     visit("prefetch_rows", plan.prefetch_rows);
@@ -190,7 +188,6 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     reader.require_all_read();
     plan->layout = lay_out(plan->config, plan->layout.buffering, choice.split);
     plan->preload_blocks = smaller(plan->preload_blocks, plan->layout.buffering.stages);
-    plan->launch.blocks = plan->schedule.clusters * plan->schedule.cluster_size();
     plan->launch.shared_bytes = plan->layout.bytes;
     if (plan->layout.bytes > gpu.shared_bytes_per_block) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,

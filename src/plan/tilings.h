@@ -27,6 +27,11 @@ constexpr Tiling doubled(int m, int n) {
     return {.warpgroups = 2, .left_parts = m / 128, .right_parts = 256 / m, .width = n * m / 256};
 }
 
+// A warpgroup for each 64 rows of a, with two pieces each.
+constexpr Tiling halved(int m, int n) {
+    return {.warpgroups = m / kMmaRows, .right_parts = 2, .width = n / 2};
+}
+
 constexpr Tiling deferring(Tiling tiling) {
     tiling.defers_store = true;
     return tiling;
@@ -56,7 +61,7 @@ constexpr std::array kScaledTilings = {
     tall(128, 144), tall(128, 192), tall(192, 96), tall(192, 128),
     deferring(tall(128, 128, 4)), deferring(tall(128, 160)), deferring(tall(128, 176)), deferring(tall(128, 192)),
     deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)),
-    deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
+    deferring(halved(192, 176)), deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
 };
 
 constexpr std::array kScaledGroupTilings = {
@@ -73,8 +78,9 @@ constexpr std::array kRowScaledTilings = {
 
 // FP4 weights. An expander needs packed scales.
 constexpr std::array kFp4Tilings = {
-    skinny_fp4(8, 64, 2), skinny_fp4(8, 128, 2), skinny_fp4(16, 64, 2), skinny_fp4(16, 128, 2), skinny_fp4(24, 128, 2),
-    skinny_fp4(32, 64, 2), skinny_fp4(32, 192, 1), skinny_fp4(64, 128, 1),
+    skinny_fp4(8, 64, 2), skinny_fp4(8, 128, 2), skinny_fp4(16, 64, 2), skinny_fp4(16, 128, 2), skinny_fp4(16, 192, 1),
+    skinny_fp4(24, 128, 2), skinny_fp4(32, 64, 2), skinny_fp4(32, 128, 2), skinny_fp4(32, 192, 1),
+    skinny_fp4(48, 192, 1), skinny_fp4(64, 64, 2), skinny_fp4(64, 192, 1),
     expanding(tall(128, 128)), expanding(deferring(tall(128, 128))),
     expanding(deferring(doubled(256, 112))), expanding(deferring(doubled(256, 128))),
 };

@@ -1,9 +1,9 @@
-// The skinny main loop for FP4 weights. Each thread expands its share of b to E4M3 in registers, where wgmma reads it.
-// A block's four steps of 32 have a partial sum each, so any scales are applied as they are:
+// The main loop for FP4 weights and up to 16 rows of a. Each thread expands its share of b to E4M3 in registers, where
+// wgmma reads it. A block's four steps of 32 have a partial sum each, so any scales are applied as they are:
 //
 //     sum = fma(p0 * scale_b0 + p1 * scale_b1 + p2 * scale_b2 + p3 * scale_b3, scale_a, sum)
 //
-// With few rows of a, that takes no more instructions than folding the scales into the weights would.
+// With so few rows, that is quicker than fp4_folding_loop.cuh, whose warps must meet in every block.
 #pragma once
 
 #include "kernels/ptx/fp4.cuh"
@@ -13,9 +13,9 @@
 namespace gemmsmith::sm90 {
 
 template <GemmConfig config, typename Mma>
-class Fp4MainLoop {
+class Fp4StepwiseLoop {
 public:
-    DEVICE_INLINE Fp4MainLoop(StageReader<config>& stages, const GemmParams& params, int warp)
+    DEVICE_INLINE Fp4StepwiseLoop(StageReader<config>& stages, const GemmParams& params, int warp)
         : stages_(stages),
           warp_row_(first_left_row(kTiling, warp)),
           buffer_(shared_base() + params.layout.staging + warp * store_buffer_bytes(config)) {
@@ -65,7 +65,8 @@ private:
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-            Mma::run(partials[step], weights[step], ptx::descriptor(stage.handle + kLayout.a / 16, step));
+            Mma::template run<false>(partials[step], weights[step],
+                                     ptx::descriptor(stage.handle + kLayout.a / 16, step));
         }
         ptx::wgmma_commit();
         stages_.look_ahead();
