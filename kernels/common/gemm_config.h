@@ -87,6 +87,7 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_one_output() const {
         return schedule == Schedule::kDense || schedule == Schedule::kSummed;
     }
+    [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu; }
     [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && has_one_output(); }
 
     // Whether the copy engine can add the product to d.
@@ -101,7 +102,8 @@ struct GemmConfig {
         return can_pair() && !tiling.skinny() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
     }
     [[nodiscard]] constexpr bool can_share_b() const {
-        return can_pair() && tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0;
+        return can_pair() && tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0 &&
+               (has_known_tiles() || !tiling.skinny());  // a small group would leave one block idle
     }
 
     // A group may fill little of a tile. Then a is loaded in boxes of this many rows, and only as far as it goes.

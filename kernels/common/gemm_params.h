@@ -66,7 +66,8 @@ struct GemmParams {
     OutputParams output;
     int preload_blocks;   // of b, loaded while the previous kernel still runs. It needs the caller's promise
     int prefetch_blocks;  // of b, brought into L2 meanwhile, which is safe without it
-    int invitation_lead;  // the stages still to be read when the next kernel is let in; negative for at the start
+    bool invites_late;    // only once the last load is issued, so that the next kernel prefetches while memory is idle
+    bool clears_padding_last;  // by the consumers, in place of the spare warp doing it meanwhile
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;

@@ -107,10 +107,10 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             prefetch_later_maps<config>(params);
         }
         __syncwarp();
-        if constexpr (config.schedule == Schedule::kRowGroups && !config.swiglu) {
-#if X < 2
-            clear_padding<config>(params);
-#endif
+        if constexpr (config.has_padding()) {
+            if (!params.clears_padding_last) {
+                clear_padding<config>(params, 0, 1);
+            }
         }
         watchdog_of(params).watch();
     }
@@ -167,9 +167,6 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     };
 
     ptx::wait_for_previous_kernel();
-#if X == 4
-    clear_padding<config>(params, blockIdx.x * kTiling.consumer_warps() + warp, gridDim.x * kTiling.consumer_warps());
-#endif
     while (true) {
         const Tile& tile = queue.peek();
         if (uniform(!tile.exists())) {
@@ -206,9 +203,11 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         queue.pop();
     }
-#if X == 2 || X == 3
-    clear_padding<config>(params, blockIdx.x * kTiling.consumer_warps() + warp, gridDim.x * kTiling.consumer_warps());
-#endif
+    if constexpr (config.has_padding()) {
+        if (params.clears_padding_last) {
+            clear_padding<config>(params, warp, kTiling.consumer_warps());
+        }
+    }
     epilogue.finish();
     watchdog_of(params).report_finished();
 }

@@ -71,7 +71,7 @@ public:
         if constexpr (config.schedule == Schedule::kDense) {
             start_early(tile);
         } else {
-            ptx::follow_previous_kernel(params_.invites_next && params_.invitation_lead < 0);
+            ptx::follow_previous_kernel(params_.invites_next);
         }
         [[maybe_unused]] int acquired_group = -1;
 #pragma unroll 1
@@ -88,21 +88,17 @@ public:
             tile = queue.copy_front();
         }
 
-        int unread = params_.layout.buffering.stages;
-        const auto drain_to = [&](int stages) {
+        if (params_.invites_late) {
+            ptx::invite_next_kernel();
+        }
+
+        // The other block of a pair arrives on our barriers, so this block must outlive its last release.
+        if (params_.schedule.sharing != Sharing::kNone) {
 #pragma unroll 1
-            for (; unread > stages; --unread) {
+            for (int stage = 0; stage < params_.layout.buffering.stages; ++stage) {
                 ring_.wait_until_empty();
                 ring_.advance();
             }
-        };
-        if (params_.invites_next && params_.invitation_lead >= 0) {
-            drain_to(params_.invitation_lead);
-            ptx::invite_next_kernel();
-        }
-        // The other block of a pair arrives on our barriers, so this block must outlive its last release.
-        if (params_.schedule.sharing != Sharing::kNone) {
-            drain_to(0);
         }
     }
 
@@ -141,6 +137,7 @@ private:
     }
 
     // Loads b into the first stages before the previous kernel has ended, and takes those blocks off the tile.
+    // Without the promise of constant weights it can only prefetch them into L2, which is coherent.
     DEVICE_INLINE void start_early(Tile& tile) {
         const SourceA a = a_of(tile);
         const SourceB b = b_of(tile);
@@ -156,7 +153,7 @@ private:
         for (int block = blocks; block < smaller(params_.prefetch_blocks, tile.blocks); ++block) {
             b.prefetch((tile.first_block + block) * kStep);
         }
-        ptx::follow_previous_kernel(params_.invites_next && params_.invitation_lead < 0);
+        ptx::follow_previous_kernel(params_.invites_next && !params_.invites_late);
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             a.template load<false>(16 * ring_.tiles(), {tile.first_block * kStep}, ring_.full());

@@ -344,7 +344,8 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                    .layout = plan.layout,
                                    .preload_blocks = plan.preload_blocks,
                                    .prefetch_blocks = plan.prefetch_blocks,
-                                   .invitation_lead = plan.invitation_lead,
+                                   .invites_late = plan.invites_late,
+                                   .clears_padding_last = plan.clears_padding_last,
                                    .b_policy = plan.b_policy,
                                    .invites_next = plan.invites_next}};
     bind_k_table(parameters, plan, problem, scratch);

@@ -12,7 +12,8 @@ constexpr int kReservedSharedBytes = 1024;  // that the driver keeps for each re
 
 std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleShape& shape, const Gpu& gpu) {
     // Leave room for the next kernel's blocks, unless they find empty SMs.
-    const int sharers = 2 * shape.clusters * shape.cluster_size() <= gpu.sms ? 1 : config.tiling.blocks_per_sm;
+    const int sharers =
+        2 * shape.clusters <= gpu.cluster_capacity.at(shape.cluster_size()) ? 1 : config.tiling.blocks_per_sm;
     const int budget = (gpu.shared_bytes_per_block + kReservedSharedBytes) / sharers - kReservedSharedBytes;
     const bool one_tile = shape.grouping == Grouping::kNone && shape.patches == static_cast<u32>(shape.clusters);
     const int useful = one_tile ? std::clamp(ceil_div(shape.k_blocks, shape.split), 2, kMaxStages) : kMaxStages;

@@ -48,7 +48,8 @@ Step step_of(const GemmConfig& config, const Workload& work, const CostConstants
 
 double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const CostConstants& constants) {
     const ScheduleShape& shape = plan.schedule;
-    const bool leaves_room = 2 * plan.launch.blocks <= gpu.sms * plan.config.tiling.blocks_per_sm;
+    const bool leaves_room =
+        2 * shape.clusters <= gpu.cluster_capacity.at(shape.cluster_size()) * plan.config.tiling.blocks_per_sm;
     double time = constants.launch + (leaves_room ? 0 : constants.cold_start) +
                   (shape.sharing == Sharing::kNone ? 0 : constants.pair) +
                   constants.first_kilobyte * (work.loaded_rows + work.b_share * shape.tile_n) * kBlockBytes / 1024 +

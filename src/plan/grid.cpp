@@ -68,6 +68,10 @@ std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int residents, co
                              std::min<std::int64_t>(most_patches(shape), resident)) {
         return std::nullopt;
     }
+    // A split that doubles up on only a few SMs has the others wait for those.
+    if (residents > 1 && shape.split > 1 && 3 * patches < 2 * resident) {
+        return std::nullopt;
+    }
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
     shape.band = band_for(shape, patch_rows);
     return shape;

@@ -63,8 +63,7 @@ std::string launch_bounds(const auto& tiling) {
 std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups", "kBatch", "kSymmetric", "kSummed"};
-    return concat(std::boolalpha, getenv("X") ? concat("#define X ", getenv("X"), "\n") : "",
-                  "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
+    return concat(std::boolalpha, "#include \"kernels/sm90/gemm.cuh\"\nusing namespace gemmsmith;\n\n",
                   "constexpr GemmConfig kConfig{\n",                                           //
                   "    .tiling = {.family = Family::", tiling.skinny() ? "kSkinny" : "kWide",  //
                   ", .warpgroups = ", tiling.warpgroups,                                       //

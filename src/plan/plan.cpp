@@ -39,16 +39,22 @@ bool is_possible(const Choice& choice, const Request& request) {
 }
 
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
-// loads.
+// loads, and so does any prefetch where the SMs are the limit: with many rows, or with FP4.
 void add_early_loads(Plan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
+    constexpr int kFewRows = 32;
+    constexpr double kGapUs = 1.5;
     const Request& request = plan.request;
+    const ScheduleShape& shape = plan.schedule;
+    const int row_bytes = plan.config.b_row_bytes();
+    const bool fits_gap = 1.0 * request.n * shape.k_blocks * row_bytes < kGapUs * gpu.memory_bytes_per_us;
+    const bool streams = request.m <= kFewRows && !plan.config.fp4();
     if (request.constant_weights) {
         plan.preload_blocks = plan.layout.buffering.stages;
-    }
-    const double weight_bytes = 1.0 * request.n * plan.schedule.k_blocks * plan.config.b_row_bytes();
-    if (request.pdl && (plan.config.tiling.skinny() || weight_bytes < 1.5 * gpu.memory_bytes_per_us)) {
-        plan.prefetch_blocks = kPrefetchedRowBytes / plan.config.b_row_bytes();
+    } else if (request.pdl && (fits_gap || streams)) {
+        plan.prefetch_blocks = kPrefetchedRowBytes / row_bytes;
+        // With several tiles each, blocks end at different times, and late comers would crowd on the SMs that are free.
+        plan.invites_late = plan.invites_next && !fits_gap && shape.patches == static_cast<u32>(shape.clusters);
     }
 }
 
@@ -64,6 +70,9 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
         const int blocks = std::max(1, shape.k_blocks / (groups_k(shape.grouping) ? shape.groups : 1) / shape.split);
         plan.prefetch_rows = smaller(shape.tile_m, round_up(ceil_div(2 * shape.tile_m, blocks), kWarpRows));
     }
+
+    // With so short a K, writing d is the limit. Zeros that are written meanwhile then cost 8% more on an H100.
+    plan.clears_padding_last = plan.config.has_padding() && shape.k_blocks <= 4;
 
     // Weights that are read once, and an output that cannot stay in L2, should not push out what is read again.
     const bool few_rows = plan.config.tiling.skinny() && request.expected_rows > 0;

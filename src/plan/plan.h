@@ -46,7 +46,8 @@ struct Plan {
     SharedLayout layout;
     int preload_blocks = 0;
     int prefetch_blocks = 0;
-    int invitation_lead = -1;
+    bool invites_late = false;
+    bool clears_padding_last = false;
     int prefetch_rows = 0;  // of d for each block of K, if the product is added to it
     CachePolicy b_policy = CachePolicy::kNormal;
     CachePolicy d_policy = CachePolicy::kNormal;

@@ -58,7 +58,8 @@ void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("store_buffers", plan.layout.buffering.store_buffers);
     visit("inbox_over_tiles", plan.layout.buffering.inbox_over_tiles);
     visit("prefetch_blocks", plan.prefetch_blocks);
-    visit("invitation_lead", plan.invitation_lead);
+    visit("invites_late", plan.invites_late);
+    visit("clears_padding_last", plan.clears_padding_last);
     visit("prefetch_rows", plan.prefetch_rows);
     visit("b_policy", plan.b_policy);
     visit("d_policy", plan.d_policy);

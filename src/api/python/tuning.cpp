@@ -16,7 +16,7 @@ using tvm::ffi::String;
 using Candidate = tvm::ffi::Tuple<String, String, String, String, double>;
 
 void set_tuning(const String& forced, bool lists) {
-    engine::thread_tuning() = {.forced = forced, .lists = lists, .kernel_name = engine::thread_tuning().kernel_name};
+    engine::thread_tuning() = {.forced = forced, .lists = lists};
 }
 
 void set_kernel_name(const String& name) {
