@@ -30,6 +30,14 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     return dense ? std::span<const Tiling>(kScaledTilings) : kScaledGroupTilings;
 }
 
+// The largest tiles with a scale for each row of b, or with an expander, have no register for a costlier epilogue.
+int most_sums(const GemmConfig& variant) {
+    if (variant.b_row_scales && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
+        return 256 * 96;
+    }
+    return variant.fp4() && variant.d == DType::kFP32 ? 256 * 112 : 256 * 256;
+}
+
 void add_tilings(std::vector<Kernel>& kernels, GemmConfig variant) {
     for (const Tiling& tiling : tilings_for(variant)) {
         variant.tiling = tiling;
@@ -140,9 +148,7 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);
         const bool fits_gaps = !variant.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
-        // The largest tile with a scale for each row of b has no register to spare for a costlier epilogue.
-        const bool is_lean = variant.store == Store::kVectors && variant.schedule != Schedule::kRowGroups;
-        const bool fits_registers = !variant.b_row_scales || is_lean || tiling.m() * tiling.n() <= 256 * 96;
+        const bool fits_registers = tiling.m() * tiling.n() <= most_sums(variant);
         const bool fits_scales = tiling.expanders == 0 || variant.b_packed_scales;
         if (whole_boxes && fits_gaps && fits_scales && fits_registers &&
             std::ranges::find(tilings, tiling) == tilings.end()) {
