@@ -24,6 +24,7 @@ Vector = NDArray[np.float64]
 HEADER = Path(__file__).parent.parent / "src/plan/cost_constants.h"
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
 REGRET_WEIGHT = 7  # of a slow pick, beside the errors of a product's estimates
+BEARABLE = 0.03  # a pick that is slower by more than this counts by the square
 DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
 
 
@@ -79,7 +80,10 @@ class Model:
                 offset = np.average(errors, weights=rivals)
                 odds = (estimates[product.samples].min() / estimates[product.samples]) ** (1 / DOUBT)
                 regret = np.average(product.times / product.times.min() - 1, weights=odds)
-                parts += [rivals * (errors - offset), np.array([0.5 * offset, REGRET_WEIGHT * regret])]
+                parts += [
+                    rivals * (errors - offset),
+                    np.array([0.5 * offset, REGRET_WEIGHT * regret * (1 + regret / BEARABLE)]),
+                ]
             return np.concatenate(parts)
 
         return np.asarray(least_squares(residuals, self.start, loss="soft_l1", f_scale=0.02, max_nfev=80).x)

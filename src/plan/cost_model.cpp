@@ -35,7 +35,10 @@ Step step_of(const GemmConfig& config, const Workload& work, const CostConstants
               .scaling_instructions = 0};
     if (config.fp4() && tiling.skinny()) {
         step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows() - tiling.n() / 2.0;
-        step.scaling_instructions = constants.fp4_instructions + constants.fp4_row_instructions * tiling.width;
+        step.scaling_instructions = constants.fp4_instructions +
+                                    (config.folds_in_registers() ? constants.folding_instructions +
+                                                                       constants.folding_row_instructions * tiling.width
+                                                                 : constants.fp4_row_instructions * tiling.width);
     } else if (config.b_row_scales || (config.scaled() && tiling.skinny())) {
         step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows();
         step.scaling_instructions = tiling.width * (config.b_row_scales ? 1 : 0.75);
@@ -54,6 +57,8 @@ double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const 
                   (shape.sharing == Sharing::kNone ? 0 : constants.pair) +
                   constants.first_kilobyte * (work.loaded_rows + work.b_share * shape.tile_n) * kBlockBytes / 1024 +
                   constants.expander_start * plan.config.tiling.expanders;
+    time += plan.config.has_known_tiles() ? 0 : constants.layout_lookup;
+    time -= plan.prefetch_blocks > 0 ? constants.prefetch_gain : 0;
     time += work.blocks_on_sm > 1 ? constants.second_resident : 0;
     if (shape.split > 1) {
         time += constants.split + constants.split_rank * shape.split +
@@ -64,9 +69,12 @@ double fixed_time(const Plan& plan, const Workload& work, const Gpu& gpu, const 
 
 // Weighted by how slowly each kind moves.
 double memory_bytes(const Plan& plan, const Workload& work, const CostConstants& constants) {
-    const double written = constants.written_slowness + (plan.config.d == DType::kFP32 ? constants.float_slowness : 0);
-    return constants.memory_slowness * work.read_bytes + written * work.written_bytes +
-           constants.missed_slowness * work.missed_bytes;
+    const double lines = plan.schedule.patch_n() * bytes_of(plan.config.d) / 128.0;
+    const double written = constants.written_slowness + constants.narrow_write_slowness / lines +
+                           (plan.config.d == DType::kFP32 ? constants.float_slowness : 0);
+    const double missed =
+        constants.missed_slowness + (plan.schedule.sharing == Sharing::kA ? constants.paired_miss_slowness : 0);
+    return constants.memory_slowness * work.read_bytes + written * work.written_bytes + missed * work.missed_bytes;
 }
 
 double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const CostConstants& constants) {
@@ -90,6 +98,8 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"split_rank", &CostConstants::split_rank},
     {"split_kilobyte", &CostConstants::split_kilobyte},
     {"first_kilobyte", &CostConstants::first_kilobyte},
+    {"prefetch_gain", &CostConstants::prefetch_gain},
+    {"layout_lookup", &CostConstants::layout_lookup},
     {"tensor_cycle", &CostConstants::tensor_cycle},
     {"scaled_tensor_cycle", &CostConstants::scaled_tensor_cycle},
     {"shared_cycle", &CostConstants::shared_cycle},
@@ -97,18 +107,22 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"scaling_instruction", &CostConstants::scaling_instruction},
     {"scaling_overlap", &CostConstants::scaling_overlap},
     {"rotated_slowness", &CostConstants::rotated_slowness},
+    {"stage", &CostConstants::stage},
+    {"crowded_slowness", &CostConstants::crowded_slowness},
     {"step", &CostConstants::step},
     {"piece", &CostConstants::piece},
     {"piece_instruction", &CostConstants::piece_instruction},
     {"load", &CostConstants::load},
     {"pair_load", &CostConstants::pair_load},
     {"tile", &CostConstants::tile},
+    {"shared_tile", &CostConstants::shared_tile},
     {"rotated_tile", &CostConstants::rotated_tile},
     {"store_kilobyte", &CostConstants::store_kilobyte},
     {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
     {"float_store_kilobyte", &CostConstants::float_store_kilobyte},
     {"memory_slowness", &CostConstants::memory_slowness},
     {"written_slowness", &CostConstants::written_slowness},
+    {"narrow_write_slowness", &CostConstants::narrow_write_slowness},
     {"idle_sm_slowness", &CostConstants::idle_sm_slowness},
     {"float_slowness", &CostConstants::float_slowness},
     {"float_burst", &CostConstants::float_burst},
@@ -116,6 +130,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"l2_megabyte", &CostConstants::l2_megabyte},
     {"refetched_megabyte", &CostConstants::refetched_megabyte},
     {"missed_slowness", &CostConstants::missed_slowness},
+    {"paired_miss_slowness", &CostConstants::paired_miss_slowness},
     {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
     {"power_scaled_tensor_cycle", &CostConstants::power_scaled_tensor_cycle},
     {"power_shared_cycle", &CostConstants::power_shared_cycle},
@@ -124,8 +139,11 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"power_memory_megabyte", &CostConstants::power_memory_megabyte},
     {"fp4_instructions", &CostConstants::fp4_instructions},
     {"fp4_row_instructions", &CostConstants::fp4_row_instructions},
+    {"folding_instructions", &CostConstants::folding_instructions},
+    {"folding_row_instructions", &CostConstants::folding_row_instructions},
     {"fp4_piece", &CostConstants::fp4_piece},
     {"fp4_piece_row", &CostConstants::fp4_piece_row},
+    {"folding_piece", &CostConstants::folding_piece},
     {"expander_cycles", &CostConstants::expander_cycles},
     {"expander_step", &CostConstants::expander_step},
     {"expander_start", &CostConstants::expander_start},
@@ -157,12 +175,14 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const double scaling = work.busy_warpgroups * tiling.pieces() * step.scaling_instructions;
     const double sm_step =
         slowness * smooth_max({tensor_cycle * step.tensor_cycles + constants.scaling_overlap * scaling,
-                               constants.shared_cycle * step.shared_cycles, constants.scaling_instruction * scaling});
+                               constants.shared_cycle * step.shared_cycles, constants.scaling_instruction * scaling}) +
+        constants.stage;
 
     // With two partials, a warpgroup waits for its own scaling only where its unrolled run of pieces ends.
     const double exposed = tiling.partials == 2 ? 1.0 / tiling.unroll : tiling.pieces();
     const double gap = config.scaled() ? constants.piece + constants.piece_instruction * step.scaling_instructions : 0;
-    const double fp4_gap = constants.fp4_piece + constants.fp4_piece_row * tiling.width;
+    const double fp4_gap = constants.fp4_piece + constants.fp4_piece_row * tiling.width +
+                           (config.folds_in_registers() ? constants.folding_piece : 0);
     const double chain = tensor_cycle * 2 * tiling.right_rows() * tiling.left_parts +
                          (config.fp4() && tiling.skinny() ? fp4_gap : exposed * gap);
     const bool paired = plan.schedule.sharing != Sharing::kNone;
@@ -179,13 +199,18 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
         per_tile + stored * constants.deferred_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
     const double stores = (work.tiles_in_block - 1) * (tiling.defers_store ? deferred_store : last_store);
 
+    const bool crowded = plan.schedule.split > 2 && tiling.blocks_per_sm > work.blocks_on_sm &&
+                         2 * plan.schedule.clusters > gpu.cluster_capacity.at(plan.schedule.split);
+    const double crowding = 1 + (crowded ? constants.crowded_slowness : 0);
+
     const double steps = work.tiles * work.k_blocks;
     const double l2_megabytes = (steps * work.fetched_rows * kBlockBytes + work.written_bytes) / 1e6;
     const double step_energy =
         (config.scaled() ? constants.power_scaled_tensor_cycle : constants.power_tensor_cycle) * step.tensor_cycles +
         constants.power_shared_cycle * step.shared_cycles + constants.power_scaling_instruction * scaling;
     return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
-            .sm = work.tiles_on_sm * work.k_blocks * sm_step + stores,
+            .sm = crowding * work.tiles_on_sm * work.k_blocks * sm_step + stores +
+                  (work.tiles_on_sm - work.tiles_in_block) * constants.shared_tile,
             .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
             .memory = memory_time(plan, work, gpu, constants),
             .l2 = constants.l2_megabyte * l2_megabytes,

@@ -19,6 +19,8 @@ struct CostConstants {
     double split_rank;      // each block of the cluster
     double split_kilobyte;  // that a block receives
     double first_kilobyte;  // of the first stage, which nothing hides
+    double prefetch_gain;   // less, when weights are prefetched
+    double layout_lookup;   // before the first tile of a grouped product
 
     // An SM's throughput, for one block of K.
     double tensor_cycle;
@@ -28,6 +30,8 @@ struct CostConstants {
     double scaling_instruction;  // of a warp
     double scaling_overlap;      // more for each, since it also holds up the tensor cores
     double rotated_slowness;     // over the plain loop's time
+    double stage;                // the producers' share of an SM
+    double crowded_slowness;     // more, when clusters of three or more may double up on an SM
 
     // One block's latency, for one block of K.
     double step;
@@ -38,6 +42,7 @@ struct CostConstants {
 
     // Once a tile.
     double tile;
+    double shared_tile;  // of another block on the same SM
     double rotated_tile;
     double store_kilobyte;
     double deferred_store_kilobyte;
@@ -46,13 +51,15 @@ struct CostConstants {
     // The whole GPU's throughput.
     double memory_slowness;  // over the peak rate's time
     double written_slowness;
-    double idle_sm_slowness;  // more if all SMs were idle, since fewer cannot keep the memory busy
-    double float_slowness;    // more for FP32, which is mostly read too
-    double float_burst;       // each squared kilobyte of an FP32 tile, which reaches memory in one burst
-    double round_trip;        // each time that a block's stages are refilled; few bytes in flight slow the memory down
+    double narrow_write_slowness;  // more for a patch one line wide, and in proportion for wider ones
+    double idle_sm_slowness;       // more if all SMs were idle, since fewer cannot keep the memory busy
+    double float_slowness;         // more for FP32, which is mostly read too
+    double float_burst;            // each squared kilobyte of an FP32 tile, which reaches memory in one burst
+    double round_trip;  // each time that a block's stages are refilled; few bytes in flight slow the memory down
     double l2_megabyte;
     double refetched_megabyte;         // of the larger operand, which blocks ask for again while it is still on its way
     double missed_slowness;            // of what they ask for again so much later that it has left L2
+    double paired_miss_slowness;       // more for a pair that shares a, whose blocks wait for each other
     double power_tensor_cycle;         // the power limit, for each SM's cycle of work
     double power_scaled_tensor_cycle;  // FP8
     double power_shared_cycle;
@@ -61,10 +68,13 @@ struct CostConstants {
     double power_memory_megabyte;
 
     // FP4 weights.
-    double fp4_instructions;      // of a skinny warp, for each block of K
-    double fp4_row_instructions;  // more for each row of a
-    double fp4_piece;             // in place of `piece`
+    double fp4_instructions;          // of a skinny warp, for each block of K
+    double fp4_row_instructions;      // more for each row of a
+    double folding_instructions;      // more, when it folds the scales
+    double folding_row_instructions;  // in place of `fp4_row_instructions`
+    double fp4_piece;                 // in place of `piece`
     double fp4_piece_row;
+    double folding_piece;    // more, for its barrier
     double expander_cycles;  // of shared memory, for each row of b
     double expander_step;    // in place of `step`
     double expander_start;
