@@ -1,11 +1,11 @@
 #include "ops/linear.h"
 
 #include <algorithm>
-#include <vector>
+#include <optional>
 
-#include "cuda/scratch.h"
 #include "engine/tuning.h"
 #include "kernels/common/ue8m0.h"
+#include "ops/call_memory.h"
 #include "ops/gemm_parts.h"
 #include "ops/quantize.h"
 #include "ops/run.h"
@@ -105,32 +105,21 @@ void require_results_fit(const LinearArguments& arguments, const Argument& x, co
 // Scratch for x in FP8, laid out as the products read fastest: aligned rows, and scales column by column.
 class QuantizedInput {
 public:
-    QuantizedInput(const Tensor& x, const CallContext& context) try {
+    QuantizedInput(const Tensor& x, const CallContext& context) {
         const std::int64_t rows = x.shape[0];
         const std::int64_t blocks = ceil_div(x.shape[1], kScaleBlock);
         const std::int64_t pitch = blocks * kScaleBlock;
         const std::int64_t scale_pitch = round_up(rows, 4);
-        const std::size_t bytes = rows * pitch + blocks * scale_pitch * sizeof(float);
-        if (x.device.kind == Device::Kind::kCpu) {
-            on_host_.resize(bytes);
-        }
-        std::byte* memory = x.device.kind == Device::Kind::kCpu
-                                ? on_host_.data()
-                                : on_gpu_.emplace(bytes, x.device.ordinal, context).data();
+        const std::int64_t bytes = rows * pitch + blocks * scale_pitch * bytes_of(DType::kFP32);
+        std::byte* memory = memory_.emplace(kLinearName, "x in FP8", bytes, x.device, context).data();
         pair_ = {.data = {memory, DType::kE4M3, x.device, 2, x.shape, {pitch, 1}},
                  .scales = {memory + rows * pitch, DType::kFP32, x.device, 2, {rows, blocks}, {1, scale_pitch}}};
-    } catch (const Error& error) {
-        fail(error.kind(), kLinearName, ": ", error.what());
-    } catch (const std::bad_alloc&) {
-        fail(ErrorKind::kOutOfMemory, kLinearName,
-             ": there is no room for x in FP8. Split the call into smaller ones.");
     }
 
     [[nodiscard]] const QuantizedPair& pair() const { return pair_; }
 
 private:
-    std::vector<std::byte> on_host_;
-    std::optional<cuda::Scratch> on_gpu_;
+    std::optional<CallMemory> memory_;
     QuantizedPair pair_;
 };
 

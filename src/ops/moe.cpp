@@ -1,13 +1,13 @@
 #include "ops/moe.h"
 
 #include <algorithm>
-#include <limits>
 #include <string>
 #include <vector>
 
 #include "kernels/common/ue8m0.h"
 #include "ops/gemm_parts.h"
 #include "ops/moe_run.h"
+#include "ops/quantize.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -106,7 +106,7 @@ Operand checked_operand(const Argument& values, const char* scales_name, const s
 Operand checked_weights(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
                         bool shuffled_scales, const Outputs& outputs) {
     const Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
-                                         : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
+                                            : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
     Operand operand = checked_operand(values, scales_name, scales, blocks, outputs);
     if (shuffled_scales && (!holds_fp4(values) || values.rows() % kShuffledRows != 0)) {
         refuse(values.call(), values.name(), " is ", values.tensor().dtype, " ", values.shape(),
@@ -213,15 +213,6 @@ Activations checked_tokens(const MoeArguments& arguments, const Argument& x, con
             .ue8m0 = arguments.ue8m0 || holds_words(arguments.x.scales) || chosen == kMxScaleBlock};
 }
 
-float checked_clamp(const MoeArguments& arguments) {
-    constexpr float kNone = std::numeric_limits<float>::infinity();
-    const double clamp = arguments.activation_clamp.value_or(kNone);
-    if (!(clamp >= 0)) {
-        refuse(arguments.call, "activation_clamp is ", clamp, ", but must be at least 0. Leave it out for no clamp.");
-    }
-    return clamp > std::numeric_limits<float>::max() ? kNone : static_cast<float>(clamp);
-}
-
 int expected_rows(const MoeArguments& arguments, const Routing& routing) {
     if (arguments.expected_m < 0) {
         refuse(arguments.call, "expected_m is ", arguments.expected_m,
@@ -261,7 +252,7 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
         .out = out,
         .intermediate = static_cast<int>(gate_up.rows() / 2),
         .expected_rows = expected_rows(arguments, routing),
-        .clamp = checked_clamp(arguments),
+        .clamp = checked_clamp(call, arguments.activation_clamp),
         .interleaved = arguments.interleaved};
     if (routing.slots() > 0 && routing.experts > 0 && routing.numbers > 0) {
         run(problem, context);

@@ -1,16 +1,13 @@
 #include "ops/moe_run.h"
 
 #include <algorithm>
-#include <new>
 #include <optional>
-#include <vector>
 
-#include "core/error.h"
 #include "cpu/moe.h"
-#include "cuda/scratch.h"
 #include "engine/moe.h"
 #include "engine/swiglu_gemm.h"
 #include "kernels/common/ue8m0.h"
+#include "ops/call_memory.h"
 #include "ops/run.h"
 
 namespace gemmsmith::ops {
@@ -218,21 +215,8 @@ MatrixView view_of(const Matrix& matrix) {
 void run(const MoeProblem& problem, const CallContext& context) {
     const std::optional<plan::Plan> fused = fused_plan_for(problem);
     const i64 bytes = lay_out(problem, nullptr, fused.has_value()).scratch_bytes;
-    std::vector<std::byte> on_host;
-    std::optional<cuda::Scratch> on_gpu;
-    try {
-        if (problem.device.kind == Device::Kind::kCpu) {
-            on_host.resize(bytes);
-        } else {
-            on_gpu.emplace(bytes, problem.device.ordinal, context);
-        }
-    } catch (const Error& error) {
-        fail(error.kind(), problem.call, ": ", error.what());
-    } catch (const std::bad_alloc&) {
-        fail(ErrorKind::kOutOfMemory, problem.call, ": there is no room for ", bytes,
-             " bytes of scratch. Pass fewer tokens at a time.");
-    }
-    run_in(on_gpu ? on_gpu->data() : on_host.data(), problem, fused, context);
+    CallMemory memory(problem.call, "scratch", bytes, problem.device, context);
+    run_in(memory.data(), problem, fused, context);
 }
 
 void run(const char* call, Device device, const Combination& combination, const CallContext& context) {

@@ -1,9 +1,7 @@
 #include "ops/prepared_operands.h"
 
 #include <algorithm>
-#include <new>
 
-#include "core/error.h"
 #include "cpu/scales.h"
 #include "engine/scales.h"
 #include "engine/tuning.h"
@@ -212,16 +210,8 @@ void PreparedOperands::move_scales(const Job& job) const {
     }
 }
 
-std::byte* PreparedOperands::allocate(std::int64_t bytes, const char* contents) try {
-    if (problem_.device.kind == Device::Kind::kCpu) {
-        return on_host_.emplace_back(bytes).data();
-    }
-    return on_gpu_.emplace_back(bytes, problem_.device.ordinal, context_).data();
-} catch (const Error& error) {
-    fail(error.kind(), problem_.call, ": ", error.what());
-} catch (const std::bad_alloc&) {
-    fail(ErrorKind::kOutOfMemory, problem_.call, ": there is no room for ", bytes, " bytes of ", contents,
-         ". Split the call into smaller ones.");
+std::byte* PreparedOperands::allocate(std::int64_t bytes, const char* contents) {
+    return memory_.emplace_back(problem_.call, contents, bytes, problem_.device, context_).data();
 }
 
 }  // namespace gemmsmith::ops

@@ -5,11 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <list>
-#include <vector>
 
 #include "core/call_context.h"
 #include "core/gemm_problem.h"
-#include "cuda/scratch.h"
+#include "ops/call_memory.h"
 
 namespace gemmsmith::ops {
 
@@ -39,8 +38,7 @@ private:
 
     GemmProblem problem_;
     CallContext context_;
-    std::list<std::vector<std::byte>> on_host_;
-    std::list<cuda::Scratch> on_gpu_;
+    std::list<CallMemory> memory_;
 };
 
 }  // namespace gemmsmith::ops

@@ -1,6 +1,5 @@
 #include "ops/quantize.h"
 
-#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -59,18 +58,6 @@ QuantizeJob turned(const QuantizeJob& job) {
     return result;
 }
 
-float checked_limit(const char* call, const QuantizeArguments& arguments) {
-    const double limit = arguments.activation_clamp.value_or(std::numeric_limits<double>::infinity());
-    if (arguments.activation_clamp && !arguments.swiglu) {
-        refuse(call, "activation_clamp is ", limit, ", but there is no SwiGLU to clamp. Leave it out.");
-    }
-    if (std::isnan(limit) || limit < 0) {
-        refuse(call, "activation_clamp is ", limit, ", but must be 0 or more. Leave it out for no limit.");
-    }
-    return limit > std::numeric_limits<float>::max() ? std::numeric_limits<float>::infinity()
-                                                     : static_cast<float>(limit);
-}
-
 // A job with no addresses yet.
 QuantizeJob checked_form(const Argument& x, const QuantizeArguments& arguments) {
     const char* call = x.call();
@@ -80,6 +67,10 @@ QuantizeJob checked_form(const Argument& x, const QuantizeArguments& arguments) 
         refuse(call, "there is no result to write. Pass data and scales, or the transposed pair, or both.");
     }
     const ScaleSpan span = checked_span(call, arguments.block);
+    if (arguments.activation_clamp && !arguments.swiglu) {
+        refuse(call, "activation_clamp is ", *arguments.activation_clamp,
+               ", but there is no SwiGLU to clamp. Leave it out.");
+    }
     const QuantizeJob job{.config = {.type = x.tensor().dtype,
                                      .straight = arguments.result ? span : ScaleSpan::kAbsent,
                                      .turned = arguments.transposed ? turned(span) : ScaleSpan::kAbsent,
@@ -88,7 +79,7 @@ QuantizeJob checked_form(const Argument& x, const QuantizeArguments& arguments) 
                           .matrices = static_cast<int>(x.groups()),
                           .rows = static_cast<int>(x.rows()),
                           .columns = static_cast<int>(x.columns() / (arguments.swiglu ? 2 : 1)),
-                          .swiglu_limit = checked_limit(call, arguments),
+                          .swiglu_limit = checked_clamp(call, arguments.activation_clamp),
                           .ue8m0 = arguments.ue8m0,
                           .packs_scales = arguments.result && holds_words(arguments.result->scales)};
     if (arguments.swiglu && x.columns() % 2 != 0) {
@@ -184,6 +175,15 @@ std::optional<QuantizeJob> checked_job(const Argument& x, const QuantizeArgument
 }
 
 }  // namespace
+
+float checked_clamp(const char* call, std::optional<double> activation_clamp) {
+    constexpr float kNone = std::numeric_limits<float>::infinity();
+    const double clamp = activation_clamp.value_or(kNone);
+    if (!(clamp >= 0)) {
+        refuse(call, "activation_clamp is ", clamp, ", but must be at least 0. Leave it out for no clamp.");
+    }
+    return clamp > std::numeric_limits<float>::max() ? kNone : static_cast<float>(clamp);
+}
 
 ByteMatrix byte_matrix(const Matrix& matrix) {
     const int bytes = bytes_of(matrix.dtype);

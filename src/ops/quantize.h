@@ -41,4 +41,7 @@ ByteMatrix byte_matrix(const Matrix& matrix);
 void run(const char* call, const QuantizeJob& job, Device device, const CallContext& context,
          bool invites_early = false);
 
+// SwiGLU's limit, which is infinite if there is none.
+float checked_clamp(const char* call, std::optional<double> activation_clamp);
+
 }  // namespace gemmsmith::ops
