@@ -46,6 +46,7 @@ typedef struct gemmsmith_linear_options {
  *
  *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
  *   weight  [N, K]    FP8 with scales for blocks of 128 x 128; or [N, K / 2], FP4 with scales for blocks of 1 x 32
+ *                     (FP32, packed UE8M0 words, or plain UE8M0 bytes)
  *   out     [..., N]  BF16, FP16 or FP32, with evenly spaced rows and last stride 1
  */
 GEMMSMITH_API gemmsmith_status gemmsmith_linear(const gemmsmith_tensor* x, const gemmsmith_tensor* weight,

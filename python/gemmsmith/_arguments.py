@@ -22,7 +22,9 @@ def wrong_type(call: str, name: str, value: object, wanted: str) -> TypeError:
     if value is None:
         found = "None"
     elif hasattr(value, "__dlpack__"):
-        found = f"a tensor of shape {list(getattr(value, 'shape', ()))}"
+        framework = type(value).__module__.partition(".")[0]
+        kind = "tensor" if framework == "torch" else f"{framework} {type(value).__name__}"
+        found = f"a {kind} of shape {list(getattr(value, 'shape', ()))}"
     elif isinstance(value, (tuple, list)) and any(hasattr(item, "__dlpack__") for item in value):
         found = f"a {type(value).__name__} of length {len(value)}"
     else:

@@ -16,6 +16,13 @@ _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between 0, 0.5, 1, 
 _E2M1_SIGN = 8
 
 
+def holds_fp4(data: torch.Tensor) -> bool:
+    """Whether quantised data has two values in a byte."""
+    import torch
+
+    return data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+
+
 def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
     """The nearest code to each value, as uint8. Ties round toward zero, and there is no -0."""
     import torch
@@ -64,14 +71,14 @@ def pack_exponents(scales: torch.Tensor) -> torch.Tensor:
 
 
 def unpack_exponents(words: torch.Tensor) -> torch.Tensor:
-    """int32 [..., p] as the FP32 scales [..., 4p] that have those exponents."""
+    """int32 [..., p], or bytes [..., 4p], as the FP32 scales [..., 4p] that have those exponents."""
     import torch
 
     exponents = words.unsqueeze(-1).view(torch.uint8).flatten(-2).contiguous()
     return (exponents.int() << MANTISSA_BITS).view(torch.float32)
 
 
-def decode_ue8m0(words: torch.Tensor) -> torch.Tensor:
-    """`unpack_exponents` as the products read the bytes: 0 stands for 2^-127, and 255 for NaN."""
-    scales = unpack_exponents(words)
+def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
+    """Words or plain bytes as the products read them, in FP32: 0 stands for 2^-127, and 255 for NaN."""
+    scales = unpack_exponents(exponents)
     return scales.clamp_min(2.0**-127).masked_fill(scales.isinf(), math.nan)

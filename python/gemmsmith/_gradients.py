@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from gemmsmith._formats import holds_fp4
 from gemmsmith._gemm import bf16_gemm_nn, fp8_gemm_nt
 from gemmsmith._grouped_mm import multiply_padded_groups, multiply_row_groups, quantize_groups
 from gemmsmith._linear import _linear
-from gemmsmith._quantize import MX_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
+from gemmsmith._quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
 
 _WEIGHT_GRADIENT_RECIPE = (1, 1, 128)
 
@@ -48,10 +49,10 @@ class FrozenLinear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         data, scales = ctx.saved_tensors
         x_gradient = None
-        if ctx.needs_input_grad[0] and data.is_floating_point() and scales.is_floating_point():
+        if ctx.needs_input_grad[0] and not holds_fp4(data) and scales.is_floating_point():
             x_gradient = _linear(gradient, _turned((data, scales)))
         elif ctx.needs_input_grad[0]:  # blocks of one row cannot be summed across rows
-            weight = dequantize((data, scales), (1, 128) if data.is_floating_point() else MX_BLOCK).bfloat16()
+            weight = dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK).bfloat16()
             x_gradient = gradient.new_empty((*gradient.shape[:-1], weight.shape[1]))
             bf16_gemm_nn(_as_rows(gradient).bfloat16(), weight, _as_rows(x_gradient))
         return x_gradient, None, None, _column_sums(gradient) if ctx.needs_input_grad[3] else None, None

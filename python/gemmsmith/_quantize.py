@@ -166,8 +166,9 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) ->
     """The values that a quantised pair stands for: each element times its block's scale.
 
     Args:
-        pair: `(data, scales)`, as `quantize` returns them. Either may be of any floating-point type. Data in int8 or
-            uint8 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0.
+        pair: `(data, scales)`, as `quantize` returns them. Either may be of any floating-point type. Data in int8,
+            uint8 or float4_e2m1fn_x2 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0, and
+            those in uint8 are plain UE8M0 bytes.
         block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4.
 
     Returns:
@@ -177,11 +178,11 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) ->
 
     call = "dequantize"
     data, scales = split_pair(call, "pair", pair)
-    _check_matrices(call, "the data", data, (torch.int8, torch.uint8))
-    _check_matrices(call, "the scale tensor", scales, (torch.int32,))
+    _check_matrices(call, "the data", data, (torch.int8, torch.uint8, torch.float4_e2m1fn_x2))
+    _check_matrices(call, "the scale tensor", scales, (torch.int32, torch.uint8))
     _check_block(call, block)
-    is_fp4 = not data.is_floating_point()
-    is_packed = not scales.is_floating_point()
+    is_fp4 = _formats.holds_fp4(data)
+    is_packed = scales.dtype == torch.int32
     shape = [*data.shape[:-1], data.shape[-1] * (2 if is_fp4 else 1)]
     row_blocks, column_blocks = _block_counts(shape, block)
     needed = [*shape[:-2], row_blocks, -(-column_blocks // _formats.SCALES_PER_WORD) if is_packed else column_blocks]
@@ -195,7 +196,7 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) ->
         raise RuntimeError(f"{call}: the scales are on {scales.device}, but the data is on {data.device}. Move one.")
 
     values = _formats.decode_e2m1(_formats.unpack_codes(data)) if is_fp4 else data.float()
-    factors = _formats.decode_ue8m0(scales)[..., :column_blocks] if is_packed else scales.float()
+    factors = scales.float() if scales.is_floating_point() else _formats.decode_ue8m0(scales)[..., :column_blocks]
     return _join(_split(values, block) * factors[..., :, None, :, None], shape)
 
 
@@ -243,7 +244,7 @@ def _check_matrices(call: str, name: str, tensor: torch.Tensor, packed_dtypes: S
 
     check_torch_tensor(call, name, tensor)
     # PyTorch calls its own FP4 type floating-point, but cannot convert it.
-    is_convertible = tensor.is_floating_point() and tensor.dtype != getattr(torch, "float4_e2m1fn_x2", None)
+    is_convertible = tensor.is_floating_point() and tensor.dtype != torch.float4_e2m1fn_x2
     if not is_convertible and tensor.dtype not in packed_dtypes:
         view = f", or view packed values as {packed_dtypes[0]}" if packed_dtypes else ""
         raise RuntimeError(f"{call}: {name} has dtype {tensor.dtype}. Convert it to a floating-point type{view}.")

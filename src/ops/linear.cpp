@@ -18,6 +18,9 @@ constexpr DenseCall kProduct{{kLinearName, Inputs::kFP8, Suffix::kNT}};
 // The tensor as a matrix, with all dimensions but the last as its rows.
 Tensor as_matrix(const Argument& argument) {
     const Tensor& tensor = argument.tensor();
+    if (tensor.rank == 0) {
+        refuse(kLinearName, argument.name(), " has shape [], but must be [..., features]. Give it a dimension.");
+    }
     argument.require_rank(std::clamp(tensor.rank, 1, Tensor::kMaxRank), "[..., features]");
     const int last = tensor.rank - 1;
     const auto leading = argument.shape().values.first(last);
@@ -52,13 +55,18 @@ Tensor as_matrix(const Argument& argument) {
 // The rows and the elements of K that share one of the weight's scales.
 std::array<std::int64_t, 2> checked_block(const Argument& weight, const Argument& scales, const Argument& x) {
     weight.require_rank(2, "[N, K]");
-    weight.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8},
+    weight.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1},
                          "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
     weight.require_device_of(x);
     scales.require_rank(2, "[row blocks, K blocks]");
-    scales.require_dtype({DType::kFP32, DType::kInt32}, "Convert it first, or view UE8M0 bytes as int32 words.");
+    const bool fp4 = is_fp4(weight.tensor().dtype);
+    if (fp4) {
+        scales.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
+    } else {
+        scales.require_dtype({DType::kFP32, DType::kInt32},
+                             "Convert it to float32, or give the pair to nn.Linear.from_pair.");
+    }
     scales.require_device_of(x);
-    const bool fp4 = !is_fp8(weight.tensor().dtype);
     const std::int64_t k = weight.columns() * (fp4 ? 2 : 1);
     if (const std::int64_t features = x.shape().values.back(); k != features) {
         refuse(kLinearName, "x is ", x.shape(), " and weight is ", weight.shape(), ", but they must be [..., K] and ",

@@ -103,10 +103,16 @@ Operand checked_operand(const Argument& values, const char* scales_name, const s
                       : "Pass one scale for each block, partial ones too.");
 }
 
+// In a row of up to 128, one word of scales fits both blocks. That of `like` then counts, if both are FP4 or neither
+// is.
 Operand checked_weights(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
-                        bool shuffled_scales, const Outputs& outputs) {
-    const Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
-                                            : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
+                        bool shuffled_scales, const Outputs& outputs, const Operand* like = nullptr) {
+    Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
+                                      : Blocks{{kScaleRows, 1}, {kScaleBlock, kMxScaleBlock}};
+    if (like != nullptr && (like->values.dtype == DType::kE2M1) == holds_fp4(values) && holds_words(scales) &&
+        like->k_per_scale == blocks.columns.back()) {
+        std::ranges::reverse(blocks.columns);
+    }
     Operand operand = checked_operand(values, scales_name, scales, blocks, outputs);
     if (shuffled_scales && (!holds_fp4(values) || values.rows() % kShuffledRows != 0)) {
         refuse(values.call(), values.name(), " is ", values.tensor().dtype, " ", values.shape(),
@@ -240,20 +246,22 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
     Outputs outputs;
     const MatrixView out = checked_out({call, "out", arguments.out}, {{x.rows(), x.columns()}, 2}, x, outputs);
     const Routing routing = checked_routing(arguments, x, gate_up, outputs);
-    const MoeProblem problem{
-        .call = call,
-        .device = x.tensor().device,
-        .routing = routing,
-        .x = checked_tokens(arguments, x, outputs),
-        .w_gate_up = checked_weights(gate_up, "w_gate_up's scale tensor", arguments.w_gate_up.scales,
-                                     arguments.shuffled_scales, outputs),
-        .w_down =
-            checked_weights(down, "w_down's scale tensor", arguments.w_down.scales, arguments.shuffled_scales, outputs),
-        .out = out,
-        .intermediate = static_cast<int>(gate_up.rows() / 2),
-        .expected_rows = expected_rows(arguments, routing),
-        .clamp = checked_clamp(call, arguments.activation_clamp),
-        .interleaved = arguments.interleaved};
+    const Activations tokens = checked_tokens(arguments, x, outputs);
+    const Operand w_gate_up = checked_weights(gate_up, "w_gate_up's scale tensor", arguments.w_gate_up.scales,
+                                              arguments.shuffled_scales, outputs);
+    const Operand w_down = checked_weights(down, "w_down's scale tensor", arguments.w_down.scales,
+                                           arguments.shuffled_scales, outputs, &w_gate_up);
+    const MoeProblem problem{.call = call,
+                             .device = x.tensor().device,
+                             .routing = routing,
+                             .x = tokens,
+                             .w_gate_up = w_gate_up,
+                             .w_down = w_down,
+                             .out = out,
+                             .intermediate = static_cast<int>(gate_up.rows() / 2),
+                             .expected_rows = expected_rows(arguments, routing),
+                             .clamp = checked_clamp(call, arguments.activation_clamp),
+                             .interleaved = arguments.interleaved};
     if (routing.slots() > 0 && routing.experts > 0 && routing.numbers > 0) {
         run(problem, context);
     } else if (routing.tokens > 0) {

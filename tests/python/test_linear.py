@@ -8,6 +8,7 @@ import torch
 import gemmsmith
 from support.data import B_BLOCK, BF16, RandomData
 from support.recipe import assert_matches, gradients_by_the_recipe, product_by_the_recipe, rounded
+from support.ue8m0 import SCALE_FORMS
 
 
 @pytest.mark.parametrize(
@@ -45,6 +46,22 @@ def test_linear_passes_gradients_to_its_input_and_bias(device):
     assert_matches(bias.grad, gradient.double().sum((0, 1)))
 
 
+@pytest.mark.parametrize("form", SCALE_FORMS)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float4_e2m1fn_x2], ids=str)
+def test_linear_and_dequantize_take_every_form_of_mxfp4(device, dtype, form):
+    data = RandomData(device)
+    x, gradient = data.values((5, 352), BF16).requires_grad_(), data.values((5, 136), BF16)
+    codes, scales = gemmsmith.quantize(data.values((136, 352), BF16), (1, 32), ue8m0=True, fp4=True)
+    values = gemmsmith.dequantize((codes, scales), (1, 32))
+    weight = codes.view(dtype), SCALE_FORMS[form](scales)
+    assert torch.equal(gemmsmith.dequantize(weight, (1, 32)), values)
+
+    result = gemmsmith.linear(x, weight)
+    result.backward(gradient)
+    assert_matches(result, gemmsmith.dequantize(gemmsmith.quantize(x)).double().cpu() @ values.double().cpu().T)
+    assert_matches(x.grad, gradient.double().cpu() @ values.double().cpu())
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("constant_weights", [False, True])
 def test_a_chain_of_layers_in_a_graph_sees_what_each_kernel_wrote(constant_weights):
@@ -79,8 +96,9 @@ DATA, SCALES = gemmsmith.quantize(torch.ones(200, 384), B_BLOCK)
     ("arguments", "error", "pattern"),
     [
         (([1.0], (DATA, SCALES)), TypeError, "x must be a PyTorch tensor"),
+        ((X.float().numpy(), (DATA, SCALES)), TypeError, "x must be a PyTorch tensor, not a numpy ndarray"),
         ((X.int(), (DATA, SCALES)), RuntimeError, "x has dtype int32"),
-        ((X[0, 0], (DATA, SCALES)), RuntimeError, r"x has shape \[\]"),
+        ((X[0, 0], (DATA, SCALES)), RuntimeError, r"x has shape \[\], but must be \[\.\.\., features\]"),
         ((X.to("meta"), (DATA, SCALES)), RuntimeError, "device of x is meta"),
         ((X[:, :128], (DATA, SCALES)), RuntimeError, r"x is \[4, 128\] and weight is \[200, 384\]"),
         ((X, DATA), TypeError, r"weight must be a \(data, scales\) pair"),

@@ -8,7 +8,7 @@ import gemmsmith
 from gemmsmith import _moe
 from support import streams
 from support.data import BF16, FP8, each_part
-from support.moe import Layer
+from support.moe import TOLERANCE, Layer
 
 KINDS = ["fp8", "bf16", "fp4"]
 
@@ -22,6 +22,17 @@ def spaced(tensor):
 def packed(pair):
     padded = torch.nn.functional.pad(pair[1], (0, -pair[1].shape[-1] % 4), value=1)
     return pair[0], gemmsmith.utils.pack_ue8m0_to_int(padded)
+
+
+@pytest.mark.parametrize(("block", "fp4"), [(32, False), (128, True)])
+def test_one_word_of_scales_in_w_down_is_for_the_blocks_of_w_gate_up(device, block, fp4):
+    layer = Layer.make(device, "bf16", intermediate=96)
+    growth = 2.0 ** (torch.arange(96, device=device) // 32)  # gives each run of 32 another scale
+    weights = {"w_gate_up": layer.w_gate_up, "w_down": layer.w_down * growth}
+    pairs = {name: gemmsmith.quantize(values, (1, block), ue8m0=True, fp4=fp4) for name, values in weights.items()}
+    expected = layer.run(**pairs).float()
+    result = layer.run(**{name: packed(pair) for name, pair in pairs.items()})
+    assert (result - expected).norm() <= TOLERANCE * expected.norm()
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "fp8 rows"])
