@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import gemmsmith
 from gemmsmith import nn
@@ -180,6 +181,68 @@ def test_the_report_gives_each_reason(caplog):
     assert "model.layers.*.mlp.gate (2): it is a router" in caplog.text
 
 
+def test_a_layer_with_something_of_its_own_is_left_alone():
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)), torch.nn.LazyLinear(8))
+    model[1].register_full_backward_pre_hook(lambda *_: None)
+    model[2].forward = torch.neg
+    model[3].register_buffer("mask", torch.ones(8))
+    report = nn.convert(model).conversion_report
+    assert report.converted == ("0",)
+    for name, reason in {"1": "hooks", "2": "forward method", "3": "tensor mask", "4": "LazyLinear"}.items():
+        assert reason in report.left_alone[name]
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize(("family", "width"), [("qwen3_moe", 128), ("deepseek_v3", 256), ("qwen3_moe", 96)])
+def test_every_saved_fp8_tensor_has_its_scales_beside_it(tmp_path, family, width, is_loaded):
+    model = make(family, moe_intermediate_size=width)
+    if is_loaded:
+        model.save_pretrained(tmp_path / "bf16")
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16", dtype=torch.bfloat16)
+    experts = model.model.layers[1].mlp.experts
+    nn.convert(model).save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    values = {
+        name: gemmsmith.dequantize((data, saved[f"{name}_scale_inv"]), BLOCK)
+        for name, data in saved.items()
+        if data.dtype == torch.float8_e4m3fn
+    }
+    assert len(values) == sum(name.endswith("_scale_inv") for name in saved)
+    prefix = "model.layers.1.mlp.experts"
+    up = values[f"{prefix}.gate_up_proj"][2, width:] if width % 128 else values[f"{prefix}.2.up_proj.weight"]
+    assert error(up, experts.gate_up_proj[2, width:]) < 0.03
+
+
+def test_the_config_names_just_the_layers_that_are_not_fp8():
+    model = nn.convert(make("qwen3"), skip=["*.down_proj"])
+    assert "model.layers.0.mlp.down_proj" in model.config.quantization_config["modules_to_not_convert"]
+    nn.convert(model, output_layer=True)
+    assert model.config.quantization_config["modules_to_not_convert"] == ["model.embed_tokens"]
+
+    model = as_loaded_from_fp8("qwen3")
+    model.config.quantization_config = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
+    nn.convert(model, skip=["*.down_proj"], output_layer=True)
+    assert model.config.quantization_config.modules_to_not_convert == ["model.embed_tokens"]
+
+
+def test_fp8_data_is_not_loaded_into_a_layer_that_was_left_alone():
+    source = nn.convert(make("qwen3", initializer_range=0.2))
+    target = nn.convert(make("qwen3"), skip=["*.1.mlp.down_proj"])
+    before = bits_of(target)
+    with pytest.raises(RuntimeError, match=r"^nn.load_checkpoint: model.layers.1.mlp.down_proj.weight is FP8"):
+        nn.load_checkpoint(target, source.state_dict(), strict=False)
+    assert bits_of(target) == before
+
+
+def test_experts_name_a_wrong_input():
+    experts = nn.convert(make("qwen3_moe")).model.layers[0].mlp.experts
+    routing = torch.zeros(2, 1, dtype=torch.int64), torch.ones(2, 1)
+    with pytest.raises(TypeError, match=r"^nn.Experts: hidden_states must be a PyTorch tensor, not None"):
+        experts(None, *routing)
+    with pytest.raises(RuntimeError, match=r"^nn.Experts: hidden_states has dtype torch.int64"):
+        experts(torch.ones(2, 128, dtype=torch.int64), *routing)
+
+
 def test_a_layer_whose_parent_reads_its_weight_is_left_alone():
     model = torch.nn.Sequential(torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.nn.Linear(16, 8))
     report = nn.convert(model.eval()).conversion_report
@@ -204,7 +267,7 @@ def test_converting_again_or_casting_changes_nothing():
     assert nn.convert(model).conversion_report.converted == ()
     layer = model.model.layers[0]
     before = bits_of(layer.mlp.experts)
-    layer.mlp.experts.half()
+    layer.mlp.experts.half().type(torch.float16)
     assert bits_of(layer.mlp.experts) == before
     assert torch.equal(logits_of(model), expected)
 

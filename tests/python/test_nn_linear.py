@@ -92,7 +92,7 @@ def test_initialisation_on_the_meta_device(device, frozen):
 def test_a_frozen_layer_holds_fp8_through_casts_and_copies(device):
     source = torch.nn.Linear(K, N)
     data, scales = gemmsmith.quantize(source.weight.to(device), B_BLOCK)
-    layer = copy.deepcopy(nn.Linear.from_linear(source)).to(device, BF16)
+    layer = copy.deepcopy(nn.Linear.from_linear(source)).type(BF16).to(device, BF16)
     x = RandomData(device).values((3, K), BF16)
 
     assert [name for name, _ in layer.named_parameters()] == ["bias"]
@@ -149,6 +149,8 @@ def test_a_plain_checkpoint_loads_into_either_form():
     ("changes", "pattern"),
     [
         ({"weight_scale_inv": None}, "1.weight_scale_inv is missing"),
+        ({"scale": torch.ones(2, 3)}, "1.weight has both 1.weight_scale_inv and 1.scale"),
+        ({"weight_scale_inv": torch.ones(2, 3, device="meta")}, "1.weight_scale_inv is on the meta device"),
         ({"weight": None}, "1.weight is missing"),
         ({"weight_scale_inv": torch.ones(3, 2)}, r"1.weight_scale_inv has shape \[3, 2\].*\[2, 3\].*transposed"),
         ({"weight_scale_inv": torch.ones(1, 2)}, r"1.weight_scale_inv has shape \[1, 2\].*partial"),
@@ -174,6 +176,12 @@ def test_bad_input():
     layer = nn.Linear(K, N)
     with pytest.raises(RuntimeError, match=r"^nn.Linear: input has shape \[2, 5\].*\[\.\.\., 300\]"):
         layer(torch.ones(2, 5))
+    with pytest.raises(RuntimeError, match=r"^nn.Linear: input has shape \[2, 5\]"):
+        layer(torch.ones(2, 5, device="meta"))
+    with pytest.raises(TypeError, match=r"^nn.load_checkpoint: model must be a torch.nn.Module"):
+        nn.load_checkpoint({}, layer)
+    with pytest.raises(TypeError, match=r"^nn.load_checkpoint: state_dict must be a dict .* the str 'model.pt'"):
+        nn.load_checkpoint(layer, "model.pt")
     with pytest.raises(RuntimeError, match=r"^nn.Linear: input has dtype torch.int64"):
         layer(torch.ones(2, K).long())
     with pytest.raises(RuntimeError, match=r"^nn.Linear.from_pair: up.weight_scale_inv has shape \[3, 2\]"):

@@ -2,6 +2,7 @@
 
 from gemmsmith.nn._convert import ConversionReport, convert
 from gemmsmith.nn._experts import Experts
-from gemmsmith.nn._linear import Linear, load_checkpoint
+from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._load import load_checkpoint
 
 __all__ = ["ConversionReport", "Experts", "Linear", "convert", "load_checkpoint"]

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from gemmsmith._arguments import check_torch_tensor
-from gemmsmith._formats import MANTISSA_BITS
+from gemmsmith._formats import MANTISSA_BITS, decode_ue8m0
 from gemmsmith._quantize import WEIGHT_BLOCK
 
 # As most checkpoints name a weight's scales, and as DeepSeek-V4 does. Despite the first name, they multiply.
 SCALE_NAMES = ("weight_scale_inv", "scale")
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_EXPONENTS = (torch.uint8, getattr(torch, "float8_e8m0fnu", torch.uint8))
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def checked_scales(name: str, data: Tensor, scale_name: str, scales: Tensor, call: str = "nn.Linear") -> Tensor:
@@ -36,13 +36,9 @@ def checked_scales(name: str, data: Tensor, scale_name: str, scales: Tensor, cal
             f"{call}: {scale_name} has shape {list(scales.shape)}, but {name} is {list(data.shape)} in 128x128 blocks, "
             f"which needs {needed}. {fix}"
         )
-    scales = scales.detach()
-    if scales.dtype in _FLOATS:
-        return scales.float()
-    exponents = scales.view(torch.uint8).int()
-    # 0 stands for 2^-127 and 255 for NaN, both of which set the top bit of the mantissa.
-    is_special = ((exponents == 0) | (exponents == 255)).int()
-    return (exponents << MANTISSA_BITS | is_special << (MANTISSA_BITS - 1)).view(torch.float32)
+    if scales.is_meta and not data.is_meta:
+        raise RuntimeError(f"{call}: {scale_name} is on the meta device, but {name} holds data. Load both.")
+    return scales.detach().float() if scales.dtype in _FLOATS else decode_ue8m0(scales.detach())
 
 
 def stored_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 import gemmsmith
 from gemmsmith._arguments import check_flag, wrong_type
@@ -19,6 +20,7 @@ from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._eligibility import FP8, is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._saving import describe_in_config, save_scales_with_experts
 
 _CALL = "nn.convert"
 _Model = TypeVar("_Model", bound=Module)
@@ -72,7 +74,8 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
     for name in report.converted:
         model.set_submodule(name, _replacement(model.get_submodule(name), trainable))
     if report.converted and not trainable:
-        _describe_in_config(model)
+        describe_in_config(model, _unquantized(model))
+        save_scales_with_experts(model)
     model.__dict__["conversion_report"] = report
     logging.getLogger("gemmsmith").info("%s", report)
     return model
@@ -89,7 +92,7 @@ def _check_arguments(model: object, skip: Any, output_layer: object, trainable: 
         raise wrong_type(_CALL, "skip", skip, "a list of patterns, such as ['*.down_proj']")
     check_flag(_CALL, "output_layer", output_layer)
     check_flag(_CALL, "trainable", trainable)
-    names = [name for name, _ in model.named_modules()]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for pattern in skip:
         if not fnmatch.filter(names, pattern):
             raise RuntimeError(
@@ -100,8 +103,19 @@ def _check_arguments(model: object, skip: Any, output_layer: object, trainable: 
 def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
     for name, module in model.named_modules(remove_duplicate=False):
         tensors = [*module.parameters(recurse=False), *(b for b in module.buffers(recurse=False) if b.dtype == FP8)]
-        if name and not isinstance(module, Linear | Experts) and any(tensor.dim() >= 2 for tensor in tensors):
+        has_matrix = any(is_lazy(tensor) or tensor.dim() >= 2 for tensor in tensors)
+        if name and has_matrix and not isinstance(module, Linear | Experts):
             yield name, module
+
+
+def _unquantized(model: Module) -> list[str]:
+    """A layer of an FP8 checkpoint that was left alone is not among these, and a trainable `Linear` is."""
+    plain = [
+        name
+        for name, module in _holders_of_matrices(model)
+        if all(p.dtype != FP8 for p in module.parameters(recurse=False))
+    ]
+    return plain + [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.frozen]
 
 
 def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: bool) -> ConversionReport:
@@ -152,16 +166,3 @@ def _replacement(module: Any, trainable: bool) -> Module:
     else:
         layer = Linear.from_linear(module, trainable=trainable)
     return layer.train(module.training)
-
-
-def _describe_in_config(model: Module) -> None:
-    """Without this, transformers would save the model as an ordinary one, and later load its data with no scales."""
-    config = getattr(model, "config", None)
-    if hasattr(config, "save_pretrained") and getattr(config, "quantization_config", None) is None:
-        config.quantization_config = {  # type: ignore[union-attr]
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": list(WEIGHT_BLOCK),
-            "modules_to_not_convert": [name for name, _ in _holders_of_matrices(model)],
-        }

@@ -42,8 +42,8 @@ def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) ->
         return "it is a lookup table"
     if not is_linear(module) and not is_experts(module):
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-        return "it has hooks, which a new layer would lose"
+    if addition := _addition_to(module):
+        return f"it has {addition}, which a new layer would lose"
     kind: type = type(parent)
     if attribute in _children_read_directly(kind):
         return f"{kind.__name__} reads its weight directly"
@@ -51,6 +51,20 @@ def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) ->
         if reason := _weight_obstacle(module, weight, trainable):
             return reason
     return _experts_obstacle(module, trainable) if is_experts(module) else None
+
+
+def _addition_to(module: Module) -> str | None:
+    """What this instance has beyond its class."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return "hooks"
+    # accelerate wraps every layer of a model that spans devices, only to move inputs that its parent has moved.
+    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        return "a forward method of its own"
+    if is_linear(module) and module.weight.dtype != FP8:
+        tensors = [*module.named_parameters(), *module.named_buffers()]
+        others = [name for name, _ in tensors if name not in ("weight", "bias", "weight_scale_inv")]
+        return f"the tensor {others[0]}" if others else None
+    return None
 
 
 def _has_class(module: Module, name: str) -> bool:

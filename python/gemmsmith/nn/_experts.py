@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith._arguments import split_pair
+from gemmsmith._arguments import check_torch_tensor, split_pair
 from gemmsmith._tracing import operator
+from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._checkpoint import checked_scales
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 _CALL = "nn.Experts"
-_INTEGERS = {1: torch.uint8, 4: torch.int32}
 
 
 class Experts(torch.nn.Module):
@@ -52,6 +52,11 @@ class Experts(torch.nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H] in the dtype of `hidden_states`, from each token's [T, k] experts and their weights."""
+        check_torch_tensor(_CALL, "hidden_states", hidden_states)
+        check_torch_tensor(_CALL, "top_k_index", top_k_index)
+        check_torch_tensor(_CALL, "top_k_weights", top_k_weights)
+        if not hidden_states.is_floating_point() or hidden_states.itemsize == 1:
+            raise RuntimeError(f"{_CALL}: hidden_states has dtype {hidden_states.dtype}. Convert it to torch.bfloat16.")
         gate_up = (self.gate_up_proj, self.gate_up_proj_scale_inv)
         down = (self.down_proj, self.down_proj_scale_inv)
         result = gemmsmith.moe(hidden_states.detach().bfloat16(), gate_up, down, top_k_index, top_k_weights.detach())
@@ -63,8 +68,7 @@ class Experts(torch.nn.Module):
         return f"num_experts={self.num_experts}, hidden_dim={self.hidden_dim}, intermediate_dim={self.intermediate_dim}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to(dtype)` would cast the data without its scales. It passes over integers, so it is shown those."""
-        return super()._apply(lambda tensor: fn(tensor.view(_INTEGERS[tensor.itemsize])).view(tensor.dtype), recurse)
+        return super()._apply(sparing(list(self.buffers(recurse=False)), fn), recurse)
 
     def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         """Raises unless this layer's entries can be loaded, and gives their scales in FP32."""

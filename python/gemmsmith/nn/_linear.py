@@ -15,12 +15,11 @@ from gemmsmith._gradients import TrainableLinear
 from gemmsmith._linear import linear
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
 from gemmsmith._quantize_kernels import empty_pair
+from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
-from gemmsmith.nn._experts import Experts
 
 _CALL = "nn.Linear"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_FROZEN_BITS = {"weight": torch.uint8, "weight_scale_inv": torch.int32}
 
 _Linear = TypeVar("_Linear", bound="Linear")
 
@@ -123,6 +122,7 @@ class Linear(torch.nn.Linear):
         check_torch_tensor(_CALL, "input", input)
         weight = self.weight
         if input.is_meta:
+            self._check_features(input)
             return input.new_empty((*input.shape[:-1], self.out_features))
         kind = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind) and input.is_floating_point():
@@ -138,13 +138,17 @@ class Linear(torch.nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, frozen={self.frozen}"
 
-    def _check_input(self, x: Tensor) -> None:
+    def _check_features(self, x: Tensor) -> None:
         weight = self.weight
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise RuntimeError(
                 f"{_CALL}: input has shape {list(x.shape)}, but weight is {list(weight.shape)}. "
                 f"Pass [..., {weight.shape[1]}]."
             )
+
+    def _check_input(self, x: Tensor) -> None:
+        self._check_features(x)
+        weight = self.weight
         for name, tensor in (("input", x), ("weight", weight)):
             if tensor.dtype not in _FLOATS:
                 raise RuntimeError(f"{_CALL}: {name} has dtype {tensor.dtype}. Convert it to torch.bfloat16.")
@@ -165,15 +169,7 @@ class Linear(torch.nn.Linear):
         self._scale_format = weight.scale_format
 
     def _apply(self: _Linear, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Linear:
-        """A cast of the module must leave a frozen weight alone, so it is shown integers."""
-        dtypes = {name: getattr(self, name).dtype for name in _FROZEN_BITS} if self.frozen else {}
-        for name in dtypes:
-            setattr(self, name, getattr(self, name).view(_FROZEN_BITS[name]))
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            for name, dtype in dtypes.items():
-                setattr(self, name, getattr(self, name).view(dtype))
+        super()._apply(sparing((self.weight, self.weight_scale_inv), fn) if self.frozen else fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -202,6 +198,8 @@ class Linear(torch.nn.Linear):
                 )
             return None
         scale_name = prefix + scale_names[0]
+        if len(scale_names) > 1:
+            raise RuntimeError(f"{_CALL}: {name} has both {scale_name} and {prefix}{scale_names[1]}. Leave one out.")
         if name not in entries:
             raise RuntimeError(f"{_CALL}: {scale_name} is there, but {name} is missing. Load both.")
         self._require_whole(name)
@@ -224,13 +222,3 @@ class Linear(torch.nn.Linear):
             entries[prefix + "weight_scale_inv"] = weight.scales
             self._scale_format = weight.scale_format
         super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)
-
-
-def load_checkpoint(
-    model: torch.nn.Module, state_dict: Mapping[str, Any], *, strict: bool = True, assign: bool = False
-) -> Any:
-    """`model.load_state_dict`, but a bad tensor for any of our layers is refused before the first one is changed."""
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear | Experts):
-            module._checked_entries(state_dict, f"{name}." if name else "")
-    return model.load_state_dict(state_dict, strict=strict, assign=assign)
