@@ -20,32 +20,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from gemmsmith import _compiler
-from gemmsmith._arguments import Pair, check_integer, split_pair, wrong_type
-from gemmsmith._formats import SCALES_PER_WORD
+from gemmsmith._arguments import Pair, check_integer, wrong_type
 from gemmsmith._moe import combine, empty_result, local_moe
 from gemmsmith._quantize import quantize
-from gemmsmith._token_rows import RowFormat, Tokens
+from gemmsmith._rank_terms import Terms, check_rows, data_of, format_of, terms_of, tokens_of
+from gemmsmith._token_rows import Tokens
 from gemmsmith._tracing import operator
-
-_SCALE_BLOCKS = (128, 32)  # `quantize` uses the first
 
 # A header is the number of tokens that a rank sends, the number that it has, and its terms. Or it is all one of these.
 _REFUSED = -1
 _PADDING = -2
-
-
-class _Terms(NamedTuple):
-    """What all ranks must agree on. The names appear in errors."""
-
-    hidden_size: int
-    top_k: int
-    scale_columns: int
-    packed_scales: int
-    local_experts: int
-    bytes_per_sum: int
-
-
-_HEADER_LENGTH = 2 + len(_Terms._fields)
+_HEADER_LENGTH = 2 + len(Terms._fields)
 
 
 class Experts(NamedTuple):
@@ -140,6 +125,7 @@ def _moe_in_group(
     sum_dtype: torch.dtype | None,
 ) -> None:
     """`moe_across_ranks` for compiled code, whose operators know a group only by its name."""
+    groups: Any = distributed.distributed_c10d  # its types differ between versions
     moe_across_ranks(
         call,
         out,
@@ -147,7 +133,7 @@ def _moe_in_group(
         topk_idx,
         topk_weights,
         Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts),
-        distributed.distributed_c10d._resolve_process_group(group_name),  # type: ignore[attr-defined]
+        groups._resolve_process_group(group_name),
         capacity=capacity,
         pads_only_in_graphs=pads_only_in_graphs,
         sum_dtype=sum_dtype,
@@ -170,18 +156,18 @@ class _Exchange:
         self.device = device
         self.refusal = refusal
         self.may_serve = refusal is None
-        self.terms: _Terms | None = None  # None if the arguments do not tell them
+        self.terms: Terms | None = None  # None if the arguments do not tell them
 
     def admit(
         self, out: Any, x: Any, topk_idx: Any, topk_weights: Any, capacity: int | None, sum_dtype: torch.dtype | None
     ) -> None:
         """Checks the arguments, and quantises. What goes wrong is kept in `refusal`."""
         try:
-            tokens = _tokens_of(self.call, x, topk_idx, topk_weights)
-            self.terms = _terms_of(tokens, self.experts.w_down, sum_dtype or getattr(out, "dtype", torch.bfloat16))
+            tokens = tokens_of(self.call, x, topk_idx, topk_weights)
+            self.terms = terms_of(tokens, self.experts.w_down, sum_dtype or getattr(out, "dtype", torch.bfloat16))
             if self.refusal is not None:
                 return
-            _check_rows(self.call, tokens, out, capacity, self.device)
+            check_rows(self.call, tokens, out, capacity, self.device)
             self.out = tokens.data.new_empty(tokens.data.shape, dtype=torch.bfloat16) if out is None else out
             try:
                 self._run_experts(self.out[:0], tokens.first(0))  # the layer's own checks, with nothing to compute
@@ -219,7 +205,7 @@ class _Exchange:
         known = known.to(self.device, non_blocking=True).expand(self.ranks, -1)
         header = torch.cat([needs.sum(1, keepdim=True), known], dim=1)
         headers = torch.stack([header, self._all_to_all(header)])
-        row_format = _format_of(self.terms)
+        row_format = format_of(self.terms)
         rows = row_format.empty(len(self.out), self.device)
         row_format.pack(self.tokens, rows)
 
@@ -242,7 +228,7 @@ class _Exchange:
     def run_padded(self, capacity: int) -> None:
         if self.terms is None:
             return  # a transfer of the wrong size would do the others more harm than a timeout
-        row_format = _format_of(self.terms)
+        row_format = format_of(self.terms)
         rows = row_format.empty(capacity, self.device)
         count = 0 if self.refusal is not None else len(self.out)
         if count:
@@ -260,7 +246,7 @@ class _Exchange:
             else:
                 self.out.copy_(sums.sum(0))
 
-    def _serve(self, terms: _Terms, rows: Tensor, tokens_of_all_ranks: int) -> Tensor:
+    def _serve(self, terms: Terms, rows: Tensor, tokens_of_all_ranks: int) -> Tensor:
         """Each row's sum over this rank's experts. If they cannot run, NaN tells the others."""
         dtype = torch.float32 if terms.bytes_per_sum == torch.float32.itemsize else torch.bfloat16
         sums = rows.new_empty(len(rows), terms.hidden_size, dtype=dtype)
@@ -270,7 +256,7 @@ class _Exchange:
         expert_map = torch.arange(-first, self.ranks * terms.local_experts - first, device=self.device)
         expected_m = math.ceil(tokens_of_all_ranks * terms.top_k / max(len(expert_map), 1))
         try:
-            self._run_experts(sums, _format_of(terms).unpack(rows), expert_map=expert_map, expected_m=expected_m)
+            self._run_experts(sums, format_of(terms).unpack(rows), expert_map=expert_map, expected_m=expected_m)
         except (RuntimeError, TypeError) as error:
             self.refusal = self.refusal or error
             sums.fill_(math.nan)
@@ -280,7 +266,7 @@ class _Exchange:
         options |= self.experts._asdict()
         local_moe(out, tokens.x, topk_idx=tokens.topk_idx, topk_weights=tokens.topk_weights, call=self.call, **options)
 
-    def _check_headers(self, terms: _Terms, headers: list[list[int]]) -> None:
+    def _check_headers(self, terms: Terms, headers: list[list[int]]) -> None:
         """Every rank sees the same terms and refusals, so all raise or none does."""
         if refused := [str(rank) for rank, (count, *_) in enumerate(headers) if count == _REFUSED]:
             raise RuntimeError(
@@ -315,85 +301,10 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _data_of(operand: Any) -> Any:
-    return operand[0] if isinstance(operand, tuple | list) and operand else operand
-
-
 def _device_for(group: ProcessGroup, *operands: Any) -> torch.device:
     """Where the collectives run, even if the arguments are no use."""
-    devices = [data.device for data in map(_data_of, operands) if isinstance(data, Tensor) and not data.is_meta]
+    devices = [data.device for data in map(data_of, operands) if isinstance(data, Tensor) and not data.is_meta]
     if distributed.get_backend(group) == "nccl":
         devices = [device for device in devices if device.type == "cuda"]
         return devices[0] if devices else torch.device("cuda", torch.cuda.current_device())
     return devices[0] if devices else torch.device("cpu")
-
-
-def _tokens_of(call: str, x: Any, topk_idx: Any, topk_weights: Any) -> Tokens:
-    is_pair = isinstance(x, tuple | list)
-    data, scales = split_pair(call, "x", x) if is_pair else (x, None)
-    tokens = Tokens(data, scales, topk_idx, topk_weights)
-    for name, tensor in _named(tokens):
-        _check_matrix(call, name, tensor)
-    if is_pair:
-        _check_matrix(call, "x's scale tensor", scales)
-    return tokens
-
-
-def _named(tokens: Tokens) -> list[tuple[str, Tensor]]:
-    scales = [] if tokens.scales is None else [("x's scale tensor", tokens.scales)]
-    return [("x", tokens.data), *scales, ("topk_idx", tokens.topk_idx), ("topk_weights", tokens.topk_weights)]
-
-
-def _check_matrix(call: str, name: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise wrong_type(call, name, tensor, "a PyTorch tensor")
-    if tensor.dim() != 2:
-        raise RuntimeError(f"{call}: {name} has shape {list(tensor.shape)}. Make it 2-D, with a row for each token.")
-
-
-def _check_rows(call: str, tokens: Tokens, out: Any, capacity: int | None, device: torch.device) -> None:
-    """What the layer's own checks cannot see without the tokens."""
-    named = _named(tokens)
-    if out is not None:
-        _check_matrix(call, "out", out)
-        named.append(("out", out))
-    count = len(tokens.data)
-    for name, tensor in named:
-        if len(tensor) != count:
-            raise RuntimeError(
-                f"{call}: {name} has shape {list(tensor.shape)}, but x has {count} tokens. Give it a row for each."
-            )
-        if tensor.device != device:
-            raise RuntimeError(f"{call}: {name} is on {tensor.device}, but the layer runs on {device}. Move it there.")
-    if capacity is not None and count > capacity:
-        raise RuntimeError(
-            f"{call}: x has {count} tokens, but max_tokens_per_rank is {capacity}. Raise it on every rank."
-        )
-
-
-def _terms_of(tokens: Tokens, w_down: Any, sum_dtype: torch.dtype) -> _Terms | None:
-    """None unless two arguments vouch for each size of a row."""
-    weights = _data_of(w_down)
-    hidden = tokens.data.shape[1]
-    topk = tokens.topk_idx.shape[1]
-    if not isinstance(weights, Tensor) or weights.dim() != 3 or sum_dtype not in (torch.bfloat16, torch.float32):
-        return None
-    if weights.shape[1] != hidden or tokens.topk_weights.shape[1] != topk:
-        return None
-    is_quantized = weights is not w_down
-    if is_quantized != (weights.itemsize == 1):
-        return None
-
-    is_packed = tokens.scales is not None and tokens.scales.dtype == torch.int32
-    possible_columns = [math.ceil(hidden / block / (SCALES_PER_WORD if is_packed else 1)) for block in _SCALE_BLOCKS]
-    if tokens.scales is None:
-        columns = possible_columns[0] if is_quantized else 0
-    elif is_quantized and tokens.scales.shape[1] in possible_columns:
-        columns = tokens.scales.shape[1]
-    else:
-        return None
-    return _Terms(hidden, topk, columns, int(is_packed), len(weights), sum_dtype.itemsize)
-
-
-def _format_of(terms: _Terms) -> RowFormat:
-    return RowFormat(terms.hidden_size, terms.top_k, terms.scale_columns, bool(terms.packed_scales))

@@ -60,8 +60,8 @@ def test_every_operation_has_a_check():
 @pytest.mark.parametrize("operation", ["fp8", "bf16", "masked", "masked-bf16", "contiguous", "contiguous-bf16"])
 def test_sizes_reach_both_kernel_families(operation):
     chosen = OPERATIONS[operation]
-    shapes = checks._GROUP_SHAPES if chosen.grouped else (checks._FEW_ROWS, checks._MANY_ROWS)
-    groups = checks._GROUPS if chosen.grouped else 1
+    shapes = checks.GROUP_SHAPES if chosen.grouped else (checks.FEW_ROWS, checks.MANY_ROWS)
+    groups = checks.GROUPS if chosen.grouped else 1
     for shape, family in zip(shapes, ("skinny", "wide"), strict=True):
         extents = Product(chosen, shape, groups).extents()
         assert family in _tools.explain(chosen.family, chosen.fp8, extents, groups, shape.m, "h100").ranking[0].headline

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from gemmsmith.cli import checks, doctor
+from gemmsmith.cli.checks.common import NotApplicableError
 from gemmsmith.cli.terminal import console, printable
 
 
@@ -43,7 +44,7 @@ def _judge(check: checks.Check, device: torch.device) -> tuple[str, str]:
     """The verdict, and the reason for it."""
     try:
         error, limit = check.run(device)
-    except checks.NotApplicableError as reason:
+    except NotApplicableError as reason:
         return "skipped", str(reason)
     except Exception as failure:
         first_line = str(failure).strip().partition("\n")[0]  # PyTorch appends advice and a backtrace
