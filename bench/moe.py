@@ -105,6 +105,8 @@ def main() -> None:
     parser.add_argument("--intermediate", type=int, default=2048)
     parser.add_argument("--top-k", type=int, default=8)
     sizes = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
     torch.manual_seed(0)
     layer = Layer(
         random_weights(sizes.experts, 2 * sizes.intermediate, sizes.hidden),

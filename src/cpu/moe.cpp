@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/float_formats.h"
+#include "cpu/swiglu.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/common/ue8m0.h"
 
@@ -143,9 +144,9 @@ void run_moe_step(const Activation& step) {
     for (int row = 0; row < *step.rows; ++row) {
         for (int column = 0; column < gating.h.columns; ++column) {
             const int source = step.source_column(column);
-            const float gate = std::min(float_at(step.gate, row, source), gating.clamp);
-            const float up = std::clamp(float_at(step.up, row, source), -gating.clamp, gating.clamp);
-            values[column] = gate / (1 + std::exp(-gate)) * up * gating.row_weights[row];
+            const float gate = float_at(step.gate, row, source);
+            const float up = float_at(step.up, row, source);
+            values[column] = swiglu(gate, up, gating.clamp) * gating.row_weights[row];
         }
         store_activations(values, gating.h, row);
     }

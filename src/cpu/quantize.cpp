@@ -8,6 +8,7 @@
 #include "core/cores.h"
 #include "cpu/matrix_io.h"
 #include "cpu/one_lane.h"
+#include "cpu/swiglu.h"
 #include "cpu/threads.h"
 
 namespace gemmsmith::cpu {
@@ -32,13 +33,6 @@ void load_tile(const QuantizeJob& job, const Tile& tile, i64 first_column, float
                         .column_stride = job.source.column_stride / bytes};
     load(source, {tile.rows.first, first_column, tile.rows.length, tile.columns.length}, values, kQuantizeTile, 1);
     std::fill(values + i64{tile.rows.length} * kQuantizeTile, values + i64{tile.turned_rows.length} * kQuantizeTile, 0);
-}
-
-// The comparisons are so written that a NaN stays one.
-float swiglu(float gate, float up, float limit) {
-    gate = gate > limit ? limit : gate;
-    up = std::abs(up) > limit ? std::copysign(limit, up) : up;
-    return gate / (1 + std::exp(-gate)) * up;
 }
 
 // Quantises one block, whose first code goes to `to`, and returns its scale.

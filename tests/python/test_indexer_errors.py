@@ -1,7 +1,5 @@
 """What the attention indexer refuses, and what GEMMSMITH_CHECK says of bad values on the device."""
 
-import re
-
 import pytest
 import torch
 
@@ -11,6 +9,7 @@ from support.foreign import ForeignTensor, on_device
 from support.indexer import LARGEST, PagedIndexer, UnpagedIndexer
 from support.memory import MISALIGNED, ODD_PITCH, SPREAD, Arena, is_poisoned
 from support.processes import in_new_process
+from support.refusals import assert_call_refused
 from support.streams import capture
 
 
@@ -132,17 +131,6 @@ PAGED_WRONG_TYPES = [
 ]
 
 
-def assert_refused(name, error, words, work):
-    with pytest.raises(error) as caught:
-        work()
-    message = str(caught.value)
-    assert type(caught.value) is error
-    assert message.startswith(f"{name}: ")
-    assert "\n" not in message
-    for word in words:
-        assert re.search(rf"(?<!\w){re.escape(word)}(?!\w)", message), message
-
-
 @pytest.mark.parametrize(
     ("make", "error", "words", "spoil"),
     [
@@ -161,7 +149,7 @@ def assert_refused(name, error, words, work):
 def test_bad_argument(make, error, words, spoil):
     call = make()
     overrides = spoil(call)
-    assert_refused(call.name, error, words, lambda: call.run(**overrides))
+    assert_call_refused(call.name, error, words, lambda: call.run(**overrides))
     call.verify()
 
 
@@ -180,7 +168,7 @@ def test_bad_argument(make, error, words, spoil):
 def test_bad_argument_for_metadata(error, words, overrides):
     arguments = {"context_lens": torch.zeros(2, dtype=torch.int32), "block_kv": 64, "num_sms": 132} | overrides
     function = gemmsmith.get_paged_mqa_logits_metadata
-    assert_refused(function.__name__, error, words, lambda: function(**arguments))
+    assert_call_refused(function.__name__, error, words, lambda: function(**arguments))
 
 
 def refusal_of(call, name, index, value):
