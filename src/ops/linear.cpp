@@ -1,11 +1,11 @@
 #include "ops/linear.h"
 
 #include <algorithm>
-#include <vector>
+#include <optional>
 
-#include "cuda/scratch.h"
 #include "engine/tuning.h"
 #include "kernels/common/ue8m0.h"
+#include "ops/call_memory.h"
 #include "ops/gemm_parts.h"
 #include "ops/quantize.h"
 #include "ops/run.h"
@@ -18,6 +18,9 @@ constexpr DenseCall kProduct{{kLinearName, Inputs::kFP8, Suffix::kNT}};
 // The tensor as a matrix, with all dimensions but the last as its rows.
 Tensor as_matrix(const Argument& argument) {
     const Tensor& tensor = argument.tensor();
+    if (tensor.rank == 0) {
+        refuse(kLinearName, argument.name(), " has shape [], but must be [..., features]. Give it a dimension.");
+    }
     argument.require_rank(std::clamp(tensor.rank, 1, Tensor::kMaxRank), "[..., features]");
     const int last = tensor.rank - 1;
     const auto leading = argument.shape().values.first(last);
@@ -52,13 +55,18 @@ Tensor as_matrix(const Argument& argument) {
 // The rows and the elements of K that share one of the weight's scales.
 std::array<std::int64_t, 2> checked_block(const Argument& weight, const Argument& scales, const Argument& x) {
     weight.require_rank(2, "[N, K]");
-    weight.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8},
+    weight.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1},
                          "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
     weight.require_device_of(x);
     scales.require_rank(2, "[row blocks, K blocks]");
-    scales.require_dtype({DType::kFP32, DType::kInt32}, "Convert it first, or view UE8M0 bytes as int32 words.");
+    const bool fp4 = is_fp4(weight.tensor().dtype);
+    if (fp4) {
+        scales.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
+    } else {
+        scales.require_dtype({DType::kFP32, DType::kInt32},
+                             "Convert it to float32, or give the pair to nn.Linear.from_pair.");
+    }
     scales.require_device_of(x);
-    const bool fp4 = !is_fp8(weight.tensor().dtype);
     const std::int64_t k = weight.columns() * (fp4 ? 2 : 1);
     if (const std::int64_t features = x.shape().values.back(); k != features) {
         refuse(kLinearName, "x is ", x.shape(), " and weight is ", weight.shape(), ", but they must be [..., K] and ",
@@ -105,32 +113,21 @@ void require_results_fit(const LinearArguments& arguments, const Argument& x, co
 // Scratch for x in FP8, laid out as the products read fastest: aligned rows, and scales column by column.
 class QuantizedInput {
 public:
-    QuantizedInput(const Tensor& x, const CallContext& context) try {
+    QuantizedInput(const Tensor& x, const CallContext& context) {
         const std::int64_t rows = x.shape[0];
         const std::int64_t blocks = ceil_div(x.shape[1], kScaleBlock);
         const std::int64_t pitch = blocks * kScaleBlock;
         const std::int64_t scale_pitch = round_up(rows, 4);
-        const std::size_t bytes = rows * pitch + blocks * scale_pitch * sizeof(float);
-        if (x.device.kind == Device::Kind::kCpu) {
-            on_host_.resize(bytes);
-        }
-        std::byte* memory = x.device.kind == Device::Kind::kCpu
-                                ? on_host_.data()
-                                : on_gpu_.emplace(bytes, x.device.ordinal, context).data();
+        const std::int64_t bytes = rows * pitch + blocks * scale_pitch * bytes_of(DType::kFP32);
+        std::byte* memory = memory_.emplace(kLinearName, "x in FP8", bytes, x.device, context).data();
         pair_ = {.data = {memory, DType::kE4M3, x.device, 2, x.shape, {pitch, 1}},
                  .scales = {memory + rows * pitch, DType::kFP32, x.device, 2, {rows, blocks}, {1, scale_pitch}}};
-    } catch (const Error& error) {
-        fail(error.kind(), kLinearName, ": ", error.what());
-    } catch (const std::bad_alloc&) {
-        fail(ErrorKind::kOutOfMemory, kLinearName,
-             ": there is no room for x in FP8. Split the call into smaller ones.");
     }
 
     [[nodiscard]] const QuantizedPair& pair() const { return pair_; }
 
 private:
-    std::vector<std::byte> on_host_;
-    std::optional<cuda::Scratch> on_gpu_;
+    std::optional<CallMemory> memory_;
     QuantizedPair pair_;
 };
 
