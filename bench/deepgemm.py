@@ -34,6 +34,7 @@ from gemmsmith.cli.operations import OPERATIONS, Product, aligned
 from gemmsmith.cli.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
 from gemmsmith.testing import calc_diff
 
+RECORDED_TIMES = Path(__file__).with_name("deepgemm_times.json")
 GPU = torch.device("cuda")
 BF16_LAYERS = ((6144, 5120), (2112, 7168), (32768, 512), (7168, 2048))
 EXPERT_SLICES = ((512, 7168), (7168, 256))
@@ -186,7 +187,7 @@ def summary(suite: str, results: dict[str, Result], recorded: dict[str, float]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--suites", nargs="+", default=list(SUITES), choices=list(SUITES))
-    parser.add_argument("--times", type=Path, default=Path(__file__).with_name("deepgemm_times.json"), metavar="FILE")
+    parser.add_argument("--times", type=Path, default=RECORDED_TIMES, metavar="FILE")
     parser.add_argument("--record", action="store_true", help="time the installed deep_gemm, and add it to --times")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():

@@ -151,12 +151,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--operations", nargs="+", choices=SHARES, default=list(SHARES))
+    parser.add_argument("--random-only", action="store_true", help="leave out DeepSeek-V3's layers")
     arguments = parser.parse_args()
 
     deadline = time.monotonic() + arguments.seconds
     rows = []
     try:
-        for product in products(arguments.seed, arguments.operations):
+        for product in products(arguments.seed, arguments.operations, arguments.random_only):
             if time.monotonic() > deadline:
                 break
             rows.append(sweep(product))

@@ -98,9 +98,10 @@ def _deepseek_products() -> Iterator[Product]:
         yield Product("batch", m, 512, 128, 128, bf16=True)
 
 
-def products(seed: int, operations: Sequence[str]) -> Iterator[Product]:
+def products(seed: int, operations: Sequence[str], random_only: bool) -> Iterator[Product]:
     """DeepSeek-V3's layers, then random products without end."""
-    yield from (product for product in _deepseek_products() if product.operation in operations)
+    if not random_only:
+        yield from (product for product in _deepseek_products() if product.operation in operations)
     generator = random.Random(seed)
     while True:
         product = _random_product(generator, operations)
