@@ -79,10 +79,12 @@ double memory_bytes(const Plan& plan, const Workload& work, const CostConstants&
 
 double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const CostConstants& constants) {
     const double idle = std::max(0.0, 1 - std::min<double>(work.tiles, plan.launch.blocks) / gpu.sms);
+    const double tail = work.tiles_in_block > 1 ? 1 - work.tiles / (work.tiles_in_block * plan.launch.blocks) : 0;
     const double refills = work.tiles * work.k_blocks / plan.launch.blocks / plan.layout.buffering.stages;
     const double burst =
         plan.config.d == DType::kFP32 ? work.blocks_on_sm * work.stored_rows * plan.schedule.tile_n * 4 / 1024 : 0;
-    return (1 + constants.idle_sm_slowness * idle) * memory_bytes(plan, work, constants) / gpu.memory_bytes_per_us +
+    return (1 + constants.idle_sm_slowness * idle + constants.tail_slowness * tail) *
+               memory_bytes(plan, work, constants) / gpu.memory_bytes_per_us +
            constants.refetched_megabyte * work.refetched_bytes / 1e6 + constants.round_trip * refills +
            constants.float_burst * work.tiles_in_block * burst * burst;
 }
@@ -107,6 +109,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"scaling_instruction", &CostConstants::scaling_instruction},
     {"scaling_overlap", &CostConstants::scaling_overlap},
     {"rotated_slowness", &CostConstants::rotated_slowness},
+    {"deferring_slowness", &CostConstants::deferring_slowness},
     {"stage", &CostConstants::stage},
     {"crowded_slowness", &CostConstants::crowded_slowness},
     {"step", &CostConstants::step},
@@ -115,7 +118,6 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"load", &CostConstants::load},
     {"pair_load", &CostConstants::pair_load},
     {"tile", &CostConstants::tile},
-    {"shared_tile", &CostConstants::shared_tile},
     {"rotated_tile", &CostConstants::rotated_tile},
     {"store_kilobyte", &CostConstants::store_kilobyte},
     {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
@@ -124,6 +126,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"written_slowness", &CostConstants::written_slowness},
     {"narrow_write_slowness", &CostConstants::narrow_write_slowness},
     {"idle_sm_slowness", &CostConstants::idle_sm_slowness},
+    {"tail_slowness", &CostConstants::tail_slowness},
     {"float_slowness", &CostConstants::float_slowness},
     {"float_burst", &CostConstants::float_burst},
     {"round_trip", &CostConstants::round_trip},
@@ -169,7 +172,8 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const Tiling& tiling = config.tiling;
     const Workload work = workload_of(plan, gpu);
     const Step step = step_of(config, work, constants);
-    const double slowness = tiling.rotated ? constants.rotated_slowness : 1;
+    const double slowness =
+        (tiling.rotated ? constants.rotated_slowness : 1) * (tiling.defers_store ? constants.deferring_slowness : 1);
 
     const double tensor_cycle = config.scaled() ? constants.scaled_tensor_cycle : constants.tensor_cycle;
     const double scaling = work.busy_warpgroups * tiling.pieces() * step.scaling_instructions;
@@ -209,8 +213,7 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
         (config.scaled() ? constants.power_scaled_tensor_cycle : constants.power_tensor_cycle) * step.tensor_cycles +
         constants.power_shared_cycle * step.shared_cycles + constants.power_scaling_instruction * scaling;
     return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
-            .sm = crowding * work.tiles_on_sm * work.k_blocks * sm_step + stores +
-                  (work.tiles_on_sm - work.tiles_in_block) * constants.shared_tile,
+            .sm = crowding * work.tiles_on_sm * work.k_blocks * sm_step + stores,
             .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
             .memory = memory_time(plan, work, gpu, constants),
             .l2 = constants.l2_megabyte * l2_megabytes,

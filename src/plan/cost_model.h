@@ -30,6 +30,7 @@ struct CostConstants {
     double scaling_instruction;  // of a warp
     double scaling_overlap;      // more for each, since it also holds up the tensor cores
     double rotated_slowness;     // over the plain loop's time
+    double deferring_slowness;   // likewise
     double stage;                // the producers' share of an SM
     double crowded_slowness;     // more, when clusters of three or more may double up on an SM
 
@@ -42,7 +43,6 @@ struct CostConstants {
 
     // Once a tile.
     double tile;
-    double shared_tile;  // of another block on the same SM
     double rotated_tile;
     double store_kilobyte;
     double deferred_store_kilobyte;
@@ -53,6 +53,7 @@ struct CostConstants {
     double written_slowness;
     double narrow_write_slowness;  // more for a patch one line wide, and in proportion for wider ones
     double idle_sm_slowness;       // more if all SMs were idle, since fewer cannot keep the memory busy
+    double tail_slowness;          // the same for blocks that are idle in the last of several rounds
     double float_slowness;         // more for FP32, which is mostly read too
     double float_burst;            // each squared kilobyte of an FP32 tile, which reaches memory in one burst
     double round_trip;  // each time that a block's stages are refilled; few bytes in flight slow the memory down

@@ -73,17 +73,22 @@ bool can_end_in_swiglu(const Request& request) {
 }
 
 std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool interleaved) {
-    const std::vector<Plan> plans = ranked_plans(request, gpu);
-    const auto best =
-        std::ranges::find_if(plans, [](const Plan& plan) { return holds_gate_and_up(plan.config.tiling); });
+    std::vector<Plan> fused;
+    for (const GemmConfig& config : swiglu_catalogue()) {
+        for (const Sharing sharing : {Sharing::kNone, Sharing::kA, Sharing::kB}) {
+            if (const auto plan = plan_with({.tiling = config.tiling, .sharing = sharing}, request, gpu)) {
+                fused.push_back(*plan);
+            }
+        }
+    }
+    rank(fused);
     // A plain product of interleaved weights needs a scale for each row, which is slower with any number of rows.
-    if (best == plans.end() ||
-        (!interleaved && best->estimated_us > plans.front().estimated_us + separate_swiglu_us(request, gpu))) {
+    const double apart_us = ranked_plans(request, gpu).front().estimated_us + separate_swiglu_us(request, gpu);
+    if (fused.empty() || (!interleaved && fused.front().estimated_us > apart_us)) {
         return std::nullopt;
     }
-    Plan plan = *best;
-    plan.config.swiglu = true;
-    return plan;
+    fused.front().config.swiglu = true;
+    return fused.front();
 }
 
 std::vector<GemmConfig> swiglu_catalogue() {

@@ -11,6 +11,8 @@
 namespace gemmsmith::plan {
 namespace {
 
+constexpr int kFewRows = 32;
+
 bool is_possible(const Choice& choice, const Request& request) {
     const Tiling& tiling = choice.tiling;
     const GemmConfig config = request.config(tiling);
@@ -38,11 +40,26 @@ bool is_possible(const Choice& choice, const Request& request) {
     return true;
 }
 
+// Choices that sweeps show to lose more often than the cost model foresees.
+bool is_poor_bet(const Plan& plan) {
+    const Request& request = plan.request;
+    const Choice& choice = plan.choice;
+    const bool skinny = choice.tiling.skinny();
+    if (groups_rows(request.grouping)) {
+        const bool small_groups = request.expected_rows > 0 && request.expected_rows <= kFewRows;
+        return (small_groups && choice.tiling.m() > kMmaRows) || (skinny && choice.residents > 1 && !plan.config.fp4());
+    }
+    if (request.grouping != Grouping::kNone || skinny) {
+        return false;
+    }
+    return request.m <= kFewRows || (choice.residents > 1 && request.m > 2 * kMmaRows && !plan.config.b_row_scales) ||
+           (choice.sharing == Sharing::kB && request.m / 2 > request.n);
+}
+
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
 // loads, and so does any prefetch where the SMs are the limit: with many rows, or with FP4.
 void add_early_loads(Plan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
-    constexpr int kFewRows = 32;
     constexpr double kGapUs = 1.5;
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
@@ -134,6 +151,9 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
         }
     }
     rank(plans);
+    if (!std::ranges::all_of(plans, is_poor_bet)) {
+        std::erase_if(plans, is_poor_bet);
+    }
     return plans;
 }
 

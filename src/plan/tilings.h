@@ -57,40 +57,36 @@ constexpr Tiling expanding(Tiling tiling) {
 constexpr std::array kScaledTilings = {
     skinny(8, 2), skinny(16, 2), skinny(32, 2), skinny(48, 2),
     low(32, 4), low(48, 4), low(64, 4), low(96, 2),
-    tall(128, 48, 4), tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4),
-    tall(128, 144), tall(128, 192), tall(192, 96), tall(192, 128),
-    deferring(tall(128, 128, 4)), deferring(tall(128, 160)), deferring(tall(128, 176)), deferring(tall(128, 192)),
-    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)),
-    deferring(halved(192, 176)), deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
+    tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4), tall(192, 96),
+    deferring(tall(128, 160)), deferring(tall(128, 176)), deferring(tall(128, 192)),
+    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)), deferring(halved(192, 176)),
+    deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
 };
 
 constexpr std::array kScaledGroupTilings = {
-    skinny(8, 2), skinny(16, 2), skinny(32, 2), low(64, 4), low(128, 2),
-    deferring(tall(128, 128, 4)), deferring(tall(128, 192)), deferring(tall(192, 128)),
-    deferring(doubled(128, 256)), rotating(doubled(128, 256)),
+    skinny(16, 2), skinny(32, 2), low(64, 4), low(128, 2),
+    deferring(tall(128, 128, 4)), deferring(tall(128, 192)), deferring(tall(192, 128)), rotating(doubled(128, 256)),
 };
 
 // FP8 with a scale for each row of b, whose registers rule out the widest pieces.
 constexpr std::array kRowScaledTilings = {
-    low(64, 2), low(96, 1), tall(128, 96, 2), tall(128, 128), deferring(tall(128, 160)), deferring(tall(192, 96)),
+    low(64, 2), low(96, 1), tall(128, 96, 2), tall(128, 128), deferring(tall(128, 160)),
     doubled(256, 96), deferring(doubled(256, 96)), deferring(doubled(256, 112)), doubled(256, 128),
 };
 
 // FP4 weights. An expander needs packed scales.
 constexpr std::array kFp4Tilings = {
     skinny_fp4(8, 64, 2), skinny_fp4(8, 128, 2), skinny_fp4(16, 64, 2), skinny_fp4(16, 128, 2), skinny_fp4(16, 192, 1),
-    skinny_fp4(24, 128, 2), skinny_fp4(32, 64, 2), skinny_fp4(32, 128, 2), skinny_fp4(32, 192, 1),
-    skinny_fp4(48, 192, 1), skinny_fp4(64, 64, 2), skinny_fp4(64, 192, 1),
+    skinny_fp4(24, 128, 2), skinny_fp4(32, 128, 2), skinny_fp4(32, 192, 1), skinny_fp4(64, 64, 2), skinny_fp4(64, 192, 1),
     expanding(tall(128, 128)), expanding(deferring(tall(128, 128))),
     expanding(deferring(doubled(256, 112))), expanding(deferring(doubled(256, 128))),
 };
 
 // BF16, FP16 and TF32.
 constexpr std::array kPlainTilings = {
-    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(32, 1), low(64, 1), low(128, 1),
-    tall(128, 32), tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144),
-    tall(128, 176), tall(128, 192), tall(128, 224), tall(128, 256), tall(192, 128), tall(192, 192),
-    deferring(tall(128, 128)), deferring(tall(128, 192)), deferring(tall(128, 256)),
+    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(64, 1), low(128, 1),
+    tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144), tall(128, 176),
+    tall(128, 192), tall(128, 224), tall(192, 128), tall(192, 192), deferring(tall(128, 192)), deferring(tall(128, 256)),
 };
 
 constexpr std::array kPlainGroupTilings = {
