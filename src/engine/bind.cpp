@@ -343,7 +343,7 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                    .group_layout = problem.groups.layout,
                                    .layout = plan.layout,
                                    .preload_blocks = plan.preload_blocks,
-                                   .prefetch_blocks = plan.prefetch_blocks,
+                                   .prefetch_blocks = plan.launch.dependent ? plan.prefetch_blocks : 0,
                                    .invites_late = plan.invites_late,
                                    .clears_padding_last = plan.clears_padding_last,
                                    .b_policy = plan.b_policy,

@@ -64,6 +64,7 @@ constexpr CostConstants kFittedConstants{
     .expander_cycles = 3.72,
     .expander_step = 0.4729,
     .expander_start = 0.2308,
+    .long_shot_slowness = 0.2,
 };
 
 }  // namespace gemmsmith::plan

@@ -89,6 +89,31 @@ double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const
            constants.float_burst * work.tiles_in_block * burst * burst;
 }
 
+// Choices that sweeps show to lose more often than the rest of the model foresees.
+bool is_long_shot(const Plan& plan) {
+    const Request& request = plan.request;
+    const Choice& choice = plan.choice;
+    const bool skinny = choice.tiling.skinny();
+    if (groups_rows(request.grouping)) {
+        const bool small_groups = request.expected_rows > 0 && request.expected_rows <= kFewRows;
+        return (small_groups && choice.tiling.m() > kMmaRows) || (skinny && choice.residents > 1 && !plan.config.fp4());
+    }
+    if (request.grouping != Grouping::kNone || skinny) {
+        return false;
+    }
+    return request.m <= kFewRows || (choice.residents > 1 && request.m > 2 * kMmaRows && !plan.config.b_row_scales) ||
+           (choice.sharing == Sharing::kB && request.m / 2 > request.n);
+}
+
+Estimate scaled(const Estimate& parts, double factor) {
+    return {.fixed = factor * parts.fixed,
+            .sm = factor * parts.sm,
+            .latency = factor * parts.latency,
+            .memory = factor * parts.memory,
+            .l2 = factor * parts.l2,
+            .power = factor * parts.power};
+}
+
 }  // namespace
 
 const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstantNames = {{
@@ -150,6 +175,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"expander_cycles", &CostConstants::expander_cycles},
     {"expander_step", &CostConstants::expander_step},
     {"expander_start", &CostConstants::expander_start},
+    {"long_shot_slowness", &CostConstants::long_shot_slowness},
 }};
 
 const CostConstants& fitted_constants() {
@@ -212,13 +238,15 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
     const double step_energy =
         (config.scaled() ? constants.power_scaled_tensor_cycle : constants.power_tensor_cycle) * step.tensor_cycles +
         constants.power_shared_cycle * step.shared_cycles + constants.power_scaling_instruction * scaling;
-    return {.fixed = fixed_time(plan, work, gpu, constants) + last_store,
-            .sm = crowding * work.tiles_on_sm * work.k_blocks * sm_step + stores,
-            .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
-            .memory = memory_time(plan, work, gpu, constants),
-            .l2 = constants.l2_megabyte * l2_megabytes,
-            .power = slowness * step_energy * steps / gpu.sms + constants.power_l2_megabyte * l2_megabytes +
-                     constants.power_memory_megabyte * memory_bytes(plan, work, constants) / 1e6};
+    const Estimate parts{.fixed = fixed_time(plan, work, gpu, constants) + last_store,
+                         .sm = crowding * work.tiles_on_sm * work.k_blocks * sm_step + stores,
+                         .latency = work.tiles_in_block * work.k_blocks * block_step + stores,
+                         .memory = memory_time(plan, work, gpu, constants),
+                         .l2 = constants.l2_megabyte * l2_megabytes,
+                         .power = slowness * step_energy * steps / gpu.sms +
+                                  constants.power_l2_megabyte * l2_megabytes +
+                                  constants.power_memory_megabyte * memory_bytes(plan, work, constants) / 1e6};
+    return is_long_shot(plan) ? scaled(parts, 1 + constants.long_shot_slowness) : parts;
 }
 
 }  // namespace gemmsmith::plan

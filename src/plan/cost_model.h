@@ -79,6 +79,8 @@ struct CostConstants {
     double expander_cycles;  // of shared memory, for each row of b
     double expander_step;    // in place of `step`
     double expander_start;
+
+    double long_shot_slowness;  // more for choices that often lose
 };
 
 struct NamedConstant {

@@ -11,8 +11,6 @@
 namespace gemmsmith::plan {
 namespace {
 
-constexpr int kFewRows = 32;
-
 bool is_possible(const Choice& choice, const Request& request) {
     const Tiling& tiling = choice.tiling;
     const GemmConfig config = request.config(tiling);
@@ -40,22 +38,6 @@ bool is_possible(const Choice& choice, const Request& request) {
     return true;
 }
 
-// Choices that sweeps show to lose more often than the cost model foresees.
-bool is_poor_bet(const Plan& plan) {
-    const Request& request = plan.request;
-    const Choice& choice = plan.choice;
-    const bool skinny = choice.tiling.skinny();
-    if (groups_rows(request.grouping)) {
-        const bool small_groups = request.expected_rows > 0 && request.expected_rows <= kFewRows;
-        return (small_groups && choice.tiling.m() > kMmaRows) || (skinny && choice.residents > 1 && !plan.config.fp4());
-    }
-    if (request.grouping != Grouping::kNone || skinny) {
-        return false;
-    }
-    return request.m <= kFewRows || (choice.residents > 1 && request.m > 2 * kMmaRows && !plan.config.b_row_scales) ||
-           (choice.sharing == Sharing::kB && request.m / 2 > request.n);
-}
-
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
 // loads, and so does any prefetch where the SMs are the limit: with many rows, or with FP4.
 void add_early_loads(Plan& plan, const Gpu& gpu) {
@@ -66,13 +48,12 @@ void add_early_loads(Plan& plan, const Gpu& gpu) {
     const int row_bytes = plan.config.b_row_bytes();
     const bool fits_gap = 1.0 * request.n * shape.k_blocks * row_bytes < kGapUs * gpu.memory_bytes_per_us;
     const bool streams = request.m <= kFewRows && !plan.config.fp4();
-    if (request.constant_weights) {
-        plan.preload_blocks = plan.layout.buffering.stages;
-    } else if (request.pdl && (fits_gap || streams)) {
-        plan.prefetch_blocks = kPrefetchedRowBytes / row_bytes;
-        // With several tiles each, blocks end at different times, and late comers would crowd on the SMs that are free.
-        plan.invites_late = plan.invites_next && !fits_gap && shape.patches == static_cast<u32>(shape.clusters);
-    }
+    plan.preload_blocks = request.constant_weights ? plan.layout.buffering.stages : 0;
+    // The estimate counts on this, so it follows no setting that must leave the choice, and with it the bits, alone.
+    plan.prefetch_blocks = fits_gap || streams ? kPrefetchedRowBytes / row_bytes : 0;
+    // With several tiles each, blocks end at different times, and late comers would crowd on the SMs that are free.
+    plan.invites_late = plan.invites_next && request.pdl && !request.constant_weights && streams && !fits_gap &&
+                        shape.patches == static_cast<u32>(shape.clusters);
 }
 
 // None of these changes a result.
@@ -151,9 +132,6 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
         }
     }
     rank(plans);
-    if (!std::ranges::all_of(plans, is_poor_bet)) {
-        std::erase_if(plans, is_poor_bet);
-    }
     return plans;
 }
 

@@ -33,6 +33,8 @@ struct RepackStep {
     int matrices = 1;
 };
 
+constexpr int kFewRows = 32;  // up to here, a product only streams its weights
+
 struct Plan {
     Request request;
     Choice choice;
@@ -72,7 +74,7 @@ void rank(std::vector<AnyPlan>& plans) {
 // Nothing if the choice cannot run this request.
 std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu);
 
-// A plan for every choice that is worth trying, the fastest by the cost model first. There is at least one.
+// A plan for every choice that can run the request, the fastest by the cost model first. There is at least one.
 std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu);
 
 }  // namespace gemmsmith::plan

@@ -19,7 +19,7 @@ using Items = ItemList<GlobalLoad>;
 // `warp_costs` and `bounds` lie in shared memory.
 template <int kThreads>
 DEVICE_INLINE i64 find_bounds(const IndexerCall& params, const Items& items, int warp, i64* warp_costs,
-                               ListPosition (&bounds)[2]) {
+                              ListPosition (&bounds)[2]) {
     const int run = ceil_div(items.size(), kThreads);
     const int warps = ceil_div<u32>(items.size(), 32 * run);
     const int first = smaller(static_cast<int>(threadIdx.x) * run, items.size());
