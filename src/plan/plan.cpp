@@ -38,22 +38,32 @@ bool is_possible(const Choice& choice, const Request& request) {
     return true;
 }
 
+// The next kernel's blocks may crowd onto the first SMs that are free. What that costs grows with a block's work.
+bool can_invite_late(const Plan& plan) {
+    constexpr double kMostBlockBytes = 288 * 1024;  // from sweeps on an H200
+    const ScheduleShape& shape = plan.schedule;
+    const int tiles = ceil_div(shape.patches, shape.clusters);
+    const double bytes = 1.0 * tiles * shape.tile_n * ceil_div(shape.k_blocks, shape.split) * plan.config.b_row_bytes();
+    if (tiles > 1) {
+        return bytes <= kMostBlockBytes / 2;  // blocks then also end at different times
+    }
+    return plan.choice.residents == plan.config.tiling.blocks_per_sm || bytes <= kMostBlockBytes;
+}
+
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
 // loads, and so does any prefetch where the SMs are the limit: with many rows, or with FP4.
 void add_early_loads(Plan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
     constexpr double kGapUs = 1.5;
     const Request& request = plan.request;
-    const ScheduleShape& shape = plan.schedule;
     const int row_bytes = plan.config.b_row_bytes();
-    const bool fits_gap = 1.0 * request.n * shape.k_blocks * row_bytes < kGapUs * gpu.memory_bytes_per_us;
-    const bool streams = request.m <= kFewRows && !plan.config.fp4();
+    const bool fits_gap = 1.0 * request.n * plan.schedule.k_blocks * row_bytes < kGapUs * gpu.memory_bytes_per_us;
+    const bool streams = request.m <= 2 * kMmaRows && !plan.config.fp4();
+    const bool late = streams && !fits_gap && can_invite_late(plan);
     plan.preload_blocks = request.constant_weights ? plan.layout.buffering.stages : 0;
     // The estimate counts on this, so it follows no setting that must leave the choice, and with it the bits, alone.
-    plan.prefetch_blocks = fits_gap || streams ? kPrefetchedRowBytes / row_bytes : 0;
-    // With several tiles each, blocks end at different times, and late comers would crowd on the SMs that are free.
-    plan.invites_late = plan.invites_next && request.pdl && !request.constant_weights && streams && !fits_gap &&
-                        shape.patches == static_cast<u32>(shape.clusters);
+    plan.prefetch_blocks = fits_gap || late || (streams && request.m <= kFewRows) ? kPrefetchedRowBytes / row_bytes : 0;
+    plan.invites_late = late && plan.invites_next && request.pdl && !request.constant_weights;
 }
 
 // None of these changes a result.
