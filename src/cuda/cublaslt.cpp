@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <unordered_map>
 
 #include "core/error.h"
+#include "core/memo.h"
 #include "core/settings.h"
 #include "cuda/cublaslt_library.h"
 #include "cuda/device.h"
@@ -58,7 +58,7 @@ struct Choice {
 constinit PerDevice<api::Handle> handles;
 
 // Each thread has its own, so a warm call takes no lock, and may point its operation at the call's scales.
-thread_local std::unordered_map<Key, Choice, KeyHash> choices;
+thread_local Memo<Key, Choice, KeyHash, kMaxChoices> choices;
 
 // `action` completes "could not ...".
 void check(api::Result result, const char* action) {
@@ -152,9 +152,9 @@ api::Handle layout_of_c(const Choice& choice, const Key& key) {
 
 // Null for a product that cuBLASLt rejects, of which nothing is kept.
 const Choice* choice_for(const Key& key, const Values& values, api::Handle handle) {
-    if (const auto found = choices.find(key); found != choices.end()) [[likely]] {
-        point_at_scales(found->second, values);
-        return &found->second;
+    if (const Choice* found = choices.find(key)) [[likely]] {
+        point_at_scales(*found, values);
+        return found;
     }
     const Product& product = key.product;
     Choice choice{.operation = describe_operation(key),
@@ -172,10 +172,7 @@ const Choice* choice_for(const Key& key, const Values& values, api::Handle handl
         return nullptr;
     }
     check(result, "choose an algorithm");
-    if (choices.size() == kMaxChoices) {
-        choices.clear();
-    }
-    return &choices.emplace(key, std::move(choice)).first->second;
+    return &choices.keep(key, std::move(choice));
 }
 
 std::uint32_t alignment_of(const void* data) {

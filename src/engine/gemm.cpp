@@ -1,9 +1,9 @@
 #include "engine/gemm.h"
 
 #include <cstdio>
-#include <unordered_map>
 
 #include "core/error.h"
+#include "core/memo.h"
 #include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/scratch.h"
@@ -62,12 +62,15 @@ struct KeyHash {
     }
 };
 
+// Choosing takes about 50 us, and making a plan from a choice about one. So many choices are kept, and few plans.
 template <typename Plan>
-using Plans = std::unordered_map<Key, Prepared<Plan>, KeyHash>;
+struct Plans {
+    Memo<Key, Prepared<Plan>, KeyHash, 256> prepared;
+    Memo<Key, decltype(Plan::choice), KeyHash, 16384> choices;
+};
 
 // Each thread has its own plans, so a warm call takes no lock.
 struct ThreadState {
-    static constexpr std::size_t kMaxPlans = 1 << 14;
     Plans<plan::Plan> hopper_plans;
     Plans<plan::PortablePlan> portable_plans;
     Tuning tuning;
@@ -96,14 +99,15 @@ Prepared<Plan> prepare(const Plan& plan, const Key& key) {
 
 template <typename Plan>
 Prepared<Plan>& prepared_for(const Key& key, Plans<Plan>& plans) {
-    if (const auto found = plans.find(key); found != plans.end()) [[likely]] {
-        return found->second;
+    if (Prepared<Plan>* found = plans.prepared.find(key)) [[likely]] {
+        return *found;
     }
-    const Prepared<Plan> prepared = prepare(Planner<Plan>::kRanked(key.request, measured_gpu(key.device)).front(), key);
-    if (plans.size() == ThreadState::kMaxPlans) {
-        plans.clear();
+    const Gpu& gpu = measured_gpu(key.device);
+    const auto* choice = plans.choices.find(key);
+    if (choice == nullptr) {
+        choice = &plans.choices.keep(key, Planner<Plan>::kRanked(key.request, gpu).front().choice);
     }
-    return plans.emplace(key, prepared).first->second;
+    return plans.prepared.keep(key, prepare(plan::plan_with(*choice, key.request, gpu).value(), key));
 }
 
 // All that can fail on the host comes before the first launch.

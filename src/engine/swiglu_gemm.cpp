@@ -1,9 +1,9 @@
 #include "engine/swiglu_gemm.h"
 
 #include <cstdio>
-#include <unordered_map>
 
 #include "core/error.h"
+#include "core/memo.h"
 #include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/tensor_map.h"
@@ -52,23 +52,19 @@ cuda::TensorMapSpec gate_up_spec(const GemmProblem& product, bool interleaved) {
 }  // namespace
 
 std::optional<plan::Plan> swiglu_plan_for(const GemmProblem& product, bool interleaved) try {
-    constexpr std::size_t kMaxPlans = 1 << 14;
-    thread_local std::unordered_map<Key, std::optional<plan::Plan>, KeyHash> plans;
+    thread_local Memo<Key, std::optional<plan::Plan>, KeyHash, 256> plans;
     const Key key{plan::request_for(product), product.device.ordinal, interleaved};
     if (!plan::can_end_in_swiglu(key.request) || (interleaved && !has_even_runs(product))) {
         return std::nullopt;
     }
-    if (const auto found = plans.find(key); found != plans.end()) [[likely]] {
-        return found->second;
+    if (const auto* found = plans.find(key)) [[likely]] {
+        return *found;
     }
     const cuda::DeviceScope scope(key.device);
     if (cuda::backend_of(key.device).portable) {
         return std::nullopt;
     }
-    if (plans.size() == kMaxPlans) {
-        plans.clear();
-    }
-    return plans.emplace(key, plan::plan_swiglu(key.request, measured_gpu(key.device), interleaved)).first->second;
+    return plans.keep(key, plan::plan_swiglu(key.request, measured_gpu(key.device), interleaved));
 } catch (const Error& error) {
     fail(error.kind(), product.call, ": ", error.what());
 }

@@ -148,6 +148,18 @@ NVRTC_TEST(Engine, AFirstCallKeepsACaptureValid) {
     EXPECT_TRUE(record().allocations[0].freed);
 }
 
+NVRTC_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
+    multiply_small(0);
+    for (int k = 272; k < 8192; k += 16) {
+        multiply(0, nullptr, 4, 256, k);
+    }
+    multiply_small(0);
+    const stand_in::Launch& first = record().launches.front();
+    const stand_in::Launch& last = record().launches.back();
+    EXPECT_EQ(std::tie(last.kernel, last.blocks, last.cluster, last.shared_bytes),
+              std::tie(first.kernel, first.blocks, first.cluster, first.shared_bytes));
+}
+
 NVRTC_TEST(Engine, TheLogPrintsEachProblemOnce) {
     const auto printed_by = [](const std::function<void()>& calls) {
         ::testing::internal::CaptureStderr();

@@ -1,0 +1,34 @@
+// Remembers what was slow to work out, in a bounded amount of memory. It is not for several threads.
+#pragma once
+
+#include <cstddef>
+#include <memory_resource>
+#include <unordered_map>
+#include <utility>
+
+namespace gemmsmith {
+
+template <typename Key, typename Value, typename Hash, std::size_t kCapacity>
+class Memo {
+public:
+    // The pointer holds until the next `keep`.
+    Value* find(const Key& key) {
+        const auto found = values_.find(key);
+        return found == values_.end() ? nullptr : &found->second;
+    }
+
+    // When it is full, it first forgets everything.
+    Value& keep(const Key& key, Value value) {
+        if (values_.size() == kCapacity) {
+            values_.clear();
+        }
+        return values_.emplace(key, std::move(value)).first->second;
+    }
+
+private:
+    // Entries that lay scattered among the program's short-lived allocations would each keep a page resident.
+    std::pmr::unsynchronized_pool_resource pool_;
+    std::pmr::unordered_map<Key, Value, Hash> values_{&pool_};
+};
+
+}  // namespace gemmsmith
