@@ -45,7 +45,7 @@ constexpr CostConstants kFittedConstants{
     .float_burst = 0.0005717,
     .round_trip = 0.0625,
     .l2_megabyte = 0.08357,
-    .refetched_megabyte = 0.05735,
+    .refetched_slowness = 0.2761,
     .missed_slowness = 0.1949,
     .paired_miss_slowness = 0.1173,
     .power_tensor_cycle = 0.0002038,
@@ -64,6 +64,7 @@ constexpr CostConstants kFittedConstants{
     .expander_cycles = 3.72,
     .expander_step = 0.4729,
     .expander_start = 0.2308,
+    .paired_stream_slowness = 0.05,
     .long_shot_slowness = 0.2,
 };
 

@@ -85,8 +85,8 @@ double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const
         plan.config.d == DType::kFP32 ? work.blocks_on_sm * work.stored_rows * plan.schedule.tile_n * 4 / 1024 : 0;
     return (1 + constants.idle_sm_slowness * idle + constants.tail_slowness * tail) *
                memory_bytes(plan, work, constants) / gpu.memory_bytes_per_us +
-           constants.refetched_megabyte * work.refetched_bytes / 1e6 + constants.round_trip * refills +
-           constants.float_burst * work.tiles_in_block * burst * burst;
+           constants.refetched_slowness * work.refetched_bytes / gpu.memory_bytes_per_us +
+           constants.round_trip * refills + constants.float_burst * work.tiles_in_block * burst * burst;
 }
 
 // Choices that sweeps show to lose more often than the rest of the model foresees.
@@ -98,11 +98,25 @@ bool is_long_shot(const Plan& plan) {
         const bool small_groups = request.expected_rows > 0 && request.expected_rows <= kFewRows;
         return (small_groups && choice.tiling.m() > kMmaRows) || (skinny && choice.residents > 1 && !plan.config.fp4());
     }
+    if (groups_k(request.grouping)) {
+        return choice.residents > 1 && choice.sharing == Sharing::kA;
+    }
     if (request.grouping != Grouping::kNone || skinny) {
         return false;
     }
     return request.m <= kFewRows || (choice.residents > 1 && request.m > 2 * kMmaRows && !plan.config.b_row_scales) ||
            (choice.sharing == Sharing::kB && request.m / 2 > request.n);
+}
+
+double handicap(const Plan& plan, const CostConstants& constants) {
+    if (is_long_shot(plan)) {
+        return constants.long_shot_slowness;
+    }
+    const Request& request = plan.request;
+    const bool rereads_weights = request.m > plan.schedule.tile_m && request.m < request.n / 4;
+    return request.grouping == Grouping::kNone && rereads_weights && plan.choice.sharing == Sharing::kA
+               ? constants.paired_stream_slowness
+               : 0;
 }
 
 Estimate scaled(const Estimate& parts, double factor) {
@@ -156,7 +170,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"float_burst", &CostConstants::float_burst},
     {"round_trip", &CostConstants::round_trip},
     {"l2_megabyte", &CostConstants::l2_megabyte},
-    {"refetched_megabyte", &CostConstants::refetched_megabyte},
+    {"refetched_slowness", &CostConstants::refetched_slowness},
     {"missed_slowness", &CostConstants::missed_slowness},
     {"paired_miss_slowness", &CostConstants::paired_miss_slowness},
     {"power_tensor_cycle", &CostConstants::power_tensor_cycle},
@@ -175,6 +189,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"expander_cycles", &CostConstants::expander_cycles},
     {"expander_step", &CostConstants::expander_step},
     {"expander_start", &CostConstants::expander_start},
+    {"paired_stream_slowness", &CostConstants::paired_stream_slowness},
     {"long_shot_slowness", &CostConstants::long_shot_slowness},
 }};
 
@@ -246,7 +261,7 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
                          .power = slowness * step_energy * steps / gpu.sms +
                                   constants.power_l2_megabyte * l2_megabytes +
                                   constants.power_memory_megabyte * memory_bytes(plan, work, constants) / 1e6};
-    return is_long_shot(plan) ? scaled(parts, 1 + constants.long_shot_slowness) : parts;
+    return scaled(parts, 1 + handicap(plan, constants));
 }
 
 }  // namespace gemmsmith::plan

@@ -58,7 +58,7 @@ struct CostConstants {
     double float_burst;            // each squared kilobyte of an FP32 tile, which reaches memory in one burst
     double round_trip;  // each time that a block's stages are refilled; few bytes in flight slow the memory down
     double l2_megabyte;
-    double refetched_megabyte;         // of the larger operand, which blocks ask for again while it is still on its way
+    double refetched_slowness;         // of the larger operand, which blocks ask for again while it is still on its way
     double missed_slowness;            // of what they ask for again so much later that it has left L2
     double paired_miss_slowness;       // more for a pair that shares a, whose blocks wait for each other
     double power_tensor_cycle;         // the power limit, for each SM's cycle of work
@@ -80,7 +80,9 @@ struct CostConstants {
     double expander_step;    // in place of `step`
     double expander_start;
 
-    double long_shot_slowness;  // more for choices that often lose
+    // Shares of the whole estimate.
+    double paired_stream_slowness;  // for a pair that shares a small a, whose blocks wait for each other's weights
+    double long_shot_slowness;      // for choices that often lose
 };
 
 struct NamedConstant {

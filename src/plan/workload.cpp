@@ -57,15 +57,14 @@ Column column_of(const Plan& plan) {
     return column;
 }
 
-// The most that one worker gets. Where the count itself is uncertain, that is averaged over the counts near it.
-double rounds(double items, double workers, bool certain) {
-    constexpr double kDoubt = 0.15;
+// The most that one worker gets, averaged over the counts within a share of `doubt` around `items`.
+double rounds(double items, double workers, double doubt) {
     const double share = items / workers;
     const auto integral_of_ceil = [](double end) { return std::ceil(end) * (end - std::ceil(end) / 2 + 0.5); };
-    if (certain) {
+    if (doubt == 0) {
         return std::ceil(share);
     }
-    return (integral_of_ceil(share * (1 + kDoubt)) - integral_of_ceil(share * (1 - kDoubt))) / (2 * kDoubt * share);
+    return (integral_of_ceil(share * (1 + doubt)) - integral_of_ceil(share * (1 - doubt))) / (2 * doubt * share);
 }
 
 }  // namespace
@@ -76,6 +75,7 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     const Column column = column_of(plan);
     const bool certain = !groups_rows(request.grouping) ||
                          (request.grouping == Grouping::kRowIndices && shape.tile_m == request.alignment);
+    const double doubt = certain ? 0 : 0.1 + 0.6 / std::sqrt(request.groups);  // many groups even each other out
     const bool symmetric = request.grouping == Grouping::kSymmetric;
     const double patches =
         symmetric ? static_cast<double>(shape.patches) * shape.groups : column.patches * shape.patch_columns;
@@ -85,10 +85,10 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
 
     Workload work{};
     work.tiles = patches * shape.cluster_size();
-    work.tiles_in_block = rounds(patches, shape.clusters, certain);
+    work.tiles_in_block = rounds(patches, shape.clusters, doubt);
     work.blocks_on_sm = ceil_div(shape.clusters, gpu.cluster_capacity.at(shape.cluster_size()));
     work.tiles_on_sm = work.blocks_on_sm == 1 ? work.tiles_in_block
-                                              : rounds(patches, gpu.cluster_capacity.at(shape.cluster_size()), certain);
+                                              : rounds(patches, gpu.cluster_capacity.at(shape.cluster_size()), doubt);
     work.k_blocks = std::ceil(std::ceil(k / plan.config.block_elements()) / shape.split);
 
     // When every block has one tile, the fullest decides.
