@@ -26,7 +26,7 @@ public:
     }
 
 private:
-    // Entries that lay scattered among the program's short-lived allocations would each keep a page resident.
+    // Entries that lay scattered among the program's short-lived allocations could each keep a page resident.
     std::pmr::unsynchronized_pool_resource pool_;
     std::pmr::unordered_map<Key, Value, Hash> values_{&pool_};
 };
