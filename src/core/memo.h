@@ -18,11 +18,12 @@ public:
     }
 
     // When it is full, it first forgets everything.
-    Value& keep(const Key& key, Value value) {
+    template <typename Source>
+    Value& keep(const Key& key, Source&& value) {
         if (values_.size() == kCapacity) {
             values_.clear();
         }
-        return values_.emplace(key, std::move(value)).first->second;
+        return values_.try_emplace(key, std::forward<Source>(value)).first->second;
     }
 
 private:

@@ -57,9 +57,6 @@ struct Choice {
 
 constinit PerDevice<api::Handle> handles;
 
-// Each thread has its own, so a warm call takes no lock, and may point its operation at the call's scales.
-thread_local Memo<Key, Choice, KeyHash, kMaxChoices> choices;
-
 // `action` completes "could not ...".
 void check(api::Result result, const char* action) {
     if (result != api::kSuccess) [[unlikely]] {
@@ -152,6 +149,8 @@ api::Handle layout_of_c(const Choice& choice, const Key& key) {
 
 // Null for a product that cuBLASLt rejects, of which nothing is kept.
 const Choice* choice_for(const Key& key, const Values& values, api::Handle handle) {
+    // Each thread has its own, so a warm call takes no lock, and may point its operation at the call's scales.
+    thread_local Memo<Key, Choice, KeyHash, kMaxChoices> choices;
     if (const Choice* found = choices.find(key)) [[likely]] {
         point_at_scales(*found, values);
         return found;

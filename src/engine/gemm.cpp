@@ -76,7 +76,10 @@ struct ThreadState {
     Tuning tuning;
 };
 
-thread_local ThreadState thread_state;
+ThreadState& thread_state() {
+    thread_local ThreadState state;
+    return state;
+}
 
 jit::KernelSource renamed(const plan::Kernel& config, const std::string& name) {
     jit::KernelSource source = plan::source_of(config);
@@ -177,11 +180,11 @@ void run_or_tune(Plans<Plan>& plans, Tuning& tuning, const Key& key, const GemmP
 }  // namespace
 
 Tuning& thread_tuning() {
-    return thread_state.tuning;
+    return thread_state().tuning;
 }
 
 void run_gemm(const GemmProblem& problem, const CallContext& context) try {
-    ThreadState& state = thread_state;
+    ThreadState& state = thread_state();
     const Key key{plan::request_for(problem), problem.device.ordinal, state.tuning.kernel_name};
     const cuda::DeviceScope scope(key.device);
     if (cuda::backend_of(key.device).portable || plan::needs_portable_gemm(problem)) {

@@ -69,7 +69,7 @@ std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int residents, co
         return std::nullopt;
     }
     // A split that doubles up on only a few SMs has the others wait for those.
-    if (residents > 1 && shape.split > 1 && 3 * patches < 2 * resident) {
+    if (residents > 1 && shape.split > 1 && 3 * patches < std::int64_t{2} * resident) {
         return std::nullopt;
     }
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));

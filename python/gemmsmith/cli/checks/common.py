@@ -11,7 +11,7 @@ from gemmsmith.cli.shapes import Shape
 
 Result = tuple[float, float]  # a relative error, and the most that it may be
 FEW_ROWS = Shape(5, 328, 1168)  # for the skinny family, with K split
-MANY_ROWS = Shape(333, 520, 400)  # for the wide family
+MANY_ROWS = Shape(1100, 1480, 400)  # for the wide family
 UNALIGNED = Shape(37, 131, 203)  # rows that start at any address
 ALIGNED = Shape(72, 200, 528)  # in every layout
 GROUPS = 3
