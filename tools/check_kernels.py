@@ -35,15 +35,14 @@ def faults_in(log: str) -> list[str]:
     ]
 
 
-def faults_of(source: _tools.KernelSource, target: str) -> list[str]:
+def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
     try:
         log = _tools.compile_log(source, target)
     except RuntimeError as error:
         return [str(error)]
     dealt, used = DEALT_REGISTERS.findall(source.text), USED_REGISTERS.findall(log)
-    return faults_in(log) + (
-        [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
-    )
+    hangs = [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
+    return hangs if may_be_slow else faults_in(log) + hangs
 
 
 def choose(
@@ -69,6 +68,7 @@ def main() -> int:
     parser.add_argument("--others", type=int, default=24, metavar="COUNT", help="how many other variants to sample")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--nvrtc", metavar="VERSION", help="fail unless this is the NVRTC that is found")
+    parser.add_argument("--may-be-slow", action="store_true", help="allow spills and notes, as for an old NVRTC")
     arguments = parser.parse_args()
 
     _tools.load_without_torch()
@@ -88,7 +88,8 @@ def main() -> int:
     began = time.monotonic()
     failed = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for (source, target), faults in zip(sources, pool.map(lambda job: faults_of(*job), sources), strict=True):
+        outcomes = pool.map(lambda job: faults_of(*job, may_be_slow=arguments.may_be_slow), sources)
+        for (source, target), faults in zip(sources, outcomes, strict=True):
             if faults:
                 failed += 1
                 print(f"{source.name} for {target}", *faults, sep="\n    ", flush=True)

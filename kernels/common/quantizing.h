@@ -12,12 +12,23 @@ namespace gemmsmith {
 constexpr float kLargestE4M3 = 448;
 constexpr float kLeastMagnitude = 1e-4F;  // keeps the scale of an all-zero block usable
 
+template <typename To, typename From>
+constexpr To with_same_bits(From value) {
+#if defined(__CUDACC_RTC__) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 1204  // it may lack the builtin
+    To result{};
+    memcpy(&result, &value, sizeof(result));
+    return result;
+#else
+    return __builtin_bit_cast(To, value);
+#endif
+}
+
 constexpr u32 bits_of_float(float value) {
-    return __builtin_bit_cast(u32, value);
+    return with_same_bits<u32>(value);
 }
 
 constexpr float float_of_bits(u32 bits) {
-    return __builtin_bit_cast(float, bits);
+    return with_same_bits<float>(bits);
 }
 
 // `magnitude` is the block's largest. `ue8m0` rounds the scale up to a power of two.

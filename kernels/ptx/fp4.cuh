@@ -39,7 +39,11 @@ private:
     static constexpr u32 kSigns = 0x88888888;
 
     // A shift would compete with prmt for the integer unit. This dot product runs on the multipliers.
-    DEVICE_INLINE static u32 high_half(u32 word) { return __dp2a_lo(word, 0x0100U, 0U); }
+    DEVICE_INLINE static u32 high_half(u32 word) {
+        u32 half = 0;
+        asm volatile("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(half) : "r"(word), "r"(0x0100U), "r"(0U));
+        return half;
+    }
 
     [[nodiscard]] DEVICE_INLINE u32 look_up(u32 codes, u32 flipped) const {
         return permute_bytes(positive_[0], positive_[1], codes) +

@@ -36,6 +36,10 @@ public:
         }
     }
 
+    // Nothing is deferred, but NVRTC before 12.4 looks this up even in a discarded branch.
+    template <int kPiece>
+    DEVICE_INLINE static void store_deferred(Sums<config>& /*sums*/) {}
+
     DEVICE_INLINE void store(Sums<config>& sums, const Tile& queued, u32 owned) const {
         const Tile tile = queued;
         if (params_.output.affine) {

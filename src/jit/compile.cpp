@@ -85,6 +85,8 @@ private:
     }
 }
 
+}  // namespace
+
 void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
     const int release = cuda::first_release_for(target);
     const CompilerVersion needed = {.major = release / 1000, .minor = release % 1000 / 10};
@@ -94,8 +96,6 @@ void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
              "`, or set GEMMSMITH_NVRTC to the path of a newer libnvrtc.so.");
     }
 }
-
-}  // namespace
 
 std::vector<std::string> compile_options(std::string_view target) {
     std::vector<std::string> options = {concat("-arch=", target), "-std=c++20", "-default-device",

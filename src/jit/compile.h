@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "jit/jit.h"
+#include "jit/nvrtc.h"
 
 namespace gemmsmith::jit {
 
@@ -15,6 +16,9 @@ struct Compilation {
 
 // Always runs NVRTC, and neither reads nor writes the cache. Threads compile in parallel.
 Compilation compile(const KernelSource& source, std::string_view target);
+
+// Throws Error if `compiler` is older than the first release for `target`.
+void require_knowledge_of(std::string_view target, const Nvrtc& compiler);
 
 // The options that decide the cubin. Throws Error unless `target` has a target's form.
 std::vector<std::string> compile_options(std::string_view target);

@@ -16,7 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kOldestMajor = 12;
+// 12.0 aborts the process on a template argument of class type.
+constexpr CompilerVersion kOldest = {.major = 12, .minor = 1};
 
 struct State {
     ForkSafeMutex mutex;
@@ -50,8 +51,8 @@ std::string adopt(const SharedLibrary& library, std::optional<Nvrtc>& found) {
     if (!complete || compiler.nvrtcVersion(&compiler.version.major, &compiler.version.minor) != api::kSuccess) {
         return "is not NVRTC";
     }
-    if (compiler.version.major < kOldestMajor) {
-        return concat("is version ", compiler.version, ", but 12.0 is needed");
+    if (compiler.version < kOldest) {
+        return concat("is version ", compiler.version, ", but ", kOldest, " is needed");
     }
     if (!driver_accepts(compiler.version)) {
         return concat("is version ", compiler.version, ", too new for a CUDA ", cuda::driver_version() / 1000,

@@ -183,7 +183,7 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeli
                                    bool packed_scales) {
     using Part = WarpPart<config>;
     constexpr int kSpanSteps = kBlockSteps / config.spans();
-    constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : config.b;
+    constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : DType{config.b};  // NVRTC 12.4 needs the copy
     const StageReader<config> reader;
 #pragma unroll 1
     for (int left = pipeline.steps(); left > 0; --left) {

@@ -75,6 +75,14 @@ NVRTC_TEST(Compile, ExplainsAFailureAndWorksAfterIt) {
     EXPECT_TRUE(jit::find_or_compile(tiny_kernel(), kTarget).compiled);
 }
 
+TEST(OldNvrtc, IsNamedWithTheVersionThatTheCardNeeds) {
+    jit::Nvrtc compiler;
+    compiler.version = {.major = 12, .minor = 8};
+    EXPECT_NO_THROW(jit::require_knowledge_of("sm_120a", compiler));
+    expect_error(ErrorKind::kUnavailable, {"NVRTC 12.8", "sm_121a", "needs 12.9", "pip install -U nvidia-cuda-nvrtc"},
+                 [&] { jit::require_knowledge_of("sm_121a", compiler); });
+}
+
 NVRTC_TEST(FindNvrtc, TakesTheVariableBeforeRegisteredFolders) {
     const fs::path chosen = link_nvrtc_into(sandbox() / "chosen");
     jit::add_search_folder(link_nvrtc_into(sandbox() / "pip").parent_path());
