@@ -44,6 +44,10 @@ class Experts(NamedTuple):
     scale_block: int | None = None
     counts: Tensor | None = None
 
+    def keywords(self) -> dict[str, Any]:
+        """`_asdict`, which PyTorch 2.8 cannot trace."""
+        return {name: getattr(self, name) for name in Experts._fields}
+
 
 def check_group(call: str, group: object) -> None:
     if not isinstance(group, ProcessGroup):
@@ -263,7 +267,7 @@ class _Exchange:
         return sums
 
     def _run_experts(self, out: Tensor, tokens: Tokens, **options: Any) -> None:
-        options |= self.experts._asdict()
+        options |= self.experts.keywords()
         local_moe(out, tokens.x, topk_idx=tokens.topk_idx, topk_weights=tokens.topk_weights, call=self.call, **options)
 
     def _check_headers(self, terms: Terms, headers: list[list[int]]) -> None:

@@ -64,7 +64,7 @@ def pack_exponents(scales: torch.Tensor) -> torch.Tensor:
     import torch
 
     if spare := -scales.shape[-1] % SCALES_PER_WORD:
-        scales = torch.nn.functional.pad(scales, (0, spare), value=1.0)
+        scales = torch.cat((scales, scales.new_ones((*scales.shape[:-1], spare))), dim=-1)
     words = scales.new_empty((*scales.shape[:-1], scales.shape[-1] // SCALES_PER_WORD), dtype=torch.int32)
     words.view(torch.uint8).copy_(scales.view(torch.int32) >> MANTISSA_BITS)
     return words

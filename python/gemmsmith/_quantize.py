@@ -274,7 +274,7 @@ def _split(x: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
     height = min(block[0], max(rows, 1))
     width = min(block[1], max(columns, 1))
     padding = (0, column_blocks * width - columns, 0, row_blocks * height - rows)
-    if any(padding):
+    if any(padding) and x.numel() > 0:  # PyTorch 2.8 cannot pad an empty tensor
         x = torch.nn.functional.pad(x, padding)
     return x.reshape(*leading, row_blocks, height, column_blocks, width)
 

@@ -182,7 +182,11 @@ def test_a_padding_rank_with_bad_input_still_serves_the_others(ranks, fault, the
 def run_without_rank_3(dies, timeout_seconds):
     group = distributed.new_group()
     Share("cpu", group).verify()
-    group.set_timeout(timedelta(seconds=timeout_seconds))
+    if hasattr(group, "set_timeout"):
+        group.set_timeout(timedelta(seconds=timeout_seconds))
+    else:  # in PyTorch 2.8 the timeout is fixed, and must leave time to connect
+        distributed.barrier()
+        group = distributed.new_group(timeout=timedelta(seconds=3))
     distributed.barrier()
     if distributed.get_rank() == 3:
         return os._exit(1) if dies else distributed.barrier()

@@ -42,6 +42,7 @@ def train_on_a_rank(folder):
     sharded, mesh = new_model(), init_device_mesh("cpu", (2,))
     for module in (*sharded, sharded):
         fully_shard(module, mesh=mesh)
+        module.set_force_sum_reduction_for_comms(True)  # in PyTorch 2.8, gloo adds up where it is asked to average
     outcomes["fsdp"] = gradients(sharded, batches[rank, None])
     try:
         sharded.load_state_dict({f"0.{key}": value for key, value in new_model()[0].freeze().state_dict().items()})

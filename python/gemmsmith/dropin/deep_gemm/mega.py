@@ -182,7 +182,7 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
     )
 
     if is_alone:
-        local_moe(y, x, topk_idx=routing[0], topk_weights=routing[1], call=form.call, **experts._asdict())
+        local_moe(y, x, topk_idx=routing[0], topk_weights=routing[1], call=form.call, **experts.keywords())
     else:
         moe_across_ranks(
             form.call,
