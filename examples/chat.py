@@ -5,6 +5,7 @@ python examples/chat.py "Why is the sky blue?"   # on the GPU if there is one; -
 """
 
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -19,6 +20,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ALLOWED_CHANGE = 0.03
 PASSAGE = Path(__file__).with_name("opticks.txt")  # how Isaac Newton's Opticks begins; it is in the public domain
 MOST_TOKENS = 2048
+
+
+def config_of(model: str) -> Any:
+    """transformers itself refuses the byte-order mark that some editors save."""
+    file = Path(model, "config.json")
+    if file.is_file():
+        return transformers.AutoConfig.for_model(**json.loads(file.read_bytes()))
+    return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
 
 
 def tokens_of(file: Path, tokenizer: Any) -> torch.Tensor:
@@ -55,10 +64,11 @@ def main() -> int:
         parser.error("--device is cuda, but PyTorch finds no GPU")
 
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    config = config_of(arguments.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, config=config, trust_remote_code=False)
     tokens = tokens_of(arguments.text, tokenizer).to(arguments.device)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
+        arguments.model, config=config, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
     ).to(arguments.device)
     before = perplexity(model, tokens)
 
@@ -79,5 +89,5 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
