@@ -226,7 +226,13 @@ NVRTC_TEST(Cache, AStoppedHolderIsNotAwaitedForEver) {
 
 NVRTC_TEST(Cache, WorksInAChildForkedDuringACompile) {
     const fs::path lock = entry_path().string() + std::string(jit::kLockSuffix);
-    std::jthread compiler([] { get(0); });
+    std::jthread compiler([](const std::stop_token& stop) {
+        const jit::Binary binary = get(0);
+        // A thread that frees much or exits takes ASan's own locks, which a fork would leave locked.
+        while (!stop.stop_requested()) {
+            std::this_thread::sleep_for(1ms);
+        }
+    });
     while (!fs::exists(lock) && counters.compiled == 0) {
         std::this_thread::sleep_for(100us);
     }
