@@ -37,6 +37,8 @@ MEBIBYTE = 2**20
 HOST_ALLOWANCE = 16 * MEBIBYTE
 KERNEL_ALLOWANCE = MEBIBYTE  # on the host and on the GPU, for a kernel that is first needed after the warm-up
 DRIVER_PAGE = 2 * MEBIBYTE
+M_TRIM_THRESHOLD = -1  # mallopt's parameters, from <malloc.h>
+M_MMAP_THRESHOLD = -3
 
 
 def size(rng, most, step=1):
@@ -127,6 +129,16 @@ class Worker(threading.local):
         return checked
 
 
+def hold_malloc_thresholds():
+    """Keeps both at glibc's starting value, for the rest of the process.
+
+    Otherwise they rise with the largest block that was freed, and each thread's heap keeps up to 64 MiB of this test's
+    freed inputs resident at its top, where malloc_trim does not reach.
+    """
+    for parameter in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+        assert ctypes.CDLL(None).mallopt(parameter, 128 * 1024) == 1
+
+
 class Usage(NamedTuple):
     host: int
     tensors: int
@@ -148,6 +160,7 @@ class Usage(NamedTuple):
 
 @pytest.mark.gpu
 def test_results_stay_right_and_memory_stays_flat(pytestconfig):
+    hold_malloc_thresholds()
     period = pytestconfig.getoption("--soak-seconds") / MEASUREMENTS
     worker = Worker(torch.device("cuda"), iter(range(THREADS + 1)))
     checked = collections.Counter()
