@@ -90,6 +90,10 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu; }
     [[nodiscard]] constexpr bool can_split() const { return !tiling.defers_store && has_one_output(); }
 
+    // Whether the epilogue is that of kernels/sm90/paced_epilogue.cuh.
+    [[nodiscard]] constexpr bool paces_store() const { return tiling.rotated && bytes_of(d) == 2 && !swiglu; }
+    [[nodiscard]] constexpr int least_store_buffers() const { return paces_store() ? 2 : 1; }
+
     // Whether the copy engine can add the product to d.
     [[nodiscard]] constexpr bool can_accumulate() const {
         return !tiling.skinny() && store == Store::kVectors && d == DType::kFP32 && schedule != Schedule::kRowGroups;

@@ -25,8 +25,7 @@ public:
         }
     }
 
-    template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& /*epilogue*/) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, auto& /*epilogue*/, const auto& /*near_the_end*/) {
         sums.clear();
 #pragma unroll 1
         for (; blocks > 0; --blocks) {

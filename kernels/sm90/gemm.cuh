@@ -16,6 +16,7 @@
 #include "kernels/sm90/fp4_expander.cuh"
 #include "kernels/sm90/fp4_folding_loop.cuh"
 #include "kernels/sm90/fp4_stepwise_loop.cuh"
+#include "kernels/sm90/paced_epilogue.cuh"
 #include "kernels/sm90/padding.cuh"
 #include "kernels/sm90/plain_main_loop.cuh"
 #include "kernels/sm90/scaled_main_loop.cuh"
@@ -144,11 +145,27 @@ DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
         return SkinnyEpilogue<config>(params, warp, params.layout.staging);
     } else if constexpr (config.swiglu) {
         return SwigluEpilogue<config>(params, warp);
+    } else if constexpr (config.paces_store()) {
+        return PacedEpilogue<config>(params, warp);
     } else if constexpr (config.schedule == Schedule::kSymmetric) {
         return SymmetricEpilogue<config>(params, warp);
     } else {
         return WideEpilogue<config>(params, warp);
     }
+}
+
+// What a tile asks of one consumer warpgroup.
+struct Job {
+    int blocks;     // negative once the schedule has ended
+    bool has_work;  // a warpgroup whose rows all lie past the edge leaves the tensor cores to the others
+};
+
+// Its loads do not wait for each other: between two tiles, every trip to shared memory idles the tensor cores.
+template <GemmConfig config>
+DEVICE_INLINE Job job_of(const Tile& tile, const GemmParams& params, int warp) {
+    const int rows = tile.rows - (config.tiling.skinny() ? 0 : first_left_row(config.tiling, warp / 4 * 4));
+    const int columns = params.schedule.n - tile.column;
+    return {uniform(tile.blocks), uniform(smaller(rows, columns) > 0)};
 }
 
 template <GemmConfig config, typename Mma>
@@ -160,22 +177,17 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     auto epilogue = make_epilogue<config>(params, warp);
     Sums<config> sums;
 
-    // A warpgroup whose rows all lie past the edge leaves the tensor cores to the others.
-    const int first_row = kTiling.skinny() ? 0 : first_left_row(kTiling, warp / 4 * 4);
-    const auto has_work = [&](const Tile& tile) {
-        return uniform(first_row < tile.rows && tile.column < params.schedule.n);
+    ptx::wait_for_previous_kernel();
+    Job job = job_of<config>(queue.peek(), params, warp);
+    const auto take_next_job = [&] {
+        queue.pop();
+        job = job_of<config>(queue.peek(), params, warp);
     };
 
-    ptx::wait_for_previous_kernel();
-    while (true) {
-        const Tile& tile = queue.peek();
-        if (uniform(!tile.exists())) {
-            break;
-        }
-        const int blocks = uniform(tile.blocks);
-        if (!has_work(tile)) {
+    while (job.blocks >= 0) {
+        if (!job.has_work) {
 #pragma unroll 1
-            for (int block = 0; block < blocks; block += stages.progress()) {
+            for (int block = 0; block < job.blocks; block += stages.progress()) {
                 const auto stage = stages.acquire();
                 stages.look_ahead();
                 stages.release(stage);
@@ -183,25 +195,24 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             if (splits<config>(params)) {
                 open_inboxes(params);
             }
-            queue.pop();
-            continue;
-        }
-        main_loop.run(sums, blocks, epilogue);
-
-        u32 owned = ~0U;
-        if constexpr (config.can_split()) {
-            if (params.schedule.split > 1) {
-                owned = reduce_split(params, sums, warp);
+            take_next_job();
+        } else if constexpr (kTiling.defers_store && !config.swiglu) {
+            main_loop.run(sums, job.blocks, epilogue, [&] {
+                epilogue.aim_at(queue.front());
+                take_next_job();
+            });
+            epilogue.store_or_defer(sums, job.has_work);
+        } else {
+            main_loop.run(sums, job.blocks, epilogue, [] {});
+            u32 owned = ~0U;
+            if constexpr (config.can_split()) {
+                if (params.schedule.split > 1) {
+                    owned = reduce_split(params, sums, warp);
+                }
             }
+            epilogue.store(sums, queue.front(), owned);
+            take_next_job();
         }
-        bool deferred = false;
-        if constexpr (config.tiling.defers_store) {
-            deferred = epilogue.defer(sums, tile, has_work(queue.peek(1)));
-        }
-        if (!deferred) {
-            epilogue.store(sums, tile, owned);
-        }
-        queue.pop();
     }
     if constexpr (config.has_padding()) {
         if (params.clears_padding_last) {

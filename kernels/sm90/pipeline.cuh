@@ -168,11 +168,14 @@ public:
         ++count_;
     }
 
-    // Blocks until the tile that is `ahead` places from the front is known. It stays valid until it is popped.
-    [[nodiscard]] DEVICE_INLINE const Tile& peek(u32 ahead = 0) const {
-        barrier_at(control_.tile_full[slot(ahead)]).wait(parity(ahead));
-        return control_.tiles[slot(ahead)];
+    // Blocks until the front tile is known. It stays valid until it is popped.
+    [[nodiscard]] DEVICE_INLINE const Tile& peek() const {
+        barrier_at(control_.tile_full[slot()]).wait(parity());
+        return front();
     }
+
+    // After peek.
+    [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_.tiles[slot()]; }
 
     // Field by field, since NVRTC copies the whole struct a byte at a time.
     [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
@@ -193,8 +196,8 @@ public:
     }
 
 private:
-    [[nodiscard]] DEVICE_INLINE u32 slot(u32 ahead = 0) const { return (count_ + ahead) % kTileQueueDepth; }
-    [[nodiscard]] DEVICE_INLINE u32 parity(u32 ahead = 0) const { return (count_ + ahead) / kTileQueueDepth % 2; }
+    [[nodiscard]] DEVICE_INLINE u32 slot() const { return count_ % kTileQueueDepth; }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const { return count_ / kTileQueueDepth % 2; }
 
     Control& control_;
     u32 count_ = 0;

@@ -14,16 +14,17 @@ public:
         : stages_(stages), first_part_(warp / 4 * kTiling.left_parts) {}
 
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue, const auto& near_the_end) {
         if constexpr (config.schedule == Schedule::kSummed) {
             sum_in_runs(sums, blocks);
         } else {
-            sum(sums, blocks, [&] {
+            const auto store_a_slab = [&] {
                 if constexpr (kTiling.defers_store) {
                     return epilogue.store_held_slab();
                 }
                 return false;
-            });
+            };
+            sum(sums, blocks, store_a_slab, near_the_end);
         }
     }
 
@@ -40,7 +41,8 @@ private:
 #pragma unroll 1
         for (; blocks > 0; blocks -= kRunBlocks) {
             Sums<config> partial;
-            sum(partial, smaller(blocks, kRunBlocks), [] { return false; });
+            sum(
+                partial, smaller(blocks, kRunBlocks), [] { return false; }, [] {});
 #pragma unroll
             for (int i = 0; i < kTiling.width / 2; ++i) {
                 sums.values[0][i] += partial.values[0][i];
@@ -49,8 +51,7 @@ private:
     }
 
     // `side_job` does a little of some other work while wgmmas run, and tells whether more is left.
-    template <typename SideJob>
-    DEVICE_INLINE void sum(Sums<config>& sums, int blocks, const SideJob& side_job) {
+    DEVICE_INLINE void sum(Sums<config>& sums, int blocks, const auto& side_job, const auto& near_the_end) {
         if (!kTiling.defers_store && uniform(blocks == 0)) {
             sums.clear();
             return;
@@ -70,6 +71,7 @@ private:
 #pragma unroll 1
         while (side_job()) {
         }
+        near_the_end();
         ptx::wgmma_wait<0>();
         pin(sums);
         stages_.release(stage);

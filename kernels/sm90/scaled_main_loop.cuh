@@ -22,13 +22,15 @@ public:
           warp_row_(first_left_row(kTiling, warp)) {}
 
     // Sums `blocks` blocks. With defers_store there is at least one: the sums still hold the previous tile, and the
-    // epilogue stores each piece while the product that replaces it is in flight.
+    // epilogue stores each piece while the product that replaces it is in flight. `near_the_end` is called once that
+    // store has ended, and if possible while the last wgmmas run.
     template <typename Epilogue>
-    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue) {
+    DEVICE_INLINE void run(Sums<config>& sums, int blocks, Epilogue& epilogue, const auto& near_the_end) {
         if constexpr (kTiling.rotated) {
-            run_rotated(sums, blocks, epilogue);
+            run_rotated(sums, blocks, epilogue, near_the_end);
         } else {
             run_steps(sums, blocks, epilogue);
+            near_the_end();
         }
     }
 
@@ -109,50 +111,61 @@ private:
         });
     }
 
-    // The same work, cut after a block's last piece has been issued. On an H100 that is 1.7% faster for a 128 x 256
-    // tile at long K, and 1.4% slower at K = 512.
+    // The same work, cut after a block's last piece has been issued. That is up to 4% faster for a 128 x 256 tile.
     template <typename Epilogue>
-    DEVICE_INLINE void run_rotated(Sums<config>& sums, int blocks, Epilogue& epilogue) {
-        static_assert(kTiling.partials == 1 && kTiling.defers_store);
-        constexpr int kLast = kPieces - 1;
+    DEVICE_INLINE void run_rotated(Sums<config>& sums, int blocks, Epilogue& epilogue, const auto& near_the_end) {
+        static_assert(kTiling.partials == 1 && kTiling.defers_store && kPieces == 2);
         float partial[kAccumulators];
         BlockScales<config> scales;
         Stage stage;
 
-        const auto open_block = [&]<int kOpensTile>(Index<kOpensTile>) {
+        const auto open_block = [&](const auto& during_first_piece) {
             stage = stages_.acquire();
-            unrolled<kPieces>([&](auto piece) {
-                scales.template read<piece>(stage.header, warp_row_);
-                multiply<piece>(partial, stage);
-                if constexpr (kOpensTile) {
-                    epilogue.template store_deferred<piece>(sums);
-                }
-                scales.template combine<piece>();
-                if constexpr (piece < kLast) {
-                    ptx::wgmma_wait<0>();
-                    ptx::pin(partial);
-                    add<piece, kOpensTile>(sums, partial, scales);
-                }
-            });
+            scales.template read<0>(stage.header, warp_row_);
+            multiply<0>(partial, stage);
+            during_first_piece();
+            scales.template combine<0>();
+            ptx::wgmma_wait<0>();
+            ptx::pin(partial);
+            add<0, false>(sums, partial, scales);
+
+            scales.template read<1>(stage.header, warp_row_);
+            multiply<1>(partial, stage);
+            scales.template combine<1>();
             stages_.look_ahead();
         };
         const auto close_block = [&] {
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
             stages_.release(stage);
-            add<kLast, false>(sums, partial, scales);
+            add<1, false>(sums, partial, scales);
+        };
+        const auto end_last_store = [&] {
+            if constexpr (config.paces_store()) {
+                epilogue.end_deferred_store();
+            }
+        };
+        const auto begin_store = [&] {
+            if constexpr (config.paces_store()) {
+                epilogue.begin_store(sums);
+            }
         };
 
-        open_block(Index<1>{});
-#pragma unroll
-        for (float& sum : sums.piece(kLast)) {
-            sum = 0;
+        step<1, true>(sums, epilogue);
+        if (blocks == 1) {
+            end_last_store();
+            near_the_end();
+            begin_store();
+            return;
         }
+        open_block(end_last_store);
 #pragma unroll 1
-        for (; blocks > 1; --blocks) {
+        for (; blocks > 2; --blocks) {
             close_block();
-            open_block(Index<0>{});
+            open_block([] {});
         }
+        near_the_end();
+        begin_store();
         close_block();
     }
 

@@ -92,10 +92,6 @@ public:
     }
 
     // Both pieces are needed at once, so nothing is left to the next main loop.
-    DEVICE_INLINE static bool defer(Sums<config>& /*sums*/, const Tile& /*tile*/, bool /*main_loop_follows*/) {
-        return false;
-    }
-
     template <int kPiece>
     DEVICE_INLINE static void store_deferred(Sums<config>& /*sums*/) {}
 

@@ -14,57 +14,40 @@ class WideEpilogue {
 public:
     DEVICE_INLINE WideEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}
 
-    DEVICE_INLINE void apply_alpha_and_bias(Sums<config>& sums, const Tile& tile) const {
-        constexpr int kRuns = ceil_div(kTiling.n(), 32);
-        const OutputParams& output = params_.output;
-        u32 bits[kRuns] = {};
-#pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-            const int column = tile.column + 32 * run + lane_index();
-            if (output.bias != nullptr && column < params_.schedule.n) {
-                bits[run] = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
-            }
-        }
-#pragma unroll
-        for (int i = 0; i < kTiling.n() / 2; i += 4) {
-            const float biases = ptx::to_float(bits[i / 16], output.bias_type);
-#pragma unroll
-            for (int j = 0; j < 2; ++j) {
-                const float bias = __shfl_sync(kAllLanes, biases, 2 * (i % 16 + lane_index() % 4) + j);
-#pragma unroll
-                for (auto& part : sums.values) {
-                    part[i + j] = fmaf(part[i + j], output.alpha, bias);
-                    part[i + j + 2] = fmaf(part[i + j + 2], output.alpha, bias);
-                }
-            }
-        }
-    }
-
     DEVICE_INLINE void store(Sums<config>& sums, const Tile& tile, u32 owned) {
         if constexpr (config.store == Store::kElements) {
             store_elements(sums, tile, owned);
         } else {
-            if constexpr (!config.tiling.defers_store) {
-                prepare(sums, tile);
-            }
-            unrolled<config.slabs_per_warp()>([&](auto slab) {
-                if ((owned >> slab & 1) != 0) {
-                    store_slab<slab>(sums);
-                }
-            });
+            aim_at(tile);
+            apply_alpha_and_bias(sums);
+            store_slabs(sums, owned);
         }
     }
 
-    // Leaves the tile to the next main loop, if there is one. Returns whether it did.
-    DEVICE_INLINE bool defer(Sums<config>& sums, const Tile& tile, bool main_loop_follows) {
-        prepare(sums, tile);
+    // Notes where a tile goes, so that it can leave the queue.
+    DEVICE_INLINE void aim_at(const Tile& tile) {
+        const int first_row = first_left_row(kTiling, warp_);
+        origin_ = {uniform(tile.column), uniform(tile.row) + first_row, 0};
+        if constexpr (!config.has_one_output()) {
+            origin_.z = uniform(tile.group * static_cast<int>(params_.d_is_grouped()));
+        }
+        if constexpr (kRagged) {
+            rows_ = uniform(tile.rows) - first_row;
+        }
+    }
+
+    // Leaves the tile that was aimed at to the next main loop, if there is one.
+    DEVICE_INLINE void store_or_defer(Sums<config>& sums, bool main_loop_follows) {
+        apply_alpha_and_bias(sums);
         deferred_ = main_loop_follows;
         if constexpr (kHolds) {
             unrolled<config.slabs_per_warp()>(
                 [&](auto slab) { pack<config.width_of_slab(slab)>(held_[slab], sums.slab(slab)); });
             next_held_ = deferred_ ? 0 : config.slabs_per_warp();
         }
-        return deferred_;
+        if (!deferred_) {
+            store_slabs(sums, ~0U);
+        }
     }
 
     // Stores the slabs of a deferred tile that begin in this piece.
@@ -99,27 +82,52 @@ public:
     }
 
     // Shared memory must outlive the copy engine's reads.
-    DEVICE_INLINE void finish() const {
-        ptx::wait_for_store_reads<0>();
-    }
+    DEVICE_INLINE void finish() const { ptx::wait_for_store_reads<0>(); }
 
-private:
+protected:
     static constexpr Tiling kTiling = config.tiling;
     static constexpr int kBytes = bytes_of(config.d);
     static constexpr bool kRagged = config.schedule == Schedule::kRowGroups;  // a tile may end inside d
     static constexpr bool kHolds = kTiling.defers_store && !config.scaled();
     using Pairs = u32[config.slab_width() / 4];
 
-    DEVICE_INLINE void prepare(Sums<config>& sums, const Tile& tile) {
-        if (params_.output.affine) {
-            apply_alpha_and_bias(sums, tile);
+    template <int kFirstColumn = 0, int kColumns = kTiling.n()>
+    DEVICE_INLINE void apply_alpha_and_bias(Sums<config>& sums) const {
+        constexpr int kRuns = ceil_div(kColumns, 32);
+        const OutputParams& output = params_.output;
+        if (!output.affine) [[likely]] {
+            return;
         }
-        const int first_row = first_left_row(kTiling, warp_);
-        const bool grouped = !config.has_one_output() && params_.d_is_grouped();
-        origin_ = {uniform(tile.column), uniform(tile.row) + first_row, grouped ? uniform(tile.group) : 0};
-        if constexpr (kRagged) {
-            rows_ = uniform(tile.rows) - first_row;
+        u32 bits[kRuns] = {};
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            const int column = origin_.x + kFirstColumn + 32 * run + lane_index();
+            if (output.bias != nullptr && column < params_.schedule.n) {
+                bits[run] = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
+            }
         }
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 4) {
+            const float biases = ptx::to_float(bits[i / 16], output.bias_type);
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+                const float bias = __shfl_sync(kAllLanes, biases, 2 * (i % 16 + lane_index() % 4) + j);
+#pragma unroll
+                for (auto& part : sums.values) {
+                    float* values = part + kFirstColumn / 2 + i + j;
+                    values[0] = fmaf(values[0], output.alpha, bias);
+                    values[2] = fmaf(values[2], output.alpha, bias);
+                }
+            }
+        }
+    }
+
+    DEVICE_INLINE void store_slabs(Sums<config>& sums, u32 owned) {
+        unrolled<config.slabs_per_warp()>([&](auto slab) {
+            if ((owned >> slab & 1) != 0) {
+                store_slab<slab>(sums);
+            }
+        });
     }
 
     // Where 16-byte chunk `chunk` of a row goes. Only full rows are swizzled.

@@ -24,7 +24,7 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
         }
         return buffering;
     };
-    Buffering buffering = deepest({});
+    Buffering buffering = deepest({.store_buffers = config.least_store_buffers()});
     if (shape.split > 1) {
         const Buffering overlaid = deepest({.inbox_over_tiles = true});
         // The round of signals costs less than a stage when there are few.

@@ -187,6 +187,9 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     }
     for_each_derived_field(*plan, reader);
     reader.require_all_read();
+    if (plan->layout.buffering.store_buffers < plan->config.least_store_buffers()) {
+        refuse_fields(fields, request);
+    }
     plan->layout = lay_out(plan->config, plan->layout.buffering, choice.split);
     plan->preload_blocks = smaller(plan->preload_blocks, plan->layout.buffering.stages);
     plan->launch.shared_bytes = plan->layout.bytes;

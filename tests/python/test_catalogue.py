@@ -54,6 +54,14 @@ CALLS = {
             ("masked", MASKED, 416),
         ]
     },
+    # A deferred store is spread over the next tile's first two blocks of K, which may not both exist.
+    **{
+        f"{kind} persistent with k of {k}": partial(PERSISTENT, k=k, alpha=2.0, bias=BF16, **operands)
+        for kind, operands in {"fp8": {}, "bf16": {"operands": BF16}}.items()
+        for k in (64, 144, 272)
+    },
+    **{f"fp8 rows with k of {k}": partial(CONTIGUOUS, n=17000, k=k) for k in (64, 144)},
+    "fp8 persistent into fp32": partial(PERSISTENT, dtype=torch.float32, bias=BF16),
     "fp4 with any scales": partial(PERSISTENT, k=416, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "fp8 into fp32": partial(SPLIT, dtype=torch.float32, c="in-place"),
     "bf16 transposed": partial(SPLIT, m=328, operands=BF16, form="tn"),
