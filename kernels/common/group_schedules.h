@@ -17,7 +17,7 @@ template <typename Lanes>
 class RowIndexSchedule {
 public:
     constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), index_(cluster), rank_(rank) {}
+        : shape_(shape), layout_(layout), index_(cluster), seat_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
@@ -63,7 +63,7 @@ private:
         }
         const u32 within = index_ - top * shape_.patch_columns;
         const u32 height = end - top;
-        index_ += shape_.clusters;
+        index_ += seat_.advance(shape_);
         return tile_at(shape_, shape_.m, {top + static_cast<int>(within % height), static_cast<int>(within / height)},
                        rank_);
     }
@@ -71,6 +71,7 @@ private:
     const ScheduleShape& shape_;
     const int* layout_;
     u32 index_;
+    Seat seat_;
     int rank_;
     Tile rest_;
 };
@@ -85,7 +86,7 @@ template <typename Lanes>
 class RowSpanSchedule {
 public:
     constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), index_(cluster), rank_(rank) {}
+        : shape_(shape), layout_(layout), index_(cluster), seat_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
         const Skipped skipped = Lanes::skip_within(shape_.groups - group_, index_, [&](int ahead) {
@@ -100,7 +101,7 @@ public:
         Tile tile = tile_of_patch(shape_, rows.length, index_, rank_);
         tile.row += rows.first;
         tile.group = group_;
-        index_ += shape_.clusters;
+        index_ += seat_.advance(shape_);
         return tile;
     }
 
@@ -117,6 +118,7 @@ private:
     const int* layout_;
     int group_ = 0;
     u32 index_;  // among the patches from group_ on
+    Seat seat_;
     int rank_;
 };
 
@@ -131,6 +133,7 @@ public:
           block_elements_(block_elements),
           skips_empty_(skips_empty),
           index_(cluster),
+          seat_(cluster),
           rank_(rank) {}
 
     constexpr Tile next() {
@@ -145,7 +148,7 @@ public:
             tile.group = group_;
             tile.first_block = span.first_block;
             tile.blocks = ceil_div(span.length, block_elements_);
-            index_ += shape_.clusters;
+            index_ += seat_.advance(shape_);
             if (tile.blocks > 0 || !skips_empty_) {
                 return tile;
             }
@@ -159,6 +162,7 @@ private:
     bool skips_empty_;  // d is c, so an empty group's d is right already
     int group_ = 0;
     u32 index_;
+    Seat seat_;
     int rank_;
 };
 

@@ -24,7 +24,8 @@ struct ScheduleShape {
     int patch_columns = 0;
     u32 patches = 0;  // of one product with m rows
     int clusters = 1;
-    int band = 1;  // rows of patches that are walked together, so that the running tiles share operands in L2
+    int shift = 0;  // see Seat
+    int band = 1;   // rows of patches that are walked together, so that the running tiles share operands in L2
     Grouping grouping = Grouping::kNone;
     int groups = 1;
     int alignment = 1;
@@ -34,6 +35,23 @@ struct ScheduleShape {
     // A patch is what a cluster computes in one step: one tile, or two that share an operand.
     [[nodiscard]] constexpr int patch_m() const { return sharing == Sharing::kB ? 2 * tile_m : tile_m; }
     [[nodiscard]] constexpr int patch_n() const { return sharing == Sharing::kA ? 2 * tile_n : tile_n; }
+};
+
+// A cluster's place in each round of the list of patches. A short patch recurs in that list with every column. If the
+// places were fixed, some clusters could get all the short ones, end early, and drift out of the others' reach in L2.
+class Seat {
+public:
+    constexpr explicit Seat(int cluster) : place_(cluster) {}
+
+    // Moves on to the next round, and returns how far down the list that is.
+    constexpr u32 advance(const ScheduleShape& shape) {
+        const int moved = place_ + shape.shift < shape.clusters ? shape.shift : shape.shift - shape.clusters;
+        place_ += moved;
+        return shape.clusters + moved;
+    }
+
+private:
+    int place_;
 };
 
 struct PatchPosition {
@@ -93,7 +111,7 @@ template <bool kSymmetric>
 class BatchSchedule {
 public:
     constexpr BatchSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), index_(cluster), rank_(rank) {}
+        : shape_(shape), index_(cluster), seat_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
         group_ += static_cast<int>(index_ / shape_.patches);
@@ -103,7 +121,7 @@ public:
         }
         Tile tile = kSymmetric ? tile_of_triangle(shape_, index_) : tile_of_patch(shape_, shape_.m, index_, rank_);
         tile.group = group_;
-        index_ += shape_.clusters;
+        index_ += seat_.advance(shape_);
         return tile;
     }
 
@@ -111,20 +129,21 @@ private:
     const ScheduleShape& shape_;
     int group_ = 0;
     u32 index_;
+    Seat seat_;
     int rank_;
 };
 
 class DenseSchedule {
 public:
     constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), index_(cluster), rank_(rank) {}
+        : shape_(shape), index_(cluster), seat_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
         if (index_ >= shape_.patches) {
             return {};
         }
         Tile tile = tile_of_patch(shape_, shape_.m, index_, rank_);
-        index_ += shape_.clusters;
+        index_ += seat_.advance(shape_);
         if (shape_.split > 1) {
             tile.first_block = shape_.k_blocks * rank_ / shape_.split;
             tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split - tile.first_block;
@@ -135,6 +154,7 @@ public:
 private:
     const ScheduleShape& shape_;
     u32 index_;
+    Seat seat_;
     int rank_;
 };
 

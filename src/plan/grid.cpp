@@ -27,6 +27,27 @@ int band_for(const ScheduleShape& shape, int patch_rows) {
     return shape.patches <= static_cast<u32>(shape.clusters) ? 1 : std::min(most, kMaxGroupBand);
 }
 
+bool is_prime(int number) {
+    for (int factor = 2; factor * factor <= number; ++factor) {
+        if (number % factor == 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+// With a prime stride through the list, a cluster meets every row of a band in turn.
+int shift_for(const ScheduleShape& shape) {
+    if (!groups_rows(shape.grouping) && shape.m % shape.patch_m() == 0) {
+        return 0;
+    }
+    int shift = 0;
+    while (!is_prime(shape.clusters + shift)) {
+        ++shift;
+    }
+    return shift;
+}
+
 }  // namespace
 
 // Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
@@ -73,6 +94,7 @@ std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int residents, co
         return std::nullopt;
     }
     shape.clusters = static_cast<int>(std::min<std::int64_t>(most_patches(shape), resident));
+    shape.shift = shift_for(shape);
     shape.band = band_for(shape, patch_rows);
     return shape;
 }

@@ -53,6 +53,7 @@ void for_each_choice_field(AnyChoice& choice, Visit& visit) {
 
 template <typename AnyPlan, typename Visit>
 void for_each_derived_field(AnyPlan& plan, Visit& visit) {
+    visit("shift", plan.schedule.shift);
     visit("band", plan.schedule.band);
     visit("stages", plan.layout.buffering.stages);
     visit("store_buffers", plan.layout.buffering.store_buffers);
