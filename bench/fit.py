@@ -1,111 +1,92 @@
-"""Fits the cost model's constants to sweeps from bench/sweep.py, and says how far its picks are from the best plans.
+"""Fits the cost model to sweeps from bench/sweep.py, and says how far its picks are from the best plans.
 
     python bench/fit.py h100.json h200.json [--write]
 
-It fits on half of the products and reports on the other half. With --write it then fits on all of them, and rewrites
-src/plan/cost_constants.h. It needs no GPU, and evaluates the planner's own C++ model.
+It fits the constants and then their correction to each half of the products, and reports on the other half. With
+--write it then fits to all of them, and rewrites two headers in src/plan, for `make format install`. It needs no GPU,
+and evaluates the planner's own C++ model.
 """
 
 import argparse
-import json
 import random
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import fit_correction
 import numpy as np
-from numpy.typing import NDArray
+from fit_samples import DOUBT, Batch, Product, Vector, load, regrets
 from scipy.optimize import least_squares
 
-from gemmsmith import _native, _tools
+from gemmsmith import _native
 
-Vector = NDArray[np.float64]
-
-HEADER = Path(__file__).parent.parent / "src/plan/cost_constants.h"
+PLAN_FOLDER = Path(__file__).parent.parent / "src/plan"
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
-REGRET_WEIGHT = 7  # of a slow pick, beside the errors of a product's estimates
-BEARABLE = 0.03  # a pick that is slower by more than this counts by the square
-DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
-
-
-@dataclass
-class Product:
-    description: dict[str, Any]
-    plans: list[str]
-    times: Vector
-    samples: slice  # its place among the model's samples
-
-
-def load(paths: list[Path]) -> list[Product]:
-    """Also hands the plans to the model. Plans that the planner no longer offers are left out."""
-    products = []
-    count = 0
-    for path in paths:
-        sweep = json.loads(path.read_text())
-        gpu = "h200" if "H200" in sweep["card"] else "h100"
-        for row in sweep["rows"]:
-            times = {
-                plan: us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)
-            }
-            if times:
-                samples = slice(count, count + len(times))
-                products.append(
-                    Product(row["product"] | {"gpu": gpu}, list(times), np.array([*times.values()]), samples)
-                )
-                count = samples.stop
-    return products
+REGRET_WEIGHT = 3  # of a slow pick, beside the errors of a product's estimates
 
 
 class Model:
+    """Its constants are given as logarithms, which keeps them positive."""
+
     def __init__(self, products: list[Product]) -> None:
         constants = _native.cost_constants()
         self.names = [str(name) for name, _ in constants]
-        self.start = np.log([value for _, value in constants])
+        self._start = np.log([value for _, value in constants])
         self._sample_count = products[-1].samples.stop
+
+    def present_estimates(self) -> Vector:
+        times = np.empty(self._sample_count)
+        _native.planned_cost_samples(times)
+        return times
 
     def estimates(self, logs: Vector) -> Vector:
         times = np.empty(self._sample_count)
         _native.estimate_cost_samples(np.exp(logs).tolist(), times)
         return times
 
-    def fit(self, products: list[Product]) -> Vector:
-        """What matters is the order of one product's plans, and most of all among its fastest."""
+    def features(self, logs: Vector) -> Vector:
+        features = np.empty(self._sample_count * _native.correction_shape()[0])
+        _native.describe_cost_samples(np.exp(logs).tolist(), features)
+        return features.reshape(self._sample_count, -1)
+
+    def fit(self, products: list[Product]) -> tuple[Vector, fit_correction.Correction]:
+        batch = Batch(products)
 
         def residuals(logs: Vector) -> Vector:
-            estimates = self.estimates(logs)
-            parts = [PULL_TO_START * (logs - self.start)]
-            for product in products:
-                errors = np.log(estimates[product.samples] / product.times)
-                rivals = np.maximum(product.times.min() / product.times, 0.8) ** 6
-                offset = np.average(errors, weights=rivals)
-                odds = (estimates[product.samples].min() / estimates[product.samples]) ** (1 / DOUBT)
-                regret = np.average(product.times / product.times.min() - 1, weights=odds)
-                parts += [
-                    rivals * (errors - offset),
-                    np.array([0.5 * offset, REGRET_WEIGHT * regret * (1 + regret / BEARABLE)]),
+            estimates = self.estimates(logs)[batch.samples]
+            errors = np.log(estimates / batch.times)
+            offsets = batch.means(errors, batch.rivalry)
+            odds = (batch.least(estimates) / estimates) ** (1 / DOUBT)
+            return np.concatenate(
+                [
+                    PULL_TO_START * (logs - self._start),
+                    batch.rivalry * (errors - offsets[batch.owners]),
+                    0.5 * offsets,
+                    REGRET_WEIGHT * batch.means(batch.slowness - 1, odds),
                 ]
-            return np.concatenate(parts)
+            )
 
-        return np.asarray(least_squares(residuals, self.start, loss="soft_l1", f_scale=0.02, max_nfev=80).x)
-
-    def regrets(self, logs: Vector, products: list[Product]) -> Vector:
-        """How much slower each product's pick is than its best plan."""
-        estimates = self.estimates(logs)
-        return np.array([p.times[estimates[p.samples].argmin()] / p.times.min() - 1 for p in products])
+        logs = least_squares(residuals, self._start, loss="soft_l1", f_scale=0.02, ftol=1e-5, max_nfev=60).x
+        return logs, fit_correction.train(batch, self.estimates(logs), self.features(logs))
 
 
-def report(title: str, regrets: Vector) -> None:
-    print(
-        f"{title}: {len(regrets)} products, the pick is {regrets.mean():.1%} slower than the best on average, and "
-        f"{regrets.max():.1%} at worst"
-    )
+def halves(products: list[Product]) -> list[list[Product]]:
+    """A product that was timed twice, as on two cards, stays in one half."""
+    descriptions = sorted({str(product.description) for product in products})
+    first = set(random.Random(0).sample(descriptions, len(descriptions) // 2))
+    return [[product for product in products if (str(product.description) in first) == side] for side in (True, False)]
 
 
-def write_header(names: list[str], values: Vector) -> None:
-    lines = "".join(f"    .{name} = {value:.4g},\n" for name, value in zip(names, values, strict=True))
-    HEADER.write_text(
-        '// Written by bench/fit.py.\n#pragma once\n\n#include "plan/cost_model.h"\n\nnamespace gemmsmith::plan {\n\n'
-        f"constexpr CostConstants kFittedConstants{{\n{lines}}};\n\n}}  // namespace gemmsmith::plan\n"
+def report(title: str, products: list[Product], losses: Vector) -> None:
+    known = np.array([product.description["operation"] not in ("masked", "contiguous") for product in products])
+    print(f"{title}: the pick is slower than the best plan")
+    for name, part in (("in all", losses), ("with known sizes", losses[known]), ("in groups of rows", losses[~known])):
+        if part.size:
+            print(f"  {name:18}{part.size:5} products: by {part.mean():.1%} on average, and {part.max():.1%} at worst")
+
+
+def write_header(name: str, included: str, declaration: str, fields: str) -> None:
+    (PLAN_FOLDER / name).write_text(
+        f'// Written by bench/fit.py.\n#pragma once\n\n#include "plan/{included}"\n\nnamespace gemmsmith::plan {{\n\n'
+        f"constexpr {declaration}{{\n{fields}}};\n\n}}  // namespace gemmsmith::plan\n"
     )
 
 
@@ -115,16 +96,30 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
 
-    _tools.load_without_torch()
     products = load(arguments.sweeps)
     model = Model(products)
-    report("present constants", model.regrets(model.start, products))
-    shuffled = random.Random(0).sample(products, len(products))
-    report("held-out half", model.regrets(model.fit(shuffled[::2]), shuffled[1::2]))
+    report("This build", products, regrets(model.present_estimates(), products))
+
+    first, second = halves(products)
+    uncorrected, corrected = [], []
+    for held_out, seen in ((first, second), (second, first)):
+        logs, correction = model.fit(seen)
+        estimates = model.estimates(logs)
+        uncorrected.append(regrets(estimates, held_out))
+        corrected.append(regrets(estimates * correction.factors(model.features(logs)), held_out))
+    report("Held out, with no correction", first + second, np.concatenate(uncorrected))
+    report("Held out", first + second, np.concatenate(corrected))
+
     if arguments.write:
-        logs = model.fit(products)
-        report("fitted to all", model.regrets(logs, products))
-        write_header(model.names, np.exp(logs))
+        logs, correction = model.fit(products)
+        estimates = model.estimates(logs) * correction.factors(model.features(logs))
+        report("Fitted to all", products, regrets(estimates, products))
+        constants = zip(model.names, np.exp(logs), strict=True)
+        fields = "".join(f"    .{name} = {value:.4g},\n" for name, value in constants)
+        write_header("cost_constants.h", "cost_model.h", "CostConstants kFittedConstants", fields)
+        write_header(
+            "correction_weights.h", "correction.h", "CorrectionWeights kFittedWeights", correction.initialiser()
+        )
 
 
 if __name__ == "__main__":

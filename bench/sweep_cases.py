@@ -35,6 +35,7 @@ EXPERTS = [(7168, 2048), (4096, 1536), (2048, 768), (5120, 1536), (2880, 2880)]
 # How often each operation is drawn.
 SHARES = {"dense": 10, "wgrad": 1.5, "masked": 3, "contiguous": 2, "k_grouped": 1, "batch": 1}
 _MOST_OPERATIONS = 1.2e12  # which keeps a call near a millisecond
+_MOST_ELEMENTS = 1.2e9  # of one tensor
 
 
 def _log_uniform(generator: random.Random, least: int, most: int, step: int = 1) -> int:
@@ -72,6 +73,7 @@ def _random_product(generator: random.Random, operations: Sequence[str]) -> Prod
     if operation == "k_grouped":
         return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
     rows = _log_uniform(generator, generator.choice([2, 48]), 2048)
+    groups *= generator.choice([1, 1, 4]) if rows <= 256 else 1
     skewed = generator.random() < 0.5 and rows <= 256
     return Product(operation, rows, *_expert_layer(generator), groups, skewed, **kind)
 
@@ -105,7 +107,9 @@ def products(seed: int, operations: Sequence[str], random_only: bool) -> Iterato
     generator = random.Random(seed)
     while True:
         product = _random_product(generator, operations)
-        if 2 * product.groups * product.m * product.n * product.k < _MOST_OPERATIONS:
+        weights = product.groups * product.n * product.k
+        capacity = product.groups * max(group_sizes(product)) * max(product.n, product.k)
+        if 2 * product.m * weights < _MOST_OPERATIONS and max(weights, capacity) < _MOST_ELEMENTS:
             yield product
 
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "plan/correction.h"
 #include "plan/cost_constants.h"
-#include "plan/workload.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -89,29 +89,7 @@ double memory_time(const Plan& plan, const Workload& work, const Gpu& gpu, const
            constants.round_trip * refills + constants.float_burst * work.tiles_in_block * burst * burst;
 }
 
-// Choices that sweeps show to lose more often than the rest of the model foresees.
-bool is_long_shot(const Plan& plan) {
-    const Request& request = plan.request;
-    const Choice& choice = plan.choice;
-    const bool skinny = choice.tiling.skinny();
-    if (groups_rows(request.grouping)) {
-        const bool small_groups = request.expected_rows > 0 && request.expected_rows <= kFewRows;
-        return (small_groups && choice.tiling.m() > kMmaRows) || (skinny && choice.residents > 1 && !plan.config.fp4());
-    }
-    if (groups_k(request.grouping)) {
-        return choice.residents > 1 && choice.sharing == Sharing::kA;
-    }
-    if (request.grouping != Grouping::kNone || skinny) {
-        return false;
-    }
-    return request.m <= kFewRows || (choice.residents > 1 && request.m > 2 * kMmaRows && !plan.config.b_row_scales) ||
-           (choice.sharing == Sharing::kB && request.m / 2 > request.n);
-}
-
 double handicap(const Plan& plan, const CostConstants& constants) {
-    if (is_long_shot(plan)) {
-        return constants.long_shot_slowness;
-    }
     const Request& request = plan.request;
     const bool rereads_weights = request.m > plan.schedule.tile_m && request.m < request.n / 4;
     return request.grouping == Grouping::kNone && rereads_weights && plan.choice.sharing == Sharing::kA
@@ -160,6 +138,7 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"rotated_tile", &CostConstants::rotated_tile},
     {"store_kilobyte", &CostConstants::store_kilobyte},
     {"deferred_store_kilobyte", &CostConstants::deferred_store_kilobyte},
+    {"skinny_store_kilobyte", &CostConstants::skinny_store_kilobyte},
     {"float_store_kilobyte", &CostConstants::float_store_kilobyte},
     {"memory_slowness", &CostConstants::memory_slowness},
     {"written_slowness", &CostConstants::written_slowness},
@@ -190,7 +169,6 @@ const std::array<NamedConstant, sizeof(CostConstants) / sizeof(double)> kConstan
     {"expander_step", &CostConstants::expander_step},
     {"expander_start", &CostConstants::expander_start},
     {"paired_stream_slowness", &CostConstants::paired_stream_slowness},
-    {"long_shot_slowness", &CostConstants::long_shot_slowness},
 }};
 
 const CostConstants& fitted_constants() {
@@ -208,10 +186,9 @@ std::string_view Estimate::limit() const {
         .second;
 }
 
-Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constants) {
+Estimate uncorrected_estimate(const Plan& plan, const Gpu& gpu, const Workload& work, const CostConstants& constants) {
     const GemmConfig& config = plan.config;
     const Tiling& tiling = config.tiling;
-    const Workload work = workload_of(plan, gpu);
     const Step step = step_of(config, work, constants);
     const double slowness =
         (tiling.rotated ? constants.rotated_slowness : 1) * (tiling.defers_store ? constants.deferring_slowness : 1);
@@ -238,7 +215,8 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
                     work.tiles_in_block * work.k_blocks > plan.layout.buffering.stages ? refill : 0});
 
     const double stored = work.stored_rows * tiling.n() * bytes_of(config.d) / plan.schedule.split / 1024;
-    const double per_tile = constants.tile + (config.d == DType::kFP32 ? stored * constants.float_store_kilobyte : 0);
+    const double per_tile = constants.tile + (config.d == DType::kFP32 ? stored * constants.float_store_kilobyte : 0) +
+                            (tiling.skinny() ? stored * constants.skinny_store_kilobyte : 0);
     const double last_store = per_tile + stored * constants.store_kilobyte;
     const double deferred_store =
         per_tile + stored * constants.deferred_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
@@ -262,6 +240,12 @@ Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constan
                                   constants.power_l2_megabyte * l2_megabytes +
                                   constants.power_memory_megabyte * memory_bytes(plan, work, constants) / 1e6};
     return scaled(parts, 1 + handicap(plan, constants));
+}
+
+Estimate estimate(const Plan& plan, const Gpu& gpu) {
+    const Workload work = workload_of(plan, gpu);
+    const Estimate parts = uncorrected_estimate(plan, gpu, work, kFittedConstants);
+    return scaled(parts, correction(plan, gpu, work, parts));
 }
 
 }  // namespace gemmsmith::plan

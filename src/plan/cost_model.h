@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "plan/plan.h"
+#include "plan/workload.h"
 
 namespace gemmsmith::plan {
 
@@ -46,7 +47,8 @@ struct CostConstants {
     double rotated_tile;
     double store_kilobyte;
     double deferred_store_kilobyte;
-    double float_store_kilobyte;  // more for FP32, which is mostly added to d
+    double skinny_store_kilobyte;  // more for a tile that is turned over
+    double float_store_kilobyte;   // more for FP32, which is mostly added to d
 
     // The whole GPU's throughput.
     double memory_slowness;  // over the peak rate's time
@@ -80,9 +82,8 @@ struct CostConstants {
     double expander_step;    // in place of `step`
     double expander_start;
 
-    // Shares of the whole estimate.
+    // A share of the whole estimate.
     double paired_stream_slowness;  // for a pair that shares a small a, whose blocks wait for each other's weights
-    double long_shot_slowness;      // for choices that often lose
 };
 
 struct NamedConstant {
@@ -108,6 +109,9 @@ struct Estimate {
 // bench/fit.py fits them to the times that bench/sweep.py measures.
 const CostConstants& fitted_constants();
 
-Estimate estimate(const Plan& plan, const Gpu& gpu, const CostConstants& constants = fitted_constants());
+Estimate uncorrected_estimate(const Plan& plan, const Gpu& gpu, const Workload& work, const CostConstants& constants);
+
+// With the fitted constants, and plan/correction.h.
+Estimate estimate(const Plan& plan, const Gpu& gpu);
 
 }  // namespace gemmsmith::plan

@@ -12,6 +12,11 @@ constexpr Tiling skinny(int m, int partials) {
     return {.family = Family::kSkinny, .width = m, .partials = partials, .unroll = partials, .blocks_per_sm = 2};
 }
 
+// A warpgroup for each 64 rows of b. Its height fits a few hundred rows of a more closely than a multiple of 64 does.
+constexpr Tiling turned(int m, int n) {
+    return {.family = Family::kSkinny, .warpgroups = n / kMmaRows, .width = m};
+}
+
 // One warpgroup for 64 rows of a. Two blocks fit on an SM.
 constexpr Tiling low(int n, int unroll) {
     return {.width = n, .partials = unroll > 1 ? 2 : 1, .unroll = unroll, .blocks_per_sm = 2};
@@ -58,9 +63,9 @@ constexpr std::array kScaledTilings = {
     skinny(8, 2), skinny(16, 2), skinny(32, 2), skinny(48, 2),
     low(32, 4), low(48, 4), low(64, 4), low(96, 2),
     tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4), tall(192, 96),
-    deferring(tall(128, 160)), deferring(tall(128, 176)), deferring(tall(128, 192)),
+    deferring(tall(128, 160)), deferring(tall(128, 192)),
     deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)), deferring(halved(192, 176)),
-    deferring(doubled(128, 224)), deferring(doubled(128, 256)), rotating(doubled(128, 256)),
+    deferring(doubled(128, 224)), rotating(doubled(128, 256)),
 };
 
 constexpr std::array kScaledGroupTilings = {
@@ -84,7 +89,8 @@ constexpr std::array kFp4Tilings = {
 
 // BF16, FP16 and TF32.
 constexpr std::array kPlainTilings = {
-    skinny(8, 1), skinny(16, 1), skinny(32, 1), low(64, 1), low(128, 1),
+    skinny(8, 1), skinny(16, 1), skinny(32, 1), skinny(48, 1), low(64, 1), low(128, 1),
+    turned(80, 128), turned(144, 128), turned(160, 128),
     tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144), tall(128, 176),
     tall(128, 192), tall(128, 224), tall(192, 128), tall(192, 192), deferring(tall(128, 192)), deferring(tall(128, 256)),
 };

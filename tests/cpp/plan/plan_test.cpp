@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "plan/catalogue.h"
+#include "plan/correction.h"
 #include "plan/cost_model.h"
 #include "plan/plan_text.h"
 #include "plan/portable.h"
@@ -376,6 +377,23 @@ TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {
         }
     });
     EXPECT_GT(std::ranges::min(unmet_and_met), 100);
+}
+
+TEST(Planner, CorrectsWhatTheSweepsCoverAndNothingElse) {
+    const Gpu gpu = plan::known_gpu("h200");
+    const auto is_corrected = [&](Request request) {
+        request.m = 300;
+        request.n = 4096;
+        request.k = 2048;
+        const Plan plan = plan::ranked_plans(request, gpu).front();
+        const plan::Workload work = plan::workload_of(plan, gpu);
+        return plan.estimated_us != plan::uncorrected_estimate(plan, gpu, work, plan::fitted_constants()).total();
+    };
+    EXPECT_TRUE(is_corrected({}));
+    EXPECT_TRUE(is_corrected({.d = DType::kFP32, .b_row_scales = true}));
+    EXPECT_TRUE(is_corrected({.b = DType::kE2M1, .b_row_scales = true, .b_scale_k = 32, .b_packed_scales = true}));
+    EXPECT_FALSE(is_corrected({.d = DType::kFP32}));
+    EXPECT_FALSE(is_corrected({.sm_limit = 112}));
 }
 
 TEST(Planner, EstimatesAreFinitePositiveAndInOrder) {

@@ -191,6 +191,26 @@ Coverage span_coverage(const ScheduleShape& shape, const std::vector<int>& layou
     return coverage_of(tiles, shape);
 }
 
+TEST(Schedule, ShortTilesAreSpreadOverTheBlocks) {
+    constexpr int kGroups = 64;
+    for (const int row_tiles : {2, 3, 4, 6}) {
+        const plan::Request request{.m = 1024, .n = 8192, .k = 1024, .grouping = Grouping::kMasked, .groups = kGroups};
+        const Tiling tiling{.warpgroups = 2, .width = 128};
+        const ScheduleShape shape = plan::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
+        const std::vector<int> layout(kGroups, (row_tiles - 1) * tiling.m() + 1);
+        for (int cluster = 0; cluster < shape.clusters; ++cluster) {
+            RowSpanSchedule<LoopLanes> schedule(shape, layout.data(), cluster, 0);
+            double tiles = 0;
+            double short_tiles = 0;
+            for (Tile tile = schedule.next(); tile.exists(); tile = schedule.next()) {
+                tiles += 1;
+                short_tiles += tile.rows == 1 ? 1 : 0;
+            }
+            ASSERT_NEAR(short_tiles / tiles, 1.0 / row_tiles, 0.03) << row_tiles << " rows, block " << cluster;
+        }
+    }
+}
+
 TEST(Schedule, MasksAreClampedToTheCapacity) {
     for_random_plans(Grouping::kMasked, [](const ScheduleShape& shape, Random& random) {
         std::vector<int> layout;

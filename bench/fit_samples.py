@@ -1,0 +1,63 @@
+"""The timed plans that bench/fit.py fits to, and the planner's C++ model of them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmsmith import _native
+
+Vector = NDArray[np.float64]
+
+DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
+
+
+@dataclass
+class Product:
+    description: dict[str, Any]
+    times: Vector
+    samples: slice  # its plans' places among all that were loaded
+
+
+def load(paths: list[Path]) -> list[Product]:
+    """Also hands the plans to the model. Plans that the planner no longer offers are left out."""
+    products = []
+    count = 0
+    for path in paths:
+        sweep = json.loads(path.read_text())
+        gpu = "h200" if "H200" in sweep["card"] else "h100"
+        for row in sweep["rows"]:
+            times = [us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)]
+            if times:
+                products.append(Product(row["product"], np.array(times), slice(count, count + len(times))))
+                count += len(times)
+    return products
+
+
+def regrets(estimates: Vector, products: list[Product]) -> Vector:
+    """How much slower each product's pick is than its best plan."""
+    return np.array([p.times[estimates[p.samples].argmin()] / p.times.min() - 1 for p in products])
+
+
+class Batch:
+    """The plans of some products, end to end."""
+
+    def __init__(self, products: list[Product]) -> None:
+        self.samples = np.concatenate([np.arange(p.samples.start, p.samples.stop) for p in products])
+        self.times = np.concatenate([p.times for p in products])
+        self.owners = np.repeat(np.arange(len(products)), [len(p.times) for p in products])
+        self.firsts = np.flatnonzero(np.diff(self.owners, prepend=-1))
+        self.slowness = self.times / self.least(self.times)
+        # What matters is the order of one product's plans, and most of all among its fastest.
+        self.rivalry = np.minimum(self.slowness, 1.25) ** -6
+
+    def least(self, values: Vector) -> Vector:
+        """For each plan, the least value among its product's plans."""
+        return np.minimum.reduceat(values, self.firsts)[self.owners]
+
+    def means(self, values: Vector, weights: Vector) -> Vector:
+        """One for each product."""
+        return np.add.reduceat(values * weights, self.firsts) / np.add.reduceat(weights, self.firsts)
