@@ -95,6 +95,9 @@ def _deepseek_products() -> Iterator[Product]:
         for groups, rows in [(32, 40), (32, 240), (4, 3000)]:
             yield Product("contiguous", rows, *layer, groups)
         yield Product("k_grouped", *layer, 2500, 4)
+    # All 256 experts on each of eight ranks.
+    for layer, rows, skewed in itertools.product([(512, 7168), (7168, 256)], [4, 24, 160], [False, True]):
+        yield Product("contiguous", rows, *layer, 256, skewed)
     for m in (4, 128, 2048):
         yield Product("batch", m, 128, 512, 128, bf16=True)
         yield Product("batch", m, 512, 128, 128, bf16=True)

@@ -6,13 +6,16 @@
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
-themselves, which would hang. GEMMSMITH_NVRTC chooses the compiler.
+themselves, which would hang, and when ptxas has given up on uniform registers for the descriptors of `wgmma`, which it
+does not report. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
+import itertools
 import os
 import random
 import re
+import struct
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +26,20 @@ SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
 USED_REGISTERS = re.compile(r"Used (\d+) registers")
 DEALT_REGISTERS = re.compile(r"// Starts with (\d+) registers")
+# On Hopper an instruction has 16 bytes, and its first nine bits name the operation.
+WGMMA_OPERATIONS = (0x1F0, 0x1F3)  # HGMMA and QGMMA
+TO_UNIFORM_REGISTER = 0x0CA  # R2UR
+MOST_BETWEEN_WGMMAS = 12  # of one run
+STRAY_MOVES = 1
+
+
+def descriptor_faults(cubin: bytes) -> list[str]:
+    """Moving descriptors between the wgmmas of a run costs a large product up to 17%."""
+    operations = [word % 512 for (word,) in struct.iter_unpack("<H14x", cubin[: len(cubin) // 16 * 16])]
+    wgmmas = [place for place, operation in enumerate(operations) if operation in WGMMA_OPERATIONS]
+    gaps = [operations[start:end] for start, end in itertools.pairwise(wgmmas) if end - start <= MOST_BETWEEN_WGMMAS]
+    moves = sum(gap.count(TO_UNIFORM_REGISTER) for gap in gaps)
+    return [f"{moves} R2UR stand between wgmmas. Is a branch before them not uniform()?"] if moves > STRAY_MOVES else []
 
 
 def faults_in(log: str) -> list[str]:
@@ -37,12 +54,14 @@ def faults_in(log: str) -> list[str]:
 
 def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
     try:
-        log = _tools.compile_log(source, target)
+        compilation = _tools.compile_kernel(source, target)
     except RuntimeError as error:
         return [str(error)]
-    dealt, used = DEALT_REGISTERS.findall(source.text), USED_REGISTERS.findall(log)
+    dealt, used = DEALT_REGISTERS.findall(source.text), USED_REGISTERS.findall(compilation.log)
     hangs = [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
-    return hangs if may_be_slow else faults_in(log) + hangs
+    if may_be_slow:
+        return hangs
+    return faults_in(compilation.log) + (descriptor_faults(compilation.cubin) if target == "sm_90a" else []) + hangs
 
 
 def choose(

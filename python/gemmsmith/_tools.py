@@ -16,6 +16,12 @@ class KernelSource:
 
 
 @dataclass(frozen=True)
+class Compilation:
+    cubin: bytes
+    log: str  # what NVRTC and ptxas said
+
+
+@dataclass(frozen=True)
 class WarmUpProgress:
     total: int
     done: int
@@ -108,9 +114,10 @@ def kernel_sources(target: str, *, serving_only: bool) -> list[KernelSource]:
     return [KernelSource(**_fields(record)) for record in _native.kernel_sources(serving_only, target)]
 
 
-def compile_log(source: KernelSource, target: str) -> str:
-    """Compiles the kernel, past the cache, and returns what NVRTC and ptxas said. Threads compile in parallel."""
-    return str(_native.compile_log(source.name, source.text, target))
+def compile_kernel(source: KernelSource, target: str) -> Compilation:
+    """Past the cache. Threads compile in parallel."""
+    record = _native.compile_kernel(source.name, source.text, target)
+    return Compilation(bytes(record["cubin"]), str(record["log"]))
 
 
 def warm_up(target: str, on_progress: Callable[[WarmUpProgress], bool]) -> WarmUpProgress:

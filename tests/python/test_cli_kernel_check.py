@@ -40,6 +40,7 @@ extern "C" __global__ void kernel(float* out, unsigned long long a, unsigned lon
     out[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
 }
 """
+MOVES_DESCRIPTORS = MULTIPLIES.replace("IN_FLIGHT", "").replace("a + step", "a + step + threadIdx.x / 128")
 
 
 def faults(text):
@@ -53,8 +54,9 @@ def faults(text):
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES.replace("IN_FLIGHT", "out[999 + step] = d[0];"), "(C75"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES, "IN_FLIGHT"),
         (FEW_VALUES, "// Starts with 64 registers." + FEW_VALUES, "registers at entry"),
+        (MULTIPLIES.replace("IN_FLIGHT", ""), MOVES_DESCRIPTORS, "R2UR"),
     ],
-    ids=["spill", "serialised wgmma", "compile error", "too few registers"],
+    ids=["spill", "serialised wgmma", "compile error", "too few registers", "moved descriptors"],
 )
 def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign):
     assert faults(sound) == ""

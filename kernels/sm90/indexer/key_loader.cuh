@@ -45,6 +45,7 @@ public:
                 ptx::prefetch_bytes(key_at(place), params_.head_size << shift);
                 ptx::prefetch_bytes(scale_at(place), 4 << shift);
             }
+            __syncwarp();  // or ptxas takes the consumers, too, for diverged from here on
         });
     }
 

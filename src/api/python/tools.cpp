@@ -38,8 +38,9 @@ Records kernel_sources(bool serving_only, const std::string& target) {
     return records;
 }
 
-std::string compile_log(const std::string& name, const std::string& text, const std::string& target) {
-    return jit::compile({.name = name, .text = text}, target).log;
+Record compile_kernel(const std::string& name, const std::string& text, const std::string& target) {
+    const jit::Compilation compilation = jit::compile({.name = name, .text = text}, target);
+    return {{"cubin", tvm::ffi::Bytes(compilation.cubin)}, {"log", compilation.log}};
 }
 
 Record to_record(const jit::WarmUpProgress& progress) {
@@ -106,7 +107,7 @@ Records gpus() {
 }  // namespace
 
 GEMMSMITH_EXPORT(kernel_sources, kernel_sources)
-GEMMSMITH_EXPORT(compile_log, compile_log)
+GEMMSMITH_EXPORT(compile_kernel, compile_kernel)
 GEMMSMITH_EXPORT(warm_up, warm_up)
 GEMMSMITH_EXPORT(list_cache, list_cache)
 GEMMSMITH_EXPORT(clear_cache, clear_cache)
