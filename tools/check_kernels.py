@@ -30,16 +30,20 @@ DEALT_REGISTERS = re.compile(r"// Starts with (\d+) registers")
 WGMMA_OPERATIONS = (0x1F0, 0x1F3)  # HGMMA and QGMMA
 TO_UNIFORM_REGISTER = 0x0CA  # R2UR
 MOST_BETWEEN_WGMMAS = 12  # of one run
-STRAY_MOVES = 1
+MOST_STRAY_MOVES = 1  # ptxas may keep one value in an ordinary register, which costs little
 
 
 def descriptor_faults(cubin: bytes) -> list[str]:
     """Moving descriptors between the wgmmas of a run costs a large product up to 17%."""
     operations = [word % 512 for (word,) in struct.iter_unpack("<H14x", cubin[: len(cubin) // 16 * 16])]
     wgmmas = [place for place, operation in enumerate(operations) if operation in WGMMA_OPERATIONS]
+    if not wgmmas:
+        return ["the cubin shows no wgmma, so it proves nothing"]
     gaps = [operations[start:end] for start, end in itertools.pairwise(wgmmas) if end - start <= MOST_BETWEEN_WGMMAS]
     moves = sum(gap.count(TO_UNIFORM_REGISTER) for gap in gaps)
-    return [f"{moves} R2UR stand between wgmmas. Is a branch before them not uniform()?"] if moves > STRAY_MOVES else []
+    if moves > MOST_STRAY_MOVES:
+        return [f"{moves} R2UR stand between wgmmas. Is a branch before them not uniform()?"]
+    return []
 
 
 def faults_in(log: str) -> list[str]:
@@ -61,7 +65,8 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
     hangs = [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
     if may_be_slow:
         return hangs
-    return faults_in(compilation.log) + (descriptor_faults(compilation.cubin) if target == "sm_90a" else []) + hangs
+    moves = descriptor_faults(compilation.cubin) if "wgmma.mma_async" in source.text else []
+    return faults_in(compilation.log) + moves + hangs
 
 
 def choose(

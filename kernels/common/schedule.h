@@ -24,7 +24,7 @@ struct ScheduleShape {
     int patch_columns = 0;
     u32 patches = 0;  // of one product with m rows
     int clusters = 1;
-    int shift = 0;  // see Seat
+    int shift = 0;  // of a Seat in each round, from 0 to `clusters`
     int band = 1;   // rows of patches that are walked together, so that the running tiles share operands in L2
     Grouping grouping = Grouping::kNone;
     int groups = 1;

@@ -36,7 +36,7 @@ private:
     // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
     DEVICE_INLINE void sum_in_runs(Sums<config>& sums, int blocks) {
         constexpr int kRunBlocks = 64;
-        static_assert(kTiling.left_parts == 1);
+        static_assert(kTiling.left_parts == 1 && !kTiling.defers_store);
         sums.clear();
 #pragma unroll 1
         for (; blocks > 0; blocks -= kRunBlocks) {

@@ -140,7 +140,7 @@ private:
             stages_.release(stage);
             add<1, false>(sums, partial, scales);
         };
-        const auto end_last_store = [&] {
+        const auto end_previous_store = [&] {
             if constexpr (config.paces_store()) {
                 epilogue.end_deferred_store();
             }
@@ -153,12 +153,12 @@ private:
 
         step<1, true>(sums, epilogue);
         if (blocks == 1) {
-            end_last_store();
+            end_previous_store();
             near_the_end();
             begin_store();
             return;
         }
-        open_block(end_last_store);
+        open_block(end_previous_store);
 #pragma unroll 1
         for (; blocks > 2; --blocks) {
             close_block();

@@ -8,9 +8,9 @@
 namespace gemmsmith::plan {
 namespace {
 
-bool is_swept(const Request& request) {
+bool is_swept(const Request& request, const Gpu& gpu) {
     const bool is_gradient = request.b_row_scales && request.b != DType::kE2M1;
-    return request.sm_limit == 0 && request.k > 0 && request.grouping != Grouping::kSymmetric &&
+    return request.usable_sms(gpu.sms) == gpu.sms && request.k > 0 && request.grouping != Grouping::kSymmetric &&
            request.grouping != Grouping::kSummed && is_gradient == (request.d == DType::kFP32);
 }
 
@@ -89,7 +89,7 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
 }
 
 double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected) {
-    if (!is_swept(plan.request)) {
+    if (!is_swept(plan.request, gpu)) {
         return 1;
     }
     const Features features = features_of(plan, gpu, work, uncorrected);

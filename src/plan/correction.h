@@ -25,7 +25,8 @@ struct CorrectionWeights {
 
 Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
 
-// A factor for the estimate. It is 1 for the kinds of request that bench/sweep.py does not time.
+// A factor for the estimate. It is 1 where bench/sweep.py times nothing alike: under an SM limit, for symmetric and
+// summed products, and for an output that is FP32 but no weight gradient, or the reverse.
 double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
 
 }  // namespace gemmsmith::plan

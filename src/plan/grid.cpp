@@ -7,10 +7,6 @@
 namespace gemmsmith::plan {
 namespace {
 
-int usable_sms(const Request& request, const Gpu& gpu) {
-    return request.sm_limit > 0 ? std::min(request.sm_limit, gpu.sms) : gpu.sms;
-}
-
 // An upper bound, where the device decides.
 std::int64_t most_patches(const ScheduleShape& shape) {
     const std::int64_t partial_rows = shape.grouping == Grouping::kRowEnds ? shape.groups : 0;
@@ -52,7 +48,7 @@ int shift_for(const ScheduleShape& shape) {
 
 // Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
 int resident_clusters(int size, int blocks_per_sm, const Request& request, const Gpu& gpu) {
-    const int sms = usable_sms(request, gpu);
+    const int sms = request.usable_sms(gpu.sms);
     const int capacity = gpu.cluster_capacity.at(size);
     return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * blocks_per_sm;
 }

@@ -51,7 +51,7 @@ bool can_invite_late(const Plan& plan) {
 }
 
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
-// loads, and so does any prefetch where the SMs are the limit. With many rows they are, and with FP4 nearly.
+// loads, and so does any prefetch where the SMs are the limit, as with many rows.
 void add_early_loads(Plan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
     constexpr double kGapUs = 1.5;
@@ -63,6 +63,7 @@ void add_early_loads(Plan& plan, const Gpu& gpu) {
     plan.preload_blocks = request.constant_weights ? plan.layout.buffering.stages : 0;
     // The estimate counts on this, so it follows no setting that must leave the choice, and with it the bits, alone.
     plan.prefetch_blocks = fits_gap || late || (streams && request.m <= kFewRows) ? kPrefetchedRowBytes / row_bytes : 0;
+    // FP4 is expanded more slowly than it arrives, so only its first loads gain. The counts are from an H200.
     if (plan.config.fp4() && request.m <= kFewRows && plan.config.tiling.blocks_per_sm > 1) {
         plan.prefetch_blocks = fits_gap || plan.choice.residents > 1 ? 2 : 4;
     }
@@ -116,7 +117,7 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
         return std::nullopt;
     }
     plan.layout = *layout;
-    plan.invites_next = request.sm_limit == 0 || request.sm_limit >= gpu.sms;
+    plan.invites_next = request.usable_sms(gpu.sms) == gpu.sms;
     add_preparation(plan, gpu);
     add_memory_hints(plan, gpu);
     plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),

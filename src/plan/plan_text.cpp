@@ -188,7 +188,9 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     }
     for_each_derived_field(*plan, reader);
     reader.require_all_read();
-    if (plan->layout.buffering.store_buffers < plan->config.least_store_buffers()) {
+    const ScheduleShape& shape = plan->schedule;
+    if (plan->layout.buffering.store_buffers < plan->config.least_store_buffers() || shape.shift < 0 ||
+        shape.shift > shape.clusters) {
         refuse_fields(fields, request);
     }
     plan->layout = lay_out(plan->config, plan->layout.buffering, choice.split);

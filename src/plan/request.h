@@ -46,6 +46,7 @@ struct Request {
 
     bool operator==(const Request&) const = default;
 
+    [[nodiscard]] int usable_sms(int sms) const { return sm_limit > 0 ? smaller(sm_limit, sms) : sms; }
     [[nodiscard]] int terms() const { return grouping == Grouping::kSummed ? groups : 1; }
     [[nodiscard]] int k_blocks() const { return terms() * ceil_div(k, kBlockBytes / bytes_of(a)); }
 

@@ -65,3 +65,4 @@ def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign
 
 def test_a_silent_compiler_does_not_pass():
     assert check["faults_in"]("") != []
+    assert check["descriptor_faults"](b"") != []

@@ -51,6 +51,15 @@ void choose_operands(Request& request, Random& random) {
     request.b_access =
         request.grouping == Grouping::kSymmetric ? request.a_access : random_access(random, request.b, true);
     request.k_group_blocks = groups_k(request.grouping) ? ceil_div(request.k, kScaleBlock) + request.groups : 0;
+    const bool takes_fp4 = request.a == DType::kE4M3 && !request.has_gaps && request.k % kMxScaleBlock == 0 &&
+                           (request.grouping == Grouping::kNone || groups_rows(request.grouping));
+    if (takes_fp4) {
+        request.b = DType::kE2M1;
+        request.b_access = Access::kDirect;
+        request.b_row_scales = true;
+        request.b_scale_k = kMxScaleBlock;
+        request.b_packed_scales = random.between(0, 1) == 1;
+    }
 }
 
 // Any request that a checked call can make.
@@ -75,6 +84,7 @@ Request random_request(Random& random, int sms) {
     if (random.between(0, 9) > 0 || stacks_operands(request.grouping)) {
         const std::int64_t most_k = kMostOperandElements / request.groups / std::max(request.m, request.n);
         request.k = random_extent(random, std::min(most_k, kMaxExtent / request.terms() / 64 * 64));
+        request.k -= request.k > kMxScaleBlock && random.between(0, 3) == 0 ? request.k % kMxScaleBlock : 0;
         choose_operands(request, random);
     }
     if (request.grouping == Grouping::kMasked || request.grouping == Grouping::kRowEnds) {
@@ -352,6 +362,27 @@ TEST(Planner, TheChoiceIgnoresPdlAndConstantWeights) {
             EXPECT_EQ(plan::fields_of(plan::ranked_plans(other, gpu).at(0).choice), choice);
         }
     });
+}
+
+// Callers restore the setting with the count that they read before.
+TEST(Planner, ALimitOfAllTheSmsIsNoLimit) {
+    for_random_requests(10, [](Request request, const Gpu& gpu) {
+        request.sm_limit = 0;
+        const std::vector<std::string> choices = choices_of(plan::ranked_plans(request, gpu));
+        request.sm_limit = gpu.sms;
+        EXPECT_EQ(choices_of(plan::ranked_plans(request, gpu)), choices);
+    });
+}
+
+TEST(Planner, RefusesForcedFieldsThatTheKernelCannotRun) {
+    const auto force = [](const char* field) {
+        const char* tiling = "warpgroups=2 right_parts=2 width=128 defers_store=1 rotated=1 ";
+        plan::plan_from_fields(concat(tiling, field), {.m = 4000, .n = 4096, .k = 512}, gpu_with(132));
+    };
+    EXPECT_NO_THROW(force("shift=132 store_buffers=2"));
+    for (const char* field : {"shift=133", "shift=-1", "store_buffers=1"}) {
+        EXPECT_THROW(force(field), Error) << field;
+    }
 }
 
 TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {
