@@ -133,7 +133,7 @@ public:
     template <int kPiece>
     DEVICE_INLINE void combine() const {}
 
-    // The first step is an FMA too. ptxas has a run of those yield to other warps' wgmmas, and not a run of multiplies.
+    // The first step is an FMA too, since only those are made to yield to other warps' wgmmas (src/jit/yields.h).
     template <int kPiece>
     DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
         const float by_row = fmaf(partial, rows_[left_scale_of(accumulator)], 0.0F);

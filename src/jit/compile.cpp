@@ -8,6 +8,7 @@
 #include "cuda/backend.h"
 #include "jit/embedded.h"
 #include "jit/nvrtc.h"
+#include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
@@ -123,7 +124,9 @@ Compilation compile(const KernelSource& source, std::string_view target) {
     }
     ++counters.compiled;
     counters.compile_us += (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
-    return {.cubin = program.cubin(), .log = program.log()};
+    Compilation compilation{.cubin = program.cubin(), .log = program.log()};
+    follow_yield_request(source.text, compilation.cubin);
+    return compilation;
 }
 
 }  // namespace gemmsmith::jit

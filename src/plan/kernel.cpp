@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "jit/yields.h"
 #include "plan/mma_source.h"
 
 namespace gemmsmith::plan {
@@ -60,6 +61,14 @@ std::string launch_bounds(const auto& tiling) {
                   "extern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n");
 }
 
+// The periods are the best on an H200. Skinny tiles have too few multiply-adds for it to matter.
+std::string yields(const GemmConfig& config) {
+    if (!config.scaled() || config.tiling.skinny()) {
+        return "";
+    }
+    return jit::yield_request(config.b_row_scales ? 4 : 8);
+}
+
 std::string text(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
     constexpr std::array kSchedules = {"kDense", "kRowGroups", "kKGroups", "kBatch", "kSymmetric", "kSummed"};
@@ -86,6 +95,7 @@ std::string text(const GemmConfig& config) {
                   ", .b_transposed = ", config.b_transposed, ", .has_gaps = ", config.has_gaps,
                   ", .b_packed_scales = ", config.b_packed_scales, ", .swiglu = ", config.swiglu, "};\n\n",
                   mma_source(mma_shape(config)),  //
+                  yields(config),                 //
                   launch_bounds(tiling),          //
                   "void ", name(config), "(const __grid_constant__ ", config.swiglu ? "SwigluParams" : "GemmParams",
                   " params) {\n", "    sm90::gemm<kConfig, Mma>(params);\n}\n");

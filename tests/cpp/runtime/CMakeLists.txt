@@ -9,7 +9,7 @@ target_link_libraries(runtime_test_support PUBLIC gemmsmith_internal GTest::gtes
 add_executable(cache_user cache_user.cpp)
 target_link_libraries(cache_user PRIVATE runtime_test_support)
 
-gemmsmith_test(jit_test cache_test.cpp compile_test.cpp fork_safe_test.cpp memo_test.cpp)
+gemmsmith_test(jit_test cache_test.cpp compile_test.cpp fork_safe_test.cpp memo_test.cpp yields_test.cpp)
 target_link_libraries(jit_test PRIVATE runtime_test_support)
 target_compile_definitions(jit_test PRIVATE
     GEMMSMITH_SOURCE_ROOT="${PROJECT_SOURCE_DIR}" GEMMSMITH_CACHE_USER="$<TARGET_FILE:cache_user>")

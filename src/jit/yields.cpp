@@ -1,0 +1,117 @@
+#include "jit/yields.h"
+
+#include <elf.h>
+
+#include <array>
+#include <charconv>
+#include <cstring>
+#include <vector>
+
+#include "core/error.h"
+
+namespace gemmsmith::jit {
+namespace {
+
+constexpr std::string_view kRequest = "// Multiply-adds from one yield to the next: ";
+
+// In the high word.
+constexpr int kStallShift = 41;  // four bits: the cycles until the next instruction may issue
+constexpr std::uint64_t kDoesNotYield = std::uint64_t{1} << 45;
+constexpr int kKeepShift = 58;  // a bit for each source, which the disassembler prints as .reuse
+
+constexpr std::uint8_t kZeroRegister = 255;
+
+bool is_fp8_wgmma(const Instruction& instruction) {
+    return (instruction.low & 0x1ff) == 0x1f3;
+}
+
+// An FFMA of three registers, with no predicate.
+bool is_multiply_add(const Instruction& instruction) {
+    return (instruction.low & 0xffff) == 0x7223;
+}
+
+bool issues_at_once(const Instruction& instruction) {
+    return (instruction.high >> kStallShift & 0xf) == 1;
+}
+
+std::uint8_t target_of(const Instruction& instruction) {
+    return static_cast<std::uint8_t>(instruction.low >> 16);
+}
+
+std::array<std::uint8_t, 3> sources_of(const Instruction& instruction) {
+    return {static_cast<std::uint8_t>(instruction.low >> 24), static_cast<std::uint8_t>(instruction.low >> 32),
+            static_cast<std::uint8_t>(instruction.high)};
+}
+
+// A source that the instruction overwrites would be stale in the cache.
+std::uint64_t keep_flags(const Instruction& instruction, const Instruction& next) {
+    const auto sources = sources_of(instruction);
+    std::uint64_t flags = 0;
+    for (std::size_t slot = 0; slot < sources.size(); ++slot) {
+        const std::uint8_t source = sources.at(slot);
+        if (source == sources_of(next).at(slot) && source != target_of(instruction) && source != kZeroRegister) {
+            flags |= std::uint64_t{1} << (kKeepShift + slot);
+        }
+    }
+    return flags;
+}
+
+std::span<char> bytes_at(std::string& cubin, std::size_t offset, std::size_t count) {
+    if (offset > cubin.size() || count > cubin.size() - offset) {
+        fail(ErrorKind::kInternal, "NVRTC's cubin of ", cubin.size(), " bytes refers to ", count, " at ", offset, ".");
+    }
+    return {cubin.data() + offset, count};
+}
+
+template <typename Header>
+Header header_at(std::string& cubin, std::size_t offset) {
+    Header header{};
+    std::memcpy(&header, bytes_at(cubin, offset, sizeof(Header)).data(), sizeof(Header));
+    return header;
+}
+
+}  // namespace
+
+void space_yields(std::span<Instruction> code, int period) {
+    int count = 0;
+    for (std::size_t index = 0; index + 1 < code.size(); ++index) {
+        Instruction& instruction = code[index];
+        const Instruction& next = code[index + 1];
+        if (is_fp8_wgmma(instruction)) {
+            count = 0;
+        } else if (is_multiply_add(instruction) && is_multiply_add(next) && issues_at_once(instruction)) {
+            instruction.high &= ~(kDoesNotYield | std::uint64_t{0b111} << kKeepShift);
+            if (++count % period != 0) {
+                instruction.high |= kDoesNotYield | keep_flags(instruction, next);
+            }
+        }
+    }
+}
+
+std::string yield_request(int period) {
+    return concat(kRequest, period, "\n");
+}
+
+void follow_yield_request(std::string_view source, std::string& cubin) {
+    int period = 0;
+    if (const std::size_t found = source.find(kRequest); found != std::string_view::npos) {
+        std::from_chars(source.data() + found + kRequest.size(), source.data() + source.size(), period);
+    }
+    if (period <= 0) {
+        return;
+    }
+    const auto file = header_at<Elf64_Ehdr>(cubin, 0);
+    for (std::size_t index = 0; index < file.e_shnum; ++index) {
+        const auto section = header_at<Elf64_Shdr>(cubin, file.e_shoff + index * file.e_shentsize);
+        if ((section.sh_flags & SHF_EXECINSTR) == 0) {
+            continue;
+        }
+        const std::span<char> bytes = bytes_at(cubin, section.sh_offset, section.sh_size);
+        std::vector<Instruction> code(bytes.size() / sizeof(Instruction));
+        std::memcpy(code.data(), bytes.data(), code.size() * sizeof(Instruction));
+        space_yields(code, period);
+        std::memcpy(bytes.data(), code.data(), code.size() * sizeof(Instruction));
+    }
+}
+
+}  // namespace gemmsmith::jit
