@@ -1,6 +1,6 @@
 """Fits the cost model to sweeps from bench/sweep.py, and says how far its picks are from the best plans.
 
-    python bench/fit.py h100.json h200.json [--write]
+    python bench/fit.py bench/sweeps/*.json.xz [--write]
 
 It fits the constants and then their correction to each half of the products, and reports on the other half. With
 --write it then fits to all of them, and rewrites two headers in src/plan, for `make format install`. It needs no GPU,

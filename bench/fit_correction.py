@@ -8,6 +8,7 @@ from torch.nn.functional import softsign
 
 from gemmsmith import _native
 
+MEMBERS = 3  # trained apart on a share of the units each. Their mean makes fewer bad picks than any one of them
 STEPS = 600
 LEARNING_RATE = 0.02
 WEIGHT_DECAY = 1e-4
@@ -17,9 +18,9 @@ SMALL_ERROR = 0.02  # larger errors count by their size, and not by its square
 
 
 class Correction(torch.nn.Module):
-    def __init__(self, features: Vector) -> None:
+    def __init__(self, features: Vector, unit_count: int) -> None:
         super().__init__()
-        feature_count, unit_count, self._most = _native.correction_shape()
+        feature_count, _, self._most = _native.correction_shape()
         self._centres = torch.tensor(features.mean(axis=0))
         self._spreads = torch.tensor(features.std(axis=0)).clamp(min=0.01)
         self._inputs = torch.nn.Linear(feature_count, unit_count, dtype=torch.float64)
@@ -33,6 +34,12 @@ class Correction(torch.nn.Module):
     def factors(self, features: Vector) -> Vector:
         return self(torch.tensor(features)).detach().exp().numpy()
 
+    def become_mean_of(self, members: list["Correction"]) -> None:
+        with torch.no_grad():
+            self._inputs.weight.copy_(torch.cat([member._inputs.weight for member in members]))
+            self._inputs.bias.copy_(torch.cat([member._inputs.bias for member in members]))
+            self._outputs.weight.copy_(torch.cat([member._outputs.weight for member in members], dim=1) / len(members))
+
     def size(self) -> Tensor:
         return self._inputs.weight.square().sum() + self._outputs.weight.square().sum()
 
@@ -42,7 +49,7 @@ class Correction(torch.nn.Module):
         biases = self._inputs.bias - inputs @ self._centres
 
         def braced(values: Tensor) -> str:
-            return "{" + ", ".join(f"{value:.4f}" for value in values.tolist()) + "}"
+            return "{" + ", ".join(f"{value:.4f}F" for value in values.tolist()) + "}"
 
         rows = "".join(f"        {braced(row)},\n" for row in inputs.T)
         return (
@@ -54,7 +61,14 @@ class Correction(torch.nn.Module):
 def train(batch: Batch, estimates: Vector, features: Vector) -> Correction:
     """`estimates` and `features` are those of all samples."""
     torch.manual_seed(0)
-    network = Correction(features[batch.samples])
+    unit_count = _native.correction_shape()[1]
+    network = Correction(features[batch.samples], unit_count)
+    network.become_mean_of([train_member(batch, estimates, features, unit_count // MEMBERS) for _ in range(MEMBERS)])
+    return network
+
+
+def train_member(batch: Batch, estimates: Vector, features: Vector, unit_count: int) -> Correction:
+    network = Correction(features[batch.samples], unit_count)
     inputs = torch.tensor(features[batch.samples])
     uncorrected = estimates[batch.samples]
     errors_before = torch.tensor(np.log(uncorrected / batch.times))

@@ -1,6 +1,7 @@
 """The timed plans that bench/fit.py fits to, and the planner's C++ model of them."""
 
 import json
+import lzma
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def load(paths: list[Path]) -> list[Product]:
     products = []
     count = 0
     for path in paths:
-        sweep = json.loads(path.read_text())
+        sweep = json.loads(lzma.decompress(path.read_bytes()))
         gpu = "h200" if "H200" in sweep["card"] else "h100"
         for row in sweep["rows"]:
             times = [us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)]

@@ -1,11 +1,12 @@
 """Times the planner's candidates on many products, for bench/fit.py. Needs a Hopper GPU.
 
-python bench/sweep.py sweep.json --seconds 120
+python bench/sweep.py sweep.json.xz --seconds 120
 """
 
 import argparse
 import functools
 import json
+import lzma
 import math
 import random
 import statistics
@@ -22,8 +23,8 @@ import gemmsmith
 from gemmsmith import _tuning
 from gemmsmith.cli.timing import record_graph
 
-BEST_CANDIDATES = 36  # by the cost model
-OTHER_CANDIDATES = 10  # drawn from the next best, so that the fit also sees what the model underrates
+BEST_CANDIDATES = 30  # by the cost model
+OTHER_CANDIDATES = 8  # drawn from the next best, so that the fit also sees what the model underrates
 ROUNDS = 3
 DISTINCT_BYTES = 256e6  # that a graph walks over, which defeats L2
 MOST_CALLS = 48
@@ -162,7 +163,8 @@ def main() -> None:
                 break
             rows.append(sweep(product))
     finally:
-        arguments.output.write_text(json.dumps({"card": torch.cuda.get_device_name(), "rows": rows}))
+        text = json.dumps({"card": torch.cuda.get_device_name(), "rows": rows})
+        arguments.output.write_bytes(lzma.compress(text.encode()))
         print(f"{len(rows)} products, {sum(len(row['times']) for row in rows)} plans")
 
 

@@ -94,6 +94,17 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool paces_store() const { return tiling.rotated && bytes_of(d) == 2 && !swiglu; }
     [[nodiscard]] constexpr int least_store_buffers() const { return paces_store() ? 2 : 1; }
 
+    // Whether two blocks can each compute and store one piece of a tile (LastRound in kernels/common/schedule.h).
+    [[nodiscard]] constexpr bool can_halve() const {
+        const bool whole_slabs = tiling.right_parts == 1 || tiling.width % slab_width() == 0;
+        // The other kernels for groups have no register to spare.
+        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales && bytes_of(d) == 2 && !swiglu;
+        return tiling.pieces() == 2 && whole_slabs && scaled() && !fp4() && store == Store::kVectors &&
+               (schedule == Schedule::kDense || plain_groups);
+    }
+    // Whether such a block loads only its piece's half of b.
+    [[nodiscard]] constexpr bool halves_b() const { return can_halve() && tiling.right_parts == 2; }
+
     // Whether the copy engine can add the product to d.
     [[nodiscard]] constexpr bool can_accumulate() const {
         return !tiling.skinny() && store == Store::kVectors && d == DType::kFP32 && schedule != Schedule::kRowGroups;

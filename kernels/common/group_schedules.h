@@ -11,43 +11,66 @@ namespace gemmsmith {
 
 constexpr int kMaxGroupBand = 32;  // a row of tiles for each lane
 
-// For a group number in each row. It cuts the tiles of a dense product wherever the number changes and drops the
-// padding, so it is right for any layout, and loses nothing when the groups are aligned to the tiles.
+// With Sharing::kEither, two patches of a group that lie one above the other make a square of four tiles. They take its
+// columns in place of its rows. `lower` is 0 for the upper patch, and 1 for the lower.
+constexpr Tile stacked_tile(const ScheduleShape& shape, int m, PatchPosition patch, int lower, int rank) {
+    Tile tile = tile_at(shape, m, {patch.row - lower + rank, patch.column}, lower);
+    tile.stacked = true;
+    return tile;
+}
+
+// Whether both blocks of the pair are past the last column.
+constexpr bool is_needless(const Tile& tile, const ScheduleShape& shape) {
+    return tile.stacked && tile.column >= shape.n;
+}
+
+// For a group number in each row. It cuts the tiles of a dense product, its *windows*, wherever the number changes and
+// drops the padding. So it is right for any layout, and loses nothing when the groups are aligned to the tiles.
 template <typename Lanes>
 class RowIndexSchedule {
 public:
     constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), index_(cluster), seat_(cluster), rank_(rank) {}
+        : shape_(shape),
+          layout_(layout),
+          last_round_(shape, shape.patches),
+          place_(cluster),
+          seat_(cluster),
+          rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
+            Tile stacked;
             if (rest_.rows == 0) {
-                rest_ = next_window();
+                if (last_round_.patch_at(place_) >= shape_.patches) {
+                    return {};
+                }
+                stacked = open_window();
             }
-            if (!rest_.exists()) {
-                return rest_;
-            }
-            const int* entries = layout_ + rest_.row;
-            Tile tile = rest_;
-            tile.group = Lanes::load(entries[0]);
-            tile.rows =
-                Lanes::count_leading(rest_.rows, [&](int row) { return Lanes::load(entries[row]) == tile.group; });
+            Tile tile = first_run(rest_);
             rest_.row += tile.rows;
             rest_.rows -= tile.rows;
-            if (tile.group >= 0 && tile.group < shape_.groups) {
+            if (stacked.exists()) {
+                tile = first_run(stacked);
+            }
+            tile.part = rest_.part;
+            if (tile.group >= 0 && tile.group < shape_.groups && !is_needless(tile, shape_)) {
                 return tile;
             }
         }
     }
 
 private:
-    // A band also ends where the group changes. The tiles that read the same weights are then neighbours in the list,
-    // and run at the same time, so those weights come from memory once.
-    constexpr Tile next_window() {
-        if (index_ >= shape_.patches) {
-            return {};
-        }
-        const int row = static_cast<int>(index_ / shape_.patch_columns);
+    [[nodiscard]] constexpr Tile first_run(Tile tile) const {
+        const int* entries = layout_ + tile.row;
+        tile.group = Lanes::load(entries[0]);
+        tile.rows = Lanes::count_leading(tile.rows, [&](int row) { return Lanes::load(entries[row]) == tile.group; });
+        return tile;
+    }
+
+    // The rows of windows that are walked together with this one. A band also ends where the group changes. The tiles
+    // that read the same weights are then neighbours in the list, and run at the same time, so those weights come from
+    // memory once.
+    [[nodiscard]] constexpr Span band_around(int row) const {
         int top = row / shape_.band * shape_.band;
         int end = smaller(top + shape_.band, ceil_div(shape_.m, shape_.tile_m));
         if (end - top > 1) {
@@ -61,19 +84,31 @@ private:
             end = changes == above ? end : top + Lanes::lowest_bit(changes - above) + 1;
             top += above == 0 ? 0 : Lanes::highest_bit(above) + 1;
         }
-        const u32 within = index_ - top * shape_.patch_columns;
-        const u32 height = end - top;
-        index_ += seat_.advance(shape_);
-        return tile_at(shape_, shape_.m, {top + static_cast<int>(within % height), static_cast<int>(within / height)},
-                       rank_);
+        return {top, end - top};
+    }
+
+    // The windows of a band begin with the same group, so their first runs can be stacked. Returns the tile whose first
+    // run then stands in for this window's.
+    constexpr Tile open_window() {
+        const u32 index = last_round_.patch_at(place_);
+        const Span band = band_around(static_cast<int>(index / shape_.patch_columns));
+        const u32 within = index - band.first * shape_.patch_columns;
+        const int depth = static_cast<int>(within % band.length);
+        const PatchPosition patch{band.first + depth, static_cast<int>(within / band.length)};
+        rest_ = tile_at(shape_, shape_.m, patch, rank_);
+        rest_.part = last_round_.part_at(place_);
+        place_ += seat_.advance(shape_);
+        const bool stacks = shape_.sharing == Sharing::kEither && (depth | 1) < band.length;
+        return stacks ? stacked_tile(shape_, shape_.m, patch, depth % 2, rank_) : Tile{};
     }
 
     const ScheduleShape& shape_;
     const int* layout_;
-    u32 index_;
+    LastRound last_round_;
+    u32 place_;
     Seat seat_;
     int rank_;
-    Tile rest_;
+    Tile rest_;  // of the open window
 };
 
 struct Skipped {
@@ -86,26 +121,46 @@ template <typename Lanes>
 class RowSpanSchedule {
 public:
     constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), index_(cluster), seat_(cluster), rank_(rank) {}
+        : shape_(shape),
+          layout_(layout),
+          last_round_(shape, shape.halves ? Lanes::sum(shape.groups, [&](int group) { return patches_of(group); }) : 0),
+          place_(cluster),
+          seat_(cluster),
+          rank_(rank) {}
 
     constexpr Tile next() {
-        const Skipped skipped = Lanes::skip_within(shape_.groups - group_, index_, [&](int ahead) {
-            return static_cast<u32>(ceil_div(rows_of(group_ + ahead).length, shape_.patch_m())) * shape_.patch_columns;
-        });
+        while (true) {
+            const Tile tile = next_of_list();
+            if (!is_needless(tile, shape_)) {
+                return tile;
+            }
+        }
+    }
+
+private:
+    constexpr Tile next_of_list() {
+        const u32 index = last_round_.patch_at(place_);
+        const Skipped skipped = Lanes::skip_within(shape_.groups - group_, index - earlier_patches_,
+                                                   [&](int ahead) { return patches_of(group_ + ahead); });
         group_ += skipped.count;
-        index_ -= skipped.sum;
+        earlier_patches_ += skipped.sum;
         if (group_ == shape_.groups) {
             return {};
         }
         const Span rows = rows_of(group_);
-        Tile tile = tile_of_patch(shape_, rows.length, index_, rank_);
+        const int patch_rows = ceil_div(rows.length, shape_.patch_m());
+        const PatchPosition patch =
+            locate_patch(index - earlier_patches_, patch_rows, shape_.patch_columns, shape_.band);
+        const bool stacks = shape_.sharing == Sharing::kEither && (patch.row | 1) < patch_rows;
+        Tile tile = stacks ? stacked_tile(shape_, rows.length, patch, patch.row % 2, rank_)
+                           : tile_at(shape_, rows.length, patch, rank_);
         tile.row += rows.first;
         tile.group = group_;
-        index_ += seat_.advance(shape_);
+        tile.part = last_round_.part_at(place_);
+        place_ += seat_.advance(shape_);
         return tile;
     }
 
-private:
     [[nodiscard]] constexpr Span rows_of(int group) const {
         const int value = Lanes::load(layout_[group]);
         if (shape_.grouping == Grouping::kMasked) {
@@ -114,10 +169,16 @@ private:
         return span_to_end(group == 0 ? 0 : Lanes::load(layout_[group - 1]), value, shape_.alignment, shape_.m);
     }
 
+    [[nodiscard]] constexpr u32 patches_of(int group) const {
+        return static_cast<u32>(ceil_div(rows_of(group).length, shape_.patch_m())) * shape_.patch_columns;
+    }
+
     const ScheduleShape& shape_;
     const int* layout_;
+    LastRound last_round_;
     int group_ = 0;
-    u32 index_;  // among the patches from group_ on
+    u32 earlier_patches_ = 0;  // than those of group_. It may wrap round, like place_
+    u32 place_;
     Seat seat_;
     int rank_;
 };

@@ -9,7 +9,12 @@
 namespace gemmsmith {
 
 // The operand that the two blocks of a cluster have in common. Each loads half of it for both.
-enum class Sharing : unsigned char { kNone, kA, kB };
+enum class Sharing : unsigned char {
+    kNone,
+    kA,
+    kB,
+    kEither,  // for groups of rows: b where a group has two tiles one above the other, and a elsewhere
+};
 
 // A cluster either splits K or shares an operand. A cluster that splits K takes at most one tile.
 struct ScheduleShape {
@@ -21,6 +26,7 @@ struct ScheduleShape {
     int split = 1;
     int split_reciprocal = 1 << 16;  // 65536 / split rounded up, which divides small numbers by a multiplication
     Sharing sharing = Sharing::kNone;
+    bool halves = false;  // see LastRound
     int patch_columns = 0;
     u32 patches = 0;  // of one product with m rows
     int clusters = 1;
@@ -32,9 +38,12 @@ struct ScheduleShape {
 
     [[nodiscard]] constexpr int cluster_size() const { return sharing == Sharing::kNone ? split : 2; }
 
+    [[nodiscard]] constexpr bool may_share_a() const { return sharing == Sharing::kA || sharing == Sharing::kEither; }
+    [[nodiscard]] constexpr bool may_share_b() const { return sharing == Sharing::kB || sharing == Sharing::kEither; }
+
     // A patch is what a cluster computes in one step: one tile, or two that share an operand.
     [[nodiscard]] constexpr int patch_m() const { return sharing == Sharing::kB ? 2 * tile_m : tile_m; }
-    [[nodiscard]] constexpr int patch_n() const { return sharing == Sharing::kA ? 2 * tile_n : tile_n; }
+    [[nodiscard]] constexpr int patch_n() const { return may_share_a() ? 2 * tile_n : tile_n; }
 };
 
 // A cluster's place in each round of the list of patches. A short patch recurs in that list with every column. If the
@@ -52,6 +61,36 @@ public:
 
 private:
     int place_;
+};
+
+// If the last round of the list would leave at least half the clusters idle, two of them take each of its patches, and
+// compute one piece each. That shortens the round, with no scratch and no change in any sum.
+class LastRound {
+public:
+    constexpr LastRound(const ScheduleShape& shape, i64 patches) {
+        if (shape.halves && patches < kNever) {
+            const u32 rest = static_cast<u32>(patches) % shape.clusters;
+            first_ = rest > 0 && 2 * rest <= static_cast<u32>(shape.clusters) ? patches - rest : kNever;
+        }
+    }
+
+    [[nodiscard]] constexpr bool is_halved() const { return first_ != kNever; }
+
+    // For a cluster that has come to this place in the list.
+    [[nodiscard]] constexpr u32 patch_at(u32 place) const {
+        return place > first_ ? first_ + (place - first_) / 2 : place;
+    }
+    [[nodiscard]] constexpr Part part_at(u32 place) const {
+        if (!is_halved() || place < first_) {
+            return Part::kWhole;
+        }
+        return (place - first_) % 2 == 0 ? Part::kFirstPiece : Part::kSecondPiece;
+    }
+
+private:
+    static constexpr u32 kNever = ~0U;
+
+    u32 first_ = kNever;
 };
 
 struct PatchPosition {
@@ -74,7 +113,7 @@ constexpr PatchPosition locate_patch(u32 index, u32 rows, u32 columns, u32 band)
 constexpr Tile tile_at(const ScheduleShape& shape, int m, PatchPosition patch, int rank) {
     Tile tile;
     tile.row = patch.row * shape.patch_m() + (shape.sharing == Sharing::kB ? rank * shape.tile_m : 0);
-    tile.column = patch.column * shape.patch_n() + (shape.sharing == Sharing::kA ? rank * shape.tile_n : 0);
+    tile.column = patch.column * shape.patch_n() + (shape.may_share_a() ? rank * shape.tile_n : 0);
     tile.rows = larger(0, smaller(shape.tile_m, m - tile.row));
     tile.blocks = shape.k_blocks;
     return tile;
@@ -136,14 +175,16 @@ private:
 class DenseSchedule {
 public:
     constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), index_(cluster), seat_(cluster), rank_(rank) {}
+        : shape_(shape), last_round_(shape, shape.patches), place_(cluster), seat_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        if (index_ >= shape_.patches) {
+        const u32 patch = last_round_.patch_at(place_);
+        if (patch >= shape_.patches) {
             return {};
         }
-        Tile tile = tile_of_patch(shape_, shape_.m, index_, rank_);
-        index_ += seat_.advance(shape_);
+        Tile tile = tile_of_patch(shape_, shape_.m, patch, rank_);
+        tile.part = last_round_.part_at(place_);
+        place_ += seat_.advance(shape_);
         if (shape_.split > 1) {
             tile.first_block = shape_.k_blocks * rank_ / shape_.split;
             tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split - tile.first_block;
@@ -153,7 +194,8 @@ public:
 
 private:
     const ScheduleShape& shape_;
-    u32 index_;
+    LastRound last_round_;
+    u32 place_;
     Seat seat_;
     int rank_;
 };

@@ -2,6 +2,9 @@
 
 namespace gemmsmith {
 
+// What a block computes of a tile that has two pieces.
+enum class Part : unsigned char { kWhole, kFirstPiece, kSecondPiece };
+
 // One step of a block's schedule: a rectangle of d, and the part of K that this block sums for it.
 struct alignas(8) Tile {
     int row = 0;
@@ -10,6 +13,8 @@ struct alignas(8) Tile {
     int rows = 0;  // that hold results. A tile past the last row or column only keeps its block in step with a pair
     int first_block = 0;
     int blocks = -1;  // of K; negative once the schedule has ended
+    Part part = Part::kWhole;
+    bool stacked = false;  // with Sharing::kEither: the pair's tiles lie one above the other, and so share b
 
     [[nodiscard]] constexpr bool exists() const { return blocks >= 0; }
 };

@@ -158,6 +158,7 @@ DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
 struct Job {
     int blocks;     // negative once the schedule has ended
     bool has_work;  // a warpgroup whose rows all lie past the edge leaves the tensor cores to the others
+    Part part;
 };
 
 // Its loads do not wait for each other: between two tiles, every trip to shared memory idles the tensor cores.
@@ -165,7 +166,8 @@ template <GemmConfig config>
 DEVICE_INLINE Job job_of(const Tile& tile, const GemmParams& params, int warp) {
     const int rows = tile.rows - (config.tiling.skinny() ? 0 : first_left_row(config.tiling, warp / 4 * 4));
     const int columns = params.schedule.n - tile.column;
-    return {uniform(tile.blocks), uniform(smaller(rows, columns) > 0)};
+    const Part part = config.can_halve() ? static_cast<Part>(uniform(static_cast<int>(tile.part))) : Part::kWhole;
+    return {uniform(tile.blocks), uniform(smaller(rows, columns) > 0), part};
 }
 
 template <GemmConfig config, typename Mma>
@@ -196,12 +198,18 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
                 open_inboxes(params);
             }
             take_next_job();
+        } else if (config.can_halve() && job.part != Part::kWhole) {
+            if constexpr (config.can_halve()) {
+                const u32 owned = main_loop.run_piece(sums, job.blocks, job.part);
+                epilogue.store(sums, queue.front(), owned);
+            }
+            take_next_job();
         } else if constexpr (kTiling.defers_store && !config.swiglu) {
             main_loop.run(sums, job.blocks, epilogue, [&] {
                 epilogue.aim_at(queue.front());
                 take_next_job();
             });
-            epilogue.store_or_defer(sums, job.has_work);
+            epilogue.store_or_defer(sums, job.has_work && job.part == Part::kWhole);
         } else {
             main_loop.run(sums, job.blocks, epilogue, [] {});
             u32 owned = ~0U;

@@ -1,8 +1,10 @@
 // Stores a tile of two pieces in four steps, each short enough to hide behind one piece's wgmmas. A step *stages* a
 // piece in the warp's two buffers, or *sends* them to the copy engine:
 //
-//     while this is multiplied       last piece   next tile's first   its second   its third
-//     the warp                       stages 0     sends 0             stages 1     sends 1
+//     when           the tile ends   the next tile's first piece is multiplied   its second   its third
+//     the warp       stages 0        sends 0                                     stages 1     sends 1
+//
+// Staging any earlier leaves ptxas too few registers to keep the sums out of their partial sums' banks, which costs 8%.
 #pragma once
 
 #include "kernels/sm90/wide_epilogue.cuh"
@@ -19,12 +21,21 @@ public:
 
     DEVICE_INLINE PacedEpilogue(const GemmParams& params, int warp) : Wide(params, warp) {}
 
-    DEVICE_INLINE void begin_store(Sums<config>& sums) {
-        Wide::template apply_alpha_and_bias<0, kWidth>(sums);
-        stage<0>(sums);
+    // For a halved tile, whose one piece is the slabs in `owned`.
+    DEVICE_INLINE void store(Sums<config>& sums, const Tile& tile, u32 owned) {
+        aim_at(tile);
+        unrolled<2>([&](auto piece) {
+            if ((owned >> 2 * piece & 1) != 0) {
+                Wide::template apply_alpha_and_bias<piece * kWidth, kWidth>(sums);
+                stage<piece>(sums);
+                send<piece>();
+            }
+        });
     }
 
     DEVICE_INLINE void store_or_defer(Sums<config>& sums, bool main_loop_follows) {
+        Wide::template apply_alpha_and_bias<0, kWidth>(sums);
+        stage<0>(sums);
         Wide::template apply_alpha_and_bias<kWidth, kWidth>(sums);
         this->deferred_ = main_loop_follows;
         if (!main_loop_follows) {

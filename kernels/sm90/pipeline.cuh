@@ -180,7 +180,7 @@ public:
     // Field by field, since NVRTC copies the whole struct a byte at a time.
     [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
         const Tile& tile = peek();
-        return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks};
+        return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks, tile.part, tile.stacked};
     }
 
     DEVICE_INLINE void pop() {

@@ -34,6 +34,19 @@ public:
         }
     }
 
+    // Sums one piece of a halved tile, with no store pending. Returns a mask of the slabs that hold it.
+    DEVICE_INLINE u32 run_piece(Sums<config>& sums, int blocks, Part part) {
+        constexpr int kSlabs = config.slabs_per_warp() / 2;
+        constexpr u32 kFirstSlabs = (1U << kSlabs) - 1;
+        sums.clear();
+        if (part == Part::kFirstPiece) {
+            sum_piece<0>(sums, blocks);
+            return kFirstSlabs;
+        }
+        sum_piece<1>(sums, blocks);
+        return kFirstSlabs << kSlabs;
+    }
+
 private:
     using Stage = typename Stages::Stage;
     static constexpr Tiling kTiling = config.tiling;
@@ -145,17 +158,11 @@ private:
                 epilogue.end_deferred_store();
             }
         };
-        const auto begin_store = [&] {
-            if constexpr (config.paces_store()) {
-                epilogue.begin_store(sums);
-            }
-        };
 
         step<1, true>(sums, epilogue);
         if (blocks == 1) {
             end_previous_store();
             near_the_end();
-            begin_store();
             return;
         }
         open_block(end_previous_store);
@@ -165,8 +172,25 @@ private:
             open_block([] {});
         }
         near_the_end();
-        begin_store();
         close_block();
+    }
+
+    template <int kPiece>
+    DEVICE_INLINE void sum_piece(Sums<config>& sums, int blocks) {
+        float partial[kAccumulators];
+        BlockScales<config> scales;
+#pragma unroll 1
+        for (; blocks > 0; --blocks) {
+            const Stage stage = stages_.acquire();
+            unrolled<kPiece + 1>([&](auto piece) { scales.template read<piece>(stage.header, warp_row_); });
+            multiply<kPiece>(partial, stage);
+            scales.template combine<kPiece>();
+            stages_.look_ahead();
+            ptx::wgmma_wait<0>();
+            ptx::pin(partial);
+            stages_.release(stage);
+            add<kPiece, false>(sums, partial, scales);
+        }
     }
 
     template <int kPiece>

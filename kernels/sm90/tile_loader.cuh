@@ -21,6 +21,8 @@ struct TileSource {
     int group;
     int bytes;
     CachePolicy policy;
+    bool has_two_boxes;  // the map's box is half a tile
+    int first_box = 0;   // its first row in the tile
     bool is_edge = false;
 
     // The copy engine takes about four times as long to fill a row past the edge with zeros as to load one. So the last
@@ -30,11 +32,20 @@ struct TileSource {
             map = &edge_map;
             row = edge.last_tile_row;
             bytes = edge.bytes;
+            has_two_boxes = false;
             is_edge = true;
         }
     }
 
-    // Only the first box, which is the whole tile unless that is transposed or shared.
+    DEVICE_INLINE void keep_only(Part part) {
+        if (part != Part::kWhole && !is_edge) {
+            first_box = part == Part::kFirstPiece ? 0 : kRows / 2;
+            bytes /= 2;
+            has_two_boxes = false;
+        }
+    }
+
+    // Only the first box, which is the whole tile unless that is transposed or has two.
     DEVICE_INLINE void prefetch(int k) const { ptx::prefetch_box(*map, origin(row, {k}), policy); }
 
     [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin origin(int first_row, KPosition from) const {
@@ -46,7 +57,7 @@ struct TileSource {
     template <bool kShared>
     DEVICE_INLINE void load(u32 stage, KPosition from, ptx::Barrier full) const {
         constexpr int kOwnRows = kShared ? kRows / 2 : kRows;
-        const int first = kShared ? ptx::cluster_rank() * kOwnRows : 0;
+        const int first = kShared ? ptx::cluster_rank() * kOwnRows : first_box;
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
             const u32 to = stage + kOffset + (first + box) * kRowBytes;
@@ -56,6 +67,9 @@ struct TileSource {
             } else {
                 ptx::load_box(to, *map, at, full, policy);
             }
+        }
+        if (!kShared && !kTransposed && has_two_boxes) {
+            ptx::load_box(stage + kOffset + kRows / 2 * kRowBytes, *map, origin(row + kRows / 2, from), full, policy);
         }
     }
 };
@@ -113,10 +127,24 @@ private:
     using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
     using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b, config.b_row_bytes()>;
 
+    [[nodiscard]] DEVICE_INLINE bool shares_either() const {
+        return kRowGroups && config.can_share_a() && params_.schedule.sharing != Sharing::kNone;
+    }
+
+    [[nodiscard]] DEVICE_INLINE Sharing sharing_of(const Tile& tile) const {
+        if (shares_either()) {
+            return tile.stacked ? Sharing::kB : Sharing::kA;
+        }
+        return kRowGroups ? Sharing::kNone : params_.schedule.sharing;
+    }
+
     [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
-        SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a, tile.row,
-                  kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0, kTiling.m() * kBlockBytes,
-                  CachePolicy::kNormal};
+        SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a,
+                  tile.row,
+                  kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0,
+                  kTiling.m() * kBlockBytes,
+                  CachePolicy::kNormal,
+                  shares_either()};
         if constexpr (config.has_known_tiles()) {
             a.stop_at(params_.a_edge, params_.a_short);
         }
@@ -128,10 +156,17 @@ private:
     }
 
     [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const requires(!config.swiglu) {
-        SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b, tile.column,
-                  kBatch || kRowGroups ? tile.group : 0, kTiling.n() * config.b_row_bytes(), params_.b_policy};
+        SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b,
+                  tile.column,
+                  kBatch || kRowGroups ? tile.group : 0,
+                  kTiling.n() * config.b_row_bytes(),
+                  params_.b_policy,
+                  shares_either() || (config.halves_b() && params_.schedule.halves)};
         if constexpr (!kKGroups) {
             b.stop_at(params_.b_edge, params_.b_short);
+        }
+        if constexpr (config.halves_b()) {
+            b.keep_only(tile.part);
         }
         return b;
     }
@@ -167,8 +202,9 @@ private:
     DEVICE_INLINE void load(const Tile& tile) {
         const SourceA a = a_of(tile);
         const auto b = b_of(tile);
-        const bool shares_a = config.can_share_a() && params_.schedule.sharing == Sharing::kA && !a.is_edge;
-        const bool shares_b = config.can_share_b() && params_.schedule.sharing == Sharing::kB && !b.is_edge;
+        const bool halved_b = config.halves_b() && tile.part != Part::kWhole;
+        const bool shares_a = config.can_share_a() && sharing_of(tile) == Sharing::kA && !a.is_edge;
+        const bool shares_b = config.can_share_b() && sharing_of(tile) == Sharing::kB && !b.is_edge && !halved_b;
         const auto load_a = [&](u32 stage, KPosition from, ptx::Barrier full) {
             a.template load<false>(stage, from, full);
         };

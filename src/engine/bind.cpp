@@ -62,7 +62,7 @@ struct Side {
     Matrix values;
     Extents extents;
     int tile_rows;
-    bool shared;
+    bool has_two_boxes;  // in a tile
     bool transposed;
     bool packed;
     bool repacked = false;
@@ -72,7 +72,7 @@ struct Side {
         if (transposed) {
             return {.rows = kBlockBytes / bytes_of(values.dtype), .transposed = true};
         }
-        return {shared ? tile_rows / 2 : tile_rows, row_bytes_of(values)};
+        return {has_two_boxes ? tile_rows / 2 : tile_rows, row_bytes_of(values)};
     }
 
     // `paired` says that the blocks of a pair take neighbouring tiles of this operand, so one may lie past the edge.
@@ -185,14 +185,14 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
     Side a{.values = problem.a.values,
            .extents = {plan::a_matrices(shape.grouping, shape.groups), problem.m, problem.k},
            .tile_rows = shape.tile_m,
-           .shared = shape.sharing == Sharing::kA,
+           .has_two_boxes = shape.may_share_a(),
            .transposed = plan.config.a_transposed,
            .packed = problem.groups.packed};
     Side b{.values = problem.b.values,
            .extents = {plan::b_matrices(shape.grouping, shape.groups), problem.n,
                        plan.config.fp4() ? problem.k / 2 : problem.k},
            .tile_rows = shape.tile_n,
-           .shared = shape.sharing == Sharing::kB,
+           .has_two_boxes = shape.may_share_b() || (plan.config.halves_b() && shape.halves),
            .transposed = plan.config.b_transposed,
            .packed = problem.groups.packed};
     if (plan.repack_a) {
@@ -219,9 +219,9 @@ void bind_operands(Parameters& parameters, const plan::Plan& plan, const GemmPro
         return;
     }
     if (plan.config.has_known_tiles()) {
-        gemm.a_edge = a.edge(b.shared);
+        gemm.a_edge = a.edge(shape.may_share_b());
     }
-    gemm.b_edge = b.edge(a.shared);
+    gemm.b_edge = b.edge(shape.may_share_a());
     a.bind(gemm.a, gemm.a_short, gemm.a_edge, log);
     b.bind(gemm.b, gemm.b_short, gemm.b_edge, log);
     if (plan.config.short_box_rows() > 0) {

@@ -34,8 +34,6 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
     const Tiling& tiling = plan.config.tiling;
     const double time = uncorrected.total();
     const bool indexed = request.grouping == Grouping::kRowIndices;
-    const double even_rows = groups_rows(request.grouping) ? 1.0 * request.m / request.groups : request.m;
-    const double rows = request.expected_rows > 0 ? request.expected_rows : even_rows;
     return std::to_array<double>({
         // The estimate.
         log_within(time, 2, 3000),
@@ -67,13 +65,13 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
         flag(tiling.blocks_per_sm > 1),
         flag(plan.choice.residents > 1),
         std::log(plan.choice.split),
-        flag(plan.choice.sharing == Sharing::kA),
-        flag(plan.choice.sharing == Sharing::kB),
+        work.sharing_a,
+        work.sharing_b,
         1.0 / plan.layout.buffering.stages,
         flag(plan.prefetch_blocks > 0),
         flag(plan.b_policy == CachePolicy::kEvictFirst),
         // How the one fits the other.
-        log_within(rows / tiling.m(), 1.0 / 128, 128),
+        log_within(1.0 * request.mean_rows() / tiling.m(), 1.0 / 128, 128),
         log_within(1.0 * request.n / tiling.n(), 1, 1024),
         log_within(work.k_blocks, 1, 512),
         1 / work.tiles_in_block,
@@ -95,8 +93,9 @@ double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const 
     const Features features = features_of(plan, gpu, work, uncorrected);
     Units units = kFittedWeights.biases;
     for (int feature = 0; feature < kFeatureCount; ++feature) {
+        const auto value = static_cast<float>(features.at(feature));
         for (int unit = 0; unit < kUnitCount; ++unit) {
-            units.at(unit) += features.at(feature) * kFittedWeights.inputs.at(feature).at(unit);
+            units.at(unit) += value * kFittedWeights.inputs.at(feature).at(unit);
         }
     }
     double sum = 0;

@@ -11,11 +11,11 @@
 namespace gemmsmith::plan {
 
 constexpr int kFeatureCount = 44;
-constexpr int kUnitCount = 16;
+constexpr int kUnitCount = 48;
 constexpr double kMostCorrection = 0.2;  // of the estimate's logarithm, which it nears and never reaches
 
 using Features = std::array<double, kFeatureCount>;
-using Units = std::array<double, kUnitCount>;
+using Units = std::array<float, kUnitCount>;
 
 struct CorrectionWeights {
     std::array<Units, kFeatureCount> inputs;

@@ -72,8 +72,7 @@ double memory_bytes(const Plan& plan, const Workload& work, const CostConstants&
     const double lines = plan.schedule.patch_n() * bytes_of(plan.config.d) / 128.0;
     const double written = constants.written_slowness + constants.narrow_write_slowness / lines +
                            (plan.config.d == DType::kFP32 ? constants.float_slowness : 0);
-    const double missed =
-        constants.missed_slowness + (plan.schedule.sharing == Sharing::kA ? constants.paired_miss_slowness : 0);
+    const double missed = constants.missed_slowness + constants.paired_miss_slowness * work.sharing_a;
     return constants.memory_slowness * work.read_bytes + written * work.written_bytes + missed * work.missed_bytes;
 }
 

@@ -17,7 +17,8 @@ std::int64_t most_patches(const ScheduleShape& shape) {
 int band_for(const ScheduleShape& shape, int patch_rows) {
     const int most = std::max(1, 2048 / shape.patch_m());
     if (shape.grouping != Grouping::kRowIndices) {
-        return ceil_div(patch_rows, ceil_div(patch_rows, most));
+        const int band = ceil_div(patch_rows, ceil_div(patch_rows, most));
+        return shape.sharing == Sharing::kEither ? round_up(band, 2) : band;  // which keeps stacked tiles in one band
     }
     // Finding a band costs a look at the layout, which is wasted when all tiles run at once.
     return shape.patches <= static_cast<u32>(shape.clusters) ? 1 : std::min(most, kMaxGroupBand);
@@ -51,6 +52,12 @@ int resident_clusters(int size, int blocks_per_sm, const Request& request, const
     const int sms = request.usable_sms(gpu.sms);
     const int capacity = gpu.cluster_capacity.at(size);
     return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * blocks_per_sm;
+}
+
+bool gains_by_halving(ScheduleShape shape) {
+    constexpr int kLeastBlocks = 4;  // the fewest that were measured to gain
+    shape.halves = shape.k_blocks >= kLeastBlocks;
+    return groups_rows(shape.grouping) ? shape.halves : LastRound(shape, shape.patches).is_halved();
 }
 
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {

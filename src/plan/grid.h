@@ -8,6 +8,9 @@ namespace gemmsmith::plan {
 // How many clusters may run at once.
 int resident_clusters(int size, int blocks_per_sm, const Request& request, const Gpu& gpu);
 
+// Whether to halve the last round's tiles. For groups of rows, whether to let the kernel decide.
+bool gains_by_halving(ScheduleShape shape);
+
 // Nothing if the choice's clusters do not fit.
 std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu);
 

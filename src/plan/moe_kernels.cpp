@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "kernels/common/swiglu_params.h"
 #include "plan/catalogue.h"
+#include "plan/cost_model.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -75,8 +76,10 @@ bool can_end_in_swiglu(const Request& request) {
 std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool interleaved) {
     std::vector<Plan> fused;
     for (const GemmConfig& config : swiglu_catalogue()) {
-        for (const Sharing sharing : {Sharing::kNone, Sharing::kA, Sharing::kB}) {
-            if (const auto plan = plan_with({.tiling = config.tiling, .sharing = sharing}, request, gpu)) {
+        for (const Sharing sharing : {Sharing::kNone, Sharing::kEither}) {
+            if (auto plan = plan_with({.tiling = config.tiling, .sharing = sharing}, request, gpu)) {
+                plan->schedule.halves = false;  // a thread needs both pieces
+                plan->estimated_us = estimate(*plan, gpu).total();
                 fused.push_back(*plan);
             }
         }

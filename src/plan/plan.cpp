@@ -28,14 +28,17 @@ bool is_possible(const Choice& choice, const Request& request) {
         return config.can_split() && !request.deterministic && choice.sharing == Sharing::kNone &&
                choice.split <= request.k_blocks();
     }
-    if (choice.sharing == Sharing::kA) {
-        return config.can_share_a() && request.m >= tiling.m() && request.n > tiling.n();
+    if (choice.sharing == Sharing::kNone) {
+        return true;
+    }
+    if (groups_rows(request.grouping) != (choice.sharing == Sharing::kEither)) {
+        return false;
     }
     if (choice.sharing == Sharing::kB) {
-        return config.can_share_b() && request.n >= tiling.n() && request.m > tiling.m() &&
-               request.grouping != Grouping::kRowIndices;
+        return config.can_share_b() && request.n >= tiling.n() && request.m > tiling.m();
     }
-    return true;
+    return config.can_share_a() && (choice.sharing == Sharing::kA || config.can_share_b()) && request.m >= tiling.m() &&
+           request.n > tiling.n();
 }
 
 // The next kernel's blocks may crowd onto the first SMs that are free. What that costs grows with a block's work.
@@ -112,6 +115,7 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
     plan.choice = choice;
     plan.config = request.config(choice.tiling);
     plan.schedule = *schedule;
+    plan.schedule.halves = plan.config.can_halve() && gains_by_halving(plan.schedule);
     const std::optional<SharedLayout> layout = layout_for(plan.config, plan.schedule, gpu);
     if (!layout) {
         return std::nullopt;
@@ -141,8 +145,9 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
             for (int split = 1; split <= kMaxClusterSize; ++split) {
                 consider({.tiling = tiling, .residents = residents, .split = split});
             }
-            consider({.tiling = tiling, .residents = residents, .sharing = Sharing::kA});
-            consider({.tiling = tiling, .residents = residents, .sharing = Sharing::kB});
+            for (const Sharing sharing : {Sharing::kA, Sharing::kB, Sharing::kEither}) {
+                consider({.tiling = tiling, .residents = residents, .sharing = sharing});
+            }
         }
     }
     rank(plans);

@@ -54,6 +54,7 @@ void for_each_choice_field(AnyChoice& choice, Visit& visit) {
 template <typename AnyPlan, typename Visit>
 void for_each_derived_field(AnyPlan& plan, Visit& visit) {
     visit("shift", plan.schedule.shift);
+    visit("halves", plan.schedule.halves);
     visit("band", plan.schedule.band);
     visit("stages", plan.layout.buffering.stages);
     visit("store_buffers", plan.layout.buffering.store_buffers);
@@ -95,6 +96,9 @@ std::ostream& print_plan(std::ostream& out, const auto& plan, int split, int sta
             << ", up to " << ceil_div(shape.patches, shape.clusters) << " for a block, each "
             << ceil_div(shape.k_blocks, split) << " steps of K\n";
     }
+    if (shape.halves) {
+        out << "  last      a round that fills at most half the blocks has its tiles halved\n";
+    }
     return out << "  stages    " << stages << "\n"
                << "  launch    " << plan.launch << "\n"
                << "  scratch   " << plan.scratch_bytes << " bytes\n";
@@ -130,10 +134,8 @@ std::string headline_of(const Plan& plan) {
     if (shape.split > 1) {
         text += concat(", K split ", shape.split, " ways");
     }
-    if (shape.sharing != Sharing::kNone) {
-        text += shape.sharing == Sharing::kA ? ", pairs share a" : ", pairs share b";
-    }
-    return text;
+    constexpr std::array kSharing = {"", ", pairs share a", ", pairs share b", ", pairs share a or b"};
+    return text + kSharing.at(static_cast<std::size_t>(shape.sharing));
 }
 
 std::string headline_of(const PortablePlan& plan) {
@@ -190,7 +192,7 @@ Plan plan_from_fields(std::string_view fields, const Request& request, const Gpu
     reader.require_all_read();
     const ScheduleShape& shape = plan->schedule;
     if (plan->layout.buffering.store_buffers < plan->config.least_store_buffers() || shape.shift < 0 ||
-        shape.shift > shape.clusters) {
+        shape.shift > shape.clusters || (shape.halves && !plan->config.can_halve())) {
         refuse_fields(fields, request);
     }
     plan->layout = lay_out(plan->config, plan->layout.buffering, choice.split);

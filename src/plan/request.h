@@ -50,6 +50,14 @@ struct Request {
     [[nodiscard]] int terms() const { return grouping == Grouping::kSummed ? groups : 1; }
     [[nodiscard]] int k_blocks() const { return terms() * ceil_div(k, kBlockBytes / bytes_of(a)); }
 
+    // Of a product, or of a group of rows. With no hint, the groups are taken to fill what room they have.
+    [[nodiscard]] int mean_rows() const {
+        if (expected_rows > 0) {
+            return expected_rows;
+        }
+        return groups_rows(grouping) && grouping != Grouping::kMasked ? (m - 1) / groups + 1 : m;
+    }
+
     // The kernel for this request with the given tiling.
     [[nodiscard]] GemmConfig config(const Tiling& tiling) const;
 };

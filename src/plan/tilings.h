@@ -32,11 +32,6 @@ constexpr Tiling doubled(int m, int n) {
     return {.warpgroups = 2, .left_parts = m / 128, .right_parts = 256 / m, .width = n * m / 256};
 }
 
-// A warpgroup for each 64 rows of a, with two pieces each.
-constexpr Tiling halved(int m, int n) {
-    return {.warpgroups = m / kMmaRows, .right_parts = 2, .width = n / 2};
-}
-
 constexpr Tiling deferring(Tiling tiling) {
     tiling.defers_store = true;
     return tiling;
@@ -64,7 +59,7 @@ constexpr std::array kScaledTilings = {
     low(32, 4), low(48, 4), low(64, 4), low(96, 2),
     tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4), tall(192, 96),
     deferring(tall(128, 160)), deferring(tall(128, 192)),
-    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)), deferring(halved(192, 176)),
+    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)),
     deferring(doubled(128, 224)), rotating(doubled(128, 256)),
 };
 
@@ -92,7 +87,8 @@ constexpr std::array kPlainTilings = {
     skinny(8, 1), skinny(16, 1), skinny(32, 1), skinny(48, 1), low(64, 1), low(128, 1),
     turned(80, 128), turned(144, 128), turned(160, 128),
     tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144), tall(128, 176),
-    tall(128, 192), tall(128, 224), tall(192, 128), tall(192, 192), deferring(tall(128, 192)), deferring(tall(128, 256)),
+    tall(128, 192), tall(128, 224), tall(192, 128), tall(192, 192),
+    deferring(tall(128, 192)), deferring(tall(128, 256)), deferring(tall(192, 176)),
 };
 
 constexpr std::array kPlainGroupTilings = {

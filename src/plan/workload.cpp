@@ -14,6 +14,7 @@ struct Column {
     double rows = 0;
     double busy_warpgroups = 0;
     double loaded_rows = 0;
+    double stackable = 0;  // patches that have a neighbour in their group to be stacked with
 
     // Adds `count` products of this many rows.
     void add(const Plan& plan, int product_rows, double count) {
@@ -24,6 +25,7 @@ struct Column {
         const int short_rows = plan.config.short_box_rows();
         const int box_rows = plan.config.has_known_tiles() ? 1 : (short_rows > 0 ? short_rows : tiling.m());
         patches += count * ceil_div(product_rows, plan.schedule.patch_m());
+        stackable += count * (ceil_div(product_rows, tiling.m()) & ~1);
         rows += count * product_rows;
         busy_warpgroups += count * ceil_div(product_rows, warpgroup_rows) * (tiling.skinny() ? tiling.warpgroups : 1);
         loaded_rows += count * (whole_tiles * tiling.m() + std::min(tiling.m(), round_up(rest, box_rows)));
@@ -44,14 +46,15 @@ Column column_of(const Plan& plan) {
         const double inside = (groups - 1) * (1 - std::gcd(request.alignment, tile_m) / static_cast<double>(tile_m));
         column.add(plan, request.m, 1);
         column.patches += inside;
+        const double with_neighbour = std::sqrt(std::max(0.0, 1 - groups / column.patches));  // on average
+        column.stackable = plan.schedule.band > 1 ? with_neighbour * column.patches : 0;
         return column;
     }
     // Routing is uneven, so groups are taken to spread around their mean.
-    constexpr std::array kSpread = {0.45, 0.65, 0.8, 0.9, 1.0, 1.1, 1.25, 1.85};
-    const int unhinted = request.grouping == Grouping::kMasked ? request.m : (request.m - 1) / request.groups + 1;
-    const double mean = request.expected_rows > 0 ? request.expected_rows : unhinted;
+    constexpr std::array kSpread = {0.3, 0.5,  0.65, 0.73, 0.79, 0.85, 0.9, 0.95,
+                                    1.0, 1.05, 1.1,  1.16, 1.22, 1.29, 1.6, 2.9};
     for (const double factor : kSpread) {
-        const double rows = std::min<double>(std::ceil(mean * factor), request.m);
+        const double rows = std::min<double>(std::ceil(request.mean_rows() * factor), request.m);
         column.add(plan, static_cast<int>(rows), static_cast<double>(request.groups) / kSpread.size());
     }
     return column;
@@ -65,6 +68,13 @@ double rounds(double items, double workers, double doubt) {
         return std::ceil(share);
     }
     return (integral_of_ceil(share * (1 + doubt)) - integral_of_ceil(share * (1 - doubt))) / (2 * doubt * share);
+}
+
+// A halved round takes a little over half as long.
+double rounds_with_halves(double items, double workers, double doubt) {
+    constexpr double kSavedShare = 0.85;
+    const double in_halves = rounds(2 * items, workers, doubt) / 2;
+    return std::max(1.0, std::lerp(rounds(items, workers, doubt), in_halves, kSavedShare));
 }
 
 }  // namespace
@@ -85,7 +95,7 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
 
     Workload work{};
     work.tiles = patches * shape.cluster_size();
-    work.tiles_in_block = rounds(patches, shape.clusters, doubt);
+    work.tiles_in_block = (shape.halves ? rounds_with_halves : rounds)(patches, shape.clusters, doubt);
     work.blocks_on_sm = ceil_div(shape.clusters, gpu.cluster_capacity.at(shape.cluster_size()));
     work.tiles_on_sm = work.blocks_on_sm == 1 ? work.tiles_in_block
                                               : rounds(patches, gpu.cluster_capacity.at(shape.cluster_size()), doubt);
@@ -96,9 +106,12 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     work.busy_warpgroups = fullest ? plan.config.tiling.warpgroups : column.busy_warpgroups / row_tiles;
     work.loaded_rows = fullest ? shape.tile_m : column.loaded_rows / row_tiles;
     work.stored_rows = fullest ? shape.tile_m : column.rows / row_tiles;
-    const double fetched_a = column.loaded_rows / row_tiles / (shape.sharing == Sharing::kA ? 2 : 1);
+    const double stacked = shape.sharing == Sharing::kEither ? column.stackable / column.patches : 0;
+    work.sharing_a = shape.may_share_a() ? 1 - stacked : 0;
+    work.sharing_b = shape.sharing == Sharing::kB ? 1 : stacked;
+    const double fetched_a = column.loaded_rows / row_tiles * (1 - work.sharing_a / 2);
     work.b_share = plan.config.fp4() ? (kFp4RowBytes + (request.b_packed_scales ? 4.0 : 16.0)) / kBlockBytes : 1;
-    const double fetched_b = work.b_share * shape.tile_n / (shape.sharing == Sharing::kB ? 2.0 : 1.0);
+    const double fetched_b = work.b_share * shape.tile_n * (1 - work.sharing_b / 2);
     work.fetched_rows = fetched_a + fetched_b;
 
     const double products = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.patches);

@@ -10,6 +10,8 @@ struct Workload {
     double tiles_in_block;  // of the busiest
     double tiles_on_sm;
     double blocks_on_sm;
+    double sharing_a;  // the share of the tiles whose pair loads it once
+    double sharing_b;
 
     double b_share;  // the bytes of a row of b over those of a row of a
 

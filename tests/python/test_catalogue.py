@@ -1,5 +1,6 @@
 """Forces every plan that the planner could pick, so that no kernel is first run by a user."""
 
+import re
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from gemmsmith import _tuning
 from support.data import BF16, FP4_WEIGHTS, PER_ROW
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
+from support.limits import each_sm_limit
 from support.memory import ODD_PITCH
 from support.operations import every_operation
 from support.picked_weights import PickedWeights, any_bytes
@@ -70,11 +72,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
-def test_every_candidate(make):
-    gemm = make(torch.device("cuda"))
-    plans = _tuning.candidates(gemm.run)
-    assert len(plans) > 1
+def verify_each(gemm, plans):
     _tuning.compile_all(plans)
     for plan in plans:
         with _tuning.forced(plan.fields):
@@ -82,6 +80,39 @@ def test_every_candidate(make):
                 gemm.verify()
             except AssertionError as failure:
                 raise AssertionError(f"{plan.kernel_name} with {plan.fields}") from failure
+
+
+@pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
+def test_every_candidate(make):
+    gemm = make(torch.device("cuda"))
+    plans = _tuning.candidates(gemm.run)
+    assert len(plans) > 1
+    verify_each(gemm, plans)
+
+
+HALVED = {
+    "dense": partial(DenseGemm, m=600, n=1416, k=1040, alpha=2.0, bias=BF16),
+    "one short column": partial(DenseGemm, m=1300, n=200, k=1040),
+    "into fp32": partial(DenseGemm, m=600, n=1416, k=1040, dtype=torch.float32, c="in-place"),
+    "weight gradient": partial(DenseGemm, m=600, n=1416, k=1040, **GRADIENT),
+    "rows": partial(CONTIGUOUS, n=1160, k=1040),
+    "psum": partial(CONTIGUOUS, n=1160, k=1040, psum=True),
+    "masked": partial(MASKED, counts=[260, 0, 3, 129], n=1160, k=1040),
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("make", HALVED.values(), ids=HALVED)
+def test_halved_last_rounds(make):
+    """The number of SMs decides whether the last round is halved, and which tiles are in it.
+
+    A kernel that cannot halve refuses the field.
+    """
+    gemm = make(torch.device("cuda"))
+    for _ in each_sm_limit(torch.device("cuda"), (4, 6, 8, 10, 14, 18, 22, 26)):
+        plans = [plan for plan in _tuning.candidates(gemm.run) if re.search("rotated=1|left_parts=2", plan.fields)]
+        assert plans
+        verify_each(gemm, [plan._replace(fields=f"{plan.fields} halves=1") for plan in plans])
 
 
 @every_operation

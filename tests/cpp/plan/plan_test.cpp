@@ -10,6 +10,7 @@
 #include "plan/catalogue.h"
 #include "plan/correction.h"
 #include "plan/cost_model.h"
+#include "plan/moe_kernels.h"
 #include "plan/plan_text.h"
 #include "plan/portable.h"
 #include "tests/cpp/plan/support.h"
@@ -267,8 +268,8 @@ TEST(Planner, LaunchesAreWithinTheDriversLimits) {
         EXPECT_EQ(launch.shared_bytes, plan.layout.bytes);
         EXPECT_LE(residents * (launch.shared_bytes + kReservedBytes), gpu.shared_bytes_per_block + kReservedBytes);
         EXPECT_LE(launch.blocks / launch.cluster, residents * gpu.cluster_capacity.at(launch.cluster));
-        EXPECT_LE(shape.tile_m / (shape.sharing == Sharing::kA ? 2 : 1), kLongestBoxSide);
-        EXPECT_LE(shape.tile_n / (shape.sharing == Sharing::kB ? 2 : 1), kLongestBoxSide);
+        EXPECT_LE(shape.tile_m / (shape.may_share_a() ? 2 : 1), kLongestBoxSide);
+        EXPECT_LE(shape.tile_n / (shape.may_share_b() ? 2 : 1), kLongestBoxSide);
         if (shape.split > 1) {
             EXPECT_EQ(shape.patches, shape.clusters) << "a cluster that splits K takes one tile";
         }
@@ -383,6 +384,28 @@ TEST(Planner, RefusesForcedFieldsThatTheKernelCannotRun) {
     for (const char* field : {"shift=133", "shift=-1", "store_buffers=1"}) {
         EXPECT_THROW(force(field), Error) << field;
     }
+}
+
+TEST(Planner, SwigluIsNeitherHalvedNorEstimatedAsIfItWere) {
+    const Gpu gpu = plan::known_gpu("h200");
+    const Request request{
+        .m = 1024, .n = 2048, .k = 7168, .grouping = Grouping::kMasked, .groups = 4, .expected_rows = 512};
+    const Plan plan = plan::plan_swiglu(request, gpu, true).value();
+    EXPECT_FALSE(plan.schedule.halves);
+    EXPECT_EQ(plan.estimated_us, plan::estimate(plan, gpu).total());
+    EXPECT_TRUE(plan::plan_with(plan.choice, request, gpu).value().schedule.halves);
+}
+
+TEST(Planner, AMaskWithNoHintIsPlannedAsIfItWereFull) {
+    Request request{.m = 96, .n = 2048, .k = 2048, .grouping = Grouping::kMasked, .groups = 32};
+    const auto estimate = [&] {
+        return plan::plan_with({.tiling = {.warpgroups = 2, .width = 128}}, request, gpu_with(132))
+            .value()
+            .estimated_us;
+    };
+    const double unhinted = estimate();
+    request.expected_rows = request.m;
+    EXPECT_EQ(estimate(), unhinted);
 }
 
 TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {

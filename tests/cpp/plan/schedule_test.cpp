@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <climits>
 #include <map>
 #include <set>
@@ -33,28 +35,33 @@ std::vector<Tile> walk(const ScheduleShape& shape, const MakeSchedule& make_sche
             const Tile& second = blocks[1].at(step);
             EXPECT_EQ(first.blocks, second.blocks);
             EXPECT_EQ(first.group, second.group);
-            EXPECT_TRUE(shape.sharing == Sharing::kA ? first.row == second.row && first.rows == second.rows
-                                                     : first.column == second.column);
+            EXPECT_EQ(first.part, second.part);
+            EXPECT_EQ(first.stacked, second.stacked);
+            const bool shares_b = shape.sharing == Sharing::kB || first.stacked;
+            EXPECT_TRUE(shares_b ? first.column == second.column
+                                 : first.row == second.row && first.rows == second.rows);
         }
     }
     return all;
 }
 
-// For each (group, row) that has a result, how many (column tile, block of K) pairs were summed. Fails on a repeat.
+// For each (group, row) that has a result, how many (column tile, piece, block of K) were summed. Fails on a repeat.
 using Coverage = std::map<std::pair<int, int>, int>;
 
 Coverage coverage_of(const std::vector<Tile>& tiles, const ScheduleShape& shape) {
-    std::map<std::tuple<int, int, int>, u64> summed_blocks;
+    std::map<std::tuple<int, int, int>, std::array<u64, 2>> summed_blocks;
     Coverage coverage;
     for (const Tile& tile : tiles) {
         EXPECT_EQ(tile.column % shape.tile_n, 0);
         EXPECT_LE(tile.rows, shape.tile_m);
         const u64 blocks = ((u64{1} << tile.blocks) - 1) << tile.first_block;
+        const std::array<u64, 2> pieces = {tile.part == Part::kSecondPiece ? 0 : blocks,
+                                           tile.part == Part::kFirstPiece ? 0 : blocks};
         for (int row = tile.row; row < tile.row + tile.rows && tile.column < shape.n; ++row) {
-            u64& summed = summed_blocks[{tile.group, row, tile.column}];
-            EXPECT_EQ(summed & blocks, 0);
-            summed |= blocks;
-            coverage[{tile.group, row}] += tile.blocks;
+            auto& summed = summed_blocks[{tile.group, row, tile.column}];
+            EXPECT_EQ((summed[0] & pieces[0]) | (summed[1] & pieces[1]), 0);
+            summed = {summed[0] | pieces[0], summed[1] | pieces[1]};
+            coverage[{tile.group, row}] += std::popcount(pieces[0]) + std::popcount(pieces[1]);
         }
     }
     return coverage;
@@ -62,11 +69,11 @@ Coverage coverage_of(const std::vector<Tile>& tiles, const ScheduleShape& shape)
 
 void add_rows(Coverage& coverage, int group, Span rows, int blocks, const ScheduleShape& shape) {
     for (int row = rows.first; row < rows.first + rows.length; ++row) {
-        coverage[{group, row}] = blocks * ceil_div(shape.n, shape.tile_n);
+        coverage[{group, row}] = 2 * blocks * ceil_div(shape.n, shape.tile_n);
     }
 }
 
-// Calls check(shape, random) for the planner's pick and for another candidate, at every SM limit.
+// Calls check(shape, random) for the planner's pick and for other candidates, at every SM limit.
 template <typename Check>
 void for_random_plans(Grouping grouping, const Check& check) {
     Random random(static_cast<unsigned>(grouping));
@@ -79,9 +86,17 @@ void for_random_plans(Grouping grouping, const Check& check) {
                                     .alignment = random.one_of({1, 16, 50, 128}),
                                     .sm_limit = sms};
         const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu_with(144));
-        for (const int index : {0, random.between(0, static_cast<int>(plans.size()) - 1)}) {
-            SCOPED_TRACE(::testing::Message() << request << "\n" << plans[index]);
-            check(plans[index].schedule, random);
+        std::vector<std::ptrdiff_t> chosen = {0, random.between(0, static_cast<int>(plans.size()) - 1)};
+        const auto paired =
+            std::ranges::find(plans, Sharing::kEither, [](const auto& plan) { return plan.choice.sharing; });
+        if (paired != plans.end()) {
+            chosen.push_back(paired - plans.begin());
+        }
+        for (const std::ptrdiff_t index : chosen) {
+            ScheduleShape shape = plans[index].schedule;
+            shape.halves |= random.between(0, 1) == 1;  // few tilings have two pieces, but the schedules do not care
+            SCOPED_TRACE(::testing::Message() << request << ", halves " << shape.halves << "\n" << plans[index]);
+            check(shape, random);
         }
     }
 }
@@ -211,6 +226,60 @@ TEST(Schedule, ShortTilesAreSpreadOverTheBlocks) {
     }
 }
 
+TEST(Schedule, PairsShareTheWeightsWhereAGroupHasTwoTiles) {
+    ScheduleShape shape{.m = 4 * 128,
+                        .n = 3 * 128,
+                        .tile_m = 128,
+                        .tile_n = 128,
+                        .sharing = Sharing::kEither,
+                        .patch_columns = 2,
+                        .patches = 8,
+                        .band = 16,
+                        .grouping = Grouping::kMasked,
+                        .groups = 2};
+    const auto stacking_of = [](const std::vector<Tile>& tiles) {
+        std::string text;
+        for (std::size_t step = 0; step < tiles.size() / 2; ++step) {
+            text += tiles[step].stacked ? 'b' : 'a';
+        }
+        return text;
+    };
+    const std::vector<int> counts = {300, 100};
+    EXPECT_EQ(stacking_of(walk(
+                  shape, [&](int, int rank) { return RowSpanSchedule<LoopLanes>(shape, counts.data(), 0, rank); })),
+              "bbabaaa");
+
+    shape.grouping = Grouping::kRowIndices;
+    std::vector<int> indices(300, 0);
+    indices.resize(384, -1);
+    indices.resize(512, 1);
+    EXPECT_EQ(stacking_of(walk(
+                  shape, [&](int, int rank) { return RowIndexSchedule<LoopLanes>(shape, indices.data(), 0, rank); })),
+              "bbabaaa");
+}
+
+TEST(Schedule, ALastRoundThatFillsHalfTheBlocksIsHalved) {
+    const auto longest_walk = [](int patches) {
+        const plan::Request request{.m = 128, .n = 256 * patches, .k = 2048};
+        const Tiling tiling{.warpgroups = 2, .right_parts = 2, .width = 128};
+        const ScheduleShape shape = plan::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
+        int most = 0;
+        for (int cluster = 0; cluster < shape.clusters; ++cluster) {
+            DenseSchedule schedule(shape, cluster, 0);
+            int pieces = 0;
+            for (Tile tile = schedule.next(); tile.exists(); tile = schedule.next()) {
+                pieces += tile.part == Part::kWhole ? 2 : 1;
+            }
+            most = std::max(most, pieces);
+        }
+        return most;
+    };
+    EXPECT_EQ(longest_walk(132), 2);
+    EXPECT_EQ(longest_walk(133), 3);
+    EXPECT_EQ(longest_walk(198), 3);
+    EXPECT_EQ(longest_walk(199), 4);
+}
+
 TEST(Schedule, MasksAreClampedToTheCapacity) {
     for_random_plans(Grouping::kMasked, [](const ScheduleShape& shape, Random& random) {
         std::vector<int> layout;
@@ -303,7 +372,8 @@ TEST(Schedule, ReachesTheLastTileOfTheLargestProducts) {
     for (const auto& [m, n] : {std::pair{longest, 128}, {128, longest}, {1 << 19, 1 << 19}, {longest, 1}}) {
         for (const plan::Plan& plan : plan::ranked_plans({.m = m, .n = n, .k = longest}, gpu_with(132))) {
             const ScheduleShape& shape = plan.schedule;
-            const Tile last = DenseSchedule(shape, static_cast<int>(shape.patches) - 1, 0).next();
+            const int halved = shape.halves ? static_cast<int>(shape.patches) % shape.clusters : 0;
+            const Tile last = DenseSchedule(shape, static_cast<int>(shape.patches) + halved - 1, 0).next();
             EXPECT_LT(last.row, m);
             EXPECT_LE(m - last.row, shape.patch_m());
             EXPECT_TRUE(last.column == 0 || n - last.column <= shape.patch_n());
