@@ -6,8 +6,8 @@
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
-themselves, which would hang, and when ptxas has given up on uniform registers for the descriptors of `wgmma`, which it
-does not report. GEMMSMITH_NVRTC chooses the compiler.
+themselves, which would hang. Two faults that ptxas does not report are read from the cubin: descriptors of `wgmma`
+outside uniform registers, and sums in the register bank of their partial sums. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -31,6 +31,25 @@ WGMMA_OPERATIONS = (0x1F0, 0x1F3)  # HGMMA and QGMMA
 TO_UNIFORM_REGISTER = 0x0CA  # R2UR
 MOST_BETWEEN_WGMMAS = 12  # of one run
 MOST_STRAY_MOVES = 1  # ptxas may keep one value in an ordinary register, which costs little
+MULTIPLY_ADD = 0x7223  # the first 16 bits of an FFMA of three registers
+MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
+# Wide FP8 tiles with a scale for each block of b. In the others a multiply-add reads three registers in any case.
+BOUND_BY_BANKS = re.compile(r"kWide.*\.expanders = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
+
+
+def bank_faults(cubin: bytes) -> list[str]:
+    """Even and odd registers are the two banks. Reading a sum and its partial sum from one costs up to 8%."""
+    instructions = struct.iter_unpack("<HBB4xB7x", cubin[: len(cubin) // 16 * 16])
+    conflicts = [
+        partial % 2 == addend % 2
+        for operation, target, partial, addend in instructions
+        if operation == MULTIPLY_ADD and target == addend
+    ]
+    if not conflicts:
+        return ["the cubin shows no sum being updated, so it proves nothing"]
+    if sum(conflicts) > MOST_CONFLICTS * len(conflicts):
+        return [f"{sum(conflicts)} of {len(conflicts)} sums share a bank with their partial sum. Are registers short?"]
+    return []
 
 
 def descriptor_faults(cubin: bytes) -> list[str]:
@@ -66,7 +85,8 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
     if may_be_slow:
         return hangs
     moves = descriptor_faults(compilation.cubin) if "wgmma.mma_async" in source.text else []
-    return faults_in(compilation.log) + moves + hangs
+    conflicts = bank_faults(compilation.cubin) if BOUND_BY_BANKS.search(source.text) else []
+    return faults_in(compilation.log) + moves + conflicts + hangs
 
 
 def choose(

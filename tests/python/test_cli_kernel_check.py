@@ -1,11 +1,12 @@
 """CI's check of the compiled kernels fails on kernels that deserve it."""
 
 import runpy
+import struct
 from pathlib import Path
 
 import pytest
 
-from gemmsmith._tools import KernelSource
+from gemmsmith._tools import KernelSource, kernel_sources
 
 check = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "check_kernels.py"))
 
@@ -66,3 +67,19 @@ def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign
 def test_a_silent_compiler_does_not_pass():
     assert check["faults_in"]("") != []
     assert check["descriptor_faults"](b"") != []
+    assert check["bank_faults"](b"") != []
+
+
+def test_sums_must_not_share_a_bank_with_their_partial_sums():
+    def multiply_adds(first_sum):
+        registers = zip(range(24, 88), range(first_sum, first_sum + 64), strict=True)
+        return b"".join(struct.pack("<HBBB3xB7x", 0x7223, total, partial, 7, total) for partial, total in registers)
+
+    assert check["bank_faults"](multiply_adds(101)) == []
+    assert "64 of 64 sums" in check["bank_faults"](multiply_adds(100))[0]
+
+
+def test_the_banks_of_large_fp8_tiles_are_checked():
+    sources = kernel_sources("sm_90a", serving_only=True)
+    checked = {source.name for source in sources if check["BOUND_BY_BANKS"].search(source.text)}
+    assert {"fp8_gemm_wide_128x256_to_bf16", "m_grouped_fp8_gemm_wide_128x256_to_bf16"} <= checked
