@@ -221,6 +221,34 @@ TEST(Catalogue, ServingIsSmallAndHasNoKernelTwice) {
     }
 }
 
+// A tiling that never wins only lengthens the warm-up, so remove any that a refit leaves unpicked.
+TEST(Catalogue, EveryTilingIsPickedForSomeProduct) {
+    const Request fp4{.b = DType::kE2M1, .b_row_scales = true, .b_scale_k = kMxScaleBlock, .b_packed_scales = true};
+    const Request plain{.a = DType::kBF16, .b = DType::kBF16};
+    const Request gradient{.d = DType::kFP32, .b_row_scales = true};
+    const std::vector<std::pair<Request, Grouping>> kinds = {
+        {{}, Grouping::kNone},      {{}, Grouping::kMasked},       {fp4, Grouping::kNone},
+        {fp4, Grouping::kMasked},   {plain, Grouping::kNone},      {plain, Grouping::kMasked},
+        {plain, Grouping::kSummed}, {plain, Grouping::kSymmetric}, {gradient, Grouping::kNone}};
+    const Gpu gpu = plan::known_gpu("h200");
+    Random random(8);
+    for (auto [request, grouping] : kinds) {
+        request.grouping = grouping;
+        std::vector<Tiling> unpicked = plan::tilings_for(request.config({}));
+        for (int attempt = 0; attempt < 5000 && !unpicked.empty(); ++attempt) {
+            request.m = random.size(8192);
+            request.n = grouping == Grouping::kSymmetric ? request.m : 64 * random.size(512);
+            request.k = 128 * random.size(128);
+            request.groups = grouping == Grouping::kNone ? 1 : random.size(256);
+            std::erase(unpicked, plan::ranked_plans(request, gpu).front().choice.tiling);
+        }
+        for (const Tiling& tiling : unpicked) {
+            ADD_FAILURE() << plan::name_of(request.config(tiling)) << ": "
+                          << plan::fields_of(plan::Choice{.tiling = tiling});
+        }
+    }
+}
+
 // A warpgroup that asks for more registers than the others gave up would wait for ever.
 TEST(Catalogue, RegisterBudgetsAddUp) {
     for (const plan::Kernel& kernel : plan::whole_catalogue()) {
