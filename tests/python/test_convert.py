@@ -239,6 +239,8 @@ def test_experts_name_a_wrong_input():
     routing = torch.zeros(2, 1, dtype=torch.int64), torch.ones(2, 1)
     with pytest.raises(TypeError, match=r"^nn.Experts: hidden_states must be a PyTorch tensor, not None"):
         experts(None, *routing)
+    with pytest.raises(TypeError, match=r"^nn.Experts: gate_up must be a \(data, scales\) pair"):
+        nn.Experts(experts.gate_up_proj, experts.down_proj)
     with pytest.raises(RuntimeError, match=r"^nn.Experts: hidden_states has dtype torch.int64"):
         experts(torch.ones(2, 128, dtype=torch.int64), *routing)
 
@@ -250,6 +252,108 @@ def test_a_layer_whose_parent_reads_its_weight_is_left_alone():
     assert "reads its weight directly" in report.left_alone["0.linear1"]
     with torch.no_grad():
         assert model(torch.randn(1, 3, 16)).isfinite().all()
+
+
+def multiply_by_weight(layer, x):
+    return x @ layer.weight.to(x.dtype).T
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own = torch.nn.Linear(8, 8)
+        self.stack = torch.nn.ModuleList([torch.nn.Linear(8, 8)])
+        self.block = torch.nn.Module()
+        self.block.inner = torch.nn.Linear(8, 8)
+
+    def reset(self):
+        self.own.weight.data.zero_()
+
+
+class ReadsInAHelper(Holder):
+    def forward(self, x):
+        return self.helper(x)
+
+    def helper(self, x):
+        return x @ self.own.weight.float()
+
+
+class ReadsInItsBase(ReadsInAHelper):
+    def helper(self, x):
+        return super().helper(x)
+
+
+class ReadsInAProperty(Holder):
+    @property
+    def matrix(self):
+        return self.own.weight.float()
+
+    def forward(self, x):
+        return x @ self.matrix
+
+
+class ReadsInAFunction(Holder):
+    def forward(self, x):
+        return multiply_by_weight(self.own, x)
+
+
+class ReadsAnItem(Holder):
+    def forward(self, x):
+        return x @ self.stack[0].weight.float()
+
+
+class ReadsInALoop(Holder):
+    def forward(self, x):
+        return sum(x @ layer.weight.float() for layer in self.stack)
+
+
+class ReadsAGrandchild(Holder):
+    def forward(self, x):
+        return x @ self.block.inner.weight.float()
+
+
+class ReadsOnlyTheDevice(Holder):
+    def forward(self, x):
+        return self.own(x.to(self.own.weight.device))
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [
+        (ReadsInAHelper, ["own"]),
+        (ReadsInItsBase, ["own"]),
+        (ReadsInAProperty, ["own"]),
+        (ReadsInAFunction, ["own"]),
+        (ReadsAnItem, ["stack.0"]),
+        (ReadsInALoop, ["stack.0"]),
+        (ReadsAGrandchild, ["block.inner"]),
+        (ReadsOnlyTheDevice, []),
+    ],
+)
+def test_just_the_layers_whose_weight_a_forward_pass_reads_are_left_alone(kind, read):
+    torch.manual_seed(0)
+    model, x = kind(), torch.randn(4, 8)
+    expected = model(x)
+    report = nn.convert(model).conversion_report
+    assert report.left_alone == dict.fromkeys(read, f"{kind.__name__} reads its weight directly")
+    assert error(model(x), expected) < 0.1
+
+
+@pytest.mark.parametrize(("router", "sibling"), [("router", "others"), ("gate", "experts")])
+def test_the_layers_inside_a_router_are_left_alone(router, sibling):
+    block = torch.nn.ModuleDict({name: torch.nn.Sequential(torch.nn.Linear(8, 8)) for name in (router, sibling)})
+    report = nn.convert(block).conversion_report
+    assert report.converted == (f"{sibling}.0",)
+    assert "router" in report.left_alone[f"{router}.0"]
+
+
+def test_converting_a_trainable_model_again_freezes_it():
+    model = nn.convert(make("qwen3_moe"), trainable=True)
+    assert nn.convert(model, trainable=True).conversion_report.converted == ()
+    direct = nn.convert(make("qwen3_moe"))
+    assert nn.convert(model).conversion_report == direct.conversion_report
+    assert bits_of(model) == bits_of(direct)
+    assert model.config.quantization_config == direct.config.quantization_config
 
 
 def test_experts_in_a_list_are_converted_one_by_one_and_their_router_is_not():

@@ -186,6 +186,10 @@ def test_bad_input():
         layer(torch.ones(2, K).long())
     with pytest.raises(RuntimeError, match=r"^nn.Linear.from_pair: up.weight_scale_inv has shape \[3, 2\]"):
         nn.Linear.from_pair((torch.ones(N, K).to(FP8), torch.ones(3, 2)), name="up.weight")
+    with pytest.raises(TypeError, match=r"^nn.Linear.from_linear: trainable must be True or False, not the str 'no'"):
+        nn.Linear.from_linear(layer, trainable="no")
+    with pytest.raises(TypeError, match=r"^nn.Linear.unfreeze: dtype must be a torch.dtype.* the str 'bfloat16'"):
+        layer.unfreeze("bfloat16")
 
 
 @pytest.mark.process

@@ -100,22 +100,23 @@ def _check_arguments(model: object, skip: Any, output_layer: object, trainable: 
             )
 
 
-def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
+def _holders_of_matrices(model: Module, trainable: bool) -> Iterator[tuple[str, Module]]:
+    """Those that are not converted yet. A trainable `Linear` is among them when the aim is a frozen one."""
     for name, module in model.named_modules(remove_duplicate=False):
         tensors = [*module.parameters(recurse=False), *(b for b in module.buffers(recurse=False) if b.dtype == FP8)]
         has_matrix = any(is_lazy(tensor) or tensor.dim() >= 2 for tensor in tensors)
-        if name and has_matrix and not isinstance(module, Linear | Experts):
+        is_converted = isinstance(module, Experts) or (isinstance(module, Linear) and (trainable or module.frozen))
+        if name and has_matrix and not is_converted:
             yield name, module
 
 
 def _unquantized(model: Module) -> list[str]:
     """A layer of an FP8 checkpoint that was left alone is not among these, and a trainable `Linear` is."""
-    plain = [
+    return [
         name
-        for name, module in _holders_of_matrices(model)
+        for name, module in _holders_of_matrices(model, trainable=False)
         if all(p.dtype != FP8 for p in module.parameters(recurse=False))
     ]
-    return plain + [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.frozen]
 
 
 def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: bool) -> ConversionReport:
@@ -126,8 +127,7 @@ def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: b
     def reason_for(name: str, module: Module) -> str | None:
         if any(fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*") for pattern in skip):
             return "it is in skip"
-        parent, _, attribute = name.rpartition(".")
-        if reason := obstacle(module, model.get_submodule(parent), attribute, trainable):
+        if reason := obstacle(model, name, trainable):
             return reason
         weights = weights_of(module).values()
         if any(uses[id(weight)] > 1 for weight in weights):
@@ -136,7 +136,7 @@ def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: b
             return "it is the output layer, which FP8 checkpoints keep exact: pass output_layer=True"
         return None
 
-    reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model)}
+    reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model, trainable)}
     left_alone = {name: reason for name, reason in reasons.items() if reason is not None}
     return ConversionReport(tuple(name for name in reasons if name not in left_alone), left_alone)
 

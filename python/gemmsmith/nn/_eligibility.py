@@ -1,9 +1,5 @@
 """Which modules `convert` may replace, and why it must leave the others alone."""
 
-import dis
-import functools
-import inspect
-import itertools
 from typing import Any
 
 import torch
@@ -12,18 +8,22 @@ from torch.nn import Module
 
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
+from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._weight_readers import layers_read_by
 
 FP8 = torch.float8_e4m3fn
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+_GATE_NAMES = ("gate", "shared_expert_gate")  # of routers, if they stand beside experts
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 # The flags of transformers' experts, as they are for plain SwiGLU.
 _PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": False, "has_post_expert_norm": False}
 
 
 def is_linear(module: Module) -> bool:
     """Not any subclass, since it may compute something else. transformers' own is what FP8 checkpoints load into."""
-    return type(module) is torch.nn.Linear or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
+    is_plain = type(module) in (torch.nn.Linear, Linear)
+    return is_plain or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
 
 
 def is_experts(module: Module) -> bool:
@@ -34,9 +34,12 @@ def weights_of(module: Module) -> dict[str, Tensor]:
     return {name: getattr(module, name) for name in (EXPERT_WEIGHTS if is_experts(module) else ("weight",))}
 
 
-def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) -> str | None:
-    """Why `module`, which is `parent`'s `attribute`, cannot be replaced. None if it can."""
-    if attribute in _ROUTER_NAMES and hasattr(parent, "experts"):
+def obstacle(model: Module, name: str, trainable: bool) -> str | None:
+    """Why the model's module of that name cannot be replaced. None if it can."""
+    module = model.get_submodule(name)
+    attributes = name.split(".")
+    path = [(model.get_submodule(".".join(attributes[:depth])), child) for depth, child in enumerate(attributes)]
+    if any(child == "router" or (child in _GATE_NAMES and hasattr(holder, "experts")) for holder, child in path):
         return "it is a router, where rounding would change the choice of experts"
     if isinstance(module, torch.nn.Embedding):
         return "it is a lookup table"
@@ -44,13 +47,23 @@ def obstacle(module: Module, parent: Module, attribute: str, trainable: bool) ->
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
-    kind: type = type(parent)
-    if attribute in _children_read_directly(kind):
-        return f"{kind.__name__} reads its weight directly"
+    if reader := _reader_of_weight(path):
+        return f"{reader.__name__} reads its weight directly"
     for weight in weights_of(module).values():
         if reason := _weight_obstacle(module, weight, trainable):
             return reason
     return _experts_obstacle(module, trainable) if is_experts(module) else None
+
+
+def _reader_of_weight(path: list[tuple[Module, str]]) -> type | None:
+    """`path` has each module from the model down to the layer's parent, with the name of its next child."""
+    names = set()  # the layer's own, and those of the containers that it is an item of
+    for holder, child in reversed(path):
+        names.add(child)
+        if not isinstance(holder, _CONTAINERS):
+            break
+    kinds: list[type] = [type(holder) for holder, _ in reversed(path)]
+    return next((kind for kind in kinds if names & layers_read_by(kind)), None)
 
 
 def _addition_to(module: Module) -> str | None:
@@ -109,15 +122,3 @@ def _computes_swiglu(module: Any) -> bool:
     gate = torch.tensor([[-3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")
     up = gate.flip(1)
     return torch.allclose(module._apply_gate(torch.cat([gate, up], dim=1)), torch.nn.functional.silu(gate) * up)
-
-
-@functools.cache
-def _children_read_directly(kind: type) -> frozenset[str]:
-    """Each `x` for which a forward method of the class says `.x.weight`. It would misread FP8 data without scales."""
-    names = set()
-    for name in dir(kind):
-        method = inspect.unwrap(getattr(kind, name)) if "forward" in name else None
-        if inspect.isfunction(method):
-            loaded = (instruction.argval for instruction in dis.get_instructions(method))
-            names |= {first for first, second in itertools.pairwise(loaded) if second == "weight"}
-    return frozenset(names)

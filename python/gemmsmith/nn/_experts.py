@@ -38,8 +38,8 @@ class Experts(torch.nn.Module):
 
     def __init__(self, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
         super().__init__()
-        for name, pair in zip(EXPERT_WEIGHTS, (gate_up, down), strict=True):
-            data, scales = split_pair(_CALL, name, pair)
+        pairs = split_pair(_CALL, "gate_up", gate_up), split_pair(_CALL, "down", down)
+        for name, (data, scales) in zip(EXPERT_WEIGHTS, pairs, strict=True):
             scales = checked_scales(name, data, f"{name}_scale_inv", scales, _CALL)
             self.register_buffer(name, data.detach())
             self.register_buffer(f"{name}_scale_inv", scales.to(data.device))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmsmith._arguments import check_torch_tensor, split_pair, wrong_type
+from gemmsmith._arguments import check_flag, check_torch_tensor, split_pair, wrong_type
 from gemmsmith._gradients import TrainableLinear
 from gemmsmith._linear import linear
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
@@ -53,6 +53,7 @@ class Linear(torch.nn.Linear):
         """A layer with the parameters of `source`. Unless it is trainable, it takes a quantised copy of the weight."""
         if not isinstance(source, torch.nn.Linear):
             raise wrong_type("nn.Linear.from_linear", "source", source, "a torch.nn.Linear")
+        check_flag("nn.Linear.from_linear", "trainable", trainable)
         if source.weight.dtype not in _FLOATS:
             raise RuntimeError(
                 f"nn.Linear.from_linear: source's weight has dtype {source.weight.dtype}. Convert it to "
@@ -100,6 +101,8 @@ class Linear(torch.nn.Linear):
 
     def unfreeze(self: _Linear, dtype: torch.dtype = torch.float32) -> _Linear:
         """Makes the weight a parameter again, with the values that it stood for. Make the optimiser afterwards."""
+        if not isinstance(dtype, torch.dtype):
+            raise wrong_type("nn.Linear.unfreeze", "dtype", dtype, "a torch.dtype, such as torch.bfloat16")
         if dtype not in _FLOATS:
             raise RuntimeError(f"nn.Linear.unfreeze: dtype is {dtype}. Use torch.float32, bfloat16 or float16.")
         if self.frozen:
