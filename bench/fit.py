@@ -19,6 +19,8 @@ from scipy.optimize import least_squares
 from gemmsmith import _native
 
 PLAN_FOLDER = Path(__file__).parent.parent / "src/plan"
+LEAST_TO_REPORT = 2  # products: one for each half
+LEAST_TO_WRITE = 800  # the correction has over two thousand weights, and would learn fewer by heart
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
 REGRET_WEIGHT = 3  # of a slow pick, beside the errors of a product's estimates
 
@@ -97,6 +99,10 @@ def main() -> None:
     arguments = parser.parse_args()
 
     products = load(arguments.sweeps)
+    count = len({str(product.description) for product in products})
+    least = LEAST_TO_WRITE if arguments.write else LEAST_TO_REPORT
+    if count < least:
+        parser.error(f"the sweeps hold {count} different products, and this needs {least}. Give more or longer ones.")
     model = Model(products)
     report("This build", products, regrets(model.present_estimates(), products))
 

@@ -13,6 +13,7 @@ from gemmsmith import _native
 
 Vector = NDArray[np.float64]
 
+CARDS = ("h100", "h200")
 DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
 
 
@@ -29,7 +30,9 @@ def load(paths: list[Path]) -> list[Product]:
     count = 0
     for path in paths:
         sweep = json.loads(lzma.decompress(path.read_bytes()))
-        gpu = "h200" if "H200" in sweep["card"] else "h100"
+        gpu = next((name for name in CARDS if name in sweep["card"].lower()), None)
+        if gpu is None:
+            raise SystemExit(f"{path} is from the card {sweep['card']}. Give sweeps from an H100 or an H200.")
         for row in sweep["rows"]:
             times = [us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)]
             if times:

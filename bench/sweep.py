@@ -154,6 +154,10 @@ def main() -> None:
     parser.add_argument("--operations", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--random-only", action="store_true", help="leave out DeepSeek-V3's layers")
     arguments = parser.parse_args()
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} exists, and a run that is cut short would replace it. Name another file.")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU. Run this on an H100 or an H200.")
 
     deadline = time.monotonic() + arguments.seconds
     rows = []
