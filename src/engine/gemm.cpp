@@ -62,7 +62,7 @@ struct KeyHash {
     }
 };
 
-// Choosing takes about 50 us, and making a plan from a choice about one. So many choices are kept, and few plans.
+// Choosing can take 100 us, and making a plan from a choice about one. So many choices are kept, and few plans.
 template <typename Plan>
 struct Plans {
     Memo<Key, Prepared<Plan>, KeyHash, 256> prepared;

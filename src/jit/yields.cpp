@@ -12,6 +12,7 @@
 namespace gemmsmith::jit {
 namespace {
 
+// The cache's key holds this line and not the code below, so reword it when that changes.
 constexpr std::string_view kRequest = "// Multiply-adds from one yield to the next: ";
 
 // In the high word.

@@ -1,6 +1,5 @@
 // What the cost model misses, learned from the same sweeps by a network of one small layer. It sees how a plan fits its
-// product and the card, never the sizes themselves, and moves an estimate by so little that it only settles close
-// calls.
+// product and the card, never the sizes themselves, and moves an estimate by about a fifth at most.
 #pragma once
 
 #include <array>
