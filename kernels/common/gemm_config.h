@@ -97,7 +97,7 @@ struct GemmConfig {
     // Whether two blocks can each compute and store one piece of a tile (LastRound in kernels/common/schedule.h).
     [[nodiscard]] constexpr bool can_halve() const {
         const bool whole_slabs = tiling.right_parts == 1 || tiling.width % slab_width() == 0;
-        // The other kernels for groups have no register to spare.
+        // A thread needs both pieces for SwiGLU, and the other kernels for groups have no register to spare.
         const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales && bytes_of(d) == 2 && !swiglu;
         return tiling.pieces() == 2 && whole_slabs && scaled() && !fp4() && store == Store::kVectors &&
                (schedule == Schedule::kDense || plain_groups);

@@ -6,7 +6,6 @@
 #include "core/error.h"
 #include "kernels/common/swiglu_params.h"
 #include "plan/catalogue.h"
-#include "plan/cost_model.h"
 
 namespace gemmsmith::plan {
 namespace {
@@ -74,12 +73,12 @@ bool can_end_in_swiglu(const Request& request) {
 }
 
 std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool interleaved) {
+    Request fused_request = request;
+    fused_request.swiglu = true;
     std::vector<Plan> fused;
     for (const GemmConfig& config : swiglu_catalogue()) {
         for (const Sharing sharing : {Sharing::kNone, Sharing::kEither}) {
-            if (auto plan = plan_with({.tiling = config.tiling, .sharing = sharing}, request, gpu)) {
-                plan->schedule.halves = false;  // a thread needs both pieces
-                plan->estimated_us = estimate(*plan, gpu).total();
+            if (const auto plan = plan_with({.tiling = config.tiling, .sharing = sharing}, fused_request, gpu)) {
                 fused.push_back(*plan);
             }
         }
@@ -90,7 +89,6 @@ std::optional<Plan> plan_swiglu(const Request& request, const Gpu& gpu, bool int
     if (fused.empty() || (!interleaved && fused.front().estimated_us > apart_us)) {
         return std::nullopt;
     }
-    fused.front().config.swiglu = true;
     return fused.front();
 }
 

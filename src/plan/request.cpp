@@ -105,7 +105,8 @@ GemmConfig Request::config(const Tiling& tiling) const {
             .a_transposed = a_access == Access::kTransposed,
             .b_transposed = b_access == Access::kTransposed,
             .has_gaps = has_gaps,
-            .b_packed_scales = b_packed_scales};
+            .b_packed_scales = b_packed_scales,
+            .swiglu = swiglu};
 }
 
 Request request_for(const GemmProblem& problem) {

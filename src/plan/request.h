@@ -32,6 +32,7 @@ struct Request {
     int b_scale_k = kScaleBlock;
     bool b_packed_scales = false;
     bool has_gaps = false;
+    bool swiglu = false;
     Grouping grouping = Grouping::kNone;
     int groups = 1;
     int alignment = 1;
