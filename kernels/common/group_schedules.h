@@ -193,23 +193,20 @@ public:
           table_(table),
           block_elements_(block_elements),
           skips_empty_(skips_empty),
-          index_(cluster),
-          seat_(cluster),
+          cursor_(cluster),
           rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
-            group_ += static_cast<int>(index_ / shape_.patches);
-            index_ %= shape_.patches;
-            if (group_ >= shape_.groups) {
+            if (!cursor_.find_group(shape_)) {
                 return {};
             }
-            const KSpan span = Lanes::load(table_[group_].span);
-            Tile tile = tile_of_patch(shape_, shape_.m, index_, rank_);
-            tile.group = group_;
+            const KSpan span = Lanes::load(table_[cursor_.group()].span);
+            Tile tile = tile_of_patch(shape_, shape_.m, cursor_.patch(), rank_);
+            tile.group = cursor_.group();
             tile.first_block = span.first_block;
             tile.blocks = ceil_div(span.length, block_elements_);
-            index_ += seat_.advance(shape_);
+            cursor_.advance(shape_);
             if (tile.blocks > 0 || !skips_empty_) {
                 return tile;
             }
@@ -221,9 +218,7 @@ private:
     const KGroup* table_;
     int block_elements_;
     bool skips_empty_;  // d is c, so an empty group's d is right already
-    int group_ = 0;
-    u32 index_;
-    Seat seat_;
+    GroupCursor cursor_;
     int rank_;
 };
 

@@ -145,30 +145,48 @@ constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
     return tile_at(shape, shape.m, triangle.unfold(folded), 0);
 }
 
-// The groups' patches form one list, which the clusters take in turn.
+// A cluster's place in one list that holds the same patches for each group in turn.
+class GroupCursor {
+public:
+    constexpr explicit GroupCursor(int cluster) : patch_(cluster), seat_(cluster) {}
+
+    // Must come before group() and patch() in each round. Returns false past the last group.
+    constexpr bool find_group(const ScheduleShape& shape) {
+        group_ += static_cast<int>(patch_ / shape.patches);
+        patch_ %= shape.patches;
+        return group_ < shape.groups;
+    }
+
+    [[nodiscard]] constexpr int group() const { return group_; }
+    [[nodiscard]] constexpr u32 patch() const { return patch_; }
+    constexpr void advance(const ScheduleShape& shape) { patch_ += seat_.advance(shape); }
+
+private:
+    int group_ = 0;
+    u32 patch_;
+    Seat seat_;
+};
+
 template <bool kSymmetric>
 class BatchSchedule {
 public:
     constexpr BatchSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), index_(cluster), seat_(cluster), rank_(rank) {}
+        : shape_(shape), cursor_(cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        group_ += static_cast<int>(index_ / shape_.patches);
-        index_ %= shape_.patches;
-        if (group_ >= shape_.groups) {
+        if (!cursor_.find_group(shape_)) {
             return {};
         }
-        Tile tile = kSymmetric ? tile_of_triangle(shape_, index_) : tile_of_patch(shape_, shape_.m, index_, rank_);
-        tile.group = group_;
-        index_ += seat_.advance(shape_);
+        const u32 patch = cursor_.patch();
+        Tile tile = kSymmetric ? tile_of_triangle(shape_, patch) : tile_of_patch(shape_, shape_.m, patch, rank_);
+        tile.group = cursor_.group();
+        cursor_.advance(shape_);
         return tile;
     }
 
 private:
     const ScheduleShape& shape_;
-    int group_ = 0;
-    u32 index_;
-    Seat seat_;
+    GroupCursor cursor_;
     int rank_;
 };
 
