@@ -347,13 +347,12 @@ def test_the_layers_inside_a_router_are_left_alone(router, sibling):
     assert "router" in report.left_alone[f"{router}.0"]
 
 
-def test_converting_a_trainable_model_again_freezes_it():
-    model = nn.convert(make("qwen3_moe"), trainable=True)
-    assert nn.convert(model, trainable=True).conversion_report.converted == ()
-    direct = nn.convert(make("qwen3_moe"))
-    assert nn.convert(model).conversion_report == direct.conversion_report
-    assert bits_of(model) == bits_of(direct)
-    assert model.config.quantization_config == direct.config.quantization_config
+def test_a_trainable_layer_stays_trainable_when_the_rest_is_converted():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), nn.Linear.from_linear(torch.nn.Linear(8, 8), trainable=True))
+    weight = model[1].weight
+    assert nn.convert(model).conversion_report.converted == ("0",)
+    model(torch.randn(4, 8)).sum().backward()
+    assert weight.grad is not None
 
 
 def test_experts_in_a_list_are_converted_one_by_one_and_their_router_is_not():

@@ -100,23 +100,22 @@ def _check_arguments(model: object, skip: Any, output_layer: object, trainable: 
             )
 
 
-def _holders_of_matrices(model: Module, trainable: bool) -> Iterator[tuple[str, Module]]:
-    """Those that are not converted yet. A trainable `Linear` is among them when the aim is a frozen one."""
+def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
     for name, module in model.named_modules(remove_duplicate=False):
         tensors = [*module.parameters(recurse=False), *(b for b in module.buffers(recurse=False) if b.dtype == FP8)]
         has_matrix = any(is_lazy(tensor) or tensor.dim() >= 2 for tensor in tensors)
-        is_converted = isinstance(module, Experts) or (isinstance(module, Linear) and (trainable or module.frozen))
-        if name and has_matrix and not is_converted:
+        if name and has_matrix and not isinstance(module, Linear | Experts):
             yield name, module
 
 
 def _unquantized(model: Module) -> list[str]:
     """A layer of an FP8 checkpoint that was left alone is not among these, and a trainable `Linear` is."""
-    return [
+    plain = [
         name
-        for name, module in _holders_of_matrices(model, trainable=False)
+        for name, module in _holders_of_matrices(model)
         if all(p.dtype != FP8 for p in module.parameters(recurse=False))
     ]
+    return plain + [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.frozen]
 
 
 def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: bool) -> ConversionReport:
@@ -136,7 +135,7 @@ def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: b
             return "it is the output layer, which FP8 checkpoints keep exact: pass output_layer=True"
         return None
 
-    reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model, trainable)}
+    reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model)}
     left_alone = {name: reason for name, reason in reasons.items() if reason is not None}
     return ConversionReport(tuple(name for name in reasons if name not in left_alone), left_alone)
 

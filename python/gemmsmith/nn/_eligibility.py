@@ -8,7 +8,6 @@ from torch.nn import Module
 
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
-from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._weight_readers import layers_read_by
 
 FP8 = torch.float8_e4m3fn
@@ -22,8 +21,7 @@ _PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": F
 
 def is_linear(module: Module) -> bool:
     """Not any subclass, since it may compute something else. transformers' own is what FP8 checkpoints load into."""
-    is_plain = type(module) in (torch.nn.Linear, Linear)
-    return is_plain or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
+    return type(module) is torch.nn.Linear or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
 
 
 def is_experts(module: Module) -> bool:
