@@ -8,13 +8,12 @@ from torch.nn import Module
 
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
-from gemmsmith.nn._weight_readers import layers_read_by
+from gemmsmith.nn._weight_readers import weight_read
 
 FP8 = torch.float8_e4m3fn
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _GATE_NAMES = ("gate", "shared_expert_gate")  # of routers, if they stand beside experts
-_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 # The flags of transformers' experts, as they are for plain SwiGLU.
 _PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": False, "has_post_expert_norm": False}
 
@@ -45,23 +44,12 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
-    if reader := _reader_of_weight(path):
-        return f"{reader.__name__} reads its weight directly"
+    if reason := weight_read(path):
+        return reason
     for weight in weights_of(module).values():
         if reason := _weight_obstacle(module, weight, trainable):
             return reason
     return _experts_obstacle(module, trainable) if is_experts(module) else None
-
-
-def _reader_of_weight(path: list[tuple[Module, str]]) -> type | None:
-    """`path` has each module from the model down to the layer's parent, with the name of its next child."""
-    names = set()  # the layer's own, and those of the containers that it is an item of
-    for holder, child in reversed(path):
-        names.add(child)
-        if not isinstance(holder, _CONTAINERS):
-            break
-    kinds: list[type] = [type(holder) for holder, _ in reversed(path)]
-    return next((kind for kind in kinds if names & layers_read_by(kind)), None)
 
 
 def _addition_to(module: Module) -> str | None:

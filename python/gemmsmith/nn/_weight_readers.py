@@ -1,63 +1,66 @@
 """Finds the layers whose `weight` a module reads itself. It would misread FP8 data that comes without its scales."""
 
-import dis
 import functools
-import inspect
-from collections.abc import Iterator
-from types import CodeType
+from typing import NamedTuple
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+import torch
+from torch.nn import Module
+
+from gemmsmith.nn._forward_code import chains_in_forward_pass
+
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+_PROPERTIES = (property, functools.cached_property)
 _SAME_IN_FP8 = ("device", "shape")
 
 
+class _Mention(NamedTuple):
+    """The attributes by which code reaches an object, from `self` or from something unknown."""
+
+    from_self: bool
+    attributes: tuple[str, ...]
+
+    def may_be(self, path: tuple[str, ...]) -> bool:
+        if self.from_self:
+            return path == self.attributes
+        return bool(self.attributes) and path[-len(self.attributes) :] == self.attributes
+
+
+def weight_read(path: list[tuple[Module, str]]) -> str | None:
+    """Who reads a layer's weight. `path` has each module from the model down to its parent, with the next name."""
+    names = tuple(name for _, name in path)
+    # Code gets at the layer through its own name, or as an item of the containers around it.
+    outermost = len(path)
+    while outermost > 0 and isinstance(path[outermost - 1][0], _CONTAINERS):
+        outermost -= 1
+
+    for depth in reversed(range(len(path))):
+        kind: type = type(path[depth][0])
+        owners, handled = _mentions_in(kind)
+        if _Mention(True, names[depth:]) in owners:
+            return f"{kind.__name__} reads its weight directly"
+        may_read = any(owner.may_be(names[depth:]) for owner in owners)
+        if _Mention(False, ()) in owners:
+            ways = [names[depth:end] for end in range(max(depth, outermost), len(path) + 1)]
+            may_read |= any(mention.may_be(way) for mention in handled for way in ways)
+        if may_read:
+            return f"{kind.__name__} may read its weight directly"
+    return None
+
+
 @functools.cache
-def layers_read_by(kind: type) -> frozenset[str]:
-    """Each `x` for which the class's forward pass says `.x.weight`.
+def _mentions_in(kind: type) -> tuple[set[_Mention], set[_Mention]]:
+    """The objects whose weight the forward pass reads, and those that it does more with than to call them.
 
-    If it reads the weight of anything else, such as a variable or a list's item, that may be any layer that it names.
+    Only the latter can be behind a variable, as in `layer.weight`.
     """
-    codes = _forward_pass_of(kind)
-    owners = {owner for code in codes for owner in _owners_of_weights(code)}
-    if None in owners:
-        return frozenset(name for code in codes for name in code.co_names)
-    return frozenset(filter(None, owners))
-
-
-def _forward_pass_of(kind: type) -> set[CodeType]:
-    """The forward methods, and from there on each method, and each function of the same file, that is named."""
-    members = [member for base in kind.__mro__ for member in vars(base).items()]
-    pending = [value for name, value in members if "forward" in name]
-    codes: set[CodeType] = set()
-    while pending:
-        function = pending.pop()
-        function = inspect.unwrap(function.fget if isinstance(function, property) else function)  # type: ignore[arg-type]
-        if not inspect.isfunction(function) or function.__code__ in codes:
-            continue
-        own_codes = list(_with_nested(function.__code__))
-        codes.update(own_codes)
-        names = {name for code in own_codes for name in code.co_names}
-        named_functions = filter(inspect.isfunction, map(function.__globals__.get, names))
-        pending += [value for value in named_functions if value.__module__ == function.__module__]
-        pending += [value for name, value in members if name in names]
-    return codes
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
-
-
-def _owners_of_weights(code: CodeType) -> Iterator[str | None]:
-    """The attribute before each `.weight`, or None where something else than an attribute or `self` stands there."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for owner, read, use in zip(steps, steps[1:], steps[2:], strict=False):
-        if read.argval != "weight" or (use.opname in _ATTRIBUTE_LOADS and use.argval in _SAME_IN_FP8):
-            continue
-        # From Python 3.13 on, one instruction may load two variables.
-        variable = owner.argval[-1] if "FAST" in owner.opname and isinstance(owner.argval, tuple) else owner.argval
-        if owner.opname in _ATTRIBUTE_LOADS:
-            yield owner.argval
-        elif read.opname in _ATTRIBUTE_LOADS and variable != "self":
-            yield None
+    owners = set()
+    handled = set()
+    for chain in chains_in_forward_pass(kind):
+        from_self, attributes = chain.from_self, chain.attributes
+        if from_self and attributes and isinstance(getattr(kind, attributes[0], None), _PROPERTIES):
+            from_self, attributes = False, attributes[1:]
+        if "weight" not in attributes:
+            handled.add(_Mention(from_self, attributes[:-1] if chain.is_called else attributes))
+        elif attributes[-1] not in _SAME_IN_FP8 or attributes[-2] != "weight":
+            owners.add(_Mention(from_self, attributes[: attributes.index("weight")]))
+    return owners, handled
