@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from fit_samples import CARDS
 from sweep_cases import SHARES, Product, group_sizes, products
 from torch import Tensor
 
@@ -156,8 +157,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists, and a run that is cut short would replace it. Name another file.")
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU. Run this on an H100 or an H200.")
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    if not any(name in card.lower() for name in CARDS):
+        parser.error(f"PyTorch finds {card}. Run this on an H100 or an H200.")
 
     deadline = time.monotonic() + arguments.seconds
     rows = []
@@ -167,7 +169,7 @@ def main() -> None:
                 break
             rows.append(sweep(product))
     finally:
-        text = json.dumps({"card": torch.cuda.get_device_name(), "rows": rows})
+        text = json.dumps({"card": card, "rows": rows})
         arguments.output.write_bytes(lzma.compress(text.encode()))
         print(f"{len(rows)} products, {sum(len(row['times']) for row in rows)} plans")
 
