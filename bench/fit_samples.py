@@ -13,7 +13,6 @@ from gemmsmith import _native
 
 Vector = NDArray[np.float64]
 
-CARDS = ("h100", "h200")
 DOUBT = 0.02  # plans whose estimates are this near the least count as picked in part, which makes the regret smooth
 
 
@@ -24,13 +23,18 @@ class Product:
     samples: slice  # its plans' places among all that were loaded
 
 
+def known_gpu(card: str) -> str | None:
+    """The planner's name for a card, if the cost model can be fitted to its times."""
+    return next((name for name in ("h100", "h200") if name in card.lower()), None)
+
+
 def load(paths: list[Path]) -> list[Product]:
     """Also hands the plans to the model. Plans that the planner no longer offers are left out."""
     products = []
     count = 0
     for path in paths:
         sweep = json.loads(lzma.decompress(path.read_bytes()))
-        gpu = next((name for name in CARDS if name in sweep["card"].lower()), None)
+        gpu = known_gpu(sweep["card"])
         if gpu is None:
             raise SystemExit(f"{path} is from the card {sweep['card']}. Give sweeps from an H100 or an H200.")
         for row in sweep["rows"]:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fit_samples import CARDS
+from fit_samples import known_gpu
 from sweep_cases import SHARES, Product, group_sizes, products
 from torch import Tensor
 
@@ -158,7 +158,7 @@ def main() -> None:
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists, and a run that is cut short would replace it. Name another file.")
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    if not any(name in card.lower() for name in CARDS):
+    if known_gpu(card) is None:
         parser.error(f"PyTorch finds {card}. Run this on an H100 or an H200.")
 
     deadline = time.monotonic() + arguments.seconds

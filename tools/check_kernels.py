@@ -18,6 +18,7 @@ import re
 import struct
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from gemmsmith import _tools
@@ -37,12 +38,15 @@ MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
 BOUND_BY_BANKS = re.compile(r"kWide.*\.expanders = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
 
 
+def unpack_instructions(layout: str, cubin: bytes) -> Iterator[tuple[int, ...]]:
+    return struct.iter_unpack(layout, cubin[: len(cubin) // 16 * 16])
+
+
 def bank_faults(cubin: bytes) -> list[str]:
     """Even and odd registers are the two banks. Reading a sum and its partial sum from one costs up to 8%."""
-    instructions = struct.iter_unpack("<HBB4xB7x", cubin[: len(cubin) // 16 * 16])
     conflicts = [
         partial % 2 == addend % 2
-        for operation, target, partial, addend in instructions
+        for operation, target, partial, addend in unpack_instructions("<HBB4xB7x", cubin)
         if operation == MULTIPLY_ADD and target == addend
     ]
     if not conflicts:
@@ -54,7 +58,7 @@ def bank_faults(cubin: bytes) -> list[str]:
 
 def descriptor_faults(cubin: bytes) -> list[str]:
     """Moving descriptors between the wgmmas of a run costs a large product up to 17%."""
-    operations = [word % 512 for (word,) in struct.iter_unpack("<H14x", cubin[: len(cubin) // 16 * 16])]
+    operations = [word % 512 for (word,) in unpack_instructions("<H14x", cubin)]
     wgmmas = [place for place, operation in enumerate(operations) if operation in WGMMA_OPERATIONS]
     if not wgmmas:
         return ["the cubin shows no wgmma, so it proves nothing"]
