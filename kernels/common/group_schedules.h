@@ -30,18 +30,13 @@ template <typename Lanes>
 class RowIndexSchedule {
 public:
     constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape),
-          layout_(layout),
-          last_round_(shape, shape.patches),
-          place_(cluster),
-          seat_(cluster),
-          rank_(rank) {}
+        : shape_(shape), layout_(layout), cursor_(shape, shape.patches, cluster), rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
             Tile stacked;
             if (rest_.rows == 0) {
-                if (last_round_.patch_at(place_) >= shape_.patches) {
+                if (cursor_.patch() >= shape_.patches) {
                     return {};
                 }
                 stacked = open_window();
@@ -90,23 +85,21 @@ private:
     // The windows of a band begin with the same group, so their first runs can be stacked. Returns the tile whose first
     // run then stands in for this window's.
     constexpr Tile open_window() {
-        const u32 index = last_round_.patch_at(place_);
+        const u32 index = cursor_.patch();
         const Span band = band_around(static_cast<int>(index / shape_.patch_columns));
         const u32 within = index - band.first * shape_.patch_columns;
         const int depth = static_cast<int>(within % band.length);
         const PatchPosition patch{band.first + depth, static_cast<int>(within / band.length)};
         rest_ = tile_at(shape_, shape_.m, patch, rank_);
-        rest_.part = last_round_.part_at(place_);
-        place_ += seat_.advance(shape_);
+        rest_.part = cursor_.part();
+        cursor_.advance(shape_);
         const bool stacks = shape_.sharing == Sharing::kEither && (depth | 1) < band.length;
         return stacks ? stacked_tile(shape_, shape_.m, patch, depth % 2, rank_) : Tile{};
     }
 
     const ScheduleShape& shape_;
     const int* layout_;
-    LastRound last_round_;
-    u32 place_;
-    Seat seat_;
+    ListCursor cursor_;
     int rank_;
     Tile rest_;  // of the open window
 };
@@ -121,12 +114,7 @@ template <typename Lanes>
 class RowSpanSchedule {
 public:
     constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape),
-          layout_(layout),
-          last_round_(shape, shape.halves ? Lanes::sum(shape.groups, [&](int group) { return patches_of(group); }) : 0),
-          place_(cluster),
-          seat_(cluster),
-          rank_(rank) {}
+        : shape_(shape), layout_(layout), cursor_(shape, shape.halves ? count_patches() : 0, cluster), rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
@@ -139,7 +127,7 @@ public:
 
 private:
     constexpr Tile next_of_list() {
-        const u32 index = last_round_.patch_at(place_);
+        const u32 index = cursor_.patch();
         const Skipped skipped = Lanes::skip_within(shape_.groups - group_, index - earlier_patches_,
                                                    [&](int ahead) { return patches_of(group_ + ahead); });
         group_ += skipped.count;
@@ -156,8 +144,8 @@ private:
                            : tile_at(shape_, rows.length, patch, rank_);
         tile.row += rows.first;
         tile.group = group_;
-        tile.part = last_round_.part_at(place_);
-        place_ += seat_.advance(shape_);
+        tile.part = cursor_.part();
+        cursor_.advance(shape_);
         return tile;
     }
 
@@ -173,13 +161,15 @@ private:
         return static_cast<u32>(ceil_div(rows_of(group).length, shape_.patch_m())) * shape_.patch_columns;
     }
 
+    [[nodiscard]] constexpr i64 count_patches() const {
+        return Lanes::sum(shape_.groups, [&](int group) { return patches_of(group); });
+    }
+
     const ScheduleShape& shape_;
     const int* layout_;
-    LastRound last_round_;
+    ListCursor cursor_;
     int group_ = 0;
-    u32 earlier_patches_ = 0;  // than those of group_. It may wrap round, like place_
-    u32 place_;
-    Seat seat_;
+    u32 earlier_patches_ = 0;  // than those of group_. It may wrap round, like the cursor
     int rank_;
 };
 

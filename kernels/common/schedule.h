@@ -93,6 +93,22 @@ private:
     u32 first_ = kNever;
 };
 
+// A cluster's way down a list of `patches` patches.
+class ListCursor {
+public:
+    constexpr ListCursor(const ScheduleShape& shape, i64 patches, int cluster)
+        : last_round_(shape, patches), place_(cluster), seat_(cluster) {}
+
+    [[nodiscard]] constexpr u32 patch() const { return last_round_.patch_at(place_); }
+    [[nodiscard]] constexpr Part part() const { return last_round_.part_at(place_); }
+    constexpr void advance(const ScheduleShape& shape) { place_ += seat_.advance(shape); }
+
+private:
+    LastRound last_round_;
+    u32 place_;
+    Seat seat_;
+};
+
 struct PatchPosition {
     int row;
     int column;
@@ -193,16 +209,16 @@ private:
 class DenseSchedule {
 public:
     constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), last_round_(shape, shape.patches), place_(cluster), seat_(cluster), rank_(rank) {}
+        : shape_(shape), cursor_(shape, shape.patches, cluster), rank_(rank) {}
 
     constexpr Tile next() {
-        const u32 patch = last_round_.patch_at(place_);
+        const u32 patch = cursor_.patch();
         if (patch >= shape_.patches) {
             return {};
         }
         Tile tile = tile_of_patch(shape_, shape_.m, patch, rank_);
-        tile.part = last_round_.part_at(place_);
-        place_ += seat_.advance(shape_);
+        tile.part = cursor_.part();
+        cursor_.advance(shape_);
         if (shape_.split > 1) {
             tile.first_block = shape_.k_blocks * rank_ / shape_.split;
             tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split - tile.first_block;
@@ -212,9 +228,7 @@ public:
 
 private:
     const ScheduleShape& shape_;
-    LastRound last_round_;
-    u32 place_;
-    Seat seat_;
+    ListCursor cursor_;
     int rank_;
 };
 
