@@ -82,7 +82,10 @@ def report(title: str, products: list[Product], losses: Vector) -> None:
     print(f"{title}: the pick is slower than the best plan")
     for name, part in (("in all", losses), ("with known sizes", losses[known]), ("in groups of rows", losses[~known])):
         if part.size:
-            print(f"  {name:18}{part.size:5} products: by {part.mean():.1%} on average, and {part.max():.1%} at worst")
+            print(
+                f"  {name:18}{part.size:5} products: by {part.mean():.1%} on average, "
+                f"{np.percentile(part, 99):.1%} at the 99th percentile, and {part.max():.1%} at worst"
+            )
 
 
 def write_header(name: str, included: str, declaration: str, fields: str) -> None:
