@@ -51,6 +51,25 @@ def test_any_sizes(device, kind, hidden, intermediate):
     layer.check(layer.run())
 
 
+def test_only_a_tie_in_h_may_round_either_way(device):
+    """One value of this layer's h is scaled to 304, between FP8's 288 and 320. That step is 2.8% of its token's row."""
+    layer = Layer.make(device, "fp8", tokens=125, top_k=1, experts=8, hidden=64, intermediate=128)
+    layer.check(layer.run())
+
+    expected, ties = layer.expected()
+    token, change = max(ties, key=lambda tie: tie[1].norm() / expected[tie[0]].norm())
+
+    def moved(steps):
+        result = expected.clone()
+        result[token] += steps * change
+        return result
+
+    layer.check(moved(1))
+    for steps in (-1, 0.5, 2):
+        with pytest.raises(AssertionError):
+            layer.check(moved(steps))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_clamp(device, kind):
     layer = Layer.make(device, kind)

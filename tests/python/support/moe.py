@@ -13,7 +13,8 @@ BLOCKS = {"fp8": (128, 128), "fp8 rows": (1, 128), "fp4": (1, 32)}
 
 # Two roundings to BF16 apart. Quantising h in any other way than the reference does is about 0.03.
 TOLERANCE = 5e-3
-ROW_TOLERANCE = 2e-2  # one value of h may round the other way, since exp is not exact
+ROW_TOLERANCE = 1e-2  # the same, where a token's slots partly cancel
+TIE_MARGIN = 2**-18  # exp is not exact, so a value of h this close to halfway between two FP8 codes may take either
 
 
 def make_weights(kind, shape, generator):
@@ -39,6 +40,14 @@ def make_tokens(tokens, hidden, generator):
 
 def interleaved(rows):
     return rows.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
+
+
+def rounded_to_fp8(h, block, ue8m0):
+    """The rounded values, and the step from each to its other rounding: 0, unless it lies on a tie."""
+    codes, scales = gemmsmith.quantize(h, (1, block), ue8m0=ue8m0)
+    scales = scales.repeat_interleave(block, 1)[:, : h.shape[1]]
+    below, above = ((h / scales * (1 + margin)).to(FP8).float() for margin in (-TIE_MARGIN, TIE_MARGIN))
+    return codes.float() * scales, (below + above - 2 * codes.float()) * scales
 
 
 @dataclass
@@ -83,27 +92,37 @@ class Layer:
         return each_part(self.w_gate_up, interleaved)
 
     def expected(self, clamp=torch.inf, block=128, ue8m0=False):
-        """In FP32, before the last rounding."""
+        """In FP32, before the last rounding. With it comes a (token, change to its row) for each tie in h."""
         gate_up, down = (
             (weights if self.kind == "bf16" else gemmsmith.dequantize(weights, BLOCKS[self.kind])).double()
             for weights in (self.w_gate_up, self.w_down)
         )
         slots = self.x.new_zeros(*self.topk_idx.shape, self.x.shape[1], dtype=torch.float32)
+        ties = []
         for expert in set(self.topk_idx.flatten().tolist()) & set(range(len(down))):
             chosen = self.topk_idx == expert
-            gate, up = (self.x[chosen.nonzero()[:, 0]].double() @ gate_up[expert].T).to(BF16).float().chunk(2, 1)
+            tokens = chosen.nonzero()[:, 0]
+            gate, up = (self.x[tokens].double() @ gate_up[expert].T).to(BF16).float().chunk(2, 1)
             h = torch.nn.functional.silu(gate.clamp_max(clamp)) * up.clamp(-clamp, clamp)
             h = h * self.topk_weights[chosen].float()[:, None]
             if self.kind == "bf16":
                 h = h.to(BF16)
             else:
-                h = gemmsmith.dequantize(gemmsmith.quantize(h, (1, block), ue8m0=ue8m0), (1, block))
+                h, steps = rounded_to_fp8(h, block, ue8m0)
+                rows, columns = steps.nonzero(as_tuple=True)
+                changes = steps[rows, columns, None] * down[expert].T[columns].float()
+                ties += zip(tokens[rows].tolist(), changes, strict=True)
             slots[chosen] = (h.double() @ down[expert].T).to(BF16).float()
-        return slots.sum(1)
+        return slots.sum(1), ties
 
     def check(self, result, **arithmetic):
-        expected = self.expected(**arithmetic)
+        expected, ties = self.expected(**arithmetic)
         assert result.shape == expected.shape
-        errors = (result.float() - expected).norm(dim=1)
+        differences = result.float() - expected
+        # Each tie goes the way that is nearer to the result. The largest is first, since it would hide the others.
+        for token, change in sorted(ties, key=lambda tie: -tie[1].norm()):
+            differences[token] = min(differences[token], differences[token] - change, key=torch.norm)
+        errors = differences.norm(dim=1)
         assert errors.norm() <= TOLERANCE * expected.norm(), float(errors.norm() / expected.norm())
-        assert (errors <= ROW_TOLERANCE * expected.norm(dim=1)).all()
+        is_right = errors <= ROW_TOLERANCE * expected.norm(dim=1)
+        assert is_right.all(), f"tokens {(~is_right).nonzero()[:, 0].tolist()} of {len(errors)} are wrong"
