@@ -8,7 +8,6 @@ from torch.nn import Module
 
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
-from gemmsmith.nn._weight_readers import weight_read
 
 FP8 = torch.float8_e4m3fn
 
@@ -44,8 +43,6 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
-    if reason := weight_read(path):
-        return reason
     for weight in weights_of(module).values():
         if reason := _weight_obstacle(module, weight, trainable):
             return reason
