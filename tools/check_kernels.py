@@ -6,8 +6,9 @@
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
-themselves, which would hang. Two faults that ptxas does not report are read from the cubin: descriptors of `wgmma`
-outside uniform registers, and sums in the register bank of their partial sums. GEMMSMITH_NVRTC chooses the compiler.
+themselves, which would hang. Three faults that ptxas does not report are read from the cubin: a config that is loaded at
+run time, descriptors of `wgmma` outside uniform registers, and sums in the register bank of their partial sums.
+GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -33,6 +34,9 @@ TO_UNIFORM_REGISTER = 0x0CA  # R2UR
 MOST_BETWEEN_WGMMAS = 12  # of one run
 MOST_STRAY_MOVES = 1  # ptxas may keep one value in an ordinary register, which costs little
 MULTIPLY_ADD = 0x7223  # the first 16 bits of an FFMA of three registers
+LOAD_CONSTANT = (0xB82, 0xAB9)  # the first 12 bits of LDC and ULDC
+BANK_OF_ADDRESSES = 4  # the constant bank that holds the addresses of global variables
+TEMPLATE_ARGUMENT_IN_MEMORY = b"_ZTA"  # how the symbol of a struct that is a template argument begins
 MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
 # Wide FP8 tiles with a scale for each block of b. In the others a multiply-add reads three registers in any case.
 BOUND_BY_BANKS = re.compile(r"kWide.*\.expanders = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
@@ -69,6 +73,15 @@ def descriptor_faults(cubin: bytes) -> list[str]:
     return []
 
 
+def constant_faults(cubin: bytes, target: str) -> list[str]:
+    """Loading a config, and dividing by its fields at run time, costs the indexer 6%."""
+    words = unpack_instructions("<Q8x", cubin) if target == "sm_90a" else ()
+    takes_address = any(word % 4096 in LOAD_CONSTANT and word >> 54 & 31 == BANK_OF_ADDRESSES for (word,) in words)
+    if takes_address or TEMPLATE_ARGUMENT_IN_MEMORY in cubin:
+        return ["it loads a constant from global memory. Pass its config as a `const Config&` template argument."]
+    return []
+
+
 def faults_in(log: str) -> list[str]:
     if not SPILLS.search(log):
         return ["the log has no account of spills, so it proves nothing"]
@@ -90,7 +103,7 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
         return hangs
     moves = descriptor_faults(compilation.cubin) if "wgmma.mma_async" in source.text else []
     conflicts = bank_faults(compilation.cubin) if BOUND_BY_BANKS.search(source.text) else []
-    return faults_in(compilation.log) + moves + conflicts + hangs
+    return faults_in(compilation.log) + constant_faults(compilation.cubin, target) + moves + conflicts + hangs
 
 
 def choose(

@@ -139,15 +139,16 @@ DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, in
 // The groups' tiles form one list, which the blocks take in turn.
 template <RepackConfig config>
 DEVICE_INLINE void repack(const RepackParams& all) {
+    constexpr RepackConfig kConfig = config;  // NVRTC 13.2 would load a template argument from global memory
     constexpr int kTileLength = 128 / config.element_bytes;
     ptx::follow_previous_kernel(all.invites_next);
     i64 tile = blockIdx.x;
     for (int group = 0; group < all.groups; ++group) {
         const RepackParams params = all.k_groups == nullptr
                                         ? repack_of_group(all, group)
-                                        : repack_of_group(config, all, ptx::load_global(all.k_groups[group].span));
+                                        : repack_of_group(kConfig, all, ptx::load_global(all.k_groups[group].span));
         const int across = ceil_div(params.length, kTileLength);
-        const i64 tiles = config.tiles(params.lines, params.length);
+        const i64 tiles = kConfig.tiles(params.lines, params.length);
         for (; tile < tiles; tile += gridDim.x) {
             const int first_line = static_cast<int>(tile / across) * config.tile_lines();
             const int first_element = static_cast<int>(tile % across) * kTileLength;

@@ -37,7 +37,7 @@ constexpr int right_scale_of(int accumulator) {
 }
 
 // The wide family: a scale for each row on the left, and for each segment on the right.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class WideScales {
 public:
     template <int kPiece>
@@ -83,7 +83,7 @@ private:
 };
 
 // The skinny family: one scale for a piece on the left, and one for each row on the right.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class SkinnyScales {
 public:
     template <int kPiece>
@@ -117,7 +117,7 @@ private:
 
 // Weight gradients: a scale for each row on both sides, so no two accumulators share a product of scales. Applying one
 // after the other costs as many instructions as forming that product, and reads fewer registers.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class OuterScales {
 public:
     template <int kPiece>
@@ -149,7 +149,7 @@ private:
     float columns_[kTiling.width / 4];
 };
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE auto make_block_scales() {
     static_assert(config.tiling.left_parts == 1 || config.tiling.right_parts == 1);
     if constexpr (config.b_row_scales) {
@@ -161,7 +161,7 @@ DEVICE_INLINE auto make_block_scales() {
     }
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 using BlockScales = decltype(make_block_scales<config>());
 
 }  // namespace gemmsmith::sm90

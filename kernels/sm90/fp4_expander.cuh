@@ -14,7 +14,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class Fp4Expander {
 public:
     DEVICE_INLINE explicit Fp4Expander(const GemmParams& params)
@@ -171,7 +171,7 @@ private:
 };
 
 // The consumers' side, in place of StageReader. A stage must be released before the next is acquired.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class ExpandedStageReader : StageReader<config> {
 public:
     using typename StageReader<config>::Stage;

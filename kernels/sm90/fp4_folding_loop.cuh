@@ -14,7 +14,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config, typename Mma>
+template <const GemmConfig& config, typename Mma>
 class Fp4FoldingLoop {
 public:
     DEVICE_INLINE Fp4FoldingLoop(StageReader<config>& stages, const GemmParams& params, int warp)

@@ -12,7 +12,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config, typename Mma>
+template <const GemmConfig& config, typename Mma>
 class Fp4StepwiseLoop {
 public:
     DEVICE_INLINE Fp4StepwiseLoop(StageReader<config>& stages, const GemmParams& params, int warp)

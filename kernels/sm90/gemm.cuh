@@ -35,13 +35,13 @@ DEVICE_INLINE Watchdog watchdog_of(const GemmParams& params) {
     return {barrier_at(control_of(params).finished), params.watchdog_ms};
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE bool splits(const GemmParams& params) {
     return config.can_split() && params.schedule.split > 1;
 }
 
 // One thread of each warp does a share. When the previous kernel leaves no room to start early, this is all latency.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
     static_assert(kConsumerWarps <= kMaxConsumerWarps && kTileQueueDepth == 4);
@@ -70,7 +70,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
 }
 
 // Those that the first load may not need.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     if (params.a_edge.bytes > 0) {
         ptx::prefetch_map(params.a_short);
@@ -89,7 +89,7 @@ DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     }
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void produce(const GemmParams& params, int role) {
     if (role == kTileLoader) {
         if (ptx::elect_one()) {
@@ -117,7 +117,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
     }
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
     if constexpr (config.tiling.expanders > 0) {
         return ExpandedStageReader<config>(params);
@@ -126,7 +126,7 @@ DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
     }
 }
 
-template <GemmConfig config, typename Mma, typename Stages>
+template <const GemmConfig& config, typename Mma, typename Stages>
 DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int warp) {
     if constexpr (config.folds_in_registers()) {
         return Fp4FoldingLoop<config, Mma>(stages, params, warp);
@@ -139,7 +139,7 @@ DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int 
     }
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
     if constexpr (config.tiling.skinny()) {
         return SkinnyEpilogue<config>(params, warp, params.layout.staging);
@@ -162,7 +162,7 @@ struct Job {
 };
 
 // Its loads do not wait for each other: between two tiles, every trip to shared memory idles the tensor cores.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE Job job_of(const Tile& tile, const GemmParams& params, int warp) {
     const int rows = tile.rows - (config.tiling.skinny() ? 0 : first_left_row(config.tiling, warp / 4 * 4));
     const int columns = params.schedule.n - tile.column;
@@ -170,7 +170,7 @@ DEVICE_INLINE Job job_of(const Tile& tile, const GemmParams& params, int warp) {
     return {uniform(tile.blocks), uniform(smaller(rows, columns) > 0), part};
 }
 
-template <GemmConfig config, typename Mma>
+template <const GemmConfig& config, typename Mma>
 DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     constexpr Tiling kTiling = config.tiling;
     TileQueue queue(params);
@@ -231,7 +231,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     watchdog_of(params).report_finished();
 }
 
-template <GemmConfig config, typename Mma>
+template <const GemmConfig& config, typename Mma>
 DEVICE_INLINE void gemm(const GemmParams& params) {
     constexpr Tiling kTiling = config.tiling;
     const int warp = warp_index();

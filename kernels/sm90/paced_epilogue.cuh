@@ -11,7 +11,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class PacedEpilogue : WideEpilogue<config> {
     using Wide = WideEpilogue<config>;
 

@@ -7,7 +7,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void clear_row(u8* row, int columns) {
     constexpr int kStep = config.store == Store::kVectors ? 16 : bytes_of(config.d);
     const u8* end = row + i64{columns} * bytes_of(config.d);
@@ -22,7 +22,7 @@ DEVICE_INLINE void clear_row(u8* row, int columns) {
 }
 
 // `warps` of each block share the work.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void clear_padding(const GemmParams& params, int warp, int warps) {
     const ScheduleShape& shape = params.schedule;
     if (shape.grouping == Grouping::kMasked) {

@@ -13,7 +13,7 @@ DEVICE_INLINE Control& control_of(const GemmParams& params) {
 }
 
 // A column past the product's last lands past d's last.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
     if constexpr (config.has_gaps) {
         return params.output.gaps.place(smaller(column, params.schedule.n));
@@ -24,7 +24,7 @@ DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
 
 // One warp's place in the ring of stages. `full` ends when a stage's tiles and scales have landed, and `empty` when
 // every consumer warp that reads the stage, in both blocks of a pair, has released it.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class StageRing {
 public:
     static constexpr StageLayout kLayout{config};
@@ -103,7 +103,7 @@ private:
 };
 
 // The consumers' side of the ring.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class StageReader {
 public:
     struct Stage {

@@ -7,7 +7,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config, typename Mma>
+template <const GemmConfig& config, typename Mma>
 class PlainMainLoop {
 public:
     DEVICE_INLINE PlainMainLoop(StageReader<config>& stages, int warp)

@@ -56,7 +56,7 @@ private:
 
 // The same for an FP4 b, whose rows have four scales in a block: one word, or four floats that four lanes copy. Those
 // past the end of K or of N become zeros, so that they cause no further pass.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class Fp4ScaleStream {
 public:
     DEVICE_INLINE Fp4ScaleStream(const GemmParams& params, const Tile& tile, int rows)
@@ -90,7 +90,7 @@ private:
     int blocks_left_;
 };
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
     if constexpr (config.fp4()) {
@@ -109,7 +109,7 @@ DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     }
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void load_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
     const int row = row_of_scale_slot(config.tiling, !config.tiling.skinny(), lane_index());

@@ -13,7 +13,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config, typename Mma, typename Stages>
+template <const GemmConfig& config, typename Mma, typename Stages>
 class ScaledMainLoop {
 public:
     DEVICE_INLINE ScaledMainLoop(Stages& stages, int warp)

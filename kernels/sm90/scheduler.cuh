@@ -17,7 +17,7 @@ DEVICE_INLINE void queue_tiles(const GemmParams& params, AnySchedule schedule) {
     } while (tile.exists());
 }
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();

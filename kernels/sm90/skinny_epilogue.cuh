@@ -8,7 +8,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class SkinnyEpilogue {
 public:
     // `buffers` is the field of the layout that says where the warps' buffers lie.

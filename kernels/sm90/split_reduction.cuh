@@ -22,7 +22,7 @@ DEVICE_INLINE void open_inboxes(const GemmParams& params) {
 }
 
 // Returns a mask of this warp's slabs that now hold whole sums.
-template <GemmConfig config>
+template <const GemmConfig& config>
 DEVICE_INLINE u32 reduce_split(const GemmParams& params, Sums<config>& sums, int warp) {
     constexpr int kSlabs = config.slabs_per_warp();
     constexpr int kSlotBytes = inbox_slot_bytes(config);

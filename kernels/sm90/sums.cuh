@@ -6,7 +6,7 @@
 namespace gemmsmith::sm90 {
 
 // One thread's share of a tile, in the order of wgmma's accumulators (kernels/ptx/wgmma.cuh).
-template <GemmConfig config>
+template <const GemmConfig& config>
 struct Sums {
     float values[config.tiling.left_parts][config.tiling.right_rows() / 2];
 

@@ -52,7 +52,7 @@ private:
 };
 
 // Its bits are those of the plain epilogue followed by kernels/portable/moe/activate.cuh.
-template <GemmConfig config>
+template <const GemmConfig& config>
 class SwigluEpilogue {
 public:
     DEVICE_INLINE SwigluEpilogue(const GemmParams& params, int warp)

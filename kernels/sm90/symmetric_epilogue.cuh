@@ -6,7 +6,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class SymmetricEpilogue {
 public:
     DEVICE_INLINE SymmetricEpilogue(const GemmParams& params, int warp)

@@ -74,7 +74,7 @@ struct TileSource {
     }
 };
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class TileLoader {
 public:
     DEVICE_INLINE explicit TileLoader(const GemmParams& params) : params_(params), ring_(params) {}

@@ -9,7 +9,7 @@
 
 namespace gemmsmith::sm90 {
 
-template <GemmConfig config>
+template <const GemmConfig& config>
 class WideEpilogue {
 public:
     DEVICE_INLINE WideEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}

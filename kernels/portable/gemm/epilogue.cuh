@@ -7,10 +7,10 @@
 
 namespace gemmsmith::portable {
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 constexpr u32 kSumsPitch = 4 * (config.tiling.n + PortableConfig::kSumsPadding);
 
-template <PortableConfig config, bool kMirrored>
+template <const PortableConfig& config, bool kMirrored>
 DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Sums& sums, u32 buffer) {
     using Part = WarpPart<config>;
     constexpr u32 kDown = kMirrored ? 4 : kSumsPitch<config>;
@@ -82,7 +82,7 @@ struct Element {
 };
 
 // A thread keeps its columns and walks down the tile, a few rows at a time so that their loads overlap.
-template <PortableConfig config, typename Unit>
+template <const PortableConfig& config, typename Unit>
 DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile, u32 buffer) {
     constexpr PortableTiling kTiling = config.tiling;
     constexpr int kCount = Unit::kCount;
@@ -150,7 +150,7 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
 }
 
 // A symmetric product's tile below the diagonal is stored a second time, as its mirror image.
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void store_tile(const PortableGemmParams& params, const typename WarpPart<config>::Sums& sums, Tile tile,
                               u32 buffer) {
     bool mirrors = config.can_mirror() && params.schedule.grouping == Grouping::kSymmetric && tile.row != tile.column;

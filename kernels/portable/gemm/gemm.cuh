@@ -8,7 +8,7 @@
 
 namespace gemmsmith::portable {
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void gemm(const PortableGemmParams& params) {
     extern __shared__ __align__(128) u8 shared[];
     auto& control = *reinterpret_cast<Control*>(shared);

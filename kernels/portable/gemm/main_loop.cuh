@@ -10,7 +10,7 @@ namespace gemmsmith::portable {
 constexpr int kBlockSteps = 4;
 
 // Where a warp works. A piece is 8 rows of a, or 16 of b.
-template <PortableConfig config>
+template <const PortableConfig& config>
 struct WarpPart {
     static constexpr PortableTiling kTiling = config.tiling;
     static constexpr int kAPieces = kTiling.warp_m() / 8;
@@ -24,7 +24,7 @@ struct WarpPart {
     u32 slice = kTiling.slices == 1 ? 0 : threadIdx.x / (32 * kTiling.warps_n * kTiling.warps_m);
 };
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 class StageReader {
 public:
     using Part = WarpPart<config>;
@@ -101,7 +101,7 @@ private:
     u32 b_scales_ = 0;
 };
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void move_sums(typename WarpPart<config>::Sums& to, typename WarpPart<config>::Sums& from) {
     using Part = WarpPart<config>;
     unrolled<Part::kBPieces * Part::kAPieces>([&](auto piece) {
@@ -115,7 +115,7 @@ DEVICE_INLINE void move_sums(typename WarpPart<config>::Sums& to, typename WarpP
 }
 
 // Each step's fragments are loaded during the step before, across the barrier too.
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline) {
     using Part = WarpPart<config>;
     const StageReader<config> reader;
@@ -178,7 +178,7 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
 }
 
 // Each span of K that shares its scales gets a fresh partial sum, which is scaled and added in FP32.
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline,
                                    bool packed_scales) {
     using Part = WarpPart<config>;

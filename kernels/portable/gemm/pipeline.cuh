@@ -21,7 +21,7 @@ DEVICE_INLINE u32 chunk_offset(u32 row, u32 chunk) {
 }
 
 // Copies one operand's part of each stage in turn. `left` is how much of K remains from the stage's start on.
-template <PortableConfig config, bool kIsB>
+template <const PortableConfig& config, bool kIsB>
 class OperandLoader {
 public:
     DEVICE_INLINE OperandLoader(const PortableGemmParams& params, const Work& work)
@@ -133,7 +133,7 @@ private:
     int span_start_ = 0;
 };
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 class Pipeline {
 public:
     DEVICE_INLINE Pipeline(const PortableGemmParams& params, const Work& work, u32 ring)

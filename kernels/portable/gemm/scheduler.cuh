@@ -32,7 +32,7 @@ DEVICE_INLINE Tile advance(Control& control, bool starts, const AnySchedule& fre
     return tile;
 }
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE Tile next_tile(const PortableGemmParams& params, Control& control, bool starts) {
     const ScheduleShape& shape = params.schedule;
     const int block = static_cast<int>(blockIdx.x);
@@ -54,7 +54,7 @@ DEVICE_INLINE Tile next_tile(const PortableGemmParams& params, Control& control,
     return advance(control, starts, RowSpanSchedule<WarpLanes>(shape, params.group_layout, block, 0));
 }
 
-template <PortableConfig config>
+template <const PortableConfig& config>
 DEVICE_INLINE void schedule_work(const PortableGemmParams& params, Control& control, bool starts, Work& to) {
     Work work{.tile = next_tile<config>(params, control, starts), .span = {.length = params.k}};
     if (params.k_groups != nullptr && work.tile.exists()) {

@@ -14,7 +14,7 @@
 namespace gemmsmith::portable::indexer {
 
 // Adds kHeadStep heads to `sums`, which are of keys g, g + 8, g + 16 and g + 24 in lane 4g + q.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void add_heads(float (&sums)[4], const Strip<config>& strip, u32 operands, u32 weights) {
     constexpr int kGroups = kHeadStep / 8;
     float products[kGroups][2][4] = {};
@@ -51,7 +51,7 @@ DEVICE_INLINE float total_of_quad(const float (&sums)[4]) {
     return add_across(add_across(sums[0], sums[1], 1), add_across(sums[2], sums[3], 1), 2);
 }
 
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void score_strip(const PortableIndexerParams& params, const Strip<config>& strip, u32 key, int queries) {
     u32 operands = shared_address(indexer_memory) + params.layout.operands + 16 * lane_index();
     u32 weights = shared_address(indexer_memory) + params.layout.weights + 8 * (lane_index() % 4);
@@ -75,7 +75,7 @@ DEVICE_INLINE void score_strip(const PortableIndexerParams& params, const Strip<
     }
 }
 
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void run_job(const PortableIndexerParams& params, const Item& job, int warp) {
     const int queries = smaller(params.layout.queries, params.windows.tokens - job.first_token);
     const u32 first_key = job.first_key + static_cast<u32>(warp * kStripKeys);
@@ -93,7 +93,7 @@ DEVICE_INLINE void run_job(const PortableIndexerParams& params, const Item& job,
 }
 
 // The stages' padding stays zero from here on.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void clear_stages(const PortableIndexerParams& params) {
 #pragma unroll 1
     for (u32 vector = threadIdx.x; 16 * vector < params.layout.key_scales; vector += config.threads()) {
@@ -101,7 +101,7 @@ DEVICE_INLINE void clear_stages(const PortableIndexerParams& params) {
     }
 }
 
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void compute_logits(const PortableIndexerParams& params) {
     const int warp = warp_index();
     if (params.head_size < config.head_size) {

@@ -7,7 +7,7 @@
 namespace gemmsmith::portable::indexer {
 
 // A strip of keys as the left operand of `mma`: two fragments of 16 keys.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 struct Strip {
     static constexpr int kSteps = config.operand_vectors() / 2;
 
@@ -22,7 +22,7 @@ DEVICE_INLINE int own_key() {
 
 // The warps of a block take a job's strips in turn. Keys are counted without sign, since the one after the last may
 // pass 2^31. Where a strip reaches past the job's last key it repeats that, so no later page is ever looked up.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 class KeyStream {
 public:
     static constexpr u32 kTurnKeys = config.warps * kStripKeys;

@@ -7,7 +7,7 @@
 namespace gemmsmith::portable::indexer {
 
 // A thread takes a vector at a time, in the order of the layout. It has several loads in flight.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void load_query_values(const PortableIndexerParams& params, int first_row, int queries) {
     constexpr int kAtOnce = config.is_fp4() ? 2 : 4;
     constexpr int kVectors = config.vectors();
@@ -49,7 +49,7 @@ DEVICE_INLINE void load_query_values(const PortableIndexerParams& params, int fi
 }
 
 // All threads call it. Nothing is visible before the next barrier.
-template <PortableIndexerConfig config>
+template <const PortableIndexerConfig& config>
 DEVICE_INLINE void load_queries(const PortableIndexerParams& params, const Item& job, int queries) {
     const int thread = static_cast<int>(threadIdx.x);
     const int first_row = job.request * params.windows.tokens + job.first_token;

@@ -26,7 +26,7 @@ DEVICE_INLINE u32 scale_pair(u32 scales, int vector, int head_bytes) {
 
 // Word `part` of those that a word of values becomes as an operand. It is exact. The elements change places, which does
 // no harm as long as queries and keys agree.
-template <PortableIndexerConfig config, int kPart>
+template <const PortableIndexerConfig& config, int kPart>
 DEVICE_INLINE u32 operand_word(u32 word, u32 scale) {
     if constexpr (config.is_fp4()) {
         // One multiplication puts a copy of a code under the sign bit, and another around the last bit of the exponent.

@@ -12,7 +12,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-template <IndexerConfig config, typename Mma>
+template <const IndexerConfig& config, typename Mma>
 class Consumer {
 public:
     DEVICE_INLINE explicit Consumer(int warp)

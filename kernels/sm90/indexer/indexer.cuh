@@ -20,7 +20,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
     constexpr IndexerTiling kTiling = config.tiling;
     constexpr IndexerBuffering kBuffering{config};
@@ -50,7 +50,7 @@ DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
 // A decoding step would spend its first microseconds on a chain of loads: lengths, pages, keys. So it follows that
 // chain while the previous kernel still runs, and has L2 fetch what it finds. That kernel may yet change any of it,
 // which is safe, since every value is clamped. Only the bounds are kept, and only if every item's cost still holds.
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 DEVICE_INLINE void find_stretch(const IndexerParams& params, int warp) {
     constexpr int kThreads = config.tiling.threads();
     auto& shared = Shared<config>::get();
@@ -77,7 +77,7 @@ DEVICE_INLINE void find_stretch(const IndexerParams& params, int warp) {
     find_bounds();
 }
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog& watchdog) {
     constexpr int kLoaders = 1 + KeyLoader<config>::kWarps;
     constexpr int kCleaners = 4 - kLoaders;
@@ -95,7 +95,7 @@ DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog
     }
 }
 
-template <IndexerConfig config, typename Mma>
+template <const IndexerConfig& config, typename Mma>
 DEVICE_INLINE void compute_logits(const IndexerParams& params) {
     constexpr IndexerTiling kTiling = config.tiling;
     const int warp = warp_index();

@@ -8,7 +8,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 class KeyLoader {
 public:
     static constexpr int kWarps = config.source == KeySource::kSmallPages ? 2 : 1;

@@ -7,7 +7,7 @@
 namespace gemmsmith::sm90::indexer {
 
 // A consumer warp's side of the ring of keys. It keeps addresses, so that nothing stands between a wait and a wgmma.
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 class KeyReader {
 public:
     struct Stage {

@@ -7,7 +7,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 class QueryLoader {
 public:
     DEVICE_INLINE explicit QueryLoader(const IndexerParams& params) : params_(params) {}

@@ -8,7 +8,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 struct Shared {
     static constexpr IndexerBuffering kBuffering{config};
     static constexpr int kGroups = config.tiling.groups();
@@ -41,18 +41,18 @@ struct RingPosition {
     }
 };
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 using QueryPosition = RingPosition<IndexerBuffering(config).query_buffers>;
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 using KeyPosition = RingPosition<IndexerBuffering(config).stages>;
 
-template <IndexerConfig config>
+template <const IndexerConfig& config>
 DEVICE_INLINE portable::indexer::Items items_of(const IndexerParams& params) {
     return {params.windows, config.tiling.block_queries()};
 }
 
-template <IndexerConfig config, typename Visit>
+template <const IndexerConfig& config, typename Visit>
 DEVICE_INLINE void for_each_job(const IndexerParams& params, const Visit& visit) {
     const auto& bounds = Shared<config>::get().bounds;
     items_of<config>(params).for_each_job(bounds[0], bounds[1], visit);
