@@ -14,10 +14,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
-class _DeepGemmFinder:
+class DropinFinder:
     @staticmethod
     def find_spec(name: str, path: "Sequence[str] | None" = None, target: object = None) -> "ModuleSpec | None":
-        if name.partition(".")[0] not in ("deep_gemm", "deep_gemm_cpp"):
+        if name.partition(".")[0] != "deep_gemm":
             return None
         return PathFinder.find_spec(name, [_FOLDER] if path is None else path)
 
@@ -34,5 +34,5 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(sys.modules["sitecustomize"])
 
 
-sys.meta_path.insert(0, _DeepGemmFinder)
+sys.meta_path.insert(0, DropinFinder)
 _run_hidden_sitecustomize()
