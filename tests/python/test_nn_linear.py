@@ -86,7 +86,7 @@ def test_initialisation_on_the_meta_device(device, frozen):
     torch.manual_seed(0)
     expected = nn.Linear.from_linear(torch.nn.Linear(K, N, device=device), trainable=not frozen)
     assert layer.frozen == frozen
-    assert_same([layer.weight, layer.bias], [expected.weight, expected.bias])
+    assert_same(layer.state_dict().values(), expected.state_dict().values())
 
 
 def test_a_frozen_layer_holds_fp8_through_casts_and_copies(device):
@@ -96,7 +96,8 @@ def test_a_frozen_layer_holds_fp8_through_casts_and_copies(device):
     x = RandomData(device).values((3, K), BF16)
 
     assert [name for name, _ in layer.named_parameters()] == ["bias"]
-    assert_same([layer.weight, layer.weight_scale_inv], [data, scales])
+    assert layer.weight.dtype == BF16
+    assert_same(layer.weight.pair, [data, scales])
     assert_same([layer(x)], [gemmsmith.linear(x, (data, scales), source.bias.to(device, BF16))])
     assert nn.Linear.from_pair((data, scales)).weight.data_ptr() == data.data_ptr()
     assert torch.equal(layer.unfreeze().weight, gemmsmith.dequantize((data, scales), B_BLOCK))
@@ -129,7 +130,7 @@ def test_an_fp8_checkpoint_loses_no_bit(device, dtype, name):
     x = RandomData(device).values((3, K), BF16)
     expected = gemmsmith.linear(x, (saved["weight"].to(device), scales.to(device)), saved["bias"].to(device))
     for layer in (nn.Linear(K, N, device=device), nn.Linear(K, N, device="meta")):
-        layer.load_state_dict(saved, assign=layer.weight.is_meta)
+        layer.freeze().load_state_dict(saved, assign=layer.weight.is_meta)
         torch.testing.assert_close(layer.to(device)(x), expected, rtol=0, atol=0, equal_nan=True)
         again = layer.half().float().cpu().state_dict()
         assert again.keys() == saved.keys()
@@ -142,7 +143,7 @@ def test_a_plain_checkpoint_loads_into_either_form():
     for layer in (trainable, frozen):
         layer.load_state_dict(saved)
     assert_same(trainable.state_dict().values(), saved.values())
-    assert_same([frozen.weight, frozen.weight_scale_inv], gemmsmith.quantize(saved["weight"], B_BLOCK))
+    assert_same(frozen.weight.pair, gemmsmith.quantize(saved["weight"], B_BLOCK))
 
 
 @pytest.mark.parametrize(

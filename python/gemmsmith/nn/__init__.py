@@ -4,5 +4,6 @@ from gemmsmith.nn._convert import ConversionReport, convert
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._load import load_checkpoint
+from gemmsmith.nn._weight import QuantizedWeight
 
-__all__ = ["ConversionReport", "Experts", "Linear", "convert", "load_checkpoint"]
+__all__ = ["ConversionReport", "Experts", "Linear", "QuantizedWeight", "convert", "load_checkpoint"]

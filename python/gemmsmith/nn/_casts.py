@@ -16,6 +16,8 @@ def sparing(held: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Calla
             return change(tensor)
         bits = tensor.view(_INTEGERS[tensor.itemsize])  # which `.to(dtype)` passes over
         changed = change(bits)
+        if changed is bits:
+            return tensor
         if changed.dtype != bits.dtype:  # `.type(dtype)` does not
             changed = bits.to(changed.device)
         return changed.view(tensor.dtype)

@@ -38,11 +38,20 @@ def checked_scales(name: str, data: Tensor, scale_name: str, scales: Tensor, cal
         )
     if scales.is_meta and not data.is_meta:
         raise RuntimeError(f"{call}: {scale_name} is on the meta device, but {name} holds data. Load both.")
-    return scales.detach().float() if scales.dtype in _FLOATS else decode_ue8m0(scales.detach())
+    return _in_fp32(scales.detach())
 
 
 def stored_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The inverse of `checked_scales`."""
+    """The inverse of `checked_scales`. Scales that `dtype` cannot hold stay in FP32."""
+    if dtype == scales.dtype:
+        return scales
     if dtype in _FLOATS:
-        return scales.to(dtype)
-    return (scales.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8).view(dtype)
+        stored = scales.to(dtype)
+    else:
+        stored = (scales.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8).view(dtype)
+    is_exact = scales.is_meta or torch.allclose(_in_fp32(stored), scales, rtol=0, atol=0, equal_nan=True)
+    return stored if is_exact else scales
+
+
+def _in_fp32(scales: Tensor) -> Tensor:
+    return scales.float() if scales.dtype in _FLOATS else decode_ue8m0(scales)

@@ -3,7 +3,7 @@
 # Parts of PyTorch have no types.
 # mypy: allow-untyped-calls
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,37 +12,42 @@ from torch import Tensor
 import gemmsmith
 from gemmsmith._arguments import check_torch_tensor, split_pair
 from gemmsmith._tracing import operator
-from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._checkpoint import checked_scales
+from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 _CALL = "nn.Experts"
 
 
-class Experts(torch.nn.Module):
+class Experts(WeightHolder):
     """SwiGLU experts for inference, which `gemmsmith.moe` runs. It is called as transformers calls its own experts.
 
     Args:
         gate_up: `(data, scales)` in 128x128 blocks: float8_e4m3fn [E, 2I, H], with the gate's rows first.
         down: The same, [E, H, I].
+        dtype: The one that the weights read as.
 
-    The tensors become the buffers `gate_up_proj` and `down_proj`, each with a `_scale_inv` twin. They follow the module
-    to another device, and keep their dtypes.
+    They become the `QuantizedWeight`s `gate_up_proj` and `down_proj`, whose scales are also in `_scale_inv` twins.
     """
 
+    _CALL = _CALL
+    _WEIGHTS = EXPERT_WEIGHTS
     gate_up_proj: Tensor
     gate_up_proj_scale_inv: Tensor
     down_proj: Tensor
     down_proj_scale_inv: Tensor
 
-    def __init__(self, gate_up: Sequence[Tensor], down: Sequence[Tensor]) -> None:
+    def __init__(
+        self, gate_up: Sequence[Tensor], down: Sequence[Tensor], *, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
         super().__init__()
         pairs = split_pair(_CALL, "gate_up", gate_up), split_pair(_CALL, "down", down)
+        held = {}
         for name, (data, scales) in zip(EXPERT_WEIGHTS, pairs, strict=True):
             scales = checked_scales(name, data, f"{name}_scale_inv", scales, _CALL)
-            self.register_buffer(name, data.detach())
-            self.register_buffer(f"{name}_scale_inv", scales.to(data.device))
+            held[name] = data.detach(), scales.to(data.device)
+        self._hold(held, checked_dtype(_CALL, dtype))
         if not are_swiglu_shapes(self.gate_up_proj.shape, self.down_proj.shape):
             raise RuntimeError(
                 f"{_CALL}: gate_up is {list(self.gate_up_proj.shape)} and down is {list(self.down_proj.shape)}. "
@@ -57,8 +62,7 @@ class Experts(torch.nn.Module):
         check_torch_tensor(_CALL, "top_k_weights", top_k_weights)
         if not hidden_states.is_floating_point() or hidden_states.itemsize == 1:
             raise RuntimeError(f"{_CALL}: hidden_states has dtype {hidden_states.dtype}. Convert it to torch.bfloat16.")
-        gate_up = (self.gate_up_proj, self.gate_up_proj_scale_inv)
-        down = (self.down_proj, self.down_proj_scale_inv)
+        gate_up, down = self._pair("gate_up_proj"), self._pair("down_proj")
         result = gemmsmith.moe(hidden_states.detach().bfloat16(), gate_up, down, top_k_index, top_k_weights.detach())
         if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
             result = _WithoutGradient.apply(result, hidden_states, top_k_weights)
@@ -66,9 +70,6 @@ class Experts(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, hidden_dim={self.hidden_dim}, intermediate_dim={self.intermediate_dim}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        return super()._apply(sparing(list(self.buffers(recurse=False)), fn), recurse)
 
     def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
         """Raises unless this layer's entries can be loaded, and gives their scales in FP32."""
@@ -90,7 +91,10 @@ class Experts(torch.nn.Module):
         return scales
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
-        super()._load_from_state_dict(state_dict | self._checked_entries(state_dict, prefix), prefix, *others, **named)
+        scales = self._checked_entries(state_dict, prefix)
+        super()._load_from_state_dict(state_dict | scales, prefix, *others, **named)
+        if len(scales) == len(EXPERT_WEIGHTS):
+            self._loaded_in_fp8 = True
 
 
 def are_swiglu_shapes(gate_up: Sequence[int], down: Sequence[int]) -> bool:

@@ -3,7 +3,7 @@
 # Parts of PyTorch have no types.
 # mypy: allow-untyped-calls
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,9 +14,10 @@ from gemmsmith._arguments import check_flag, check_torch_tensor, split_pair, wro
 from gemmsmith._gradients import TrainableLinear
 from gemmsmith._linear import linear
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
-from gemmsmith._quantize_kernels import empty_pair
-from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
+from gemmsmith.nn._tensor_parallel import sharded_linear
+from gemmsmith.nn._weight import QuantizedWeight
+from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
 
 _CALL = "nn.Linear"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -37,16 +38,18 @@ class _Quantized(NamedTuple):
     scale_format: _ScaleFormat = _ScaleFormat()
 
 
-class Linear(torch.nn.Linear):
+class Linear(WeightHolder, torch.nn.Linear):
     """`torch.nn.Linear`, with the forward product and both gradients in block-scaled FP8.
 
     A new layer is trainable: `weight` is an ordinary parameter, which is quantised on every call. A frozen layer holds
-    only the buffers `weight`, in E4M3, and `weight_scale_inv`, and still passes gradients to its input and its bias.
-    Loading an FP8 checkpoint freezes a layer, so that saving gives the same bits.
+    only E4M3 data and its scales, `weight_scale_inv`, and still passes gradients to its input and its bias. Its
+    `weight` is a `QuantizedWeight`.
     """
 
+    _CALL = _CALL
+    _WEIGHTS = ("weight",)
     weight_scale_inv: Tensor
-    _scale_format: _ScaleFormat | None = None
+    _scale_format = _ScaleFormat()
 
     @classmethod
     def from_linear(cls: type[_Linear], source: torch.nn.Linear, *, trainable: bool = False) -> _Linear:
@@ -54,6 +57,8 @@ class Linear(torch.nn.Linear):
         if not isinstance(source, torch.nn.Linear):
             raise wrong_type("nn.Linear.from_linear", "source", source, "a torch.nn.Linear")
         check_flag("nn.Linear.from_linear", "trainable", trainable)
+        if isinstance(source, Linear) and source.frozen:
+            raise RuntimeError("nn.Linear.from_linear: source is already frozen. Copy it, or call its unfreeze().")
         if source.weight.dtype not in _FLOATS:
             raise RuntimeError(
                 f"nn.Linear.from_linear: source's weight has dtype {source.weight.dtype}. Convert it to "
@@ -67,9 +72,18 @@ class Linear(torch.nn.Linear):
 
     @classmethod
     def from_pair(
-        cls: type[_Linear], weight: Sequence[Tensor], bias: Tensor | None = None, *, name: str = "weight"
+        cls: type[_Linear],
+        weight: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        name: str = "weight",
     ) -> _Linear:
-        """A frozen layer that shares E4M3 data and takes its 128 x 128 scales. `name` is the weight's, for messages."""
+        """A frozen layer that shares E4M3 data and takes its 128 x 128 scales.
+
+        `dtype` is the one that the weight reads as: by default the bias's, or else PyTorch's default. `name` is the
+        weight's, for messages.
+        """
         call = "nn.Linear.from_pair"
         data, scales = split_pair(call, name, weight)
         factors = checked_scales(name, data, f"{name}_scale_inv", scales, call)
@@ -84,32 +98,29 @@ class Linear(torch.nn.Linear):
                     "Pass one BF16, FP16 or FP32 value for each of its rows."
                 )
             layer.bias = bias if isinstance(bias, Parameter) else Parameter(bias, bias.requires_grad)
-        layer._hold(_Quantized(data.detach(), factors.to(data.device), _ScaleFormat(dtype=scales.dtype)))
+        if dtype is None:
+            dtype = torch.get_default_dtype() if bias is None else bias.dtype
+        layer._hold({"weight": (data.detach(), factors.to(data.device))}, checked_dtype(call, dtype))
+        layer._scale_format = _ScaleFormat(dtype=scales.dtype)
         return layer
 
     @property
     def frozen(self) -> bool:
         """Whether the weight is held in FP8."""
-        return self._scale_format is not None
+        return self._holds("weight")
 
     def freeze(self: _Linear) -> _Linear:
         """Quantises the weight once, and drops the parameter."""
         if not self.frozen:
-            self._require_whole("weight")
-            self._hold(_Quantized(*quantize(self.weight, WEIGHT_BLOCK)))
+            self._require_freezable("weight")
+            self._hold({"weight": quantize(self.weight, WEIGHT_BLOCK)}, self.weight.dtype)
         return self
 
     def unfreeze(self: _Linear, dtype: torch.dtype = torch.float32) -> _Linear:
         """Makes the weight a parameter again, with the values that it stood for. Make the optimiser afterwards."""
-        if not isinstance(dtype, torch.dtype):
-            raise wrong_type("nn.Linear.unfreeze", "dtype", dtype, "a torch.dtype, such as torch.bfloat16")
-        if dtype not in _FLOATS:
-            raise RuntimeError(f"nn.Linear.unfreeze: dtype is {dtype}. Use torch.float32, bfloat16 or float16.")
+        checked_dtype("nn.Linear.unfreeze", dtype)
         if self.frozen:
-            values = dequantize((self.weight, self.weight_scale_inv), WEIGHT_BLOCK).to(dtype)
-            del self.weight, self.weight_scale_inv
-            self._parameters = {"weight": Parameter(values), **self._parameters}
-            self._scale_format = None
+            self._adopt(Parameter(dequantize(self._pair("weight"), WEIGHT_BLOCK).to(dtype)))
         return self
 
     def reset_parameters(self) -> None:
@@ -117,41 +128,40 @@ class Linear(torch.nn.Linear):
         if not self.frozen:
             super().reset_parameters()
             return
-        self.unfreeze().reset_parameters()
-        self.freeze()
+        data, _ = self._pair("weight")
+        drawn = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device, torch.float32)
+        self.load_state_dict(drawn.state_dict())
 
     def forward(self, input: Tensor) -> Tensor:
         """The result has the input's dtype, or that of autocast."""
         check_torch_tensor(_CALL, "input", input)
-        weight = self.weight
         if input.is_meta:
-            self._check_features(input)
+            self._check_features(input, self.weight)
             return input.new_empty((*input.shape[:-1], self.out_features))
         kind = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind) and input.is_floating_point():
             input = input.to(torch.get_autocast_dtype(kind))
-        if self.frozen:
-            return linear(input, (weight, self.weight_scale_inv), self.bias)
-        self._check_input(input)
-        if not (weight.requires_grad and torch.is_grad_enabled()):
-            return linear(input, quantize(weight, WEIGHT_BLOCK, aligned=True), self.bias)
-        result: Tensor = TrainableLinear.apply(input, weight, self.bias)
-        return result
+        buffers = self._buffers
+        if "weight_scale_inv" in buffers and "weight" in buffers:
+            return linear(input, (buffers["weight"], buffers["weight_scale_inv"]), self.bias)
+        weight = self.weight
+        self._check_input(input, weight)
+        if hasattr(weight, "device_mesh"):
+            return sharded_linear(_trainable_linear, input, weight, self.bias)
+        return _trainable_linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, frozen={self.frozen}"
 
-    def _check_features(self, x: Tensor) -> None:
-        weight = self.weight
+    def _check_features(self, x: Tensor, weight: Tensor) -> None:
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise RuntimeError(
                 f"{_CALL}: input has shape {list(x.shape)}, but weight is {list(weight.shape)}. "
                 f"Pass [..., {weight.shape[1]}]."
             )
 
-    def _check_input(self, x: Tensor) -> None:
-        self._check_features(x)
-        weight = self.weight
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        self._check_features(x, weight)
         for name, tensor in (("input", x), ("weight", weight)):
             if tensor.dtype not in _FLOATS:
                 raise RuntimeError(f"{_CALL}: {name} has dtype {tensor.dtype}. Convert it to torch.bfloat16.")
@@ -165,19 +175,35 @@ class Linear(torch.nn.Linear):
                 "unfreeze() if it is to be trained."
             )
 
-    def _hold(self, weight: _Quantized) -> None:
-        del self.weight
-        self.register_buffer("weight", weight.data)
-        self.register_buffer("weight_scale_inv", weight.scales)
-        self._scale_format = weight.scale_format
+    def _require_freezable(self, name: str) -> None:
+        self._require_whole(name)
+        if "weight" not in self._parameters:
+            raise RuntimeError(
+                f"{_CALL}: {name} is computed from other tensors, so it cannot be frozen. Remove its parametrisation "
+                "or pruning first."
+            )
 
-    def _apply(self: _Linear, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Linear:
-        super()._apply(sparing((self.weight, self.weight_scale_inv), fn) if self.frozen else fn, recurse)
-        return self
+    def _adopt(self, weight: Parameter) -> None:
+        self._buffers = {
+            name: tensor for name, tensor in self._buffers.items() if name not in ("weight", "weight_scale_inv")
+        }
+        self._parameters = {"weight": weight, **self._parameters}
+        self._scale_format = _ScaleFormat()
+
+    def _replace(self, name: str, value: Any) -> None:
+        """A parameter may be tied or in an optimiser, which a quantised copy would not follow."""
+        if isinstance(value, Parameter) and value.dtype in _FLOATS and not isinstance(value, QuantizedWeight):
+            self._adopt(value)
+        else:
+            super()._replace(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 pickled None for an unfrozen layer's format.
+        super().__setstate__(state | {"_scale_format": state.get("_scale_format") or _ScaleFormat()})
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._scale_format is not None:
+        if self.frozen:
             name, dtype = self._scale_format
             destination[prefix + name] = stored_scales(destination.pop(prefix + "weight_scale_inv"), dtype)
 
@@ -194,6 +220,8 @@ class Linear(torch.nn.Linear):
                         f"{_CALL}: {prefix}{short} has shape {list(entry.shape)}, but the layer's is {list(shape)}. "
                         "Load a checkpoint of this model."
                     )
+        if isinstance(entries.get(name), QuantizedWeight):
+            return _Quantized(*entries[name].pair)
         if not scale_names:
             if name in entries and entries[name].element_size() == 1:
                 raise RuntimeError(
@@ -214,14 +242,22 @@ class Linear(torch.nn.Linear):
     ) -> None:
         entries = dict(state_dict)
         weight = self._checked_entries(entries, prefix)
+        name, is_fp8 = prefix + "weight", weight is not None
         if weight is not None:
-            del entries[prefix + weight.scale_format.name]
-        elif self.frozen and prefix + "weight" in entries:
-            weight = _Quantized(*quantize(entries[prefix + "weight"], WEIGHT_BLOCK))
-        if weight is not None:
-            if not self.frozen:
-                self._hold(_Quantized(*empty_pair(self.weight, self.weight.shape, WEIGHT_BLOCK, aligned=False)))
-            entries[prefix + "weight"] = weight.data
-            entries[prefix + "weight_scale_inv"] = weight.scales
-            self._scale_format = weight.scale_format
+            entries.pop(prefix + weight.scale_format.name, None)
+        elif self.frozen and name in entries:
+            weight = _Quantized(*quantize(entries[name], WEIGHT_BLOCK))
+        if weight is not None and self.frozen:
+            entries[name], entries[f"{name}_scale_inv"], self._scale_format = weight
+            self._loaded_in_fp8 = is_fp8
+        elif weight is not None:
+            values = dequantize((weight.data, weight.scales.to(weight.data.device)), WEIGHT_BLOCK)
+            entries[name] = values.to(self.weight.dtype)
         super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)
+
+
+def _trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (weight.requires_grad and torch.is_grad_enabled()):
+        return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)
+    result: Tensor = TrainableLinear.apply(x, weight, bias)
+    return result

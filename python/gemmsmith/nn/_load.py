@@ -1,33 +1,119 @@
 """Loads a checkpoint into a whole model, or leaves the model as it was."""
 
-from collections.abc import Mapping
-from typing import Any
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
 
+import collections
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from gemmsmith._arguments import check_flag, wrong_type
+from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._quantize_kernels import empty_pair
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._weight_holder import WeightHolder
 
 _CALL = "nn.load_checkpoint"
 
 
 def load_checkpoint(model: Module, state_dict: Mapping[str, Any], *, strict: bool = True, assign: bool = False) -> Any:
-    """`model.load_state_dict`, but a bad FP8 tensor or scale is refused before the first layer is changed."""
+    """`model.load_state_dict`, but it freezes the layers that get FP8, and changes nothing if it fails."""
     if not isinstance(model, Module):
         raise wrong_type(_CALL, "model", model, "a torch.nn.Module")
     if not isinstance(state_dict, Mapping):
         raise wrong_type(_CALL, "state_dict", state_dict, "a dict of tensors by their names")
     check_flag(_CALL, "strict", strict)
     check_flag(_CALL, "assign", assign)
+    to_freeze = _layers_that_get_fp8(model, state_dict)
+    with _restoring(model):
+        _make_room(to_freeze, assign)
+        with _WithoutCopies(model):  # a rehearsal, since only the modules and their hooks know which keys they take
+            model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
+    _make_room(to_freeze, assign)
+    return model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
+
+
+def _layers_that_get_fp8(model: Module, entries: Mapping[str, Any]) -> list[Linear]:
+    """Raises if any FP8 tensor or scale is bad."""
+    layers = []
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if isinstance(module, Linear | Experts):
-            module._checked_entries(state_dict, prefix)
-        else:
-            _refuse_fp8_for_plain_parameters(module, state_dict, prefix)
-    return model.load_state_dict(state_dict, strict=strict, assign=assign)
+        if isinstance(module, Experts):
+            for scale_name, scales in module._checked_entries(entries, prefix).items():
+                _refuse_non_finite(scale_name, scales)
+        elif not isinstance(module, Linear):
+            _refuse_fp8_for_plain_parameters(module, entries, prefix)
+        elif (weight := module._checked_entries(entries, prefix)) is not None:
+            _refuse_non_finite(prefix + weight.scale_format.name, weight.scales)
+            if not module.frozen:
+                module._require_freezable(f"{prefix}weight")
+                layers.append(module)
+    return layers
+
+
+def _make_room(layers: list[Linear], assign: bool) -> None:
+    """Freezes the layers, with data that is still to be loaded."""
+    for layer in layers:
+        like = layer.weight.new_empty(0, device="meta" if assign else None)
+        pair = empty_pair(like, layer.weight.shape, WEIGHT_BLOCK, aligned=False)
+        layer._hold({"weight": pair}, like.dtype)
+
+
+def _own_copy(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+    """PyTorch notes `assign` in the metadata, where it would apply to every later load."""
+    result: Any = collections.OrderedDict(state_dict)
+    result._metadata = copy.deepcopy(getattr(state_dict, "_metadata", None))
+    return cast(Mapping[str, Any], result)
+
+
+@contextlib.contextmanager
+def _restoring(model: Module) -> Iterator[None]:
+    """Gives every module back its attributes, its extra state and the tensor objects that it had."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if type(module).get_extra_state is not Module.get_extra_state:
+                stack.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+            if isinstance(module, WeightHolder) and hasattr(module, "_origin"):
+                stack.callback(setattr, module._origin, "loaded_in_fp8", module._origin.loaded_in_fp8)
+            for table in (vars(module), module._parameters, module._buffers):
+                stack.callback(table.update, dict(table))
+                stack.callback(table.clear)
+        yield
+
+
+class _WithoutCopies(TorchFunctionMode):
+    """Skips each copy into a tensor of the model, having tried it on one element."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        self.spared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (Tensor.copy_, Tensor.module_load) or id(args[0]) not in self.spared:
+            return function(*args, **kwargs or {})
+        target, source = args[:2]
+        if target.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError("it was made under torch.inference_mode, so load it there too")
+        if not hasattr(target, "device_mesh") or not hasattr(source, "device_mesh"):
+            corner = (slice(1),) * target.dim()
+            target.detach()[corner].clone().copy_(source[corner])
+        return target.detach()
+
+
+def _refuse_non_finite(name: str, scales: Tensor) -> None:
+    if not scales.is_meta and not (finite := scales.isfinite()).all():
+        raise RuntimeError(
+            f"{_CALL}: {name} holds {scales[~finite][0].item()}, which would spoil the layer's results. "
+            "Load an undamaged checkpoint."
+        )
 
 
 def _refuse_fp8_for_plain_parameters(module: Module, entries: Mapping[str, Any], prefix: str) -> None:

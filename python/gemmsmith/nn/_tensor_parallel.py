@@ -1,0 +1,38 @@
+"""A linear layer whose weight is a DTensor, as PyTorch's tensor parallelism makes it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+def sharded_linear(product: Callable[[Tensor, Tensor, Tensor | None], Tensor], x: Any, weight: Any, bias: Any) -> Any:
+    """Runs `product` on each rank's share, which is quantised in blocks of its own."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    mesh = weight.device_mesh
+    if not isinstance(x, DTensor) or x.device_mesh != mesh:
+        raise RuntimeError(
+            f"nn.Linear: weight is sharded over {mesh}, but input is not a DTensor on that mesh. Shard the layer with "
+            "parallelize_module or fully_shard, and call it through the module that was given to them."
+        )
+    features = Shard(x.dim() - 1)
+
+    def layouts(of_weight: Any, of_x: Any) -> tuple[Any, Any, Any, Any]:
+        """Along one axis of the mesh: the input, its gradient, the weight's gradient and the result."""
+        if of_weight == Shard(0):
+            return Replicate(), Partial(), of_weight, features
+        if of_weight == Shard(1):
+            return features, features, of_weight, Partial()
+        if not of_weight.is_replicate():
+            raise RuntimeError(f"nn.Linear: weight is placed as {of_weight}. Shard its rows or its columns.")
+        if type(of_x) is Shard and of_x != features:  # by tokens
+            return of_x, of_x, Partial(), of_x
+        return (Replicate(),) * 4
+
+    of_x, of_x_gradient, of_gradient, of_result = zip(*map(layouts, weight.placements, x.placements), strict=True)
+    local_x = x.redistribute(placements=of_x).to_local(grad_placements=of_x_gradient)
+    local = product(local_x, weight.to_local(grad_placements=of_gradient), None)
+    whole = local.new_empty((*x.shape[:-1], weight.shape[0]), device="meta")
+    result = DTensor.from_local(local, mesh, of_result, shape=whole.shape, stride=whole.stride())
+    return result if bias is None else result + bias.to(result.dtype)

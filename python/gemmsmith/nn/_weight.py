@@ -1,0 +1,285 @@
+"""A tensor that is held as E4M3 data and scales, and acts as the values that they stand for."""
+
+# Parts of PyTorch have no types.
+# mypy: allow-untyped-calls
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
+
+FP8 = torch.float8_e4m3fn
+
+_CALL = "nn.QuantizedWeight"
+_aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Origin:
+    """What a layer shares with its weights, their views, and their copies on other devices."""
+
+    loaded_in_fp8: bool = False  # and not quantised anew since
+
+
+class QuantizedWeight(Tensor):
+    """The weight of a frozen layer: E4M3 data with a scale for each block of 128 x 128.
+
+    Every operation reads it as the dequantised weight, in `dtype`, and gives ordinary tensors. A write into it, or into
+    a view of it, quantises the blocks that it changed. Copying E4M3 into it replaces the data and leaves the scales.
+    """
+
+    # `__dict__` is left to other libraries' marks. A view has the whole pair, and strides into its dequantised values.
+    __slots__ = ("_data", "_origin", "_scales")
+    _data: Tensor
+    _scales: Tensor
+    _origin: Origin | None
+
+    def __new__(cls, data: Tensor, scales: Tensor, dtype: torch.dtype, view: Any = None) -> "QuantizedWeight":
+        shape, strides, offset = view or (data.shape, None, None)
+        with torch.inference_mode(False):  # a view must be able to share its base's version counter
+            return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=data.device)
+
+    def __init__(self, data: Tensor, scales: Tensor, dtype: torch.dtype, view: Any = None) -> None:
+        self._data, self._scales, self._origin = data, scales, None
+
+    @property
+    def pair(self) -> tuple[Tensor, Tensor]:
+        """The plain `(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory."""
+        if self._is_whole():
+            return self._data, self._scales
+        data, scales, offset = self._spanned()
+        for turn in (torch.detach, lambda matrices: matrices.mT):
+            for index in (..., 0) if data.dim() > 2 else (...,):
+                layout = turn(torch.empty(data.shape, device="meta")[index])
+                if (self.shape, self.stride(), offset) == (layout.shape, layout.stride(), 0):
+                    return turn(data[index]), turn(scales[index])
+        raise RuntimeError(
+            f"{_CALL}: a view of shape {list(self.shape)} has no scales of its own. Slice the whole weight's pair."
+        )
+
+    def dequantize(self) -> Tensor:
+        """The values, as an ordinary tensor."""
+        return self._values(self.dtype)
+
+    def _is_whole(self) -> bool:
+        return self.shape == self._data.shape and self.is_contiguous()
+
+    def _spanned(self) -> tuple[Tensor, Tensor, int]:
+        """The pair of just the experts that a view touches, and the view's offset in their values."""
+        offset = int(self.storage_offset())
+        if self._data.dim() == 2 or self.numel() == 0:
+            return self._data, self._scales, offset
+        last = offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
+        each = self._data.shape[1:].numel()
+        experts = slice(offset // each, last // each + 1)
+        return self._data[experts], self._scales[experts], offset % each
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        data, scales, offset = self._spanned()
+        return dequantize((data, scales), WEIGHT_BLOCK).to(dtype).as_strided(self.shape, self.stride(), offset)
+
+    def _like(self, layout: Tensor, pair: tuple[Tensor, Tensor] | None = None) -> "QuantizedWeight":
+        view = layout.shape, layout.stride(), layout.storage_offset()
+        result = QuantizedWeight(*pair or (self._data, self._scales), self.dtype, view)
+        result._origin = self._origin
+        return result
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """That it exists keeps PyTorch's fused transformer layers from bypassing the FP8 layers inside them."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Under inference_mode, operators such as `reshape` and `to` arrive whole, and may or may not give a view.
+        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if args and isinstance(args[0], cls):
+            if torch.Tag.inplace_view in operator.tags:
+                raise RuntimeError(f"{_CALL}: {operator} would change a frozen weight's layout. Apply it to a clone().")
+            if operator.is_view:
+                return _view(operator, *args, **kwargs)
+            if operator is _aten._to_copy.default:
+                return _converted(args[0], **kwargs)
+            if operator is _aten.copy_.default and _copied_bits(*args[:2]):
+                return args[0]
+        return _on_values(operator, args, kwargs)
+
+    # What does not reach the dispatcher
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (values.shape, values.device) != (self.shape, self.device):
+            raise RuntimeError(
+                f"{_CALL}: the new data is {list(values.shape)} on {values.device}, but the weight is "
+                f"{list(self.shape)} on {self.device}. Move the layer with .to(), or make a new one."
+            )
+        self.detach().copy_(values.detach())
+
+    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
+        if mode:
+            raise RuntimeError(f"{_CALL}: a frozen weight gets no gradient. Unfreeze its layer, or train a clone().")
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def data_ptr(self) -> int:
+        """The address of the E4M3 data, by which libraries tell whether two weights are tied."""
+        return self._data.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self._data.untyped_storage()
+
+    def share_memory_(self) -> "QuantizedWeight":
+        self._data.share_memory_()
+        self._scales.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._data.is_shared()
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """Read-only, since a write would not reach the weight."""
+        values = self.dequantize().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        if not options.get("copy"):
+            raise BufferError(f"{_CALL}: its values are not in memory to be shared. Pass its .dequantize() or .pair.")
+        return self.dequantize().__dlpack__(**options)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantizedWeight(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        return QuantizedWeight(*copy.deepcopy(self.__reduce_ex__(0)[1], memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        view = tuple(self.shape), self.stride(), self.storage_offset()
+        return QuantizedWeight, (self._data, self._scales, self.dtype, view)
+
+    # For torch.compile
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_data", "_scales"], (self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "QuantizedWeight":
+        dtype, offset = context
+        return QuantizedWeight(inner["_data"], inner["_scales"], dtype, (shape, strides, offset))
+
+
+torch.serialization.add_safe_globals([QuantizedWeight])
+
+
+def _view(operator: Any, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
+    """Views stay tied to the pair, so that writes through them arrive."""
+    if operator is _aten.view.dtype and args[0] != weight.dtype:
+        if args[0].itemsize != 1:
+            raise RuntimeError(f"{_CALL}: its bytes are E4M3, and cannot be viewed as {args[0]}. View a clone().")
+        return weight.pair[0].view(args[0])
+    whole = torch.empty(weight._data.shape, dtype=weight.dtype, device="meta")
+    layouts = operator(whole.as_strided(weight.shape, weight.stride(), weight.storage_offset()), *args, **kwargs)
+    return tree_map_only(Tensor, weight._like, layouts)
+
+
+def _converted(weight: QuantizedWeight, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    """A whole weight goes to another device in FP8. Any other conversion gives values."""
+    dtype, device = dtype or weight.dtype, options.get("device") or weight.device
+    if dtype == weight.dtype and device != weight.device and weight._is_whole():
+        data, scales = (_aten._to_copy(tensor, **options) for tensor in weight.pair)
+        return weight._like(weight, (data, scales))
+    values: Tensor = _aten._to_copy(weight._values(torch.float32), dtype=dtype, **options)
+    return values
+
+
+def _copied_bits(weight: QuantizedWeight, source: Any) -> bool:
+    """Does the copies that need no rounding, and says whether this was one."""
+    if isinstance(source, QuantizedWeight):
+        if not (weight._is_whole() and source._is_whole() and weight.shape == source.shape):
+            return False
+        weight._data.copy_(source._data)
+        weight._scales.copy_(source._scales)
+    elif not isinstance(source, Tensor) or source.dtype != FP8:
+        return False
+    elif weight._is_whole():
+        weight._data.copy_(source)
+    else:
+        data, _, offset = weight._spanned()
+        dense = data.clone(memory_format=torch.contiguous_format)
+        dense.as_strided(weight.shape, weight.stride(), offset).copy_(source)
+        data.copy_(dense)
+    torch.autograd.graph.increment_version((weight._data, weight._scales))
+    return True
+
+
+def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on dequantised weights, and stores those that it wrote."""
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    outputs = [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
+    written = [tensor for tensor in tree_leaves(outputs) if isinstance(tensor, QuantizedWeight)]
+    # Views of one weight share their values, as in a foreach operator on its parts.
+    drafts: dict[int, Tensor] = {}
+    stand_ins = {}
+    is_from_fp32 = operator is _aten.copy_.default and getattr(args[1], "dtype", None) == torch.float32
+    for weight in written:
+        data, scales, offset = weight._spanned() if len(written) == 1 else _unspanned(weight)
+        if id(weight._data) not in drafts:
+            values = dequantize((data, scales), WEIGHT_BLOCK)
+            drafts[id(weight._data)] = values if is_from_fp32 else values.to(weight.dtype)
+        stand_ins[id(weight)] = drafts[id(weight._data)].as_strided(weight.shape, weight.stride(), offset)
+
+    def values_of(weight: QuantizedWeight) -> Tensor:
+        return stand_ins[id(weight)] if id(weight) in stand_ins else weight.dequantize()
+
+    args, kwargs = tree_map_only(QuantizedWeight, values_of, (args, kwargs))
+    result = operator(*args, **kwargs)
+    for weight in written:
+        if (shape := stand_ins[id(weight)].shape) != weight.shape:
+            raise RuntimeError(f"{_CALL}: {operator} gives {list(shape)}, but the weight is {list(weight.shape)}.")
+    for weight in {id(weight._data): weight for weight in written}.values():
+        data, scales, _ = weight._spanned() if len(written) == 1 else _unspanned(weight)
+        _store(drafts[id(weight._data)], data, scales)
+        torch.autograd.graph.increment_version((weight._data, weight._scales))
+        if weight._origin is not None:
+            weight._origin.loaded_in_fp8 = False
+    originals = {id(stand_ins[id(weight)]): weight for weight in written}
+    return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+
+def _unspanned(weight: QuantizedWeight) -> tuple[Tensor, Tensor, int]:
+    return weight._data, weight._scales, int(weight.storage_offset())
+
+
+def _store(values: Tensor, data: Tensor, scales: Tensor) -> None:
+    """Quantises in place. A block whose values are as they were keeps its bits, so that rounding does not pile up."""
+    if values.numel() == 0:
+        return
+    (height, width), (rows, columns) = WEIGHT_BLOCK, data.shape[-2:]
+    differs = values != dequantize((data, scales), WEIGHT_BLOCK).to(values.dtype)
+    differs = torch.nn.functional.pad(differs, (0, -columns % width, 0, -rows % height))
+    changed = differs.unflatten(-1, (-1, width)).any(-1).unflatten(-2, (-1, height)).any(-2)
+    in_changed = changed.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
+    new_data, new_scales = quantize(values, WEIGHT_BLOCK)
+    data.copy_(torch.where(in_changed, new_data.view(torch.uint8), data.view(torch.uint8)).view(FP8))
+    scales.copy_(torch.where(changed, new_scales, scales))
