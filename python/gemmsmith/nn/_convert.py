@@ -3,7 +3,7 @@
 import collections
 import fnmatch
 import logging
-import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,11 +19,15 @@ from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._eligibility import FP8, is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
+from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
-from gemmsmith.nn._saving import describe_in_config, save_scales_with_experts
+from gemmsmith.nn._saving import wrap_save_pretrained
+from gemmsmith.nn._summary import lines_by_kind
 
 _CALL = "nn.convert"
 _Model = TypeVar("_Model", bound=Module)
+
+wrap_save_pretrained()  # on import, since layers also enter models by hand and from pickles
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,8 @@ class ConversionReport:
     left_alone: dict[str, str]
 
     def __str__(self) -> str:
-        kinds = collections.Counter((re.sub(r"\b\d+\b", "*", name), why) for name, why in self.left_alone.items())
-        lines = [f"  {name}{f' ({count})' if count > 1 else ''}: {why}" for (name, why), count in kinds.items()]
-        return "\n".join(
-            [f"Layers converted to FP8: {len(self.converted)}. Left alone: {len(self.left_alone)}", *lines]
-        )
+        heading = f"Layers converted to FP8: {len(self.converted)}. Left alone: {len(self.left_alone)}"
+        return "\n".join([heading, *lines_by_kind(self.left_alone)])
 
 
 def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = False, trainable: bool = False) -> _Model:
@@ -51,6 +52,8 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
 
     Weights of 16 or 32 bits are quantised in 128x128 blocks, one layer at a time. Those of an FP8 checkpoint keep their
     bits. `model.conversion_report` then says what was left alone, and why. It is also logged at the level INFO.
+    Layers in the model's `modules_to_not_convert` or `_keep_in_fp32_modules` stay as they are. If no layer is
+    converted, there is a warning.
 
     Args:
         model: Any module. It may be on the CPU or on GPUs.
@@ -66,18 +69,22 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
         TypeError: An argument is not of the type shown.
     """
     _check_arguments(model, skip, output_layer, trainable)
-    report = _survey(model, skip, output_layer, trainable)
+    kept = KeptLayers(model)
+    report = _survey(model, kept, skip, output_layer, trainable)
     for name in report.converted:
         _check_stored_scales(name, model.get_submodule(name))
 
+    dtype = _dtype_of(model)
+    ue8m0 = kept.settings.get("scale_fmt") == "ue8m0"
     # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
     for name in report.converted:
-        model.set_submodule(name, _replacement(model.get_submodule(name), trainable))
-    if report.converted and not trainable:
-        describe_in_config(model, _unquantized(model))
-        save_scales_with_experts(model)
+        model.set_submodule(name, _replacement(model.get_submodule(name), trainable, ue8m0, dtype))
     model.__dict__["conversion_report"] = report
     logging.getLogger("gemmsmith").info("%s", report)
+    if not report.converted:
+        count = sum(isinstance(module, Linear | Experts) for module in model.modules())
+        already = f" {count} had been converted before." if count else ""
+        warnings.warn(f"{_CALL}: no layer was converted.{already}\n{report}", stacklevel=2)
     return model
 
 
@@ -108,17 +115,9 @@ def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
             yield name, module
 
 
-def _unquantized(model: Module) -> list[str]:
-    """A layer of an FP8 checkpoint that was left alone is not among these, and a trainable `Linear` is."""
-    plain = [
-        name
-        for name, module in _holders_of_matrices(model)
-        if all(p.dtype != FP8 for p in module.parameters(recurse=False))
-    ]
-    return plain + [name for name, module in model.named_modules() if isinstance(module, Linear) and not module.frozen]
-
-
-def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: bool) -> ConversionReport:
+def _survey(
+    model: Module, kept: KeptLayers, skip: Sequence[str], output_layer: bool, trainable: bool
+) -> ConversionReport:
     uses = collections.Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     find_head: Any = getattr(model, "get_output_embeddings", lambda: None)
     head = find_head()
@@ -128,12 +127,15 @@ def _survey(model: Module, skip: Sequence[str], output_layer: bool, trainable: b
             return "it is in skip"
         if reason := obstacle(model, name, trainable):
             return reason
-        weights = weights_of(module).values()
-        if any(uses[id(weight)] > 1 for weight in weights):
+        weights = weights_of(module)
+        if any(uses[id(weight)] > 1 for weight in weights.values()):
             return "its weight is tied to another layer's"
-        if module is head and not output_layer and all(weight.dtype != FP8 for weight in weights):
-            return "it is the output layer, which FP8 checkpoints keep exact: pass output_layer=True"
-        return None
+        if any(weight.dtype == FP8 for weight in weights.values()):
+            return None
+        if module is head:
+            reason = "it is the output layer, which FP8 checkpoints keep exact: pass output_layer=True"
+            return None if output_layer else reason
+        return kept.reason(name, weights)
 
     reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model)}
     left_alone = {name: reason for name, reason in reasons.items() if reason is not None}
@@ -149,19 +151,28 @@ def _check_stored_scales(name: str, module: Module) -> None:
             checked_scales(f"{name}.{key}", weight, f"{name}.{key}_scale_inv", scales, _CALL)
 
 
-def _pair(module: Module, key: str) -> tuple[Tensor, Tensor]:
+def _pair(module: Module, key: str, ue8m0: bool) -> tuple[Tensor, Tensor]:
     weight = getattr(module, key).detach()
     if weight.dtype == FP8:
         return weight, getattr(module, f"{key}_scale_inv").detach()
-    return gemmsmith.quantize(weight, WEIGHT_BLOCK)
+    return gemmsmith.quantize(weight, WEIGHT_BLOCK, ue8m0=ue8m0)
 
 
-def _replacement(module: Any, trainable: bool) -> Module:
-    layer: Module
+def _replacement(module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:
+    stored_dtype = next(iter(weights_of(module).values())).dtype
+    dtype = model_dtype if stored_dtype == FP8 else stored_dtype
+    layer: Linear | Experts
     if is_experts(module):
-        layer = Experts(_pair(module, "gate_up_proj"), _pair(module, "down_proj"))
-    elif module.weight.dtype == FP8:
-        layer = Linear.from_pair(_pair(module, "weight"), module.bias)
+        layer = Experts(_pair(module, "gate_up_proj", ue8m0), _pair(module, "down_proj", ue8m0), dtype=dtype)
+    elif trainable and stored_dtype != FP8:
+        layer = Linear.from_linear(module, trainable=True)
     else:
-        layer = Linear.from_linear(module, trainable=trainable)
+        layer = Linear.from_pair(_pair(module, "weight", ue8m0), module.bias, dtype=dtype)
+    layer._loaded_in_fp8 = stored_dtype == FP8
     return layer.train(module.training)
+
+
+def _dtype_of(model: Module) -> torch.dtype:
+    """The dtype that the model computes in, for which the weights of an FP8 checkpoint stand."""
+    dtypes = (tensor.dtype for name, tensor in model.named_parameters() if "scale" not in name.rpartition(".")[2])
+    return next((dtype for dtype in dtypes if dtype in (torch.bfloat16, torch.float16, torch.float32)), torch.bfloat16)

@@ -41,6 +41,8 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
         return "it is a lookup table"
     if not is_linear(module) and not is_experts(module):
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
+    if getattr(module, "activation_scheme", None) == "static":
+        return "its activations have calibrated static scales, which a new layer would lose"
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
     for weight in weights_of(module).values():
@@ -56,7 +58,7 @@ def _addition_to(module: Module) -> str | None:
     # accelerate wraps every layer of a model that spans devices, only to move inputs that its parent has moved.
     if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
         return "a forward method of its own"
-    if is_linear(module) and module.weight.dtype != FP8:
+    if is_linear(module):
         tensors = [*module.named_parameters(), *module.named_buffers()]
         others = [name for name, _ in tensors if name not in ("weight", "bias", "weight_scale_inv")]
         return f"the tensor {others[0]}" if others else None
@@ -91,14 +93,14 @@ def _experts_obstacle(module: Any, trainable: bool) -> str | None:
     others = [name for name, _ in module.named_parameters() if name.removesuffix("_scale_inv") not in EXPERT_WEIGHTS]
     if not is_plain or others or not are_swiglu_shapes(module.gate_up_proj.shape, module.down_proj.shape):
         return "its weights are not just [E, 2I, H] and [E, H, I], with the gate's rows first"
-    if not _computes_swiglu(module):
+    if not computes_swiglu(module):
         return "its activation is not plain SwiGLU"
     if module.gate_up_proj.dtype == FP8 and module.down_proj.shape[2] % WEIGHT_BLOCK[0]:
         return "its gate ends inside a block of 128 rows, so the stored scales are ambiguous"
     return None
 
 
-def _computes_swiglu(module: Any) -> bool:
+def computes_swiglu(module: Any) -> bool:
     """Tries the activation, since models configure it in many ways. Large values show a clamp."""
     if not hasattr(module, "_apply_gate"):
         return False

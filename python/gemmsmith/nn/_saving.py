@@ -1,69 +1,139 @@
-"""Has transformers' `save_pretrained` write a converted model as an FP8 checkpoint."""
+"""Has transformers' `save_pretrained` write a model with FP8 layers so that `from_pretrained` reads it back rightly.
 
-from collections.abc import Sequence
+A layer does not know its model, and can be put into one at any time. So the method is wrapped in transformers' base
+class, where it sees the whole model at the moment of saving. Models with none of our layers pass through untouched.
+"""
+
+import copy
+import functools
+import importlib.abc
+import importlib.util
+import inspect
+import logging
+import sys
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
-from gemmsmith._quantize import WEIGHT_BLOCK
-from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
+import torch
+
+from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith.nn._experts import Experts
+from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._save_plan import CALL, SavePlan
+from gemmsmith.nn._summary import lines_by_kind
+
+_MODELING = "transformers.modeling_utils"
 
 
-def describe_in_config(model: Any, unquantized: Sequence[str]) -> None:
-    """Without this, transformers would save the model as an ordinary one, and later load its data with no scales."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(config, "save_pretrained"):
-        return
-    if getattr(config, "quantization_config", None) is None:
-        config.quantization_config = {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": list(WEIGHT_BLOCK),
-        }
-    given = config.quantization_config
-    fields = given if isinstance(given, dict) else vars(given)
-    if fields.get("quant_method") == "fp8":
-        fields["modules_to_not_convert"] = list(unquantized)
-
-
-def save_scales_with_experts(model: Any) -> None:
-    """transformers saves stacked experts one by one, but would leave their scales stacked, where no reader looks."""
-    stacks = [module for module in model.modules() if isinstance(module, Experts)]
-    if not stacks or not hasattr(model, "save_pretrained"):
-        return
-    conversions = _conversions_of(model)
-    splits = [conversion for conversion in conversions if _splits(conversion, EXPERT_WEIGHTS)]
-    scale_names = tuple(f"{name}_scale_inv" for name in EXPERT_WEIGHTS)
-    if not splits or any(_splits(conversion, scale_names) for conversion in conversions):
-        return
-    if any(stack.intermediate_dim % WEIGHT_BLOCK[0] for stack in stacks):
-        # Gate and up then share a block, so the data must stay stacked too.
-        model._weight_conversions = [conversion for conversion in conversions if conversion not in splits]
+def wrap_save_pretrained() -> None:
+    """Now, or when transformers is imported, which takes seconds that other users should not pay."""
+    if _MODELING in sys.modules:
+        _wrap(sys.modules[_MODELING])
     else:
-        model._weight_conversions = [*conversions, *map(_for_scales, splits)]
+        sys.meta_path.insert(0, _WrapOnImport())
 
 
-def _conversions_of(model: Any) -> list[Any]:
-    """The renamings and mergers that loading applies, and that saving undoes."""
-    if (used := getattr(model, "_weight_conversions", None)) is not None:
-        return list(used)
-    try:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # before transformers 5, which saves tensors as they are
-        return []
-    # As in saving: a model that was never loaded had no prefix removed, and so gets none back.
-    usual = get_model_conversion_mapping(model, add_legacy=False)
-    return [conversion for conversion in usual if type(conversion).__name__ != "PrefixChange"]
+class _WrapOnImport(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != _MODELING or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module: ModuleType) -> None:
+            execute(module)
+            _wrap(module)
+
+        spec.loader = copy.copy(spec.loader)  # which may serve other modules too
+        spec.loader.exec_module = execute_and_wrap
+        return spec  # type: ignore[no-any-return]
 
 
-def _splits(conversion: Any, names: tuple[str, ...]) -> bool:
-    return hasattr(conversion, "operations") and all(target.endswith(names) for target in conversion.target_patterns)
+def _wrap(modeling: ModuleType) -> None:
+    original = modeling.PreTrainedModel.save_pretrained
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *positional: Any, **named: Any) -> Any:
+        saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
+        if saves_only_adapters or not any(isinstance(module, Linear | Experts) for module in self.modules()):
+            return original(self, *positional, **named)
+        call = signature.bind(self, *positional, **named)
+        call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments)
+        return original(*call.args, **call.kwargs)
+
+    modeling.PreTrainedModel.save_pretrained = save_pretrained
 
 
-def _for_scales(split: Any) -> Any:
-    sources = [f"{pattern}_scale_inv" for pattern in split.source_patterns]
-    targets = [f"{pattern}_scale_inv" for pattern in split.target_patterns]
-    twin = type(split)(source_patterns=sources, target_patterns=targets, operations=list(split.operations))
-    for name in ("scope_prefix", "base_model_prefix"):  # only in later versions
-        if hasattr(split, name):
-            setattr(twin, name, getattr(split, name))
-    return twin
+def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A stand-in for `model` that shares its modules but has the checkpoint's config, and the tensors to write."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    entries, metadata = (None, {})
+    if hasattr(quantizer, "get_state_dict_and_metadata"):
+        entries, metadata = quantizer.get_state_dict_and_metadata(model)
+    if entries is None:
+        entries = model.state_dict() if arguments.get("state_dict") is None else arguments["state_dict"]
+    is_distributed = arguments.get("distributed_checkpoint", False)
+    plan = SavePlan(model, entries, arguments.get("save_original_format", True) and not is_distributed)
+    if is_distributed and plan.unquantized:
+        name, reason = next(iter(plan.unquantized.items()))
+        raise RuntimeError(
+            f"{CALL}: distributed_checkpoint=True writes each layer as it is, but {name} cannot be saved in FP8: "
+            f"{reason}. Pass distributed_checkpoint=False."
+        )
+    entries = _entries_to_write(plan, model.dtype)
+
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model), config=_config_to_write(model.config, plan.settings))
+    vars(stand_in)["_weight_conversions"] = plan.names.conversions
+    if quantizer is not None:  # transformers writes its state dict, and not the caller's
+        stand_in.hf_quantizer = copy.copy(quantizer)
+        stand_in.hf_quantizer.get_state_dict_and_metadata = lambda *_, **__: (entries, metadata)
+    _log(plan)
+    return stand_in, entries
+
+
+def _entries_to_write(plan: SavePlan, model_dtype: torch.dtype) -> dict[str, Any]:
+    entries = dict(plan.entries)
+    for name, layer in plan.layers.items():
+        for weight, (data, scales) in layer.weights.items():
+            key = f"{name}.{weight}"
+            if name in plan.unquantized:
+                dtype = getattr(layer.module, weight).dtype
+                values = dequantize((data, scales), WEIGHT_BLOCK)
+                entries[key] = values.to("cpu", dtype if dtype.itemsize > 1 else model_dtype)
+                del entries[f"{key}_scale_inv"]
+            elif entries[f"{key}_scale_inv"].itemsize == 1:
+                # transformers casts scales to the type that the config names, so bytes would count as integers.
+                is_ue8m0 = plan.settings.get("scale_fmt") == "ue8m0"
+                entries[f"{key}_scale_inv"] = scales.to(torch.float8_e8m0fnu) if is_ue8m0 else scales
+    return entries
+
+
+def _config_to_write(config: Any, settings: Mapping[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    if settings.get("quant_method", "fp8") == "fp8":
+        for holder in (config.get_text_config(decoder=True), config):
+            had_settings = vars(holder).pop("quantization_config", None) is not None
+            if settings and (had_settings or holder is config):
+                holder.quantization_config = dict(settings)
+    return config
+
+
+def _log(plan: SavePlan) -> None:
+    logger = logging.getLogger("gemmsmith")
+    if plan.unquantized:
+        lines = "\n".join(lines_by_kind(plan.unquantized))
+        logger.warning("%s: these FP8 layers are saved unquantised, to be read back rightly:\n%s", CALL, lines)
+    if plan.gpu_only:
+        lines = "\n".join(lines_by_kind(dict.fromkeys(plan.gpu_only, "transformers needs an FP8 GPU to read it")))
+        logger.warning("%s: these FP8 layers are saved as they were loaded:\n%s", CALL, lines)

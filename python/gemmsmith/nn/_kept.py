@@ -1,0 +1,92 @@
+"""The layers that a model's makers kept out of quantisation, by its config or by its class."""
+
+import fnmatch
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from gemmsmith.nn._save_names import CheckpointNames
+
+# As transformers, vLLM, compressed-tensors and bitsandbytes call the list in a `quantization_config`.
+EXCLUSION_FIELDS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+
+_FP32_FIELDS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+
+
+def quantization_settings(module: Module) -> dict[str, Any]:
+    """A copy of the `quantization_config` in the module's own config, or in that of its language model."""
+    config: Any = getattr(module, "config", None)
+    if not hasattr(config, "get_text_config"):
+        return {}
+    for holder in (config, config.get_text_config(decoder=True)):
+        if given := getattr(holder, "quantization_config", None):
+            return dict(given if isinstance(given, Mapping) else given.to_dict())
+    return {}
+
+
+def exclusions_in(settings: Mapping[str, Any]) -> list[str]:
+    return [entry for field in EXCLUSION_FIELDS for entry in settings.get(field) or ()]
+
+
+def fp32_patterns(holders: Iterable[object]) -> set[str]:
+    return {entry for holder in holders for field in _FP32_FIELDS for entry in getattr(holder, field, None) or ()}
+
+
+def is_kept_in_fp32(key: str, patterns: Iterable[str]) -> bool:
+    """transformers looks for each pattern anywhere in a parameter's name."""
+    return any(re.search(pattern.replace("*", ".*"), key) for pattern in patterns)
+
+
+class KeptLayers:
+    """The makers' lists for `model`, which may be only a part of theirs, such as its list of blocks."""
+
+    def __init__(self, model: Module) -> None:
+        modules = list(model.modules())
+        is_whole = hasattr(model, "base_model_prefix")
+        self.settings = next(filter(None, map(quantization_settings, modules)), {})
+        self._fp32 = fp32_patterns(modules if is_whole else [*modules, *_model_classes_beside(modules)])
+
+        entries = exclusions_in(self.settings)
+        if entries and is_whole:
+            names = CheckpointNames(model)
+            entries += [name for entry in entries for name in names.as_read(entry)]
+            entries += [entry.removeprefix(f"{model.base_model_prefix}.") for entry in entries]
+        if not is_whole:  # its place in the whole is unknown, so any start of an entry may lie above it
+            entries += [entry[dot.end() :] for entry in entries for dot in re.finditer(r"\.(?=\w|\*\.)", entry)]
+        self._entries = tuple(set(entries))
+        self._pattern = re.compile("|".join(map(_as_regex, self._entries)) or "(?!)")
+        # A part with no config still shows the list: whatever was loaded unquantised beside FP8 layers was on it.
+        self._keeps_all = not self.settings and any(type(module).__name__ == "FP8Linear" for module in modules)
+
+    def reason(self, name: str, weights: Iterable[str]) -> str | None:
+        """Why the unquantised layer `name`, with weights of these names, is to stay so. None if it need not."""
+        if any(is_kept_in_fp32(f"{name}.{weight}", self._fp32) for weight in weights):
+            return "its makers keep it exact, in _keep_in_fp32_modules"
+        if self._keeps_all or self._pattern.match(name) or name.endswith(self._entries):
+            return "its makers keep it exact, in modules_to_not_convert"
+        return None
+
+
+def _as_regex(entry: str) -> str:
+    """An entry is a regular expression for a module and all that it holds. Some checkpoints have globs instead."""
+    pattern = rf"(?:{entry.removeprefix('re:')})(?:$|(?=\.)|(?<=\.))"
+    try:
+        re.compile(pattern)
+    except re.error:
+        return f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}"
+    return pattern
+
+
+def _model_classes_beside(modules: Iterable[Module]) -> list[type]:
+    """transformers defines a family's blocks and its whole models in one file."""
+    files = {type(module).__module__ for module in modules}
+    members = [
+        member
+        for file in files
+        if file.startswith("transformers.models.")
+        for member in vars(sys.modules[file]).values()
+    ]
+    return [member for member in members if isinstance(member, type) and member.__module__ in files]
