@@ -1,18 +1,23 @@
-"""The `deep_gemm` package: its names, its old spellings, and the frameworks' calls."""
+"""The `deep_gemm` package: its names, and what it takes beyond gemmsmith's arguments.
+
+tests/servers runs the servers' own calls.
+"""
 
 import importlib
 import inspect
 import pickle
+import sys
+import types
 
 import pytest
 import torch
 
 import gemmsmith
 from gemmsmith.testing import assert_bitwise_equal
-from support import frameworks
 from support.data import A_BLOCK, BF16, FP8, ExactData, real_values
 from support.dropin import deep_gemm
-from support.frameworks import GROUPS, Contiguous, Dense, K, Masked, N, int32
+from support.dropin_cases import Contiguous, Dense, Einsum, Indexer, K, Masked, Prenorm, int32, run_all
+from support.processes import in_new_process
 from support.streams import capture
 
 CPU = torch.device("cpu")
@@ -20,9 +25,8 @@ OURS_ALONE = {"are_deterministic_algorithms_enabled", "dequantize", "moe", "quan
 OURS_ALONE |= {"__getattr__", "grouped_mm", "linear", "quantize_with_transpose", "swiglu_quantize"}
 
 
-@pytest.mark.parametrize("framework", [*frameworks.SERVERS, frameworks.transformers], ids=lambda calls: calls.__name__)
-def test_calls_of_each_framework(device, framework):
-    framework(device)
+def test_each_kind_of_call(device):
+    run_all(device)
 
 
 def test_every_current_function_is_there_with_its_signature():
@@ -30,14 +34,14 @@ def test_every_current_function_is_there_with_its_signature():
     assert names <= set(deep_gemm._C.__all__)
     for name in names:
         function = getattr(deep_gemm, name)
-        assert function is getattr(deep_gemm._C, name) is getattr(importlib.import_module("deep_gemm_cpp"), name)
+        assert function is getattr(deep_gemm._C, name)
         assert pickle.loads(pickle.dumps(function)) is function
-        if "gemm" in name:
-            assert inspect.unwrap(function) is inspect.unwrap(getattr(gemmsmith, name))
+        if "gemm" in name or "einsum" in name or "ue8m0" in name:
+            assert inspect.signature(function) == inspect.signature(getattr(gemmsmith, name))
 
 
 def test_modules_and_aliases():
-    assert deep_gemm.__version__ == "2.6.1"
+    assert deep_gemm.__version__ == "2.8.2"
     for name in gemmsmith.utils.__all__:
         assert getattr(deep_gemm, name) is getattr(deep_gemm.utils, name)
     for name in gemmsmith.testing.__all__:
@@ -50,93 +54,222 @@ def test_modules_and_aliases():
         if "fp4_gemm" in name and "nvfp4" not in name:
             assert getattr(deep_gemm, name) is getattr(deep_gemm, name.replace("fp8_fp4", "fp4").replace("fp4", "fp8"))
     assert deep_gemm.fp8_m_grouped_gemm_nt_masked is deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked
-    assert deep_gemm.cell_div is deep_gemm.jit_kernels.ceil_div
-    assert deep_gemm.bench is deep_gemm.utils.bench is deep_gemm.testing.bench
-    for name in deep_gemm.mega.__all__:
-        assert getattr(deep_gemm, name) is getattr(deep_gemm.mega, name)
+    for module in (deep_gemm.mega, deep_gemm.locality_domain):
+        for name in module.__all__:
+            assert getattr(deep_gemm, name) is getattr(module, name)
 
 
-def test_old_orders_of_the_products():
-    recipe = (1, 128, 128)
+def test_probes_for_missing_features_find_nothing():
+    missing = "epilogue bf16_mega_gate get_bf16_mega_gate_config mega_mhc fp8_fp4_sparse_mqa_logits nvfp4_mega_moe"
+    assert not [name for name in missing.split() if hasattr(deep_gemm, name)]
+    assert not {"x_bf16", "activation_alpha"} & set(inspect.signature(deep_gemm.fp8_fp4_mega_moe).parameters)
+
+
+def test_one_locality_domain_and_a_harmless_shutdown():
+    weights = torch.rand(2, 4, 8)
+    assert (deep_gemm.get_num_locality_domains(), deep_gemm.is_localization_available()) == (1, False)
+    assert_bitwise_equal(deep_gemm.localize(weights), weights[None])
+    assert_bitwise_equal(deep_gemm.localize_rows(weights), weights)
+    assert not deep_gemm.is_localized(weights)
+    deep_gemm.destroy_localizer()
+    deep_gemm.shutdown()
     case = Dense(CPU)
-    deep_gemm.fp8_gemm_nt(case.a, case.b, case.d, None, recipe, "nk", True)
-    case.verify()
-    deep_gemm.fp8_gemm_nt(case.a, case.b, case.d, None, None, A_BLOCK, (128, 128), "", False, 2.0)
-    case.data.judge(case.d, 2 * case.expected)
-
-    case = Masked(CPU)
-    deep_gemm.fp8_m_grouped_gemm_nt_masked(case.a, case.b, case.d, case.counts, 8, None, "", disable_ue8m0_cast=True)
-    case.verify()
-    deep_gemm.m_grouped_fp8_gemm_nt_masked(case.a, case.b, case.d, case.counts, 8, enable_overlap=False, signal=None)
+    deep_gemm.fp8_gemm_nt(case.a, case.b, case.d)
     case.verify()
 
+
+def calls_with_every_argument():
+    """Each name with a case, and its arguments up to `epilogue`."""
+    recipes = None, None, None, "nk", False
+    case = Dense(CPU)
+    yield "fp8_gemm_nt", case, (case.a, case.b, case.d, None, *recipes, None)
+    case = Dense(CPU, fp8=False)
+    yield "bf16_gemm_nn", case, (case.a, case.b.T, case.d, None, "nk", None)
+    yield "einsum", case, ("mk,nk->mn", case.a, case.b, case.d, None)
+    lengths = [K], int32([K], CPU)
+    arguments = case.a.T.contiguous(), case.b.T.contiguous(), case.d[None], *lengths, None, "mn", False
+    yield "k_grouped_bf16_gemm_tn_contiguous", case, arguments
     case = Contiguous(CPU)
-    deep_gemm.m_grouped_fp8_gemm_nt_contiguous(case.a, case.b, case.d, case.layout, recipe, "nk", False)
-    case.verify()
-    plain = Contiguous(CPU, fp8=False)
-    for last in [(40,), (None,), (False,), (True, 40)]:
-        options = ("nk", False, True, *last)
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(case.a, case.b, case.d, case.ends, None, None, None, *options)
+    yield "m_grouped_fp8_gemm_nt_contiguous", case, (case.a, case.b, case.d, case.ends, *recipes, True, True, 40)
+    case = Masked(CPU)
+    yield "m_grouped_fp8_gemm_nt_masked", case, (case.a, case.b, case.d, case.counts, 8, *recipes)
+    case = Einsum(CPU)
+    yield "fp8_einsum", case, ("bhr,hdr->bhd", case.a, case.b, case.d, None, (1, 128, 128))
+
+
+def test_epilogue_may_only_be_none():
+    for name, case, arguments in calls_with_every_argument():
+        function = getattr(deep_gemm, name)
+        with pytest.raises(RuntimeError, match=f"^{name}: epilogue is of type object"):
+            function(*arguments, object())
+        with pytest.raises(RuntimeError, match=f"^{name}: epilogue is of type str"):
+            function(*arguments, epilogue="relu")
+        assert case.d.isnan().all()
+        function(*arguments, None)
         case.verify()
-        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(plain.a, plain.b, plain.d, plain.ends, "nk", True, *last)
-        plain.verify()
+        function(*arguments, epilogue=None)
+        case.verify()
 
 
-def test_old_keywords_of_k_groups():
-    data = ExactData(CPU)
-    a, b = data.values((30, 8), BF16), data.values((30, 16), BF16)
-    d = torch.ones(2, 8, 16)
-    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(a, b, d, ks=[30, 0], ks_tensor=int32([30, 0], CPU), c=d)
-    data.judge(d, torch.stack([a.double().T @ b.double(), torch.zeros(8, 16)]) + 1)
-
-    scales = data.quantized((5, 1024), A_BLOCK)[1]
-    lengths = [384, 256]
-    layout = int32(lengths, CPU)
-    expected = gemmsmith.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales, layout, lengths, 128, 128)
-    pack = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
-    assert_bitwise_equal(pack(scales, layout, lengths), expected)
-    assert_bitwise_equal(pack(scales, ks_tensor=layout // 4, ks=[96, 64], gran_k=32), expected)
-    assert_bitwise_equal(pack(scales, layout.cumsum(0).int(), lengths, 128, 128, True), expected)
+def test_einsum_takes_block_scales_under_blackwells_recipe_and_refuses_an_fp8_output():
+    case = Einsum(CPU)
+    operands = "bhr,hdr->bhd", case.a
+    for scales in (case.b[1], case.b[1].repeat_interleave(128, 1)):
+        deep_gemm.fp8_einsum(*operands, (case.b[0], scales), case.d, recipe=(1, 1, 128), use_128x4_sfd_layout=False)
+        case.verify()
+    with pytest.raises(RuntimeError, match=r"d is a \(data, scales\) pair"):
+        deep_gemm.fp8_einsum(*operands, case.b, (case.d.to(FP8), case.b[1]), use_128x4_sfd_layout=True)
+    with pytest.raises(RuntimeError, match="use_128x4_sfd_layout is True"):
+        deep_gemm.fp8_einsum(*operands, case.b, case.d, use_128x4_sfd_layout=True)
 
 
-@pytest.mark.parametrize(
-    ("shape", "arguments", "keywords"),
-    [
-        ((2, 3), ((1, 128, 128),), {}),
-        ((2, 3), ((1, 128, 128), None, False, True), {}),
-        ((2, 3), ((128, 128), None, None, True), {}),
-        ((2, 3), (), {"recipe_ab": (128, 128), "is_sfa": False}),
-        ((GROUPS, 2, 3), ((1, 128, 128), GROUPS), {}),
-        ((GROUPS, 2, 3), ((1, 128, 128), None, GROUPS), {}),
-        ((GROUPS, N, 3), (None, (1, 128), GROUPS), {}),
-        ((N, 3), ((1, 128, 128), None, True), {}),
-        ((N, 3), ((1, 128, 128), None, None, True), {}),
-    ],
-)
-def test_spellings_of_the_scale_transform(shape, arguments, keywords):
-    scales = torch.rand(shape)
-    result = deep_gemm.transform_sf_into_required_layout(scales, N, K, *arguments, **keywords)
-    assert torch.equal(result, scales)
-    assert result.stride(-2) == (1 if shape[-2] == N else 3)
+def test_both_orders_of_the_unpaged_logits(device):
+    case = Indexer(device)
+    width = case.WIDTH
+    metadata = deep_gemm.get_mqa_logits_metadata(*case.windows(), case.LENGTH, len(case.weights.T))
+
+    def logits(*options, weights=case.weights, windows=None, **keywords):
+        windows = windows or case.windows()
+        return deep_gemm.fp8_fp4_mqa_logits((case.q, None), case.kv, weights, *windows, *options, **keywords)
+
+    for options in [(width,), (width, None), (width, metadata), (width, torch.float32, metadata), (False, width)]:
+        case.verify_compressed(logits(*options))
+    case.verify_compressed(logits(max_seqlen_k=width, schedule_meta=metadata))
+    case.verify_compressed(logits(width, BF16), BF16)
+    case.verify_compressed(logits(False, width, BF16), BF16)
+    case.verify_compressed(logits(width, weights=case.weights.to(BF16)), BF16)
+    case.verify_compressed(logits(width, weights=case.weights.to(BF16), logits_dtype=torch.float32))
+    for options in [(), (True,), (True, 0)]:
+        case.verify(logits(*options, windows=(case.starts, case.ends)), is_clean=True)
+    assert logits(1, windows=(case.ends - 1, case.ends)).shape == (4, 1)  # which is not True
+
+
+def test_both_orders_of_the_paged_logits(device):
+    case = Indexer(device)
+    q, lengths, table = case.q[:, None], case.ends[:, None], case.table.repeat_interleave(2, 0)
+    indices = int32([0, 0, 1, 1], device)
+
+    def logits(*options, weights=case.weights, **keywords):
+        keys = lengths, table, None, case.LENGTH
+        return deep_gemm.fp8_fp4_paged_mqa_logits(q, case.cache, weights, *keys, *options, **keywords)
+
+    for options in [(), (None,), (indices,), (torch.float32, indices), (False, None, indices)]:
+        case.verify(logits(*options))
+    case.verify(logits(True), is_clean=True)
+    case.verify(logits(clean_logits=True), is_clean=True)
+    case.verify(logits(BF16, indices=indices), dtype=BF16)
+    case.verify(logits(False, logits_dtype=BF16), dtype=BF16)
+    case.verify(logits(weights=case.weights.to(BF16), indices=indices), dtype=BF16)
+    with pytest.raises(RuntimeError, match="indices"):
+        logits(indices[:3])
+
+
+def test_todays_spellings_compile_into_one_graph_for_every_width(device):
+    case, dense, einsum = Indexer(device), Dense(device), Einsum(device)
+    windows = case.windows()
+
+    def calls(width):
+        deep_gemm.fp8_gemm_nt(dense.a, dense.b, dense.d, epilogue=None)
+        deep_gemm.fp8_einsum("bhr,hdr->bhd", einsum.a, einsum.b, einsum.d, None, (1, 1, 128), None, False)
+        operands = (case.q, None), case.kv, case.weights, *windows
+        paged = case.paged_q, case.cache, case.weights, case.ends.view(2, 2), case.table, None, case.LENGTH
+        return (
+            deep_gemm.fp8_fp4_mqa_logits(*operands, width, logits_dtype=torch.float32),
+            deep_gemm.fp8_fp4_mqa_logits(*operands, False, width),
+            deep_gemm.fp8_fp4_mqa_logits(*operands, max_seqlen_k=width),
+            deep_gemm.fp8_fp4_paged_mqa_logits(*paged, None),
+            deep_gemm.fp8_fp4_paged_mqa_logits(*paged, False, torch.float32),
+        )
+
+    compiled = torch.compile(calls, fullgraph=True, backend="aot_eager")
+    for width in (case.WIDTH + 2, case.WIDTH + 1):
+        compiled(width)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        results = compiled(case.WIDTH)
+    for logits in results[:3]:
+        case.verify_compressed(logits)
+    for logits in results[3:]:
+        case.verify(logits)
+    dense.verify()
+    einsum.verify()
 
 
 def test_bad_spellings_are_named():
-    case = Contiguous(CPU)
-    with pytest.raises(TypeError, match="m_indices is an old name of grouped_layout"):
-        deep_gemm.m_grouped_fp8_gemm_nt_contiguous(case.a, case.b, case.d, m_indices=case.layout, grouped_layout=None)
-    with pytest.raises(TypeError, match="m_indices"):
-        deep_gemm.fp8_gemm_nt(case.a, case.b, case.d, m_indices=case.layout)
-    with pytest.raises(RuntimeError, match="recipe was given together with recipe_ab"):
-        deep_gemm.transform_sf_into_required_layout(case.b[1], N, K, (1, 128, 128), recipe_ab=(128, 128))
-    with pytest.raises(TypeError, match="transform_sf_into_required_layout: recipe was given both"):
-        deep_gemm.transform_sf_into_required_layout(case.b[1], N, K, (1, 128, 128), recipe=(1, 128, 128))
-    with pytest.raises(RuntimeError, match=r"^gemm_fp8_fp8_bf16_nt, .* as a, b and d.*b has shape"):
+    case = Indexer(CPU)
+    operands = case.kv, case.weights, case.starts, case.ends
+    for options, keywords, message in [
+        ((0,), {}, "max_seqlen_k, the sixth argument, is 0"),
+        ((1.5,), {}, "max_seqlen_k must be"),
+        ((60,), {"max_seqlen_k": 60}, "max_seqlen_k was given both"),
+        ((60, None, None, None), {}, "there are too many arguments"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=f"^fp8_fp4_mqa_logits: {message}"):
+            deep_gemm.fp8_fp4_mqa_logits(case.q, *operands, *options, **keywords)
+    with pytest.raises(RuntimeError, match="no MXFP8 logits"):
+        deep_gemm.fp8_fp4_mqa_logits((case.q, case.weights.int()), *operands, 192)
+
+    case = Masked(CPU)
+    with pytest.raises(RuntimeError, match="enable_overlap is True"):
+        deep_gemm.fp8_m_grouped_gemm_nt_masked(case.a, case.b, case.d, case.counts, 8, enable_overlap=True, signal=None)
+    with pytest.raises(RuntimeError, match=r"^gemm_fp8_fp8_bf16_nt, .* as a, b and d.*a has shape"):
         deep_gemm.gemm_fp8_fp8_bf16_nt(case.a, case.b, case.d)
     with pytest.raises(RuntimeError, match="num_groups is 0"):
         deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(100, 0)
     with pytest.raises(RuntimeError, match="mode is 2"):
         deep_gemm.set_compile_mode(2)
     assert deep_gemm.get_compile_mode() == 0
+
+
+def test_the_dual_prenorm_gemm_checks_both_before_it_writes(device):
+    case = Prenorm(device)
+    b2, d2 = -case.b[:8], torch.empty_like(case.d[..., :8])
+    for bad_b2, bad_d2, message in [(b2.double(), d2, "b2 is torch.float64"), (b2, d2[:1], "d2 is .* make it")]:
+        with pytest.raises(RuntimeError, match=f"^tf32_hc_prenorm_gemm_dual: {message}"):
+            deep_gemm.tf32_hc_prenorm_gemm_dual(case.a, case.b, bad_b2, case.d, bad_d2, case.squares, 2)
+    assert case.d.isnan().all()
+    deep_gemm.tf32_hc_prenorm_gemm_dual(case.a, case.b, b2, case.d, d2, case.squares, num_splits=2)
+    case.verify()
+    assert torch.equal(d2, -case.d[..., :8])
+
+
+def test_compile_mode_launches_nothing(device):
+    """The CPU has nothing to compile, and computes as ever."""
+    case = Dense(device)
+    launches = gemmsmith.stats()["launches"]
+    deep_gemm.set_compile_mode(1)
+    try:
+        assert deep_gemm.get_compile_mode() == 1
+        deep_gemm.fp8_gemm_nt(case.a, case.b, case.d)
+    finally:
+        deep_gemm.set_compile_mode(0)
+    assert gemmsmith.stats()["launches"] == launches
+    assert case.d.isnan().all() == (device.type == "cuda")
+
+
+def mode_after_the_import():
+    import support.dropin  # noqa: F401
+
+    return gemmsmith.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.process
+@pytest.mark.parametrize("variable", ["VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"])
+def test_the_import_follows_a_servers_variable(variable):
+    assert in_new_process(mode_after_the_import, environment={variable: 1})
+
+
+@pytest.mark.parametrize(
+    ("server", "variable", "on"),
+    [("vllm", "VLLM_BATCH_INVARIANT", "1"), ("sglang", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE", "True")],
+)
+def test_every_gemm_follows_a_variable_that_is_set_after_the_import(monkeypatch, server, variable, on):
+    monkeypatch.setitem(sys.modules, server, types.ModuleType(server))
+    for name, _, arguments in calls_with_every_argument():
+        for value in ("0", on):
+            gemmsmith.use_deterministic_algorithms(False)
+            monkeypatch.setenv(variable, value)
+            getattr(deep_gemm, name)(*arguments)
+            assert gemmsmith.are_deterministic_algorithms_enabled() == (value == on), name
 
 
 def test_version_1_forward_products():
@@ -147,7 +280,7 @@ def test_version_1_forward_products():
     deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(case.a, case.b, case.d, m_indices=case.layout)
     case.verify()
     case = Masked(CPU)
-    deep_gemm.jit_kernels.m_grouped_gemm_fp8_fp8_bf16_nt_masked(case.a, case.b, case.d, case.counts, 8)
+    deep_gemm.m_grouped_gemm_fp8_fp8_bf16_nt_masked(case.a, case.b, case.d, case.counts, 8)
     case.verify()
 
 
@@ -183,11 +316,3 @@ def test_version_1_column_major_layout_takes_any_dtype(dtype, pitch):
         assert_bitwise_equal(result, tensor)
         assert result.stride() == strides
         assert deep_gemm.get_col_major_tma_aligned_tensor(result) is result
-
-
-def test_version_1_bench_kineto_has_its_own_order(monkeypatch):
-    signature = inspect.signature(gemmsmith.testing.bench_kineto)
-    monkeypatch.setattr(gemmsmith.testing, "bench_kineto", lambda *arguments: signature.bind(*arguments).arguments)
-    options = deep_gemm.bench_kineto(list, "gemm", 5, False, None, True, False)
-    assert (options["num_tests"], options["flush_l2"], callable(options["barrier"])) == (5, False, True)
-    assert deep_gemm.utils.bench_kineto(list, "gemm")["barrier"] is None

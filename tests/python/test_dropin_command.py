@@ -124,7 +124,7 @@ def test_the_import_adds_a_cache_folder_and_leaves_cuda_to_a_forked_child(device
 
 @pytest.mark.gpu
 @pytest.mark.process
-def test_a_cache_warmed_with_no_gpu_serves_the_frameworks(tmp_path):
+def test_a_cache_warmed_with_no_gpu_serves_the_drop_in(tmp_path):
     cache = tmp_path / "cache"
     warm_up = [sys.executable, "-m", "gemmsmith", "warmup", "--arch", "sm_90a"]
     result = run(warm_up, GEMMSMITH_CACHE_DIR=cache, CUDA_VISIBLE_DEVICES="")
@@ -134,7 +134,7 @@ def test_a_cache_warmed_with_no_gpu_serves_the_frameworks(tmp_path):
         path.chmod(0o555)
     try:
         result = run(
-            [*DROPIN, "--", sys.executable, "-m", "support.frameworks", "cuda"],
+            [*DROPIN, "--", sys.executable, "-m", "support.dropin_cases", "cuda"],
             PYTHONPATH=search_path(Path(__file__).parent),
             GEMMSMITH_CACHE_DIR=cache,
             GEMMSMITH_NO_COMPILE=1,

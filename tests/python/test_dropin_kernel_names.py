@@ -7,7 +7,7 @@ import torch
 
 from support.data import A_BLOCK, BF16, ExactData
 from support.dropin import deep_gemm
-from support.frameworks import GROUPS, PAGE, Contiguous, Dense, Indexer, K, Masked, N, Prenorm, Product, int32
+from support.dropin_cases import GROUPS, PAGE, Contiguous, Dense, Indexer, K, Masked, N, Prenorm, Product, int32
 
 FP8_NAMES = ("gemm_", "fp8_gemm")
 BF16_NAMES = ("bf16_gemm",)

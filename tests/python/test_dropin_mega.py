@@ -10,8 +10,9 @@ from gemmsmith.testing import assert_bitwise_equal
 from support import memory
 from support.data import BF16, FP8, each_part
 from support.dropin import deep_gemm
+from support.dropin_experts import ExpertLayer
 from support.opcheck import check_operators_of
-from support.ranks import group_of, layer_of_this_rank, only_rank, own_weights
+from support.ranks import group_of, only_rank, own_weights
 from support.streams import capture
 
 EXPERTS = 4
@@ -20,49 +21,69 @@ HIDDEN = 256
 INTERMEDIATE = 256
 CLAMP = 3.0
 CPU = torch.device("cpu")
-KINDS = {"bf16_mega_moe": "bf16", "fp8_mega_moe": "fp8", "fp8_fp4_mega_moe": "fp4"}
+# Each form's function, and the kinds of its routed and its shared experts.
+FORMS = {
+    "bf16": ("bf16_mega_moe", "bf16", "bf16"),
+    "mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
+    "mxfp8": ("fp8_fp4_mega_moe", "mxfp8", "mxfp8"),
+    "vllm mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
+    "vllm blocks": ("fp8_fp4_mega_moe", "fp8", "fp8"),
+    "sglang": ("fp8_mega_moe", "fp8", None),
+}
+
+
+def transformed(form, l1, l2):
+    if form == "sglang":
+        return deep_gemm.transform_weights_for_mega_moe_sm90(l1, l2)
+    if form == "vllm blocks":
+        transform = deep_gemm.transform_fp8_block_sf_for_sm90_mega_moe
+        data = deep_gemm.transform_weights_for_mega_moe_sm90(l1, l2)[0][0]
+        return (data, transform(*l1, True)), (l2[0], transform(*l2, False))
+    if form != "bf16":
+        l1, l2 = ((data, deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)) for data, scales in (l1, l2))
+    return deep_gemm.transform_weights_for_mega_moe(l1, l2)
 
 
 class Mega:
     """One rank's part of a call, with its tokens in the buffer."""
 
-    def __init__(self, name, device, group, tokens=None):
-        self.name = name
-        kind = KINDS[name]
-        self.layer = layer_of_this_rank(device, kind, tokens, experts=EXPERTS, hidden=HIDDEN, intermediate=INTERMEDIATE)
-        mma_type = "bf16xbf16" if kind == "bf16" else "fp8xfp4"
-        sizes = EXPERTS, 20, TOPK, HIDDEN, INTERMEDIATE
+    def __init__(self, form, device, group, tokens=None, shared=0, hidden=HIDDEN, intermediate=INTERMEDIATE):
+        self.form = form
+        self.name, kind, shared_kind = FORMS[form]
+        self.layer = ExpertLayer(device, kind, shared_kind, shared, tokens, EXPERTS, hidden, intermediate)
+        mma_type = {"bf16": "bf16xbf16", "fp4": "fp8xfp4"}.get(kind, "fp8xfp8")
+        sizes = EXPERTS, 20, TOPK, hidden, intermediate, shared
         self.buffer = deep_gemm.SymmBuffer(group, *sizes, mma_type=mma_type, device=device)
         self.views = self.buffer.x, self.buffer.x_sf, self.buffer.topk_idx, self.buffer.topk_weights
 
-        weights = own_weights(self.layer, group)
-        if kind == "fp4":
-            pack = deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor
-            weights = [(data, pack(scales)) for data, scales in weights]
-        transform = getattr(deep_gemm, "transform_weights_for_mega_moe" + ("_sm90" if kind == "fp8" else ""))
-        self.l1, self.l2 = transform(*weights)
+        self.l1, self.l2 = transformed(form, *own_weights(self.layer, group))
         self.counts = torch.ones(EXPERTS // group.size(), dtype=torch.int32, device=device)
+        self.options = {"cumulative_local_expert_recv_stats": self.counts, "activation_clamp": CLAMP}
+        if shared:
+            l1, l2 = transformed(form, *self.layer.shared)
+            self.options |= {"shared_l1_weights": l1, "shared_l2_weights": l2}
+        if form.startswith("vllm"):
+            self.options["num_tokens_for_block_m"] = len(self.layer.x)
         self.y = torch.empty_like(self.layer.x)
         memory.poison(self.buffer.buffer)
         self.fill()
 
     def fill(self):
         x, topk_idx, topk_weights = self.layer.x, self.layer.topk_idx, self.layer.topk_weights
-        if self.layer.kind == "fp8":
+        if self.form.startswith(("vllm", "sglang")):
             deep_gemm.mega_moe_pre_dispatch_sm90(x, topk_idx.int(), topk_weights / 4, *self.views, len(x), 128, 4.0)
             return
-        pair = (x, None) if self.layer.kind == "bf16" else deep_gemm.per_token_cast_to_fp8(x, True, 32, True)
+        pair = (x, None) if self.form == "bf16" else deep_gemm.per_token_cast_to_fp8(x, True, 32, True)
         for view, values in zip(self.views, (*pair, topk_idx, topk_weights), strict=True):
             if values is not None:
                 view[: len(x)] = values
 
     def run(self, **overrides):
         arguments = {"y": self.y, "l1_weights": self.l1, "l2_weights": self.l2, "sym_buffer": self.buffer}
-        options = {"cumulative_local_expert_recv_stats": self.counts, "activation_clamp": CLAMP}
-        getattr(deep_gemm, self.name)(**arguments | options | overrides)
+        getattr(deep_gemm, self.name)(**arguments | self.options | overrides)
 
     def check(self):
-        self.layer.check(self.y, clamp=CLAMP, **{"block": 32, "ue8m0": True} if self.layer.kind == "fp4" else {})
+        self.layer.check(self.y, clamp=CLAMP, **{"block": 32, "ue8m0": True} if self.form.startswith("mx") else {})
 
     def verify(self):
         memory.poison(self.y)
@@ -79,9 +100,11 @@ def cpu_group():
         yield group
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_one_rank_eagerly_and_in_a_graph(device, lone_group, name):
-    mega = Mega(name, device, lone_group)
+@pytest.mark.parametrize(
+    ("form", "shared"), [(form, 0) for form in FORMS] + [(form, 2) for form in FORMS if FORMS[form][2]]
+)
+def test_one_rank_eagerly_and_in_a_graph(device, lone_group, form, shared):
+    mega = Mega(form, device, lone_group, shared=shared)
     mega.verify()
     assert (mega.counts - 1).tolist() == mega.slots_of_each_expert()
     replay = capture(device, mega.run)
@@ -92,29 +115,45 @@ def test_one_rank_eagerly_and_in_a_graph(device, lone_group, name):
     mega.check()
 
 
-def test_the_hopper_form_compiles_into_one_graph(cpu_group):
-    mega = Mega("fp8_mega_moe", CPU, cpu_group)
+@pytest.mark.parametrize("form", ["mxfp4", "vllm mxfp4", "vllm blocks"])
+def test_rows_of_one_word_of_scales(device, lone_group, form):
+    Mega(form, device, lone_group, shared=1, hidden=128, intermediate=128).verify()
+
+
+def test_hints_and_localized_weights_change_no_bit(cpu_group):
+    mega = Mega("mxfp4", CPU, cpu_group)
+    mega.verify()
+    expected = mega.y.clone()
+    memory.poison(mega.y)
+    hints = {"num_tokens_bound": 16, "global_num_tokens": 9, "num_tokens_for_block_m": 9, "activation_alpha": 1.0}
+    mega.run(l1_weights=(deep_gemm.localize(mega.l1[0]), mega.l1[1]), recipe=(1, 1, 32), **hints)
+    assert_bitwise_equal(mega.y, expected)
+
+
+@pytest.mark.parametrize(("form", "shared"), [("sglang", 0), ("vllm blocks", 1)])
+def test_the_hopper_forms_compile_into_one_graph(cpu_group, form, shared):
+    mega = Mega(form, CPU, cpu_group, shared=shared)
     memory.poison(mega.buffer.buffer)
     torch.compile(lambda: (mega.fill(), mega.run()), fullgraph=True, backend="aot_eager")()
     mega.check()
 
 
 def test_its_operators_pass_opcheck(device, lone_group):
-    mega = Mega("fp8_mega_moe", device, lone_group)
+    mega = Mega("sglang", device, lone_group)
     assert check_operators_of(lambda: (mega.fill(), mega.run()), device) == ["mega_moe_pre_dispatch_sm90", "local_moe"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", KINDS)
-def test_every_form_compiles_with_inductor(name):
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_compiles_with_inductor(form):
     with only_rank(torch.device("cuda")) as group:
-        mega = Mega(name, torch.device("cuda"), group)
+        mega = Mega(form, torch.device("cuda"), group, shared=int(form != "sglang"))
         torch.compile(lambda: (mega.fill(), mega.run()), fullgraph=True)()
         mega.check()
 
 
-def run_on_ranks(device, name, size):
-    mega = Mega(name, device, group_of(size))
+def run_on_ranks(device, form, size):
+    mega = Mega(form, device, group_of(size), shared=int(form.startswith("vllm")))
     mega.verify()
     assert mega.buffer.handle.buffer_ptrs[mega.buffer.group.rank()] == mega.buffer.buffer.data_ptr()
     assert len(mega.buffer.handle.buffer_ptrs) == size
@@ -122,14 +161,16 @@ def run_on_ranks(device, name, size):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize(("name", "size"), list(zip(KINDS, [2, 4, 4], strict=True)))
-def test_several_ranks(device, ranks, name, size):
-    routed, counted = map(torch.tensor, zip(*ranks.run(run_on_ranks, device, name, size), strict=True))
+@pytest.mark.parametrize(
+    ("form", "size"), [("bf16", 2), ("mxfp4", 4), ("vllm mxfp4", 2), ("vllm blocks", 4), ("sglang", 4)]
+)
+def test_several_ranks(device, ranks, form, size):
+    routed, counted = map(torch.tensor, zip(*ranks.run(run_on_ranks, device, form, size), strict=True))
     assert routed.view(-1, size, EXPERTS).sum(1).flatten().tolist() == counted.flatten().tolist()
 
 
 def run_beside_a_rank_in_a_graph():
-    mega = Mega("fp8_mega_moe", CPU, group_of(4))
+    mega = Mega("sglang", CPU, group_of(4))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gemmsmith._expert_parallel._is_capturing", lambda device: distributed.get_rank() == 2)
         mega.verify()
@@ -151,7 +192,7 @@ def refuse_on_rank_2():
         make(256 if is_bad else 128, 128)
     with pytest.raises(RuntimeError, match="num_experts is 6, which 4 ranks cannot share"):
         deep_gemm.SymmBuffer(group, 6, 20, TOPK, 128, 128)
-    mega = Mega("fp8_fp4_mega_moe", CPU, group)
+    mega = Mega("mxfp4", CPU, group)
     for overrides, message in [({"recipe": (1, 1, 128)}, "recipe is"), ({"y": None}, "y must be")]:
         with pytest.raises((RuntimeError, TypeError), match=message if is_bad else "rank 2 of the group were refused"):
             mega.run(**overrides if is_bad else {})
@@ -184,49 +225,85 @@ def test_transforms_move_rows_and_keep_strides():
     with pytest.raises(RuntimeError, match="use transform_weights_for_mega_moe_sm90"):
         deep_gemm.transform_weights_for_mega_moe((data, scales[:, :2]), (data, scales))
 
+    blocks = torch.rand(2, 6, 3)
+    for is_l1, order in [(True, [0, 3, 1, 4, 2, 5]), (False, range(6))]:
+        result = deep_gemm.transform_fp8_block_sf_for_sm90_mega_moe(torch.empty(2, 768, 384, dtype=FP8), blocks, is_l1)
+        assert_bitwise_equal(result, blocks[:, order])
+        assert result.stride() == (24, 1, 8)
+
 
 def test_buffer_and_size_queries(cpu_group):
-    buffer = deep_gemm.get_symm_buffer_for_mega_moe(cpu_group, 8, 385, 2, 256, 128, device=CPU)
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(cpu_group, 8, 385, 2, 256, 128, 3, device=CPU)
     assert buffer.num_max_tokens_per_rank == 2 * deep_gemm._C.get_token_alignment_for_mega_moe() == 768
-    least, greatest = deep_gemm._C.get_ring_limit_for_mega_moe(768, 8, 2, 1)
-    assert least <= buffer.num_ring_tokens <= greatest
-    assert greatest >= 2 * 768
-    size, cut = deep_gemm._C.get_symm_buffer_size_for_mega_moe(1, 8, 768, 2, 256, 128, "fp8xfp4", "swiglu", least)
+    assert deep_gemm.get_block_m_for_mega_moe(1, 8, 768, 5, 2, "fp8xfp4") == 128
+    size, cut = deep_gemm._C.get_symm_buffer_size_for_mega_moe(1, 8, 768, 2, 256, 128, "fp8xfp4", "swiglu", 3)
     assert_bitwise_equal(buffer.buffer, torch.zeros(size, dtype=torch.int8))
     expected = {
         "x": (FP8, (768, 256)),
         "x_sf": (torch.int32, (768, 2)),
         "topk_idx": (torch.int64, (768, 2)),
         "topk_weights": (torch.float32, (768, 2)),
-        "l1_acts": (FP8, (least, 256)),
-        "l1_acts_sf": (torch.int32, (least, 2)),
-        "l2_acts": (FP8, (least, 128)),
-        "l2_acts_sf": (torch.int32, (least, 1)),
+        "shared_l1_acts": (FP8, (768, 256)),
+        "shared_l1_acts_sf": (torch.int32, (768, 2)),
+        "shared_l2_acts": (FP8, (128, 384)),
+        "shared_l2_acts_sf": (torch.int32, (128, 3)),
+        "l1_acts": (FP8, (128, 256)),
+        "l1_acts_sf": (torch.int32, (128, 2)),
+        "l2_acts": (FP8, (128, 128)),
+        "l2_acts_sf": (torch.int32, (128, 1)),
     }
+    assert buffer.shared_l1_acts is buffer.x
     for (name, form), view in zip(expected.items(), cut(buffer.buffer), strict=True):
         assert (view.dtype, view.shape) == form
-        assert view.is_contiguous()
         assert view.data_ptr() == getattr(buffer, name).data_ptr()
-        assert not view.view(torch.int8).any()
-        view.view(torch.int8).fill_(1)
+        if name != "shared_l1_acts":
+            rows = view.T if name == "shared_l1_acts_sf" else view
+            assert rows.is_contiguous()
+            assert not rows.view(torch.int8).any()
+            rows.view(torch.int8).fill_(1)
 
 
-def test_old_spellings_of_the_buffer(cpu_group):
+def test_spellings_of_the_buffer(cpu_group):
     sizes = cpu_group, 8, 384, 2, 256, 128
-    for old in [(), (True,), (True, "swiglu")]:
-        assert deep_gemm.SymmBuffer(*sizes, *old).num_ring_tokens == 384
-    assert deep_gemm.SymmBuffer(*sizes, use_fp8_dispatch=True, activation="swiglu").x.dtype == FP8
-    assert deep_gemm.SymmBuffer(*sizes, 768, "bf16xbf16").x_sf is None
+    make = functools.partial(deep_gemm.get_symm_buffer_for_mega_moe, *sizes, device=CPU)
+    large = make(num_shared_experts=0, mma_type="bf16xbf16")
+    assert large.x_sf is large.shared_l1_acts_sf is None
+    assert deep_gemm.SymmBuffer(*sizes, 0, "fp8xfp8", "swiglu", large).x.data_ptr() == large.x.data_ptr()
+    assert deep_gemm.get_symm_buffer_for_sm90_mega_moe(*sizes, device=CPU).mma_type == "fp8xfp8"
     with pytest.warns(DeprecationWarning, match="use_fp8_dispatch"):
-        assert deep_gemm.get_symm_buffer_for_mega_moe(*sizes, True, "swiglu").x.dtype == FP8
-    with pytest.raises(RuntimeError, match="use_fp8_dispatch is False, but mma_type is 'fp8xfp4'"):
-        deep_gemm.get_symm_buffer_for_mega_moe(*sizes, False)
-    with pytest.raises(RuntimeError, match="activation is 'gelu'"):
-        deep_gemm.SymmBuffer(*sizes, True, "gelu")
+        small = make(use_fp8_dispatch=True)
+    for keywords, message in [
+        ({"use_fp8_dispatch": False}, "use_fp8_dispatch is False, but mma_type is 'fp8xfp4'"),
+        ({"num_shared_experts": True}, "num_shared_experts must be a count"),
+        ({"mma_type": "bf16xbf16", "base": small}, r"base has \d+ bytes"),
+        ({"mma_type": "nvfp4xnvfp4"}, "mma_type is 'nvfp4xnvfp4'"),
+        ({"activation": "situ"}, "activation is 'situ'"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=message):
+            make(**keywords)
+
+
+def test_bad_shared_experts_are_named_and_nothing_is_written(cpu_group):
+    mega = Mega("vllm blocks", CPU, cpu_group, shared=1)
+    sizes = cpu_group, EXPERTS, 20, TOPK, HIDDEN, INTERMEDIATE
+    data, scales = mega.options["shared_l2_weights"]
+    memory.poison(mega.y)
+    for overrides, message in [
+        ({"shared_l2_weights": None}, "only one of shared_l1_weights and"),
+        ({"shared_l2_weights": (data, scales.repeat(128, 1))}, "shared_l2_weights has scales of shape"),
+        ({"sym_buffer": deep_gemm.SymmBuffer(*sizes, device=CPU)}, "shared_l1_weights was given. Make sym_buffer"),
+        ({"sym_buffer": deep_gemm.SymmBuffer(*sizes, 2, device=CPU)}, r"shared_l1_weights .* shape \[1024, 256\]"),
+        ({"activation_beta": 1.0}, "activation_beta is 1.0"),
+        ({"x_bf16": mega.layer.x}, "gemmsmith's Mega MoE has no argument x_bf16"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError), match=f"^fp8_fp4_mega_moe: {message}"):
+            mega.run(**overrides)
+    assert memory.is_poisoned(mega.y)
+    assert (mega.counts == 1).all()
 
 
 def test_hopper_form_with_no_tokens_gives_a_row_of_zeros(cpu_group):
-    mega = Mega("fp8_mega_moe", CPU, cpu_group, tokens=0)
+    mega = Mega("sglang", CPU, cpu_group, tokens=0)
     mega.buffer.topk_idx.zero_()
     mega.fill()
     y = torch.ones(1, HIDDEN, dtype=BF16)
@@ -235,11 +312,11 @@ def test_hopper_form_with_no_tokens_gives_a_row_of_zeros(cpu_group):
 
 
 def test_bad_input_is_named_and_nothing_is_written(cpu_group, monkeypatch):
-    mega = Mega("fp8_mega_moe", CPU, cpu_group)
-    plain = deep_gemm.SymmBuffer(cpu_group, EXPERTS, 384, TOPK, HIDDEN, INTERMEDIATE, 384, "bf16xbf16", device=CPU)
+    mega = Mega("sglang", CPU, cpu_group)
+    plain = deep_gemm.SymmBuffer(cpu_group, EXPERTS, 384, TOPK, HIDDEN, INTERMEDIATE, 0, "bf16xbf16", device=CPU)
     memory.poison(mega.y)
     for overrides, message in [
-        ({"y": torch.empty(21, HIDDEN, dtype=BF16)}, "y has 21 rows, but sym_buffer holds 20"),
+        ({"y": torch.empty(385, HIDDEN, dtype=BF16)}, "y has 385 rows, but sym_buffer holds 384"),
         ({"y": mega.y.float()}, "y has dtype torch.float32"),
         ({"l1_weights": mega.l1[0]}, r"l1_weights must be a \(data, scales\) pair"),
         ({"l2_weights": each_part(mega.l2, lambda tensor: tensor[1:])}, r"l2_weights .* shape \[4, 256, 256\]"),

@@ -1,16 +1,21 @@
-"""DeepGEMM's Python interface, served by gemmsmith. `gemmsmith dropin` puts this package on PYTHONPATH."""
+"""DeepGEMM's Python interface, served by gemmsmith. `gemmsmith dropin` puts this package on PYTHONPATH.
+
+Callers probe it with `hasattr` and `inspect.signature`, so a name or a visible parameter promises the feature.
+"""
 
 from deep_gemm import _C
 from deep_gemm import legacy as legacy
+from deep_gemm import locality_domain as locality_domain
 from deep_gemm import mega as mega
 from deep_gemm import testing as testing
 from deep_gemm._C import *  # noqa: F403
 from deep_gemm._compile_mode import get_compile_mode as get_compile_mode
 from deep_gemm._compile_mode import set_compile_mode as set_compile_mode
-from deep_gemm.jit_kernels import *  # noqa: F403
+from deep_gemm._version1 import *  # noqa: F403
+from deep_gemm.locality_domain import *  # noqa: F403
 from deep_gemm.mega import *  # noqa: F403
 from deep_gemm.utils import *  # noqa: F403
 
-__version__ = "2.6.1"
+__version__ = "2.8.2"
 
-_C.init(library_root=None, cuda_home=None)
+_C.init(library_root=None)

@@ -1,4 +1,4 @@
-"""Mega MoE's interface over gemmsmith's expert layer. Transfers and products take turns: they do not overlap."""
+"""Mega MoE's interface over gemmsmith's expert layer. Transfers and GEMMs take turns: they do not overlap."""
 
 import os
 from collections.abc import Sequence
@@ -7,56 +7,81 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deep_gemm._batch_invariance import follow_servers
 from deep_gemm._mega_buffer import (
     BF16_MMA,
-    COLUMNS_PER_WORD,
     FP8_MMA,
     SymmBuffer,
     check_activation,
+    get_block_m_for_mega_moe,
     get_symm_buffer_for_mega_moe,
+    get_symm_buffer_for_sm90_mega_moe,
 )
+from deep_gemm._mega_tokens import check_rows, mega_moe_pre_dispatch_sm90
 from deep_gemm._mega_weights import (
     Weights,
-    check_matrices,
+    relayout_fp4_weights_for_sm90_mega_moe,
+    requantize_fp8_weights_for_sm90_mega_moe,
+    transform_fp4_sf_for_sm90_mega_moe,
+    transform_fp8_block_sf_for_sm90_mega_moe,
     transform_weights_for_mega_moe,
     transform_weights_for_mega_moe_sm90,
+    with_gate_blocks_first,
 )
-from gemmsmith._arguments import check_flag, check_integer, check_number, split_pair, wrong_type
+from gemmsmith._arguments import check_flag, split_pair, wrong_type
 from gemmsmith._expert_parallel import Experts, moe_across_ranks
 from gemmsmith._moe import local_moe
-from gemmsmith._quantize_kernels import quantize_into
-from gemmsmith._tracing import operator
 
 __all__ = [
     "SymmBuffer",
     "bf16_mega_moe",
     "fp8_fp4_mega_moe",
     "fp8_mega_moe",
+    "get_block_m_for_mega_moe",
     "get_symm_buffer_for_mega_moe",
+    "get_symm_buffer_for_sm90_mega_moe",
     "mega_moe_pre_dispatch_sm90",
+    "relayout_fp4_weights_for_sm90_mega_moe",
+    "requantize_fp8_weights_for_sm90_mega_moe",
+    "transform_fp4_sf_for_sm90_mega_moe",
+    "transform_fp8_block_sf_for_sm90_mega_moe",
     "transform_weights_for_mega_moe",
     "transform_weights_for_mega_moe_sm90",
 ]
 
+_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+_HINTS = ("global_num_tokens", "num_tokens_bound", "num_tokens_for_block_m")
+_PLAIN_SWIGLU = {"activation_alpha": 1.0, "activation_beta": 0.0}
+
 
 class _Form(NamedTuple):
+    """How the tokens and the weights are stored."""
+
     call: str
-    weight_dtypes: Sequence[torch.dtype]
-    recipe: tuple[int, int, int] | None = None  # None for BF16
-    is_mx: bool = False
+    weight_dtypes: Sequence[torch.dtype]  # of the routed experts. A shared one has the last
+    recipe: tuple[int, int, int] | None = None
+    token_block: int | None = None  # 32 for packed UE8M0 scales, 128 for FP32 ones, and None for BF16
+    has_mx_weights: bool = False  # else they are BF16, or in 128x128 blocks
+    alternates_blocks: bool = False  # see `transform_fp8_block_sf_for_sm90_mega_moe`
 
 
+_MX_DTYPES = (*_FP4_DTYPES, torch.float8_e4m3fn)
 _BF16 = _Form("bf16_mega_moe", [torch.bfloat16])
-_FP8 = _Form("fp8_mega_moe", [torch.float8_e4m3fn], (128, 128, 128))
-_FP4 = _Form("fp8_fp4_mega_moe", [torch.int8, torch.uint8, torch.float4_e2m1fn_x2], (1, 1, 32), is_mx=True)
+_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 32, has_mx_weights=True)
+_VLLM_HOPPER_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 128, has_mx_weights=True)
+_VLLM_HOPPER_BLOCKS = _Form("fp8_fp4_mega_moe", [torch.float8_e4m3fn], (1, 1, 32), 128, alternates_blocks=True)
+_SGLANG_HOPPER = _Form("fp8_mega_moe", [torch.float8_e4m3fn], (128, 128, 128), 128)
 
 
 class _Options(NamedTuple):
+    shared_l1: Any
+    shared_l2: Any
     counts: Tensor | None
     recipe: Sequence[int] | None
     activation: str
     activation_clamp: float | None
     fast_math: bool
+    hints: dict[str, Any]
 
 
 def fp8_fp4_mega_moe(
@@ -64,29 +89,52 @@ def fp8_fp4_mega_moe(
     l1_weights: Weights,
     l2_weights: Weights,
     sym_buffer: SymmBuffer,
+    shared_l1_weights: Weights | None = None,
+    shared_l2_weights: Weights | None = None,
     cumulative_local_expert_recv_stats: Tensor | None = None,
-    recipe: Sequence[int] = (1, 1, 32),
+    recipe: Sequence[int] | None = None,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
     fast_math: bool = True,
+    *,
+    num_tokens_for_block_m: int | None = None,
+    **hints: Any,
 ) -> None:
-    """Runs the first `len(y)` MXFP8 tokens of the buffer through MXFP4 experts, together with the other ranks."""
-    options = _Options(cumulative_local_expert_recv_stats, recipe, activation, activation_clamp, fast_math)
-    _run(_FP4, y, l1_weights, l2_weights, sym_buffer, options)
+    """Runs the first `len(y)` FP8 tokens of the buffer through quantised experts, together with the other ranks.
+
+    The tokens are MXFP8, and the experts MXFP4 or MXFP8. In vLLM's Hopper form the tokens have an FP32 scale for each
+    128 columns instead. Nothing in the buffer shows that, so the form is known by its call: the weights are in 128x128
+    blocks, or `num_tokens_for_block_m` is given without `recipe`, on any device but Blackwell.
+    """
+    form = _MX
+    if _is_in_blocks(l1_weights):
+        form = _VLLM_HOPPER_BLOCKS
+    elif num_tokens_for_block_m is not None and recipe is None and not getattr(sym_buffer, "_is_on_blackwell", False):
+        form = _VLLM_HOPPER_MX
+    recipe = form.recipe if recipe is None else recipe
+    shared, counts = (shared_l1_weights, shared_l2_weights), cumulative_local_expert_recv_stats
+    options = _Options(*shared, counts, recipe, activation, activation_clamp, fast_math, hints)
+    _run(form, y, l1_weights, l2_weights, sym_buffer, options)
 
 
+# `num_tokens_for_block_m` must stay among the hints. If vLLM saw it in this signature, it would pass it to
+# `fp8_fp4_mega_moe` with MXFP8 tokens too.
 def bf16_mega_moe(
     y: Tensor,
     l1_weights: Tensor,
     l2_weights: Tensor,
     sym_buffer: SymmBuffer,
+    shared_l1_weights: Tensor | None = None,
+    shared_l2_weights: Tensor | None = None,
     cumulative_local_expert_recv_stats: Tensor | None = None,
     activation: str = "swiglu",
     activation_clamp: float | None = None,
     fast_math: bool = True,
+    **hints: Any,
 ) -> None:
     """Runs the first `len(y)` BF16 tokens of the buffer through BF16 experts, together with the other ranks."""
-    options = _Options(cumulative_local_expert_recv_stats, None, activation, activation_clamp, fast_math)
+    shared, counts = (shared_l1_weights, shared_l2_weights), cumulative_local_expert_recv_stats
+    options = _Options(*shared, counts, None, activation, activation_clamp, fast_math, hints)
     _run(_BF16, y, l1_weights, l2_weights, sym_buffer, options)
 
 
@@ -95,60 +143,24 @@ def fp8_mega_moe(
     l1_weights: Weights,
     l2_weights: Weights,
     sym_buffer: SymmBuffer,
+    cumulative_local_expert_recv_stats: Tensor | None = None,
     recipe: Sequence[int] = (128, 128, 128),
     activation: str = "swiglu",
     activation_clamp: float | None = None,
     fast_math: bool = True,
-    *,
-    cumulative_local_expert_recv_stats: Tensor | None = None,
+    num_tokens_bound: int | None = None,
+    **hints: Any,
 ) -> None:
     """SGLang's Hopper form: FP8 experts in 128x128 blocks, on the tokens that `mega_moe_pre_dispatch_sm90` wrote."""
-    options = _Options(cumulative_local_expert_recv_stats, recipe, activation, activation_clamp, fast_math)
-    _run(_FP8, y, l1_weights, l2_weights, sym_buffer, options)
+    counts = cumulative_local_expert_recv_stats
+    options = _Options(None, None, counts, recipe, activation, activation_clamp, fast_math, hints)
+    _run(_SGLANG_HOPPER, y, l1_weights, l2_weights, sym_buffer, options)
 
 
-@operator(writes="buf_x buf_x_sf buf_topk_idx buf_topk_weights")
-def mega_moe_pre_dispatch_sm90(
-    x: Tensor,
-    topk_idx: Tensor,
-    topk_weights: Tensor,
-    buf_x: Tensor,
-    buf_x_sf: Tensor,
-    buf_topk_idx: Tensor,
-    buf_topk_weights: Tensor,
-    num_tokens: int,
-    group_size: int = COLUMNS_PER_WORD,
-    routed_scaling_factor: float = 1.0,
-) -> None:
-    """Quantises the first `num_tokens` rows of `x` into a buffer's views, and copies their routing.
-
-    The weights are multiplied by the factor, and the slots of all later rows become -1. `buf_x_sf` gets the bits of
-    FP32 scales, which only `fp8_mega_moe` understands.
-    """
-    call = "mega_moe_pre_dispatch_sm90"
-    check_integer(call, "num_tokens", num_tokens)
-    check_integer(call, "group_size", group_size)
-    check_number(call, "routed_scaling_factor", routed_scaling_factor)
-    if num_tokens < 0:
-        raise RuntimeError(f"{call}: num_tokens is {num_tokens}. Pass 0 or more.")
-    if group_size != COLUMNS_PER_WORD:
-        raise RuntimeError(f"{call}: group_size is {group_size}, but fp8_mega_moe needs {COLUMNS_PER_WORD}. Pass that.")
-    hidden = _check_rows(call, "buf_x", buf_x, [torch.float8_e4m3fn], num_tokens)
-    topk = _check_rows(call, "buf_topk_idx", buf_topk_idx, [torch.int64], num_tokens, None, buf_x)
-    floats = [torch.float32, torch.bfloat16, torch.float16]
-    words = -(-hidden // group_size)
-    _check_rows(call, "buf_x_sf", buf_x_sf, [torch.int32, torch.float32], num_tokens, words, buf_x)
-    _check_rows(call, "buf_topk_weights", buf_topk_weights, [torch.float32], num_tokens, topk, buf_x)
-    _check_rows(call, "x", x, floats, num_tokens, hidden, buf_x)
-    _check_rows(call, "topk_idx", topk_idx, [torch.int64, torch.int32], num_tokens, topk, buf_x)
-    _check_rows(call, "topk_weights", topk_weights, floats, num_tokens, topk, buf_x)
-
-    quantize_into(
-        call, x[:num_tokens], (buf_x[:num_tokens], buf_x_sf[:num_tokens].view(torch.float32)), (1, group_size), False
-    )
-    buf_topk_idx[:num_tokens] = topk_idx[:num_tokens]
-    buf_topk_idx[num_tokens:].fill_(-1)
-    torch.mul(topk_weights[:num_tokens].detach().float(), routed_scaling_factor, out=buf_topk_weights[:num_tokens])
+def _is_in_blocks(weights: Any) -> bool:
+    if not isinstance(weights, (tuple, list)) or [getattr(part, "ndim", 0) >= 2 for part in weights] != [True, True]:
+        return False
+    return bool(weights[0].dtype == torch.float8_e4m3fn and weights[1].shape[-2] != weights[0].shape[-2])
 
 
 def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: _Options) -> None:
@@ -156,104 +168,149 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
         raise wrong_type(form.call, "sym_buffer", buffer, "a SymmBuffer")
     if buffer.buffer is None:
         raise RuntimeError(f"{form.call}: sym_buffer has been destroyed. Make a new one.")
+    follow_servers()
     is_alone = buffer.group.size() == 1
     refusal: Exception | None = None
+    shared = None
     try:
-        _check(form, y, l1, l2, buffer, options)
+        _check(form, y, buffer, options)
+        l1, l2 = _checked_weights(form, "", l1, l2, buffer)
+        shared = _run_shared_expert(form, y, buffer, options)
     except (RuntimeError, TypeError) as error:
         if is_alone:
             raise
         refusal = error
 
-    rows = slice(0 if refusal else len(y))
-    x: Tensor | tuple[Tensor, Tensor] = buffer.x[rows]
-    if buffer.x_sf is not None:
-        x = buffer.x[rows], buffer.x_sf[rows].view(torch.int32 if form.is_mx else torch.float32)
-    routing = buffer.topk_idx[rows], buffer.topk_weights[rows]
-    scale_block = None if form.recipe is None else form.recipe[2]
-    experts = Experts(
-        l1,
-        l2,
-        options.activation_clamp,
-        interleaved=True,
-        shuffled_scales=form.is_mx,
-        scale_block=scale_block,
-        counts=options.counts,
-    )
-
+    count = 0 if refusal else len(y)
+    x, topk_idx, topk_weights = _tokens(form, buffer, count), buffer.topk_idx[:count], buffer.topk_weights[:count]
+    experts = _experts(form, l1, l2, options.activation_clamp, options.counts)
+    out = y if shared is None else y.new_empty(y.shape, dtype=torch.float32)  # y is rounded once
     if is_alone:
-        local_moe(y, x, topk_idx=routing[0], topk_weights=routing[1], call=form.call, **experts.keywords())
+        local_moe(out, x, topk_idx=topk_idx, topk_weights=topk_weights, call=form.call, **experts.keywords())
     else:
         moe_across_ranks(
             form.call,
-            y,
+            out,
             x,
-            *routing,
+            topk_idx,
+            topk_weights,
             experts,
             buffer.group,
             capacity=buffer.num_max_tokens_per_rank,
             pads_only_in_graphs=True,
-            sum_dtype=torch.float32,  # y is rounded once, as on one rank
+            sum_dtype=torch.float32,
             refusal=refusal,
         )
+    if shared is not None:
+        torch.add(out, shared, out=y)
     if os.environ.get("DG_COMM_KERNEL_DEBUG", "") not in ("", "0"):
         buffer.buffer.zero_()
 
 
-def _check(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: _Options) -> None:
+def _run_shared_expert(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> Tensor | None:
+    """Its result for this rank's tokens, if there is one."""
+    if options.shared_l1 is None and options.shared_l2 is None:
+        return None
+    if options.shared_l1 is None or options.shared_l2 is None:
+        raise RuntimeError(
+            f"{form.call}: only one of shared_l1_weights and shared_l2_weights was given. Pass both or neither. "
+            "cumulative_local_expert_recv_stats comes after them."
+        )
+    if not buffer.num_shared_experts:
+        raise RuntimeError(f"{form.call}: shared_l1_weights was given. Make sym_buffer with num_shared_experts=.")
+    weights = _checked_weights(form, "shared_", options.shared_l1, options.shared_l2, buffer)
+    expert = _experts(form, *weights, options.activation_clamp, None)
+    count = len(y)
+    out = y.new_empty(y.shape)
+    local_moe(
+        out,
+        _tokens(form, buffer, count),
+        topk_idx=buffer._shared_idx[:count],
+        topk_weights=buffer._shared_weights[:count],
+        call=form.call,
+        **expert.keywords(),
+    )
+    return out
+
+
+def _tokens(form: _Form, buffer: SymmBuffer, count: int) -> Tensor | tuple[Tensor, Tensor]:
+    if buffer.x_sf is None:
+        return buffer.x[:count]
+    return buffer.x[:count], buffer.x_sf[:count].view(torch.int32 if form.token_block == 32 else torch.float32)
+
+
+def _experts(form: _Form, l1: Any, l2: Any, clamp: float | None, counts: Tensor | None) -> Experts:
+    return Experts(
+        l1,
+        l2,
+        clamp,
+        interleaved=True,
+        shuffled_scales=form.has_mx_weights,
+        scale_block=form.token_block,
+        counts=counts,
+    )
+
+
+def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> None:
     """That the arguments suit the buffer and the form. The layer checks the rest."""
     call = form.call
     check_activation(call, options.activation)
     check_flag(call, "fast_math", options.fast_math)
+    for name, value in options.hints.items():
+        if name in _PLAIN_SWIGLU:
+            if value != _PLAIN_SWIGLU[name]:
+                raise RuntimeError(
+                    f"{call}: {name} is {value!r}, but the only activation is silu(gate) * up. Run this model's "
+                    "experts on another backend."
+                )
+        elif name not in _HINTS:
+            raise TypeError(f"{call}: gemmsmith's Mega MoE has no argument {name}. Leave it out.")
     recipe = tuple(options.recipe) if isinstance(options.recipe, list) else options.recipe
     if recipe != form.recipe:
         raise RuntimeError(f"{call}: recipe is {options.recipe!r}. Use {form.recipe}, which is the only one.")
-    if (buffer.x_sf is None) != (form.recipe is None):
-        needed = BF16_MMA if form.recipe is None else FP8_MMA
+    if (buffer.x_sf is None) != (form.token_block is None):
+        needed = BF16_MMA if form.token_block is None else FP8_MMA
         raise RuntimeError(f"{call}: sym_buffer holds {buffer.x.dtype} tokens. Make it with mma_type={needed!r}.")
-    _check_rows(call, "y", y, [torch.bfloat16], 0, buffer.hidden, buffer.x)
+    check_rows(call, "y", y, [torch.bfloat16], 0, buffer.hidden, buffer.x)
     if len(y) > buffer.num_max_tokens_per_rank:
         raise RuntimeError(
             f"{call}: y has {len(y)} rows, but sym_buffer holds {buffer.num_max_tokens_per_rank} tokens. Make it with "
             "a greater num_max_tokens_per_rank."
         )
 
-    experts = buffer.num_experts // buffer.group.size()
-    per_element = 2 if form.is_mx else 1
-    for name, weights, shape in [
-        ("l1_weights", l1, [experts, 2 * buffer.intermediate_hidden, buffer.hidden // per_element]),
-        ("l2_weights", l2, [experts, buffer.hidden, buffer.intermediate_hidden // per_element]),
-    ]:
-        data = weights
-        if form.recipe is not None:
-            data = split_pair(call, name, weights)[0]
-        check_matrices(call, name, data)
-        if data.dtype not in form.weight_dtypes or list(data.shape) != shape:
-            raise RuntimeError(
-                f"{call}: {name} is {data.dtype} of shape {list(data.shape)}, but sym_buffer needs this rank's experts "
-                f"as {form.weight_dtypes[0]} of shape {shape}."
-            )
+
+def _checked_weights(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuffer) -> tuple[Any, Any]:
+    """Both layers as `local_moe` takes them. `prefix` is "shared_" for the shared expert, whose matrices are 2-D."""
+    experts = [] if prefix else [buffer.num_experts // buffer.group.size()]
+    width = buffer.intermediate_hidden * (buffer.num_shared_experts if prefix else 1)
+    dtypes = form.weight_dtypes[-1:] if prefix else form.weight_dtypes
+    l1 = _checked_layer(form, f"{prefix}l1_weights", l1, dtypes, [*experts, 2 * width, buffer.hidden])
+    l2 = _checked_layer(form, f"{prefix}l2_weights", l2, dtypes, [*experts, buffer.hidden, width])
+    if form.alternates_blocks:
+        l1 = l1[0], with_gate_blocks_first(l1[1])
+    return l1, l2
 
 
-def _check_rows(
-    call: str,
-    name: str,
-    tensor: object,
-    dtypes: Sequence[torch.dtype],
-    least_rows: int,
-    columns: int | None = None,
-    buffer: Tensor | None = None,
-) -> int:
-    """The number of columns, of a matrix that must lie on `buffer`'s device."""
-    if not isinstance(tensor, Tensor):
-        raise wrong_type(call, name, tensor, "a PyTorch tensor")
-    if tensor.dtype not in dtypes:
-        raise RuntimeError(f"{call}: {name} has dtype {tensor.dtype}. Use {' or '.join(map(str, dtypes))}.")
-    if tensor.dim() != 2 or len(tensor) < least_rows or columns not in (None, tensor.shape[1]):
-        rows = f"{least_rows} or more" if least_rows else "tokens"
-        raise RuntimeError(f"{call}: {name} has shape {list(tensor.shape)}. Make it [{rows}, {columns or 'columns'}].")
-    if buffer is not None and tensor.device != buffer.device:
+def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.dtype], shape: list[int]) -> Any:
+    call = form.call
+    parts = [weights] if form.token_block is None else split_pair(call, name, weights)
+    for part in parts:
+        if not isinstance(part, Tensor):
+            raise wrong_type(call, name, part, "made of PyTorch tensors")
+    # `localize` puts a dimension for its one domain in front.
+    data, *scales = (part[0] if part.dim() == len(shape) + 1 and len(part) == 1 else part for part in parts)
+    dtype = data.dtype if data.dtype in dtypes else dtypes[0]
+    stored = [*shape[:-1], shape[-1] // 2] if dtype in _FP4_DTYPES else shape
+    if data.dtype != dtype or list(data.shape) != stored:
         raise RuntimeError(
-            f"{call}: {name} is on {tensor.device}, but the buffer is on {buffer.device}. Move it there."
+            f"{call}: {name} is {data.dtype} of shape {list(data.shape)}, but sym_buffer needs {dtype} of shape "
+            f"{stored} on this rank."
         )
-    return tensor.shape[1]
+    rows = [*shape[:-2], shape[-2] // (1 if form.has_mx_weights else 128)]
+    if scales and list(scales[0].shape[:-1]) != rows:
+        raise RuntimeError(
+            f"{call}: {name} has scales of shape {list(scales[0].shape)}, but their first sizes must be {rows}. Pass "
+            f"scales for {'each row' if form.has_mx_weights else '128x128 blocks'}."
+        )
+    stacked = [part[None] if part.dim() == 2 else part for part in (data, *scales)]
+    return tuple(stacked) if scales else stacked[0]

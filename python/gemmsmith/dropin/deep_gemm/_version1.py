@@ -1,4 +1,4 @@
-"""The GEMMs and layout functions of DeepGEMM's version 1, in today's terms."""
+"""The five GEMMs and the scale layout of DeepGEMM's version 1, in today's terms."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,31 +6,22 @@ from typing import ParamSpec
 
 import torch
 
-import gemmsmith
-from gemmsmith import get_m_alignment_for_contiguous_layout, get_num_sms, set_num_sms
+from deep_gemm import _C
 from gemmsmith._arguments import Pair, Tensor, check_integers, split_pair, wrong_type
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor, get_tma_aligned_size
 
 __all__ = [
-    "ceil_div",
-    "cell_div",
     "gemm_fp8_fp8_bf16_nt",
     "get_col_major_tma_aligned_tensor",
-    "get_m_alignment_for_contiguous_layout",
-    "get_num_sms",
-    "get_tma_aligned_size",
     "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt",
     "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
     "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
-    "set_num_sms",
     "wgrad_gemm_fp8_fp8_fp32_nt",
 ]
 
 _SCALE_BLOCK = 128
 _INT32_LIMIT = 2**31
 _Parameters = ParamSpec("_Parameters")
-
-cell_div = ceil_div
 
 
 def _named_in_errors(function: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
@@ -52,19 +43,19 @@ def _named_in_errors(function: Callable[_Parameters, None]) -> Callable[_Paramet
 @_named_in_errors
 def gemm_fp8_fp8_bf16_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     """`fp8_gemm_nt` with the recipe (1, 128, 128)."""
-    gemmsmith.fp8_gemm_nt(lhs, rhs, out)
+    _C.fp8_gemm_nt(lhs, rhs, out)
 
 
 @_named_in_errors
 def m_grouped_gemm_fp8_fp8_bf16_nt_contiguous(lhs: Pair, rhs: Pair, out: Tensor, m_indices: Tensor) -> None:
     """`m_grouped_fp8_gemm_nt_contiguous` with the row layout."""
-    gemmsmith.m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
+    _C.m_grouped_fp8_gemm_nt_contiguous(lhs, rhs, out, m_indices)
 
 
 @_named_in_errors
 def m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs: Pair, rhs: Pair, out: Tensor, masked_m: Tensor, expected_m: int) -> None:
     """`m_grouped_fp8_gemm_nt_masked`."""
-    gemmsmith.m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)
+    _C.m_grouped_fp8_gemm_nt_masked(lhs, rhs, out, masked_m, expected_m)
 
 
 @_named_in_errors
@@ -73,7 +64,7 @@ def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
     call = "wgrad_gemm_fp8_fp8_fp32_nt"
     a = _with_scales_by_row(*_tensors_of(call, "lhs", lhs))
     b = _with_scales_by_row(*_tensors_of(call, "rhs", rhs))
-    gemmsmith.fp8_gemm_nt(a, b, out, out, (1, 1, _SCALE_BLOCK))
+    _C.fp8_gemm_nt(a, b, out, out, (1, 1, _SCALE_BLOCK))
 
 
 @_named_in_errors
@@ -86,7 +77,7 @@ def k_grouped_wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor, batc
     if not all(0 <= size < _INT32_LIMIT for size in batch_sizes):
         raise RuntimeError(f"{call}: batch_sizes is {list(batch_sizes)}. Pass lengths from 0 to {_INT32_LIMIT - 1}.")
     layout = _int32_tensor(batch_sizes, a.device)
-    gemmsmith.k_grouped_fp8_gemm_nt_contiguous(
+    _C.k_grouped_fp8_gemm_nt_contiguous(
         (a.flatten(), a_scales.t()), (b.flatten(), b_scales.t()), out, batch_sizes, layout, out
     )
 

@@ -1,0 +1,45 @@
+"""Turns deterministic mode on for a server that promises batch invariance.
+
+Both servers count on a row's bits not changing with M, which in DeepGEMM's FP8 GEMMs they never do. So neither asks.
+"""
+
+import os
+import sys
+
+import gemmsmith
+from gemmsmith import _compiler, _native
+
+_VLLM_VARIABLE = "VLLM_BATCH_INVARIANT"
+_SGLANG_VARIABLE = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"  # set by --enable-deterministic-inference
+_SGLANG_MODULE = "sglang.srt.batch_invariant_ops"
+_OFF = ("", "0", "false", "no", "n", "off")
+
+
+def follow_variables() -> None:
+    """For the import, which may come before the server's."""
+    if _is_on(_VLLM_VARIABLE) or _is_on(_SGLANG_VARIABLE):
+        _native.use_deterministic_algorithms(True)
+
+
+def follow_servers() -> None:
+    """For each GEMM, since a server may be configured after the import. It never turns the mode off."""
+    if _compiler.is_compiling():
+        return
+    modules = sys.modules  # asked first, because reading a variable takes most of a microsecond
+    if ("vllm" in modules and _is_on(_VLLM_VARIABLE)) or ("sglang" in modules and _sglang_asks()):
+        _native.use_deterministic_algorithms(True)
+
+
+def get_deterministic_algorithms() -> bool:
+    """Whether deterministic mode is on. SGLang turns it off after its BF16 GEMMs unless this says that it was on."""
+    follow_servers()
+    return gemmsmith.are_deterministic_algorithms_enabled()
+
+
+def _sglang_asks() -> bool:
+    is_enabled = getattr(sys.modules.get(_SGLANG_MODULE), "is_batch_invariant_mode_enabled", None)
+    return (is_enabled is not None and is_enabled()) or _is_on(_SGLANG_VARIABLE)
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in _OFF
