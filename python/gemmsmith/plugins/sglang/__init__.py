@@ -1,0 +1,119 @@
+"""SGLang's plug-in.
+
+It wraps the functions that SGLang has already chosen for a layer, and replaces no class, parameter or loader. So the
+weights stay as the checkpoint has them, updates in place are seen, and any call can be handed back to SGLang.
+"""
+
+import inspect
+import logging
+import multiprocessing
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import gemmsmith
+from gemmsmith.plugins import _common
+
+TESTED_VERSION = "1.0.1"
+
+_FP8 = "sglang.srt.layers.quantization.fp8_utils"
+_MOE = "sglang.srt.layers.moe"
+_OPERANDS = ("input", "weight", "block_size", "weight_scale", "input_scale", "bias")
+
+# What `--fp8-gemm-backend auto` may choose on Hopper. Models compare a layer's function with these to turn their fused
+# kernels on, so wrapping the dispatcher that returns them would turn those off.
+_LINEARS = {
+    f"{_FP8}:deepgemm_w8a8_block_fp8_linear_with_fallback": (*_OPERANDS, "act_scale_ue8m0", "weight_bf16", "output"),
+    f"{_FP8}:flashinfer_deepgemm_w8a8_block_fp8_linear_with_fallback": _OPERANDS,
+    f"{_FP8}:triton_w8a8_block_fp8_linear": (*_OPERANDS, "act_scale_ue8m0", "weight_bf16"),
+}
+_BUILD_EXPERTS = f"{_MOE}.moe_runner.runner:MoeRunner.__init__"
+_RUN_EXPERTS = f"{_MOE}.moe_runner.runner:MoeRunner.run"
+_BATCH_INVARIANCE = "sglang.srt.batch_invariant_ops.batch_invariant_ops:enable_batch_invariant_mode"
+# It runs once for each model, after the weights and adapters are loaded.
+_MODEL_READY = "sglang.srt.model_executor.model_runner:ModelRunner.maybe_enable_batch_invariant_mode"
+
+HOOKS: dict[str, tuple[str, ...]] = {
+    **_LINEARS,
+    _BUILD_EXPERTS: ("self", "runner_backend", "config", "lora_enabled"),
+    _RUN_EXPERTS: ("self", "dispatch_output", "quant_info", "lora_info"),
+    _BATCH_INVARIANCE: (),
+    f"{_FP8}:get_fp8_gemm_runner_backend": (),
+    f"{_FP8}:Fp8GemmRunnerBackend.is_auto": (),
+    f"{_MOE}.moe_runner.base:MoeRunnerConfig.routed_scaling_factor": (),
+    f"{_MOE}.moe_runner.base:MoeRunnerConfig.swiglu_limit": (),
+    f"{_MOE}.moe_runner.base:MoeRunnerConfig.num_experts": (),
+    f"{_MOE}.moe_runner.base:MoeRunnerConfig.params_dtype": (),
+    f"{_MOE}.moe_runner.triton:TritonMoeQuantInfo.block_shape": (),
+    f"{_MOE}.moe_runner.triton:TritonMoeQuantInfo.w13_scale": (),
+    f"{_MOE}.moe_runner.triton:TritonMoeQuantInfo.w2_scale": (),
+    f"{_MOE}.token_dispatcher.standard:StandardCombineInput.hidden_states": (),
+    f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput.hidden_states_pre_quant": (),
+    f"{_MOE}.token_dispatcher.standard:StandardDispatchOutput.hidden_states_scale": (),
+    f"{_MOE}.topk:TopKOutputChecker.format_is_standard": (),
+    f"{_MOE}.utils:MoeA2ABackend.is_none": (),
+    f"{_MOE}.utils:MoeRunnerBackend.is_auto": (),
+    f"{_MOE}.utils:MoeRunnerBackend.is_triton": (),
+    "sglang.srt.plugins.hook_registry:HookType.AROUND": (),
+}
+
+_logger = logging.getLogger(__name__)
+
+
+def register() -> None:
+    """Hooks into SGLang if the plug-in is on. SGLang applies the hooks when all plug-ins have registered theirs."""
+    if not _common.is_enabled():
+        return
+    try:
+        refusal = _register()
+    except Exception as error:  # importing a part of a server can raise anything
+        refusal = f"this version does not fit the plug-in ({type(error).__name__}: {error})"
+    if refusal and multiprocessing.parent_process() is None:
+        # SGLang has not set up logging yet, so a lower level would be lost.
+        _logger.warning("gemmsmith runs no layer. SGLang keeps them all: %s.", refusal)
+
+
+def _register() -> str | None:
+    from sglang.srt.utils import get_device_sm, is_cuda
+
+    # Unlike PyTorch's query, this one leaves CUDA uninitialised in processes that only launch others.
+    capability = divmod(get_device_sm(), 10) if is_cuda() else None
+    if capability is not None and capability[0] > 9:
+        _common.hide_dropin()
+    # The drop-in needs this even if we take no layer.
+    if not _common.moved_hooks({_BATCH_INVARIANCE: ()}):
+        _wrap(_BATCH_INVARIANCE, _enable_batch_invariance)
+    if refusal := _common.gpu_refusal(capability) or _common.moved_hooks(HOOKS) or _changed_signature():
+        return refusal
+
+    from gemmsmith.plugins.sglang import _experts, _linear, _start_up
+
+    for target in _LINEARS:
+        _wrap(target, _linear.run)
+    _wrap(_BUILD_EXPERTS, _experts.build)
+    _wrap(_RUN_EXPERTS, _experts.run)
+    if moved := _common.moved_hooks({_MODEL_READY: ()}):
+        _logger.warning("gemmsmith runs block-FP8 layers, but cannot count them: %s.", moved)
+    else:
+        _wrap(_MODEL_READY, _start_up.finish)
+    return None
+
+
+def _changed_signature() -> str | None:
+    """A new parameter may change the arithmetic, and some are passed by position."""
+    for name, expected in HOOKS.items():
+        if expected and (found := tuple(inspect.signature(pkgutil.resolve_name(name)).parameters)) != expected:
+            return f"{name} has other parameters ({', '.join(found)})"
+    return None
+
+
+def _wrap(target: str, hook: Callable[..., Any]) -> None:
+    """`hook` is called in place of `target`, with the original before the other arguments."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    HookRegistry.register(target.replace(":", "."), hook, HookType.AROUND)
+
+
+def _enable_batch_invariance(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    gemmsmith.use_deterministic_algorithms(True)
+    return original(*arguments, **keywords)
