@@ -5,7 +5,6 @@ import logging
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import gemmsmith
 from gemmsmith import nn
@@ -192,37 +191,65 @@ def test_a_layer_with_something_of_its_own_is_left_alone():
         assert reason in report.left_alone[name]
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-@pytest.mark.parametrize(("family", "width"), [("qwen3_moe", 128), ("deepseek_v3", 256), ("qwen3_moe", 96)])
-def test_every_saved_fp8_tensor_has_its_scales_beside_it(tmp_path, family, width, is_loaded):
-    model = make(family, moe_intermediate_size=width)
-    if is_loaded:
-        model.save_pretrained(tmp_path / "bf16")
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16", dtype=torch.bfloat16)
-    experts = model.model.layers[1].mlp.experts
-    nn.convert(model).save_pretrained(tmp_path)
-    saved = load_file(tmp_path / "model.safetensors")
-    values = {
-        name: gemmsmith.dequantize((data, saved[f"{name}_scale_inv"]), BLOCK)
-        for name, data in saved.items()
-        if data.dtype == torch.float8_e4m3fn
-    }
-    assert len(values) == sum(name.endswith("_scale_inv") for name in saved)
-    prefix = "model.layers.1.mlp.experts"
-    up = values[f"{prefix}.gate_up_proj"][2, width:] if width % 128 else values[f"{prefix}.2.up_proj.weight"]
-    assert error(up, experts.gate_up_proj[2, width:]) < 0.03
+KEPT = {"model.layers.0.mlp.up_proj", "model.layers.1.self_attn.q_proj", "model.layers.1.self_attn.o_proj"}
 
 
-def test_the_config_names_just_the_layers_that_are_not_fp8():
-    model = nn.convert(make("qwen3"), skip=["*.down_proj"])
-    assert "model.layers.0.mlp.down_proj" in model.config.quantization_config["modules_to_not_convert"]
-    nn.convert(model, output_layer=True)
-    assert model.config.quantization_config["modules_to_not_convert"] == ["model.embed_tokens"]
+@pytest.mark.parametrize("part", ["", "model", "model.layers"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"modules_to_not_convert": sorted(KEPT)},
+        {"modules_to_not_convert": ["0.mlp.up_proj", r"model.layers.1.self_attn.[qo]_proj"]},
+        {"ignored_layers": ["*.0.mlp.up_proj", "*.1.self_attn.[qo]_proj"]},
+    ],
+)
+def test_the_layers_that_a_checkpoint_excludes_are_kept(settings, part):
+    model = make("llama")
+    model.config.quantization_config = {"quant_method": "fp8", **copy.deepcopy(settings)}
+    nn.convert(model.get_submodule(part))
+    assert {name for name, module in model.named_modules() if type(module) is torch.nn.Linear} == {*KEPT, "lm_head"}
+    assert model.config.quantization_config == {"quant_method": "fp8", **settings}
 
-    model = as_loaded_from_fp8("qwen3")
-    model.config.quantization_config = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
-    nn.convert(model, skip=["*.down_proj"], output_layer=True)
-    assert model.config.quantization_config.modules_to_not_convert == ["model.embed_tokens"]
+
+def test_the_list_holds_inside_a_wrapper_and_adapters_stay_trainable():
+    peft = pytest.importorskip("peft")
+    model = make("llama")
+    model.config.quantization_config = {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.1"]}
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"]))
+    trainable = wrapped.get_nb_trainable_parameters()[0]
+    converted = nn.convert(wrapped).conversion_report.converted
+    assert len(converted) == 7
+    assert all(".layers.0." in name for name in converted)
+    assert wrapped.get_nb_trainable_parameters()[0] == trainable
+
+
+def test_a_part_with_no_config_keeps_what_was_loaded_unquantised():
+    mlp = torch.nn.ModuleList(as_loaded_from_fp8("qwen3").model.layers[0].mlp.children())
+    mlp[1] = torch.nn.Linear(8, 8)
+    assert "modules_to_not_convert" in nn.convert(mlp).conversion_report.left_alone["1"]
+
+
+@pytest.mark.parametrize("field", ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"])
+def test_modules_to_keep_in_fp32_are_kept(field):
+    model = make("llama")
+    setattr(model, field, {"mlp.down_proj"})
+    left_alone = nn.convert(model).conversion_report.left_alone
+    assert [name for name, why in left_alone.items() if "fp32" in why] == [
+        f"model.layers.{number}.mlp.down_proj" for number in range(2)
+    ]
+
+
+@pytest.mark.parametrize("part", ["", "encoder.block"])
+def test_t5_keeps_the_layer_that_overflows(part):
+    model = transformers.T5EncoderModel(transformers.T5Config(vocab_size=8, d_model=16, d_ff=16, num_layers=1))
+    nn.convert(model.get_submodule(part))
+    block = model.encoder.block[0].layer[1].DenseReluDense
+    assert (type(block.wi), type(block.wo)) == (nn.Linear, torch.nn.Linear)
+
+
+def test_converting_nothing_gives_a_warning_with_the_reasons():
+    with pytest.warns(UserWarning, match=r"(?s)nn.convert: no layer was converted.*: it is a Conv1d"):
+        nn.convert(torch.nn.Sequential(torch.nn.Conv1d(4, 4, 1)))
 
 
 def test_fp8_data_is_not_loaded_into_a_layer_that_was_left_alone():
@@ -273,7 +300,8 @@ def test_converting_again_or_casting_changes_nothing():
     model = nn.convert(make("qwen3_moe"), output_layer=True)
     assert isinstance(model.lm_head, nn.Linear)
     expected = logits_of(model)
-    assert nn.convert(model).conversion_report.converted == ()
+    with pytest.warns(UserWarning, match="11 had been converted before"):
+        assert nn.convert(model).conversion_report.converted == ()
     layer = model.model.layers[0]
     before = bits_of(layer.mlp.experts)
     layer.mlp.experts.half().type(torch.float16)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import gemmsmith
 from gemmsmith.cli.checkpoint import Checkpoint
-from gemmsmith.cli.layers import distinct_layers, load_weight
+from gemmsmith.cli.layers import distinct_layers, left_out, load_weight
 from gemmsmith.cli.terminal import CommandError
 
 CPU = torch.device("cpu")
@@ -69,7 +69,9 @@ def test_each_size_appears_once_under_its_first_layer(tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_token_table_counts_only_as_a_tied_output_layer(tmp_path, tied):
     tensors = {"embed_tokens.weight": randn(999, 64), "position_embeddings.weight": randn(50, 64), **decoder_block(0)}
-    sizes = sizes_in(save(tmp_path, tensors, tie_word_embeddings=tied))
+    checkpoint = save(tmp_path, tensors, tie_word_embeddings=tied)
+    sizes = sizes_in(checkpoint)
+    assert set(left_out(checkpoint)) == {"position_embeddings.weight", *([] if tied else ["embed_tokens.weight"])}
     assert ((999, 64) in sizes) == tied
     assert (50, 64) not in sizes
 
@@ -142,7 +144,7 @@ def test_unusable_weights_name_their_file(tmp_path, tensors, message):
 
 
 def test_a_model_with_no_linear_layer_is_refused(tmp_path):
-    with pytest.raises(CommandError, match="no linear layer"):
+    with pytest.raises(CommandError, match=r"(?s)no linear layer.*fc.qweight: stored as I32"):
         distinct_layers(save(tmp_path, {"fc.qweight": torch.ones(8, 8, dtype=torch.int32), "a.weight": randn(0, 4)}))
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 import gemmsmith
 from gemmsmith.cli import cases, grouped_cases
 from gemmsmith.cli.checkpoint import Checkpoint
-from gemmsmith.cli.layers import Layer, distinct_layers, load_weight
+from gemmsmith.cli.layers import Layer, describe_left_out, distinct_layers, left_out, load_weight
 from gemmsmith.cli.measure import Ceilings, measure
 from gemmsmith.cli.operations import OPERATIONS, Operation, Product
 from gemmsmith.cli.report import Row, Table, figure, write_json
@@ -56,8 +56,13 @@ def run(
         tokens = tokens or (_CPU_GRADIENT_TOKENS if operation.gradient else _CPU_TOKENS)
     deterministic = gemmsmith.are_deterministic_algorithms_enabled()
     output.print(operation.describe(groups) + ("\nDeterministic mode is on" if deterministic else ""))
+    settings: dict[str, object] = {"model": model, "groups": groups, "deterministic": deterministic}
     if model is not None:
-        entries = _model_entries(model, tokens, device, output)
+        checkpoint = Checkpoint(model)
+        entries = _model_entries(checkpoint, tokens, device, output)
+        settings["left_out"] = reasons = left_out(checkpoint)
+        for line in describe_left_out(reasons):
+            output.print(line, style="yellow")
     elif shapes:
         entries = [_entry(Product(operation, shape, groups), device) for shape in shapes]
     else:
@@ -88,7 +93,6 @@ def run(
             progress.advance(task)
     table.summarise(rows)
     if json_path is not None:
-        settings = {"model": model, "groups": groups, "deterministic": deterministic}
         write_json(json_path, _run_json(device, settings, ceilings), rows)
     if chart_path is not None:
         from gemmsmith.cli.chart import write_chart  # matplotlib is an extra
@@ -127,10 +131,9 @@ def _entry(product: Product, device: torch.device, group: object = None) -> Entr
     return Entry(str(product.shape), functools.partial(_random_case, product, device), cases.footprint(product), group)
 
 
-def _model_entries(model: str, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
-    checkpoint = Checkpoint(model)
+def _model_entries(checkpoint: Checkpoint, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
     layers = distinct_layers(checkpoint)
-    output.print(f"{printable(model)}: {counted(len(layers), 'distinct linear layer')}")
+    output.print(f"{printable(checkpoint.name)}: {counted(len(layers), 'distinct linear layer')}")
 
     @functools.lru_cache(maxsize=1)
     def weight_of(layer: Layer) -> cases.Pair:

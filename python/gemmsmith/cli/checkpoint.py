@@ -54,7 +54,7 @@ class Checkpoint:
         """The tensor, or only `tensor[index]`."""
         with _opened(self.tensors[name].file) as reader:
             tensor: Tensor = reader.get_tensor(name) if index is None else reader.get_slice(name)[index]
-        return tensor
+        return tensor.clone()  # a file whose header is not padded maps its tensors at any address
 
 
 def damaged(file: Path, fault: object) -> CommandError:

@@ -12,11 +12,14 @@ from gemmsmith.cli.cases import WEIGHT_BLOCK, Pair
 from gemmsmith.cli.checkpoint import Checkpoint, Stored, damaged, in_layer_order
 from gemmsmith.cli.operations import BLOCK
 from gemmsmith.cli.terminal import CommandError, printable
+from gemmsmith.nn._summary import lines_by_kind
 
 _DTYPES = {"BF16", "F16", "F32", "F8_E4M3"}
 _STACKED_EXPERTS = re.compile(r"(experts|moe)\.(\w+_proj|\w+_linear|w[123])(\.weight)?$")
 _TOKEN_TABLES = {"embed_tokens", "wte", "tok_embeddings"}
 _LOOKUP_TABLE = re.compile(r"embed(?!_out$)|^(wte|wpe|shared|relative_attention_bias)$")
+# Tensors that belong to a weight: its scales, zero points and the like.
+_COMPANION = re.compile(r"scale|zero|bias|absmax|amax|quant_(map|state)|g_idx|weight_shape")
 _STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")  # their Conv1D layers are [K, N]
 
 
@@ -51,15 +54,15 @@ def distinct_layers(checkpoint: Checkpoint) -> list[Layer]:
     matrices = {name: shape[-2:] for name, shape in shapes.items()}
     names = sorted((name for name in matrices if not _LOOKUP_TABLE.search(_role(name))), key=in_layer_order)
     if not names:
-        raise CommandError(
+        message = (
             f"{printable(checkpoint.name)} has no linear layer that can be read: no matrix named *.weight in BF16, "
             "FP16, FP32 or FP8 E4M3."
         )
+        raise CommandError("\n".join([message, *describe_left_out(left_out(checkpoint))]))
     stored_transposed = _transposed_experts(shapes)
     if checkpoint.config.get("model_type") in _STORED_TRANSPOSED:
         stored_transposed |= {name for name in names if _role(name).startswith("c_")}
-    if checkpoint.config.get("tie_word_embeddings", True):
-        names += [name for name in matrices if _role(name) in _TOKEN_TABLES]
+    names += [name for name in matrices if _is_output_table(checkpoint, name)]
 
     by_size: dict[tuple[int, ...], list[str]] = {}
     for name in names:
@@ -70,6 +73,27 @@ def distinct_layers(checkpoint: Checkpoint) -> list[Layer]:
         others = tuple(sorted(set(map(_role, rest)) - {_role(first)}))
         layers.append(Layer(first, tensors[first], experts, n, k, first in stored_transposed, others))
     return layers
+
+
+def left_out(checkpoint: Checkpoint) -> dict[str, str]:
+    """The reason for each tensor of two or more dimensions that no row of the benchmark stands for, by its name."""
+    reasons = {}
+    for tensor in sorted(checkpoint.tensors, key=in_layer_order):
+        stored, name = checkpoint.tensors[tensor], tensor.removesuffix(".weight")
+        if len(stored.shape) < 2 or _COMPANION.search(_role(tensor)):
+            continue
+        if stored.dtype not in _DTYPES:
+            reasons[tensor] = f"stored as {stored.dtype}, which bench does not read"
+        elif _LOOKUP_TABLE.search(_role(name)):
+            if not (_is_weight(tensor, stored) and _is_output_table(checkpoint, name)):
+                reasons[tensor] = "a lookup table"
+        elif not _is_weight(tensor, stored):
+            reasons[tensor] = "not a linear layer's weight, by its name and shape"
+    return reasons
+
+
+def describe_left_out(reasons: dict[str, str]) -> list[str]:
+    return ["These tensors are left out:", *map(printable, lines_by_kind(reasons))] if reasons else []
 
 
 def load_weight(checkpoint: Checkpoint, layer: Layer, device: torch.device) -> Pair:
@@ -87,6 +111,10 @@ def load_weight(checkpoint: Checkpoint, layer: Layer, device: torch.device) -> P
 
 def _role(name: str) -> str:
     return name.rpartition(".")[2]
+
+
+def _is_output_table(checkpoint: Checkpoint, name: str) -> bool:
+    return _role(name) in _TOKEN_TABLES and bool(checkpoint.config.get("tie_word_embeddings", True))
 
 
 def _is_weight(name: str, stored: Stored) -> bool:

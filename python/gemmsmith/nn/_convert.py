@@ -161,11 +161,11 @@ def _pair(module: Module, key: str, ue8m0: bool) -> tuple[Tensor, Tensor]:
 def _replacement(module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:
     stored_dtype = next(iter(weights_of(module).values())).dtype
     dtype = model_dtype if stored_dtype == FP8 else stored_dtype
+    if trainable and stored_dtype != FP8:
+        return Linear.from_linear(module, trainable=True)
     layer: Linear | Experts
     if is_experts(module):
         layer = Experts(_pair(module, "gate_up_proj", ue8m0), _pair(module, "down_proj", ue8m0), dtype=dtype)
-    elif trainable and stored_dtype != FP8:
-        layer = Linear.from_linear(module, trainable=True)
     else:
         layer = Linear.from_pair(_pair(module, "weight", ue8m0), module.bias, dtype=dtype)
     layer._loaded_in_fp8 = stored_dtype == FP8

@@ -37,6 +37,8 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
     path = [(model.get_submodule(".".join(attributes[:depth])), child) for depth, child in enumerate(attributes)]
     if any(child == "router" or (child in _GATE_NAMES and hasattr(holder, "experts")) for holder, child in path):
         return "it is a router, where rounding would change the choice of experts"
+    if any(child in getattr(type(holder), "adapter_layer_names", ()) for holder, child in path):
+        return "it is part of a PEFT adapter"
     if isinstance(module, torch.nn.Embedding):
         return "it is a lookup table"
     if not is_linear(module) and not is_experts(module):

@@ -41,23 +41,25 @@ def is_kept_in_fp32(key: str, patterns: Iterable[str]) -> bool:
 
 
 class KeptLayers:
-    """The makers' lists for `model`, which may be only a part of theirs, such as its list of blocks."""
+    """The makers' lists for `model`, which may hold their model, or be a part of it such as its list of blocks."""
 
     def __init__(self, model: Module) -> None:
         modules = list(model.modules())
-        is_whole = hasattr(model, "base_model_prefix")
+        wholes = {name: module for name, module in model.named_modules() if hasattr(type(module), "base_model_prefix")}
         self.settings = next(filter(None, map(quantization_settings, modules)), {})
-        self._fp32 = fp32_patterns(modules if is_whole else [*modules, *_model_classes_beside(modules)])
+        self._fp32 = fp32_patterns(modules if wholes else [*modules, *_model_classes_beside(modules)])
 
         entries = exclusions_in(self.settings)
-        if entries and is_whole:
-            names = CheckpointNames(model)
+        root = next((name for name, whole in wholes.items() if quantization_settings(whole)), None)
+        self._root = f"{root}." if root else ""
+        if root is None:  # the part's place in the whole is unknown, so any start of an entry may lie above it
+            starts = [entry[dot.end() :] for entry in entries for dot in re.finditer(r"\.(?=\w|\*\.)", entry)]
+        else:
+            names = CheckpointNames(wholes[root])
             entries += [name for entry in entries for name in names.as_read(entry)]
-            entries += [entry.removeprefix(f"{model.base_model_prefix}.") for entry in entries]
-        if not is_whole:  # its place in the whole is unknown, so any start of an entry may lie above it
-            entries += [entry[dot.end() :] for entry in entries for dot in re.finditer(r"\.(?=\w|\*\.)", entry)]
-        self._entries = tuple(set(entries))
-        self._pattern = re.compile("|".join(map(_as_regex, self._entries)) or "(?!)")
+            starts = [entry.removeprefix(f"{wholes[root].base_model_prefix}.") for entry in entries]
+        self._ends = tuple(entries)
+        self._starts = re.compile("|".join(map(_as_regex, {*entries, *starts})) or "(?!)")
         # A part with no config still shows the list: whatever was loaded unquantised beside FP8 layers was on it.
         self._keeps_all = not self.settings and any(type(module).__name__ == "FP8Linear" for module in modules)
 
@@ -65,7 +67,7 @@ class KeptLayers:
         """Why the unquantised layer `name`, with weights of these names, is to stay so. None if it need not."""
         if any(is_kept_in_fp32(f"{name}.{weight}", self._fp32) for weight in weights):
             return "its makers keep it exact, in _keep_in_fp32_modules"
-        if self._keeps_all or self._pattern.match(name) or name.endswith(self._entries):
+        if self._keeps_all or self._starts.match(name.removeprefix(self._root)) or name.endswith(self._ends):
             return "its makers keep it exact, in modules_to_not_convert"
         return None
 
