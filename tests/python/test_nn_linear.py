@@ -137,6 +137,78 @@ def test_an_fp8_checkpoint_loses_no_bit(device, dtype, name):
         assert_same([again[key] for key in saved], saved.values())
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_only_load_checkpoint_freezes_a_layer(device, assign):
+    saved = {name: tensor.to(device) for name, tensor in fp8_checkpoint().items()}
+    saved["bias"] = saved["bias"].to(BF16)
+    layer = nn.Linear(K, N, device="meta" if assign else device, dtype=BF16)
+    parameter = layer.weight
+    layer.load_state_dict(saved, assign=assign)
+    assert not layer.frozen
+    assert layer.weight.requires_grad
+    assert assign or layer.weight is parameter
+    assert_same([layer.weight], [gemmsmith.dequantize((saved["weight"], saved["weight_scale_inv"]), B_BLOCK).to(BF16)])
+    nn.load_checkpoint(layer, saved, assign=assign)
+    assert layer.frozen
+    assert layer.weight.dtype == BF16
+    assert_same([layer.state_dict()[name] for name in saved], saved.values())
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.uint8, torch.float8_e8m0fnu], ids=str)
+def test_scales_are_saved_in_fp32_once_their_dtype_cannot_hold_them(dtype):
+    layer = nn.Linear(K, N)
+    nn.load_checkpoint(layer, fp8_checkpoint(BF16))
+    layer.load_state_dict(fp8_checkpoint(dtype))
+    layer.weight_scale_inv[0, 0] = 1.0001
+    assert_same([layer.state_dict()["weight_scale_inv"]], [layer.weight_scale_inv])
+
+
+class Versioned(torch.nn.Module):
+    version = 1
+
+    def get_extra_state(self):
+        return self.version
+
+    def set_extra_state(self, version):
+        if version > 2:
+            raise RuntimeError("too new")
+        self.version = version
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("changes", "pattern"),
+    [
+        ({"3.bias": None}, "Missing key"),
+        ({"9.weight": torch.ones(1)}, "Unexpected key"),
+        ({"3.weight": torch.ones(5)}, "size mismatch"),
+        ({"3.weight": "text"}, "expected torch.Tensor"),
+        ({"4._extra_state": 3}, "too new"),
+        ({"1.weight_scale_inv": torch.full((2, 3), torch.inf)}, "1.weight_scale_inv holds inf"),
+        ({"0.weight_scale_inv": torch.full((2, 3), 255, dtype=torch.uint8)}, "0.weight_scale_inv holds nan"),
+        ({"2.down_proj_scale_inv": torch.full((1, 1, 1), torch.nan)}, "2.down_proj_scale_inv holds nan"),
+    ],
+)
+def test_load_checkpoint_changes_nothing_whatever_makes_it_fail(device, changes, pattern, assign):
+    def new_model():
+        experts = nn.Experts(*(gemmsmith.quantize(torch.randn(1, rows, 8), B_BLOCK) for rows in (16, 8)))
+        layers = nn.Linear(K, N), nn.Linear(K, N).freeze(), experts, torch.nn.Linear(2, 2), Versioned()
+        return torch.nn.Sequential(*layers).to(device)
+
+    model, source = new_model(), new_model()
+    source[0].freeze()
+    source[4].version = 2
+    good = source.state_dict() | {"1.weight_scale_inv": source[1].weight_scale_inv.bfloat16()}
+    before, objects = copy.deepcopy(model), [*model.parameters(), *model.buffers()]
+    with pytest.raises(RuntimeError, match=pattern):
+        nn.load_checkpoint(model, {k: v for k, v in (good | changes).items() if v is not None}, assign=assign)
+    assert list(map(id, objects)) == list(map(id, [*model.parameters(), *model.buffers()]))
+    assert_same(model[:4].state_dict().values(), before[:4].state_dict().values())
+    assert model[4].version == 1
+    nn.load_checkpoint(model, good, assign=assign)
+    assert_same(model[:4].state_dict().values(), [good[name] for name in source[:4].state_dict()])
+
+
 def test_a_plain_checkpoint_loads_into_either_form():
     saved = torch.nn.Linear(K, N).state_dict()
     trainable, frozen = nn.Linear(K, N), nn.Linear(K, N).freeze()
@@ -194,8 +266,13 @@ def test_bad_input():
 
 
 @pytest.mark.process
-def test_ddp_and_fsdp_average_the_gradients_of_two_ranks(tmp_path):
+def test_ddp_fsdp_and_tensor_parallelism_on_two_ranks(tmp_path):
     for outcomes in in_new_processes(2, train_on_a_rank, tmp_path, environment={"GLOO_SOCKET_IFNAME": "lo"}):
         for wrapper in ("ddp", "fsdp"):
             torch.testing.assert_close(outcomes[wrapper], outcomes["alone"], rtol=1e-6, atol=1e-7)
         assert "0.weight is sharded" in outcomes["refusal"]
+        assert "each tensor of its .pair" in outcomes["broadcast"]
+        assert max(outcomes["tensor parallel"]) < 0.01
+        assert [message.partition(",")[0] for message in outcomes["frozen refusals"]] == [
+            "nn.Linear: weight is frozen"
+        ] * 2

@@ -1,9 +1,14 @@
 """Layers for PyTorch. This package imports PyTorch, so `gemmsmith` loads it on first use."""
 
+from torch.nn.modules.module import register_module_module_registration_hook
+
 from gemmsmith.nn._convert import ConversionReport, convert
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._load import load_checkpoint
+from gemmsmith.nn._peft import unfreeze_modules_to_save
 from gemmsmith.nn._weight import QuantizedWeight
 
 __all__ = ["ConversionReport", "Experts", "Linear", "QuantizedWeight", "convert", "load_checkpoint"]
+
+register_module_module_registration_hook(unfreeze_modules_to_save)

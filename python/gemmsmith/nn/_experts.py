@@ -11,7 +11,6 @@ from torch import Tensor
 
 import gemmsmith
 from gemmsmith._arguments import check_torch_tensor, split_pair
-from gemmsmith._tracing import operator
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
 
@@ -63,9 +62,7 @@ class Experts(WeightHolder):
         if not hidden_states.is_floating_point() or hidden_states.itemsize == 1:
             raise RuntimeError(f"{_CALL}: hidden_states has dtype {hidden_states.dtype}. Convert it to torch.bfloat16.")
         gate_up, down = self._pair("gate_up_proj"), self._pair("down_proj")
-        result = gemmsmith.moe(hidden_states.detach().bfloat16(), gate_up, down, top_k_index, top_k_weights.detach())
-        if torch.is_grad_enabled() and (hidden_states.requires_grad or top_k_weights.requires_grad):
-            result = _WithoutGradient.apply(result, hidden_states, top_k_weights)
+        result = gemmsmith.moe(hidden_states.bfloat16(), gate_up, down, top_k_index, top_k_weights)
         return result.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:
@@ -99,25 +96,3 @@ class Experts(WeightHolder):
 
 def are_swiglu_shapes(gate_up: Sequence[int], down: Sequence[int]) -> bool:
     return len(down) == 3 and list(gate_up) == [down[0], 2 * down[2], down[1]]
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Lets a forward pass run outside `no_grad`, and fails a backward pass, which would silently skip the experts."""
-
-    @staticmethod
-    def forward(context: Any, result: Tensor, tokens: Tensor, weights: Tensor) -> Tensor:
-        context.save_for_backward(tokens, weights)
-        return result.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, Tensor]:
-        return None, *_refuse_gradient(gradient, *context.saved_tensors)
-
-
-@operator(fake=lambda gradient, tokens, weights: (torch.empty_like(tokens), torch.empty_like(weights)))
-def _refuse_gradient(gradient: Tensor, tokens: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """An operator, so that it fails when a backward pass runs, and not when one is compiled."""
-    raise RuntimeError(
-        "nn.Experts: there is no backward pass. Convert with trainable=True, which leaves experts as they are, or "
-        "build them on gemmsmith.grouped_mm."
-    )

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gemmsmith._arguments import check_flag, check_torch_tensor, split_pair, wrong_type
-from gemmsmith._gradients import TrainableLinear
-from gemmsmith._linear import linear
+from gemmsmith._linear import linear, trainable_linear
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
 from gemmsmith.nn._tensor_parallel import sharded_linear
@@ -147,8 +146,8 @@ class Linear(WeightHolder, torch.nn.Linear):
         weight = self.weight
         self._check_input(input, weight)
         if hasattr(weight, "device_mesh"):
-            return sharded_linear(_trainable_linear, input, weight, self.bias)
-        return _trainable_linear(input, weight, self.bias)
+            return sharded_linear(trainable_linear, input, weight, self.bias)
+        return trainable_linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, frozen={self.frozen}"
@@ -254,10 +253,3 @@ class Linear(WeightHolder, torch.nn.Linear):
             values = dequantize((weight.data, weight.scales.to(weight.data.device)), WEIGHT_BLOCK)
             entries[name] = values.to(self.weight.dtype)
         super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)
-
-
-def _trainable_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (weight.requires_grad and torch.is_grad_enabled()):
-        return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)
-    result: Tensor = TrainableLinear.apply(x, weight, bias)
-    return result

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith.nn._rounding import requantize
 
 FP8 = torch.float8_e4m3fn
 
 _CALL = "nn.QuantizedWeight"
+_NOT_IN_MEMORY = f"{_CALL}: its values are not in memory to be shared. Pass its .dequantize() or its .pair."
 _aten = torch.ops.aten
 
 
@@ -24,6 +26,24 @@ class Origin:
     """What a layer shares with its weights, their views, and their copies on other devices."""
 
     loaded_in_fp8: bool = False  # and not quantised anew since
+
+
+@dataclass(frozen=True, eq=False)
+class _Address:
+    """Compares as an address, by which libraries find tied weights, but cannot be read as if it held the values."""
+
+    value: int
+
+    def __eq__(self, other: object) -> bool:
+        return other == self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+    def __index__(self) -> int:
+        raise BufferError(_NOT_IN_MEMORY)
+
+    _as_parameter_ = property(__index__)  # for ctypes
 
 
 class QuantizedWeight(Tensor):
@@ -50,17 +70,11 @@ class QuantizedWeight(Tensor):
     @property
     def pair(self) -> tuple[Tensor, Tensor]:
         """The plain `(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory."""
-        if self._is_whole():
-            return self._data, self._scales
-        data, scales, offset = self._spanned()
-        for turn in (torch.detach, lambda matrices: matrices.mT):
-            for index in (..., 0) if data.dim() > 2 else (...,):
-                layout = turn(torch.empty(data.shape, device="meta")[index])
-                if (self.shape, self.stride(), offset) == (layout.shape, layout.stride(), 0):
-                    return turn(data[index]), turn(scales[index])
-        raise RuntimeError(
-            f"{_CALL}: a view of shape {list(self.shape)} has no scales of its own. Slice the whole weight's pair."
-        )
+        if (pair := self._own_pair()) is None:
+            raise RuntimeError(
+                f"{_CALL}: a view of shape {list(self.shape)} has no scales of its own. Slice the whole weight's pair."
+            )
+        return pair
 
     def dequantize(self) -> Tensor:
         """The values, as an ordinary tensor."""
@@ -68,6 +82,19 @@ class QuantizedWeight(Tensor):
 
     def _is_whole(self) -> bool:
         return self.shape == self._data.shape and self.is_contiguous()
+
+    def _own_pair(self) -> tuple[Tensor, Tensor] | None:
+        """That of a view of whole matrices, which may be transposed."""
+        if self._is_whole():
+            return self._data, self._scales
+        data, scales, offset = self._spanned()
+        if (self.dim(), data.dim(), len(data)) == (2, 3, 1):
+            data, scales = data[0], scales[0]
+        if offset == 0 and self.shape == data.shape and self.is_contiguous():
+            return data, scales
+        if offset == 0 and self.shape == data.mT.shape and self.mT.is_contiguous():
+            return data.mT, scales.mT
+        return None
 
     def _spanned(self) -> tuple[Tensor, Tensor, int]:
         """The pair of just the experts that a view touches, and the view's offset in their values."""
@@ -93,11 +120,15 @@ class QuantizedWeight(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """That it exists keeps PyTorch's fused transformer layers from bypassing the FP8 layers inside them."""
         with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_exporting():
+                return _exported(function, args, kwargs or {})
             return function(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if operator.namespace == "c10d":  # whose schemas do not say what they write
+            raise RuntimeError(f"{_CALL}: {operator} cannot take a frozen weight. Pass each tensor of its .pair.")
         # Under inference_mode, operators such as `reshape` and `to` arrive whole, and may or may not give a view.
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -138,9 +169,8 @@ class QuantizedWeight(Tensor):
         else:
             super().__setattr__(name, value)
 
-    def data_ptr(self) -> int:
-        """The address of the E4M3 data, by which libraries tell whether two weights are tied."""
-        return self._data.data_ptr()
+    def data_ptr(self) -> Any:
+        return _Address(self._data.data_ptr())
 
     def untyped_storage(self) -> Any:
         return self._data.untyped_storage()
@@ -164,11 +194,14 @@ class QuantizedWeight(Tensor):
 
     def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
         if not options.get("copy"):
-            raise BufferError(f"{_CALL}: its values are not in memory to be shared. Pass its .dequantize() or .pair.")
+            raise BufferError(_NOT_IN_MEMORY)
         return self.dequantize().__dlpack__(**options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __format__(self, specification: str) -> str:
+        return format(self.dequantize(), specification) if self.dim() == 0 else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
         return QuantizedWeight(*copy.deepcopy(self.__reduce_ex__(0)[1], memo))
@@ -189,6 +222,26 @@ class QuantizedWeight(Tensor):
 
 
 torch.serialization.add_safe_globals([QuantizedWeight])
+
+
+def _exported(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch.export cannot record a subclass that was made while it traces, so it is shown the dequantisation."""
+    name = function.__name__
+    if name == "__get__":
+        name = function.__self__.__name__
+        if name not in ("T", "mT", "H", "mH", "real"):
+            return function(*args)
+    if name in ("size", "stride", "storage_offset", "dim", "numel", "is_contiguous", "is_floating_point"):
+        return function(*args, **kwargs)
+    if name == "detach":
+        return args[0]
+    is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    if isinstance(args[0] if is_in_place and args else kwargs.get("out"), QuantizedWeight):
+        raise RuntimeError(
+            f"{_CALL}: {name} writes into a frozen weight, which cannot be exported. Unfreeze the layer."
+        )
+    args, kwargs = tree_map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _view(operator: Any, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
@@ -215,10 +268,11 @@ def _converted(weight: QuantizedWeight, dtype: torch.dtype | None = None, **opti
 def _copied_bits(weight: QuantizedWeight, source: Any) -> bool:
     """Does the copies that need no rounding, and says whether this was one."""
     if isinstance(source, QuantizedWeight):
-        if not (weight._is_whole() and source._is_whole() and weight.shape == source.shape):
+        ours, theirs = weight._own_pair(), source._own_pair()
+        if ours is None or theirs is None or weight.shape != source.shape:
             return False
-        weight._data.copy_(source._data)
-        weight._scales.copy_(source._scales)
+        for target, new in zip(ours, theirs, strict=True):
+            target.copy_(new)
     elif not isinstance(source, Tensor) or source.dtype != FP8:
         return False
     elif weight._is_whole():
@@ -238,16 +292,17 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     outputs = [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
     written = [tensor for tensor in tree_leaves(outputs) if isinstance(tensor, QuantizedWeight)]
-    # Views of one weight share their values, as in a foreach operator on its parts.
-    drafts: dict[int, Tensor] = {}
+    # Views of one weight share one draft, since a foreach operator may write several.
+    drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
     stand_ins = {}
     is_from_fp32 = operator is _aten.copy_.default and getattr(args[1], "dtype", None) == torch.float32
     for weight in written:
-        data, scales, offset = weight._spanned() if len(written) == 1 else _unspanned(weight)
+        whole = weight._data, weight._scales, int(weight.storage_offset())
+        data, scales, offset = weight._spanned() if len(written) == 1 else whole
         if id(weight._data) not in drafts:
             values = dequantize((data, scales), WEIGHT_BLOCK)
-            drafts[id(weight._data)] = values if is_from_fp32 else values.to(weight.dtype)
-        stand_ins[id(weight)] = drafts[id(weight._data)].as_strided(weight.shape, weight.stride(), offset)
+            drafts[id(weight._data)] = values if is_from_fp32 else values.to(weight.dtype), data, scales
+        stand_ins[id(weight)] = drafts[id(weight._data)][0].as_strided(weight.shape, weight.stride(), offset)
 
     def values_of(weight: QuantizedWeight) -> Tensor:
         return stand_ins[id(weight)] if id(weight) in stand_ins else weight.dequantize()
@@ -257,29 +312,11 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for weight in written:
         if (shape := stand_ins[id(weight)].shape) != weight.shape:
             raise RuntimeError(f"{_CALL}: {operator} gives {list(shape)}, but the weight is {list(weight.shape)}.")
-    for weight in {id(weight._data): weight for weight in written}.values():
-        data, scales, _ = weight._spanned() if len(written) == 1 else _unspanned(weight)
-        _store(drafts[id(weight._data)], data, scales)
+    for draft in drafts.values():
+        requantize(*draft)
+    for weight in written:
         torch.autograd.graph.increment_version((weight._data, weight._scales))
         if weight._origin is not None:
             weight._origin.loaded_in_fp8 = False
     originals = {id(stand_ins[id(weight)]): weight for weight in written}
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
-
-
-def _unspanned(weight: QuantizedWeight) -> tuple[Tensor, Tensor, int]:
-    return weight._data, weight._scales, int(weight.storage_offset())
-
-
-def _store(values: Tensor, data: Tensor, scales: Tensor) -> None:
-    """Quantises in place. A block whose values are as they were keeps its bits, so that rounding does not pile up."""
-    if values.numel() == 0:
-        return
-    (height, width), (rows, columns) = WEIGHT_BLOCK, data.shape[-2:]
-    differs = values != dequantize((data, scales), WEIGHT_BLOCK).to(values.dtype)
-    differs = torch.nn.functional.pad(differs, (0, -columns % width, 0, -rows % height))
-    changed = differs.unflatten(-1, (-1, width)).any(-1).unflatten(-2, (-1, height)).any(-2)
-    in_changed = changed.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
-    new_data, new_scales = quantize(values, WEIGHT_BLOCK)
-    data.copy_(torch.where(in_changed, new_data.view(torch.uint8), data.view(torch.uint8)).view(FP8))
-    scales.copy_(torch.where(changed, new_scales, scales))

@@ -128,6 +128,11 @@ class WeightHolder(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name in self._WEIGHTS and self._holds(name):
+            super().__delattr__(f"{name}_scale_inv")
+        super().__delattr__(name)
+
     def _replace(self, name: str, value: Any) -> None:
         if not isinstance(value, Tensor) or value.dtype not in (*WEIGHT_DTYPES, FP8):
             raise wrong_type(self._CALL, name, value, "a floating-point tensor")

@@ -48,5 +48,39 @@ def train_on_a_rank(folder):
         sharded.load_state_dict({f"0.{key}": value for key, value in new_model()[0].freeze().state_dict().items()})
     except RuntimeError as error:
         outcomes["refusal"] = str(error)
+    try:
+        dist.broadcast(new_model()[1].weight, 0)
+    except RuntimeError as error:
+        outcomes["broadcast"] = str(error)
+    outcomes |= train_in_tensor_parallel(mesh)
     dist.destroy_process_group()
     return outcomes
+
+
+def train_in_tensor_parallel(mesh):
+    """The relative errors of a sharded model's result and gradients, against those of the whole one."""
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    from gemmsmith import nn
+
+    def new_model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(nn.Linear(130, 256), torch.nn.Tanh(), nn.Linear(256, 6))
+
+    def step(model):
+        x = torch.randn(2, 5, 130, requires_grad=True)
+        result = model(x)
+        result.square().sum().backward()
+        found = [result, x.grad, *(parameter.grad for parameter in model.parameters())]
+        return [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in found]
+
+    whole = step(new_model())
+    sharded = step(parallelize_module(new_model(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}))
+    refusals = []
+    for style in (ColwiseParallel(), RowwiseParallel()):
+        try:
+            parallelize_module(nn.Linear(256, 256).freeze(), mesh, style)
+        except RuntimeError as error:
+            refusals.append(str(error))
+    errors = [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(sharded, whole, strict=True)]
+    return {"tensor parallel": errors, "frozen refusals": refusals}
