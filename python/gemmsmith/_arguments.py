@@ -35,8 +35,20 @@ def wrong_type(call: str, name: str, value: object, wanted: str) -> TypeError:
 def split_pair(call: str, name: str, pair: Any) -> Any:
     # Plain unpacking would also accept a bare tensor of two rows.
     if isinstance(pair, (tuple, list)) and len(pair) == 2:
-        return pair
+        return stored_pair(pair)
     raise wrong_type(call, name, pair, "a (data, scales) pair such as gemmsmith.quantize returns")
+
+
+def is_quantized_weight(value: object) -> bool:
+    """Whether it is an `nn.QuantizedWeight`, without importing PyTorch."""
+    return type(value).__name__ == "QuantizedWeight" and hasattr(type(value), "pair")
+
+
+def stored_pair(operand: Any, may_be_unquantized: bool = False) -> Any:
+    """The operand, with a frozen layer's weight as its E4M3 data wherever it must mean that."""
+    if isinstance(operand, (tuple, list)):
+        return (operand[0].pair[0], operand[1]) if len(operand) == 2 and is_quantized_weight(operand[0]) else operand
+    return operand.pair if not may_be_unquantized and is_quantized_weight(operand) else operand
 
 
 def check_flag(call: str, name: str, value: Any) -> None:
@@ -90,9 +102,12 @@ def check_tensor(call: str, name: str, value: Any) -> None:
         tvm_ffi.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")  # PyTorch appends a C++ backtrace
-        raise RuntimeError(
-            f"{call}: {name} cannot be shared through DLPack ({reason}). Pass a plain, writable copy."
-        ) from None
+        is_old_pytorch = hasattr(value, "is_meta") and not hasattr(value, "__dlpack_c_exchange_api__")
+        if is_old_pytorch and "float8" in reason:
+            fix = "This PyTorch needs an add-on for that: pip install torch-c-dlpack-ext."
+        else:
+            fix = "Pass a plain, writable copy."
+        raise RuntimeError(f"{call}: {name} cannot be shared through DLPack ({reason}). {fix}") from None
 
 
 def check_torch_tensor(call: str, name: str, value: object) -> None:

@@ -1,29 +1,16 @@
 """Einsums, symmetric products, and a product that leaves gaps in its output."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 from gemmsmith import _binding, _native
 from gemmsmith._arguments import (
     Pair,
     Tensor,
     check_compiled_dims,
-    check_integers,
-    check_number,
-    check_tensor,
     to_flag,
     wrong_type,
 )
 from gemmsmith._tracing import operator
-
-# The check of each argument that is not a tensor.
-_CHECKS: dict[str, Callable[[str, str, Any], None]] = {
-    "head_splits": partial(check_integers, length=3),
-    "recipe": partial(check_integers, length=3),
-    "alpha": check_number,
-    "beta": check_number,
-}
 
 
 @operator(writes="d")
@@ -49,11 +36,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     _check_expression(call, expr)
     if use_cublaslt is not False:
         use_cublaslt = to_flag(call, "use_cublaslt", use_cublaslt)
-    try:
-        _native.einsum(expr, a, None, b, None, d, c, None, use_cublaslt)
-    except Exception:
-        _name_wrong_argument(call, {"a": a, "b": b, "d": d}, c=c)
-        raise
+    _native.einsum(expr, a, None, b, None, d, c, None, use_cublaslt)
 
 
 @operator(writes="d")
@@ -71,11 +54,7 @@ def fp8_einsum(
     call = "fp8_einsum"
     _check_expression(call, expr)
     operands = _binding.scaled(call, a, b, None, None, None, False)[:4]
-    try:
-        _native.fp8_einsum(expr, *operands, d, c, recipe, False)
-    except Exception:
-        _name_wrong_argument(call, _named(operands) | {"d": d}, c=c, recipe=recipe)
-        raise
+    _native.fp8_einsum(expr, *operands, d, c, recipe, False)
 
 
 @operator(writes="d")
@@ -100,11 +79,7 @@ def fp8_gemm_nt_skip_head_mid(
     call = "fp8_gemm_nt_skip_head_mid"
     operands = _binding.scaled(call, a, b, None, None, None, disable_ue8m0_cast)[:4]
     check_compiled_dims(call, compiled_dims)
-    try:
-        _native.fp8_gemm_nt_skip_head_mid(*operands, d, head_splits, recipe)
-    except Exception:
-        _name_wrong_argument(call, _named(operands) | {"d": d, "head_splits": head_splits}, recipe=recipe)
-        raise
+    _native.fp8_gemm_nt_skip_head_mid(*operands, d, head_splits, recipe)
 
 
 @operator(writes="d")
@@ -120,11 +95,7 @@ def batched_syrk(a: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1
         alpha: Multiplies the product.
         beta: Multiplies `c`. With 0, `c` is not read.
     """
-    try:
-        _native.batched_syrk(a, d, c, alpha, beta)
-    except Exception:
-        _name_wrong_argument("batched_syrk", {"a": a, "d": d}, c=c, alpha=alpha, beta=beta)
-        raise
+    _native.batched_syrk(a, d, c, alpha, beta)
 
 
 @operator(writes="d")
@@ -140,27 +111,9 @@ def batched_symm(
 
     The dtypes and the other arguments are as for `batched_syrk`.
     """
-    try:
-        _native.batched_symm(a, b, d, c, alpha, beta)
-    except Exception:
-        _name_wrong_argument("batched_symm", {"a": a, "b": b, "d": d}, c=c, alpha=alpha, beta=beta)
-        raise
+    _native.batched_symm(a, b, d, c, alpha, beta)
 
 
 def _check_expression(call: str, expr: object) -> None:
     if not isinstance(expr, str):
         raise wrong_type(call, "expr", expr, "a string such as 'bhr,hdr->bhd'")
-
-
-def _named(operands: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(("a", "a's scales", "b", "b's scales"), operands, strict=True))
-
-
-def _name_wrong_argument(call: str, required: dict[str, Any], **optional: Any) -> None:
-    """Raises if an argument is of the wrong type. Looking only after a failure keeps a good call fast."""
-    given = required | {name: value for name, value in optional.items() if value is not None}
-    try:
-        for name, value in given.items():
-            _CHECKS.get(name, check_tensor)(call, name, value)
-    except (RuntimeError, TypeError) as error:
-        raise error from None  # tvm-ffi's own message would only confuse

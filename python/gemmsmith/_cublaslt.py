@@ -1,13 +1,8 @@
 """Matrix products that run in cuBLASLt, which is opened on first use."""
 
-from typing import Any
-
 from gemmsmith import _native
-from gemmsmith._arguments import Pair, Tensor, check_tensor, split_pair
+from gemmsmith._arguments import Pair, Tensor, split_pair
 from gemmsmith._tracing import operator
-
-_PLAIN = ("a", "b", "d", "c")
-_SCALED = ("a", "a's scales", "b", "b's scales", "d", "c")
 
 
 @operator(writes="d")
@@ -28,25 +23,25 @@ def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -
             `d` is left untouched.
         TypeError: An argument is not of the type shown.
     """
-    _multiply("cublaslt_gemm_nt", _PLAIN, a, b, d, c)
+    _native.cublaslt_gemm_nt(a, b, d, c)
 
 
 @operator(writes="d")
 def cublaslt_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `b` given as [K, N]."""
-    _multiply("cublaslt_gemm_nn", _PLAIN, a, b, d, c)
+    _native.cublaslt_gemm_nn(a, b, d, c)
 
 
 @operator(writes="d")
 def cublaslt_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `a` given as [K, M] and `b` as [K, N]."""
-    _multiply("cublaslt_gemm_tn", _PLAIN, a, b, d, c)
+    _native.cublaslt_gemm_tn(a, b, d, c)
 
 
 @operator(writes="d")
 def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """`cublaslt_gemm_nt` with `a` given as [K, M]."""
-    _multiply("cublaslt_gemm_tt", _PLAIN, a, b, d, c)
+    _native.cublaslt_gemm_tt(a, b, d, c)
 
 
 @operator(writes="d")
@@ -66,18 +61,4 @@ def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None)
         TypeError: An argument is not of the type shown.
     """
     call = "cublaslt_nvfp4_gemm_nt"
-    _multiply(call, _SCALED, *split_pair(call, "a", a), *split_pair(call, "b", b), d, c)
-
-
-def _multiply(call: str, names: tuple[str, ...], *tensors: Any) -> None:
-    native = getattr(_native, call)
-    try:
-        native(*tensors)
-    except Exception:
-        try:
-            for name, tensor in zip(names, tensors, strict=True):
-                if name != "c" or tensor is not None:
-                    check_tensor(call, name, tensor)
-        except (RuntimeError, TypeError) as error:
-            raise error from None  # tvm-ffi's own message would only confuse
-        raise
+    _native.cublaslt_nvfp4_gemm_nt(*split_pair(call, "a", a), *split_pair(call, "b", b), d, c)

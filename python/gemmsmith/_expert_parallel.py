@@ -21,9 +21,13 @@ from torch.distributed import ProcessGroup
 
 from gemmsmith import _compiler
 from gemmsmith._arguments import Pair, check_integer, wrong_type
-from gemmsmith._moe import combine, empty_result, local_moe
+from gemmsmith._eager import is_watched, needs_copy, plain_copy
+from gemmsmith._gradients import is_tracked
+from gemmsmith._moe import LEARNS, combine, empty_result, local_moe
 from gemmsmith._quantize import quantize
 from gemmsmith._rank_terms import Terms, check_rows, data_of, format_of, terms_of, tokens_of
+from gemmsmith._refusal import no_derivative, refuse_derivative_in_place
+from gemmsmith._settings import are_deterministic_algorithms_enabled
 from gemmsmith._token_rows import Tokens
 from gemmsmith._tracing import operator
 
@@ -81,7 +85,7 @@ def moe_across_ranks(
         check_integer(call, "max_tokens_per_rank", capacity)
         if capacity < 0:
             raise RuntimeError(f"{call}: max_tokens_per_rank is {capacity}. Pass the most tokens that any rank has.")
-    if _compiler.is_compiling():
+    if _compiler.is_compiling() or is_watched():
         if refusal is not None:
             raise refusal
         result: Tensor = empty_result(call, x) if out is None else out
@@ -89,6 +93,34 @@ def moe_across_ranks(
         _moe_in_group(call, result, x, topk_idx, topk_weights, *experts, group.group_name, *options)
         return result
 
+    routing = topk_idx, topk_weights
+    result = _run(call, out, x, *routing, experts, group, capacity, pads_only_in_graphs, sum_dtype, refusal)
+    # Only now, so that no rank is kept from the collectives.
+    weights = {"w_gate_up": experts.w_gate_up, "w_down": experts.w_down}
+    arguments = {"x": x, **weights, "topk_weights": topk_weights, "out": out}
+    if tracked := [
+        (name, tensor)
+        for name, value in arguments.items()
+        for tensor in (value if isinstance(value, tuple | list) else (value,))
+        if is_tracked(tensor)
+    ]:
+        refuse_derivative_in_place(no_derivative(call, tracked[0][0]), result, [tensor for _, tensor in tracked])
+    return result
+
+
+def _run(
+    call: str,
+    out: Any,
+    x: Any,
+    topk_idx: Any,
+    topk_weights: Any,
+    experts: Experts,
+    group: ProcessGroup,
+    capacity: Any,
+    pads_only_in_graphs: bool,
+    sum_dtype: torch.dtype | None,
+    refusal: Exception | None,
+) -> Tensor:
     exchange = _Exchange(call, experts, group, _device_for(group, experts.w_down, experts.w_gate_up, x), refusal)
     is_capturing = _is_capturing(exchange.device)
     if is_capturing and capacity is None:
@@ -109,7 +141,7 @@ def moe_across_ranks(
     return exchange.out
 
 
-@operator(writes="out counts")
+@operator(writes="out counts", learns=LEARNS)
 def _moe_in_group(
     call: str,
     out: Tensor,
@@ -128,9 +160,9 @@ def _moe_in_group(
     pads_only_in_graphs: bool,
     sum_dtype: torch.dtype | None,
 ) -> None:
-    """`moe_across_ranks` for compiled code, whose operators know a group only by its name."""
+    """`moe_across_ranks` for traced code, whose operators know a group only by its name."""
     groups: Any = distributed.distributed_c10d  # its types differ between versions
-    moe_across_ranks(
+    _run(
         call,
         out,
         x,
@@ -138,9 +170,10 @@ def _moe_in_group(
         topk_weights,
         Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts),
         groups._resolve_process_group(group_name),
-        capacity=capacity,
-        pads_only_in_graphs=pads_only_in_graphs,
-        sum_dtype=sum_dtype,
+        capacity,
+        pads_only_in_graphs,
+        sum_dtype,
+        None,
     )
 
 
@@ -172,6 +205,9 @@ class _Exchange:
             if self.refusal is not None:
                 return
             check_rows(self.call, tokens, out, capacity, self.device)
+            tokens = Tokens._make(
+                plain_copy(part) if part is not None and needs_copy(part) else part for part in tokens
+            )
             self.out = tokens.data.new_empty(tokens.data.shape, dtype=torch.bfloat16) if out is None else out
             try:
                 self._run_experts(self.out[:0], tokens.first(0))  # the layer's own checks, with nothing to compute
@@ -245,7 +281,10 @@ class _Exchange:
         returned = self._all_to_all(self._serve(self.terms, gathered, len(gathered)))
         if self.refusal is None:
             sums = returned.view(self.ranks, capacity, returned.shape[1])[:, :count]
-            if sums.dtype == self.out.dtype:
+            if are_deterministic_algorithms_enabled():  # in rank order, as a counted call adds them
+                places = torch.arange(len(returned), dtype=torch.int32, device=self.device)
+                combine(self.out, returned, places.view(self.ranks, capacity)[:, :count].T)
+            elif sums.dtype == self.out.dtype:
                 torch.sum(sums, 0, out=self.out)
             else:
                 self.out.copy_(sums.sum(0))

@@ -26,7 +26,7 @@ def fp8_gemm_nt(
     """Writes `c + alpha * a @ b.T + bias` into `d`, from block-scaled FP8 or FP4 operands, summing in FP32.
 
     The product runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and
-    may be captured in a CUDA graph. Any DLPack tensors are taken. Autograd does not see the call.
+    may be captured in a CUDA graph. Any DLPack tensors are taken. A backward pass through `d` raises.
 
     Args:
         a: `(data, scales)`: float8_e4m3fn or float8_e5m2 [M, K], and float32 [M, ceil(K / 128)]. Any strides.
@@ -52,9 +52,21 @@ def fp8_gemm_nt(
         RuntimeError: A shape, dtype, stride or device is wrong, or `d` overlaps an input. `d` is left untouched.
         TypeError: An argument is not of the type shown.
     """
-    call = "fp8_gemm_nt"
-    operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
-    _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.scaled_dense(
+        "fp8_gemm_nt",
+        a,
+        b,
+        d,
+        c,
+        recipe,
+        recipe_a,
+        recipe_b,
+        compiled_dims,
+        disable_ue8m0_cast,
+        alpha,
+        bias,
+        constant_weights,
+    )
 
 
 @operator(writes="d")
@@ -74,9 +86,21 @@ def fp8_gemm_nn(
     constant_weights: bool = False,
 ) -> None:
     """`fp8_gemm_nt` with `b` given as [K, N]. Scales are transposed with their data."""
-    call = "fp8_gemm_nn"
-    operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
-    _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.scaled_dense(
+        "fp8_gemm_nn",
+        a,
+        b,
+        d,
+        c,
+        recipe,
+        recipe_a,
+        recipe_b,
+        compiled_dims,
+        disable_ue8m0_cast,
+        alpha,
+        bias,
+        constant_weights,
+    )
 
 
 @operator(writes="d")
@@ -96,9 +120,21 @@ def fp8_gemm_tn(
     constant_weights: bool = False,
 ) -> None:
     """`fp8_gemm_nt` with `a` given as [K, M] and `b` as [K, N]. Scales are transposed with their data."""
-    call = "fp8_gemm_tn"
-    operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
-    _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.scaled_dense(
+        "fp8_gemm_tn",
+        a,
+        b,
+        d,
+        c,
+        recipe,
+        recipe_a,
+        recipe_b,
+        compiled_dims,
+        disable_ue8m0_cast,
+        alpha,
+        bias,
+        constant_weights,
+    )
 
 
 @operator(writes="d")
@@ -118,9 +154,21 @@ def fp8_gemm_tt(
     constant_weights: bool = False,
 ) -> None:
     """`fp8_gemm_nt` with `a` given as [K, M]. Scales are transposed with their data."""
-    call = "fp8_gemm_tt"
-    operands = _binding.scaled(call, a, b, recipe, recipe_a, recipe_b, disable_ue8m0_cast)
-    _binding.dense(call, operands, d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.scaled_dense(
+        "fp8_gemm_tt",
+        a,
+        b,
+        d,
+        c,
+        recipe,
+        recipe_a,
+        recipe_b,
+        compiled_dims,
+        disable_ue8m0_cast,
+        alpha,
+        bias,
+        constant_weights,
+    )
 
 
 @operator(writes="d")
@@ -143,7 +191,7 @@ def bf16_gemm_nt(
 
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
-    _binding.dense("bf16_gemm_nt", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.plain_dense("bf16_gemm_nt", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
 @operator(writes="d")
@@ -159,7 +207,7 @@ def bf16_gemm_nn(
     constant_weights: bool = False,
 ) -> None:
     """`bf16_gemm_nt` with `b` given as [K, N]."""
-    _binding.dense("bf16_gemm_nn", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.plain_dense("bf16_gemm_nn", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
 @operator(writes="d")
@@ -175,7 +223,7 @@ def bf16_gemm_tn(
     constant_weights: bool = False,
 ) -> None:
     """`bf16_gemm_nt` with `a` given as [K, M] and `b` as [K, N]."""
-    _binding.dense("bf16_gemm_tn", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.plain_dense("bf16_gemm_tn", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
 @operator(writes="d")
@@ -191,4 +239,4 @@ def bf16_gemm_tt(
     constant_weights: bool = False,
 ) -> None:
     """`bf16_gemm_nt` with `a` given as [K, M]."""
-    _binding.dense("bf16_gemm_tt", _binding.plain(a, b), d, c, compiled_dims, alpha, bias, constant_weights)
+    _binding.plain_dense("bf16_gemm_tt", a, b, d, c, compiled_dims, alpha, bias, constant_weights)

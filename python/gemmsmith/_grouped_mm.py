@@ -31,14 +31,7 @@ def grouped_mm(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> torch.
     Returns:
         A contiguous [M, N] in `a`'s dtype.
     """
-    import torch
-
     _check_arguments(a, b_t, offs)
-    if (a.requires_grad or b_t.requires_grad) and torch.is_grad_enabled():
-        from gemmsmith._gradients import GroupedProduct
-
-        result: torch.Tensor = GroupedProduct.apply(a, b_t, offs.contiguous())
-        return result
     return _grouped_mm(a, b_t, offs)
 
 
@@ -78,7 +71,7 @@ def _empty_result(a: torch.Tensor, b_t: torch.Tensor, **_: object) -> torch.Tens
     return a.new_empty((a.shape[0], b_t.shape[2]))
 
 
-@operator(fake=_empty_result)
+@operator(fake=_empty_result, learns="a b_t")
 def _grouped_mm(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     result = _empty_result(a, b_t)
     weights = quantize(b_t.mT, WEIGHT_BLOCK, aligned=True)
@@ -86,7 +79,7 @@ def _grouped_mm(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> torch
     return result
 
 
-def _empty_groups(x: torch.Tensor, offs: torch.Tensor) -> tuple[Any, Any, Any, Any, Any]:
+def empty_groups(x: torch.Tensor, offs: torch.Tensor) -> tuple[Any, Any, Any, Any, Any]:
     import torch
 
     rows, columns = x.shape
@@ -97,16 +90,16 @@ def _empty_groups(x: torch.Tensor, offs: torch.Tensor) -> tuple[Any, Any, Any, A
     return (*straight, *turned, offs.new_empty(offs.shape))
 
 
-@operator(fake=_empty_groups)
+@operator(fake=empty_groups)
 def quantize_groups(
     x: torch.Tensor, offs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """The pair of `x`; that of its transpose, with each group padded to whole blocks; and the padded lengths."""
-    results = _empty_groups(x, offs)
+    results = empty_groups(x, offs)
     if x.numel() == 0:
         results[-1].zero_()
     else:
-        _native.quantize_groups(x.resolve_neg(), offs, *results)
+        _native.quantize_groups(x, offs, *results)
     return results
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith import _native
-from gemmsmith._arguments import Pair, Tensor, check_integer, check_tensor, split_pair, to_flag, wrong_type
+from gemmsmith._arguments import Pair, Tensor, split_pair, to_flag, wrong_type
 from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 _ROW_BYTES = 1024  # the row stride of a result is a multiple of this
 _SPARE_COLUMNS = 256  # and leaves this many after the last key of an uncompressed, unpaged result
-_INTEGERS = ("max_seqlen_k", "max_context_len", "block_kv", "num_sms")
-_OPTIONAL = ("schedule_meta", "indices", "q's scales")
 
 
 def _fake_logits(q: Any, kv: Any, max_seqlen_k: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
@@ -49,7 +47,7 @@ def fp8_mqa_logits(
     """Scores each query against its window of keys: `scale[j] * sum_h weights[i, h] * relu(dot(q[i, h], kv[j]))`.
 
     It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
-    captured in a CUDA graph. Autograd does not see the call.
+    captured in a CUDA graph. A backward pass through the result raises.
 
     Args:
         q: float8_e4m3fn [Q, H, D], with H up to 128 and D a multiple of 16 up to 256. Each head is contiguous and
@@ -171,13 +169,7 @@ def get_paged_mqa_logits_metadata(
     """
     call = "get_paged_mqa_logits_metadata"
     _check_torch_tensor(call, "context_lens", context_lens)
-    check = _native.check_paged_mqa_logits_metadata
-    try:
-        check(context_lens, block_kv, num_sms, indices)
-    except Exception:
-        arguments = {"context_lens": context_lens, "block_kv": block_kv, "num_sms": num_sms, "indices": indices}
-        _name_wrong_argument(call, arguments)
-        raise
+    _native.check_paged_mqa_logits_metadata(context_lens, block_kv, num_sms, indices)
     return context_lens.new_zeros((num_sms + 1, 2))
 
 
@@ -203,19 +195,12 @@ def _unpaged(
     clean_logits = to_flag(call, "clean_logits", clean_logits)
     _check_torch_tensor(call, "q", q)
     _check_torch_tensor(call, "kv", data)
-    native = getattr(_native, call)
-    try:
-        rows = q.shape[0] if q.ndim == 3 and data.ndim == 2 else 0
-        if max_seqlen_k or data.ndim != 2:
-            logits = _new_logits(call, q, rows, max_seqlen_k, 0, dtype)
-        else:
-            logits = _new_logits(call, q, rows, data.shape[0], _SPARE_COLUMNS, dtype)
-        native(q, q_scales, weights, logits, clean_logits, data, scales, starts, ends, max_seqlen_k)
-    except Exception:
-        arguments = {"q": q, "q's scales": q_scales, "kv": data, "kv's scales": scales, "weights": weights}
-        windows = {"cu_seq_len_k_start": starts, "cu_seq_len_k_end": ends, "max_seqlen_k": max_seqlen_k}
-        _name_wrong_argument(call, arguments | windows)
-        raise
+    rows = q.shape[0] if q.ndim == 3 and data.ndim == 2 else 0
+    if max_seqlen_k or data.ndim != 2:
+        logits = _new_logits(call, q, rows, max_seqlen_k, 0, dtype)
+    else:
+        logits = _new_logits(call, q, rows, data.shape[0], _SPARE_COLUMNS, dtype)
+    getattr(_native, call)(q, q_scales, weights, logits, clean_logits, data, scales, starts, ends, max_seqlen_k)
     return logits
 
 
@@ -225,16 +210,9 @@ def _paged(
     clean_logits = to_flag(call, "clean_logits", clean_logits)
     _check_torch_tensor(call, "q", q)
     _, _, _, _, max_context_len, _ = keys
-    native = getattr(_native, call)
-    try:
-        shape = q.shape
-        logits = _new_logits(call, q, shape[0] * shape[1] if len(shape) == 4 else 0, max_context_len, 0, dtype)
-        native(q, q_scales, weights, logits, clean_logits, *keys)
-    except Exception:
-        names = ("kv_cache", "context_lens", "block_table", "schedule_meta", "max_context_len", "indices")
-        queries = {"q": q, "q's scales": q_scales, "weights": weights}
-        _name_wrong_argument(call, queries | dict(zip(names, keys, strict=True)))
-        raise
+    shape = q.shape
+    logits = _new_logits(call, q, shape[0] * shape[1] if len(shape) == 4 else 0, max_context_len, 0, dtype)
+    getattr(_native, call)(q, q_scales, weights, logits, clean_logits, *keys)
     return logits
 
 
@@ -266,13 +244,3 @@ def _new_logits(call: str, q: torch.Tensor, rows: int, columns: int, spare: int,
     logits: torch.Tensor = pytorch.empty(rows, stride, dtype=dtype, device=q.device)
     # In place, which is cheaper than making a view.
     return logits if stride == columns else logits.as_strided_((rows, columns), (stride, 1))
-
-
-def _name_wrong_argument(call: str, arguments: dict[str, Any]) -> None:
-    """Raises if an argument is of the wrong type. Looking only after a failure keeps a good call fast."""
-    try:
-        for name, value in arguments.items():
-            if value is not None or name not in _OPTIONAL:
-                (check_integer if name in _INTEGERS else check_tensor)(call, name, value)
-    except (RuntimeError, TypeError) as error:
-        raise error from None  # the first message would only confuse

@@ -1,11 +1,12 @@
-"""A linear layer with a quantised weight, in one call. PyTorch is imported on first use."""
+"""A linear layer in FP8, in one call. PyTorch is imported on first use."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith import _native
-from gemmsmith._arguments import Pair, check_flag, check_tensor, check_torch_tensor, split_pair
+from gemmsmith._arguments import Pair, split_pair, to_flag
+from gemmsmith._quantize import WEIGHT_BLOCK, quantize
 from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
@@ -15,6 +16,12 @@ _CALL = "linear"
 _MOST_DIMENSIONS = 4  # that the library takes
 
 
+def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
+    data = weight[0] if isinstance(weight, list) else weight
+    return x.new_empty((*x.shape[:-1], *data.shape[:1]))
+
+
+@operator(fake=_empty_result, learns="x bias")
 def linear(
     x: torch.Tensor, weight: Pair, bias: torch.Tensor | None = None, *, constant_weights: bool = False
 ) -> torch.Tensor:
@@ -31,47 +38,19 @@ def linear(
     Returns:
         A contiguous [..., N] in `x`'s dtype.
     """
-    import torch
-
-    if (getattr(x, "requires_grad", False) or getattr(bias, "requires_grad", False)) and torch.is_grad_enabled():
-        from gemmsmith._gradients import FrozenLinear
-
-        result: torch.Tensor = FrozenLinear.apply(x, *split_pair(_CALL, "weight", weight), bias, constant_weights)
-        return result
-    return _linear(x, weight, bias, constant_weights=constant_weights)
-
-
-def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], *weight[0].shape[:1]))
-
-
-@operator(fake=_empty_result)
-def _linear(
-    x: torch.Tensor, weight: Pair, bias: torch.Tensor | None = None, *, constant_weights: bool = False
-) -> torch.Tensor:
-    data, scales = split_pair(_CALL, "weight", weight)
+    data, scales = weight if type(weight) is tuple and len(weight) == 2 else split_pair(_CALL, "weight", weight)
     if constant_weights is not False and constant_weights is not True:
-        check_flag(_CALL, "constant_weights", constant_weights)
-    try:
-        result = x.new_empty((*x.shape[:-1], *data.shape[:1]))
-        if x.is_contiguous() and x.dim() <= _MOST_DIMENSIONS and not x.is_neg():
-            _native.linear(x, data, scales, bias, result, bool(constant_weights))
-        else:
-            rows = x.resolve_neg().unsqueeze(0).flatten(0, -2)
-            _native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), bool(constant_weights))
-    except Exception:
-        _name_wrong_argument(x, data, scales, bias)
-        raise
+        constant_weights = to_flag(_CALL, "constant_weights", constant_weights)
+    result = x.new_empty(*x.shape[:-1], *data.shape[:1])  # PyTorch parses a tuple of sizes more slowly
+    if x.is_contiguous() and x.dim() <= _MOST_DIMENSIONS:
+        _native.linear(x, data, scales, bias, result, constant_weights)
+    else:
+        rows = x.unsqueeze(0).flatten(0, -2)
+        _native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), constant_weights)
     return result
 
 
-def _name_wrong_argument(x: Any, data: Any, scales: Any, bias: Any) -> None:
-    """Looking only after a failure keeps a good call fast."""
-    try:
-        check_torch_tensor(_CALL, "x", x)
-        for name, value in {"x": x, "weight": data, "weight's scales": scales}.items():
-            check_tensor(_CALL, name, value)
-        if bias is not None:
-            check_tensor(_CALL, "bias", bias)
-    except (RuntimeError, TypeError) as error:
-        raise error from None
+@operator(fake=_empty_result, learns="x weight bias", public_name="nn.Linear")
+def trainable_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear`, for a weight that is not quantised yet. It is differentiable in all three."""
+    return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith import _native
-from gemmsmith._arguments import Pair, Tensor, check_number, check_tensor, split_pair, wrong_type
-from gemmsmith._tracing import operator
+from gemmsmith._arguments import Pair, Tensor, split_pair, wrong_type
+from gemmsmith._tracing import DECLARED, operator
 
 if TYPE_CHECKING:
     import torch
 
+LEARNS = "x w_gate_up w_down topk_weights"
 _MAP_WITH_GROUP = (
     "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
 )
@@ -32,7 +33,7 @@ def moe(
     """Sends each token through its experts, `w_down @ (silu(gate) * up * weight)`, and adds up the results.
 
     It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
-    captured in a CUDA graph. The result is repeatable, and is not differentiable.
+    captured in a CUDA graph. The result is repeatable. A backward pass through it raises.
 
     Args:
         x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.
@@ -81,7 +82,7 @@ def empty_result(call: str, x: Tensor | Pair) -> torch.Tensor:
     return torch.empty(tokens.shape, dtype=torch.bfloat16, device=tokens.device)
 
 
-@operator(fake=lambda x, **_: empty_result("moe", x))
+@operator(fake=lambda x, **_: empty_result("moe", x), learns=LEARNS)
 def _moe(
     x: Tensor | Pair,
     w_gate_up: Tensor | Pair,
@@ -93,13 +94,14 @@ def _moe(
     expert_map: Tensor | None = None,
 ) -> torch.Tensor:
     out = empty_result("moe", x)
-    local_moe(
+    run_layer = DECLARED["local_moe"].function  # its wrapper would only look at the same tensors again
+    run_layer(
         out, x, w_gate_up, w_down, topk_idx, topk_weights, activation_clamp=activation_clamp, expert_map=expert_map
     )
     return out
 
 
-@operator(writes="out counts")
+@operator(writes="out counts", learns=LEARNS)
 def local_moe(
     out: Tensor,
     x: Tensor | Pair,
@@ -136,29 +138,16 @@ def local_moe(
         *_data_and_scales(call, "w_down", w_down),
     )
     options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
-    native = _native.moe
-    try:
-        native(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)
-    except Exception:
-        required = dict(zip(("x", "w_gate_up", "w_down"), operands[::2], strict=True))
-        optional = {f"{name}'s scales": scales for name, scales in zip(required, operands[1::2], strict=True)}
-        required |= {"topk_idx": topk_idx, "topk_weights": topk_weights, "out": out}
-        optional |= {"expert_map": expert_map, "counts": counts}
-        try:
-            for name, tensor in (required | optional).items():
-                if name in required or tensor is not None:
-                    check_tensor(call, name, tensor)
-            if activation_clamp is not None:
-                check_number(call, "activation_clamp", activation_clamp)
-        except (RuntimeError, TypeError) as error:
-            raise error from None  # tvm-ffi's own message would only confuse
-        raise
+    _native.moe(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)
 
 
+@operator(writes="out", public_name="moe")
 def combine(out: Tensor, rows: Tensor, positions: Tensor) -> None:
     """Writes to `out[t]` the sum of `rows[positions[t, s]]` over `s`, in order and in FP32. -1 adds nothing."""
     _native.moe_combine(out, rows, positions)
 
 
 def _data_and_scales(call: str, name: str, operand: Tensor | Pair) -> Any:
+    if type(operand) is tuple and len(operand) == 2:
+        return operand
     return split_pair(call, name, operand) if isinstance(operand, (tuple, list)) else (operand, None)

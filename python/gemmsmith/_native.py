@@ -47,6 +47,8 @@ def library() -> Any:
     with _without_starting_cuda():
         import tvm_ffi
 
+    torch = sys.modules.get("torch")  # which the command line may have kept tvm-ffi from importing
+    tvm_ffi.register_error("gemmsmith.OutOfMemoryError", RuntimeError if torch is None else torch.OutOfMemoryError)
     module = tvm_ffi.load_module(_LIBRARY)
     for folder in _installed(_NVRTC_FOLDERS):
         module.add_nvrtc_folder(os.fsencode(folder))

@@ -1,7 +1,7 @@
 """The product that comes before a hyper-connection's normalisation."""
 
 from gemmsmith import _native
-from gemmsmith._arguments import Tensor, check_integer, check_tensor
+from gemmsmith._arguments import Tensor
 from gemmsmith._tracing import operator
 
 
@@ -26,16 +26,4 @@ def tf32_hc_prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_s
             written.
         TypeError: An argument is not of the type shown.
     """
-    native = _native.tf32_hc_prenorm_gemm
-    try:
-        native(a, b, d, sqr_sum, num_splits)
-    except Exception:
-        call = "tf32_hc_prenorm_gemm"
-        try:
-            for name, tensor in {"a": a, "b": b, "d": d, "sqr_sum": sqr_sum}.items():
-                check_tensor(call, name, tensor)
-            if num_splits is not None:
-                check_integer(call, "num_splits", num_splits)
-        except (RuntimeError, TypeError) as error:
-            raise error from None  # tvm-ffi's own message would only confuse
-        raise
+    _native.tf32_hc_prenorm_gemm(a, b, d, sqr_sum, num_splits)

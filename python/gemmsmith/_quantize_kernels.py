@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gemmsmith import _formats, _native
-from gemmsmith._arguments import check_tensor
 
 if TYPE_CHECKING:
     import torch
@@ -24,9 +23,7 @@ def can_quantize(x: torch.Tensor, block: Sequence[int]) -> bool:
     return (
         tuple(block) in _BLOCKS
         and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
-        and type(x) in (torch.Tensor, torch.nn.Parameter)
         and (x.is_cpu or (x.is_cuda and _has_kernels(x.get_device())))
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
     )
 
 
@@ -84,14 +81,8 @@ def quantize_into(
     activation_clamp: float | None = None,
 ) -> None:
     """`results` is a pair from `empty_pair`, which that of the transpose may follow."""
-    if x.is_neg():  # DLPack would lose the sign
-        x = x.resolve_neg()
     if x.dim() > 3:
         x = x.flatten(0, -3)
         results = [result.flatten(0, -3) for result in results]
     transposed = results[2:] or (None, None)
-    try:
-        _native.quantize(call, x, *results[:2], *transposed, *block, bool(ue8m0), swiglu, activation_clamp)
-    except Exception:
-        check_tensor(call, "x", x)
-        raise
+    _native.quantize(call, x, *results[:2], *transposed, *block, bool(ue8m0), swiglu, activation_clamp)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith._arguments import split_pair, wrong_type
+from gemmsmith._arguments import split_pair, stored_pair, wrong_type
+from gemmsmith._eager import fault_of
 from gemmsmith._formats import SCALES_PER_WORD
 from gemmsmith._token_rows import RowFormat, Tokens
 
@@ -27,7 +28,7 @@ class Terms(NamedTuple):
 
 
 def data_of(operand: Any) -> Any:
-    return operand[0] if isinstance(operand, tuple | list) and operand else operand
+    return stored_pair(operand)[0] if isinstance(operand, tuple | list) and operand else operand
 
 
 def tokens_of(call: str, x: Any, topk_idx: Any, topk_weights: Any) -> Tokens:
@@ -65,6 +66,8 @@ def check_rows(call: str, tokens: Tokens, out: Any, capacity: int | None, device
             raise RuntimeError(
                 f"{call}: {name} has shape {list(tensor.shape)}, but x has {count} tokens. Give it a row for each."
             )
+        if fault := fault_of(tensor, is_written=tensor is out):
+            raise RuntimeError(f"{call}: {name} {fault}")
         if tensor.device != device:
             raise RuntimeError(f"{call}: {name} is on {tensor.device}, but the layer runs on {device}. Move it there.")
     if capacity is not None and count > capacity:

@@ -1,53 +1,83 @@
-"""The `operator` decorator, which makes a function visible to torch.compile without importing PyTorch."""
+"""The `operator` decorator, which stands between PyTorch and every tensor function without importing PyTorch.
+
+The library sees only addresses, sizes and strides. The decorator sends a call one of three ways:
+
+    plain tensors, and nobody watching    straight to the function
+    under torch.compile or torch.export   to its operator, in `operators`
+    anything else                         to `_eager`, which brings in `_autograd` and the operator as needed
+"""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from gemmsmith import _compiler
+from gemmsmith import _compiler  # noqa: F401 (the wrappers use it)
+from gemmsmith._argument_specs import ArgumentSpec, name_wrong_argument
+from gemmsmith._wrapper_source import wrapper_source
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Declaration(NamedTuple):
+    """A decorated function. The `values` that go with it have one item for each of its parameters."""
+
+    name: str
     function: Callable[..., Any]
-    writes: tuple[str, ...]
+    parameters: list[ArgumentSpec]
     fake: Callable[..., Any] | None
+    public_name: str
+
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return {parameter.name: value for parameter, value in zip(self.parameters, values, strict=True)}
+
+    def call_name(self, values: Sequence[Any]) -> str:
+        """What messages call it. A function that serves several public ones is told, as `call`."""
+        return str(self.named(values).get("call", self.public_name))
+
+    def explain(self, error: Exception, values: Sequence[Any]) -> None:
+        """Replaces an error that is not ours, if an argument is of the wrong type. A good call is never looked at."""
+        call = self.call_name(values)
+        if not str(error).startswith(f"{call}: "):
+            name_wrong_argument(call, self.parameters, values)
 
 
 DECLARED: dict[str, Declaration] = {}
 
 
-def operator(*, writes: str = "", fake: Callable[..., Any] | None = None) -> Callable[[_Function], _Function]:
-    """Has compiled code call the function as `torch.ops.gemmsmith.NAME`. Eager calls do not meet the dispatcher.
+def operator(
+    *, writes: str = "", fake: Callable[..., Any] | None = None, learns: str = "", public_name: str = ""
+) -> Callable[[_Function], _Function]:
+    """Makes a function of plain tensors behave as one of PyTorch's, and declares `torch.ops.gemmsmith.NAME`.
 
     The operator's schema follows from the function's annotations: `gemmsmith.operators` lists those that it knows.
+    A backward pass through the function is refused, unless `_autograd` has a rule for it.
 
     Args:
         writes: The names of the arguments that the function writes into, separated by spaces.
         fake: For a function that returns tensors. It gets every argument by name, and returns empty tensors with the
             results' shapes, strides and dtypes. Sizes may be symbolic, and there is no data to hand to the library.
             A function in plain PyTorch needs none.
+        learns: The arguments in which an `nn.Parameter` expects a gradient. In any other it is a constant.
+        public_name: The function that users call, if this one is a part of it.
     """
 
     def declare(function: _Function) -> _Function:
         name = function.__name__.lstrip("_")
-        DECLARED[name] = Declaration(function, tuple(writes.split()), fake)
-        if registered := sys.modules.get("gemmsmith.operators"):
-            registered.register(name)
+        signature = inspect.signature(function)
+        parameters = [
+            ArgumentSpec.of(parameter, is_written=key in writes.split(), learns=key in learns.split())
+            for key, parameter in signature.parameters.items()
+        ]
+        DECLARED[name] = Declaration(name, function, parameters, fake, public_name or name)
+        if register := getattr(sys.modules.get("gemmsmith.operators"), "register", None):
+            register(name)
 
-        @functools.wraps(function)
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if _compiler.is_compiling():
-                from gemmsmith.operators import dispatch
-
-                return dispatch(name, arguments, keywords)
-            return function(*arguments, **keywords)
-
-        # The compiler keeps only a few graphs for each code object, so each function needs its own.
-        wrapper: Any = call
-        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        return cast(_Function, call)
+        made: dict[str, Any] = {}
+        exec(compile(wrapper_source(name, signature, parameters), f"<wrapper of {name}>", "exec"), globals(), made)
+        wrapper = made["make"](function, DECLARED[name])
+        wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+        return cast(_Function, functools.update_wrapper(wrapper, function))
 
     return declare

@@ -4,16 +4,20 @@ torch.compile and torch.export import this module by themselves. Import it to lo
 """
 
 import collections.abc
+import functools
 import inspect
 import typing
 from collections.abc import Sequence
 from types import NoneType, UnionType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
-from gemmsmith import _arguments
-from gemmsmith._tracing import DECLARED
+from gemmsmith import _arguments, _autograd, _eager
+from gemmsmith._tracing import DECLARED, Declaration
 
 _LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -25,66 +29,92 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype: "ScalarType",
     bool: "bool",
     int: "SymInt",
-    float: "float",
+    float: "Scalar",  # which may be symbolic, as a NumPy scalar is under the compiler
     str: "str",
 }
 _VARYING_LISTS = ("ks_cpu",)  # new values in any other list of integers compile a new graph
 
 
-class _Signature(NamedTuple):
-    names: tuple[str, ...]
-    defaults: dict[str, Any]
-    pairs: tuple[str, ...]
-
-
-_SIGNATURES: dict[str, _Signature] = {}
-
-
-def dispatch(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+def dispatch(name: str, values: Sequence[Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
-    names, defaults, pairs = _SIGNATURES[name]
-    given = {key: arguments[place] for place, key in enumerate(names[: len(arguments)])}  # 2.8 cannot trace zip here
-    if len(arguments) > len(names) or any(key in given for key in keywords):
-        raise TypeError(f"{name}: there are too many arguments, or one was given both by position and by name.")
-    named = {**defaults, **given, **keywords}
-    for key in pairs:
-        if isinstance(named[key], torch.Tensor):  # PyTorch would take its rows for the list
-            named[key] = [named[key]]
-    values = [named.pop(key) for key in names]
-    result = getattr(torch.ops.gemmsmith, name).default(*values, **named)
+    return call_operator(name, _eager.prepared(DECLARED[name].parameters, values))
+
+
+def call_operator(name: str, values: Sequence[Any]) -> Any:
+    arguments = []
+    for place, parameter in enumerate(DECLARED[name].parameters):  # PyTorch 2.8 cannot trace zip here
+        value = values[place]
+        if parameter.takes_pair and isinstance(value, torch.Tensor):  # PyTorch would take its rows for the list
+            value = [value]
+        elif isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:  # the compiler sees an array
+            value = value.item()
+        arguments.append(value)
+    result = getattr(torch.ops.gemmsmith, name).default(*arguments)
     return tuple(result) if isinstance(result, list) else result
 
 
 def register(name: str) -> None:
     """Defines the operator of a function that `_tracing.operator` has declared."""
-    function, writes, fake = DECLARED[name]
+    declaration = DECLARED[name]
+    function, specs = declaration.function, declaration.parameters
     parameters = inspect.signature(function).parameters
     hints = typing.get_type_hints(function, localns={"torch": torch})
-    declarations = [_declaration(parameter, hints[key], key in writes) for key, parameter in parameters.items()]
+    declarations = [_declaration(parameters[spec.name], hints[spec.name], spec.is_written) for spec in specs]
     _LIBRARY.define(f"{name}({', '.join(declarations)}) -> {_result_type(hints['return'])}", tags=_TAGS)
+    overload = getattr(torch.ops.gemmsmith, name).default
+    defaults = [_schema_default(parameter.default, hints[key]) for key, parameter in parameters.items()]
+    pairs = [place for place, spec in enumerate(specs) if spec.takes_pair]
 
-    names = tuple(parameters)
-    defaults = {key: value.default for key, value in parameters.items() if value.default is not value.empty}
-    pairs = tuple(key for key in names if _TENSORS in _schema_types(key, hints[key]))
-    _SIGNATURES[name] = _Signature(names, defaults, pairs)
-    left_out = {key: _schema_default(value, hints[key]) for key, value in defaults.items()}
+    def values_of(arguments: Sequence[Any]) -> list[Any]:
+        values = [*arguments, *defaults[len(arguments) :]]  # the dispatcher drops trailing defaults
+        for place in pairs:
+            if isinstance(values[place], list) and len(values[place]) == 1:
+                (values[place],) = values[place]
+        return values
 
-    def by_name(values: Sequence[Any]) -> dict[str, Any]:
-        named = left_out | dict(zip(names, values, strict=False))  # the dispatcher drops trailing defaults
-        for key in pairs:
-            if isinstance(named[key], list) and len(named[key]) == 1:
-                (named[key],) = named[key]
-        return named
+    def run(*arguments: Any) -> Any:
+        return _not_an_input(_eager.run(declaration, values_of(arguments)), arguments)
 
-    def run(*values: Any) -> Any:
-        return _not_an_input(function(**by_name(values)), values)
+    def run_with_autograd(*arguments: Any) -> Any:
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            values = values_of(arguments)
+            if _autograd.is_needed(declaration, values):
+                _eager.check_tensors(declaration, values)
+                return _autograd.differentiate(declaration, values, is_in_operator=True)
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload(*arguments)
 
-    def run_fake(*values: Any) -> Any:
-        return None if hints["return"] is NoneType else _not_an_input((fake or function)(**by_name(values)), values)
+    def run_fake(*arguments: Any) -> Any:
+        if hints["return"] is NoneType:
+            return None
+        return _not_an_input((declaration.fake or function)(**declaration.named(values_of(arguments))), arguments)
 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # which does not see an eager call either
-    torch.library.register_fake(f"gemmsmith::{name}", run_fake, lib=_LIBRARY)
+    _LIBRARY.impl(name, run_with_autograd, "Autograd")
+    for key in ("Negative", "ZeroTensor"):  # PyTorch's own handling does not look inside a pair, and `run` does
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
+    torch.library.register_fake(overload, run_fake, lib=_LIBRARY)
+    torch.library.register_vmap(overload, functools.partial(_run_each, declaration, overload), lib=_LIBRARY)
+
+
+def _run_each(declaration: Declaration, overload: Any, info: Any, dimensions: Sequence[Any], *arguments: Any) -> Any:
+    """`torch.vmap`, as one call for each item of the batch."""
+    for spec, argument, dimension in zip(declaration.parameters, arguments, dimensions, strict=False):
+        if spec.is_written and argument is not None and dimension is None:
+            raise RuntimeError(
+                f"{declaration.public_name}: under vmap, every item of the batch would write the same {spec.name}. "
+                "Make it from a batched tensor, as with x.new_empty()."
+            )
+
+    def item(index: int, argument: Any, dimension: Any) -> Any:
+        if isinstance(argument, list) and isinstance(dimension, list):
+            return [item(index, *part) for part in zip(argument, dimension, strict=True)]
+        return argument.select(dimension, index) if isinstance(dimension, int) else argument
+
+    results = [overload(*item(index, list(arguments), list(dimensions))) for index in range(info.batch_size)]
+    if results[0] is None:
+        return None, None
+    return tree_map(lambda *parts: torch.stack(parts), *results), 0
 
 
 def _not_an_input(result: Any, inputs: Sequence[Any]) -> Any:

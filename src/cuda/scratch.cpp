@@ -30,7 +30,7 @@ api::Handle create_pool(int device) {
 }
 
 void* take_from_pool(std::size_t bytes, int device, void* stream) {
-    const DeviceScope scope(device);
+    const DeviceScope scope(device, stream);
     const RelaxedCapture relaxed;
     api::Handle pool = pools.get(device, [&] { return create_pool(device); });
     api::DevicePointer memory = 0;
@@ -41,7 +41,7 @@ void* take_from_pool(std::size_t bytes, int device, void* stream) {
 
 void return_to_pool(void* memory, int device, void* stream) noexcept {
     try {
-        const DeviceScope scope(device);
+        const DeviceScope scope(device, stream);
         const RelaxedCapture relaxed;
         driver().cuMemFreeAsync(reinterpret_cast<api::DevicePointer>(memory), stream);
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch)

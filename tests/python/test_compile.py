@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -78,25 +79,28 @@ def test_the_operators_inside_other_functions_pass_opcheck(device):
 
     def calls():
         gemmsmith.grouped_mm(a, b_t, make.integers(2, 5)).backward(make.plain(M, N))
+        gemmsmith._linear.trainable_linear(a, b_t[0].T)
+        gemmsmith._linear.trainable_linear(a.detach(), b_t[0].T.detach())
         gemmsmith.utils.per_block_cast_to_fp8(make.plain(M, K), False)
 
     inner = {"quantize_groups", "multiply_row_groups", "multiply_padded_groups", "quantize_in_pytorch"}
+    inner |= {"linear_keeping_input", "grouped_mm_keeping_input", "trainable_linear"}
     assert inner <= set(check_operators_of(calls, device))
 
 
-def test_the_drop_in_compiles_in_its_old_spellings_too(device):
+def test_the_drop_in_compiles(device):
     def samples():
         make = Samples(device)
         layout = make.integers(0, 0, -1, 1, 1, 1)
         a, b, scales = make.rows(M, K), make.blocks(2, N, K), make.rows(M, 640)[1]
-        yield "fp8_gemm_nt", (a, make.blocks(N, K), make.plain(M, N), None, (1, 128, 128), "nk", False), {}
-        yield "m_grouped_fp8_gemm_nt_contiguous", (a, b, make.plain(M, N)), {"m_indices": layout}
+        yield "fp8_gemm_nt", (a, make.blocks(N, K), make.plain(M, N)), {"epilogue": None}
+        yield "m_grouped_fp8_gemm_nt_contiguous", (a, b, make.plain(M, N), layout), {}
         yield "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous", (a, b, make.plain(M, N), layout), {}
         yield "wgrad_gemm_fp8_fp8_fp32_nt", (a, make.rows(N, K), make.plain(M, N, dtype=torch.float32)), {}
         flat = [(data.flatten(), rows.T) for data, rows in (make.rows(N, K), make.rows(N, K))]
         yield "k_grouped_wgrad_gemm_fp8_fp8_fp32_nt", (*flat, make.plain(2, N, N, dtype=torch.float32), [128, 128]), {}
-        yield "transform_sf_into_required_layout", (scales, M, 640), {"recipe_ab": (1, 128)}
-        yield "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor", (scales, make.integers(768), [768]), {}
+        yield "transform_sf_into_required_layout", (scales, M, 640), {"recipe": (1, 128)}
+        yield "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor", (scales, make.integers(768), [768], 128), {}
         yield "get_col_major_tma_aligned_tensor", (make.plain(M, 3),), {}
         yield "per_token_cast_to_fp8", (make.plain(M, 512), True, 128, True), {}
         yield "per_block_cast_to_fp8", (make.plain(M, K), False), {}
@@ -143,6 +147,20 @@ def test_one_graph_serves_every_size_and_accumulates_into_a_view(device):
         torch._dynamo.mark_dynamic(total, 0)
         assert_same((compiled(x, weight, total), total), (layer(x, weight, expected), expected), rows)
     assert backend.frame_count == 1
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64, float])
+def test_a_compiled_call_follows_a_changed_alpha(device, kind):
+    def product(a, b, alpha):
+        d = a.new_empty(M, N, dtype=torch.float32)
+        gemmsmith.bf16_gemm_nt(a, b, d, alpha=alpha)
+        return d
+
+    make = Samples(device)
+    a, b = make.plain(M, K), make.plain(N, K)
+    compiled = torch.compile(product, backend=backend_for(device), fullgraph=True)
+    for alpha in (0.5, -2.0):
+        assert torch.equal(compiled(a, b, kind(alpha)), alpha * (a.float() @ b.float().T))
 
 
 def test_compiled_code_follows_a_changed_setting():

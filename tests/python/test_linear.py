@@ -109,7 +109,7 @@ DATA, SCALES = gemmsmith.quantize(torch.ones(200, 384), B_BLOCK)
         ((X, (DATA, SCALES.T)), RuntimeError, r"scales have shape \[3, 2\].*\[2, 3\].*transposed"),
         ((X, (DATA, SCALES.bfloat16())), RuntimeError, "scale tensor has dtype bfloat16"),
         ((X, (DATA, SCALES), X[0]), RuntimeError, r"bias has shape \[384\].*\[200\]"),
-        ((X, (DATA, SCALES), 1.0), TypeError, "bias must be a tensor"),
+        ((X, (DATA, SCALES), 1.0), TypeError, "bias must be a PyTorch tensor"),
     ],
 )
 def test_bad_linear(arguments, error, pattern):

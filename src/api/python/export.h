@@ -4,6 +4,7 @@
 #include <tvm/ffi/error.h>
 #include <tvm/ffi/function.h>
 
+#include <new>
 #include <utility>
 
 #include "core/error.h"
@@ -13,14 +14,21 @@ namespace gemmsmith::python {
 template <auto function>
 struct Exported;
 
-// Raises our errors as RuntimeError. They carry no C++ backtrace, since the message says all that a caller can use.
+// The name under which _native.py registers torch.OutOfMemoryError with tvm-ffi.
+inline constexpr const char* kOutOfMemoryError = "gemmsmith.OutOfMemoryError";
+
+// Raises our errors as RuntimeError, or its subclass for a lack of memory. They carry no C++ backtrace, since the
+// message says all that a caller can use.
 template <typename Result, typename... Arguments, Result (*function)(Arguments...)>
 struct Exported<function> {
     static Result call(Arguments... arguments) {
         try {
             return function(std::forward<Arguments>(arguments)...);
         } catch (const Error& error) {
-            throw tvm::ffi::Error("RuntimeError", error.what(), "");
+            const bool lacks_memory = error.kind() == ErrorKind::kOutOfMemory;
+            throw tvm::ffi::Error(lacks_memory ? kOutOfMemoryError : "RuntimeError", error.what(), "");
+        } catch (const std::bad_alloc&) {
+            throw tvm::ffi::Error(kOutOfMemoryError, "gemmsmith: the host is out of memory. Make smaller calls.", "");
         }
     }
 };

@@ -5,8 +5,6 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gemmsmith import _compiler
-
 _UNTRACED = ("test_schema", "test_autograd_registration", "test_faketensor")
 
 
@@ -14,16 +12,11 @@ class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
-        self.is_inside = False
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if operator.namespace == "gemmsmith":
             self.calls.append((operator, arguments, keywords))
-        self.is_inside = True
-        try:
-            return operator(*arguments, **keywords or {})
-        finally:
-            self.is_inside = False
+        return operator(*arguments, **keywords or {})
 
 
 def _same_values(before, after, **_):
@@ -36,7 +29,7 @@ def check_operators_of(code, device):
     The check that traces each with symbolic sizes takes too long for every run, so only a GPU gets it.
     """
     recorder = _Recorder()
-    with mock.patch.object(_compiler, "is_compiling", side_effect=lambda: not recorder.is_inside), recorder:
+    with recorder:
         code()
     options = {} if device.type == "cuda" else {"test_utils": _UNTRACED}
     # opcheck looks for changed inputs with allclose, which PyTorch lacks for FP8.

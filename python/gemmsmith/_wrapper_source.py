@@ -1,0 +1,90 @@
+"""Writes the source of the wrapper that the `operator` decorator puts around a function.
+
+A warm call has a few microseconds in all. So the wrapper has the function's own parameters, and tests each tensor in
+line: a loop over `*arguments` would take as long again as the tests themselves.
+"""
+
+import inspect
+
+from gemmsmith._argument_specs import ArgumentSpec
+
+# A view of a tensor with no memory has the address 0 plus its offset, which is below this.
+_LEAST_SURE_ADDRESS = 1 << 40
+
+_WRAPPER = """
+def make(function, declaration):
+    def {name}({signature}):
+        if _compiler.is_compiling():
+            from gemmsmith.operators import dispatch
+
+            return dispatch("{name}", [{values}])
+        types = _compiler.plain_types()
+        has_gradients = _compiler.is_grad_enabled()
+        try:
+            is_plain = {tests}
+        except RuntimeError:  # a tensor with no storage, such as a sparse one
+            is_plain = False
+        if is_plain:
+            try:
+                result = function({arguments})
+            except Exception as error:
+                # Tensors that are not aligned are too rare to test for here, and the library refuses them at once.
+                if not _compiler.has_misaligned(declaration, [{values}]):
+                    declaration.explain(error, [{values}])
+                    raise
+            else:
+                {bumps}
+                return result
+        if _compiler.is_torch_function_off():
+            return _compiler.call(declaration, [{values}])
+        with _compiler.without_torch_function():
+            {unwrap}
+            return {name}({arguments})
+
+    return {name}
+"""
+
+
+def wrapper_source(name: str, signature: inspect.Signature, parameters: list[ArgumentSpec]) -> str:
+    """Defines `make(function, declaration)`, which returns the wrapper. That still lacks the function's defaults."""
+    declared = signature.parameters.values()
+    bare = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in declared]
+    tests = [_test_of(parameter) for parameter in parameters if parameter.takes_tensor or parameter.takes_pair]
+    unwrap = [f"{p.name} = _compiler.stored_pair({p.name}, {p.takes_tensor})" for p in parameters if p.takes_pair]
+    written = [parameter for parameter in parameters if parameter.is_written]
+    outputs = "".join(f"{parameter.name}, " for parameter in written)
+    if any(parameter.is_optional for parameter in written):
+        outputs = f"[output for output in ({outputs}) if output is not None]"
+    return _WRAPPER.format(
+        name=name,
+        signature=str(inspect.Signature(bare))[1:-1],
+        values=", ".join(signature.parameters),
+        arguments=", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in declared),
+        unwrap="; ".join(unwrap),
+        tests=" and ".join(tests),
+        bumps=f"_compiler.increment_version(({outputs}))" if written else "",
+    )
+
+
+def _test_of(parameter: ArgumentSpec) -> str:
+    key = parameter.name
+    alternatives = [f"{key} is None"] if parameter.is_optional else []
+    if parameter.takes_pair:
+        alternatives.append(
+            f"(type({key}) is tuple or type({key}) is list) and len({key}) == 2 "
+            f"and {_is_plain('item', parameter, f'{key}[0]')} "
+            f"and ((item := {key}[1]) is None or {_is_plain('item', parameter)})"
+        )
+    if parameter.takes_tensor:
+        alternatives.append(_is_plain(key, parameter))
+    return f"({' or '.join(alternatives)})"
+
+
+def _is_plain(tensor: str, parameter: ArgumentSpec, source: str = "") -> str:
+    """Whether DLPack says all that matters of `tensor`. With a `source`, the test first assigns that to it."""
+    is_no_constant = "" if parameter.learns else f" and not isinstance({tensor}, _compiler.Parameter)"
+    return (
+        f"type({f'{tensor} := {source}' if source else tensor}) in types and not {tensor}.is_neg() "
+        f"and ({tensor}.data_ptr() > {_LEAST_SURE_ADDRESS} or _compiler.is_addressable({tensor})) "
+        f"and not (has_gradients and {tensor}.requires_grad{is_no_constant})"
+    )
