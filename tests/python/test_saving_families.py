@@ -12,9 +12,10 @@ from gemmsmith import nn
 
 transformers = pytest.importorskip("transformers", minversion="5")
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
+
 from support.families import tiny  # noqa: E402
 from support.reloading import error, load, logits, misread  # noqa: E402
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 
 
 def check_round_trip(model, folder):

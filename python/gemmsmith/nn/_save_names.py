@@ -87,16 +87,32 @@ def _steps(conversion: Any) -> list[Any]:
 
 def _splits(conversion: Any, names: tuple[str, ...]) -> bool:
     """Whether loading builds the stacks `names` from a matrix for each expert and projection."""
-    steps = [type(step).__name__ for step in _steps(conversion)]
+    steps = [type(step.merge if isinstance(step, _KeepingGrids) else step).__name__ for step in _steps(conversion)]
     return steps in (["MergeModulelist"], ["MergeModulelist", "Concatenate"]) and all(
         target.endswith(names) for target in conversion.target_patterns
     )
 
 
+class _KeepingGrids(NamedTuple):
+    """Undoes `merge` for scales. transformers 5.17 would also squeeze a grid that is one block high or wide."""
+
+    merge: Any
+
+    @property
+    def reverse_op(self) -> "_KeepingGrids":
+        return self
+
+    def convert(self, stacks: dict[str, Any], **others: Any) -> dict[str, Any]:
+        stack = next(iter(stacks.values()))
+        grid = (stack[0] if isinstance(stack, list) else stack).shape[1:]
+        return {name: scales.reshape(grid) for name, scales in self.merge.reverse_op.convert(stacks, **others).items()}
+
+
 def _for_scales(split: Any) -> Any:
     sources = [f"{pattern}_scale_inv" for pattern in split.source_patterns]
     targets = [f"{pattern}_scale_inv" for pattern in split.target_patterns]
-    twin = type(split)(source_patterns=sources, target_patterns=targets, operations=_steps(split))
+    merge, *rest = _steps(split)
+    twin = type(split)(source_patterns=sources, target_patterns=targets, operations=[_KeepingGrids(merge), *rest])
     for name in ("scope_prefix", "base_model_prefix"):  # only in later versions
         if hasattr(split, name):
             setattr(twin, name, getattr(split, name))

@@ -25,6 +25,7 @@ _SIZES = {name: value for value, names in _FIELDS_BY_VALUE.items() for name in n
 _LAYERS = {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]}
 _SPECIAL = {
     "bailing_hybrid": {"n_group": 1, "topk_group": 1},
+    "cpmant": {"init_std": 0.02},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 128}},
     "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 256},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
