@@ -111,6 +111,8 @@ typedef struct gemmsmith_gemm_options {
     int64_t expected_m;       /* a hint of a group's rows, for masked calls and m_grouped calls with end offsets */
     const int64_t* ks_cpu;    /* for k_grouped calls: a copy of the lengths in host memory, or NULL */
     int64_t ks_cpu_count;     /* G, or 0 without ks_cpu */
+    /* For k_grouped calls: above 0 if the gaps between groups have scales, below 0 if not, 0 to go by their size */
+    int64_t use_padded_sf_layout;
 } gemmsmith_gemm_options;
 
 /* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
@@ -195,7 +197,8 @@ GEMMSMITH_API gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_masked(
  * b is like a, with N for M. K is the sum of the lengths, and S the sum of ceil(length / recipe_a[1]).
  *
  * `grouped_layout` is contiguous INT32 [G] on the tensors' device, and holds the lengths. With `use_psum_layout`, for
- * tn only, it holds end offsets as above. K then includes the gaps, and `ks_cpu` holds the lengths rounded up. */
+ * tn only, it holds end offsets as above. K then includes the gaps, and `ks_cpu` holds the lengths rounded up.
+ * Scales for the gaps too, K / recipe_a[1] in all, are padded ones: see `use_padded_sf_layout`. */
 GEMMSMITH_API gemmsmith_status gemmsmith_k_grouped_fp8_gemm_nt_contiguous(
     const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
     const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const gemmsmith_tensor* grouped_layout,

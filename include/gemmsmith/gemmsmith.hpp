@@ -48,6 +48,7 @@ struct GemmOptions {
     bool use_psum_layout = false;
     std::int64_t expected_m = 0;
     std::vector<std::int64_t> ks_cpu{};
+    std::optional<bool> use_padded_sf_layout{};
 };
 
 // A gemmsmith_context with its size set. A stream converts to one.
@@ -76,6 +77,9 @@ void gemm(Function function, const GemmOptions& options, const Context& context,
     plain.expected_m = options.expected_m;
     plain.ks_cpu = options.ks_cpu.empty() ? nullptr : options.ks_cpu.data();
     plain.ks_cpu_count = static_cast<std::int64_t>(options.ks_cpu.size());
+    if (options.use_padded_sf_layout) {
+        plain.use_padded_sf_layout = *options.use_padded_sf_layout ? 1 : -1;
+    }
     check(function(tensors..., &plain, &context));
 }
 

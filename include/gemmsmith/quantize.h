@@ -23,7 +23,7 @@ typedef struct gemmsmith_quantize_options {
     const double* activation_clamp; /* in host memory, or NULL. It caps gate from above, and up from both sides */
 } gemmsmith_quantize_options;
 
-/* scale = max(max|x|, 1e-4) / 448 for each block, and data = x * (1 / scale), rounded to nearest even.
+/* scale = max(max|x| / 448, 2^-126) for each block, and data = x * (1 / scale), rounded to nearest even.
  *
  *   x       [R, C]  BF16, FP16 or FP32, with any strides
  *   data    [R, C]  E4M3, with last stride 1

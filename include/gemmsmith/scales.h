@@ -4,7 +4,8 @@
  * MN-major: stride 1 along mn, and mn rounded up to 4 along K. Its padding is left alone.
  *
  * A packed INT32 holds the exponents (bits 23 to 30) of four scales along K, the first in its lowest byte. Nothing is
- * rounded, and unused bytes are 0. Every fp8 product takes packed scales in place of FP32 ones.
+ * rounded: a scale that is neither zero nor a power of two becomes 255, which is NaN. Unused bytes are 0. Every fp8
+ * product takes packed scales in place of FP32 ones.
  */
 #ifndef GEMMSMITH_SCALES_H
 #define GEMMSMITH_SCALES_H
@@ -38,6 +39,8 @@ typedef struct gemmsmith_k_grouped_packing_options {
     int64_t k_alignment;     /* what those are rounded up to; 0 means the alignment setting */
     const int64_t* ks_cpu;   /* a copy of the lengths in host memory, rounded up with end offsets; or NULL */
     int64_t ks_cpu_count;    /* G, or 0 without ks_cpu */
+    /* With end offsets: above 0 if the gaps between groups have scales, below 0 if not, 0 to go by their size */
+    int64_t use_padded_sf_layout;
 } gemmsmith_k_grouped_packing_options;
 
 /* Packs FP32 sf [S, mn], in which each group along K has ceil(length / gran_k) rows, into INT32 `out` [rows, mn]. Each

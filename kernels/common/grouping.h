@@ -61,6 +61,13 @@ constexpr Span span_to_end(int previous_end, int end, int alignment, int extent)
     return {first, larger(0, clamp_to(end, extent) - first)};
 }
 
+// The blocks of scales that a group along K takes. They cover its length rounded up to `scale_alignment`, which is 1
+// for compact scales, and the groups' alignment for padded ones.
+constexpr int blocks_of_group(int length, int scale_alignment, int extent, int block_size) {
+    const auto covered = static_cast<u32>(aligned_end(length, scale_alignment, extent));
+    return static_cast<int>(ceil_div(covered, static_cast<u32>(block_size)));
+}
+
 // A group of a layout of lengths, after groups whose lengths, each clamped to the extent, add up to `earlier`.
 constexpr Span span_of_length(i64 earlier, int length, int extent) {
     const int first = clamp_to(earlier, extent);

@@ -29,6 +29,7 @@ struct KLayout {
     int k;
     int blocks;  // that there is room for
     int block_size = kScaleBlock;
+    int scale_alignment = 1;  // as for blocks_of_group
 };
 
 // `Lanes` reads the layout with a whole warp on the GPU (kernels/ptx/lanes.cuh), and with a loop in the host's tests.
@@ -46,8 +47,9 @@ constexpr KSpan k_span_of(const KLayout& layout, int group) {
         span =
             span_of_length(Lanes::sum(group, [&](int index) { return unplaced(index).length; }), span.length, layout.k);
     }
-    const i64 earlier =
-        Lanes::sum(group, [&](int index) { return ceil_div(unplaced(index).length, layout.block_size); });
+    const i64 earlier = Lanes::sum(group, [&](int index) {
+        return blocks_of_group(unplaced(index).length, layout.scale_alignment, layout.k, layout.block_size);
+    });
     const int first_block = clamp_to(earlier, layout.blocks);
     const int length = clamp_to(i64{layout.blocks - first_block} * layout.block_size, span.length);
     return {.first = span.first, .length = length, .first_block = first_block, .pitch = span.length};

@@ -1,6 +1,6 @@
 // The rule of block-scaled FP8, which the CPU and every kernel share so that their bits agree:
 //
-//     scale = max(max|x|, 1e-4) / 448        code = round_to_e4m3(x * (1 / scale))
+//     scale = max(max|x| / 448, 2^-126)        code = round_to_e4m3(x * (1 / scale))
 //
 // A NaN or an infinity in a block makes its scale one too.
 #pragma once
@@ -10,7 +10,9 @@
 namespace gemmsmith {
 
 constexpr float kLargestE4M3 = 448;
-constexpr float kLeastMagnitude = 1e-4F;  // keeps the scale of an all-zero block usable
+// Gives FP32's least normal number as the scale. Its reciprocal is finite, so a block of zeros has codes of zero, and a
+// UE8M0 byte holds it. The product of two scales may be subnormal, so no kernel may flush those to zero.
+constexpr float kLeastMagnitude = kLargestE4M3 * 0x1p-126F;
 
 template <typename To, typename From>
 constexpr To with_same_bits(From value) {

@@ -59,14 +59,8 @@ struct ScaleConversion {
     ScaleCopy copy;
     bool packs = false;
     bool clears_gaps = false;  // while packing, rows outside `row_ends` become 0
-    bool exact = false;        // while packing, a scale that no byte stands for becomes NaN
     RowEnds row_ends;
 };
-
-// Whether a byte stands for the float with these bits. Zero, the scale of a block of zeros, counts as 2^-127.
-constexpr bool packs_exactly(u32 bits) {
-    return (bits & 0x807fffff) == 0 || bits == unpacked_scale(0, 0);
-}
 
 // Packs one matrix of floats group by group. Spare words become 0.
 struct GroupPacking {

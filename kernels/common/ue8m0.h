@@ -9,15 +9,20 @@ namespace gemmsmith {
 constexpr int kScalesPerWord = 4;
 constexpr u32 kWordOfNans = 0xffffffff;
 
-// The exponent of a float's bits, at its place in a word.
-constexpr u32 packed_scale(u32 bits, int place) {
-    return (bits >> 23 & 0xff) << 8 * place;
-}
-
 // The bits of the float 2^(byte - 127). That is subnormal for 0, and 255 is NaN: both set the top bit of the mantissa.
 constexpr u32 unpacked_scale(u32 word, int place) {
     const u32 byte = word >> 8 * place & 0xff;
     return byte << 23 | (byte == 0 || byte == 0xff ? 1U << 22 : 0);
+}
+
+// Whether a byte stands for the float with these bits. Zero, the scale of a block of zeros, counts as 2^-127.
+constexpr bool packs_exactly(u32 bits) {
+    return (bits & 0x807fffff) == 0 || bits == unpacked_scale(0, 0);
+}
+
+// The byte for a float's bits, at its place in a word. A scale that no byte stands for becomes NaN.
+constexpr u32 packed_scale(u32 bits, int place) {
+    return (packs_exactly(bits) ? bits >> 23 : 0xff) << 8 * place;
 }
 
 // Where shuffled scales keep those of a row: in each 128, row 32q + r is at 4r + q. Mega MoE's weights come so.
@@ -39,6 +44,8 @@ struct BlockGroups {
     int alignment = 1;
     int k = 0;
     int block_size = 1;
+    int scale_alignment = 1;    // as for blocks_of_group
+    bool pads_if_room = false;  // `scale_alignment` counts only if there are blocks up to the last aligned end
 };
 
 // Finds the blocks that each word holds. `Lanes` reads the layout, as for k_span_of(), whose blocks these are.
@@ -46,7 +53,12 @@ template <typename Lanes>
 class WordFinder {
 public:
     // No block from `blocks` on is ever named, whatever the layout holds.
-    constexpr WordFinder(const BlockGroups& groups, int blocks) : groups_(groups), blocks_(blocks) {}
+    constexpr WordFinder(const BlockGroups& groups, int blocks) : groups_(groups), blocks_(blocks) {
+        if (groups.pads_if_room && groups.count > 0) {
+            const int end = aligned_end(Lanes::load(groups.layout[groups.count - 1]), groups.alignment, groups.k);
+            groups_.scale_alignment = end <= i64{blocks} * groups.block_size ? groups.scale_alignment : 1;
+        }
+    }
 
     // Empty for a spare word. Each search goes on from the last, so `word` may not fall.
     constexpr Span blocks_in(int word) {
@@ -74,7 +86,7 @@ private:
             const int previous_end = group == 0 ? 0 : Lanes::load(groups_.layout[group - 1]);
             length = span_to_end(previous_end, value, groups_.alignment, groups_.k).length;
         }
-        return static_cast<int>(ceil_div(static_cast<u32>(length), static_cast<u32>(groups_.block_size)));
+        return blocks_of_group(length, groups_.scale_alignment, groups_.k, groups_.block_size);
     }
 
     BlockGroups groups_;

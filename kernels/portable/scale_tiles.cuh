@@ -74,10 +74,6 @@ DEVICE_INLINE void convert_tile(const ScaleConversion& conversion, const ScaleTi
     read_tile(copy, walk, corner, values);
     __syncthreads();  // the tile before has been written out
     if constexpr (kPacks) {
-#pragma unroll
-        for (u32& value : values) {
-            value = conversion.exact && !packs_exactly(value) ? kWordOfNans : value;
-        }
 #pragma unroll 1
         for (int row = thread; row < tile.rows(); row += kScaleThreads) {
             cleared[row] = conversion.clears_gaps && !conversion.row_ends.holds<WarpLanes>(corner.row + row, copy.rows);

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 MANTISSA_BITS = 23
+EXPONENT_MASK = 0xFF << MANTISSA_BITS
 SCALES_PER_WORD = 4
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between 0, 0.5, 1, 1.5, 2, 3, 4 and 6
 _E2M1_SIGN = 8
@@ -24,13 +25,13 @@ def holds_fp4(data: torch.Tensor) -> bool:
 
 
 def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
-    """The nearest code to each value, as uint8. Ties round toward zero, and there is no -0."""
+    """The nearest code to each value, as uint8. Ties go to the even code, and there is no -0."""
     import torch
 
     magnitudes = values.abs()
     codes = torch.zeros_like(values, dtype=torch.uint8)
-    for midpoint in _E2M1_MIDPOINTS:
-        codes += magnitudes > midpoint
+    for code_below, midpoint in enumerate(_E2M1_MIDPOINTS):
+        codes += magnitudes >= midpoint if code_below % 2 else magnitudes > midpoint
     return torch.where(values < -_E2M1_MIDPOINTS[0], codes + _E2M1_SIGN, codes)
 
 
@@ -60,22 +61,52 @@ def unpack_codes(packed: torch.Tensor) -> torch.Tensor:
 
 
 def pack_exponents(scales: torch.Tensor) -> torch.Tensor:
-    """The exponents of FP32 scales, four to an int32 with the first in the lowest byte. 1.0 fills the last word."""
+    """The exponents of FP32 scales, four to an int32 with the first in the lowest byte. 1.0 fills the last word.
+
+    A scale that no byte stands for becomes 255, which is NaN.
+    """
+    return pack_bytes(encode_ue8m0(pad_to_words(scales)))
+
+
+def encode_ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    """The uint8 byte of each FP32 scale: 0 for zero and 2^-127, and 255 for any other that is no power of two."""
+    import torch
+
+    bits = scales.view(torch.int32)
+    is_exact = (bits & ~EXPONENT_MASK == 0) | (bits == 1 << (MANTISSA_BITS - 1))
+    return torch.where(is_exact, bits >> MANTISSA_BITS, 255).to(torch.uint8)
+
+
+def pad_to_words(scales: torch.Tensor) -> torch.Tensor:
+    """Appends scales of 1.0 up to a multiple of four."""
     import torch
 
     if spare := -scales.shape[-1] % SCALES_PER_WORD:
-        scales = torch.cat((scales, scales.new_ones((*scales.shape[:-1], spare))), dim=-1)
-    words = scales.new_empty((*scales.shape[:-1], scales.shape[-1] // SCALES_PER_WORD), dtype=torch.int32)
-    words.view(torch.uint8).copy_(scales.view(torch.int32) >> MANTISSA_BITS)
+        return torch.cat((scales, scales.new_ones((*scales.shape[:-1], spare))), dim=-1)
+    return scales
+
+
+def pack_bytes(values: torch.Tensor) -> torch.Tensor:
+    """uint8 [..., 4p] as int32 [..., p], with the first in the lowest byte."""
+    import torch
+
+    words = values.new_empty((*values.shape[:-1], values.shape[-1] // SCALES_PER_WORD), dtype=torch.int32)
+    words.view(torch.uint8).copy_(values)
     return words
+
+
+def unpack_bytes(words: torch.Tensor) -> torch.Tensor:
+    """The inverse of `pack_bytes`. Bytes stay as they are."""
+    import torch
+
+    return words.unsqueeze(-1).view(torch.uint8).flatten(-2).contiguous()
 
 
 def unpack_exponents(words: torch.Tensor) -> torch.Tensor:
     """int32 [..., p], or bytes [..., 4p], as the FP32 scales [..., 4p] that have those exponents."""
     import torch
 
-    exponents = words.unsqueeze(-1).view(torch.uint8).flatten(-2).contiguous()
-    return (exponents.int() << MANTISSA_BITS).view(torch.float32)
+    return (unpack_bytes(words).int() << MANTISSA_BITS).view(torch.float32)
 
 
 def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:

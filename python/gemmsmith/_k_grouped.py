@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gemmsmith import _binding
-from gemmsmith._arguments import Pair, Tensor
+from gemmsmith import _binding, _native
+from gemmsmith._arguments import Pair, Tensor, check_compiled_dims, to_flag
 from gemmsmith._tracing import operator
 
 _PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
@@ -20,6 +20,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     recipe: Sequence[int] = _PER_ROW,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
     *,
     alpha: float | None = None,
 ) -> None:
@@ -39,13 +40,15 @@ def k_grouped_fp8_gemm_tn_contiguous(
         c: Added to the products. It has `d`'s shape and dtype, and may be `d` itself.
         recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)]. With (1, 1, 32), blocks are 32 long.
         use_psum_layout: Takes `grouped_layout` as end offsets. A group starts at the end of the one before, rounded up
-            to `get_mk_alignment_for_contiguous_layout()`. The gaps have no scales.
+            to `get_mk_alignment_for_contiguous_layout()`.
+        use_padded_sf_layout: Whether those gaps have scales too, so that row r of the data has row r // 128 of them.
+            By default they have if the alignment is a multiple of 128, and S is exactly K / 128.
 
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
     call = "k_grouped_fp8_gemm_tn_contiguous"
     operands = _binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
-    _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
+    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
 
 
 @operator(writes="d")
@@ -59,6 +62,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     recipe: Sequence[int] = _PER_ROW,
     compiled_dims: str = "mn",
     use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
     *,
     alpha: float | None = None,
 ) -> None:
@@ -70,7 +74,7 @@ def k_grouped_fp8_gemm_nt_contiguous(
     """
     call = "k_grouped_fp8_gemm_nt_contiguous"
     operands = _binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
-    _binding.k_grouped(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, alpha)
+    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
 
 
 @operator(writes="d")
@@ -87,14 +91,26 @@ def k_grouped_bf16_gemm_tn_contiguous(
     alpha: float | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for plain tensors: `a` [K, M] and `b` [K, N], in bfloat16 or float16."""
-    _binding.k_grouped(
-        "k_grouped_bf16_gemm_tn_contiguous",
-        _binding.plain(a, b),
-        d,
-        ks_cpu,
-        grouped_layout,
-        c,
-        compiled_dims,
-        use_psum_layout,
-        alpha,
-    )
+    call = "k_grouped_bf16_gemm_tn_contiguous"
+    _multiply(call, _binding.plain(a, b), d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, None, alpha)
+
+
+def _multiply(
+    call: str,
+    operands: _binding.Operands,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    layout: Tensor,
+    c: Tensor | None,
+    compiled_dims: str,
+    use_psum_layout: bool,
+    use_padded_sf_layout: bool | None,
+    alpha: float | None,
+) -> None:
+    if compiled_dims != "mn":
+        check_compiled_dims(call, compiled_dims)
+    if use_psum_layout is not False:
+        use_psum_layout = to_flag(call, "use_psum_layout", use_psum_layout)
+    if use_padded_sf_layout is not None:
+        use_padded_sf_layout = to_flag(call, "use_padded_sf_layout", use_padded_sf_layout)
+    getattr(_native, call)(*operands, d, alpha, c, ks_cpu, layout, use_psum_layout, use_padded_sf_layout)

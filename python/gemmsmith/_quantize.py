@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from gemmsmith import _formats
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
 TOKEN_BLOCK = (1, 128)
 WEIGHT_BLOCK = (128, 128)
 MX_BLOCK = (1, 32)
-_LEAST_MAGNITUDE = 1e-4  # keeps the scale of an all-zero block usable
+_LEAST_SCALE = 2.0**-126  # as in kernels/common/quantizing.h
+# PyTorch's steps need up to 20 bytes for each element, so a large tensor is worked on in parts.
+_PARTS = 32
+_LEAST_PART_ELEMENTS = 2**20
 
 
 def _empty_result(
@@ -40,7 +44,7 @@ def quantize(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantises the last two dimensions of `x` to FP8 or FP4, with one scale for each block.
 
-    A block's scale is `max(max|x|, 1e-4) / 448`, and its data is `x * (1 / scale)` in FP32, rounded to nearest even.
+    A block's scale is `max(max|x| / 448, 2^-126)`, and its data is `x * (1 / scale)` in FP32, rounded to nearest even.
     A NaN or an infinity spoils its own block and no other. The results are not differentiable.
 
     MXFP8 is `quantize(x, (1, 32), ue8m0=True)`, and MXFP4 adds `fp4=True`.
@@ -51,7 +55,7 @@ def quantize(
             block in either direction may be partial.
         ue8m0: Rounds each scale up to a power of two.
         fp4: Gives E2M1 data, as int8 [..., rows, columns / 2] with the even column in the low half of each byte.
-            6 then stands in place of 448, ties round toward zero, and there is no -0.
+            6 then stands in place of 448, and there is no -0.
         packed_scales: Gives the exponents of four scales in each int32, the first in the lowest byte. It needs `ue8m0`
             and blocks of one row.
         aligned: Lays the results out as the products read them fastest, instead of contiguously: the data's rows
@@ -146,44 +150,82 @@ def swiglu_quantize(
     return pair
 
 
-@operator()
-def quantize_in_pytorch(
-    x: torch.Tensor, block: Sequence[int], ue8m0: bool, fp4: bool = False
+def _quantize_at_once(
+    x: torch.Tensor, block: Sequence[int], ue8m0: bool, fp4: bool, least_magnitude: float | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rule of `quantize` for any block, dtype and device."""
     import torch
 
     largest = _formats.E2M1_MAX if fp4 else _formats.E4M3_MAX
-    values, scales = normalize(_split(x.detach().float(), block), (-3, -1), largest, ue8m0)
+    values, scales = normalize(split_blocks(x.detach().float(), block), (-3, -1), largest, ue8m0, least_magnitude)
     scales = scales.squeeze((-3, -1)).contiguous()
     if fp4:
-        return _formats.pack_codes(_join(_formats.encode_e2m1(values), x.shape)), scales
-    return _join(values.to(torch.float8_e4m3fn), x.shape), scales
+        return _formats.pack_codes(join_blocks(_formats.encode_e2m1(values), x.shape)), scales
+    return join_blocks(values.to(torch.float8_e4m3fn), x.shape), scales
 
 
-@operator()
-def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) -> torch.Tensor:
+@operator(fake=_quantize_at_once)
+def quantize_in_pytorch(
+    x: torch.Tensor, block: Sequence[int], ue8m0: bool, fp4: bool = False, least_magnitude: float | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rule of `quantize` for any block, dtype and device. `least_magnitude` is as for `normalize`."""
+    if x.numel() <= _LEAST_PART_ELEMENTS:
+        return _quantize_at_once(x, block, ue8m0, fp4, least_magnitude)
+    data, scales = empty_pair(x, x.shape, block, aligned=False, fp4=fp4)
+    for part, blocks in _parts(x.shape, block):
+        data[part], scales[blocks] = _quantize_at_once(x[part], block, ue8m0, fp4, least_magnitude)
+    return data, scales
+
+
+def _empty_values(pair: Sequence[torch.Tensor], block: Sequence[int] | None) -> torch.Tensor:
+    return _dequantize_at_once(*_checked_pair(pair, block))
+
+
+@operator(fake=_empty_values, learns="pair")
+def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None) -> torch.Tensor:
     """The values that a quantised pair stands for: each element times its block's scale.
 
     Args:
         pair: `(data, scales)`, as `quantize` returns them. Either may be of any floating-point type. Data in int8,
             uint8 or float4_e2m1fn_x2 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0, and
             those in uint8 are plain UE8M0 bytes.
-        block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4.
+        block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4. The default is
+            (1, 128). There is none for packed scales of 33 to 128 columns, whose one word fits either block.
 
     Returns:
         A contiguous float32 tensor in the data's shape, with twice the columns for FP4.
     """
     import torch
 
+    data, scales, block = _checked_pair(pair, block)
+    shape = _shape_of_values(data)
+    if math.prod(shape) <= _LEAST_PART_ELEMENTS:
+        return _dequantize_at_once(data, scales, block)
+    values = data.new_empty(shape, dtype=torch.float32)
+    for part, blocks in _parts(shape, block):
+        values[part] = _dequantize_at_once(data[part], scales[blocks], block)
+    return values
+
+
+def _checked_pair(
+    pair: Sequence[torch.Tensor], block: Sequence[int] | None
+) -> tuple[torch.Tensor, torch.Tensor, Sequence[int]]:
+    import torch
+
     call = "dequantize"
     data, scales = split_pair(call, "pair", pair)
     _check_matrices(call, "the data", data, (torch.int8, torch.uint8, torch.float4_e2m1fn_x2))
     _check_matrices(call, "the scale tensor", scales, (torch.int32, torch.uint8))
-    _check_block(call, block)
     is_fp4 = _formats.holds_fp4(data)
     is_packed = scales.dtype == torch.int32
-    shape = [*data.shape[:-1], data.shape[-1] * (2 if is_fp4 else 1)]
+    shape = _shape_of_values(data)
+    if block is None:
+        block = TOKEN_BLOCK
+        if is_packed and MX_BLOCK[1] < shape[-1] <= TOKEN_BLOCK[1]:
+            raise RuntimeError(
+                f"{call}: the scales are packed, and one word for {shape[-1]} columns fits blocks of {MX_BLOCK} and "
+                f"of {TOKEN_BLOCK}. Pass the block that the pair was quantised with."
+            )
+    _check_block(call, block)
     row_blocks, column_blocks = _block_counts(shape, block)
     needed = [*shape[:-2], row_blocks, -(-column_blocks // _formats.SCALES_PER_WORD) if is_packed else column_blocks]
     if list(scales.shape) != needed:
@@ -194,15 +236,45 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] = (1, 128)) ->
         )
     if scales.device != data.device:
         raise RuntimeError(f"{call}: the scales are on {scales.device}, but the data is on {data.device}. Move one.")
+    return data, scales, block
 
-    values = _formats.decode_e2m1(_formats.unpack_codes(data)) if is_fp4 else data.float()
+
+def _shape_of_values(data: torch.Tensor) -> list[int]:
+    return [*data.shape[:-1], data.shape[-1] * (2 if _formats.holds_fp4(data) else 1)]
+
+
+def _dequantize_at_once(data: torch.Tensor, scales: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
+    values = _formats.decode_e2m1(_formats.unpack_codes(data)) if _formats.holds_fp4(data) else data.float()
+    column_blocks = _block_counts(values.shape, block)[1]
     factors = scales.float() if scales.is_floating_point() else _formats.decode_ue8m0(scales)[..., :column_blocks]
-    return _join(_split(values, block) * factors[..., :, None, :, None], shape)
+    return join_blocks(split_blocks(values, block) * factors[..., :, None, :, None], values.shape)
 
 
-def normalize(x: torch.Tensor, dims: Sequence[int], largest: float, ue8m0: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """FP32 `x` brought within `largest`, and its scales, each of which is shared along `dims`."""
-    magnitudes = x.abs().amax(dim=tuple(dims), keepdim=True).clamp_min(_LEAST_MAGNITUDE)
+def _parts(
+    shape: Sequence[int], block: Sequence[int], limit: int = 0
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """Cuts a tensor into whole rows of blocks, of about `limit` elements. Yields each part's index, and its scales'."""
+    limit = limit or max(math.prod(shape) // _PARTS, _LEAST_PART_ELEMENTS)
+    height = block[0] if len(shape) == 2 else 1
+    step = limit // (height * math.prod(shape[1:]))
+    if step == 0 and len(shape) > 2:
+        for first in range(shape[0]):
+            outer = slice(first, first + 1)
+            yield from (((outer, *part), (outer, *blocks)) for part, blocks in _parts(shape[1:], block, limit))
+        return
+    step = max(step, 1)
+    for first in range(0, -(-shape[0] // height), step):
+        yield (slice(first * height, (first + step) * height),), (slice(first, first + step),)
+
+
+def normalize(
+    x: torch.Tensor, dims: Sequence[int], largest: float, ue8m0: bool, least_magnitude: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """FP32 `x` brought within `largest`, and its scales, each of which is shared along `dims`.
+
+    A smaller block gets the scale of one that reaches `least_magnitude`. By default, scales go down to 2^-126.
+    """
+    magnitudes = x.abs().amax(dim=tuple(dims), keepdim=True).clamp_min(least_magnitude or largest * _LEAST_SCALE)
     # On a GPU, PyTorch divides by a plain number through its reciprocal, which would round unlike the CPU.
     scales = magnitudes / magnitudes.new_full((), largest)
     if ue8m0:
@@ -264,7 +336,7 @@ def _block_counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]
     return -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
 
 
-def _split(x: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
+def split_blocks(x: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
     """`x` padded with zeros, as [..., row blocks, rows of a block, column blocks, columns of a block]."""
     import torch
 
@@ -279,5 +351,6 @@ def _split(x: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
     return x.reshape(*leading, row_blocks, height, column_blocks, width)
 
 
-def _join(blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def join_blocks(blocks: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The inverse of `split_blocks`, contiguous."""
     return blocks.flatten(-4, -3).flatten(-2, -1)[..., : shape[-2], : shape[-1]].contiguous()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith import _compiler, _native
-from gemmsmith._arguments import check_integer, check_integers, check_tensor, to_flag, wrong_type
+from gemmsmith._arguments import check_integer, check_integers, to_flag, wrong_type
 from gemmsmith._tracing import operator
 
 if TYPE_CHECKING:
@@ -52,11 +52,9 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
     """`x` rounded up to the elements that fill a multiple of 16 bytes. `element_size` is in bytes, and divides 16."""
     if _compiler.is_compiling() and element_size in (1, 2, 4, 8, 16):
         return x + -x % (16 // element_size)
-    try:
-        size: int = _native.get_tma_aligned_size(x, element_size)
-    except Exception:
-        _name_wrong_argument("get_tma_aligned_size", x=x, element_size=element_size)
-        raise
+    check_integer("get_tma_aligned_size", "x", x)
+    check_integer("get_tma_aligned_size", "element_size", element_size)
+    size: int = _native.get_tma_aligned_size(x, element_size)
     return size
 
 
@@ -72,12 +70,8 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
         these strides.
     """
     call = "get_mn_major_tma_aligned_tensor"
-    try:
-        _native.check_plain_scales(call, sf)
-        return _transposed(call, sf)
-    except Exception:
-        _name_wrong_argument(call, sf=sf)
-        raise
+    _native.check_plain_scales(call, sf)
+    return _transposed(call, sf)
 
 
 @operator(fake=_fake_packed)
@@ -87,7 +81,8 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     """Packs the exponents of four scales along K into each int32, the first in the lowest byte. Nothing is rounded.
 
     Args:
-        sf: float32 [mn, S] or [G, mn, S], with any strides. They should be powers of two.
+        sf: float32 [mn, S] or [G, mn, S], with any strides. A scale that is neither a power of two from 2^-127 on
+            nor zero becomes NaN, and `GEMMSMITH_CHECK=1` names it.
         psum_layout: Contiguous int32 end offsets of groups of rows, for a single matrix. Other rows become 0.
 
     Returns:
@@ -95,12 +90,8 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(
         are 0.
     """
     call = "get_mn_major_tma_aligned_packed_ue8m0_tensor"
-    try:
-        _native.check_plain_scales(call, sf)
-        return _packed(call, sf, psum_layout)
-    except Exception:
-        _name_wrong_argument(call, sf=sf, psum_layout=psum_layout)
-        raise
+    _native.check_plain_scales(call, sf)
+    return _packed(call, sf, psum_layout)
 
 
 @operator(fake=_fake_k_grouped)
@@ -111,16 +102,20 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     gran_k: int,
     k_alignment: int,
     use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
 ) -> torch.Tensor:
     """Packs the scales of groups along K. Each group starts a new row of words, and its unused bytes are 0.
 
     Args:
-        sf: float32 [S, mn], with any strides. Each group in turn has ceil(length / gran_k) rows.
+        sf: float32 [S, mn], with any strides. Each group in turn has ceil(length / gran_k) rows. A scale that is
+            neither a power of two from 2^-127 on nor zero becomes NaN.
         grouped_layout: Contiguous int32 [G] on the device of `sf`: the lengths.
         ks_cpu: The lengths as a list, rounded up to `k_alignment` with `use_psum_layout`; or None or [].
         gran_k: The elements of K that share a scale.
         k_alignment: With `use_psum_layout`, a group starts at the end of the one before, rounded up to this.
         use_psum_layout: Takes `grouped_layout` as end offsets.
+        use_padded_sf_layout: Whether the gaps between those groups have rows of `sf` too. By default they have if
+            `k_alignment` is a multiple of 128, and `sf` covers a multiple of it that reaches the last group's end.
 
     Returns:
         Contiguous int32 [rows, mn]. `rows` is the sum of ceil(length / (4 * gran_k)) over `ks_cpu`, or without it
@@ -129,16 +124,11 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     import torch
 
     call = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor"
-    groups = (grouped_layout, ks_cpu, gran_k, k_alignment, to_flag(call, "use_psum_layout", use_psum_layout))
-    try:
-        rows = _native.k_grouped_packed_rows(sf, *groups)
-        packed = sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
-        _native.pack_k_grouped_scales(sf, *groups, packed)
-    except Exception:
-        _name_wrong_argument(
-            call, sf=sf, grouped_layout=grouped_layout, ks_cpu=ks_cpu, gran_k=gran_k, k_alignment=k_alignment
-        )
-        raise
+    padded = None if use_padded_sf_layout is None else to_flag(call, "use_padded_sf_layout", use_padded_sf_layout)
+    groups = (grouped_layout, ks_cpu, gran_k, k_alignment, to_flag(call, "use_psum_layout", use_psum_layout), padded)
+    rows = _native.k_grouped_packed_rows(sf, *groups)
+    packed = sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
+    _native.pack_k_grouped_scales(sf, *groups, packed)
     return packed
 
 
@@ -172,17 +162,14 @@ def transform_sf_into_required_layout(
         neither a power of two from 2^-127 on nor zero becomes NaN, and `GEMMSMITH_CHECK=1` names it.
     """
     call = "transform_sf_into_required_layout"
+    _check_recipe(call, recipe)
     if is_sfa is not None:
         is_sfa = to_flag(call, "is_sfa", is_sfa)
     may_pack = not to_flag(call, "disable_ue8m0_cast", disable_ue8m0_cast)
-    try:
-        transform = _native.required_scale_transform(sf, mn, k, recipe, num_groups, is_sfa, may_pack, psum_layout)
-        if transform == _KEEP:
-            return sf
-        return _transposed(call, sf) if transform == _TRANSPOSE else _packed(call, sf, psum_layout)
-    except Exception:
-        _name_wrong_argument(call, sf=sf, mn=mn, k=k, recipe=recipe, num_groups=num_groups, psum_layout=psum_layout)
-        raise
+    transform = _native.required_scale_transform(sf, mn, k, recipe, num_groups, is_sfa, may_pack, psum_layout)
+    if transform == _KEEP:
+        return sf
+    return _transposed(call, sf) if transform == _TRANSPOSE else _packed(call, sf, psum_layout)
 
 
 def _mn_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -214,36 +201,7 @@ def _packed(call: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> to
     return result
 
 
-def _check_torch_tensor(call: str, name: str, value: Any) -> None:
-    import torch
-
-    if not isinstance(value, torch.Tensor):
-        raise wrong_type(call, name, value, "a PyTorch tensor")
-    check_tensor(call, name, value)
-
-
-def _check_recipe(call: str, name: str, value: Any) -> None:
-    if not isinstance(value, tuple | list) or len(value) not in (2, 3):
-        raise wrong_type(call, name, value, "a tuple of 2 or 3 integers")
-    check_integers(call, name, value, len(value))
-
-
-# Every other argument is an integer.
-_CHECKS: dict[str, Callable[[str, str, Any], None]] = {
-    "sf": _check_torch_tensor,
-    "grouped_layout": check_tensor,
-    "psum_layout": check_tensor,
-    "ks_cpu": check_integers,
-    "recipe": _check_recipe,
-}
-_OPTIONAL = ("psum_layout", "ks_cpu", "num_groups")
-
-
-def _name_wrong_argument(call: str, **arguments: Any) -> None:
-    """Raises if an argument is of the wrong type. Looking only after a failure keeps a good call fast."""
-    try:
-        for name, value in arguments.items():
-            if value is not None or name not in _OPTIONAL:
-                _CHECKS.get(name, check_integer)(call, name, value)
-    except (RuntimeError, TypeError) as error:
-        raise error from None
+def _check_recipe(call: str, recipe: Any) -> None:
+    if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
+        raise wrong_type(call, "recipe", recipe, "a tuple of 2 or 3 integers")
+    check_integers(call, "recipe", recipe, len(recipe))

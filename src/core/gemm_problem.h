@@ -53,11 +53,13 @@ struct Groups {
     const std::int32_t* layout = nullptr;  // contiguous, on the problem's device; null for groups of one size
     std::int64_t alignment = 1;            // the alignment setting, from 1 to kMaxExtent; a hint for kRowIndices
     std::int64_t expected_rows = 0;        // of a group; only a hint, and 0 for none
+    bool constant_layout = false;          // no earlier kernel still writes the layout
 
     // For groups along K.
-    bool packed = false;            // each group is its own row-major matrix, and the values' strides mean nothing
-    std::int64_t scale_blocks = 0;  // the scales' size along K; 0 without scales
-    bool lengths_fit_16 = false;    // the caller's host copy of the lengths says that all are multiples of 16
+    bool packed = false;               // each group is its own row-major matrix, and the values' strides mean nothing
+    std::int64_t scale_blocks = 0;     // the scales' size along K; 0 without scales
+    std::int64_t scale_alignment = 1;  // see blocks_of_group
+    bool lengths_fit_16 = false;       // the caller's host copy of the lengths says that all are multiples of 16
 };
 
 struct GemmProblem {

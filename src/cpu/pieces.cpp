@@ -72,7 +72,9 @@ void add_groups_along_k(std::vector<Piece>& pieces, const GemmProblem& problem) 
                     .packed_pitch = k.length};
         if (problem.a.scales.data != nullptr) {
             piece.k.length = clamp_to((groups.scale_blocks - blocks) * problem.a.k_per_scale, k.length);
-            blocks += ceil_div(piece.k.length, problem.a.k_per_scale);
+            const std::int64_t taken =
+                blocks_of_group(k.length, static_cast<int>(groups.scale_alignment), extent, problem.a.k_per_scale);
+            blocks = clamp_to(blocks + taken, static_cast<int>(groups.scale_blocks));
         }
         pieces.push_back(piece);
     }

@@ -33,12 +33,11 @@ void visit_words(const ScaleCopy& copy, const BlockGroups& groups, int words, in
 }
 
 template <typename Keeps>
-void pack(const ScaleCopy& copy, const BlockGroups& groups, bool exact, const Keeps& keeps) {
+void pack(const ScaleCopy& copy, const BlockGroups& groups, const Keeps& keeps) {
     visit_words(copy, groups, copy.target.columns, copy.source.columns, [&](int group, int row, int word, Span blocks) {
         u32 bits = 0;
         for (int place = 0; place < blocks.length; ++place) {
-            const u32 scale = read(copy.source, group, row, blocks.first + place);
-            bits |= packed_scale(exact && !packs_exactly(scale) ? kWordOfNans : scale, place);
+            bits |= packed_scale(read(copy.source, group, row, blocks.first + place), place);
         }
         write(copy.target, group, row, word, keeps(row) ? bits : 0);
     });
@@ -71,13 +70,13 @@ void move_scales(const ScaleConversion& conversion) {
         copy_floats(conversion.copy);
         return;
     }
-    pack(conversion.copy, {}, conversion.exact, [&](int row) {
+    pack(conversion.copy, {}, [&](int row) {
         return !conversion.clears_gaps || conversion.row_ends.holds<OneLane>(row, conversion.copy.rows);
     });
 }
 
 void move_scales(const GroupPacking& packing) {
-    pack(packing.copy, packing.groups, false, [](int /*row*/) { return true; });
+    pack(packing.copy, packing.groups, [](int /*row*/) { return true; });
 }
 
 void move_scales(const Unpacking& unpacking) {

@@ -1,5 +1,6 @@
 #include "ops/gemm.h"
 #include "ops/gemm_parts.h"
+#include "ops/packed_block.h"
 #include "ops/run.h"
 
 namespace gemmsmith::ops {
@@ -10,6 +11,7 @@ std::optional<GemmProblem> describe(const DenseCall& call, const GemmArguments& 
 
 void gemm(const DenseCall& call, const GemmArguments& arguments, const CallContext& context) {
     if (const auto problem = describe(call, arguments)) {
+        require_words_show_default(call.name, arguments, problem->k, context);
         run(*problem, context);
     }
 }

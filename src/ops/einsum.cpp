@@ -9,6 +9,7 @@
 #include "ops/cublaslt.h"
 #include "ops/einsum_axes.h"
 #include "ops/gemm_parts.h"
+#include "ops/packed_block.h"
 #include "ops/run.h"
 
 namespace gemmsmith::ops {
@@ -138,6 +139,7 @@ void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& 
     if (use_cublaslt) {
         require_fit_for_cublaslt(first, expression, arguments, axes.swapped);
     }
+    require_words_show_default(call.name, arguments, first.k, context);
     for_each_problem(first, axes, axes.loops, [&](const GemmProblem& problem) {
         if (use_cublaslt) {
             run_in_cublaslt(problem, context);

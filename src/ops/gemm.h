@@ -48,6 +48,7 @@ struct KGroups {
     Tensor grouped_layout;
     std::span<const std::int64_t> ks_cpu;  // empty when the lengths are only on the device
     bool use_psum_layout = false;
+    std::optional<bool> use_padded_sf_layout;  // the gaps have scales too; empty to go by the scales' size
 };
 
 // Each checks the arguments and touches no data. Empty when the output has no elements.

@@ -14,12 +14,27 @@ std::ostream& operator<<(std::ostream& out, Bounds bounds) {
     return out << bounds.most;
 }
 
+bool said_to_be_padded(const char* call, const KGroups& groups, KAlignment alignment, std::int64_t block_size) {
+    const bool padded = groups.use_psum_layout && groups.use_padded_sf_layout.value_or(false);
+    if (padded && alignment.value % block_size != 0) {
+        refuse(call, "use_padded_sf_layout is on, but ", alignment.name, " is ", alignment.value, ", which blocks of ",
+               block_size, " do not fill. Use an alignment that is a multiple of ", block_size, ", or compact scales.");
+    }
+    return padded;
+}
+
+bool may_be_padded(const KGroups& groups, std::int64_t alignment, std::int64_t block_size) {
+    return groups.use_psum_layout && !groups.use_padded_sf_layout.has_value() && alignment % kScaleBlock == 0 &&
+           alignment % block_size == 0 && alignment != block_size;
+}
+
 std::optional<HostLengths> checked_lengths(const KGroups& groups, std::int64_t count, const Argument& source,
                                            KAlignment alignment, std::int64_t block_size) {
+    const char* call = source.call();
+    const bool padded = said_to_be_padded(call, groups, alignment, block_size);
     if (groups.ks_cpu.empty()) {
         return std::nullopt;
     }
-    const char* call = source.call();
     if (std::ssize(groups.ks_cpu) != count) {
         refuse(call, "ks_cpu has ", groups.ks_cpu.size(), " lengths, but ", source.name(), " is ", source.shape(),
                ", which needs ", count, ". Pass one for each group, or none.");
@@ -35,7 +50,8 @@ std::optional<HostLengths> checked_lengths(const KGroups& groups, std::int64_t c
             refuse(call, "ks_cpu[", group, "] is ", length, ", but with use_psum_layout it must be a multiple of ",
                    alignment.name, ", ", rounding, ". Round the lengths up, or pass none.");
         }
-        const std::int64_t least_blocks = ceil_div(std::max<std::int64_t>(length - rounding + 1, 0), block_size);
+        const std::int64_t least_covered = padded ? length : std::max<std::int64_t>(length - rounding + 1, 0);
+        const std::int64_t least_blocks = ceil_div(least_covered, block_size);
         const std::int64_t most_blocks = ceil_div(length, block_size);
         lengths.sum += length;
         lengths.blocks.least += least_blocks;

@@ -1,4 +1,4 @@
-// What the caller's host copy of the lengths along K says of the tensors.
+// What the host knows of groups along K: the caller's copy of their lengths, and whether their gaps have scales.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +32,12 @@ struct KAlignment {
     std::int64_t value;
     const char* name;
 };
+
+// Whether the caller has said that the gaps have scales. Refuses an alignment that blocks do not fill.
+bool said_to_be_padded(const char* call, const KGroups& groups, KAlignment alignment, std::int64_t block_size);
+
+// Whether the caller has not said, and the scales may be padded ones from DeepGEMM 2.8, which has no such option.
+bool may_be_padded(const KGroups& groups, std::int64_t alignment, std::int64_t block_size);
 
 // Empty without ks_cpu. `count` is the number of groups, which was taken from `source`.
 std::optional<HostLengths> checked_lengths(const KGroups& groups, std::int64_t count, const Argument& source,

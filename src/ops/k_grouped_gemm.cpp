@@ -6,6 +6,7 @@
 #include "ops/gemm.h"
 #include "ops/gemm_parts.h"
 #include "ops/host_lengths.h"
+#include "ops/packed_block.h"
 #include "ops/recipe.h"
 #include "ops/run.h"
 
@@ -84,7 +85,54 @@ std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales,
     return std::min(most, a_scales.columns() * kScalesPerWord);
 }
 
-void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments,
+// Without ks_cpu, scales for blocks of 32 would pass for those of the default recipe with room to spare.
+void require_no_smaller_blocks(const Argument& scales, const GemmProblem& problem) {
+    const bool packed = holds_words(scales.tensor());
+    const std::int64_t most_blocks = ceil_div(problem.k, kScaleBlock) + problem.groups.count;
+    const std::int64_t most = packed ? most_words(most_blocks, problem.groups.count) : most_blocks;
+    if (scales.columns() > most && scales.columns() * (packed ? kScalesPerWord : 1) * kMxScaleBlock >= problem.k) {
+        refuse(problem.call, scales.name(), " has shape ", scales.shape(), ", which is more than a K of ", problem.k,
+               " can use in the default blocks of ", kScaleBlock, ", and fits blocks of ", kMxScaleBlock,
+               ". Say which with a recipe, as in recipe=(1, 1, 32).");
+    }
+}
+
+KAlignment alignment_setting() {
+    return {.value = settings.contiguous_alignment, .name = "the alignment setting"};
+}
+
+// Whether the gaps between groups have scales. `scales` are those of either operand, and packed only if both are.
+bool is_padded(const Argument& scales, const KGroups& groups, const GemmProblem& problem,
+               const std::optional<HostLengths>& lengths) {
+    const char* call = problem.call;
+    const KAlignment alignment = alignment_setting();
+    const std::int64_t block_size = problem.a.k_per_scale;
+    const bool packed = holds_words(scales.tensor());
+    if (said_to_be_padded(call, groups, alignment, block_size)) {
+        if (const std::int64_t blocks = ceil_div(problem.k, block_size); !packed && scales.columns() < blocks) {
+            refuse(call, scales.name(), " has shape ", scales.shape(), ", but with use_padded_sf_layout a K of ",
+                   problem.k, " needs ", blocks, " blocks. Pass scales for the gaps too, or turn it off.");
+        }
+        return true;
+    }
+    if (!may_be_padded(groups, alignment.value, block_size)) {
+        return false;
+    }
+    if (!packed) {  // compact scales that need so many blocks have no block in a gap, and are padded ones too
+        return scales.columns() * block_size == problem.k;
+    }
+    // Each group starts a word, so the layouts differ only where padding can add one.
+    const bool layouts_differ = kScalesPerWord * block_size % alignment.value != 0;
+    if (layouts_differ && (!lengths || scales.columns() >= lengths->words.most)) {
+        refuse(call, "both operands' scales are packed, with ", scales.columns(),
+               " words along K, which for blocks of ", block_size, " and an alignment of ", alignment.value,
+               " may be compact or padded. Pass ",
+               "use_padded_sf_layout=True if the gaps between groups have scales, and False if not.");
+    }
+    return false;
+}
+
+void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments, const KGroups& groups,
                 Granularity granularity, const std::optional<HostLengths>& lengths) {
     const auto& [a, b, d] = tensors;
     const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales, true);
@@ -100,6 +148,10 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     if (lengths) {
         require_size_fits_lengths(b_scales, b, *lengths, d.groups(), granularity.a.k);
     }
+    if (!lengths && !arguments.recipe.both && !arguments.recipe.a) {
+        require_no_smaller_blocks(a_scales, problem);
+        require_no_smaller_blocks(b_scales, problem);
+    }
     if (a_size == 0 || b_size == 0) {  // every group is cut off at its start
         problem.k = 0;
         return;
@@ -110,6 +162,9 @@ void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArgu
     problem.a.k_per_scale = granularity.a.k;
     problem.b.k_per_scale = granularity.b.k;
     problem.groups.scale_blocks = room_for_blocks(a_scales, b_scales, problem, lengths);
+    if (is_padded(holds_words(a_scales.tensor()) ? b_scales : a_scales, groups, problem, lengths)) {
+        problem.groups.scale_alignment = problem.groups.alignment;
+    }
 }
 
 // The size along K of whichever scales are packed, or 0.
@@ -142,8 +197,7 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
     const Argument layout(call.name, "grouped_layout", groups.grouped_layout);
     require_layout_fits(layout, "[G]", d.groups(), d);
     const std::optional<HostLengths> lengths =
-        checked_lengths(groups, d.groups(), d,
-                        {.value = settings.contiguous_alignment, .name = "the alignment setting"}, granularity.a.k);
+        checked_lengths(groups, d.groups(), d, alignment_setting(), granularity.a.k);
 
     std::optional<GemmProblem> problem = checked_output(tensors, arguments, k);
     if (!problem) {
@@ -161,7 +215,7 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
         problem->a = checked_values(a, d);
         problem->b = checked_values(b, d);
         if (call.inputs == Inputs::kFP8) {
-            add_scales(*problem, tensors, arguments, granularity, lengths);
+            add_scales(*problem, tensors, arguments, groups, granularity, lengths);
         }
     }
     return problem;
@@ -169,6 +223,10 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
 
 void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups, const CallContext& context) {
     if (const auto problem = describe(call, arguments, groups)) {
+        if (problem->a.scales.data != nullptr) {
+            const std::int64_t longest = groups.ks_cpu.empty() ? problem->k : std::ranges::max(groups.ks_cpu);
+            require_words_show_default(call.name, arguments, longest, context);
+        }
         run(*problem, context, groups.ks_cpu, words_along_k(call, arguments));
     }
 }

@@ -65,14 +65,15 @@ void require_valid_groups_along_k(const GemmProblem& problem, std::span<const st
         const std::int64_t length =
             ends ? checked_length_to_end(problem, group, "K", problem.k) : checked_length(problem, group, earlier);
         earlier += length;
-        blocks += ceil_div(length, problem.a.k_per_scale);
+        const std::int64_t needed = blocks + ceil_div(length, problem.a.k_per_scale);
+        blocks += ceil_div(round_up(length, groups.scale_alignment), problem.a.k_per_scale);
         const std::int64_t host_length = ends ? round_up(length, groups.alignment) : length;
         if (!ks_cpu.empty() && ks_cpu[group] != host_length) {
             refuse_entry(problem, group, "ks_cpu[", group, "] is ", ks_cpu[group], ", not ", host_length,
                          ". Pass the same groups in both, or no ks_cpu.");
         }
-        if (problem.a.scales.data != nullptr && blocks > groups.scale_blocks) {
-            refuse_entry(problem, group, "the groups up to this one then need ", blocks,
+        if (problem.a.scales.data != nullptr && length > 0 && needed > groups.scale_blocks) {
+            refuse_entry(problem, group, "the groups up to this one then need ", needed,
                          " blocks of scales, and there are ", groups.scale_blocks,
                          ". Start a new block with each group.");
         }

@@ -2,6 +2,7 @@
 
 #include "ops/gemm.h"
 #include "ops/gemm_parts.h"
+#include "ops/packed_block.h"
 #include "ops/run.h"
 
 namespace gemmsmith::ops {
@@ -71,6 +72,7 @@ std::optional<GemmProblem> describe(const MaskedCall& call, const GemmArguments&
 void gemm(const ContiguousCall& call, const GemmArguments& arguments, const ContiguousGroups& groups,
           const CallContext& context) {
     if (const auto problem = describe(call, arguments, groups)) {
+        require_words_show_default(call.name, arguments, problem->k, context);
         run(*problem, context);
     }
 }
@@ -78,6 +80,7 @@ void gemm(const ContiguousCall& call, const GemmArguments& arguments, const Cont
 void gemm(const MaskedCall& call, const GemmArguments& arguments, const MaskedGroups& groups,
           const CallContext& context) {
     if (const auto problem = describe(call, arguments, groups)) {
+        require_words_show_default(call.name, arguments, problem->k, context);
         run(*problem, context);
     }
 }

@@ -7,6 +7,7 @@
 #include "kernels/common/ue8m0.h"
 #include "ops/gemm_parts.h"
 #include "ops/moe_run.h"
+#include "ops/packed_block.h"
 #include "ops/quantize.h"
 
 namespace gemmsmith::ops {
@@ -103,8 +104,8 @@ Operand checked_operand(const Argument& values, const char* scales_name, const s
                       : "Pass one scale for each block, partial ones too.");
 }
 
-// In a row of up to 128, one word of scales fits both blocks. That of `like` then counts, if both are FP4 or neither
-// is.
+// In a row of up to 128, one word of scales fits both blocks. The default is then that of `like`, if both are FP4 or
+// neither is, and require_shown_block() holds the bytes to it.
 Operand checked_weights(const Argument& values, const char* scales_name, const std::optional<Tensor>& scales,
                         bool shuffled_scales, const Outputs& outputs, const Operand* like = nullptr) {
     Blocks blocks = holds_fp4(values) ? Blocks{{1}, {kMxScaleBlock, kScaleBlock}}
@@ -113,13 +114,27 @@ Operand checked_weights(const Argument& values, const char* scales_name, const s
         like->k_per_scale == blocks.columns.back()) {
         std::ranges::reverse(blocks.columns);
     }
-    Operand operand = checked_operand(values, scales_name, scales, blocks, outputs);
-    if (shuffled_scales && (!holds_fp4(values) || values.rows() % kShuffledRows != 0)) {
-        refuse(values.call(), values.name(), " is ", values.tensor().dtype, " ", values.shape(),
-               ", but shuffled scales need FP4 with a multiple of ", kShuffledRows, " rows. Leave them in order.");
+    if (shuffled_scales) {
+        if (!scales || values.rows() % kShuffledRows != 0) {
+            refuse(values.call(), values.name(), " is ", values.tensor().dtype, " ", values.shape(),
+                   ", but shuffled scales need MXFP4 or MXFP8 with a multiple of ", kShuffledRows,
+                   " rows. Leave them in order.");
+        }
+        blocks = {{1}, {kMxScaleBlock}};
     }
+    Operand operand = checked_operand(values, scales_name, scales, blocks, outputs);
     operand.shuffled_scales = shuffled_scales;
     return operand;
+}
+
+void require_shown_block(const Argument& values, const std::optional<Tensor>& scales, const Operand& operand,
+                         const CallContext& context) {
+    if (!operand.shuffled_scales) {  // which are always for blocks of 32
+        require_words_show_block(values.call(), values.name(), scales, length_of(values), operand.k_per_scale,
+                                 holds_fp4(values) ? "Pass them as float32 or as plain bytes, whose shape says which."
+                                                   : "Pass them as float32, whose shape says which.",
+                                 context);
+    }
 }
 
 void require_layer(const Argument& x, const Argument& gate_up, const Argument& down, bool interleaved) {
@@ -211,6 +226,10 @@ Activations checked_tokens(const MoeArguments& arguments, const Argument& x, con
         blocks.columns.push_back(kMxScaleBlock);
     }
     const Operand operand = checked_operand(x, "x's scale tensor", arguments.x.scales, blocks, outputs);
+    if (arguments.scale_block == 0 && fits_both_blocks(arguments.x.scales, x.columns())) {
+        refuse(arguments.call, "x's scales are one packed word for ", x.columns(), " elements, which fits blocks of ",
+               kMxScaleBlock, " and of ", kScaleBlock, ". Pass them as float32, whose shape says which.");
+    }
     const int chosen = arguments.x.scales ? operand.k_per_scale : blocks.columns.front();
     return {.values = view_of(operand.values),
             .scales = view_of(operand.scales),
@@ -251,6 +270,8 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
                                               arguments.shuffled_scales, outputs);
     const Operand w_down = checked_weights(down, "w_down's scale tensor", arguments.w_down.scales,
                                            arguments.shuffled_scales, outputs, &w_gate_up);
+    require_shown_block(gate_up, arguments.w_gate_up.scales, w_gate_up, context);
+    require_shown_block(down, arguments.w_down.scales, w_down, context);
     const MoeProblem problem{.call = call,
                              .device = x.tensor().device,
                              .routing = routing,

@@ -106,7 +106,8 @@ BlockGroups block_groups_of(const GemmProblem& problem) {
             .count = static_cast<int>(groups.count),
             .alignment = static_cast<int>(groups.alignment),
             .k = static_cast<int>(problem.k),
-            .block_size = problem.a.k_per_scale};
+            .block_size = problem.a.k_per_scale,
+            .scale_alignment = static_cast<int>(groups.scale_alignment)};
 }
 
 }  // namespace

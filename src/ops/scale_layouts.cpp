@@ -12,7 +12,6 @@
 #include "ops/gemm_parts.h"
 #include "ops/host_copy.h"
 #include "ops/host_lengths.h"
-#include "ops/scale_transform.h"
 #include "ops/settings.h"
 
 namespace gemmsmith::ops {
@@ -97,8 +96,8 @@ void require_powers_of_two(const Argument& sf, const CallContext& context) {
             for (const float scale : scales.row(row, sf.columns())) {
                 if (!packs_exactly(std::bit_cast<u32>(scale))) {
                     refuse(sf.call(), "sf holds ", scale, " in row ", row, " of matrix ", group,
-                           ", but packed scales are powers of two from 2^-127 on. Quantise with such scales, or keep "
-                           "them as float32 with disable_ue8m0_cast=True.");
+                           ", but packed scales are powers of two from 2^-127 on. Quantise with ue8m0=True, or keep "
+                           "them as float32, as disable_ue8m0_cast=True does.");
                 }
             }
         }
@@ -173,10 +172,7 @@ void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>
     if (!copy) {
         return;
     }
-    ScaleConversion conversion{.copy = *copy,
-                               .packs = true,
-                               .clears_gaps = ends.has_value(),
-                               .exact = std::string_view(call) == kTransformScales};
+    ScaleConversion conversion{.copy = *copy, .packs = true, .clears_gaps = ends.has_value()};
     if (ends) {
         conversion.row_ends = {.layout = checked_layout_values(*ends, target),
                                .count = static_cast<int>(ends->columns()),
@@ -186,7 +182,7 @@ void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>
         run_on_its_device(byte_packing(conversion), target, context);
         return;
     }
-    if (conversion.exact && !ends) {
+    if (!ends) {
         require_powers_of_two(source, context);
     }
     run_on_its_device(conversion, target, context);
@@ -223,12 +219,20 @@ void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, cons
         return;
     }
     const Argument layout(call, "grouped_layout", scales.groups.grouped_layout);
+    const KAlignment alignment{.value = scales.k_alignment, .name = "k_alignment"};
+    // Only the device need know where the groups end, so it decides whether scales of whole aligned runs are padded.
+    const bool pads_if_room = may_be_padded(scales.groups, alignment.value, scales.gran_k) &&
+                              source.columns() * scales.gran_k % alignment.value == 0;
+    const bool padded = pads_if_room || said_to_be_padded(call, scales.groups, alignment, scales.gran_k);
     const BlockGroups groups{.layout = checked_layout_values(layout, target),
                              .grouping = scales.groups.use_psum_layout ? Grouping::kKEnds : Grouping::kKLengths,
                              .count = static_cast<int>(layout.columns()),
                              .alignment = static_cast<int>(scales.k_alignment),
                              .k = kMaxExtent,
-                             .block_size = static_cast<int>(scales.gran_k)};
+                             .block_size = static_cast<int>(scales.gran_k),
+                             .scale_alignment = padded ? static_cast<int>(alignment.value) : 1,
+                             .pads_if_room = pads_if_room};
+
     run_on_its_device(GroupPacking{.copy = *copy, .groups = groups}, target, context);
 }
 

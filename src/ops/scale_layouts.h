@@ -21,7 +21,7 @@ std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size);
 void check_plain_scales(const char* call, const Tensor& sf);
 
 // `out` may have any strides. It has the shape of `sf`, or for packing a quarter of its columns.
-// Packing keeps only the exponents, except in transform_sf_into_required_layout, where what would change becomes NaN.
+// Packing rounds nothing: a scale that no byte stands for becomes NaN.
 void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, const CallContext& context);
 void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>& psum_layout, const Tensor& out,
                  const CallContext& context);

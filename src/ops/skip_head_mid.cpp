@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/gemm_parts.h"
+#include "ops/packed_block.h"
 #include "ops/run.h"
 
 namespace gemmsmith::ops {
@@ -69,6 +70,7 @@ void gemm_skipping_head_mid(const GemmArguments& arguments, const HeadSplits& sp
     problem->gaps = {.left = static_cast<int>(splits.left),
                      .mid = static_cast<int>(splits.mid),
                      .right = static_cast<int>(splits.right)};
+    require_words_show_default(d.call(), arguments, problem->k, context);
     run(*problem, context);
 }
 

@@ -2,13 +2,16 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 import gemmsmith
+from gemmsmith import _quantize
 from support.data import FP8, ExactData, RandomData, real_values
 from support.memory import bits
+from support.processes import in_new_process
 from support.ue8m0 import packed
 
 every_block = pytest.mark.parametrize("block", [(1, 128), (128, 128), (128, 1), (3, 32), (1000, 2**40)], ids=str)
@@ -21,7 +24,7 @@ def quantize_by_the_rule(x, block, ue8m0):
     scales = torch.empty(*leading, math.ceil(rows / block[0]), math.ceil(columns / block[1]))
     for *outer, row, column in itertools.product(*map(range, scales.shape)):
         part = (*outer, slice(row * block[0], (row + 1) * block[0]), slice(column * block[1], (column + 1) * block[1]))
-        scale = x[part].abs().max().clamp_min(1e-4) / 448
+        scale = x[part].abs().max().clamp_min(448 * 2.0**-126) / 448
         if ue8m0:
             fraction, exponent = math.frexp(scale.item())
             scale = torch.tensor(2.0 ** (exponent - (fraction == 0.5)))
@@ -59,8 +62,8 @@ def test_known_values(device):
     x = torch.tensor([[896.0, -34.0, 38.0], [0.0, 0.0, 0.0], [449.0, 1.0, 0.0]], device=device)
     data, scales = gemmsmith.quantize(x)
     assert data[:2].float().tolist() == [[448, -16, 20], [0, 0, 0]]  # 17 and 19 are ties, and go to the even side
-    assert scales[:2, 0].tolist() == [2, pytest.approx(1e-4 / 448)]
-    assert gemmsmith.quantize(x, ue8m0=True)[1][:, 0].tolist() == [2, 2**-22, 2]
+    assert scales[:2, 0].tolist() == [2, 2.0**-126]
+    assert gemmsmith.quantize(x, ue8m0=True)[1][:, 0].tolist() == [2, 2**-126, 2]
 
 
 @pytest.mark.parametrize("block", [(1, 128), (128, 128), (128, 1)], ids=str)
@@ -169,12 +172,12 @@ def test_every_ue8m0_byte(device):
 
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("fp4", [False, True])
-def test_ties_go_to_even_in_fp8_and_toward_zero_in_fp4(device, fp4, sign):
+def test_ties_go_to_the_even_code(device, fp4, sign):
     grid = torch.tensor(E2M1[:8] if fp4 else [e4m3(code) for code in range(127)])
     lower, upper = grid[:-1], grid[1:]
     ties = (lower + upper) / 2
     x = torch.stack([ties.nextafter(lower), ties, ties.nextafter(upper), grid[-1].expand_as(ties)], 1)
-    winners = lower if fp4 else torch.where(torch.arange(len(ties)) % 2 == 0, lower, upper)
+    winners = torch.where(torch.arange(len(ties)) % 2 == 0, lower, upper)
     pair = gemmsmith.quantize(sign * x.to(device), MX, ue8m0=True, fp4=fp4)
     assert_same(gemmsmith.dequantize(pair, MX), sign * torch.stack([lower, winners, upper, x[:, 3]], 1))
     assert not fp4 or 8 not in fp4_codes(pair[0])
@@ -261,3 +264,36 @@ def test_bad_input(call, arguments, error, pattern):
 def test_bad_format(options, error, pattern):
     with pytest.raises(error, match=f"^quantize: .*{pattern}"):
         gemmsmith.quantize(**{"x": X} | options)
+
+
+@pytest.mark.parametrize("shape", [(300, 70), (5, 33, 70), (2, 3, 130, 70), (40, 2, 70)], ids=str)
+@pytest.mark.parametrize(("block", "fp4"), [((1, 32), True), ((64, 64), False), ((7, 1), True)], ids=str)
+def test_work_in_parts_gives_the_same_bits(device, monkeypatch, shape, block, fp4):
+    x = RandomData(device).values(shape, torch.float32)
+    pair = gemmsmith.quantize(x, block, fp4=fp4)
+    values = gemmsmith.dequantize(pair, block)
+    monkeypatch.setattr(_quantize, "_LEAST_PART_ELEMENTS", 1000)
+    data, scales = gemmsmith.quantize(x, block, fp4=fp4)
+    assert torch.equal(bits(data), bits(pair[0]))
+    assert torch.equal(scales, pair[1])
+    assert torch.equal(gemmsmith.dequantize(pair, block), values)
+
+
+def peaks_of_mxfp4():
+    """What each step adds to the process's peak memory, in sizes of the larger of its input and its result."""
+
+    def peak():
+        with Path("/proc/self/status").open() as status:
+            return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+
+    x = torch.ones(2, 4096, 4096, dtype=torch.bfloat16)
+    start = peak()
+    pair = gemmsmith.quantize(x, (1, 32), ue8m0=True, fp4=True, packed_scales=True)
+    quantised = peak()
+    gemmsmith.dequantize(pair, (1, 32))
+    return (quantised - start) / x.nbytes, (peak() - start) / (4 * math.prod(x.shape))
+
+
+@pytest.mark.process
+def test_pytorch_paths_take_little_memory():
+    assert max(in_new_process(peaks_of_mxfp4)) < 2

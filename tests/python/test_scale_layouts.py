@@ -28,8 +28,9 @@ EXTREMES = [-(2**31), -1, 0, 1, 127, 129, 300, 2**31 - 1]
 
 
 def any_floats(shape, device, layout=ROW_MAJOR):
-    """Random bits, so that signs, mantissas and NaNs all occur, between guard bytes."""
+    """Powers of two and random bits, so that signs, mantissas and NaNs all occur, between guard bytes."""
     words = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    words = torch.where(words % 5 == 0, words, words & 0x7F800000)
     return Arena(device).input("sf", words.to(device).view(torch.float32), layout)
 
 
@@ -116,7 +117,7 @@ def test_sanitized_outputs_keep_their_padding(device):
         group_words = arena.output("group words", (34, 9), torch.int32, layout)
         _native.transpose_scales("transpose", sf, floats)
         _native.pack_scales("pack", sf, None, words)
-        _native.pack_k_grouped_scales(sf[0], int32([130, 3], device), [130, 3], 1, 1, False, group_words)
+        _native.pack_k_grouped_scales(sf[0], int32([130, 3], device), [130, 3], 1, 1, False, None, group_words)
         assert torch.equal(bits(floats), bits(sf))
         assert torch.equal(words, packed(sf))
         assert torch.equal(group_words, packed_by_group(sf[0].T, [130, 3], 34).T)
@@ -199,7 +200,7 @@ REFUSALS = [
     (RuntimeError, pack, (SF, TWO.float()), "psum_layout has dtype float32"),
     (RuntimeError, pack, (SF, TWO.repeat(2)[::2]), "psum_layout has strides [2]"),
     (RuntimeError, pack, (SF.view(2, 3, 8), TWO), "one matrix"),
-    (TypeError, pack, (SF, [1, 2]), "psum_layout must be a tensor"),
+    (TypeError, pack, (SF, [1, 2]), "psum_layout must be a PyTorch tensor"),
     (RuntimeError, pack_groups, (SF[None], TWO, None, 128, 128), "[S, mn]"),
     (RuntimeError, pack_groups, (SF, TWO[None], None, 128, 128), "grouped_layout has shape [1, 2]"),
     (RuntimeError, pack_groups, (SF, TWO, [512], 128, 128), "ks_cpu has 1 lengths"),
@@ -222,7 +223,7 @@ REFUSALS = [
     (RuntimeError, transform, (SF, -6, 1024, (1, 128)), "mn is -6"),
     (TypeError, transform, (SF, 6, 1024, (128,)), "recipe must be a tuple of 2 or 3 integers"),
     (TypeError, transform, (SF, 6, 1024, (1.0, 128.0)), "recipe must be a tuple of 2 integers"),
-    (TypeError, transform, (SF, 6, 1024, (1, 128), None, None, False, 3), "psum_layout must be a tensor"),
+    (TypeError, transform, (SF, 6, 1024, (1, 128), None, None, False, 3), "psum_layout must be a PyTorch tensor"),
 ]
 
 

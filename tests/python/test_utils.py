@@ -9,7 +9,7 @@ import torch
 import gemmsmith
 from gemmsmith import utils
 from gemmsmith.testing import assert_bitwise_equal
-from support.data import BF16, RandomData
+from support.data import BF16, FP8, RandomData
 from support.processes import in_new_process
 from support.streams import capture
 
@@ -71,15 +71,15 @@ def test_packed_casts_can_be_captured(device):
     assert_bitwise_equal(results[2], results[1])
 
 
-def test_fp4_rounds_ties_toward_zero_and_has_no_negative_zero(device):
+def test_fp4_rounds_ties_to_the_even_code_and_has_no_negative_zero(device):
     ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6], device=device)
     above = torch.nextafter(ties, ties.new_tensor(6))
     data, scales = utils.per_token_cast_to_fp4(torch.stack([ties, -ties, above]), False)
     assert scales.tolist() == [[1], [1], [1]]
     assert data.dtype == torch.int8
     assert data.view(torch.uint8).tolist() == [
-        [0x10, 0x32, 0x54, 0x76],
-        [0x90, 0xBA, 0xDC, 0xFE],
+        [0x20, 0x42, 0x64, 0x76],
+        [0xA0, 0xCA, 0xEC, 0xFE],
         [0x21, 0x43, 0x65, 0x77],
     ]
 
@@ -110,11 +110,72 @@ def test_fp4_with_partial_blocks_packed_scales_and_a_transpose(device):
     assert_bitwise_equal(utils.cast_back_from_fp4(transpose, ones), utils.cast_back_from_fp4(data, ones[:6]).T)
 
 
+def test_casts_keep_deepgemms_floor(device):
+    x = torch.full((128, 128), 1e-7, device=device)
+    floor = torch.tensor(1e-4)
+    for cast in (utils.per_token_cast_to_fp8, utils.per_channel_cast_to_fp8, utils.per_block_cast_to_fp8):
+        assert (cast(x, False)[1].cpu() == floor / 448).all()
+    assert (utils.per_custom_dims_cast_to_fp8(x, (0,), False)[1].cpu() == floor / 448).all()
+    assert (utils.per_token_cast_to_fp4(x, False)[1].cpu() == floor / 6).all()
+
+
+def test_fp8_with_padded_packed_scales_is_cast_back(device):
+    x = RandomData(device).values((5, 300), BF16) * 100
+    data, scales = utils.per_token_cast_to_fp8(x, True)
+    words = utils.per_token_cast_to_fp8(x, True, use_packed_ue8m0=True)[1]
+    assert_bitwise_equal(utils.unpack_ue8m0_from_int(words), torch.cat([scales, scales[:, :1] ** 0], 1))
+    expected = data.float() * scales.repeat_interleave(128, 1)[:, :300]
+    assert_bitwise_equal(utils.cast_back_from_fp8(data, scales), expected)
+    assert_bitwise_equal(utils.cast_back_from_fp8(data, words, use_packed_ue8m0=True), expected)
+
+
+def test_ue4m3_scales_are_rounded_and_packed(device):
+    scales = utils.cast_to_ue4m3(torch.tensor([[1.06, 2.0**-9, 2.0**-10, 1000]], device=device))
+    assert (scales.dtype, scales.tolist()) == (torch.float32, [[1, 2.0**-9, 0, 448]])
+    words = utils.pack_ue4m3_to_int(scales)
+    assert (words.dtype, words.tolist()) == (torch.int32, [[0x7E000138]])
+    assert_bitwise_equal(utils.unpack_ue4m3_from_int(words), scales)
+
+    many = utils.cast_to_ue4m3(RandomData(device).values((2, 12, 8), torch.float32).abs())
+    transformed = utils.transform_ue4m3_sf_into_required_layout(many, 12)
+    assert transformed.stride() == (24, 1, 12)
+    assert_bitwise_equal(transformed, utils.pack_ue4m3_to_int(many))
+
+
+def test_nvfp4_has_e4m3_scales_and_no_floor(device):
+    x = torch.zeros(1, 48, device=device)
+    x[0, :4] = torch.tensor([12.5, -7, 1.5, 0.4])  # 12.5 / 6 rounds down to 2, so the first value saturates
+    x[0, 16] = 1e-3  # whose scale rounds to 0
+    x[0, 32] = torch.inf
+    data, scales = utils.per_token_cast_to_nvfp4(x)
+    assert scales[0, :2].tolist() == [2, 0]
+    assert scales[0, 2].isnan()
+    assert data.view(torch.uint8).tolist() == [[0xE7, 0x02] + [0] * 22]
+    words = utils.per_token_cast_to_nvfp4(x, use_packed_ue4m3=True)[1]
+    assert words.tolist() == [[0x387F0040]]
+
+
+def test_a_captured_packer_gives_nan_for_what_it_cannot_hold(device, monkeypatch):
+    monkeypatch.setattr(utils.math, "_can_read", lambda _: False)
+    scales = torch.tensor([1, 3.1, -1.01, 2], device=device)
+    assert utils.pack_ue8m0_to_int(scales).view(torch.uint8).tolist() == [127, 255, 255, 128]
+    assert utils.unpack_ue4m3_from_int(utils.pack_ue4m3_to_int(scales)).isnan().tolist() == [False, True, True, False]
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
         ("per_token_cast_to_fp8", (torch.ones(4), False), "matrix"),
-        ("per_token_cast_to_fp8", (torch.ones(1, 128), True, 128, True), "multiple of 4"),
+        ("per_token_cast_to_nvfp4", (torch.ones(2, 3),), "two columns"),
+        ("cast_back_from_fp8", (torch.ones(2, 128), torch.ones(2, 1)), "FP8"),
+        ("cast_back_from_fp8", (torch.ones(2, 256).to(FP8), torch.ones(2, 1)), r"\[2, 2\]"),
+        ("cast_back_from_fp8", (torch.ones(2, 128).to(FP8), torch.full((2, 4), 2.0)), "gran_k"),
+        ("cast_back_from_fp4", (torch.ones(2, 128, dtype=torch.int8), torch.full((2, 8), 2.0)), "gran_k"),
+        ("pack_ue4m3_to_int", (torch.full((4,), 1.01),), "cast_to_ue4m3"),
+        ("pack_ue4m3_to_int", (torch.ones(6),), "multiple of 4"),
+        ("unpack_ue4m3_from_int", (torch.ones(4),), "int32"),
+        ("transform_ue4m3_sf_into_required_layout", (torch.ones(4, 4), 8), "mn is 8"),
+        ("transform_ue4m3_sf_into_required_layout", (torch.full((4, 4), 500.0), 4), "cast_to_ue4m3"),
         ("per_block_cast_to_fp8", (torch.ones(4, 4), False, 0), "gran_k is 0"),
         ("per_channel_cast_to_fp8", (torch.ones(100, 4), False), "multiple of gran_k"),
         ("per_custom_dims_cast_to_fp8", (torch.ones(4, 4), (2,), False), "dims is"),

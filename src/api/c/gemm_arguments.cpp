@@ -14,8 +14,9 @@ std::optional<std::array<std::int64_t, 2>> to_granularity(std::int64_t rows, std
     return std::array{rows, k};
 }
 
-void require_no_lengths(const ops::GemmCall& call, const gemmsmith_gemm_options& options) {
+void require_no_k_groups(const ops::GemmCall& call, const gemmsmith_gemm_options& options) {
     ops::require_absent(call, "ks_cpu", options.ks_cpu != nullptr || options.ks_cpu_count != 0);
+    ops::require_absent(call, "use_padded_sf_layout", options.use_padded_sf_layout != 0);
 }
 
 }  // namespace
@@ -38,12 +39,12 @@ ops::GemmArguments to_arguments(const ops::GemmCall& call, const GemmTensors& te
 void require_no_groups(const ops::DenseCall& call, const gemmsmith_gemm_options& options) {
     ops::require_absent(call, "use_psum_layout", options.use_psum_layout != 0);
     ops::require_absent(call, "expected_m", options.expected_m != 0);
-    require_no_lengths(call, options);
+    require_no_k_groups(call, options);
 }
 
 ops::ContiguousGroups to_groups(const ops::ContiguousCall& call, const gemmsmith_tensor* layout,
                                 const gemmsmith_gemm_options& options) {
-    require_no_lengths(call, options);
+    require_no_k_groups(call, options);
     return {.grouped_layout = to_tensor(call.name, "grouped_layout", layout),
             .use_psum_layout = options.use_psum_layout != 0,
             .expected_m_for_psum_layout = options.expected_m != 0 ? std::optional(options.expected_m) : std::nullopt};
@@ -52,7 +53,7 @@ ops::ContiguousGroups to_groups(const ops::ContiguousCall& call, const gemmsmith
 ops::MaskedGroups to_groups(const ops::MaskedCall& call, const gemmsmith_tensor* layout,
                             const gemmsmith_gemm_options& options) {
     ops::require_absent(call, "use_psum_layout", options.use_psum_layout != 0);
-    require_no_lengths(call, options);
+    require_no_k_groups(call, options);
     return {.masked_m = to_tensor(call.name, "masked_m", layout), .expected_m = options.expected_m};
 }
 
@@ -66,7 +67,9 @@ ops::KGroups to_groups(const ops::KGroupedCall& call, const gemmsmith_tensor* la
     }
     return {.grouped_layout = to_tensor(call.name, "grouped_layout", layout),
             .ks_cpu = {options.ks_cpu, static_cast<std::size_t>(options.ks_cpu_count)},
-            .use_psum_layout = options.use_psum_layout != 0};
+            .use_psum_layout = options.use_psum_layout != 0,
+            .use_padded_sf_layout =
+                options.use_padded_sf_layout != 0 ? std::optional(options.use_padded_sf_layout > 0) : std::nullopt};
 }
 
 }  // namespace gemmsmith::c_api

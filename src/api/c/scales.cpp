@@ -55,7 +55,10 @@ gemmsmith_status gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tenso
             .sf = to_tensor(call, "sf", sf),
             .groups = {.grouped_layout = to_tensor(call, "grouped_layout", grouped_layout),
                        .ks_cpu = lengths_in(call, given),
-                       .use_psum_layout = given.use_psum_layout != 0},
+                       .use_psum_layout = given.use_psum_layout != 0,
+                       .use_padded_sf_layout = given.use_padded_sf_layout != 0
+                                                   ? std::optional(given.use_padded_sf_layout > 0)
+                                                   : std::nullopt},
             .gran_k = given.gran_k != 0 ? given.gran_k : kScaleBlock,
             .k_alignment = given.k_alignment != 0 ? given.k_alignment : ops::get_mk_alignment_for_contiguous_layout()};
         ops::pack_k_grouped_scales(scales, to_tensor(call, "out", out), to_context(call, context));

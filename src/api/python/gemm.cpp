@@ -96,7 +96,7 @@ void k_grouped(DLTensor* a, const OptionalTensor& a_scales, DLTensor* b, const O
                const OptionalTriple& recipe, const OptionalPair& recipe_a, const OptionalPair& recipe_b, DLTensor* d,
                const OptionalNumber& alpha, const OptionalTensor& c,
                const tvm::ffi::Optional<tvm::ffi::Array<std::int64_t>>& ks_cpu, DLTensor* grouped_layout,
-               bool use_psum_layout) {
+               bool use_psum_layout, const tvm::ffi::Optional<bool>& padded) {
     ops::GemmArguments arguments =
         to_arguments(kCall.name, a, a_scales, b, b_scales, to_recipe(recipe, recipe_a, recipe_b), d, alpha);
     arguments.c = to_tensor(c, kCall.name, "c");
@@ -109,6 +109,7 @@ void k_grouped(DLTensor* a, const OptionalTensor& a_scales, DLTensor* b, const O
         .grouped_layout = to_tensor(grouped_layout, kCall.name, "grouped_layout"),
         .ks_cpu = lengths,
         .use_psum_layout = use_psum_layout,
+        .use_padded_sf_layout = padded.has_value() ? std::optional(*padded) : std::nullopt,
     };
     Framework framework(arguments.d.device);
     ops::gemm(kCall, arguments, groups, framework.context());

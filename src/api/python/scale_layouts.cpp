@@ -45,25 +45,31 @@ void pack_scales(const String& call, DLTensor* sf, const OptionalTensor& psum_la
 }
 
 ops::KGroupedScales to_k_grouped(DLTensor* sf, DLTensor* grouped_layout, std::span<const std::int64_t> ks_cpu,
-                                 std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout) {
+                                 std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout,
+                                 const Optional<bool>& padded) {
     return {.sf = to_tensor(sf, ops::kPackKGroupedScales, "sf"),
             .groups = {.grouped_layout = to_tensor(grouped_layout, ops::kPackKGroupedScales, "grouped_layout"),
                        .ks_cpu = ks_cpu,
-                       .use_psum_layout = use_psum_layout},
+                       .use_psum_layout = use_psum_layout,
+                       .use_padded_sf_layout = padded.has_value() ? std::optional(*padded) : std::nullopt},
             .gran_k = gran_k,
             .k_alignment = k_alignment};
 }
 
 std::int64_t k_grouped_packed_rows(DLTensor* sf, DLTensor* grouped_layout, const Optional<Integers>& ks_cpu,
-                                   std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout) {
+                                   std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout,
+                                   const Optional<bool>& padded) {
     const std::vector<std::int64_t> lengths = to_vector(ks_cpu);
-    return ops::k_grouped_packed_rows(to_k_grouped(sf, grouped_layout, lengths, gran_k, k_alignment, use_psum_layout));
+    return ops::k_grouped_packed_rows(
+        to_k_grouped(sf, grouped_layout, lengths, gran_k, k_alignment, use_psum_layout, padded));
 }
 
 void pack_k_grouped_scales(DLTensor* sf, DLTensor* grouped_layout, const Optional<Integers>& ks_cpu,
-                           std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout, DLTensor* out) {
+                           std::int64_t gran_k, std::int64_t k_alignment, bool use_psum_layout,
+                           const Optional<bool>& padded, DLTensor* out) {
     const std::vector<std::int64_t> lengths = to_vector(ks_cpu);
-    const ops::KGroupedScales scales = to_k_grouped(sf, grouped_layout, lengths, gran_k, k_alignment, use_psum_layout);
+    const ops::KGroupedScales scales =
+        to_k_grouped(sf, grouped_layout, lengths, gran_k, k_alignment, use_psum_layout, padded);
     Framework framework(scales.sf.device);
     ops::pack_k_grouped_scales(scales, to_tensor(out, ops::kPackKGroupedScales, "out"), framework.context());
 }

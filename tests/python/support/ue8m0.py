@@ -4,11 +4,13 @@ import torch
 
 
 def packed(scales, spare_byte=0):
-    """[..., S] floats as row-major [..., ceil(S / 4)] words."""
+    """[..., S] floats as row-major [..., ceil(S / 4)] words. What is neither zero nor a power of two becomes NaN."""
     *leading, blocks = scales.shape
     words = -(-blocks // 4)
+    bits = scales.view(torch.int32)
+    is_exact = ((bits >= 0) & (bits % 2**23 == 0)) | (bits == 2**22)
     exponents = torch.full((*leading, words, 4), spare_byte, dtype=torch.int64, device=scales.device)
-    exponents.view(*leading, 4 * words)[..., :blocks] = scales.view(torch.int32) >> 23 & 255
+    exponents.view(*leading, 4 * words)[..., :blocks] = torch.where(is_exact, bits >> 23, 255)
     return (exponents << torch.arange(0, 32, 8, device=scales.device)).sum(-1).to(torch.int32)
 
 
