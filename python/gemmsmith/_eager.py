@@ -104,6 +104,24 @@ def call_below_autograd(declaration: Declaration, values: Sequence[Any]) -> Any:
     return result
 
 
+def run_if_plain(declaration: Declaration, values: Sequence[Any]) -> Any:
+    """The wrapper's short way, for an operator's kernels. NotImplemented if that is closed."""
+    with without_torch_function():
+        if not declaration.is_plain(*values):
+            return NotImplemented
+        try:
+            result = declaration.function(**declaration.named(values))
+        except Exception as error:
+            if has_misaligned(declaration, values):
+                return NotImplemented
+            declaration.explain(error, values)
+            raise
+        for parameter, value in zip(declaration.parameters, values, strict=True):
+            if parameter.is_written and value is not None:
+                increment_version((value,))
+    return result
+
+
 def run(declaration: Declaration, values: Sequence[Any]) -> Any:
     """Runs the function itself, on copies of any tensors that DLPack would misdescribe."""
     copies: list[tuple[ArgumentSpec, Tensor, Tensor]] = []
@@ -158,6 +176,8 @@ def fault_of(tensor: Tensor, is_written: bool) -> str:
     if _is_wrapper(tensor):
         if hasattr(tensor, "device_mesh"):
             return "is a DTensor, and the call cannot be sharded. Pass its .full_tensor() or its .to_local()."
+        if tensor.is_nested:
+            return "is a nested tensor. Pass a dense one, such as its .values()."
     elif tensor._is_zerotensor():
         if is_written:
             return "is one of autograd's zero tensors, which cannot be written. Pass its .clone()."
@@ -190,7 +210,7 @@ def is_watched() -> bool:
 
 @contextmanager
 def without_autograd() -> Iterator[None]:
-    with torch.no_grad(), forward_ad._set_fwd_grad_enabled(False):
+    with torch.set_grad_enabled(False), forward_ad._set_fwd_grad_enabled(False):
         yield
 
 

@@ -6,8 +6,8 @@ dimension that is summed, so each is quantised twice, in one pass. Weights have 
 A forward pass keeps its input in FP8. It keeps no quantised weight, which would outlive the weight that FSDP frees.
 
 An input's gradient, and a tangent, are the layer's own product again, so they can be differentiated in turn. A weight's
-gradient cannot, since it comes from the FP8 copy. That copy's scales are a differentiable output of the forward pass
-only so that the refusal is linked to the input.
+gradient cannot, since it comes from the FP8 copy. That copy is a differentiable output of the forward pass only so
+that the refusal is linked to the input.
 """
 
 # Parts of PyTorch have no types.
@@ -34,7 +34,7 @@ from gemmsmith._grouped_mm import (
 from gemmsmith._linear import linear, trainable_linear
 from gemmsmith._quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
 from gemmsmith._quantize_kernels import empty_pair
-from gemmsmith._refusal import refuse_derivative
+from gemmsmith._refusal import Function, refuse_derivative
 from gemmsmith._tracing import operator
 
 _functorch: Any = torch._C._functorch
@@ -111,10 +111,8 @@ def grouped_mm_keeping_input(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tens
     return _grouped_product(results[:2], b_t.mT, a, offs), results[2], results[3]
 
 
-class _FrozenLinear(torch.autograd.Function):
+class _FrozenLinear(Function):
     """`linear`, whose weight is a pair and gets no gradient."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, constant: bool) -> Tensor:
@@ -143,14 +141,12 @@ class _FrozenLinear(torch.autograd.Function):
         return linear(x_tangent, ctx.saved_tensors, bias_tangent)
 
 
-class _TrainableLinear(torch.autograd.Function):
+class _TrainableLinear(Function):
     """`trainable_linear`. It also returns the FP8 copy of `x` that it keeps."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        return linear_keeping_input(x, weight, bias)
+        return _without_views(linear_keeping_input(x, weight, bias))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -162,35 +158,35 @@ class _TrainableLinear(torch.autograd.Function):
             return None, None, None
         weight, *x_columns = ctx.saved_tensors
         is_differentiated = is_tracked(gradient) or is_tracked(weight)
-        x_gradient = None
+        x_gradient = weight_gradient = None
         with without_autograd():
             rows, columns = quantize_with_transpose(_as_rows(gradient), aligned=True)
             if ctx.needs_input_grad[0] and not is_differentiated:
                 x_gradient = _product(rows, quantize(weight.mT, WEIGHT_BLOCK, aligned=True), gradient)
-            weight_gradient = gradient.new_empty(weight.shape, dtype=weight.dtype)
-            fp8_gemm_nt(columns, x_columns, weight_gradient, recipe=_WEIGHT_GRADIENT_RECIPE)
+            if ctx.needs_input_grad[1]:
+                weight_gradient = gradient.new_empty(weight.shape, dtype=weight.dtype)
+                fp8_gemm_nt(columns, x_columns, weight_gradient, recipe=_WEIGHT_GRADIENT_RECIPE)
         if ctx.needs_input_grad[0] and is_differentiated:
             x_gradient = trainable_linear(gradient, weight.mT)
-        weight_gradient = _once("nn.Linear", "weight", weight_gradient, gradient, x_columns[1])
+        if weight_gradient is not None:
+            weight_gradient = _once("nn.Linear", "weight", weight_gradient, gradient, x_columns[1])
         return x_gradient, weight_gradient, _column_sums(gradient) if ctx.needs_input_grad[2] else None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
         x_tangent, weight_tangent, bias_tangent = tangents
-        x, weight, scales = ctx.saved_tensors
+        x, weight, *x_columns = ctx.saved_tensors
         from_x = None if x_tangent is None else trainable_linear(x_tangent, weight)
         from_weight = None if weight_tangent is None else trainable_linear(x, weight_tangent)
-        return _total(ctx, from_x, from_weight, bias_tangent), None, torch.zeros_like(scales)
+        return _total(ctx, from_x, from_weight, bias_tangent), *map(torch.zeros_like, x_columns)
 
 
-class _GroupedProduct(torch.autograd.Function):
+class _GroupedProduct(Function):
     """`grouped_mm`, and the FP8 copy of `a` that it keeps."""
-
-    generate_vmap_rule = True
 
     @staticmethod
     def forward(a: Tensor, b_t: Tensor, offs: Tensor, keeps_a: bool) -> tuple[Tensor, ...]:
-        return grouped_mm_keeping_input(a, b_t, offs) if keeps_a else (_grouped_mm(a, b_t, offs),)
+        return _without_views(grouped_mm_keeping_input(a, b_t, offs)) if keeps_a else (_grouped_mm(a, b_t, offs),)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -225,10 +221,15 @@ class _GroupedProduct(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
         a_tangent, b_tangent, _, _ = tangents
-        a, b_t, offs, *scales = ctx.saved_tensors
+        a, b_t, offs, *a_columns = ctx.saved_tensors
         from_a = None if a_tangent is None else _grouped_mm(a_tangent, b_t, offs)
         from_b = None if b_tangent is None else _grouped_mm(a, b_tangent, offs)
-        return _total(ctx, from_a, from_b), *((None, torch.zeros_like(scales[0])) if scales else ())
+        return _total(ctx, from_a, from_b), *map(torch.zeros_like, a_columns)
+
+
+def _without_views(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Forward mode would demand that the tangent of a padded view be padded too."""
+    return outputs[0], outputs[1].detach(), outputs[2].detach()
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor], *others: Tensor) -> None:
@@ -236,10 +237,9 @@ def _keep(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor], *others: T
     x, weight, *_ = inputs
     result, *columns = outputs
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*columns[:1])
     ctx.save_for_backward(weight, *others, *columns)
     if forward_ad._current_level >= 0:
-        ctx.save_for_forward(x, weight, *others, *columns[1:])
+        ctx.save_for_forward(x, weight, *others, *columns)
     ctx.result_form = result.shape, result.dtype
 
 

@@ -65,9 +65,8 @@ def empty_pair(
 
 def _empty_padded(like: torch.Tensor, shape: Sequence[int], multiple: int, dtype: torch.dtype) -> torch.Tensor:
     """A tensor whose rows lie a multiple of so many elements apart."""
-    return like.new_empty((*shape[:-1], (shape[-1] + multiple - 1) // multiple * multiple), dtype=dtype)[
-        ..., : shape[-1]
-    ]
+    padded = like.new_empty((*shape[:-1], (shape[-1] + multiple - 1) // multiple * multiple), dtype=dtype)
+    return padded.as_strided(shape, padded.stride())  # a slice would restrict an exported program's sizes
 
 
 def quantize_into(

@@ -3,6 +3,7 @@
 # Parts of PyTorch have no types.
 # mypy: allow-untyped-calls
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith._tracing import operator
+
+_autograd: Any = torch._C._autograd
 
 
 def no_derivative(call: str, name: str) -> str:
@@ -32,9 +35,11 @@ def refuse_derivative_in_place(message: str, output: Tensor, sources: Sequence[T
     base = output if output._base is None else output._base
     if not output.is_floating_point() or output.is_inference() or (base.is_leaf and base.requires_grad):
         return  # it can have no history
+    if base is not output:  # PyTorch bars one of chunk's views from changing, lest its gradient be wrong. It gets none.
+        _autograd._set_creation_meta(output, _autograd.CreationMeta.DEFAULT)
     try:
         _Refusal.apply(output, message, True, *(source for source in sources if source is not output))
-    except RuntimeError as error:  # there is a tangent, or it is a view that autograd does not let change
+    except RuntimeError as error:  # there is a tangent
         raise RuntimeError(message) from error
 
 
@@ -49,9 +54,17 @@ def refuse_gradient_unless_zero(gradient: Tensor, message: str) -> Tensor:
     return gradient.new_zeros(())
 
 
-class _Refusal(torch.autograd.Function):
+class Function(torch.autograd.Function):
+    """One that `torch.func` can transform."""
+
     generate_vmap_rule = True
 
+    def __init_subclass__(cls) -> None:
+        forward: Any = cls.forward
+        forward.__signature__ = inspect.signature(forward)  # or PyTorch works it out at every call
+
+
+class _Refusal(Function):
     @staticmethod
     def forward(result: Tensor, message: str, in_place: bool, *sources: Tensor) -> Tensor:
         return result if in_place else result.detach()

@@ -25,12 +25,14 @@ class Declaration(NamedTuple):
 
     name: str
     function: Callable[..., Any]
+    names: tuple[str, ...]
     parameters: list[ArgumentSpec]
+    is_plain: Callable[..., bool]  # takes the values: whether they may go straight to the function
     fake: Callable[..., Any] | None
     public_name: str
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
-        return {parameter.name: value for parameter, value in zip(self.parameters, values, strict=True)}
+        return dict(zip(self.names, values, strict=True))
 
     def call_name(self, values: Sequence[Any]) -> str:
         """What messages call it. A function that serves several public ones is told, as `call`."""
@@ -70,14 +72,15 @@ def operator(
             ArgumentSpec.of(parameter, is_written=key in writes.split(), learns=key in learns.split())
             for key, parameter in signature.parameters.items()
         ]
-        DECLARED[name] = Declaration(name, function, parameters, fake, public_name or name)
-        if register := getattr(sys.modules.get("gemmsmith.operators"), "register", None):
-            register(name)
-
         made: dict[str, Any] = {}
         exec(compile(wrapper_source(name, signature, parameters), f"<wrapper of {name}>", "exec"), globals(), made)
-        wrapper = made["make"](function, DECLARED[name])
+        wrapper, is_plain = made["make"](function)
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+
+        names = tuple(signature.parameters)
+        DECLARED[name] = Declaration(name, function, names, parameters, is_plain, fake, public_name or name)
+        if register := getattr(sys.modules.get("gemmsmith.operators"), "register", None):
+            register(name)
         return cast(_Function, functools.update_wrapper(wrapper, function))
 
     return declare

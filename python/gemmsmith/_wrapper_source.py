@@ -12,7 +12,7 @@ from gemmsmith._argument_specs import ArgumentSpec
 _LEAST_SURE_ADDRESS = 1 << 40
 
 _WRAPPER = """
-def make(function, declaration):
+def make(function):
     def {name}({signature}):
         if _compiler.is_compiling():
             from gemmsmith.operators import dispatch
@@ -29,24 +29,32 @@ def make(function, declaration):
                 result = function({arguments})
             except Exception as error:
                 # Tensors that are not aligned are too rare to test for here, and the library refuses them at once.
-                if not _compiler.has_misaligned(declaration, [{values}]):
-                    declaration.explain(error, [{values}])
+                if not _compiler.has_misaligned(DECLARED["{name}"], [{values}]):
+                    DECLARED["{name}"].explain(error, [{values}])
                     raise
             else:
                 {bumps}
                 return result
         if _compiler.is_torch_function_off():
-            return _compiler.call(declaration, [{values}])
+            return _compiler.call(DECLARED["{name}"], [{values}])
         with _compiler.without_torch_function():
             {unwrap}
             return {name}({arguments})
 
-    return {name}
+    def is_plain({values}):
+        types = _compiler.plain_types()
+        has_gradients = _compiler.is_grad_enabled()
+        try:
+            return {tests}
+        except RuntimeError:
+            return False
+
+    return {name}, is_plain
 """
 
 
 def wrapper_source(name: str, signature: inspect.Signature, parameters: list[ArgumentSpec]) -> str:
-    """Defines `make(function, declaration)`, which returns the wrapper. That still lacks the function's defaults."""
+    """Defines `make(function)`, which returns the wrapper, still without defaults, and its test alone."""
     declared = signature.parameters.values()
     bare = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in declared]
     tests = [_test_of(parameter) for parameter in parameters if parameter.takes_tensor or parameter.takes_pair]

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy
 import torch
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
 from gemmsmith import _arguments, _autograd, _eager
@@ -73,14 +72,17 @@ def register(name: str) -> None:
         return values
 
     def run(*arguments: Any) -> Any:
-        return _not_an_input(_eager.run(declaration, values_of(arguments)), arguments)
+        values = values_of(arguments)
+        result = _eager.run_if_plain(declaration, values)
+        return _not_an_input(_eager.run(declaration, values) if result is NotImplemented else result, arguments)
 
     def run_with_autograd(*arguments: Any) -> Any:
-        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            values = values_of(arguments)
-            if _autograd.is_needed(declaration, values):
-                _eager.check_tensors(declaration, values)
-                return _autograd.differentiate(declaration, values, is_in_operator=True)
+        values = values_of(arguments)
+        if (result := _eager.run_if_plain(declaration, values)) is not NotImplemented:
+            return _not_an_input(result, arguments)
+        if _autograd.is_needed(declaration, values):
+            _eager.check_tensors(declaration, values)
+            return _autograd.differentiate(declaration, values, is_in_operator=True)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*arguments)
 

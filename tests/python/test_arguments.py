@@ -93,7 +93,8 @@ SIGNATURES = {
     "m_grouped_fp8_gemm_nt_masked": f"masked_m, expected_m, {RECIPES}, compiled_dims='nk', disable_ue8m0_cast=False",
     "m_grouped_bf16_gemm_nt_masked": "masked_m, expected_m, compiled_dims='nk'",
     "k_grouped_fp8_gemm_nt_contiguous k_grouped_fp8_gemm_tn_contiguous": (
-        "ks_cpu, grouped_layout, c=None, recipe=(1, 1, 128), compiled_dims='mn', use_psum_layout=False"
+        "ks_cpu, grouped_layout, c=None, recipe=(1, 1, 128), compiled_dims='mn', use_psum_layout=False, "
+        "use_padded_sf_layout=None"
     ),
     "k_grouped_bf16_gemm_tn_contiguous": "ks_cpu, grouped_layout, c=None, compiled_dims='mn', use_psum_layout=False",
 }

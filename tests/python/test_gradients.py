@@ -1,5 +1,7 @@
 """A derivative is right or refused, however it is asked for."""
 
+import io
+
 import pytest
 import torch
 from torch import func
@@ -120,6 +122,28 @@ def test_torch_func(device, name, transform):
     layer, plain, arguments = layers(name, device)
     batch = torch.randn(3, M, K, device=device)
     assert_near(*(TRANSFORMS[transform](function, arguments, batch) for function in (layer, plain)))
+
+
+def test_a_hessian_through_a_module(device):
+    layer, x = gemmsmith.nn.Linear(16, 8, device=device), torch.randn(16, device=device)
+    assert_near(func.hessian(loss_of(layer))(x), 2 * layer.weight.T @ layer.weight)
+
+
+def test_a_saved_program_trains_at_any_size(device):
+    layer, file = gemmsmith.nn.Linear(K, N, device=device), io.BytesIO()
+    sizes = ({0: torch.export.Dim("tokens")},)
+    torch.export.save(torch.export.export(layer, (torch.randn(M, K, device=device),), dynamic_shapes=sizes), file)
+    file.seek(0)
+    loaded, x = torch.export.load(file).module(), torch.randn(9, K, device=device)
+    assert torch.equal(*(torch.autograd.grad(each(x).sum(), each.weight)[0] for each in (layer, loaded)))
+
+
+def test_inference_without_no_grad_may_write_the_chunks_of_a_buffer(device):
+    make = Samples(device)
+    x, weight, buffer = make.plain(M, K).requires_grad_(), make.plain(N, K), make.plain(2, M, N, dtype=torch.float32)
+    for d in buffer.unbind():
+        gemmsmith.bf16_gemm_nt(x, weight, d)
+    assert torch.equal(buffer, (x.float() @ weight.float().T).expand(2, M, N))
 
 
 def test_forward_mode_over_forward_mode_is_refused(device):

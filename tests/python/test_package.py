@@ -29,6 +29,12 @@ def test_import_loads_nothing_heavy_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.process
+def test_the_operators_can_be_imported_first():
+    script = "import gemmsmith.operators, torch; torch.ops.gemmsmith.linear, torch.ops.gemmsmith.linear_keeping_input"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.skipif(shutil.which("readelf") is None, reason="needs binutils")
 def test_module_links_to_neither_python_pytorch_nor_cuda():
     (library,) = PACKAGE.glob("*.so")
