@@ -7,7 +7,7 @@ import torch
 
 from support.data import BF16, ExactData
 from support.dropin import deep_gemm
-from support.frameworks import GROUPS, Contiguous, K, N, int32
+from support.dropin_cases import GROUPS, Contiguous, K, N, int32
 from support.streams import capture
 
 legacy = deep_gemm.legacy

@@ -130,7 +130,7 @@ def test_hints_and_localized_weights_change_no_bit(cpu_group):
     assert_bitwise_equal(mega.y, expected)
 
 
-@pytest.mark.parametrize(("form", "shared"), [("sglang", 0), ("vllm blocks", 1)])
+@pytest.mark.parametrize(("form", "shared"), [("sglang", 0), ("vllm blocks", 1), ("vllm mxfp4", 1)])
 def test_the_hopper_forms_compile_into_one_graph(cpu_group, form, shared):
     mega = Mega(form, CPU, cpu_group, shared=shared)
     memory.poison(mega.buffer.buffer)

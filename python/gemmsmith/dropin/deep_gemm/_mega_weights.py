@@ -71,6 +71,12 @@ def with_gate_blocks_first(scales: Tensor) -> Tensor:
     return torch.unflatten(scales, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
+def unshuffled(scales: Tensor) -> Tensor:
+    """An MN-major copy of MX scales, [experts, rows, columns], with row 4r + q of each 128 back at 32q + r."""
+    runs = torch.unflatten(scales.mT, 2, (-1, _SHUFFLE_RUN, _SHUFFLED_ROWS // _SHUFFLE_RUN))
+    return runs.transpose(3, 4).flatten(2).mT
+
+
 # vLLM calls the next three to suit the kernel of its own fork. gemmsmith reads the MX formats as they are.
 
 

@@ -26,6 +26,7 @@ from deep_gemm._mega_weights import (
     transform_fp8_block_sf_for_sm90_mega_moe,
     transform_weights_for_mega_moe,
     transform_weights_for_mega_moe_sm90,
+    unshuffled,
     with_gate_blocks_first,
 )
 from gemmsmith._arguments import check_flag, split_pair, wrong_type
@@ -171,10 +172,10 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
     follow_servers()
     is_alone = buffer.group.size() == 1
     refusal: Exception | None = None
-    shared = None
+    experts, shared = Experts(l1, l2, None), None
     try:
         _check(form, y, buffer, options)
-        l1, l2 = _checked_weights(form, "", l1, l2, buffer)
+        experts = _checked_experts(form, "", l1, l2, buffer, options)
         shared = _run_shared_expert(form, y, buffer, options)
     except (RuntimeError, TypeError) as error:
         if is_alone:
@@ -183,7 +184,6 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
 
     count = 0 if refusal else len(y)
     x, topk_idx, topk_weights = _tokens(form, buffer, count), buffer.topk_idx[:count], buffer.topk_weights[:count]
-    experts = _experts(form, l1, l2, options.activation_clamp, options.counts)
     out = y if shared is None else y.new_empty(y.shape, dtype=torch.float32)  # y is rounded once
     if is_alone:
         local_moe(out, x, topk_idx=topk_idx, topk_weights=topk_weights, call=form.call, **experts.keywords())
@@ -218,8 +218,7 @@ def _run_shared_expert(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Opt
         )
     if not buffer.num_shared_experts:
         raise RuntimeError(f"{form.call}: shared_l1_weights was given. Make sym_buffer with num_shared_experts=.")
-    weights = _checked_weights(form, "shared_", options.shared_l1, options.shared_l2, buffer)
-    expert = _experts(form, *weights, options.activation_clamp, None)
+    expert = _checked_experts(form, "shared_", options.shared_l1, options.shared_l2, buffer, options)
     count = len(y)
     out = y.new_empty(y.shape)
     local_moe(
@@ -237,18 +236,6 @@ def _tokens(form: _Form, buffer: SymmBuffer, count: int) -> Tensor | tuple[Tenso
     if buffer.x_sf is None:
         return buffer.x[:count]
     return buffer.x[:count], buffer.x_sf[:count].view(torch.int32 if form.token_block == 32 else torch.float32)
-
-
-def _experts(form: _Form, l1: Any, l2: Any, clamp: float | None, counts: Tensor | None) -> Experts:
-    return Experts(
-        l1,
-        l2,
-        clamp,
-        interleaved=True,
-        shuffled_scales=form.has_mx_weights,
-        scale_block=form.token_block,
-        counts=counts,
-    )
 
 
 def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> None:
@@ -279,7 +266,7 @@ def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> Non
         )
 
 
-def _checked_weights(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuffer) -> tuple[Any, Any]:
+def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuffer, options: _Options) -> Experts:
     """Both layers as `local_moe` takes them. `prefix` is "shared_" for the shared expert, whose matrices are 2-D."""
     experts = [] if prefix else [buffer.num_experts // buffer.group.size()]
     width = buffer.intermediate_hidden * (buffer.num_shared_experts if prefix else 1)
@@ -288,7 +275,21 @@ def _checked_weights(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
     l2 = _checked_layer(form, f"{prefix}l2_weights", l2, dtypes, [*experts, buffer.hidden, width])
     if form.alternates_blocks:
         l1 = l1[0], with_gate_blocks_first(l1[1])
-    return l1, l2
+    is_shuffled = form.has_mx_weights
+    # Only the portable GEMM reads shuffled scales, and Hopper's MXFP4 kernel is several times faster, which pays for a
+    # copy of a sixteenth of the weights' bytes. It cannot be kept: vLLM reloads and moves experts in place. A row of
+    # one word stays shuffled, which is what tells the layer its block.
+    if form.token_block == 128 and is_shuffled and l1[0].dtype in _FP4_DTYPES and min(buffer.hidden, width) > 128:
+        l1, l2, is_shuffled = (l1[0], unshuffled(l1[1])), (l2[0], unshuffled(l2[1])), False
+    return Experts(
+        l1,
+        l2,
+        options.activation_clamp,
+        interleaved=True,
+        shuffled_scales=is_shuffled,
+        scale_block=form.token_block,
+        counts=None if prefix else options.counts,
+    )
 
 
 def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.dtype], shape: list[int]) -> Any:
