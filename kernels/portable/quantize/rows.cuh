@@ -7,7 +7,7 @@
 
 namespace gemmsmith::portable {
 
-template <QuantizeConfig config>
+template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePlace& place) {
     constexpr int kLanesAcross = kQuantizeTile / kQuantizeRun;
     constexpr int kLanesPerBlock = config.block / kQuantizeRun;
@@ -69,7 +69,7 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
     }
 }
 
-template <QuantizeConfig config>
+template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_rows(const QuantizeParams& params) {
     if (params.invites_early) {
         ptx::invite_next_kernel();

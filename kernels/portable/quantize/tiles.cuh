@@ -22,7 +22,7 @@ struct QuantizedTile {
     int columns;
 };
 
-template <QuantizeConfig config>
+template <const QuantizeConfig& config>
 class TileQuantizer {
 public:
     DEVICE_INLINE TileQuantizer(const QuantizeJob& job, const QuantizedTile& tile) : job_(job), tile_(tile) {}
@@ -225,7 +225,7 @@ private:
     Run<config.type> patch_[kQuantizeRun];
 };
 
-template <QuantizeConfig config>
+template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_tiles(const QuantizeParams& params) {
     const QuantizeJob& job = params.job;
     const RowGroups& groups = job.groups;
