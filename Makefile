@@ -2,6 +2,7 @@
 #
 #   make run      set up .venv, build, and run `gemmsmith bench $(ARGS)`
 #   make test     run the C++ tests and pytest, with the GPU tests where there is a GPU
+#   make test-servers  run vLLM's and SGLang's own layers through the plug-ins and the drop-in
 #   make lint     clang-format, clang-tidy, ruff and mypy
 #   make format   rewrite the sources in the project's style
 #   make release  build the wheel and the source distribution into dist/, and check them
@@ -27,7 +28,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python test-portable lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
+.PHONY: run test test-cpp test-python test-portable test-servers servers lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -44,6 +45,11 @@ test-portable: install
 
 test-python: install
 	.venv/bin/python -m pytest $(ARGS)
+
+# A server looks for `deep_gemm` only once, so each file has its own process.
+test-servers: install servers
+	set -e; for server in vllm sglang; do for file in tests/servers/test_$${server}_*.py; do \
+		PYTHONPATH=.venv/servers/$$server .venv/bin/python -m pytest $$file $(ARGS); done; done
 
 lint: linters toolkit install configure-tests
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
@@ -72,6 +78,7 @@ packages: .venv/packages.done
 install: .venv/gemmsmith.done
 linters: .venv/linters.done
 toolkit: .venv/toolkit.done
+servers: .venv/servers/vllm.done .venv/servers/sglang.done
 
 configure-tests: .venv/tools.done
 	.venv/bin/cmake -S . -B build/tests -G Ninja --log-level=WARNING -DGEMMSMITH_TESTS=ON \
@@ -101,6 +108,11 @@ build-tests: configure-tests
 .venv/toolkit.done: .venv/tools.done
 	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/toolkit \
 		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand]==13.0.*'
+	@touch $@
+
+.venv/servers/%.done: tests/servers/%.txt .venv/tools.done
+	rm -rf .venv/servers/$*
+	.venv/bin/python -m pip install --quiet --no-deps --no-compile --no-warn-conflicts --target .venv/servers/$* -r $<
 	@touch $@
 
 .venv/gemmsmith.done: .venv/packages.done $(NATIVE_SOURCES)

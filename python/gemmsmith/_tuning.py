@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gemmsmith import _native
+from gemmsmith import _native, _tools
 
 
 class Candidate(NamedTuple):
@@ -44,5 +44,6 @@ def forced(fields: str) -> Iterator[None]:
 def compile_all(plans: Iterable[Candidate]) -> None:
     """Puts the plans' kernels in the cache, on all cores."""
     kernels = {(plan.kernel_name, plan.kernel_source) for plan in plans}
+    target = _tools.gpus()[0].target
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: _native.cache_kernel(*kernel), kernels))
+        list(pool.map(lambda kernel: _native.cache_kernel(*kernel, target), kernels))

@@ -50,3 +50,11 @@ def pretend_to_be_hopper():
 
 if not torch.cuda.is_available():
     pretend_to_be_hopper()
+
+
+def register_qwen3():
+    """Given the class, vLLM starts no second Python to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    ModelRegistry.register_model("Qwen3ForCausalLM", Qwen3ForCausalLM)

@@ -172,7 +172,7 @@ def dropin(
         typer.Argument(metavar="-- COMMAND", help="Without one, print the folder to put on PYTHONPATH."),
     ] = None,
 ) -> None:
-    """Run a command in which `import deep_gemm` finds gemmsmith."""
+    """Run a command in which `import deep_gemm` finds gemmsmith, and vLLM and SGLang use our plug-ins."""
     if command:
         launcher.run(command)
     else:

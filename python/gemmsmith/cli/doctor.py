@@ -5,6 +5,8 @@ import importlib.util
 import os
 import platform
 import runpy
+import subprocess
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ import gemmsmith
 from gemmsmith import _native, _tools
 from gemmsmith.cli import kernel_cache
 from gemmsmith.cli.terminal import console, printable
+from gemmsmith.plugins import SERVERS, SWITCH
 
 _STYLES = {"ok": "green", "note": "yellow", "missing": "bold red"}
 _MARGIN = 20
@@ -53,7 +56,7 @@ def _wrap(text: str, width: int) -> list[str]:
 
 
 def examine() -> Iterator[Finding]:
-    """Versions, cards, cache folders and the variables that are set."""
+    """Versions, cards, cache folders, servers and the variables that are set."""
     try:
         _tools.load_without_torch()
         driver = _tools.driver_report()
@@ -69,6 +72,7 @@ def examine() -> Iterator[Finding]:
     yield _library("NVRTC", nvrtc, nvrtc.version)
     yield _cublaslt()
     yield from _cache()
+    yield from _servers()
     for name in sorted(os.environ):
         if name.startswith("GEMMSMITH_") or name == "CUDA_VISIBLE_DEVICES":
             yield Finding("note", "setting", f"{name}={os.environ[name]}")
@@ -100,6 +104,10 @@ def _pytorch(driver: _tools.LibraryReport) -> Finding:
         return Finding("note", "PyTorch", "Not installed, and `bench` and `quantize` need it.", "pip install torch")
     build = runpy.run_path(str(Path(spec.origin).with_name("version.py")))  # importing all of it takes seconds
     version, cuda = build["__version__"], build["cuda"]
+    release = tuple(int(part) for part in version.split(".")[:2])
+    if release < (2, 10) and importlib.util.find_spec("torch_c_dlpack_ext") is None:
+        text = f"{version} lacks DLPack's C exchange table, without which FP8 tensors may not reach gemmsmith."
+        return Finding("missing", "PyTorch", text, "pip install torch-c-dlpack-ext")
     if cuda is None:
         return Finding("missing", "PyTorch", f"{version} is built without CUDA.", "Install a CUDA build of PyTorch.")
     if driver.path and int(cuda.partition(".")[0]) > int(driver.version.partition(".")[0]):
@@ -134,3 +142,25 @@ def _cache() -> Iterator[Finding]:
     if not any(folder.writable for folder in folders):
         text = "No folder can be written, so each process compiles what it does not find."
         yield Finding("note", "cache", text, kernel_cache.CHOOSE_A_FOLDER)
+
+
+def _servers() -> Iterator[Finding]:
+    for package, server in SERVERS.items():
+        try:
+            version = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        if obstacle := _plugin_obstacle(package):
+            yield Finding("note", server, f"{version} keeps its own kernels: {obstacle}.")
+        else:
+            text = f"{version} fits the plug-in. `gemmsmith dropin -- COMMAND` or {SWITCH}=1 turns it on."
+            yield Finding("ok", server, text)
+
+
+def _plugin_obstacle(package: str) -> str:
+    """Asks in another process, since importing a server prints, takes seconds and may crash."""
+    command = [sys.executable, "-m", "gemmsmith.plugins", package]
+    answer = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if answer.returncode != 0:
+        return f"it cannot be imported ({answer.stderr.strip().rpartition(chr(10))[2] or answer.returncode})"
+    return answer.stdout.splitlines()[-1]

@@ -1,4 +1,4 @@
-"""`gemmsmith dropin`: runs a command with our `deep_gemm` package ahead of any other."""
+"""`gemmsmith dropin`: runs a command with our `deep_gemm` package ahead of any other, and our plug-ins on."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gemmsmith.cli.terminal import CommandError, print_error, printable
+from gemmsmith.plugins import SWITCH
 
 FOLDER = Path(__file__).absolute().parents[1] / "dropin"
 
@@ -28,11 +29,12 @@ def run(command: list[str]) -> NoReturn:
     inherited = os.environ.get("PYTHONPATH")
     # An empty entry would stand for the current folder.
     search_path = f"{FOLDER}{os.pathsep}{inherited}" if inherited else str(FOLDER)
+    switch = os.environ.get(SWITCH) or "1"
 
     # Python ignores these two, and the command would inherit that.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
-        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": search_path})
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": search_path, SWITCH: switch})
     except OSError as error:
         for number, handler in handlers.items():
             signal.signal(number, handler)

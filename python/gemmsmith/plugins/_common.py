@@ -1,17 +1,25 @@
 """What the plug-ins share: when they act, and how they report it."""
 
 import collections
+import importlib.util
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gemmsmith import _native, _tools
 from gemmsmith.plugins import SWITCH
 
 _TUNED_CAPABILITY = (9, 0)
 _DROPIN_FOLDER = Path(__file__).absolute().parents[1] / "dropin"
+
+_LINEAR_KERNELS = re.compile(r"quantize_rows|occupancy_probe|fp8_gemm_(skinny|wide)_\d+x\d+_to_bf16")
+_EXPERT_KERNELS = re.compile(r"moe_\w+|occupancy_probe|m_grouped_fp8_gemm_(skinny|wide)_\d+x\d+_to_(bf16|swiglu)")
+_compilers: dict[bool, ThreadPoolExecutor] = {}  # for linear layers, and for experts
 
 
 def is_enabled() -> bool:
@@ -29,13 +37,45 @@ def gpu_refusal(capability: Sequence[int] | None) -> str | None:
     return None
 
 
+def is_dropin_first() -> bool:
+    """Whether `import deep_gemm` gives ours."""
+    spec = importlib.util.find_spec("deep_gemm")
+    return spec is not None and spec.origin is not None and Path(spec.origin).is_relative_to(_DROPIN_FOLDER)
+
+
 def hide_dropin() -> None:
-    """Has this process find the `deep_gemm` that it would find without `gemmsmith dropin`, if any.
+    """Has this process and its children find the `deep_gemm` that it would find without `gemmsmith dropin`, if any.
 
     It is for GPUs on which the server's own DeepGEMM has native kernels and ours are portable.
     """
-    sys.path[:] = [folder for folder in sys.path if Path(folder).absolute() != _DROPIN_FOLDER]
+    sys.path[:] = _without_dropin(sys.path)
+    if "PYTHONPATH" in os.environ:
+        os.environ["PYTHONPATH"] = os.pathsep.join(_without_dropin(os.environ["PYTHONPATH"].split(os.pathsep)))
     sys.meta_path[:] = [finder for finder in sys.meta_path if getattr(finder, "__name__", "") != "DropinFinder"]
+
+
+def _without_dropin(folders: Sequence[str]) -> list[str]:
+    return [folder for folder in folders if Path(folder).absolute() != _DROPIN_FOLDER]
+
+
+def compile_in_background(*, experts: bool) -> None:
+    """Starts compiling every kernel that this kind of layer may need, while the server loads weights.
+
+    Start-up would otherwise compile them one by one, and a rare batch size would stall a request for a second.
+    """
+    if experts in _compilers or not _tools.gpus():
+        return
+    names = _EXPERT_KERNELS if experts else _LINEAR_KERNELS
+    target = _tools.gpus()[0].target
+    pool = _compilers[experts] = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmsmith-compile")
+    for source in _tools.kernel_sources(target, serving_only=True):
+        if names.fullmatch(source.name):
+            pool.submit(_native.cache_kernel, source.name, source.text, target)  # a failure recurs at the launch
+
+
+def wait_for_compiles() -> None:
+    for pool in _compilers.values():
+        pool.shutdown()
 
 
 def moved_hooks(hooks: Mapping[str, Sequence[str]]) -> str | None:
@@ -61,7 +101,7 @@ class Summary:
         self._counts: collections.Counter[tuple[str, str | None]] = collections.Counter()
 
     def add(self, kind: str, refusal: str | None) -> None:
-        """`kind` is "linear" or "expert". `refusal` says why the layer stays with the server, or is None if it is ours."""
+        """`kind` is "linear" or "expert". `refusal` says why the server keeps the layer, or is None."""
         self._counts[kind, refusal] += 1
 
     def line(self, server: str) -> str:

@@ -6,7 +6,6 @@
 
 #include "api/python/export.h"
 #include "core/settings.h"
-#include "cuda/device.h"
 #include "jit/jit.h"
 
 namespace gemmsmith::python {
@@ -37,8 +36,8 @@ tvm::ffi::Array<Candidate> listed_candidates() {
     return candidates;
 }
 
-void cache_kernel(const String& name, const String& source) {
-    jit::find_or_compile({name, source}, cuda::target_of(cuda::current_device()));
+void cache_kernel(const String& name, const String& source, const String& target) {
+    jit::find_or_compile({name, source}, std::string(target));
 }
 
 }  // namespace

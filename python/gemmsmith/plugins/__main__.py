@@ -1,0 +1,27 @@
+"""For `gemmsmith doctor`: the last line says why the named server would not use the plug-in, or is empty."""
+
+import importlib
+import importlib.metadata
+import os
+import sys
+
+from gemmsmith import _tools
+from gemmsmith.plugins import SERVERS
+from gemmsmith.plugins._common import gpu_refusal, moved_hooks
+
+
+def obstacle(package: str) -> str | None:
+    plugin = importlib.import_module(f"gemmsmith.plugins.{package}")
+    if not importlib.metadata.entry_points(name="gemmsmith", value=f"{plugin.__name__}:register"):
+        return "gemmsmith's entry points are not installed, as they are by pip"
+    allowed = os.environ.get(variable := f"{package.upper()}_PLUGINS")
+    if allowed is not None and "gemmsmith" not in allowed.split(","):
+        return f"{variable} does not list gemmsmith"
+    if moved := moved_hooks(plugin.HOOKS):
+        return f"the plug-in is written for {SERVERS[package]} {plugin.TESTED_VERSION}, and here {moved}"
+    gpus = _tools.gpus()
+    return gpu_refusal([int(part) for part in gpus[0].capability.split(".")] if gpus else None)
+
+
+if __name__ == "__main__":
+    print("\n" + " ".join((obstacle(sys.argv[1]) or "").split()))

@@ -1,0 +1,80 @@
+"""The vLLM plug-in. vLLM imports this module in every process, whether or not the plug-in is on."""
+
+import functools
+import logging
+import multiprocessing
+
+from gemmsmith.plugins._common import gpu_refusal, hide_dropin, is_enabled, moved_hooks
+
+TESTED_VERSION = "0.36.0"
+
+_LINEAR = "vllm.model_executor.kernels.linear"
+_MOE = "vllm.model_executor.layers.fused_moe"
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+
+HOOKS: dict[str, tuple[str, ...]] = {
+    f"{_LINEAR}:_POSSIBLE_FP8_BLOCK_KERNELS": (),
+    f"{_LINEAR}:_get_linear_backend": ("quantization",),
+    f"{_LINEAR}.fp8.base:Fp8LinearLayerConfig": ("weight_quant_key", "out_dtype", "activation_scale_ue8m0"),
+    f"{_LINEAR}.fp8.block_base:Fp8BlockLinearKernel.apply_weights": ("layer", "x", "bias"),
+    f"{_LINEAR}.fp8.block_base:Fp8BlockLinearKernel.apply_block_scaled_mm": ("A", "B", "As", "Bs"),
+    f"{_LINEAR}.fp8.block_base:Fp8BlockLinearKernel.input_quant_key": (),
+    f"{_LINEAR}.fp8.block_base:FP8BlockParams.block_scale_attr": (),
+    f"{_MOE}.activation:ApplyMoEActivationConfig": ("clamp_limit",),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": (
+        *("output", "hidden_states", "w1", "w2", "topk_weights", "topk_ids"),
+        *("expert_map", "a1q_scale", "apply_router_weight_on_input"),
+    ),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.expects_unquantized_inputs": (),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.is_supported_config": (
+        *("cls", "moe_config", "weight_key", "activation_key", "activation_format"),
+    ),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.workspace_shapes": ("M", "N", "K"),
+    f"{_MOE}.oracle.base:MoEKernelOracle.select_oot_backend": (),
+    f"{_MOE}.oracle.fp8:convert_to_fp8_moe_kernel_format": ("experts_cls", "layer", "w13", "w2", "w13_scale"),
+    f"{_MOE}.oracle.fp8:refine_fp8_moe_block_shape": ("config", "weight_block_size"),
+    f"{_QUANTIZATION}.utils.fp8_utils:deepgemm_post_process_fp8_weight_block": ("use_e8m0", "is_bmm", "bmm_batch_size"),
+    "vllm.envs:environment_variables": (),
+    "vllm.logger:_VllmLogger.info_once": ("scope",),
+    "vllm.model_executor.model_loader.utils:finalize_model_weights": ("model",),
+    "vllm.platforms.interface:Platform.get_moe_backends": (),
+    "vllm.utils.deep_gemm:_deep_gemm_nvcc_path": (),
+    "vllm.utils.deep_gemm:_nvcc_version": (),
+    "vllm.utils.deep_gemm:is_deep_gemm_supported.cache_clear": (),
+}
+
+LOGGER_NAME = "vllm.gemmsmith"  # below vLLM's own logger, whose handler and level it then has
+
+
+def register() -> None:
+    if is_enabled():
+        _register()
+
+
+@functools.cache
+def _register() -> None:
+    try:
+        refusal = _gpu_refusal() or _install_if_it_fits()
+    except Exception as error:  # vLLM would not start, where it does without us
+        refusal = f"this vLLM does not fit the plug-in ({type(error).__name__}: {error})"
+    # The engine and every worker load the plug-in too, and one line is enough.
+    if refusal and multiprocessing.parent_process() is None:
+        logging.getLogger(LOGGER_NAME).warning("gemmsmith runs no layer. vLLM keeps them all: %s.", refusal)
+
+
+def _gpu_refusal() -> str | None:
+    from vllm.platforms import current_platform
+
+    refusal = gpu_refusal(current_platform.get_device_capability() if current_platform.is_cuda() else None)
+    if refusal and current_platform.support_deep_gemm():
+        hide_dropin()
+    return refusal
+
+
+def _install_if_it_fits() -> str | None:
+    if moved := moved_hooks(HOOKS):
+        return f"the plug-in is written for vLLM {TESTED_VERSION}, and here {moved}"
+    from gemmsmith.plugins.vllm._install import install
+
+    install()
+    return None

@@ -1,0 +1,156 @@
+"""vLLM's block-FP8 experts, on `gemmsmith.moe`."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
+
+import gemmsmith
+from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith.plugins._common import compile_in_background
+from gemmsmith.plugins._shards import align_shard
+
+BACKEND_NAME = "gemmsmith"
+REFUSAL_ATTRIBUTE = "gemmsmith_refusal"  # on a layer's FusedMoEConfig, once vLLM has offered us that layer
+
+# These models reach into vLLM's own expert kernels. vLLM imports a model's package only to serve it.
+_MODELS_WITH_OWN_EXPERT_STEPS = ("vllm.models.ergo", "vllm.models.glm5next", "vllm.models.muse_spark")
+_DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
+
+
+def _refusal(config: Any, weight_key: Any) -> str | None:
+    """The reasons that vLLM's own questions to a kernel do not cover."""
+    if weight_key != kFp8Static128BlockSym and not _is_unaligned_shard(config, weight_key):
+        return "not FP8 in 128x128 blocks"
+    if config.in_dtype != torch.bfloat16:
+        return "its activations are not BF16"
+    if config.moe_backend == BACKEND_NAME:
+        return None
+    named = [name for name in _DEEP_GEMM_SWITCHES if envs.is_set(name)]
+    if named and all(getattr(envs, name) for name in _DEEP_GEMM_SWITCHES):
+        return f"{named[0]} names DeepGEMM"
+    if any(package in sys.modules for package in _MODELS_WITH_OWN_EXPERT_STEPS):
+        return "this model has steps of its own inside vLLM's expert kernels"
+    return None
+
+
+def _is_unaligned_shard(config: Any, weight_key: Any) -> bool:
+    """Where a rank's shard cuts the checkpoint's 128x128 blocks, vLLM repeats each scale over smaller blocks."""
+    stored = getattr(get_current_vllm_config().quant_config, "weight_block_size", None)
+    if weight_key is None or stored != list(WEIGHT_BLOCK):
+        return False
+    return bool(list(weight_key.scale.group_shape) == refine_fp8_moe_block_shape(config, stored))
+
+
+class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
+    """The whole layer in one call: sorting, quantising, both GEMMs, the activation and the weighted sum."""
+
+    @staticmethod
+    def is_supported_config(
+        cls: Any, moe_config: Any, weight_key: Any, activation_key: Any, activation_format: Any
+    ) -> tuple[bool, str | None]:
+        ask_vllm = modular_kernel.FusedMoEExpertsModular.is_supported_config
+        refusal = _refusal(moe_config, weight_key)
+        refusal = refusal or ask_vllm(cls, moe_config, weight_key, activation_key, activation_format)[1]
+        setattr(moe_config, REFUSAL_ATTRIBUTE, refusal)
+        if refusal is None:
+            compile_in_background(experts=True)
+        return refusal is None, refusal
+
+    @staticmethod
+    def activation_format() -> Any:
+        return modular_kernel.FusedMoEActivationFormat.PaddedStandard  # a slot of -1 adds nothing, whatever its token
+
+    @staticmethod
+    def _supports_current_device() -> bool:
+        return True  # the class is registered only on a GPU that we take
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
+        return bool(activation_key == kFp8Dynamic128Sym)  # `_refusal` judges the weights, which takes the layer's sizes
+
+    @staticmethod
+    def _supports_activation(activation: Any) -> bool:
+        return bool(activation == MoEActivation.SILU)
+
+    @staticmethod
+    def _supports_parallel_config(moe_parallel_config: Any) -> bool:
+        return not moe_parallel_config.use_passthrough_all2all  # which leaves the exchange of tokens to the experts
+
+    @staticmethod
+    def _supports_batch_invariance() -> bool:
+        return True
+
+    @staticmethod
+    def prepare_fp8_weights(
+        layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *input_scales: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        gate_up, down = (w13, w13_scale.float()), (w2, w2_scale.float())
+        if getattr(layer.quant_method, "weight_scale_refine", None) is not None:
+            gate_up, down = align_shard(gate_up, down, layer.moe_config.tp_rank * w2.shape[2])
+        return gate_up[0], down[0], gate_up[1], down[1]
+
+    @property
+    def post_gemm2_hook(self) -> None:
+        return None
+
+    @post_gemm2_hook.setter
+    def post_gemm2_hook(self, hook: object) -> None:
+        raise NotImplementedError(
+            "gemmsmith: this model changes each expert's result before the sum, which gemmsmith.moe cannot do. "
+            "Pass --moe-backend triton."
+        )
+
+    @property
+    def expects_unquantized_inputs(self) -> bool:
+        """`moe` quantises tokens as it sorts them, but FP8 halves those that first travel between GPUs."""
+        parallel = self.moe_config.moe_parallel_config
+        tokens_travel = parallel.use_all2all_kernels or parallel.dp_size > 1
+        return not tokens_travel or self.block_shape != list(WEIGHT_BLOCK)
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, M: int, N: int, K: int, *others: Any, **named: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (M, K)  # `moe` takes its workspace from PyTorch's allocator
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        activation: Any,
+        global_num_experts: int,
+        expert_map: Tensor | None,
+        a1q_scale: Tensor | None,
+        a2_scale: Tensor | None,
+        workspace13: Tensor,
+        workspace2: Tensor,
+        expert_tokens_meta: Any,
+        apply_router_weight_on_input: bool,
+    ) -> None:
+        gemmsmith.moe(
+            hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
+            (w1, self.w1_scale),
+            (w2, self.w2_scale),
+            topk_ids,
+            torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
+            activation_clamp=self.activation_config.clamp_limit,
+            expert_map=expert_map,
+            out=output,
+        )
