@@ -24,6 +24,14 @@ DEVICE_INLINE u32 load_global_32(const void* from) {
     return value;
 }
 
+// For a word that the previous kernel may still be writing. A weak load would race with it, and could leave a stale
+// line in L1 for a later one.
+DEVICE_INLINE u32 load_relaxed_32(const void* from) {
+    u32 value = 0;
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(from));
+    return value;
+}
+
 DEVICE_INLINE uint2 load_global_64(const void* from) {
     uint2 value;
     asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(value.x), "=r"(value.y) : "l"(from));
@@ -41,6 +49,16 @@ DEVICE_INLINE uint4 load_global_128(const void* from) {
 // L2 is coherent, so this is safe while another kernel still writes the line.
 DEVICE_INLINE void prefetch_line(const void* from) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(from) : "memory");
+}
+
+// L1 is not coherent, so this is only for a line that no running kernel writes.
+DEVICE_INLINE void prefetch_line_to_l1(const void* from) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
+}
+
+// Later loads of this thread miss whatever stale lines the SM's L1 holds.
+DEVICE_INLINE void fence_gpu() {
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
 // An int, or a struct of four.

@@ -87,7 +87,7 @@ DEVICE_INLINE void wait_for_store_reads() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Orders this thread's ordinary writes to shared memory before the reads of the copy engine and of wgmma.
+// Orders this thread's ordinary reads and writes of shared memory before the accesses of the copy engine and of wgmma.
 DEVICE_INLINE void fence_for_copy_engine() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -82,6 +82,7 @@ private:
                 break;
             }
             read_b(chunks, tiles, stage.header);
+            ptx::fence_for_copy_engine();
             waiting = fold_next(foldings, chunks, waiting);
         }
         stages_.release(stage);
@@ -110,6 +111,7 @@ private:
     }
 
     // The copies take turns, since other warps may still multiply the last one. The pass's barrier publishes it.
+    // The fence also orders the reads of the stage before the copy engine refills it.
     template <int kRounds>
     DEVICE_INLINE void write_a(const u32 (&words)[kRounds][4]) {
         copy_ = both_copies_ - copy_;

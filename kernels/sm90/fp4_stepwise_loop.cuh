@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/ptx/fp4.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/block_scales.cuh"
 #include "kernels/sm90/sums.cuh"
 
@@ -69,6 +70,7 @@ private:
         }
         ptx::wgmma_commit();
         stages_.look_ahead();
+        ptx::fence_for_copy_engine();  // it will overwrite the codes that were read. The wgmmas hide the fence
         ptx::wgmma_wait<0>();
 #pragma unroll
         for (auto& partial : partials) {

@@ -77,6 +77,8 @@ private:
     template <int kBlocks, bool kOpensTile, typename Epilogue>
     DEVICE_INLINE void step(Sums<config>& sums, Epilogue& epilogue) {
         constexpr int kProducts = kBlocks * kPieces;
+        // Beside an expander, no register is left to hold scales during the deferred store.
+        constexpr bool kReadsLate = kOpensTile && kTiling.expanders > 0;
         Stage stages[kBlocks];
         float partials[kTiling.partials][kAccumulators];
         BlockScales<config> scales;
@@ -98,7 +100,9 @@ private:
             if constexpr (kStartsItself) {
                 acquire(product);
             }
-            scales.template read<kPiece>(stage.header, warp_row_);
+            if constexpr (!kReadsLate) {
+                scales.template read<kPiece>(stage.header, warp_row_);
+            }
             if constexpr (kStartsItself) {
                 start(product);
             }
@@ -108,6 +112,10 @@ private:
             }
             if constexpr (kOpensTile) {
                 epilogue.template store_deferred<kPiece>(sums);
+            }
+            if constexpr (kReadsLate) {
+                const int row = static_cast<int>(opaque(warp_row_));  // or ptxas holds their address instead
+                unrolled<kPiece + 1>([&](auto piece) { scales.template read<piece>(stage.header, row); });
             }
             scales.template combine<kPiece>();
             if constexpr (kPiece == kPieces - 1) {

@@ -8,17 +8,21 @@
 
 namespace gemmsmith::portable::indexer {
 
+// Relaxed loads are for a kernel that also reads the same words before it waits for the previous one.
+template <bool kRelaxed = false>
 struct GlobalLoad {
-    DEVICE_INLINE int operator()(const int& from) const { return ptx::load_global(from); }
+    DEVICE_INLINE int operator()(const int& from) const {
+        return static_cast<int>(kRelaxed ? ptx::load_relaxed_32(&from) : ptx::load_global_32(&from));
+    }
 };
 
-using Items = ItemList<GlobalLoad>;
+using Items = ItemList<GlobalLoad<>>;
 
 // All threads call it, and each takes a run of items. It ends with a barrier, and returns the run's cost.
 // Its time adds to every call's, so warps without items keep out of the others' way.
 // `warp_costs` and `bounds` lie in shared memory.
 template <int kThreads>
-DEVICE_INLINE i64 find_bounds(const IndexerCall& params, const Items& items, int warp, i64* warp_costs,
+DEVICE_INLINE i64 find_bounds(const IndexerCall& params, const auto& items, int warp, i64* warp_costs,
                               ListPosition (&bounds)[2]) {
     const int run = ceil_div(items.size(), kThreads);
     const int warps = ceil_div<u32>(items.size(), 32 * run);

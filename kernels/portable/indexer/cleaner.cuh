@@ -45,7 +45,7 @@ DEVICE_INLINE void clean(const IndexerCall& params, int cleaner, int cleaners) {
             return;
         }
         const int query = static_cast<int>(row);
-        const Span window = window_of(windows, query / windows.tokens, query % windows.tokens, GlobalLoad{});
+        const Span window = window_of(windows, query / windows.tokens, query % windows.tokens, GlobalLoad<>{});
         const int first = static_cast<int>(segment) * kSegmentColumns;
         const int end = first + smaller(kSegmentColumns, logits.columns - first);
         u8* data = logits.data + query * logits.stride;

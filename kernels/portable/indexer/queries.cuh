@@ -64,7 +64,7 @@ DEVICE_INLINE void load_queries(const PortableIndexerParams& params, const Item&
         shared_at<float>(params.layout.weights)[index] = ptx::to_float(bits, weights.type);
     }
     if (thread < queries) {
-        const Span window = window_of(params.windows, job.request, job.first_token + thread, GlobalLoad{});
+        const Span window = window_of(params.windows, job.request, job.first_token + thread, GlobalLoad<>{});
         control_of(params).outputs[thread] = output_of(params.logits, params.logit_type, first_row + thread, window);
     }
 }

@@ -78,6 +78,7 @@ private:
             ptx::load_shared<1>(scales + i, stage.scales + 4 * (own_row() + 8 * i));
         }
         keys_.look_ahead();
+        keys_.finish_reading();
         ptx::wgmma_wait<0>();
         ptx::pin(products);
         keys_.release(stage);

@@ -33,6 +33,8 @@ public:
 
     // Has L2 fetch the block's first tiles of pages.
     DEVICE_INLINE void prefetch() const {
+        // A stale page number only wastes a prefetch. After a relaxed load here, ptxas takes all warps for diverged.
+        using WeakLoad = portable::indexer::GlobalLoad<>;
         const int shift = params_.pages.box_shift;
         int tiles_left = params_.early_tiles;
         for_each_job<config>(params_, [&](const Item& job) {
@@ -41,7 +43,7 @@ public:
             tiles_left -= tiles;
 #pragma unroll 1
             for (int offset = lane_index() << shift; offset < keys; offset += 32 << shift) {
-                const Place place = clamped(look_up(job, (job.first_key + offset) >> shift << shift));
+                const Place place = clamped(look_up<WeakLoad>(job, (job.first_key + offset) >> shift << shift));
                 ptx::prefetch_bytes(key_at(place), params_.head_size << shift);
                 ptx::prefetch_bytes(scale_at(place), 4 << shift);
             }
@@ -81,11 +83,12 @@ private:
     }
 
     // The page number is as the table has it, so that nothing waits for the load until `clamped`.
+    template <typename PageLoad = Load<config>>
     [[nodiscard]] DEVICE_INLINE Place look_up(const Item& job, int key) const {
         const PageParams& pages = params_.pages;
         const int entry = key / pages.size;
         const u8* from = pages.table + job.request * pages.table_request_stride + entry * pages.table_entry_stride;
-        return {static_cast<int>(ptx::load_global_32(from)), key - entry * pages.size};
+        return {PageLoad{}(*reinterpret_cast<const int*>(from)), key - entry * pages.size};
     }
 
     [[nodiscard]] DEVICE_INLINE Place clamped(Place place) const {

@@ -44,6 +44,14 @@ public:
     // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
     DEVICE_INLINE void look_ahead() { landed_ = uniform(next_.full().test(parity_)); }
 
+    // Comes between a stage's last read and its release, while a wgmma hides it. Only pages' scales need it: the copy
+    // engine overwrites them, and an mbarrier alone does not order that after an ordinary load.
+    DEVICE_INLINE static void finish_reading() {
+        if constexpr (config.source == KeySource::kPages) {
+            ptx::fence_for_copy_engine();
+        }
+    }
+
     DEVICE_INLINE static void release(const Stage& stage) {
         __syncwarp();
         stage.empty().arrive_once();

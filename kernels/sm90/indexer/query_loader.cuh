@@ -110,8 +110,7 @@ private:
         }
         const int token = token_of(job, group, quad);
         const bool exists = token < params_.windows.tokens;
-        const Span window =
-            exists ? window_of(params_.windows, job.request, token, portable::indexer::GlobalLoad{}) : Span{};
+        const Span window = exists ? window_of(params_.windows, job.request, token, Load<config>{}) : Span{};
         header().outputs[group][quad] = output_of(params_.logits, config.logits, row_of(job, token), window);
     }
 

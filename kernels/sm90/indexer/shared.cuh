@@ -47,8 +47,12 @@ using QueryPosition = RingPosition<IndexerBuffering(config).query_buffers>;
 template <const IndexerConfig& config>
 using KeyPosition = RingPosition<IndexerBuffering(config).stages>;
 
+// Of lengths and page numbers. The kernel for pages also reads them before its wait: see find_stretch.
 template <const IndexerConfig& config>
-DEVICE_INLINE portable::indexer::Items items_of(const IndexerParams& params) {
+using Load = portable::indexer::GlobalLoad<config.source == KeySource::kPages>;
+
+template <const IndexerConfig& config>
+DEVICE_INLINE ItemList<Load<config>> items_of(const IndexerParams& params) {
     return {params.windows, config.tiling.block_queries()};
 }
 
