@@ -5,10 +5,9 @@
     python tools/check_kernels.py --arch sm_80 --others 99999  # all of the portable backend
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
-a fence, or dropped `setmaxnreg`. It also fails when it starts with fewer registers than its warps deal out among
-themselves, which would hang. Three faults that ptxas does not report are read from the cubin: a config that is loaded at
-run time, descriptors of `wgmma` outside uniform registers, and sums in the register bank of their partial sums.
-GEMMSMITH_NVRTC chooses the compiler.
+a fence, or dropped `setmaxnreg`. Three faults that ptxas does not report are read from the cubin: a config that is
+loaded at run time, descriptors of `wgmma` outside uniform registers, and sums in the register bank of their partial
+sums. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -26,8 +25,6 @@ from gemmsmith import _tools
 
 SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
-USED_REGISTERS = re.compile(r"Used (\d+) registers")
-DEALT_REGISTERS = re.compile(r"// Starts with (\d+) registers")
 # On Hopper an instruction has 16 bytes, and its first nine bits name the operation.
 WGMMA_OPERATIONS = (0x1F0, 0x1F3)  # HGMMA and QGMMA
 TO_UNIFORM_REGISTER = 0x0CA  # R2UR
@@ -97,13 +94,11 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
         compilation = _tools.compile_kernel(source, target)
     except RuntimeError as error:
         return [str(error)]
-    dealt, used = DEALT_REGISTERS.findall(source.text), USED_REGISTERS.findall(compilation.log)
-    hangs = [f"it needs {dealt} registers at entry, and has {used}"] if dealt and dealt != used else []
     if may_be_slow:
-        return hangs
+        return []
     moves = descriptor_faults(compilation.cubin) if "wgmma.mma_async" in source.text else []
     conflicts = bank_faults(compilation.cubin) if BOUND_BY_BANKS.search(source.text) else []
-    return faults_in(compilation.log) + constant_faults(compilation.cubin, target) + moves + conflicts + hangs
+    return faults_in(compilation.log) + constant_faults(compilation.cubin, target) + moves + conflicts
 
 
 def choose(

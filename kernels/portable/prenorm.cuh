@@ -18,14 +18,14 @@ namespace gemmsmith::portable {
 // The ring. Once it has drained, it holds the warps' sums.
 extern __shared__ __align__(128) float prenorm_memory[];
 
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 using StagedA = StagedRows<config.rows, config.depth(), 2>;
 
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 using StagedB = StagedRows<config.columns, config.depth(), 4>;
 
 // A thread's part of the tile.
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 struct PrenormPlace {
     u32 thread = opaque_thread_index();
 
@@ -38,7 +38,7 @@ struct PrenormPlace {
 };
 
 // One warp's sums, in fragments of 16 rows by 8 columns.
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 class PrenormSums {
 public:
     DEVICE_INLINE PrenormSums(u32 ring, const PrenormPlace<config>& place)
@@ -139,7 +139,7 @@ struct PrenormTile {
 };
 
 // Leaves the warps' totals for the run `k` in shared memory.
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 DEVICE_INLINE void sum_run(const PrenormParams& params, const PrenormTile& tile, Span k) {
     constexpr int kAhead = config.stages() - 1;
     const u32 ring = shared_address(prenorm_memory);
@@ -174,7 +174,7 @@ DEVICE_INLINE void sum_run(const PrenormParams& params, const PrenormTile& tile,
     __syncthreads();
 }
 
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 DEVICE_INLINE void store_total(const PrenormParams& params, const PrenormTile& tile, int index, float total) {
     const int row = tile.row + index / config.totals_pitch();
     const int column = index % config.totals_pitch();
@@ -204,7 +204,7 @@ DEVICE_INLINE float sum_over_cluster(const float& total, int cluster) {
     return sum;
 }
 
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const PrenormTile& tile, int thread, int count) {
     constexpr int kThreads = PrenormConfig::kThreads;
     __syncwarp();
@@ -219,7 +219,7 @@ DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const Preno
 }
 
 // When it returns, no thread of the cluster still reads this block's shared memory.
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTile& tile) {
     constexpr int kThreads = PrenormConfig::kThreads;
     const int thread = static_cast<int>(opaque_thread_index());
@@ -246,7 +246,7 @@ DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTi
     __syncthreads();
 }
 
-template <PrenormConfig config>
+template <const PrenormConfig& config>
 DEVICE_INLINE void prenorm(const PrenormParams& params) {
     static_assert(config.stages() >= 3 && 4 * config.warps_along_k() * config.totals() <= config.shared_bytes());
     ptx::follow_previous_kernel(params.invites_next);

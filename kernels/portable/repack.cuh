@@ -18,7 +18,7 @@ DEVICE_INLINE u32 load_element(const u8* from) {
 }
 
 // 16 bytes of a line, from element `first` on. What lies past the operand's edge is zero.
-template <RepackConfig config>
+template <const RepackConfig& config>
 DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first) {
     constexpr int kBytes = config.element_bytes;
     constexpr int kElements = 16 / kBytes;
@@ -54,7 +54,7 @@ DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first)
     return {words[0], words[1], words[2], words[3]};
 }
 
-template <RepackConfig config>
+template <const RepackConfig& config>
 DEVICE_INLINE void copy_tile(const RepackParams& params, int first_line, int first_element) {
     constexpr int kLinesPerPass = RepackConfig::kThreads / 8;
     constexpr int kPasses = config.tile_lines() / kLinesPerPass;
@@ -97,7 +97,7 @@ DEVICE_INLINE void transpose_words(u32 (&words)[4]) {
 
 // A thread reads the same vector of enough lines to fill a word, and so holds one word of each of several target rows.
 // Shared memory joins the words into rows. Its chunks are swizzled by the reading thread, which avoids bank conflicts.
-template <RepackConfig config>
+template <const RepackConfig& config>
 DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, int first_element) {
     constexpr int kPerWord = 4 / config.element_bytes;
     constexpr int kPerVector = 4 * kPerWord;
@@ -137,18 +137,17 @@ DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, in
 }
 
 // The groups' tiles form one list, which the blocks take in turn.
-template <RepackConfig config>
+template <const RepackConfig& config>
 DEVICE_INLINE void repack(const RepackParams& all) {
-    constexpr RepackConfig kConfig = config;  // NVRTC 13.2 would load a template argument from global memory
     constexpr int kTileLength = 128 / config.element_bytes;
     ptx::follow_previous_kernel(all.invites_next);
     i64 tile = blockIdx.x;
     for (int group = 0; group < all.groups; ++group) {
         const RepackParams params = all.k_groups == nullptr
                                         ? repack_of_group(all, group)
-                                        : repack_of_group(kConfig, all, ptx::load_global(all.k_groups[group].span));
+                                        : repack_of_group(config, all, ptx::load_global(all.k_groups[group].span));
         const int across = ceil_div(params.length, kTileLength);
-        const i64 tiles = kConfig.tiles(params.lines, params.length);
+        const i64 tiles = config.tiles(params.lines, params.length);
         for (; tile < tiles; tile += gridDim.x) {
             const int first_line = static_cast<int>(tile / across) * config.tile_lines();
             const int first_element = static_cast<int>(tile % across) * kTileLength;

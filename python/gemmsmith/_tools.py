@@ -35,6 +35,7 @@ class CacheFolder:
     entries: int
     bytes: int
     writable: bool
+    trusted: bool = True  # False for a default folder that is not used, since another user can write to it
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ void LibrarySearch::try_folder(const fs::path& folder) {
 void LibrarySearch::try_system() {
     try_names(SharedLibrary::open);
     for (const fs::path toolkit :
-         {environment_text("CUDA_HOME"), environment_text("CUDA_PATH"), std::string("/usr/local/cuda")}) {
+         {environment_path("CUDA_HOME"), environment_path("CUDA_PATH"), std::string("/usr/local/cuda")}) {
         if (!toolkit.empty()) {
             try_folder(toolkit / "lib64");
             try_folder(toolkit / "lib");

@@ -179,7 +179,8 @@ std::uint32_t alignment_of(const void* data) {
     return static_cast<std::uint32_t>(address & -address);
 }
 
-api::Handle create_handle() {
+api::Handle create_handle(int device) {
+    const PrimaryScope primary(device);
     api::Handle handle = nullptr;
     check(library().cublasLtCreate(&handle), "start");
     return handle;
@@ -195,7 +196,7 @@ bool multiply(const Product& product, const Values& values, int device, const Ca
         .sm_limit = std::min<int>(settings.sm_limit, describe(device).sms),
         .device = device};
     const RelaxedCapture relaxed;  // cuBLASLt allocates as it starts, and loads each kernel when it first needs it
-    api::Handle handle = handles.get(device, create_handle);
+    api::Handle handle = handles.get(device, [&] { return create_handle(device); });
     const Choice* choice = choice_for(key, values, handle);
     if (choice == nullptr || settings.compiles_only) [[unlikely]] {
         return choice != nullptr;

@@ -68,7 +68,7 @@ std::string adopt(const SharedLibrary& candidate, std::optional<Found>& found) {
 
 // Throws Error with the problem alone.
 Found find() {
-    const std::string chosen = environment_text("GEMMSMITH_CUBLASLT");
+    const std::string chosen = environment_path("GEMMSMITH_CUBLASLT");
     std::optional<Found> found;
     LibrarySearch search(usable_names(), [&](const SharedLibrary& candidate) { return adopt(candidate, found); });
     if (chosen.empty()) {

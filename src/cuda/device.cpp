@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstdint>
 
 #include "core/environment.h"
 #include "cuda/backend.h"
@@ -53,6 +54,12 @@ int limited_shared_bytes(const Gpu& gpu) {
     return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_block, std::int64_t{1024} * kilobytes));
 }
 
+// Some virtual and integrated GPUs report no memory clock or bus. The planner then assumes an H100's 25 GB/s for each
+// SM.
+double typical_bytes_per_us(const Gpu& gpu) {
+    return 25e3 * gpu.sms;
+}
+
 Gpu read_description(int device) {
     const int handle = handle_of(device);
     const auto attribute = [&](api::DeviceAttribute which) {
@@ -71,6 +78,9 @@ Gpu read_description(int device) {
             .l2_bytes = attribute(api::kL2Bytes),
             .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
     gpu.shared_bytes_per_block = limited_shared_bytes(gpu);
+    if (gpu.memory_bytes_per_us <= 0) {
+        gpu.memory_bytes_per_us = typical_bytes_per_us(gpu);
+    }
     return gpu;
 }
 
@@ -85,6 +95,38 @@ api::Handle current_context() {
     api::Handle context = nullptr;
     check(driver().cuCtxGetCurrent(&context), "read this thread's context");
     return context;
+}
+
+api::Handle primary_context(int device) {
+    return primary_contexts.get(device, [&] { return retain_primary_context(device); });
+}
+
+// Needs a current context.
+int current_handle() {
+    int handle = 0;
+    check(driver().cuCtxGetDevice(&handle), "read this thread's device");
+    return handle;
+}
+
+// Empty unless the stream is a green context's. The null stream is the current context's.
+std::optional<Partition> partition_of(void* stream) {
+    api::Handle green = nullptr;
+    if (driver().cuStreamGetGreenCtx != nullptr) {
+        check(driver().cuStreamGetGreenCtx(stream, &green), "find the context of stream ", stream);
+    }
+    if (green == nullptr) {
+        return std::nullopt;
+    }
+    api::SmResource resource{};
+    check(driver().cuGreenCtxGetDevResource(green, &resource, api::kSmResource), "count the SMs of stream ", stream);
+    return Partition{.sms = static_cast<int>(resource.sms),
+                     .coscheduled_sms = static_cast<int>(resource.coscheduled_sms)};
+}
+
+// Before CUDA 13, this query fails for a green context's stream.
+bool belongs_to(api::Handle context, void* stream) {
+    api::Handle owner = nullptr;
+    return driver().cuStreamGetCtx(stream, &owner) == api::kSuccess && owner == context;
 }
 
 }  // namespace
@@ -110,8 +152,7 @@ int current_device() {
     if (count <= 1 || current_context() == nullptr) {
         return 0;
     }
-    int handle = 0;
-    check(driver().cuCtxGetDevice(&handle), "read this thread's device");
+    const int handle = current_handle();
     for (int device = 0; device < count; ++device) {
         if (handle_of(device) == handle) {
             return device;
@@ -154,18 +195,45 @@ const std::string& target_of(int device) {
     return targets.get(device, [&] { return choose_target(describe(device)); });
 }
 
-DeviceScope::DeviceScope(int device) {
-    api::Handle primary = primary_contexts.get(device, [&] { return retain_primary_context(device); });
+PrimaryScope::PrimaryScope(int device) {
+    api::Handle primary = primary_context(device);
     if (current_context() != primary) {
         check(driver().cuCtxPushCurrent(primary), "switch to cuda:", device);
         pushed_ = true;
     }
 }
 
-DeviceScope::~DeviceScope() {
+PrimaryScope::~PrimaryScope() {
     if (pushed_) {
         api::Handle popped = nullptr;
         driver().cuCtxPopCurrent(&popped);
+    }
+}
+
+DeviceScope::DeviceScope(int device, void* stream) : device_(device), stream_(stream) {
+    api::Handle primary = primary_context(device);
+    const bool is_default_stream = reinterpret_cast<std::uintptr_t>(stream) <= api::kPerThreadStream;
+    if (api::Handle current = current_context(); current != primary) {
+        const bool is_on_device = current != nullptr && current_handle() == handle_of(device);
+        const std::optional<Partition> green = is_on_device ? partition_of(nullptr) : std::nullopt;
+        if (is_default_stream && is_on_device && !green) {
+            fail(ErrorKind::kInvalidArgument, "the default stream is that of this thread's context on cuda:", device,
+                 ", which is neither the primary context nor a green one. Make the primary context current, as "
+                 "cudaSetDevice does, and allocate the tensors there.");
+        }
+        if (!green) {
+            primary_.emplace(device);
+        } else if (is_default_stream) {
+            partition_ = green;
+        }
+    }
+    if (!is_default_stream && !belongs_to(primary, stream)) [[unlikely]] {
+        partition_ = partition_of(stream);
+        if (!partition_) {
+            fail(ErrorKind::kInvalidArgument, "stream ", stream,
+                 " belongs to neither the primary context of cuda:", device,
+                 " nor a green one. Pass a stream of the tensors' GPU, such as cudaStreamCreate makes.");
+        }
     }
 }
 

@@ -43,10 +43,11 @@ const char* bind_all(const SharedLibrary& library, api::Functions& functions) {
         return "cuGetProcAddress_v2";
     }
     const char* missing = nullptr;
+    int version = api::kVersion;
     const auto bind = [&]<typename Function>(Function*& function, const char* name) {
         void* address = nullptr;
         int status = 0;
-        if (get_address(name, &address, api::kVersion, api::kLookUpLegacyStream, &status) != api::kSuccess ||
+        if (get_address(name, &address, version, api::kLookUpLegacyStream, &status) != api::kSuccess ||
             address == nullptr) {
             missing = name;
         }
@@ -54,6 +55,10 @@ const char* bind_all(const SharedLibrary& library, api::Functions& functions) {
     };
 #define GEMMSMITH_BIND(name, ...) bind(functions.name, #name);
     GEMMSMITH_DRIVER_FUNCTIONS(GEMMSMITH_BIND)
+    if (version_of(library) >= api::kFirstWithGreenContexts) {
+        version = api::kFirstWithGreenContexts;
+        GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(GEMMSMITH_BIND)
+    }
 #undef GEMMSMITH_BIND
     return missing;
 }

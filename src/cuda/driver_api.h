@@ -8,6 +8,7 @@
 namespace gemmsmith::cuda::api {
 
 constexpr int kVersion = 12000;  // selects the signatures below, and is the oldest driver that works
+constexpr int kFirstWithGreenContexts = 12040;
 
 using Result = int;
 using Handle = void*;  // a context, module, function, stream or pool
@@ -19,6 +20,7 @@ enum Status : Result {
     kNotInitialized = 3,
     kNoDevice = 100,
     kNoBinaryForGpu = 209,
+    kInvalidClusterSize = 912,
 };
 
 enum DeviceAttribute : int {
@@ -36,6 +38,8 @@ enum LaunchAttributeId : int { kClusterDimension = 4, kProgrammaticSerialization
 enum TensorMapType : int { kUint8 = 0, kInt32 = 3, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9, kTensorFloat32 = 11 };
 
 constexpr std::uint64_t kLookUpLegacyStream = 1;  // a null stream means the legacy default stream
+constexpr std::uintptr_t kPerThreadStream = 2;    // the last of the handles that mean a default stream
+constexpr int kSmResource = 1;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kCaptureStatusNone = 0;
 constexpr int kPoolReleaseThreshold = 4;
@@ -63,6 +67,15 @@ struct PoolProperties {
     int device;
     void* security_attributes;
     unsigned char reserved[64];
+};
+
+struct alignas(8) SmResource {
+    int type;
+    unsigned char reserved[92];
+    unsigned sms;
+    unsigned smallest_partition;
+    unsigned coscheduled_sms;
+    unsigned char unused[36];
 };
 
 using GetProcAddress = Result(const char* name, void** function, int version, std::uint64_t flags, int* status);
@@ -94,6 +107,7 @@ using DriverGetVersion = Result(int* version);
           const std::uint64_t* shape, const std::uint64_t* byte_strides, const std::uint32_t* box,                    \
           const std::uint32_t* element_strides, int interleave, int swizzle, int l2_promotion, int out_of_range_fill) \
     ENTRY(cuThreadExchangeStreamCaptureMode, int* mode)                                                               \
+    ENTRY(cuStreamGetCtx, Handle stream, Handle* context)                                                             \
     ENTRY(cuStreamIsCapturing, Handle stream, int* status)                                                            \
     ENTRY(cuStreamSynchronize, Handle stream)                                                                         \
     ENTRY(cuMemcpyDtoHAsync, void* to, DevicePointer from, std::size_t bytes, Handle stream)                          \
@@ -103,9 +117,15 @@ using DriverGetVersion = Result(int* version);
     ENTRY(cuMemAllocFromPoolAsync, DevicePointer* memory, std::size_t bytes, Handle pool, Handle stream)              \
     ENTRY(cuMemFreeAsync, DevicePointer memory, Handle stream)
 
+// These are null before kFirstWithGreenContexts.
+#define GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(ENTRY)             \
+    ENTRY(cuStreamGetGreenCtx, Handle stream, Handle* green) \
+    ENTRY(cuGreenCtxGetDevResource, Handle green, SmResource* resource, int type)
+
 struct Functions {
 #define GEMMSMITH_DECLARE(name, ...) Result (*name)(__VA_ARGS__) = nullptr;
     GEMMSMITH_DRIVER_FUNCTIONS(GEMMSMITH_DECLARE)
+    GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(GEMMSMITH_DECLARE)
 #undef GEMMSMITH_DECLARE
 };
 

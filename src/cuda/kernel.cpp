@@ -51,7 +51,7 @@ std::ostream& operator<<(std::ostream& out, const LaunchShape& shape) {
 
 Kernel::Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes)
     : device_(device), has_dependent_launch_(backend_of(device).has_dependent_launch()), name_(name) {
-    const DeviceScope scope(device);
+    const PrimaryScope primary(device);
     const RelaxedCapture relaxed;
     api::Handle module = load_module(device, cubin, name);
     try {
@@ -82,9 +82,9 @@ void Kernel::launch(const LaunchShape& shape, const void* parameters, void* stre
     counters.launches.fetch_add(1, std::memory_order_relaxed);
 }
 
-int Kernel::max_active_clusters(const LaunchShape& shape) const {
+int Kernel::max_active_clusters(const LaunchShape& shape, const DeviceScope& scope) const {
     const RelaxedCapture relaxed;
-    const int sms = describe(device_).sms;
+    const int sms = scope.sms();
     int count = 0;
     if (shape.cluster == 1) {  // this query also works on GPUs that have no clusters
         check(
@@ -96,9 +96,12 @@ int Kernel::max_active_clusters(const LaunchShape& shape) const {
     query.blocks = shape.cluster * sms;
     query.dependent = false;
     LaunchAttributes attributes;
-    const api::LaunchConfig config = configure(query, nullptr, attributes);
-    check(driver().cuOccupancyMaxActiveClusters(&count, function_, &config), "find the occupancy of ", name_, " (",
-          query, ")");
+    const api::LaunchConfig config = configure(query, scope.partition() ? scope.stream() : nullptr, attributes);
+    const api::Result result = driver().cuOccupancyMaxActiveClusters(&count, function_, &config);
+    if (result == api::kInvalidClusterSize) {  // as under a small MPS share
+        return 0;
+    }
+    check(result, "find the occupancy of ", name_, " (", query, ")");
     return count;
 }
 

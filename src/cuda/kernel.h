@@ -5,6 +5,8 @@
 
 namespace gemmsmith::cuda {
 
+class DeviceScope;
+
 struct LaunchShape {
     int blocks = 1;
     int threads = 1;
@@ -24,8 +26,9 @@ public:
     // The kernel has one parameter, a struct, which is copied from `parameters`. Under `compiles_only` it does nothing.
     void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
 
-    // How many clusters of this shape the device runs at once. `shape.blocks` is ignored.
-    [[nodiscard]] int max_active_clusters(const LaunchShape& shape) const;
+    // How many clusters of this shape run at once on the scope's stream: 0 if they are too large for its SMs.
+    // `shape.blocks` is ignored.
+    [[nodiscard]] int max_active_clusters(const LaunchShape& shape, const DeviceScope& scope) const;
 
 private:
     int device_;

@@ -144,7 +144,7 @@ bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t
 }
 
 void run_in_cublaslt(const GemmProblem& problem, const CallContext& context) try {
-    const cuda::DeviceScope scope(problem.device.ordinal);
+    const cuda::DeviceScope scope(problem.device.ordinal, context.stream);
     if (problem.k == 0) {
         multiply_zeros(problem, context);
     } else {
@@ -156,7 +156,7 @@ void run_in_cublaslt(const GemmProblem& problem, const CallContext& context) try
 
 void run_in_cublaslt(const Nvfp4Problem& problem, const CallContext& context) try {
     require_fp4_cores(problem.product.device);
-    const cuda::DeviceScope scope(problem.product.device.ordinal);
+    const cuda::DeviceScope scope(problem.product.device.ordinal, context.stream);
     if (problem.product.k == 0) {
         multiply_zeros(problem.product, context);
     } else {

@@ -49,6 +49,7 @@ struct Prepared {
 struct Key {
     plan::Request request;
     int device;
+    const Gpu* gpu;  // differs between a device's green contexts
     std::string kernel_name;
 
     bool operator==(const Key&) const = default;
@@ -105,7 +106,7 @@ Prepared<Plan>& prepared_for(const Key& key, Plans<Plan>& plans) {
     if (Prepared<Plan>* found = plans.prepared.find(key)) [[likely]] {
         return *found;
     }
-    const Gpu& gpu = measured_gpu(key.device);
+    const Gpu& gpu = *key.gpu;
     const auto* choice = plans.choices.find(key);
     if (choice == nullptr) {
         choice = &plans.choices.keep(key, Planner<Plan>::kRanked(key.request, gpu).front().choice);
@@ -151,7 +152,7 @@ void run(Prepared<Plan>& prepared, const Key& key, const GemmProblem& problem, c
 
 template <typename Plan>
 void list_candidates(const Key& key, Tuning& tuning) {
-    const Gpu& gpu = measured_gpu(key.device);
+    const Gpu& gpu = *key.gpu;
     const std::vector<Plan> plans = tuning.forced.empty()
                                         ? Planner<Plan>::kRanked(key.request, gpu)
                                         : std::vector{Planner<Plan>::kFromFields(tuning.forced, key.request, gpu)};
@@ -169,8 +170,7 @@ void run_or_tune(Plans<Plan>& plans, Tuning& tuning, const Key& key, const GemmP
     if (tuning.lists) [[unlikely]] {
         list_candidates<Plan>(key, tuning);
     } else if (!tuning.forced.empty()) [[unlikely]] {
-        Prepared<Plan> forced =
-            prepare(Planner<Plan>::kFromFields(tuning.forced, key.request, measured_gpu(key.device)), key);
+        Prepared<Plan> forced = prepare(Planner<Plan>::kFromFields(tuning.forced, key.request, *key.gpu), key);
         run(forced, key, problem, context);
     } else {
         run(prepared_for(key, plans), key, problem, context);
@@ -185,8 +185,8 @@ Tuning& thread_tuning() {
 
 void run_gemm(const GemmProblem& problem, const CallContext& context) try {
     ThreadState& state = thread_state();
-    const Key key{plan::request_for(problem), problem.device.ordinal, state.tuning.kernel_name};
-    const cuda::DeviceScope scope(key.device);
+    const cuda::DeviceScope scope(problem.device.ordinal, context.stream);
+    const Key key{plan::request_for(problem), scope.device(), &measured_gpu(scope), state.tuning.kernel_name};
     if (cuda::backend_of(key.device).portable || plan::needs_portable_gemm(problem)) {
         run_or_tune(state.portable_plans, state.tuning, key, problem, context);
     } else {

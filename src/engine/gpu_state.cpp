@@ -1,5 +1,6 @@
 #include "engine/gpu_state.h"
 
+#include <algorithm>
 #include <map>
 
 #include "core/error.h"
@@ -17,6 +18,12 @@ struct KernelTable {
     std::map<std::string, LoadedKernel> by_source;
 };
 
+struct PartitionTable {
+    ForkSafeMutex mutex;
+    std::map<cuda::Partition, Gpu> gpus;
+};
+
+constinit cuda::PerDevice<PartitionTable> partition_tables;
 constinit cuda::PerDevice<KernelTable> kernel_tables;
 constinit cuda::PerDevice<Gpu> gpus;
 
@@ -27,6 +34,17 @@ void require_driver_for(std::string_view target) {
         fail(ErrorKind::kUnavailable, "the NVIDIA driver is for CUDA ", installed / 1000, '.', installed % 1000 / 10,
              ", but ", target, " needs ", needed / 1000, '.', needed % 1000 / 10, ". Update the driver.");
     }
+}
+
+Gpu measure(const cuda::Kernel& probe, const cuda::DeviceScope& scope) {
+    Gpu gpu = cuda::describe(scope.device());
+    gpu.sms = scope.sms();
+    const int largest = cuda::backend_of(scope.device()).portable ? 1 : kMaxClusterSize;
+    for (int size = 1; size <= largest; ++size) {
+        const cuda::LaunchShape shape{.threads = 128, .cluster = size, .shared_bytes = gpu.shared_bytes_per_block};
+        gpu.cluster_capacity.at(size) = std::min(probe.max_active_clusters(shape, scope), gpu.sms / size);
+    }
+    return gpu;
 }
 
 }  // namespace
@@ -61,17 +79,21 @@ const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     return table.by_source.emplace(source.text, std::move(loaded)).first->second;
 }
 
-const Gpu& measured_gpu(int device) {
+const Gpu& measured_gpu(const cuda::DeviceScope& scope) {
+    const int device = scope.device();
     const cuda::Kernel& probe = kernel_for(plan::ProbeConfig{}, device).kernel;
-    return gpus.get(device, [&] {
-        Gpu gpu = cuda::describe(device);
-        const int largest = cuda::backend_of(device).portable ? 1 : kMaxClusterSize;
-        for (int size = 1; size <= largest; ++size) {
-            gpu.cluster_capacity.at(size) = probe.max_active_clusters(
-                {.threads = 128, .cluster = size, .shared_bytes = gpu.shared_bytes_per_block});
-        }
-        return gpu;
-    });
+    const std::optional<cuda::Partition>& partition = scope.partition();
+    if (!partition) [[likely]] {
+        return gpus.get(device, [&] {
+            const cuda::PrimaryScope primary(device);  // a green context may be current, though the stream is not its
+            return measure(probe, scope);
+        });
+    }
+    PartitionTable& table = partition_tables.get(device, [] { return PartitionTable{}; });
+    const std::lock_guard lock(table.mutex);
+    const auto found = table.gpus.find(*partition);
+    return found != table.gpus.end() ? found->second
+                                     : table.gpus.emplace(*partition, measure(probe, scope)).first->second;
 }
 
 }  // namespace gemmsmith::engine

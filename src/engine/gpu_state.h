@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/gpu.h"
+#include "cuda/device.h"
 #include "cuda/kernel.h"
 #include "plan/kernel.h"
 
@@ -34,9 +35,10 @@ const LoadedKernel& kernel_for(const Config& config, int device) {
     return kernel;
 }
 
-// With its cluster capacities, which on the portable backend are 0 for all but single blocks.
+// The GPU as the scope's stream has it: under a green context, only that context's SMs. It has its cluster capacities,
+// which on the portable backend are 0 for all but single blocks. Its address can be part of a plan's key.
 // Throws Error for a GPU that has no kernels.
-const Gpu& measured_gpu(int device);
+const Gpu& measured_gpu(const cuda::DeviceScope& scope);
 
 // Throws Error unless there are kernels for the target.
 void require_kernels_for(std::string_view target);

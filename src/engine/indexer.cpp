@@ -110,7 +110,7 @@ void log_once(const IndexerProblem& problem, const std::string& name, int stages
     }
 }
 
-void launch_on_hopper(const IndexerProblem& problem, void* stream) {
+void launch_on_hopper(const IndexerProblem& problem, const cuda::DeviceScope& scope) {
     constexpr int kEarlyTiles = 2;  // gains up to 6% on an H100, where ten lose as much
     static const int watchdog = watchdog_ms();
     static const bool logs = is_logging();
@@ -120,7 +120,7 @@ void launch_on_hopper(const IndexerProblem& problem, void* stream) {
     const IndexerConfig config = forced.empty() ? plan::indexer_config(request) : plan::indexer_config(request, forced);
     const LoadedKernel& kernel = kernel_for(config, device);
 
-    const LoopingGrid grid = looping_grid(device, 1);
+    const LoopingGrid grid = looping_grid(scope, 1);
     const IndexerBuffering buffering(config);
     const cuda::LaunchShape launch{.blocks = grid.blocks,
                                    .threads = config.tiling.threads(),
@@ -135,10 +135,10 @@ void launch_on_hopper(const IndexerProblem& problem, void* stream) {
     if (logs) [[unlikely]] {
         log_once(problem, plan::name_of(config), buffering.stages, kernel, launch);
     }
-    kernel.kernel.launch(launch, &params, stream);
+    kernel.kernel.launch(launch, &params, scope.stream());
 }
 
-void launch_portable(const IndexerProblem& problem, void* stream) {
+void launch_portable(const IndexerProblem& problem, const cuda::DeviceScope& scope) {
     static const bool logs = is_logging();
     const int device = problem.device.ordinal;
     const plan::PortableIndexerPlan plan =
@@ -146,7 +146,7 @@ void launch_portable(const IndexerProblem& problem, void* stream) {
                                     cuda::describe(device).shared_bytes_per_block, thread_tuning().forced);
     const LoadedKernel& kernel = kernel_for(plan.config, device);
 
-    const LoopingGrid grid = looping_grid(device, plan.blocks_per_sm);
+    const LoopingGrid grid = looping_grid(scope, plan.blocks_per_sm);
     const cuda::LaunchShape launch{.blocks = grid.blocks,
                                    .threads = plan.config.threads(),
                                    .shared_bytes = plan.layout.bytes,
@@ -168,17 +168,17 @@ void launch_portable(const IndexerProblem& problem, void* stream) {
     if (logs) [[unlikely]] {
         log_once(problem, source_of(plan.config).name, plan.layout.stages, kernel, launch);
     }
-    kernel.kernel.launch(launch, &params, stream);
+    kernel.kernel.launch(launch, &params, scope.stream());
 }
 
 }  // namespace
 
 void run_indexer(const IndexerProblem& problem, const CallContext& context) try {
-    const cuda::DeviceScope scope(problem.device.ordinal);
+    const cuda::DeviceScope scope(problem.device.ordinal, context.stream);
     if (problem.is_fp4() || cuda::backend_of(problem.device.ordinal).portable) {
-        launch_portable(problem, context.stream);
+        launch_portable(problem, scope);
     } else {
-        launch_on_hopper(problem, context.stream);
+        launch_on_hopper(problem, scope);
     }
 } catch (const Error& error) {
     fail(error.kind(), problem.call, ": ", error.what());

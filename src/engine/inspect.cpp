@@ -25,9 +25,7 @@ Gpu gpu_named(std::string_view name) {
     if (!name.empty() || cuda::device_count() == 0) {
         return plan::known_gpu(name.empty() ? "h100" : name);
     }
-    const int device = cuda::current_device();
-    const cuda::DeviceScope scope(device);
-    return measured_gpu(device);
+    return measured_gpu(cuda::DeviceScope(cuda::current_device()));
 }
 
 std::vector<Explanation::Part> parts_of(const plan::Estimate& estimate) {

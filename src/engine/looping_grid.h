@@ -12,8 +12,8 @@ struct LoopingGrid {
 };
 
 // Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
-inline LoopingGrid looping_grid(int device, int blocks_per_sm) {
-    const int sms = cuda::describe(device).sms;
+inline LoopingGrid looping_grid(const cuda::DeviceScope& scope, int blocks_per_sm) {
+    const int sms = scope.sms();
     const int limit = settings.sm_limit;
     return limit > 0 && limit < sms ? LoopingGrid{limit, false} : LoopingGrid{sms * blocks_per_sm, true};
 }

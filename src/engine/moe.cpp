@@ -24,10 +24,10 @@ i64 stretches(int rows, int columns) {
 
 template <typename Step>
 void launch(const Target& target, Job job, const Step& step, i64 warps) try {
-    const cuda::DeviceScope scope(target.device);
+    const cuda::DeviceScope scope(target.device, target.stream);
     const LoadedKernel& loaded = kernel_for(plan::MoeConfig{job}, target.device);
     const auto [threads, per_sm] = plan::blocks_of({job});
-    const LoopingGrid grid = looping_grid(target.device, per_sm);
+    const LoopingGrid grid = looping_grid(scope, per_sm);
     const int blocks = static_cast<int>(std::min<i64>(ceil_div(warps, threads / 32), grid.blocks));
     const MoeParams<Step> params{step, grid.invites_next};
     loaded.kernel.launch({.blocks = blocks, .threads = threads, .dependent = settings.pdl}, &params, target.stream);

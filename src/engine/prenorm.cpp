@@ -44,7 +44,7 @@ PrenormParams parameters_of(const PrenormProblem& problem, const plan::PrenormPl
 
 void run_prenorm(const PrenormProblem& problem, const CallContext& context) try {
     const int device = problem.device.ordinal;
-    const cuda::DeviceScope scope(device);
+    const cuda::DeviceScope scope(device, context.stream);
     const plan::PrenormRequest request{.m = problem.m,
                                        .n = problem.n,
                                        .k = problem.k,
@@ -52,7 +52,7 @@ void run_prenorm(const PrenormProblem& problem, const CallContext& context) try 
                                        .sm_limit = settings.sm_limit,
                                        .deterministic = settings.deterministic,
                                        .portable = cuda::backend_of(device).portable};
-    const plan::PrenormPlan plan = plan::plan_prenorm(request, measured_gpu(device));
+    const plan::PrenormPlan plan = plan::plan_prenorm(request, measured_gpu(scope));
     const PrenormParams parameters = parameters_of(problem, plan);
     const cuda::LaunchShape shape{.blocks = plan.clusters * plan.cluster,
                                   .threads = PrenormConfig::kThreads,

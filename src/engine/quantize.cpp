@@ -55,8 +55,8 @@ void quantize(const char* call, const QuantizeJob& job, int device, void* stream
     join_matrices(params.job);
     QuantizeConfig& config = params.job.config;
     config.vectors = takes_vectors(params.job);
-    const cuda::DeviceScope scope(device);
-    const LoopingGrid grid = looping_grid(device, 1);
+    const cuda::DeviceScope scope(device, stream);
+    const LoopingGrid grid = looping_grid(scope, 1);
     config.short_tiles = config.stays_in_rows() && fits_one_wave_of_short_tiles(params.job, grid.blocks);
     const LoadedKernel& loaded = kernel_for(plan::QuantizeKernel{config}, device);
     params.tiles_across = params.job.tiles_across();
@@ -73,9 +73,9 @@ void quantize(const char* call, const QuantizeJob& job, int device, void* stream
 }
 
 void clear_tail(const char* call, TailClearing clearing, int device, void* stream) try {
-    const cuda::DeviceScope scope(device);
+    const cuda::DeviceScope scope(device, stream);
     const LoadedKernel& loaded = kernel_for(plan::TailKernel{}, device);
-    const LoopingGrid grid = looping_grid(device, 2);
+    const LoopingGrid grid = looping_grid(scope, 2);
     clearing.invites_next = grid.invites_next;
     loaded.kernel.launch(
         {.blocks = std::min(clearing.rows, grid.blocks), .threads = TailClearing::kThreads, .dependent = settings.pdl},

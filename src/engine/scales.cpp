@@ -18,9 +18,9 @@ constexpr int kWarps = kScaleThreads / 32;
 
 template <typename Params>
 void launch(const char* call, Job job, Params params, i64 wanted_blocks, int device, void* stream) try {
-    const cuda::DeviceScope scope(device);
+    const cuda::DeviceScope scope(device, stream);
     const LoadedKernel& loaded = kernel_for(plan::ScaleConfig{job}, device);
-    const LoopingGrid grid = looping_grid(device, kScaleBlocksPerSm);
+    const LoopingGrid grid = looping_grid(scope, kScaleBlocksPerSm);
     const int blocks = static_cast<int>(std::min<i64>(wanted_blocks, grid.blocks));
     params.invites_next = grid.invites_next;
     loaded.kernel.launch({.blocks = blocks, .threads = kScaleThreads, .dependent = settings.pdl}, &params, stream);

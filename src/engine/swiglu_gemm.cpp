@@ -19,7 +19,7 @@ namespace {
 
 struct Key {
     plan::Request request;
-    int device;
+    const Gpu* gpu;
     bool interleaved;
 
     bool operator==(const Key&) const = default;
@@ -51,26 +51,26 @@ cuda::TensorMapSpec gate_up_spec(const GemmProblem& product, bool interleaved) {
 
 }  // namespace
 
-std::optional<plan::Plan> swiglu_plan_for(const GemmProblem& product, bool interleaved) try {
+std::optional<plan::Plan> swiglu_plan_for(const GemmProblem& product, bool interleaved, void* stream) try {
     thread_local Memo<Key, std::optional<plan::Plan>, KeyHash, 256> plans;
-    const Key key{plan::request_for(product), product.device.ordinal, interleaved};
+    const cuda::DeviceScope scope(product.device.ordinal, stream);
+    const Key key{plan::request_for(product), &measured_gpu(scope), interleaved};
     if (!plan::can_end_in_swiglu(key.request) || (interleaved && !has_even_runs(product))) {
         return std::nullopt;
     }
     if (const auto* found = plans.find(key)) [[likely]] {
         return *found;
     }
-    const cuda::DeviceScope scope(key.device);
-    if (cuda::backend_of(key.device).portable) {
+    if (cuda::backend_of(scope.device()).portable) {
         return std::nullopt;
     }
-    return plans.keep(key, plan::plan_swiglu(key.request, measured_gpu(key.device), interleaved));
+    return plans.keep(key, plan::plan_swiglu(key.request, *key.gpu, interleaved));
 } catch (const Error& error) {
     fail(error.kind(), product.call, ": ", error.what());
 }
 
 void run_swiglu_gemm(const plan::Plan& plan, const GemmProblem& product, const Gating& gating, void* stream) try {
-    const cuda::DeviceScope scope(product.device.ordinal);
+    const cuda::DeviceScope scope(product.device.ordinal, stream);
     const LoadedKernel& loaded = kernel_for(plan.config, product.device.ordinal);
     if (is_logging() && is_first_log_of(concat(product.device, plan.request, plan))) [[unlikely]] {
         const std::string log = concat("gemmsmith: ", product.call, " ", plan.request, " on ", product.device, "\n",

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "jit/compile.h"
 #include "jit/embedded.h"
-#include "jit/files.h"
+#include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
@@ -18,7 +18,7 @@ constexpr std::size_t kHashDigits = 32;
 constexpr std::size_t kLongestName = 160;  // keeps file names within 255 bytes
 constexpr std::string_view kCompilerLabel = ".nvrtc";
 
-// 128-bit FNV-1a. It guards against accidents only: whoever can write to a cache folder is trusted.
+// 128-bit FNV-1a. It guards against accidents only: read_file decides whose files are trusted.
 class Hash {
 public:
     // The length goes in too, so that text cannot move from one field to the next unnoticed.
@@ -51,12 +51,17 @@ std::string checksum(const std::string& file_name, std::string_view cubin) {
     return Hash().add(file_name).add(cubin).hex();
 }
 
+bool is_name_letter(unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_';
+}
+
 bool is_stem(std::string_view text) {
     if (text.size() <= kHashDigits) {
         return false;
     }
     const std::size_t key = text.size() - kHashDigits;
-    return text[key - 1] == '-' && text.find_first_not_of(kHexDigits, key) == std::string_view::npos;
+    return std::ranges::all_of(text.substr(0, key - 1), is_name_letter) && text[key - 1] == '-' &&
+           text.find_first_not_of(kHexDigits, key) == std::string_view::npos;
 }
 
 }  // namespace
@@ -81,48 +86,45 @@ std::optional<EntryName> EntryName::parse_prefix(std::string_view text) {
 
 std::string entry_stem(const KernelSource& source, std::string_view target) {
     Hash key;
-    key.add(source.name).add(source.text).add(embedded_fingerprint());
+    key.add(source.name).add(source.text).add(embedded_fingerprint()).add(concat(yield_period(source.text)));
     for (const std::string& option : compile_options(target)) {
         key.add(option);
     }
     std::string name = source.name.substr(0, kLongestName);
-    std::ranges::replace_if(
-        name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+    std::ranges::replace_if(name, std::not_fn(is_name_letter), '_');
     return name + '-' + key.hex();
 }
 
-std::optional<Binary> read_entry(const std::vector<std::string>& folders, const EntryName& name) {
+std::optional<Binary> read_entry(const std::vector<Folder>& folders, const EntryName& name) {
     const std::string file_name = name.file_name();
-    for (const std::string& folder : folders) {
-        const std::string path = concat(folder, '/', file_name);
-        const std::optional<std::string> bytes = read_file(path);
+    for (const Folder& folder : folders) {
+        const std::optional<std::string> bytes = read_file(folder, file_name);
         if (!bytes || bytes->size() <= kHashDigits) {
             continue;
         }
         std::string cubin = bytes->substr(0, bytes->size() - kHashDigits);
         if (bytes->ends_with(checksum(file_name, cubin))) {
-            return Binary{.cubin = std::move(cubin), .file = path};
+            return Binary{.cubin = std::move(cubin), .file = concat(folder.path, '/', file_name)};
         }
     }
     return std::nullopt;
 }
 
-std::string write_entry(const std::vector<std::string>& folders, const EntryName& name, std::string_view cubin) {
+std::string write_entry(const std::vector<Folder>& folders, const EntryName& name, std::string_view cubin) {
     const std::string file_name = name.file_name();
     const std::string bytes = std::string(cubin) + checksum(file_name, cubin);
-    for (const std::string& folder : folders) {
-        std::string path = concat(folder, '/', file_name);
-        if (make_writable_folder(folder) && write_file_atomically(path, bytes)) {
-            return path;
+    for (const Folder& folder : folders) {
+        if (make_writable_folder(folder) && write_file_atomically(folder, file_name, bytes)) {
+            return concat(folder.path, '/', file_name);
         }
     }
     return "";
 }
 
-std::vector<CompilerVersion> cached_versions(const std::vector<std::string>& folders, const std::string& stem) {
+std::vector<CompilerVersion> cached_versions(const std::vector<Folder>& folders, const std::string& stem) {
     std::vector<CompilerVersion> versions;
-    for (const std::string& folder : folders) {
-        for (const std::string& file : file_names_in(folder)) {
+    for (const Folder& folder : folders) {
+        for (const std::string& file : file_names_in(folder.path)) {
             const auto name = file.starts_with(stem) ? EntryName::parse_prefix(file) : std::nullopt;
             if (name && name->file_name() == file) {
                 versions.push_back(name->compiler);

@@ -1,7 +1,7 @@
 // The entries of the disk cache.
 //
-// An entry is the file NAME-KEY.nvrtcVERSION.cubin. KEY is a hash of the source, the embedded headers, the target and
-// the options. The compiler's version stands apart from it, so that entries can be found with no compiler at hand.
+// An entry is the file NAME-KEY.nvrtcVERSION.cubin. KEY is a hash of the source, the embedded headers, the target, the
+// options and the patch. The compiler's version stands apart, so that entries can be found with no compiler at hand.
 // The file holds the cubin and then a checksum of its own name and the cubin; cuobjdump reads it as it is.
 #pragma once
 
@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "jit/files.h"
 #include "jit/jit.h"
 #include "jit/nvrtc.h"
 
@@ -27,12 +28,12 @@ struct EntryName {
 std::string entry_stem(const KernelSource& source, std::string_view target);
 
 // The first sound copy in any of the folders.
-std::optional<Binary> read_entry(const std::vector<std::string>& folders, const EntryName& name);
+std::optional<Binary> read_entry(const std::vector<Folder>& folders, const EntryName& name);
 
 // Writes to the first folder that takes it. Returns the file's path, or "" when none does.
-std::string write_entry(const std::vector<std::string>& folders, const EntryName& name, std::string_view cubin);
+std::string write_entry(const std::vector<Folder>& folders, const EntryName& name, std::string_view cubin);
 
 // The compilers that the folders have an entry from, newest first.
-std::vector<CompilerVersion> cached_versions(const std::vector<std::string>& folders, const std::string& stem);
+std::vector<CompilerVersion> cached_versions(const std::vector<Folder>& folders, const std::string& stem);
 
 }  // namespace gemmsmith::jit

@@ -1,17 +1,18 @@
 #include "jit/cache_folders.h"
 
-#include <pwd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cctype>
 #include <filesystem>
+#include <fstream>
 #include <sstream>
 
 #include "core/environment.h"
-#include "core/fork_safe.h"
+#include "core/error.h"
 #include "jit/cache.h"
-#include "jit/files.h"
 
 namespace gemmsmith::jit {
 namespace {
@@ -20,20 +21,8 @@ namespace fs = std::filesystem;
 
 constinit std::atomic<bool> reads_deep_gemm_variable = false;
 
-std::string home_folder() {
-    if (std::string home = environment_text("HOME"); !home.empty()) {
-        return home;
-    }
-    const DelayFork delay;  // the user database has locks of its own
-    passwd record{};
-    passwd* found = nullptr;
-    std::vector<char> strings(16384);
-    getpwuid_r(geteuid(), &record, strings.data(), strings.size(), &found);
-    return found == nullptr ? "" : found->pw_dir;
-}
-
 std::string default_folder() {
-    if (const fs::path base = environment_text("XDG_CACHE_HOME"); base.is_absolute()) {
+    if (const fs::path base = environment_path("XDG_CACHE_HOME"); base.is_absolute()) {
         return base / "gemmsmith";
     }
     // /tmp is no last resort: entries are code that we run, and anybody can write there.
@@ -45,27 +34,104 @@ std::string default_folder() {
 
 enum class FileKind { kForeign, kEntry, kLeftover };
 
-FileKind classify(std::string_view file) {
+// A temporary file holds the start of a cubin, if anything.
+bool is_temporary(std::string_view suffix, const fs::path& path) {
+    constexpr std::string_view kElfMagic = "\177ELF";
+    if (!suffix.starts_with(kTemporarySuffix) || suffix.size() != kTemporarySuffix.size() + kRandomLetters ||
+        !std::ranges::all_of(suffix.substr(1), [](unsigned char letter) { return std::isalnum(letter) != 0; })) {
+        return false;
+    }
+    std::string start(kElfMagic.size(), '\0');
+    std::ifstream file(path, std::ios::binary);
+    file.read(start.data(), std::ssize(start));
+    return file.is_open() && kElfMagic.starts_with(start.substr(0, file.gcount()));
+}
+
+FileKind classify(const fs::path& path) {
+    const std::string file = path.filename();
     const std::optional<EntryName> name = EntryName::parse_prefix(file);
-    if (!name) {
+    std::error_code ignored;
+    if (!name || !fs::is_regular_file(fs::symlink_status(path, ignored))) {
         return FileKind::kForeign;
     }
-    const std::string_view suffix = file.substr(name->file_name().size());
+    const std::string suffix = file.substr(name->file_name().size());
     if (suffix.empty()) {
         return FileKind::kEntry;
     }
-    return suffix == kLockSuffix || suffix.starts_with(kTemporarySuffix) ? FileKind::kLeftover : FileKind::kForeign;
+    const bool is_lock = suffix == kLockSuffix && fs::is_empty(path, ignored);
+    return is_lock || is_temporary(suffix, path) ? FileKind::kLeftover : FileKind::kForeign;
 }
 
-// Visits our files in every folder, and counts those for which `visit` returns true.
+// Makes a private folder so, as far as that is our business. Returns whether only trusted users can write to it.
+// DG_JIT_CACHE_DIR may name a folder that serves others too, such as /tmp, so that one is closed only if need be, and
+// only if it holds nothing but our files.
+bool secure(const std::string& path) {
+    struct stat link {};
+    struct stat folder {};
+    if (lstat(path.c_str(), &link) != 0 || stat(path.c_str(), &folder) != 0) {
+        return true;  // it has yet to be made
+    }
+    if (!is_trusted(link.st_uid) || !is_trusted(folder.st_uid)) {
+        return false;
+    }
+    const auto is_open_to_writers = [&] { return (folder.st_mode & (S_IWGRP | S_IWOTH)) != 0; };
+    const auto is_ours_alone = [&] {
+        const auto is_ours = [&](const std::string& file) {
+            return classify(fs::path(path) / file) != FileKind::kForeign;
+        };
+        return (folder.st_mode & S_ISVTX) == 0 && std::ranges::all_of(file_names_in(path), is_ours);
+    };
+    if (S_ISDIR(folder.st_mode) && folder.st_uid == geteuid() && (folder.st_mode & (S_IRWXG | S_IRWXO)) != 0 &&
+        (path == default_folder() || (is_open_to_writers() && is_ours_alone()))) {
+        chmod(path.c_str(), folder.st_mode & S_IRWXU);
+        stat(path.c_str(), &folder);  // some file systems ignore modes
+    }
+    return !is_open_to_writers();
+}
+
+bool is_usable(const Folder& folder) {
+    return !folder.is_private || secure(folder.path);
+}
+
+std::vector<Folder> named_folders() {
+    std::vector<Folder> folders;
+    const auto add = [&](const std::string& path, bool is_private) {
+        if (!path.empty() && std::ranges::find(folders, path, &Folder::path) == folders.end()) {
+            folders.push_back({.path = path, .is_private = is_private});
+        }
+    };
+    std::istringstream list(environment_text("GEMMSMITH_CACHE_DIR"));
+    for (std::string text; std::getline(list, text, ':');) {
+        const std::string path = expand_home(text);
+        if (path.empty() && !text.empty()) {
+            fail(ErrorKind::kInvalidArgument, "GEMMSMITH_CACHE_DIR names '", text,
+                 "', but there is no such home folder. Give the whole path.");
+        }
+        add(path, false);
+    }
+    const bool chosen = !folders.empty();
+    if (reads_deep_gemm_variable) {
+        add(expand_home(environment_text("DG_JIT_CACHE_DIR")), true);
+    }
+    if (!chosen) {
+        add(default_folder(), true);
+    }
+    return folders;
+}
+
+// Visits our files in every usable folder, and counts those for which `visit` returns true.
 template <typename Visit>
 std::vector<CacheFolder> survey(const Visit& visit) {
     std::vector<CacheFolder> summaries;
-    for (const std::string& folder : cache_folders()) {
-        CacheFolder summary{.path = folder, .writable = could_write_folder(folder)};
-        for (const std::string& file : file_names_in(folder)) {
-            const FileKind kind = classify(file);
-            const fs::path path = fs::path(folder) / file;
+    for (const Folder& folder : named_folders()) {
+        if (!is_usable(folder)) {
+            summaries.push_back({.path = folder.path, .trusted = false});
+            continue;
+        }
+        CacheFolder summary{.path = folder.path, .writable = could_write_folder(folder.path)};
+        for (const std::string& file : file_names_in(folder.path)) {
+            const fs::path path = fs::path(folder.path) / file;
+            const FileKind kind = classify(path);
             std::error_code error;
             const std::uintmax_t bytes = fs::file_size(path, error);
             if (kind != FileKind::kForeign && !error && visit(path)) {
@@ -80,24 +146,9 @@ std::vector<CacheFolder> survey(const Visit& visit) {
 
 }  // namespace
 
-std::vector<std::string> cache_folders() {
-    std::vector<std::string> folders;
-    const auto add = [&](const std::string& folder) {
-        if (!folder.empty() && std::ranges::find(folders, folder) == folders.end()) {
-            folders.push_back(folder);
-        }
-    };
-    std::istringstream list(environment_text("GEMMSMITH_CACHE_DIR"));
-    for (std::string folder; std::getline(list, folder, ':');) {
-        add(folder);
-    }
-    const bool chosen = !folders.empty();
-    if (reads_deep_gemm_variable) {
-        add(environment_text("DG_JIT_CACHE_DIR"));
-    }
-    if (!chosen) {
-        add(default_folder());
-    }
+std::vector<Folder> cache_folders() {
+    std::vector<Folder> folders = named_folders();
+    std::erase_if(folders, [](const Folder& folder) { return !is_usable(folder); });
     return folders;
 }
 

@@ -5,10 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "jit/files.h"
+
 namespace gemmsmith::jit {
 
-// GEMMSMITH_CACHE_DIR as it is now, or else the user's cache folder. Empty for a user who has no home.
-std::vector<std::string> cache_folders();
+// GEMMSMITH_CACHE_DIR as it is now, or else the user's cache folder. A folder that the user did not name there is
+// private: one that is too open is closed, or else left out. Empty for a user who has no home.
+std::vector<Folder> cache_folders();
 
 // From now on DG_JIT_CACHE_DIR names one more folder: after those of GEMMSMITH_CACHE_DIR, or before the user's own.
 // Frameworks set that variable unasked, so it must not hide a folder that has been warmed up.
@@ -19,6 +22,7 @@ struct CacheFolder {
     std::int64_t entries = 0;
     std::int64_t bytes = 0;
     bool writable = false;  // or can be created
+    bool trusted = true;    // false for a private folder that is left out, since another user can write to it
 };
 
 // Creates nothing.

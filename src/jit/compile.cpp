@@ -1,5 +1,6 @@
 #include "jit/compile.h"
 
+#include <algorithm>
 #include <chrono>
 
 #include "core/error.h"
@@ -7,12 +8,15 @@
 #include "core/settings.h"
 #include "cuda/backend.h"
 #include "jit/embedded.h"
+#include "jit/number_after.h"
 #include "jit/nvrtc.h"
 #include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
 
+constexpr CompilerVersion kFirstToEditTensorMaps = {.major = 12, .minor = 3};  // which Hopper's kernels do
+constexpr std::string_view kEntryRegisters = "// Starts with ";
 constexpr CompilerVersion kFirstWithOwnCache = {.major = 12, .minor = 9};
 
 class Program {
@@ -86,11 +90,29 @@ private:
     }
 }
 
+// `setmaxnreg` waits for registers that other warps give up. If the block started with too few, it waits for ever.
+void require_entry_registers(const KernelSource& source, const std::string& log, const Nvrtc& compiler) {
+    const int needed = number_after(kEntryRegisters, source.text);
+    const int used = number_after(": Used ", log);
+    if (needed != 0 && used != needed) {
+        fail(ErrorKind::kUnavailable, "NVRTC ", compiler.version, " (", compiler.path, ") reports ", used,
+             " registers at entry for ", source.name, ", whose warps deal out ", needed,
+             " among themselves, so it could hang. Set GEMMSMITH_NVRTC to the path of NVRTC 12.8 or 13.0.\n", log);
+    }
+}
+
 }  // namespace
+
+std::string entry_registers_line(int count) {
+    return concat(kEntryRegisters, count, " registers.\n");
+}
 
 void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
     const int release = cuda::first_release_for(target);
-    const CompilerVersion needed = {.major = release / 1000, .minor = release % 1000 / 10};
+    CompilerVersion needed = {.major = release / 1000, .minor = release % 1000 / 10};
+    if (!cuda::backend_for(target).portable) {
+        needed = std::max(needed, kFirstToEditTensorMaps);
+    }
     if (compiler.version < needed) {
         fail(ErrorKind::kUnavailable, "NVRTC ", compiler.version, " (", compiler.path, ") is too old for ", target,
              ", which needs ", needed, ". Run `pip install -U nvidia-cuda-nvrtc", needed.major == 12 ? "-cu12" : "",
@@ -125,7 +147,10 @@ Compilation compile(const KernelSource& source, std::string_view target) {
     ++counters.compiled;
     counters.compile_us += (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
     Compilation compilation{.cubin = program.cubin(), .log = program.log()};
-    follow_yield_request(source.text, compilation.cubin);
+    require_entry_registers(source, compilation.log, compiler);
+    if (knows_encoding_of(compiler.version)) {
+        patch_yields(compilation.cubin, yield_period(source.text));
+    }
     return compilation;
 }
 

@@ -17,7 +17,11 @@ struct Compilation {
 // Always runs NVRTC, and neither reads nor writes the cache. Threads compile in parallel.
 Compilation compile(const KernelSource& source, std::string_view target);
 
-// Throws Error if `compiler` is older than the first release for `target`.
+// A line for the source of a kernel that uses `setmaxnreg`. `compile` then refuses a cubin whose threads start with
+// another number of registers.
+std::string entry_registers_line(int count);
+
+// Throws Error if `compiler` is too old for the kernels of `target`.
 void require_knowledge_of(std::string_view target, const Nvrtc& compiler);
 
 // The options that decide the cubin. Throws Error unless `target` has a target's form.

@@ -8,15 +8,14 @@
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 
 namespace gemmsmith::jit {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uintmax_t kLargestFile = std::uintmax_t{64} << 20;
-constexpr mode_t kFileMode = 0644;
+constexpr off_t kLargestFile = off_t{64} << 20;
+constexpr mode_t kLockMode = 0644;
 
 bool write_all(int descriptor, std::string_view bytes) {
     while (!bytes.empty()) {
@@ -30,6 +29,26 @@ bool write_all(int descriptor, std::string_view bytes) {
     return true;
 }
 
+std::optional<std::string> read_all(int descriptor, std::size_t size) {
+    std::string bytes(size, '\0');
+    for (std::size_t done = 0; done < size;) {
+        const ssize_t count = read(descriptor, bytes.data() + done, size - done);
+        if (count > 0) {
+            done += count;
+        } else if (count == 0 || errno != EINTR) {
+            return std::nullopt;
+        }
+    }
+    return bytes;
+}
+
+bool may_run(const struct stat& file, const struct stat& folder, bool is_private) {
+    if (is_private) {
+        return is_trusted(file.st_uid) && (file.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+    }
+    return (folder.st_mode & S_IWOTH) == 0 || is_trusted(file.st_uid) || file.st_uid == folder.st_uid;
+}
+
 bool is_writable_folder(const fs::path& folder) {
     std::error_code ignored;
     return fs::is_directory(folder, ignored) && faccessat(AT_FDCWD, folder.c_str(), W_OK | X_OK, AT_EACCESS) == 0;
@@ -37,26 +56,38 @@ bool is_writable_folder(const fs::path& folder) {
 
 }  // namespace
 
-std::optional<std::string> read_file(const std::string& path) {
-    std::error_code error;
-    const std::uintmax_t size = fs::file_size(path, error);  // an error for all but regular files
-    if (error || size > kLargestFile) {
+bool is_trusted(uid_t user) {
+    return user == geteuid() || user == 0;
+}
+
+std::optional<std::string> read_file(const Folder& folder, const std::string& name) {
+    struct stat folder_status {};
+    if (stat(folder.path.c_str(), &folder_status) != 0) {
         return std::nullopt;
     }
-    std::string bytes(size, '\0');
-    if (!std::ifstream(path, std::ios::binary).read(bytes.data(), static_cast<std::streamsize>(size))) {
+    // A stranger's link could lead to a trusted user's file whose bytes the stranger chose.
+    const bool follows_links = !folder.is_private && (folder_status.st_mode & S_IWOTH) == 0;
+    const int descriptor =
+        open((folder.path + '/' + name).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | (follows_links ? 0 : O_NOFOLLOW));
+    if (descriptor < 0) {
         return std::nullopt;
     }
+    struct stat status {};  // of the open file, which nobody can swap for another
+    const bool is_usable = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
+                           status.st_size <= kLargestFile && may_run(status, folder_status, folder.is_private);
+    std::optional<std::string> bytes = is_usable ? read_all(descriptor, status.st_size) : std::nullopt;
+    close(descriptor);
     return bytes;
 }
 
-bool write_file_atomically(const std::string& path, std::string_view bytes) {
-    std::string temporary = path + std::string(kTemporarySuffix) + "XXXXXX";
+bool write_file_atomically(const Folder& folder, const std::string& name, std::string_view bytes) {
+    const std::string path = folder.path + '/' + name;
+    std::string temporary = path + std::string(kTemporarySuffix) + std::string(kRandomLetters, 'X');
     const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
     if (descriptor < 0) {
         return false;
     }
-    fchmod(descriptor, kFileMode);
+    fchmod(descriptor, folder.is_private ? 0600 : 0644);
     // There is no fsync: an entry that a power cut tears fails its checksum, and is rebuilt.
     const bool written = write_all(descriptor, bytes);
     if (close(descriptor) == 0 && written && rename(temporary.c_str(), path.c_str()) == 0) {
@@ -66,18 +97,17 @@ bool write_file_atomically(const std::string& path, std::string_view bytes) {
     return false;
 }
 
-bool make_writable_folder(const std::string& folder) {
-    constexpr fs::perms kReadable = fs::perms::owner_all | fs::perms::group_read | fs::perms::group_exec |
-                                    fs::perms::others_read | fs::perms::others_exec;
+bool make_writable_folder(const Folder& folder) {
+    const mode_t mode = folder.is_private ? 0700 : 0755;
     fs::path ancestor;
-    for (const fs::path& part : fs::path(folder)) {
+    for (const fs::path& part : fs::path(folder.path)) {
         ancestor /= part;
-        std::error_code ignored;
-        if (fs::create_directory(ancestor, ignored)) {
-            fs::permissions(ancestor, kReadable, fs::perm_options::add, ignored);
+        if (mkdir(ancestor.c_str(), mode) == 0) {
+            std::error_code ignored;
+            fs::permissions(ancestor, static_cast<fs::perms>(mode), fs::perm_options::add, ignored);  // past the umask
         }
     }
-    return is_writable_folder(folder);
+    return is_writable_folder(folder.path);
 }
 
 bool could_write_folder(const std::string& folder) {
@@ -102,7 +132,7 @@ std::vector<std::string> file_names_in(const std::string& folder) {
 FileLock::FileLock(const std::string& path) : path_(path + std::string(kLockSuffix)) {
     constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
     // NFS locks only files that are open for writing, but another user's lock file can only be read.
-    descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | kFlags, kFileMode);
+    descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | kFlags, kLockMode);
     if (descriptor_ < 0) {
         descriptor_ = open(path_.c_str(), O_RDONLY | kFlags);
     }

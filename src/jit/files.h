@@ -1,6 +1,8 @@
 // File operations for a cache that many processes share. A failure is a result, never an exception.
 #pragma once
 
+#include <sys/types.h>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,16 +12,30 @@ namespace gemmsmith::jit {
 
 // What the files made below add to the path that they are given.
 constexpr std::string_view kLockSuffix = ".lock";
-constexpr std::string_view kTemporarySuffix = ".part";  // followed by random letters
+constexpr std::string_view kTemporarySuffix = ".part";  // followed by kRandomLetters letters and digits
+constexpr std::size_t kRandomLetters = 6;
 
-// Nothing unless it is a regular file, of a size that a kernel can have.
-std::optional<std::string> read_file(const std::string& path);
+// Entries are code that we run, so whatever the umask, only its creator may write to a folder or a file.
+struct Folder {
+    std::string path;
+    bool is_private = false;  // then nobody else may read it either
 
-// Readers see the old file or the whole new one. Every user may read it, whatever the umask.
-bool write_file_atomically(const std::string& path, std::string_view bytes);
+    bool operator==(const Folder&) const = default;
+};
 
-// Creates what is missing of the folder, readable by every user. Returns whether files can be created in it.
-bool make_writable_folder(const std::string& folder);
+// This user or root.
+bool is_trusted(uid_t user);
+
+// Nothing unless it is a regular file, of a size that a kernel can have. In a private folder it must be a trusted
+// user's, and beyond other users' reach. Where anybody may create files, it must be a trusted user's or the folder
+// owner's.
+std::optional<std::string> read_file(const Folder& folder, const std::string& name);
+
+// Readers see the old file or the whole new one.
+bool write_file_atomically(const Folder& folder, const std::string& name, std::string_view bytes);
+
+// Creates what is missing of the folder and its parents. Returns whether files can be created in it.
+bool make_writable_folder(const Folder& folder);
 
 // What make_writable_folder would return, without creating anything.
 bool could_write_folder(const std::string& folder);

@@ -17,7 +17,7 @@
 namespace gemmsmith::jit {
 namespace {
 
-using Folders = std::vector<std::string>;
+using Folders = std::vector<Folder>;
 
 constexpr std::chrono::milliseconds kPollInterval{10};
 // A compile takes about a second. After this long its process is taken to be stopped, and we compile too.
@@ -45,7 +45,7 @@ Binary compile_once(const KernelSource& source, std::string_view target, const F
     const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
     for (;; std::this_thread::sleep_for(kPollInterval)) {
         const DelayFork delay;
-        const FileLock lock(*writable + '/' + name.file_name());
+        const FileLock lock(writable->path + '/' + name.file_name());
         if (std::optional<Binary> binary = read_entry(folders, name)) {
             return count_hit(std::move(*binary));
         }
@@ -66,12 +66,12 @@ Binary find_from_any_compiler(const KernelSource& source, std::string_view targe
         } else if (std::optional<Binary> binary = read_entry(folders, {.stem = stem, .compiler = version})) {
             return count_hit(std::move(*binary));
         } else {
-            passed_over = concat(" The copy from NVRTC ", version, " is damaged or unreadable.");
+            passed_over = concat(" The copy from NVRTC ", version, " is damaged, unreadable or another user's.");
         }
     }
     std::string searched;
-    for (const std::string& folder : folders) {
-        searched += (searched.empty() ? "" : ":") + folder;
+    for (const Folder& folder : folders) {
+        searched += (searched.empty() ? "" : ":") + folder.path;
     }
     fail(ErrorKind::kUnavailable, "the kernel ", source.name, " for ", target, " is not in the cache (",
          searched.empty() ? "GEMMSMITH_CACHE_DIR is unset" : searched, "), and ", obstacle, passed_over);

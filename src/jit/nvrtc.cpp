@@ -98,7 +98,7 @@ NvrtcReport nvrtc_report() {
     State& shared = state();
     const std::lock_guard lock(shared.mutex);
     if (!shared.found) {
-        const std::string chosen = environment_text("GEMMSMITH_NVRTC");
+        const std::string chosen = environment_path("GEMMSMITH_NVRTC");
         LibrarySearch search({"libnvrtc.so.13", "libnvrtc.so.12"},
                              [&](const SharedLibrary& library) { return adopt(library, shared.found); });
         if (chosen.empty()) {

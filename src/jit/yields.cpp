@@ -2,18 +2,22 @@
 
 #include <elf.h>
 
+#include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 #include <vector>
 
+#include "core/environment.h"
 #include "core/error.h"
+#include "jit/number_after.h"
 
 namespace gemmsmith::jit {
 namespace {
 
 // The cache's key holds this line and not the code below, so reword it when that changes.
 constexpr std::string_view kRequest = "// Multiply-adds from one yield to the next: ";
+
+constexpr std::array kTestedCompilers = {CompilerVersion{12, 8}, CompilerVersion{13, 0}, CompilerVersion{13, 2}};
 
 // In the high word.
 constexpr int kStallShift = 41;  // four bits: the cycles until the next instruction may issue
@@ -93,11 +97,15 @@ std::string yield_request(int period) {
     return concat(kRequest, period, "\n");
 }
 
-void follow_yield_request(std::string_view source, std::string& cubin) {
-    int period = 0;
-    if (const std::size_t found = source.find(kRequest); found != std::string_view::npos) {
-        std::from_chars(source.data() + found + kRequest.size(), source.data() + source.size(), period);
-    }
+int yield_period(std::string_view source) {
+    return environment_flag("GEMMSMITH_NO_CUBIN_PATCH") ? 0 : number_after(kRequest, source);
+}
+
+bool knows_encoding_of(CompilerVersion compiler) {
+    return std::ranges::find(kTestedCompilers, compiler) != kTestedCompilers.end();
+}
+
+void patch_yields(std::string& cubin, int period) {
     if (period <= 0) {
         return;
     }

@@ -15,7 +15,7 @@ bool Reader::can_read() const try {
     if (device_.kind == Device::Kind::kCpu) {
         return true;
     }
-    const cuda::DeviceScope scope(device_.ordinal);
+    const cuda::DeviceScope scope(device_.ordinal, stream_);
     return !cuda::is_capturing(stream_);
 } catch (const Error& error) {
     fail(error.kind(), call_, ": ", error.what());
@@ -26,7 +26,7 @@ void Reader::read(void* to, const void* from, std::size_t bytes) const try {
         std::memcpy(to, from, bytes);
         return;
     }
-    const cuda::DeviceScope scope(device_.ordinal);
+    const cuda::DeviceScope scope(device_.ordinal, stream_);
     cuda::copy_to_host(to, from, bytes, stream_);
 } catch (const Error& error) {
     fail(error.kind(), call_, ": ", error.what());

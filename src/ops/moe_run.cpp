@@ -151,6 +151,9 @@ Steps lay_out(const MoeProblem& problem, std::byte* memory, bool fused) {
     if (!fused) {
         add_gate_and_up(steps, arena);
     }
+    // The first GEMM has waited for the routing, and for all before it, by the time that the second may start.
+    steps.down.constant_weights = true;
+    steps.down.groups.constant_layout = true;
     steps.down.d = later.take_rows(slots, hidden, DType::kBF16);
     steps.combination = {
         .source = view_of(steps.down.d),
@@ -174,13 +177,13 @@ void run_step(const char* call, Device device, const Step& step, const CallConte
     }
 }
 
-std::optional<plan::Plan> fused_plan_for(const MoeProblem& problem) {
+std::optional<plan::Plan> fused_plan_for(const MoeProblem& problem, void* stream) {
     if (problem.device.kind == Device::Kind::kCpu) {
         return std::nullopt;
     }
     GemmProblem product = lay_out(problem, nullptr, true).gate_up;
     product.d = Arena(nullptr).take_rows(product.m, product.n, DType::kBF16);
-    return engine::swiglu_plan_for(product, problem.interleaved);
+    return engine::swiglu_plan_for(product, problem.interleaved, stream);
 }
 
 void run_in(std::byte* memory, const MoeProblem& problem, const std::optional<plan::Plan>& fused,
@@ -213,7 +216,7 @@ MatrixView view_of(const Matrix& matrix) {
 }
 
 void run(const MoeProblem& problem, const CallContext& context) {
-    const std::optional<plan::Plan> fused = fused_plan_for(problem);
+    const std::optional<plan::Plan> fused = fused_plan_for(problem, context.stream);
     const i64 bytes = lay_out(problem, nullptr, fused.has_value()).scratch_bytes;
     CallMemory memory(problem.call, "scratch", bytes, problem.device, context);
     run_in(memory.data(), problem, fused, context);

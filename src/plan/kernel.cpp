@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "jit/compile.h"
 #include "jit/yields.h"
 #include "plan/mma_source.h"
 
@@ -55,9 +56,8 @@ std::string name(const ProbeConfig& /*config*/) {
     return "occupancy_probe";
 }
 
-// tools/check_kernels.py reads the comment.
 std::string launch_bounds(const auto& tiling) {
-    return concat("\n// Starts with ", tiling.registers().entry, " registers.\n",  //
+    return concat("\n", jit::entry_registers_line(tiling.registers().entry),  //
                   "extern \"C\" __global__ __launch_bounds__(", tiling.threads(), ", ", tiling.blocks_per_sm, ")\n");
 }
 
@@ -136,10 +136,11 @@ std::string text(const IndexerConfig& config) {
 
 std::string text(const RepackConfig& config) {
     return concat(std::boolalpha, "#include \"kernels/portable/repack.cuh\"\nusing namespace gemmsmith;\n\n",
-                  "extern \"C\" __global__ __launch_bounds__(RepackConfig::kThreads)\n",  //
+                  "constexpr RepackConfig kConfig{.element_bytes = ", config.element_bytes,  //
+                  ", .transposes = ", config.transposes, "};\n\n",                           //
+                  "extern \"C\" __global__ __launch_bounds__(RepackConfig::kThreads)\n",     //
                   "void ", name(config), "(const __grid_constant__ RepackParams params) {\n",
-                  "    portable::repack<RepackConfig{.element_bytes = ", config.element_bytes,
-                  ", .transposes = ", config.transposes, "}>(params);\n}\n");
+                  "    portable::repack<kConfig>(params);\n}\n");
 }
 
 std::string text(const KTableConfig& config) {

@@ -12,11 +12,12 @@ jit::KernelSource source_of(const PrenormConfig& config) {
     const std::string name = concat("tf32_hc_prenorm_gemm_", config.rows, "x", config.columns);
     return {.name = name,
             .text = concat("#include \"kernels/portable/prenorm.cuh\"\nusing namespace gemmsmith;\n\n",
+                           "constexpr PrenormConfig kConfig{.rows = ", config.rows, ", .columns = ", config.columns,
+                           config.portable ? ", .portable = true" : "", "};\n\n",  //
                            "extern \"C\" __global__ ", "__launch_bounds__(PrenormConfig::kThreads, ",
                            config.blocks_per_sm(), ")\n",  //
                            "void ", name, "(const __grid_constant__ PrenormParams params) {\n",
-                           "    portable::prenorm<PrenormConfig{.rows = ", config.rows, ", .columns = ", config.columns,
-                           config.portable ? ", .portable = true" : "", "}>(params);\n}\n"),
+                           "    portable::prenorm<kConfig>(params);\n}\n"),
             .has_dynamic_shared_memory = true};
 }
 

@@ -64,6 +64,16 @@ def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign
     assert sign in faults(faulty)
 
 
+def test_a_constant_that_is_loaded_at_run_time_fails():
+    kernel = """
+    struct Config { int sizes[64]; };
+    constexpr Config kConfig{{3, 5, 7, 11, 13, 17, 19, 23}};
+    extern "C" __global__ void kernel(int* out) { out[0] /= kConfig.sizes[INDEX]; }
+    """
+    assert faults(kernel.replace("INDEX", "2")) == ""
+    assert "loads a constant" in faults(kernel.replace("INDEX", "threadIdx.x"))
+
+
 def test_a_silent_compiler_does_not_pass():
     assert check["faults_in"]("") != []
     assert check["descriptor_faults"](b"") != []

@@ -31,13 +31,17 @@ def show() -> None:
 
 def clear() -> None:
     for folder in _tools.clear_cache():
-        if folder.writable:
+        if not folder.trusted:
+            console().print(describe(folder))
+        elif folder.writable:
             console().print(f"{printable(folder.path)}: removed {_contents(folder)}")
         else:
             console().print(f"{printable(folder.path)}: read-only, so left as it is")
 
 
 def describe(folder: _tools.CacheFolder) -> str:
+    if not folder.trusted:
+        return f"{printable(folder.path)}: not used, since another user owns it or can write to it"
     return f"{printable(folder.path)}: {_contents(folder)}{'' if folder.writable else ', read-only'}"
 
 

@@ -62,7 +62,8 @@ Records to_records(const std::vector<jit::CacheFolder>& folders) {
         records.push_back({{"path", raw(folder.path)},
                            {"entries", folder.entries},
                            {"bytes", folder.bytes},
-                           {"writable", folder.writable}});
+                           {"writable", folder.writable},
+                           {"trusted", folder.trusted}});
     }
     return records;
 }

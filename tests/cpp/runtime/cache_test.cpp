@@ -10,6 +10,7 @@
 #include <set>
 #include <thread>
 
+#include "core/environment.h"
 #include "core/settings.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"
@@ -62,7 +63,8 @@ NVRTC_TEST(Cache, CompilesOnceAndCounts) {
 
 NVRTC_TEST(Cache, SourceTargetAndCompilerEachMakeANewEntry) {
     const std::string stem = jit::entry_stem(tiny_kernel(), kTarget);
-    const std::string other = jit::write_entry({cache()}, {stem, {.major = 12, .minor = 99}}, "another compiler's");
+    const std::string other =
+        jit::write_entry({{.path = cache()}}, {stem, {.major = 12, .minor = 99}}, "another compiler's");
     const std::set files = {other, get(0).file, get(1).file, jit::find_or_compile(tiny_kernel(), "sm_80").file};
     EXPECT_EQ(files.size(), 4);
     EXPECT_EQ(counters.compiled, 3);
@@ -265,12 +267,22 @@ NVRTC_TEST(Cache, ListsAndClearsOnlyItsOwnFiles) {
     EXPECT_FALSE(fs::exists(cache()));
     const std::string first = get(0).file;
     const auto bytes = static_cast<std::int64_t>(fs::file_size(first) + fs::file_size(get(1).file));
-    write_bytes(first + ".partAbc123", "12345");
+    write_bytes(first + ".partAbc123", "\177ELF5");
     write_bytes(first + ".lock", "");
-    const std::set<std::string> foreign = {"notes.txt", "mine.cubin", "mine.nvrtc13.0.cubin", ".nvrtc",
-                                           fs::path(first + ".backup").filename()};
-    for (const std::string& name : foreign) {
-        write_bytes(cache() / name, "keep");
+    const std::string name = fs::path(first).filename();
+    const std::set<std::string> foreign = {"notes.txt",
+                                           "mine.cubin",
+                                           "mine.nvrtc13.0.cubin",
+                                           ".nvrtc",
+                                           name + ".backup",
+                                           name + ".partial",
+                                           name + ".partial.txt",
+                                           name + ".partOfDocs",
+                                           "old-" + name,
+                                           "copy of " + name,
+                                           fs::path(get(1).file + ".lock").filename()};
+    for (const std::string& file : foreign) {
+        write_bytes(cache() / file, "keep");
     }
     for (const auto& folders : {jit::list_cache(), jit::clear_cache()}) {
         EXPECT_EQ(folders.at(0).path, cache());
@@ -281,17 +293,139 @@ NVRTC_TEST(Cache, ListsAndClearsOnlyItsOwnFiles) {
     EXPECT_EQ(std::set(left.begin(), left.end()), foreign);
 }
 
+using Folders = std::vector<std::string>;
+
+Folders cache_paths() {
+    Folders paths;
+    for (const jit::Folder& folder : jit::cache_folders()) {
+        paths.push_back(folder.path);
+    }
+    return paths;
+}
+
+// Returns the default folder, which does not exist yet.
+fs::path use_default_folder() {
+    unsetenv("GEMMSMITH_CACHE_DIR");
+    unsetenv("XDG_CACHE_HOME");
+    set_variable("HOME", sandbox() / "home");
+    return sandbox() / "home" / ".cache" / "gemmsmith";
+}
+
+void use_deep_gemm_folder(const fs::path& folder) {
+    jit::add_deep_gemm_cache_folder();
+    set_variable("DG_JIT_CACHE_DIR", folder);
+}
+
+unsigned mode_of(const fs::path& path) {
+    return static_cast<unsigned>(fs::status(path).permissions());
+}
+
+constexpr uid_t kStranger = 54321;
+
+NVRTC_TEST(Cache, OnlyItsOwnerMayWriteToItUnderAnyUmask) {
+    for (const mode_t mask : {0, 02, 0277}) {
+        umask(mask);
+        const fs::path named = sandbox() / "image" / "kernels";
+        set_variable("GEMMSMITH_CACHE_DIR", named);
+        EXPECT_EQ(mode_of(get().file), 0644);
+        EXPECT_EQ(mode_of(named), 0755);
+        EXPECT_EQ(mode_of(named.parent_path()), 0755);
+
+        const fs::path own = use_default_folder();
+        EXPECT_EQ(mode_of(get().file), 0600);
+        use_deep_gemm_folder(sandbox() / "vllm" / "deep_gemm");
+        EXPECT_EQ(mode_of(get(1).file), 0600);
+        for (const fs::path& folder : {own, own.parent_path(), sandbox() / "vllm", sandbox() / "vllm" / "deep_gemm"}) {
+            EXPECT_EQ(mode_of(folder), 0700) << folder;
+        }
+        unsetenv("DG_JIT_CACHE_DIR");
+        for (const char* folder : {"image", "home", "vllm"}) {
+            fs::remove_all(sandbox() / folder);
+        }
+    }
+}
+
+NVRTC_TEST(Cache, ClosesADefaultFolderThatIsTooOpenAndRunsNothingPlantedThere) {
+    const fs::path folder = use_default_folder();
+    const fs::path entry = get().file;
+    for (const mode_t mode : {0777, 0775, 0755}) {
+        chmod(folder.c_str(), mode);
+        EXPECT_FALSE(get().compiled);
+        EXPECT_EQ(mode_of(folder), 0700);
+    }
+    chmod(entry.c_str(), 0666);
+    EXPECT_TRUE(get().compiled);
+    fs::rename(entry, sandbox() / "download");
+    fs::create_symlink(sandbox() / "download", entry);
+    EXPECT_TRUE(get().compiled);
+    if (chown(entry.c_str(), kStranger, 0) == 0) {
+        EXPECT_TRUE(get().compiled);
+    }
+    EXPECT_FALSE(get().compiled);
+}
+
+NVRTC_TEST(Cache, LeavesAnotherUsersDefaultFolderAlone) {
+    const fs::path folder = use_default_folder();
+    get();
+    if (chown(folder.c_str(), kStranger, 0) != 0) {
+        return;  // only root can set this up
+    }
+    const jit::Binary binary = get();
+    EXPECT_TRUE(binary.compiled);
+    EXPECT_EQ(binary.file, "");
+    EXPECT_FALSE(jit::clear_cache().at(0).trusted);
+    EXPECT_EQ(jit::file_names_in(folder).size(), 1);
+}
+
+NVRTC_TEST(Cache, ClosesDeepGemmsFolderOnlyIfItIsOursAlone) {
+    const fs::path own = use_default_folder();
+    const fs::path folder = sandbox() / "deep_gemm";
+    use_deep_gemm_folder(folder);
+    get();
+    chmod(folder.c_str(), 0777);
+    EXPECT_FALSE(get().compiled);
+    EXPECT_EQ(mode_of(folder), 0700);
+
+    write_bytes(folder / "another program's", "");
+    chmod(folder.c_str(), 0777);
+    EXPECT_EQ(fs::path(get().file).parent_path(), own);
+    EXPECT_EQ(mode_of(folder), 0777);
+}
+
+NVRTC_TEST(Cache, ANamedFolderTrustsOtherUsersUnlessAnybodyCanWriteToIt) {
+    if (chown(get().file.c_str(), kStranger, 0) != 0) {
+        return;  // only root can set this up
+    }
+    chmod(cache().c_str(), 0775);
+    EXPECT_FALSE(get().compiled);
+    chmod(cache().c_str(), 0777);
+    EXPECT_TRUE(get().compiled);
+    EXPECT_FALSE(get().compiled);
+}
+
+ISOLATED_TEST(Cache, ExpandsTheHomeFolderInEveryVariable) {
+    set_variable("HOME", "/absent");
+    set_variable("GEMMSMITH_CACHE_DIR", "~/a:~:$HOME/b:${HOME}/c:~root/d:e/~");
+    use_deep_gemm_folder("~/f");
+    const std::string roots = concat(getpwnam("root")->pw_dir, "/d");
+    EXPECT_EQ(cache_paths(), (Folders{"/absent/a", "/absent", "/absent/b", "/absent/c", roots, "e/~", "/absent/f"}));
+    set_variable("GEMMSMITH_CACHE_DIR", "~no such user/a");
+    expect_error(ErrorKind::kInvalidArgument, {"GEMMSMITH_CACHE_DIR", "'~no such user/a'"}, cache_paths);
+    unsetenv("GEMMSMITH_CACHE_DIR");
+    set_variable("XDG_CACHE_HOME", "~/g");
+    EXPECT_EQ(cache_paths().back(), "/absent/g/gemmsmith");
+}
+
 ISOLATED_TEST(Cache, FindsTheDefaultFolder) {
-    using Folders = std::vector<std::string>;
     set_variable("GEMMSMITH_CACHE_DIR", ":");
     set_variable("XDG_CACHE_HOME", "/xdg");
-    set_variable("HOME", "/home/user");
-    EXPECT_EQ(jit::cache_folders(), Folders{"/xdg/gemmsmith"});
+    set_variable("HOME", "/absent/user");
+    EXPECT_EQ(cache_paths(), Folders{"/xdg/gemmsmith"});
     unsetenv("XDG_CACHE_HOME");
-    EXPECT_EQ(jit::cache_folders(), Folders{"/home/user/.cache/gemmsmith"});
+    EXPECT_EQ(cache_paths(), Folders{"/absent/user/.cache/gemmsmith"});
     unsetenv("HOME");
     const passwd* user = getpwuid(geteuid());
-    EXPECT_EQ(jit::cache_folders(), user == nullptr ? Folders{} : Folders{fs::path(user->pw_dir) / ".cache/gemmsmith"});
+    EXPECT_EQ(home_folder(), user == nullptr ? "" : user->pw_dir);
 }
 
 NVRTC_TEST(Cache, WorksForAUserWithNoHome) {

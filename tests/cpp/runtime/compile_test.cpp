@@ -83,6 +83,31 @@ TEST(OldNvrtc, IsNamedWithTheVersionThatTheCardNeeds) {
                  [&] { jit::require_knowledge_of("sm_121a", compiler); });
 }
 
+TEST(OldNvrtc, MustEditTensorMapsForHopperOnly) {
+    jit::Nvrtc compiler;
+    compiler.version = {.major = 12, .minor = 2};
+    EXPECT_NO_THROW(jit::require_knowledge_of("sm_89", compiler));
+    expect_error(ErrorKind::kUnavailable, {"NVRTC 12.2", "too old for sm_90a", "needs 12.3", "nvidia-cuda-nvrtc-cu12"},
+                 [&] { jit::require_knowledge_of("sm_90a", compiler); });
+    compiler.version.minor = 3;
+    EXPECT_NO_THROW(jit::require_knowledge_of("sm_90a", compiler));
+}
+
+NVRTC_TEST(Compile, NeverStoresAKernelThatStartsWithTooFewRegisters) {
+    jit::KernelSource source = tiny_kernel();
+    source.text = jit::entry_registers_line(168) + source.text;
+    expect_error(ErrorKind::kUnavailable, {"tiny", "168", "hang", "GEMMSMITH_NVRTC"},
+                 [&] { jit::find_or_compile(source, kTarget); });
+    EXPECT_TRUE(fs::is_empty(sandbox() / "cache"));
+}
+
+NVRTC_TEST(FindNvrtc, ExpandsTheHomeFolder) {
+    const fs::path library = link_nvrtc_into(sandbox() / "pip");
+    set_variable("HOME", sandbox());
+    set_variable("GEMMSMITH_NVRTC", "~/pip");
+    EXPECT_EQ(jit::nvrtc_report().path, library);
+}
+
 NVRTC_TEST(FindNvrtc, TakesTheVariableBeforeRegisteredFolders) {
     const fs::path chosen = link_nvrtc_into(sandbox() / "chosen");
     jit::add_search_folder(link_nvrtc_into(sandbox() / "pip").parent_path());

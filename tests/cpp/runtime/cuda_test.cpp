@@ -236,7 +236,7 @@ NVRTC_TEST(Kernel, CountsTheClustersThatFit) {
     const cuda::DeviceScope scope(0);
     const cuda::Kernel kernel = load_tiny(0);
     const auto count = [&](int cluster, int shared_bytes) {
-        return kernel.max_active_clusters({.threads = 256, .cluster = cluster, .shared_bytes = shared_bytes});
+        return kernel.max_active_clusters({.threads = 256, .cluster = cluster, .shared_bytes = shared_bytes}, scope);
     };
     EXPECT_EQ(count(1, kSharedBytes), 132);
     EXPECT_EQ(count(1, kSharedBytes / 2), 264);

@@ -41,6 +41,9 @@ TEST(Declarations, DriverFunctions) {
     using namespace api;
 #define EXPECT_SAME_CALL(name, ...) EXPECT_TRUE((kSameCall<Result(__VA_ARGS__), decltype(name)>)) << #name;
     GEMMSMITH_DRIVER_FUNCTIONS(EXPECT_SAME_CALL)
+#if CUDA_VERSION >= 13000
+    GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(EXPECT_SAME_CALL)
+#endif
 #undef EXPECT_SAME_CALL
     EXPECT_TRUE((kSameCall<GetProcAddress, decltype(cuGetProcAddress_v2)>));
     EXPECT_TRUE((kSameCall<DriverGetVersion, decltype(cuDriverGetVersion)>));
@@ -53,6 +56,8 @@ TEST(Declarations, DriverConstants) {
     EXPECT_SAME_VALUE(api::kNotInitialized, CUDA_ERROR_NOT_INITIALIZED);
     EXPECT_SAME_VALUE(api::kNoDevice, CUDA_ERROR_NO_DEVICE);
     EXPECT_SAME_VALUE(api::kNoBinaryForGpu, CUDA_ERROR_NO_BINARY_FOR_GPU);
+    EXPECT_SAME_VALUE(api::kInvalidClusterSize, CUDA_ERROR_INVALID_CLUSTER_SIZE);
+    EXPECT_EQ(api::kPerThreadStream, reinterpret_cast<std::uintptr_t>(CU_STREAM_PER_THREAD));
     EXPECT_SAME_VALUE(api::kMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     EXPECT_SAME_VALUE(api::kMemoryClockKilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
     EXPECT_SAME_VALUE(api::kMemoryBusBits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
@@ -91,6 +96,12 @@ TEST(Declarations, DriverStructs) {
     EXPECT_EQ(offsetof(api::PoolProperties, location_type), offsetof(CUmemPoolProps, location.type));
     EXPECT_EQ(offsetof(api::PoolProperties, device), offsetof(CUmemPoolProps, location.id));
     EXPECT_EQ(sizeof(TensorMap), sizeof(CUtensorMap));
+#if CUDA_VERSION >= 13000
+    EXPECT_SAME_VALUE(api::kSmResource, CU_DEV_RESOURCE_TYPE_SM);
+    EXPECT_EQ(sizeof(api::SmResource), sizeof(CUdevResource));
+    EXPECT_EQ(offsetof(api::SmResource, sms), offsetof(CUdevResource, sm.smCount));
+    EXPECT_EQ(offsetof(api::SmResource, coscheduled_sms), offsetof(CUdevResource, sm.smCoscheduledAlignment));
+#endif
 }
 
 TEST(Declarations, Nvrtc) {

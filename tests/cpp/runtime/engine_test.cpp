@@ -4,6 +4,8 @@
 
 #include "core/settings.h"
 #include "engine/diagnostics.h"
+#include "engine/gpu_state.h"
+#include "jit/nvrtc.h"
 #include "ops/gemm.h"
 #include "stand_in/stand_in.h"
 #include "support.h"
@@ -71,6 +73,84 @@ NVRTC_TEST(Engine, ANewThreadNeedsNoContextAndLoadsNothingAgain) {
     EXPECT_EQ(record().launches[1].device, 1);
     EXPECT_EQ(record().launches[1].kernel, record().launches[0].kernel);
     EXPECT_EQ(record().loaded_modules, modules);
+}
+
+// Its grid fills the SMs that it is given.
+const stand_in::Launch& multiply_large(void* stream) {
+    multiply(0, stream, 8192, 32768, 4096);
+    return record().launches.back();
+}
+
+NVRTC_TEST(Engine, ACurrentGreenContextKeepsItsStreamAndItsSms) {
+    void* green = stand_in::create_context(0, 32);
+    stand_in::set_thread_context(green);
+    EXPECT_EQ(multiply_large(nullptr).context, green);
+    EXPECT_EQ(record().launches.back().blocks, 32);
+    EXPECT_EQ(multiply_large(stand_in::create_stream(0)).blocks, 132);
+    EXPECT_EQ(engine::measured_gpu(cuda::DeviceScope(0, stand_in::create_stream(0))).cluster_capacity.at(2), 66);
+    multiply_small(1);
+    EXPECT_EQ(record().launches.back().device, 1);
+    EXPECT_EQ(stand_in::thread_context(), green);
+}
+
+NVRTC_TEST(Engine, OneShapeIsPlannedForEachStreamsOwnSms) {
+    for (const int version : {12080, 13000}) {
+        in_child([&] {
+            jit::nvrtc();  // before the driver becomes too old for it
+            machine().driver_version = version;
+            stand_in::set_thread_device(0);
+            for (const int sms : {32, 132, 96, 32}) {
+                void* stream = sms == 132 ? nullptr : stand_in::create_stream_in(stand_in::create_context(0, sms));
+                EXPECT_EQ(multiply_large(stream).blocks, sms);
+            }
+        });
+    }
+}
+
+NVRTC_TEST(Engine, ASmallPartitionGetsNoClusterThatItCannotHold) {
+    void* stream = stand_in::create_stream_in(stand_in::create_context(0, 16));  // two SMs in each GPC
+    multiply(0, stream, 4, 256, 16384);
+    EXPECT_LE(record().launches.back().cluster, 2);
+    multiply(0, nullptr, 4, 256, 16384);
+    EXPECT_GT(record().launches.back().cluster, 2);
+}
+
+NVRTC_TEST(Engine, AStreamOfAnyOtherContextIsRefused) {
+    void* own = stand_in::create_context(0, 0);
+    stand_in::set_thread_context(own);
+    expect_error(ErrorKind::kInvalidArgument, {"fp8_gemm_nt: ", "default stream", "cudaSetDevice"},
+                 [] { multiply_small(0); });
+    for (void* stream : {stand_in::create_stream_in(own), stand_in::create_stream(1)}) {
+        expect_error(ErrorKind::kInvalidArgument, {"fp8_gemm_nt: ", concat(stream), "cuda:0"},
+                     [&] { multiply_small(0, stream); });
+        EXPECT_EQ(stand_in::thread_context(), own);
+    }
+    EXPECT_TRUE(record().launches.empty());
+    multiply_small(0, stand_in::create_stream(0));
+    EXPECT_EQ(record().launches.size(), 1);
+}
+
+NVRTC_TEST(Engine, AWarmCallOnTheNullStreamAsksOnlyForTheContext) {
+    stand_in::set_thread_device(0);
+    multiply_small(0);
+    record().calls.clear();
+    multiply_small(0);
+    record().calls.erase("cuTensorMapEncodeTiled");
+    EXPECT_EQ(record().calls, (decltype(record().calls){{"cuCtxGetCurrent", 1}, {"cuLaunchKernelEx", 1}}));
+}
+
+NVRTC_TEST(Engine, ClusterSizesThatTheDriverRefusesAreNotUsed) {
+    machine().cards = {{.largest_cluster = 2}, {.largest_cluster = 1}};
+    for (const int device : {0, 1}) {
+        multiply(device, nullptr, 4, 256, 16384);
+        EXPECT_EQ(engine::measured_gpu(cuda::DeviceScope(device)).cluster_capacity.at(4), 0);
+    }
+    EXPECT_EQ(record().launches.size(), 2);
+}
+
+ISOLATED_TEST(Engine, ACardWithNoMemoryClockIsGivenATypicalBandwidth) {
+    machine().cards = {{}, {.memory_kilohertz = 0}};
+    EXPECT_NEAR(cuda::describe(1).memory_bytes_per_us, cuda::describe(0).memory_bytes_per_us, 0.1e6);
 }
 
 // Some clouds rename a Hopper card, and have it report an older capability.

@@ -78,6 +78,7 @@ void run_isolated(void (*body)(), bool needs_nvrtc) {
     const auto isolated = [body] {
         unsetenv("GEMMSMITH_ARCH");
         unsetenv("GEMMSMITH_NO_COMPILE");
+        unsetenv("GEMMSMITH_NO_CUBIN_PATCH");
         set_variable("GEMMSMITH_CACHE_DIR", sandbox() / "cache");
         body();
     };

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <vector>
 
-#include "jit/compile.h"
+#include "jit/files.h"
 #include "plan/kernel.h"
 #include "support.h"
 
@@ -69,12 +69,23 @@ TEST(Yields, LeaveStallsAndPredicatesAlone) {
     EXPECT_EQ(after, before);
 }
 
+TEST(Yields, AreLeftAloneInTheCubinsOfAnUntestedCompiler) {
+    EXPECT_TRUE(jit::knows_encoding_of({13, 0}));
+    for (const jit::CompilerVersion version : {jit::CompilerVersion{12, 3}, {13, 99}, {14, 0}}) {
+        EXPECT_FALSE(jit::knows_encoding_of(version)) << version;
+    }
+}
+
 NVRTC_TEST(YieldRequest, ChangesOnlyTheFlagsOfMultiplyAdds) {
-    jit::KernelSource source = plan::source_of(GemmConfig{.tiling = {.warpgroups = 2, .width = 128}});
-    const std::string requested = jit::compile(source, kTarget).cubin;
-    const std::string request = jit::yield_request(8);
-    source.text.replace(source.text.find(request), request.size(), "\n");
-    const std::string plain = jit::compile(source, kTarget).cubin;
+    const jit::KernelSource source = plan::source_of(GemmConfig{.tiling = {.warpgroups = 2, .width = 128}});
+    const std::string requested = jit::find_or_compile(source, kTarget).cubin;
+    set_variable("GEMMSMITH_NO_CUBIN_PATCH", "1");
+    const std::string plain = jit::find_or_compile(source, kTarget).cubin;
+    EXPECT_EQ(jit::file_names_in(sandbox() / "cache").size(), 2);
+    if (!jit::knows_encoding_of(jit::nvrtc().version)) {
+        EXPECT_EQ(requested, plain);
+        return;
+    }
 
     ASSERT_EQ(requested.size(), plain.size());
     int changed = 0;

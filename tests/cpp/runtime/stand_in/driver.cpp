@@ -27,8 +27,8 @@ enum Refusal : Result {
     kInvalidContext = 201,
     kInvalidHandle = 400,
     kNotFound = 500,
+    kNotSupported = 801,
     kCaptureUnsupported = 900,
-    kInvalidClusterSize = 912,
 };
 
 constexpr int kFirstHandle = 100;  // so that a device's number, passed in place of its handle, is caught
@@ -38,6 +38,8 @@ constexpr int kGpcs = 8;
 
 struct Context {
     int device;
+    int green_sms = 0;
+    bool has_own_modules = false;
 };
 
 struct Module {
@@ -53,7 +55,7 @@ struct Function {
 };
 
 struct Stream {
-    int device;
+    Context* context;
     bool capturing = false;
     bool spoiled = false;
 };
@@ -76,6 +78,7 @@ struct State {
     Record record;
     pid_t initialised_by = 0;
     std::map<int, Context> contexts;
+    std::deque<Context> other_contexts;
     std::deque<Module> modules;
     std::deque<Function> functions;
     std::deque<Stream> streams;
@@ -97,8 +100,12 @@ Context* primary_context(int device) {
     return &state.contexts.try_emplace(device, Context{device}).first->second;
 }
 
+Context* context_of(Handle stream) {
+    return stream == nullptr ? static_cast<Context*>(thread_context()) : static_cast<Stream*>(stream)->context;
+}
+
 int device_of(Handle stream) {
-    return stream == nullptr ? thread_device() : static_cast<Stream*>(stream)->device;
+    return context_of(stream) == nullptr ? -1 : context_of(stream)->device;
 }
 
 bool is_capturing(Handle stream) {
@@ -124,12 +131,14 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
     if (thread_device() < 0) {
         return kInvalidContext;
     }
-    if (function.device != thread_device() || function.device != device_of(config.stream)) {
+    if (function.device != thread_device() || function.device != device_of(config.stream) ||
+        context_of(config.stream)->has_own_modules) {
         return kInvalidHandle;
     }
     launch = {.kernel = function.name,
               .device = function.device,
               .stream = config.stream,
+              .context = context_of(config.stream),
               .blocks = config.grid[0] * config.grid[1] * config.grid[2],
               .threads = config.block[0] * config.block[1] * config.block[2],
               .shared_bytes = config.shared_bytes};
@@ -147,7 +156,8 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
         launch.threads > function.info.max_threads || launch.shared_bytes > function.max_shared_bytes) {
         return kInvalidValue;
     }
-    if (launch.cluster == 0 || launch.cluster > 8 || launch.blocks % launch.cluster != 0) {
+    if (launch.cluster == 0 || launch.cluster > state.machine.cards[launch.device].largest_cluster ||
+        launch.blocks % launch.cluster != 0) {
         return kInvalidClusterSize;
     }
     return kSuccess;
@@ -233,7 +243,7 @@ Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
         return kInvalidDevice;
     }
     const std::map<int, int> values = {{kMultiprocessorCount, card->sms},
-                                       {kMemoryClockKilohertz, 2619000},
+                                       {kMemoryClockKilohertz, card->memory_kilohertz},
                                        {kMemoryBusBits, 5120},
                                        {kL2Bytes, 50 << 20},
                                        {kCapabilityMajor, card->major},
@@ -255,7 +265,7 @@ Result cuDevicePrimaryCtxRetain(Handle* context, int device) {
 }
 
 Result cuCtxGetCurrent(Handle* context) {
-    *context = context_stack.empty() ? nullptr : context_stack.back();
+    *context = thread_context();
     return kSuccess;
 }
 
@@ -284,6 +294,9 @@ Result cuCtxPopCurrent(Handle* context) {
 Result cuModuleLoadData(Handle* module, const void* image) {
     if (const Result result = check_unsafe_call()) {
         return result;
+    }
+    if (thread_context() != primary_context(thread_device())) {
+        return kInvalidContext;  // not modelled: such a module might end with its context
     }
     const std::optional<Cubin> cubin = read_cubin(image);
     if (!cubin) {
@@ -338,7 +351,8 @@ Result cuOccupancyMaxActiveClusters(int* clusters, Handle function, const Launch
         return result;
     }
     // Pairs of SMs are dealt out among the GPCs, and a cluster must fit in one GPC.
-    const int pairs = state.machine.cards[launch.device].sms / 2;
+    const int green_sms = context_of(config->stream)->green_sms;
+    const int pairs = (green_sms > 0 ? green_sms : state.machine.cards[launch.device].sms) / 2;
     *clusters = 0;
     for (int gpc = 0; gpc < kGpcs; ++gpc) {
         const int sms = 2 * ((pairs + gpc) / kGpcs);
@@ -391,6 +405,25 @@ Result cuTensorMapEncodeTiled(void* encoded, TensorMapType type, std::uint32_t r
 Result cuThreadExchangeStreamCaptureMode(int* mode) {
     std::swap(*mode, capture_mode);
     return kSuccess;
+}
+
+Result cuStreamGetCtx(Handle stream, Handle* context) {
+    *context = context_of(stream);
+    if (*context == nullptr) {
+        return kInvalidContext;
+    }
+    return context_of(stream)->green_sms > 0 && state.machine.driver_version < 13000 ? Result{kNotSupported} : kSuccess;
+}
+
+Result cuStreamGetGreenCtx(Handle stream, Handle* green) {
+    Context* context = context_of(stream);
+    *green = context != nullptr && context->green_sms > 0 ? context : nullptr;
+    return context == nullptr ? Result{kInvalidContext} : kSuccess;
+}
+
+Result cuGreenCtxGetDevResource(Handle green, SmResource* resource, int type) {
+    *resource = {.type = type, .sms = static_cast<unsigned>(static_cast<Context*>(green)->green_sms)};
+    return type == kSmResource ? Result{kSuccess} : kInvalidValue;
 }
 
 Result cuStreamIsCapturing(Handle stream, int* status) {
@@ -503,7 +536,25 @@ Record& record() {
 
 void* create_stream(int device) {
     const std::lock_guard lock(state.mutex);
-    return &state.streams.emplace_back(Stream{device});
+    return &state.streams.emplace_back(Stream{primary_context(device)});
+}
+
+void* create_context(int device, int green_sms) {
+    const std::lock_guard lock(state.mutex);
+    return &state.other_contexts.emplace_back(Context{device, green_sms, green_sms == 0});
+}
+
+void* create_stream_in(void* context) {
+    const std::lock_guard lock(state.mutex);
+    return &state.streams.emplace_back(Stream{static_cast<Context*>(context)});
+}
+
+void* thread_context() {
+    return context_stack.empty() ? nullptr : context_stack.back();
+}
+
+void set_thread_context(void* context) {
+    context_stack = {static_cast<Context*>(context)};
 }
 
 void begin_capture(void* stream) {
@@ -541,6 +592,9 @@ extern "C" [[gnu::visibility("default")]] Result cuGetProcAddress_v2(const char*
         *function = address_of<offered>(Functions().offered, #offered);                 \
     }
     GEMMSMITH_DRIVER_FUNCTIONS(STAND_IN_OFFER)
+    if (version >= kFirstWithGreenContexts) {
+        GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(STAND_IN_OFFER)
+    }
 #undef STAND_IN_OFFER
     return version > state.machine.driver_version ? Result{kInvalidValue} : kSuccess;
 }

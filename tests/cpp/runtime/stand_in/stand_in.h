@@ -17,6 +17,8 @@ struct Card {
     int major = 9;
     int minor = 0;
     int sms = 132;
+    int memory_kilohertz = 2619000;
+    unsigned largest_cluster = 8;
     bool disguised = false;  // it is a Hopper card, whatever capability it reports
 };
 
@@ -32,6 +34,7 @@ struct Launch {
     std::string kernel;
     int device = 0;
     void* stream = nullptr;
+    void* context = nullptr;  // the stream's
     unsigned blocks = 0;
     unsigned threads = 0;
     unsigned cluster = 1;
@@ -72,6 +75,12 @@ Machine& machine();
 Record& record();
 
 void* create_stream(int device);
+
+// A green context with that many SMs, or with 0 a context such as cuCtxCreate makes.
+void* create_context(int device, int green_sms);
+void* create_stream_in(void* context);
+void* thread_context();
+void set_thread_context(void* context);
 
 // Captures in the global mode, where loading or allocating on any thread spoils the capture unless it is relaxed.
 void begin_capture(void* stream);
