@@ -273,6 +273,6 @@ def test_ddp_fsdp_and_tensor_parallelism_on_two_ranks(tmp_path):
         assert "0.weight is sharded" in outcomes["refusal"]
         assert "each tensor of its .pair" in outcomes["broadcast"]
         assert max(outcomes["tensor parallel"]) < 0.01
-        assert [message.partition(",")[0] for message in outcomes["frozen refusals"]] == [
-            "nn.Linear: weight is frozen"
-        ] * 2
+        by_rows, by_columns = outcomes["frozen refusals"]
+        assert by_columns.startswith("nn.Linear: weight is frozen")
+        assert by_rows in (by_columns, "Invalid scalar type")  # in PyTorch 2.11, gloo refuses FP8 first

@@ -22,7 +22,8 @@ def error(result, expected):
 def assert_same_tensors(found, stored):
     assert found.keys() == stored.keys()
     for name, tensor in stored.items():
-        assert found[name].dtype == tensor.dtype and torch.equal(bits(found[name].cpu()), bits(tensor)), name
+        assert found[name].dtype == tensor.dtype, name
+        assert torch.equal(bits(found[name].cpu()), bits(tensor)), name
 
 
 def assert_as_written(layers, device):

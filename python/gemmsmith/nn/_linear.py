@@ -140,13 +140,15 @@ class Linear(WeightHolder, torch.nn.Linear):
         kind = "cuda" if input.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind) and input.is_floating_point():
             input = input.to(torch.get_autocast_dtype(kind))
-        buffers = self._buffers
+        # Module.__getattr__ takes a microsecond, and a QuantizedWeight several.
+        buffers, parameters = self._buffers, self._parameters
         if "weight_scale_inv" in buffers and "weight" in buffers:
-            return linear(input, (buffers["weight"], buffers["weight_scale_inv"]), self.bias)
+            bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401 (get would read both)
+            return linear(input, (buffers["weight"], buffers["weight_scale_inv"]), bias)
         weight = self.weight
         self._check_input(input, weight)
         if hasattr(weight, "device_mesh"):
-            return sharded_linear(trainable_linear, input, weight, self.bias)
+            return sharded_linear(input, weight, self.bias)
         return trainable_linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:

@@ -83,7 +83,8 @@ def _restoring(model: Module) -> Iterator[None]:
                 stack.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
             if isinstance(module, WeightHolder) and hasattr(module, "_origin"):
                 stack.callback(setattr, module._origin, "loaded_in_fp8", module._origin.loaded_in_fp8)
-            for table in (vars(module), module._parameters, module._buffers):
+            tables: list[dict[str, Any]] = [vars(module), module._parameters, module._buffers]
+            for table in tables:
                 stack.callback(table.update, dict(table))
                 stack.callback(table.clear)
         yield

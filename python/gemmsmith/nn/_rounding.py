@@ -60,7 +60,7 @@ def _bytes(data: Tensor) -> Tensor:
 def _block_sums(x: Tensor) -> Tensor:
     (height, width), (rows, columns) = WEIGHT_BLOCK, x.shape[-2:]
     padded = torch.nn.functional.pad(x.float(), (0, -columns % width, 0, -rows % height))
-    return padded.unflatten(-1, (-1, width)).sum(-1).unflatten(-2, (-1, height)).sum(-2)
+    return torch.unflatten(torch.unflatten(padded, -1, (-1, width)), -3, (-1, height)).sum((-3, -1))
 
 
 def _spread(of_blocks: Tensor, data: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """A linear layer whose weight is a DTensor, as PyTorch's tensor parallelism makes it."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from gemmsmith._linear import trainable_linear
 
-def sharded_linear(product: Callable[[Tensor, Tensor, Tensor | None], Tensor], x: Any, weight: Any, bias: Any) -> Any:
-    """Runs `product` on each rank's share, which is quantised in blocks of its own."""
+
+def sharded_linear(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
+    """Multiplies each rank's share, which is quantised in blocks of its own."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     mesh = weight.device_mesh
@@ -32,7 +33,7 @@ def sharded_linear(product: Callable[[Tensor, Tensor, Tensor | None], Tensor], x
 
     of_x, of_x_gradient, of_gradient, of_result = zip(*map(layouts, weight.placements, x.placements), strict=True)
     local_x = x.redistribute(placements=of_x).to_local(grad_placements=of_x_gradient)
-    local = product(local_x, weight.to_local(grad_placements=of_gradient), None)
+    local = trainable_linear(local_x, weight.to_local(grad_placements=of_gradient))
     whole = local.new_empty((*x.shape[:-1], weight.shape[0]), device="meta")
     result = DTensor.from_local(local, mesh, of_result, shape=whole.shape, stride=whole.stride())
     return result if bias is None else result + bias.to(result.dtype)

@@ -78,7 +78,7 @@ class QuantizedWeight(Tensor):
 
     def dequantize(self) -> Tensor:
         """The values, as an ordinary tensor."""
-        return self._values(self.dtype)
+        return self._values_in(self.dtype)
 
     def _is_whole(self) -> bool:
         return self.shape == self._data.shape and self.is_contiguous()
@@ -106,7 +106,7 @@ class QuantizedWeight(Tensor):
         experts = slice(offset // each, last // each + 1)
         return self._data[experts], self._scales[experts], offset % each
 
-    def _values(self, dtype: torch.dtype) -> Tensor:
+    def _values_in(self, dtype: torch.dtype) -> Tensor:
         data, scales, offset = self._spanned()
         return dequantize((data, scales), WEIGHT_BLOCK).to(dtype).as_strided(self.shape, self.stride(), offset)
 
@@ -181,7 +181,7 @@ class QuantizedWeight(Tensor):
         return self
 
     def is_shared(self) -> bool:
-        return self._data.is_shared()
+        return bool(self._data.is_shared())
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -192,7 +192,7 @@ class QuantizedWeight(Tensor):
         values.flags.writeable = False
         return values
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         if not options.get("copy"):
             raise BufferError(_NOT_IN_MEMORY)
         return self.dequantize().__dlpack__(**options)
@@ -261,7 +261,7 @@ def _converted(weight: QuantizedWeight, dtype: torch.dtype | None = None, **opti
     if dtype == weight.dtype and device != weight.device and weight._is_whole():
         data, scales = (_aten._to_copy(tensor, **options) for tensor in weight.pair)
         return weight._like(weight, (data, scales))
-    values: Tensor = _aten._to_copy(weight._values(torch.float32), dtype=dtype, **options)
+    values: Tensor = _aten._to_copy(weight._values_in(torch.float32), dtype=dtype, **options)
     return values
 
 
