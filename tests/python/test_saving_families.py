@@ -61,5 +61,5 @@ def test_every_family_is_read_back_rightly():
             with tempfile.TemporaryDirectory() as folder:
                 families[outcome_for(family, Path(folder))].append(family)
     assert not {outcome: names for outcome, names in families.items() if outcome.startswith("wrong")}
-    assert len(families["FP8"]) >= 120, dict(families)
+    assert len(families["FP8"]) >= 140, dict(families)
     assert {"llama", "qwen3_moe", "deepseek_v3", "mixtral", "granitemoe", "jamba", "mamba"} <= set(families["FP8"])

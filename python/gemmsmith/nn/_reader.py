@@ -36,7 +36,7 @@ class Reader:
         try:
             with torch.device("meta"):
                 self._model = type(model)(copy.deepcopy(model.config))
-        except TypeError:  # it takes further arguments, which only the caller of from_pretrained knows
+        except Exception:  # a user's class may take further arguments, or need real tensors
             self._model = model
         self._modules: dict[str, Any] = dict(self._model.named_modules(remove_duplicate=False))
         self._fp32 = fp32_patterns([self._model])

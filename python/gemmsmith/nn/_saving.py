@@ -80,6 +80,8 @@ def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, 
     entries, metadata = (None, {})
     if hasattr(quantizer, "get_state_dict_and_metadata"):
         entries, metadata = quantizer.get_state_dict_and_metadata(model)
+    elif quantizer is not None:  # transformers 4.56
+        entries = quantizer.get_state_dict(model)
     if entries is None:
         entries = model.state_dict() if arguments.get("state_dict") is None else arguments["state_dict"]
     is_distributed = arguments.get("distributed_checkpoint", False)
@@ -98,6 +100,7 @@ def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, 
     if quantizer is not None:  # transformers writes its state dict, and not the caller's
         stand_in.hf_quantizer = copy.copy(quantizer)
         stand_in.hf_quantizer.get_state_dict_and_metadata = lambda *_, **__: (entries, metadata)
+        stand_in.hf_quantizer.get_state_dict = lambda *_: entries
     _log(plan)
     return stand_in, entries
 

@@ -4,6 +4,7 @@ import torch
 import transformers
 
 _LARGEST = 30_000_000  # parameters
+# Tokens visit every expert and attend to every key, so that rounding changes no choice.
 _FIELDS_BY_VALUE = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace n_shared_experts attn_layer_offset "
     "expert_layer_offset depth",
@@ -11,8 +12,8 @@ _FIELDS_BY_VALUE = {
     "num_key_value_heads decoder_attention_heads encoder_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts "
     "linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads attn_layer_period o_groups",
-    4: "num_heads mamba_n_heads mamba_num_heads n_mamba_heads index_topk",
-    16: "mamba_chunk_size chunk_size mamba_d_state ssm_state_size state_size",
+    4: "num_heads mamba_n_heads mamba_num_heads n_mamba_heads",
+    16: "mamba_chunk_size chunk_size mamba_d_state ssm_state_size state_size index_topk",
     32: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
     64: "head_dim v_head_dim mamba_d_head mamba_head_dim linear_key_head_dim linear_value_head_dim global_head_dim",
     128: "vocab_size vocab_size_per_layer_input hidden_size d_model n_embd emb_dim embed_dim embedding_size "
