@@ -64,9 +64,10 @@ struct GemmParams {
     i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
     int last_steps;     // of 32 along K that exist in the last block of FP4
     OutputParams output;
-    int preload_blocks;   // of b, loaded while the previous kernel still runs. It needs the caller's promise
-    int prefetch_blocks;  // of b, brought into L2 meanwhile, which is safe without it
-    bool invites_late;    // only once the last load is issued, so that the next kernel prefetches while memory is idle
+    int preload_blocks;    // of b, loaded while the previous kernel still runs. It needs the caller's promise
+    int prefetch_blocks;   // of b, brought into L2 meanwhile, which is safe without it
+    bool invites_late;     // only once the last load is issued, so that the next kernel prefetches while memory is idle
+    bool constant_layout;  // group_layout may be read before the previous kernel has ended
     bool clears_padding_last;  // by the consumers, in place of the spare warp doing it meanwhile
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;

@@ -9,8 +9,9 @@
 //     expander       a further warpgroup, which turns a wide tile of FP4 into FP8
 //     consumers      multiply, add up a split K across the cluster, and store
 //
-// Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b under the caller's
-// `constant_weights` promise. The next kernel is let in only after that wait, so it never overlaps our predecessor.
+// Nothing reads a tensor into the SM, or writes one, before wait_for_previous_kernel, but for b and the groups' layout
+// where those are promised to be constant. The next kernel is let in only after that wait, so it never overlaps our
+// predecessor.
 #pragma once
 
 #include "kernels/sm90/fp4_expander.cuh"

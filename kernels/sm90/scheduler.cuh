@@ -32,10 +32,18 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         queue_tiles(params, KGroupSchedule<WarpLanes>(shape, params.k_groups, config.block_elements(), in_place,
                                                       cluster, rank));
     } else {
-        ptx::wait_for_previous_kernel();
+        if (params.constant_layout) {
+            ptx::fence_gpu();  // L1 may hold what an earlier call kept at this address
+        } else {
+            ptx::wait_for_previous_kernel();
+        }
         if (shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
         } else {
+            // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 in each round.
+            if (32 * lane_index() < shape.groups) {
+                ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
+            }
             queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
         }
     }

@@ -82,7 +82,7 @@ public:
     DEVICE_INLINE void run() {
         TileQueue queue(params_);
         Tile tile = queue.copy_front();
-        if constexpr (config.schedule == Schedule::kDense) {
+        if constexpr (config.schedule == Schedule::kDense || (kRowGroups && !config.swiglu)) {
             start_early(tile);
         } else {
             ptx::follow_previous_kernel(params_.invites_next);

@@ -278,7 +278,8 @@ void bind_k_table(auto& parameters, const auto& plan, const GemmProblem& problem
                                          .alignment = plan.schedule.alignment,
                                          .k = plan.request.k,
                                          .blocks = plan.request.k_group_blocks,
-                                         .block_size = plan.request.a_scale_k},
+                                         .block_size = plan.request.a_scale_k,
+                                         .scale_alignment = static_cast<int>(problem.groups.scale_alignment)},
                               .table = reinterpret_cast<KGroup*>(scratch),
                               .invites_next = plan.invites_next};
         parameters.gemm.k_groups = parameters.k_table->table;
@@ -345,6 +346,7 @@ Parameters bind(const plan::Plan& plan, const GemmProblem& problem, std::byte* s
                                    .preload_blocks = plan.preload_blocks,
                                    .prefetch_blocks = plan.launch.dependent ? plan.prefetch_blocks : 0,
                                    .invites_late = plan.invites_late,
+                                   .constant_layout = plan.request.constant_layout,
                                    .clears_padding_last = plan.clears_padding_last,
                                    .b_policy = plan.b_policy,
                                    .invites_next = plan.invites_next}};

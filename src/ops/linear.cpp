@@ -7,6 +7,7 @@
 #include "kernels/common/ue8m0.h"
 #include "ops/call_memory.h"
 #include "ops/gemm_parts.h"
+#include "ops/packed_block.h"
 #include "ops/quantize.h"
 #include "ops/run.h"
 
@@ -160,6 +161,10 @@ void linear(const LinearArguments& arguments, const CallContext& context) {
     if (!problem) {
         return;
     }
+    require_words_show_block(kLinearName, "weight", arguments.weight_scales, problem->k, static_cast<int>(block[1]),
+                             "Pass MXFP4's scales as plain bytes, and pack FP8's for blocks of 1x128 with "
+                             "get_mn_major_tma_aligned_packed_ue8m0_tensor. fp8_gemm_nt takes other blocks.",
+                             context);
     if (problem->k > 0 && !engine::thread_tuning().lists) {
         const QuantizeJob job{.config = {.type = rows.dtype, .straight = ScaleSpan::kAlongRow},
                               .source = bytes_in(rows),

@@ -151,9 +151,10 @@ Steps lay_out(const MoeProblem& problem, std::byte* memory, bool fused) {
     if (!fused) {
         add_gate_and_up(steps, arena);
     }
-    // The first GEMM has waited for the routing, and for all before it, by the time that the second may start.
-    steps.down.constant_weights = true;
-    steps.down.groups.constant_layout = true;
+    // A GEMM may start only once the kernel before it has waited for its own predecessor. If the routing is done by
+    // then, the GEMM finds its tiles and loads its first weights meanwhile. With few slots, the gather itself routes.
+    steps.gate_up.constant_weights = steps.gate_up.groups.constant_layout = slots > kFewSlots && !steps.spreading;
+    steps.down.constant_weights = steps.down.groups.constant_layout = true;
     steps.down.d = later.take_rows(slots, hidden, DType::kBF16);
     steps.combination = {
         .source = view_of(steps.down.d),

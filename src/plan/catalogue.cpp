@@ -52,8 +52,11 @@ bool is_for_serving(const GemmConfig& variant) {
         return variant.schedule != Schedule::kBatch && is_served && variant.b_packed_scales &&
                variant.d == DType::kBF16 && variant.store == Store::kVectors;
     }
+    // Experts have a scale for each row where a tensor-parallel shard cuts their blocks.
+    const bool has_served_scales =
+        !variant.b_row_scales || (variant.schedule == Schedule::kRowGroups && variant.store == Store::kVectors);
     return is_served && (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
-           variant.d == DType::kBF16 && !variant.b_row_scales && !variant.a_transposed && !variant.b_transposed &&
+           variant.d == DType::kBF16 && has_served_scales && !variant.a_transposed && !variant.b_transposed &&
            !variant.has_gaps;
 }
 

@@ -80,6 +80,10 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
     if (!plan.repack_b && shape.grouping == Grouping::kNone && shape.sharing == Sharing::kNone) {
         add_early_loads(plan, gpu);
     }
+    // With a constant layout, groups too know their first tile before the previous kernel has ended.
+    if (!plan.repack_b && request.constant_layout && request.constant_weights && shape.sharing == Sharing::kNone) {
+        plan.preload_blocks = plan.layout.buffering.stages;
+    }
     if (plan.config.can_accumulate()) {
         // Over the later half of K, so that the rows wait in L2 for less time.
         const int blocks = std::max(1, shape.k_blocks / (groups_k(shape.grouping) ? shape.groups : 1) / shape.split);

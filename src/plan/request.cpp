@@ -130,6 +130,7 @@ Request request_for(const GemmProblem& problem) {
         .k_group_blocks = k_group_blocks(problem),
         .deterministic = settings.deterministic,
         .constant_weights = problem.constant_weights,
+        .constant_layout = groups.constant_layout,
         .pdl = settings.pdl,
         .sm_limit = settings.sm_limit,
         .tile_multiple_m = settings.tile_multiple_m,

@@ -40,6 +40,7 @@ struct Request {
     int k_group_blocks = 0;  // the most blocks of a_scale_k that groups along K can have in all
     bool deterministic = false;
     bool constant_weights = false;
+    bool constant_layout = false;
     bool pdl = true;
     int sm_limit = 0;  // 0 for none
     int tile_multiple_m = 1;
