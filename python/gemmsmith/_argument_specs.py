@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gemmsmith._arguments import check_integer, check_integers, check_number, check_tensor, check_torch_tensor
 
 _LENGTHS = {"recipe": 3, "recipe_a": 2, "recipe_b": 2, "head_splits": 3}
+_TAKES_EITHER_RECIPE = "transform_sf_into_required_layout"
 
 
 class ArgumentSpec(NamedTuple):
@@ -56,7 +57,7 @@ def _check(call: str, parameter: ArgumentSpec, value: Any) -> None:
                 check_torch_tensor(call, label, item)
             check_tensor(call, label, item)
     elif "[int]" in annotation:
-        check_integers(call, name, value, _LENGTHS.get(name))
+        check_integers(call, name, value, None if call == _TAKES_EITHER_RECIPE else _LENGTHS.get(name))
     elif annotation.startswith("int"):
         check_integer(call, name, value)
     elif annotation.startswith("float"):

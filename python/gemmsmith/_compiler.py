@@ -2,10 +2,8 @@
 
 `is_compiling` is PyTorch's function, once somebody else has imported PyTorch. The name of a setting's getter gives its
 value: the compiler takes that as a constant, and reads it again before each run to see that it still holds.
-Any other name is that of a function in `_eager`, which imports PyTorch.
 """
 
-import importlib
 import sys
 from typing import Any
 
@@ -17,10 +15,11 @@ _SETTINGS = ("get_mk_alignment_for_contiguous_layout", "get_num_sms")
 def __getattr__(name: str) -> Any:
     if name in _SETTINGS:
         return int(getattr(_native, name)())
-    if name.startswith("_"):
+    if name != "is_compiling":
         raise AttributeError(name)
-    if name == "is_compiling" and "torch" not in sys.modules:
+    if "torch" not in sys.modules:
         return lambda: False
-    found = getattr(importlib.import_module("torch.compiler" if name == "is_compiling" else "gemmsmith._eager"), name)
-    globals()[name] = found  # later look-ups do not come here
-    return found
+    from torch.compiler import is_compiling
+
+    globals()[name] = is_compiling  # later look-ups do not come here
+    return is_compiling

@@ -29,7 +29,7 @@ from gemmsmith._tracing import Declaration
 _C: Any = torch._C
 _is_tracing = getattr(_C, "_is_tracing", bool)  # newer releases are dropping torch.jit.trace
 
-# The wrappers reach these, and the functions below, through `_compiler`.
+# For the wrappers of `_wrapper_source`.
 Parameter = torch.nn.Parameter
 is_grad_enabled = torch.is_grad_enabled
 increment_version = _C._increment_version  # which passes over inference tensors
@@ -63,10 +63,6 @@ def is_addressable(tensor: Tensor) -> bool:
     """Whether it has memory, at a multiple of its element size, or needs none."""
     address, size = tensor.data_ptr(), tensor.itemsize
     return (address > tensor.storage_offset() * size and address % size == 0) or tensor.numel() == 0
-
-
-def has_misaligned(declaration: Declaration, values: Sequence[Any]) -> bool:
-    return any(tensor.data_ptr() % tensor.itemsize for _, _, tensor in tensors_of(declaration, values))
 
 
 def call(declaration: Declaration, values: Sequence[Any]) -> Any:
@@ -112,8 +108,6 @@ def run_if_plain(declaration: Declaration, values: Sequence[Any]) -> Any:
         try:
             result = declaration.function(**declaration.named(values))
         except Exception as error:
-            if has_misaligned(declaration, values):
-                return NotImplemented
             declaration.explain(error, values)
             raise
         for parameter, value in zip(declaration.parameters, values, strict=True):

@@ -38,6 +38,7 @@ def linear(
     Returns:
         A contiguous [..., N] in `x`'s dtype.
     """
+    data: Any
     data, scales = weight if type(weight) is tuple and len(weight) == 2 else split_pair(_CALL, "weight", weight)
     if constant_weights is not False and constant_weights is not True:
         constant_weights = to_flag(_CALL, "constant_weights", constant_weights)

@@ -8,6 +8,7 @@ The library sees only addresses, sizes and strides. The decorator sends a call o
 """
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -45,6 +46,18 @@ class Declaration(NamedTuple):
             name_wrong_argument(call, self.parameters, values)
 
 
+class _EagerOnFirstUse:
+    """Stands for the module `_eager`, which imports PyTorch, until a wrapper first needs it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as when a tool inspects this module
+            raise AttributeError(name)
+        globals()["_eager"] = module = importlib.import_module("gemmsmith._eager")
+        return getattr(module, name)
+
+
+# The wrappers' globals are this module's.
+_eager = _EagerOnFirstUse()
 DECLARED: dict[str, Declaration] = {}
 
 

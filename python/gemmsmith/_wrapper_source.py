@@ -18,8 +18,8 @@ def make(function):
             from gemmsmith.operators import dispatch
 
             return dispatch("{name}", [{values}])
-        types = _compiler.plain_types()
-        has_gradients = _compiler.is_grad_enabled()
+        types = _eager.plain_types()
+        has_gradients = _eager.is_grad_enabled()
         try:
             is_plain = {tests}
         except RuntimeError:  # a tensor with no storage, such as a sparse one
@@ -28,22 +28,19 @@ def make(function):
             try:
                 result = function({arguments})
             except Exception as error:
-                # Tensors that are not aligned are too rare to test for here, and the library refuses them at once.
-                if not _compiler.has_misaligned(DECLARED["{name}"], [{values}]):
-                    DECLARED["{name}"].explain(error, [{values}])
-                    raise
-            else:
-                {bumps}
-                return result
-        if _compiler.is_torch_function_off():
-            return _compiler.call(DECLARED["{name}"], [{values}])
-        with _compiler.without_torch_function():
+                DECLARED["{name}"].explain(error, [{values}])
+                raise
+            {bumps}
+            return result
+        if _eager.is_torch_function_off():
+            return _eager.call(DECLARED["{name}"], [{values}])
+        with _eager.without_torch_function():
             {unwrap}
             return {name}({arguments})
 
     def is_plain({values}):
-        types = _compiler.plain_types()
-        has_gradients = _compiler.is_grad_enabled()
+        types = _eager.plain_types()
+        has_gradients = _eager.is_grad_enabled()
         try:
             return {tests}
         except RuntimeError:
@@ -58,7 +55,7 @@ def wrapper_source(name: str, signature: inspect.Signature, parameters: list[Arg
     declared = signature.parameters.values()
     bare = [parameter.replace(default=parameter.empty, annotation=parameter.empty) for parameter in declared]
     tests = [_test_of(parameter) for parameter in parameters if parameter.takes_tensor or parameter.takes_pair]
-    unwrap = [f"{p.name} = _compiler.stored_pair({p.name}, {p.takes_tensor})" for p in parameters if p.takes_pair]
+    unwrap = [f"{p.name} = _eager.stored_pair({p.name}, {p.takes_tensor})" for p in parameters if p.takes_pair]
     written = [parameter for parameter in parameters if parameter.is_written]
     outputs = "".join(f"{parameter.name}, " for parameter in written)
     if any(parameter.is_optional for parameter in written):
@@ -70,7 +67,7 @@ def wrapper_source(name: str, signature: inspect.Signature, parameters: list[Arg
         arguments=", ".join(f"{p.name}={p.name}" if p.kind is p.KEYWORD_ONLY else p.name for p in declared),
         unwrap="; ".join(unwrap),
         tests=" and ".join(tests),
-        bumps=f"_compiler.increment_version(({outputs}))" if written else "",
+        bumps=f"_eager.increment_version(({outputs}))" if written else "",
     )
 
 
@@ -90,9 +87,10 @@ def _test_of(parameter: ArgumentSpec) -> str:
 
 def _is_plain(tensor: str, parameter: ArgumentSpec, source: str = "") -> str:
     """Whether DLPack says all that matters of `tensor`. With a `source`, the test first assigns that to it."""
-    is_no_constant = "" if parameter.learns else f" and not isinstance({tensor}, _compiler.Parameter)"
+    is_no_constant = "" if parameter.learns else f" and not isinstance({tensor}, _eager.Parameter)"
     return (
         f"type({f'{tensor} := {source}' if source else tensor}) in types and not {tensor}.is_neg() "
-        f"and ({tensor}.data_ptr() > {_LEAST_SURE_ADDRESS} or _compiler.is_addressable({tensor})) "
+        f"and ((address := {tensor}.data_ptr()) > {_LEAST_SURE_ADDRESS} and not address & 7 "
+        f"or _eager.is_addressable({tensor})) "
         f"and not (has_gradients and {tensor}.requires_grad{is_no_constant})"
     )
