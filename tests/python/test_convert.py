@@ -325,7 +325,7 @@ def test_a_converted_block_compiles_whole_and_its_experts_refuse_a_backward_pass
     results = [block(x), torch.compile(block, backend="aot_eager", fullgraph=True)(x)]
     assert torch.equal(*results)
     for result in results:
-        with pytest.raises(RuntimeError, match="no backward pass"):
+        with pytest.raises(RuntimeError, match="no derivative"):
             result.sum().backward()
 
 

@@ -246,6 +246,25 @@ def test_multimodal_models_whose_checkpoints_have_other_names(tmp_path, family, 
     assert stored(tmp_path)["language_model.model.layers.0.mlp.up_proj.weight"].dtype == FP8
 
 
+def test_stacked_experts_that_loading_may_transpose(tmp_path):
+    model = nn.convert(tiny("qwen3_vl_moe", transformers.AutoModelForImageTextToText))
+    experts = {name for name in fp8_modules(model) if name.endswith(".experts")}
+    assert experts
+    assert round_trip(model, tmp_path) == fp8_modules(model) - experts
+    nn.load_checkpoint(model, model.state_dict())
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, type(model), as_on_gpu=True)
+    assert not misread(loaded, model)
+    assert experts < fp8_modules(loaded)
+
+
+def test_trainer_saves_a_frozen_model(tmp_path):
+    pytest.importorskip("accelerate")
+    model = nn.convert(tiny("llama", intermediate_size=192))
+    transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True)).save_model()
+    assert not misread(load(tmp_path, as_on_gpu=True), model)
+
+
 def test_ue8m0_is_declared_only_while_it_holds(tmp_path):
     model = loaded_in_fp8(tmp_path, scale_fmt="ue8m0")
     assert "lm_head" in round_trip(nn.convert(model, output_layer=True), tmp_path / "converted")

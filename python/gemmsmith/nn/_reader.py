@@ -71,7 +71,7 @@ class Reader:
         """Whether a module above the layer takes its weight, which in transformers' own FP8 layers has no scales."""
         path = name.split(".")
         attribute = next((part for part in reversed(path) if not part.isdigit()), "")
-        holders = {type(self._modules[".".join(path[:depth])]) for depth in range(len(path))}
+        holders: set[Any] = {type(self._modules[".".join(path[:depth])]) for depth in range(len(path))}
         return any(attribute in _attributes_whose_weight_is_read(holder) for holder in holders)
 
     def _builds_experts(self, module: Module, shapes: dict[str, torch.Size]) -> bool:

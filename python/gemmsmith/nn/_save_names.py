@@ -28,7 +28,9 @@ class CheckpointNames:
         if used is None or any(hasattr(step, "hf_quantizer") for each in used for step in _steps(each)):
             # A model that was never loaded had no prefix removed, and so gets none back.
             used = [each for each in self._on_loading if type(each).__name__ != "PrefixChange"]
-        self.conversions: list[Any] = list(used) if original_format else []
+        # Such a transposition acts only on a shape that is not the model's, so saving has nothing to undo.
+        used = [each for each in used if [getattr(step, "check_dims", False) for step in _steps(each)] != [True]]
+        self.conversions: list[Any] = used if original_format else []
 
     @property
     def splits_a_weight(self) -> bool:

@@ -78,7 +78,7 @@ def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, 
     """A stand-in for `model` that shares its modules but has the checkpoint's config, and the tensors to write."""
     quantizer = getattr(model, "hf_quantizer", None)
     entries, metadata = (None, {})
-    if hasattr(quantizer, "get_state_dict_and_metadata"):
+    if quantizer is not None and hasattr(quantizer, "get_state_dict_and_metadata"):
         entries, metadata = quantizer.get_state_dict_and_metadata(model)
     elif quantizer is not None:  # transformers 4.56
         entries = quantizer.get_state_dict(model)
