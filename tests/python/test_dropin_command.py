@@ -147,3 +147,33 @@ def test_a_cache_warmed_with_no_gpu_serves_the_drop_in(tmp_path):
     assert (counters["compiled"], counters["cpu_calls"]) == (0, 0)
     assert counters["cache_hits"] > 0
     assert sorted(cache.iterdir()) == files
+
+
+@pytest.mark.process
+@pytest.mark.parametrize(("given", "passed"), [("", "1"), ("0", "0")])
+def test_the_command_turns_the_plug_ins_on_unless_told_not_to(given, passed):
+    assert run([*DROPIN, "printenv", "GEMMSMITH_PLUGIN"], GEMMSMITH_PLUGIN=given).stdout == f"{passed}\n"
+
+
+@pytest.mark.process
+def test_a_plug_in_that_is_off_imports_nothing_of_its_server():
+    script = (
+        "import importlib.metadata, sys\n"
+        "points = importlib.metadata.entry_points(name='gemmsmith')\n"
+        "results = [point.load()() for point in points if 'plugins' in point.group]\n"
+        "print(results, {'torch', 'vllm', 'sglang'} & {*sys.modules})"
+    )
+    assert run([sys.executable, "-c", script], GEMMSMITH_PLUGIN="").stdout == "[None, None] set()\n"
+
+
+@pytest.mark.process
+def test_doctor_reports_on_a_server_whose_hooks_have_moved(tmp_path):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm" / "__init__.py").touch()
+    (tmp_path / "vllm-9.0.dist-info").mkdir()
+    (tmp_path / "vllm-9.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 9.0\n")
+    shown = " ".join(
+        run([sys.executable, "-m", "gemmsmith", "doctor"], PYTHONPATH=search_path(tmp_path)).stdout.split()
+    )
+    assert "vLLM 9.0 keeps its own kernels: the plug-in is written for vLLM 0.36.0" in shown
+    assert "SGLang" not in shown

@@ -162,5 +162,6 @@ def _plugin_obstacle(package: str) -> str:
     command = [sys.executable, "-m", "gemmsmith.plugins", package]
     answer = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if answer.returncode != 0:
-        return f"it cannot be imported ({answer.stderr.strip().rpartition(chr(10))[2] or answer.returncode})"
+        last_line = answer.stderr.strip().rpartition("\n")[2]
+        return f"it cannot be imported ({last_line or answer.returncode})"
     return answer.stdout.splitlines()[-1]

@@ -3,8 +3,7 @@
 Each subpackage is named after its server's distribution, and has:
 
 - `register()`, the entry point. The server calls it in every process, so it does nothing unless GEMMSMITH_PLUGIN is on.
-- `HOOKS`, all that it relies on in the server, in the form that `moved_hooks` takes.
-- `TESTED_VERSION`, the server's release that CI runs.
+- `mismatch()`, which says what the installed server lacks of all that the plug-in relies on, or gives None.
 """
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}

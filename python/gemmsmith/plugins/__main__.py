@@ -6,8 +6,7 @@ import os
 import sys
 
 from gemmsmith import _tools
-from gemmsmith.plugins import SERVERS
-from gemmsmith.plugins._common import gpu_refusal, moved_hooks
+from gemmsmith.plugins._common import gpu_refusal
 
 
 def obstacle(package: str) -> str | None:
@@ -15,10 +14,10 @@ def obstacle(package: str) -> str | None:
     if not importlib.metadata.entry_points(name="gemmsmith", value=f"{plugin.__name__}:register"):
         return "gemmsmith's entry points are not installed, as they are by pip"
     allowed = os.environ.get(variable := f"{package.upper()}_PLUGINS")
-    if allowed is not None and "gemmsmith" not in allowed.split(","):
+    if allowed and "gemmsmith" not in map(str.strip, allowed.split(",")):
         return f"{variable} does not list gemmsmith"
-    if moved := moved_hooks(plugin.HOOKS):
-        return f"the plug-in is written for {SERVERS[package]} {plugin.TESTED_VERSION}, and here {moved}"
+    if mismatch := plugin.mismatch():
+        return str(mismatch)
     gpus = _tools.gpus()
     return gpu_refusal([int(part) for part in gpus[0].capability.split(".")] if gpus else None)
 

@@ -83,7 +83,7 @@ def _register() -> str | None:
     # The drop-in needs this even if we take no layer.
     if not _common.moved_hooks({_BATCH_INVARIANCE: ()}):
         _wrap(_BATCH_INVARIANCE, _enable_batch_invariance)
-    if refusal := _common.gpu_refusal(capability) or _common.moved_hooks(HOOKS) or _changed_signature():
+    if refusal := _common.gpu_refusal(capability) or mismatch():
         return refusal
 
     from gemmsmith.plugins.sglang import _experts, _linear, _start_up
@@ -97,6 +97,11 @@ def _register() -> str | None:
     else:
         _wrap(_MODEL_READY, _start_up.finish)
     return None
+
+
+def mismatch() -> str | None:
+    moved = _common.moved_hooks(HOOKS) or _changed_signature()
+    return moved and f"the plug-in is written for SGLang {TESTED_VERSION}, and here {moved}"
 
 
 def _changed_signature() -> str | None:

@@ -54,7 +54,10 @@ def register() -> None:
 @functools.cache
 def _register() -> None:
     try:
-        refusal = _gpu_refusal() or _install_if_it_fits()
+        if not (refusal := _gpu_refusal() or mismatch()):
+            from gemmsmith.plugins.vllm._install import install
+
+            install()
     except Exception as error:  # vLLM would not start, where it does without us
         refusal = f"this vLLM does not fit the plug-in ({type(error).__name__}: {error})"
     # The engine and every worker load the plug-in too, and one line is enough.
@@ -71,10 +74,6 @@ def _gpu_refusal() -> str | None:
     return refusal
 
 
-def _install_if_it_fits() -> str | None:
-    if moved := moved_hooks(HOOKS):
-        return f"the plug-in is written for vLLM {TESTED_VERSION}, and here {moved}"
-    from gemmsmith.plugins.vllm._install import install
-
-    install()
-    return None
+def mismatch() -> str | None:
+    moved = moved_hooks(HOOKS)
+    return moved and f"the plug-in is written for vLLM {TESTED_VERSION}, and here {moved}"
