@@ -7,6 +7,8 @@
 #include <set>
 #include <vector>
 
+#include "cpu/one_lane.h"
+#include "kernels/common/k_groups.h"
 #include "plan/scale_kernels.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
@@ -40,7 +42,7 @@ TEST(Scales, AreTransposedAndPackedIntoTheCallersTensor) {
     const gemmsmith_tensor packed = mn_major(words.data(), GEMMSMITH_INT32, 2, 2);
     const auto pack = gemmsmith_get_mn_major_tma_aligned_packed_ue8m0_tensor;
     ASSERT_EQ(pack(&sf, nullptr, &packed, nullptr), GEMMSMITH_OK);
-    EXPECT_EQ(words, (std::vector<u32>{0x8281807f, 0x7f007d7e, 7, 7, 0x83, 0x80}));
+    EXPECT_EQ(words, (std::vector<u32>{0x8281807f, 0xff007d7e, 7, 7, 0x83, 0xff}));  // -1 and 3 become NaN
 
     const gemmsmith_tensor narrow = mn_major(words.data(), GEMMSMITH_INT32, 2, 1);
     EXPECT_TRUE(is_refused(pack(&sf, nullptr, &narrow, nullptr), "the result is [2, 2]"));
@@ -60,7 +62,7 @@ TEST(Scales, ArePackedByGroup) {
         words.assign(words.size(), 7);
         return gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(&sf, &layout, &out, options, nullptr);
     };
-    const std::vector<u32> expected = {0x817f, 0x8280, 0x7f7d83, 0x80007e};
+    const std::vector<u32> expected = {0x817f, 0x8280, 0xff7d83, 0xff007e};
     ASSERT_EQ(pack(lengths.data(), nullptr), GEMMSMITH_OK);
     EXPECT_EQ(words, expected);
 
@@ -70,6 +72,28 @@ TEST(Scales, ArePackedByGroup) {
     EXPECT_EQ(words, expected);
     options.ks_cpu_count = 2;
     EXPECT_TRUE(is_refused(pack(ends.data(), &options), "ks_cpu is NULL"));
+}
+
+// The table that both GPU backends read.
+TEST(Scales, ThatArePaddedStartWhereTheirGroupDoes) {
+    const std::array<int, 5> ends = {5, 5, 256 + 300, 768, 768 + 40};
+    for (const int block_size : {32, 128}) {
+        const KLayout layout{.values = ends.data(),
+                             .grouping = Grouping::kKEnds,
+                             .groups = 5,
+                             .alignment = 256,
+                             .k = 1024,
+                             .blocks = 1024 / block_size,
+                             .block_size = block_size,
+                             .scale_alignment = 256};
+        std::vector<int> lengths;
+        for (int group = 0; group < layout.groups; ++group) {
+            const KSpan span = k_span_of<cpu::OneLane>(layout, group);
+            EXPECT_EQ(span.first_block * block_size, span.first);
+            lengths.push_back(span.length);
+        }
+        EXPECT_EQ(lengths, (std::vector{5, 0, 300, 0, 40}));
+    }
 }
 
 // The block's walks must take each element of the tile's rows and `columns` once, with no bank conflict.

@@ -18,10 +18,11 @@ def as_bytes(scales):
     return (scales.view(torch.int32) >> 23 & 255).to(torch.uint8)
 
 
-# The forms that power-of-two scales can be passed in. The unused bytes of a last word stand for NaN.
+# The forms that scales can be passed in. All but floats keep only the exponent.
+# The unused bytes of a last word stand for NaN.
 SCALE_FORMS = {
     "floats": lambda scales: scales,
-    "words": lambda scales: packed(scales, spare_byte=255),
+    "words": lambda scales: packed((scales.view(torch.int32) & 0x7F800000).view(torch.float32), spare_byte=255),
     "bytes": as_bytes,
     "e8m0": lambda scales: as_bytes(scales).view(torch.float8_e8m0fnu),
 }
