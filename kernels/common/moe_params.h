@@ -12,7 +12,6 @@ namespace gemmsmith {
 
 constexpr int kMaxExperts = 8192;   // whose counters fit in a block's shared memory
 constexpr int kInterleavedRun = 8;  // gate rows that alternate with as many up rows
-constexpr int kFewSlots = 256;      // which each warp of the gather sorts for itself, to save a launch
 
 constexpr int kRouteThreads = 1024;
 constexpr int kMoeThreads = 256;

@@ -39,14 +39,8 @@ void launch(const Target& target, Job job, const Step& step, i64 warps) try {
 
 void run_moe_step(const char* call, const Gather& step, int device, void* stream) {
     const Target target{call, device, stream};
-    const Routing& routing = step.routing;
-    const i64 warps = stretches(routing.tokens, step.tokens.columns);
-    if (routing.slots() <= kFewSlots) {
-        launch(target, Job::kGatherFew, step, std::max<i64>(warps, routing.experts));
-    } else {
-        launch(target, Job::kRoute, routing, 1);
-        launch(target, Job::kGather, step, warps);
-    }
+    launch(target, Job::kRoute, step.routing, 1);
+    launch(target, Job::kGather, step, stretches(step.routing.tokens, step.tokens.columns));
 }
 
 void run_moe_step(const char* call, const ScaleSpreading& step, int device, void* stream) {

@@ -152,8 +152,8 @@ Steps lay_out(const MoeProblem& problem, std::byte* memory, bool fused) {
         add_gate_and_up(steps, arena);
     }
     // A GEMM may start only once the kernel before it has waited for its own predecessor. If the routing is done by
-    // then, the GEMM finds its tiles and loads its first weights meanwhile. With few slots, the gather itself routes.
-    steps.gate_up.constant_weights = steps.gate_up.groups.constant_layout = slots > kFewSlots && !steps.spreading;
+    // then, the GEMM finds its tiles and loads its first weights meanwhile.
+    steps.gate_up.constant_weights = steps.gate_up.groups.constant_layout = !steps.spreading;
     steps.down.constant_weights = steps.down.groups.constant_layout = true;
     steps.down.d = later.take_rows(slots, hidden, DType::kBF16);
     steps.combination = {

@@ -19,10 +19,9 @@ struct Entry {
 };
 
 // In the order of MoeConfig::Job.
-constexpr std::array<Entry, 7> kEntries = {{
+constexpr std::array<Entry, 6> kEntries = {{
     {"moe_route", "gather", "route", "Routing", {kRouteThreads, 1}},
-    {"moe_gather", "gather", "gather<CountedSlots>", "Gather"},
-    {"moe_route_and_gather", "gather", "gather<FewSlots>", "Gather"},
+    {"moe_gather", "gather", "gather", "Gather"},
     {"moe_spread_scales", "activate", "spread_scales", "ScaleSpreading"},
     {"moe_swiglu", "activate", "activate", "Activation"},
     {"moe_combine", "combine", "combine<DType::kBF16>", "Combination", {kMoeThreads, 3}},

@@ -11,7 +11,7 @@
 namespace gemmsmith::plan {
 
 struct MoeConfig {
-    enum class Job : std::uint8_t { kRoute, kGather, kGatherFew, kSpreadScales, kActivate, kCombine, kCombineFloats };
+    enum class Job : std::uint8_t { kRoute, kGather, kSpreadScales, kActivate, kCombine, kCombineFloats };
     Job job;
 
     bool operator==(const MoeConfig&) const = default;

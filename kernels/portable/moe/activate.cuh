@@ -9,11 +9,7 @@ DEVICE_INLINE void activate(const MoeParams<Activation>& params) {
     constexpr int kRuns = kLaneColumns / kInterleavedRun;
     const Activation& step = params.step;
     const Gating& gating = step.gating;
-    // The down GEMM comes next. It loads its first weights while the first GEMM ends, and this kernel runs.
-    if (params.invites_next) {
-        ptx::invite_next_kernel();
-    }
-    ptx::wait_for_previous_kernel();
+    ptx::follow_previous_kernel(params.invites_next);
     visit_stretches(ptx::load_global(*step.rows), gating.h.columns, [&](int row, int stretch) {
         const int column = stretch + kLaneColumns * lane_index();
         const float weight = __uint_as_float(ptx::load_global_32(gating.row_weights + row));

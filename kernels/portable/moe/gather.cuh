@@ -1,7 +1,7 @@
 // Sorts the slots by expert, and copies each token to the rows of its slots.
 //
-// With many slots, one block first counts them in shared memory, which gives each its place in its expert. With few,
-// each warp of the gather holds all their experts and counts those before its own, so there is no second launch.
+// One block first counts the slots in shared memory, which gives each its place in its expert. That is a kernel of its
+// own even for one token, because the first GEMM can then load weights while the gather runs.
 // A token is read and quantised once, however many rows it has.
 #pragma once
 
@@ -88,75 +88,15 @@ DEVICE_INLINE void route(const MoeParams<Routing>& params) {
     }
 }
 
-// Both of these give a lane the row of one of a token's slots, or -1, from choice `first` on.
-class CountedSlots {
-public:
-    DEVICE_INLINE explicit CountedSlots(const Routing& routing) : routing_(routing) {}
-
-    [[nodiscard]] DEVICE_INLINE int row_of(int token, int first) const {
-        const int slot = token * routing_.top_k + smaller(first + lane_index(), routing_.top_k - 1);
-        const int place = ptx::load_global(routing_.places[slot]);
-        int expert[1];
-        load_experts(routing_, slot, 0, expert);
-        const int start = expert[0] > 0 ? ptx::load_global(routing_.ends[expert[0] - 1]) : 0;
-        return expert[0] < 0 ? -1 : start + place;
-    }
-
-private:
-    const Routing& routing_;
-};
-
-class FewSlots {
-public:
-    DEVICE_INLINE explicit FewSlots(const Routing& routing) : top_k_(routing.top_k) {
-        load_experts(routing, lane_index(), 32, keys_);
-#pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-            keys_[i] = keys_[i] < 0 ? kNoKey : keys_[i] * kFewSlots + 32 * i + lane_index();
-        }
-#pragma unroll 1
-        for (int expert = first_of_warp(); expert < routing.experts; expert += warps_in_grid()) {
-            const int start = rows_before(expert * kFewSlots);
-            const int end = rows_before((expert + 1) * kFewSlots);
-            if (lane_index() == 0) {
-                record_expert(routing, expert, end - start, end);
-            }
-        }
-    }
-
-    [[nodiscard]] DEVICE_INLINE int row_of(int token, int first) const {
-        int row = -1;
-#pragma unroll 1
-        for (int lane = 0; lane < smaller(32, top_k_ - first); ++lane) {
-            const int slot = token * top_k_ + first + lane;
-            int held = kNoKey;
-#pragma unroll
-            for (int i = 0; i < kPerLane; ++i) {
-                held = 32 * i + lane_index() == slot ? keys_[i] : held;
-            }
-            const int key = __shfl_sync(kAllLanes, held, slot % 32);
-            const int before = rows_before(key);
-            row = lane == lane_index() && key != kNoKey ? before : row;
-        }
-        return row;
-    }
-
-private:
-    static constexpr int kPerLane = kFewSlots / 32;
-    static constexpr int kNoKey = kMaxExperts * kFewSlots;
-
-    [[nodiscard]] DEVICE_INLINE int rows_before(int key) const {
-        int count = 0;
-#pragma unroll
-        for (const int other : keys_) {
-            count += other < key ? 1 : 0;
-        }
-        return __reduce_add_sync(kAllLanes, count);
-    }
-
-    int top_k_;
-    int keys_[kPerLane];  // order the slots by expert, and then by number
-};
+// Gives a lane the row of one of a token's slots, or -1, from choice `first` on.
+DEVICE_INLINE int row_of_slot(const Routing& routing, int token, int first) {
+    const int slot = token * routing.top_k + smaller(first + lane_index(), routing.top_k - 1);
+    const int place = ptx::load_global(routing.places[slot]);
+    int expert[1];
+    load_experts(routing, slot, 0, expert);
+    const int start = expert[0] > 0 ? ptx::load_global(routing.ends[expert[0] - 1]) : 0;
+    return expert[0] < 0 ? -1 : start + place;
+}
 
 DEVICE_INLINE LaneActivations load_token(const Activations& tokens, int token, int column) {
     const int count = tokens.columns - column;
@@ -180,19 +120,17 @@ DEVICE_INLINE void record_slot(const Routing& routing, int token, int choice, in
     }
 }
 
-template <typename Slots>
 DEVICE_INLINE void gather(const MoeParams<Gather>& params) {
     const auto& step = params.step;
     const Routing& routing = step.routing;
     ptx::follow_previous_kernel(params.invites_next);
-    const Slots slots(routing);
     visit_stretches(routing.tokens, step.tokens.columns, [&](int token, int stretch) {
         const int column = stretch + kLaneColumns * lane_index();
         LaneActivations lane = load_token(step.tokens, token, column);
 #pragma unroll 1
         for (int first = 0; first < routing.top_k; first += 32) {
             const bool has_slot = first + lane_index() < routing.top_k;
-            const int row = slots.row_of(token, first);
+            const int row = row_of_slot(routing, token, first);
             if (first == 0 && step.rows.is_quantised() && !step.tokens.is_quantised()) {
                 float values[kLaneColumns];
                 widen<DType::kBF16>(lane.vectors[0], values);
