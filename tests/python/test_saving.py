@@ -134,6 +134,29 @@ def test_saving_changes_neither_the_model_nor_a_shared_config(tmp_path):
     assert not round_trip(teacher, tmp_path / "teacher")
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_a_config_saved_over_the_checkpoint_still_describes_its_weights(tmp_path, is_frozen):
+    model, folder = nn.convert(tiny("llama")), tmp_path / "model"
+    if not is_frozen:
+        model.config.quantization_config = {"quant_method": "fp8"}
+        for layer in our_layers(model):
+            layer.unfreeze(torch.bfloat16)
+    model.save_pretrained(folder)
+    settings = settings_in(folder)
+    model.config.use_cache = False
+    model.config.save_pretrained(str(folder))
+    model.config.to_json_file(folder / ".." / "model" / "config.json")
+    assert settings_in(folder) == settings
+    loaded = load(folder, as_on_gpu=False)
+    assert not loaded.config.use_cache
+    assert not misread(loaded, model)
+
+    plain = tiny("llama")
+    plain.save_pretrained(folder)
+    plain.config.save_pretrained(folder)
+    assert settings_in(folder) is None
+
+
 @pytest.mark.parametrize("options", [{"max_shard_size": "40KB"}, {"save_original_format": False}])
 def test_shards_and_the_models_own_format(tmp_path, options):
     in_fp8 = round_trip(nn.convert(tiny("qwen3_moe")), tmp_path, **options)
@@ -156,8 +179,30 @@ def test_nothing_is_written_where_no_checkpoint_would_be_right(tmp_path):
         model.save_pretrained(tmp_path / "model", state_dict=entries)
     with pytest.raises(RuntimeError, match=r"^save_pretrained: .* the model has no module\.model"):
         model.save_pretrained(tmp_path / "model", state_dict=model.state_dict(prefix="module."))
+    cast = {key: tensor.bfloat16() for key, tensor in model.state_dict().items()}
+    with pytest.raises(RuntimeError, match=r"^save_pretrained: .* in torch.bfloat16, but .* Cast the model"):
+        model.save_pretrained(tmp_path / "model", state_dict=cast)
     assert not list(tmp_path.iterdir())
     round_trip(model, tmp_path)
+
+
+@pytest.mark.parametrize("has_scales", [True, False])
+def test_a_frozen_weight_among_the_entries(tmp_path, has_scales):
+    model = nn.convert(tiny("llama"))
+    entries = model.state_dict() | {f"{UP}.weight": model.get_submodule(UP).weight}
+    if not has_scales:
+        del entries[f"{UP}.weight_scale_inv"]
+    assert (UP in round_trip(model, tmp_path, state_dict=entries)) == has_scales
+
+
+def test_tiny_scales_of_a_half_precision_model_are_saved_whole(tmp_path):
+    model = nn.convert(tiny("llama"))
+    data, scales = model.get_submodule(UP).weight.pair
+    model.set_submodule(UP, layer := nn.Linear.from_pair((data, scales.half())))
+    layer.weight.mul_(1e-7)
+    model.half().save_pretrained(tmp_path)
+    assert torch.equal(stored(tmp_path)[f"{UP}.weight_scale_inv"].float(), layer.weight_scale_inv)
+    assert not layer.weight_scale_inv.half().any()
 
 
 def test_merged_adapters_are_saved(tmp_path):

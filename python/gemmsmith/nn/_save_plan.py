@@ -18,6 +18,7 @@ from gemmsmith.nn._kept import exclusions_in, quantization_settings
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._reader import Reader, has_whole_blocks
 from gemmsmith.nn._save_names import CheckpointNames
+from gemmsmith.nn._weight import QuantizedWeight
 
 CALL = "save_pretrained"
 
@@ -234,16 +235,24 @@ def _is_foreign_fp8(module: Module) -> bool:
 def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLayer]:
     """Goes by the entries, since a caller's state dict may be older than the layers. Renames scales in `entries`."""
     layers: dict[str, StoredLayer] = {}
+    modules = dict(model.named_modules(remove_duplicate=False))
     for key, data in list(entries.items()):
         name, _, weight = key.rpartition(".")
-        if getattr(data, "dtype", None) != FP8 or weight not in ("weight", *EXPERT_WEIGHTS):
+        if isinstance(data, QuantizedWeight):  # a layer's attribute, or a parameter that is tied to one
+            if f"{key}_scale_inv" not in entries:
+                entries[key] = data.dequantize()
+                continue
+            data, entries[f"{key}_scale_inv"] = data.pair
+            entries[key] = data
+        if not isinstance(data, Tensor) or weight not in ("weight", *EXPERT_WEIGHTS):
             continue
-        try:
-            module = model.get_submodule(name)
-        except AttributeError:
+        if data.dtype != FP8:
+            _refuse_cast_data(key, data, entries, modules.get(name))
+            continue
+        if (module := modules.get(name)) is None:
             raise RuntimeError(
                 f"{CALL}: state_dict has {key} in FP8, but the model has no {name}. Pass this model's state dict."
-            ) from None
+            )
         if _is_foreign_fp8(module):
             continue
         scale_key = f"{key}_scale_inv"
@@ -254,3 +263,14 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
         scales = checked_scales(key, data, scale_key, entries[scale_key], CALL)
         layers.setdefault(name, StoredLayer(module)).weights[weight] = data, scales
     return layers
+
+
+def _refuse_cast_data(key: str, data: Tensor, entries: Mapping[str, Any], module: Module | None) -> None:
+    """E4M3 data that was cast along with a whole state dict would be read as the weight itself."""
+    if isinstance(module, Linear | Experts):
+        for scale_key in (f"{key}_scale_inv", f"{key.removesuffix('weight')}{SCALE_NAMES[1]}"):
+            if scale_key in entries:
+                raise RuntimeError(
+                    f"{CALL}: state_dict has {key} in {data.dtype}, but {scale_key} is for float8_e4m3fn. Cast the "
+                    "model and not its state dict, or leave the scales out if these are the weight's values."
+                )

@@ -2,6 +2,7 @@
 
 A layer does not know its model, and can be put into one at any time. So the method is wrapped in transformers' base
 class, where it sees the whole model at the moment of saving. Models with none of our layers pass through untouched.
+Since `model.config` lacks what was worked out then, a config that is later written over the checkpoint's takes it over.
 """
 
 import copy
@@ -9,10 +10,12 @@ import functools
 import importlib.abc
 import importlib.util
 import inspect
+import json
 import logging
 import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +28,9 @@ from gemmsmith.nn._save_plan import CALL, SavePlan
 from gemmsmith.nn._summary import lines_by_kind
 
 _MODELING = "transformers.modeling_utils"
+
+# The config.json files whose `quantization_config` was worked out here, for the weights beside them.
+_planned_configs: set[Path] = set()
 
 
 def wrap_save_pretrained() -> None:
@@ -59,19 +65,43 @@ class _WrapOnImport(importlib.abc.MetaPathFinder):
 
 
 def _wrap(modeling: ModuleType) -> None:
-    original = modeling.PreTrainedModel.save_pretrained
+    _wrap_model(modeling.PreTrainedModel)
+    _wrap_config(sys.modules["transformers.configuration_utils"].PretrainedConfig)
+
+
+def _wrap_model(model_class: Any) -> None:
+    original = model_class.save_pretrained
     signature = inspect.signature(original)
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *positional: Any, **named: Any) -> Any:
-        saves_only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if saves_only_adapters or not any(isinstance(module, Linear | Experts) for module in self.modules()):
-            return original(self, *positional, **named)
         call = signature.bind(self, *positional, **named)
-        call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments)
-        return original(*call.args, **call.kwargs)
+        if getattr(self, "_hf_peft_config_loaded", False):  # only the adapters are saved
+            return original(self, *positional, **named)
+        is_ours = any(isinstance(module, Linear | Experts) for module in self.modules())
+        if is_ours:
+            call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments)
+        config_file = Path(call.arguments["save_directory"], "config.json").resolve()
+        _planned_configs.discard(config_file)
+        result = original(*call.args, **call.kwargs)
+        if is_ours:
+            _planned_configs.add(config_file)
+        return result
 
-    modeling.PreTrainedModel.save_pretrained = save_pretrained
+    model_class.save_pretrained = save_pretrained
+
+
+def _wrap_config(config_class: Any) -> None:
+    original = config_class.to_json_file  # which the config's `save_pretrained` calls
+
+    @functools.wraps(original)
+    def to_json_file(self: Any, json_file_path: Any, *positional: Any, **named: Any) -> Any:
+        file = Path(json_file_path).resolve()
+        if file in _planned_configs and file.exists():
+            self = _config_to_write(self, json.loads(file.read_bytes()).get("quantization_config") or {})
+        return original(self, json_file_path, *positional, **named)
+
+    config_class.to_json_file = to_json_file
 
 
 def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
