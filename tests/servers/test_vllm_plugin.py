@@ -24,6 +24,9 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.plugins import load_general_plugins
@@ -168,6 +171,14 @@ def test_einsum_weights_get_a_matrix_for_each_group(config, monkeypatch):
     assert torch.equal(layer.weight_scale_inv, scales.view(2, 2, 2))
 
 
+@pytest.mark.parametrize("has_deep_gemm", [False, True])
+def test_mla_reads_a_linears_weights_back(config, has_deep_gemm):
+    layer, *_, values = linear_layer(config, 384, 256, ColumnParallelLinear)
+    layer.quant_method.use_deep_gemm = has_deep_gemm  # it then multiplies by the identity
+    finish_loading(config, layer)
+    assert error(get_and_maybe_dequant_weights(layer, torch.bfloat16), values) < 2**-8
+
+
 def test_linear_compiles_to_one_operator(config):
     layer, *_ = linear_layer(config, 256, 384)
     finish_loading(config, layer)
@@ -202,6 +213,13 @@ class Experts:
 
     def load(self, config, **options):
         layer = self.build(config, **options)
+        reload.record_metadata_for_reloading(layer)
+        self.fill(layer)
+        finish_loading(config, layer)
+        assert type(layer.quant_method.moe_kernel.fused_experts).__name__.startswith(OURS)
+        return layer
+
+    def fill(self, layer):
         for name, shard, (data, scales, _) in (
             ("w13", "w1", self.gate),
             ("w13", "w3", self.up),
@@ -209,10 +227,8 @@ class Experts:
         ):
             for key, tensors in ((f"{name}_weight", data), (f"{name}_weight_scale_inv", scales)):
                 for expert, tensor in enumerate(tensors):
-                    layer.weight_loader(getattr(layer, key), tensor, key, shard, expert)
-        finish_loading(config, layer)
-        assert type(layer.quant_method.moe_kernel.fused_experts).__name__.startswith(OURS)
-        return layer
+                    parameter = getattr(layer, key)
+                    parameter.weight_loader(parameter, tensor, key, shard, expert)
 
     def run(self, layer, tokens=slice(None)):
         return layer.forward_modular(self.x[tokens], self.weights[tokens], self.ids[tokens])
@@ -257,6 +273,31 @@ def test_tensor_parallel_experts_add_up_to_the_whole(config, intermediate, ranks
         if intermediate // ranks % 64 == 0:
             assert layer.w2_weight.shape[2] == intermediate // ranks, "a shard with one partial block needs no padding"
     assert error(total, case.exact()) < 0.06
+
+
+@pytest.mark.parametrize(("intermediate", "ranks"), [(512, 2), (384, 2), (640, 4)])
+def test_a_reload_writes_where_captured_graphs_read(config, intermediate, ranks):
+    old, new = Experts(intermediate), Experts(intermediate)
+    with as_rank(1, ranks):
+        expected, layer = new.run(new.load(config)), old.load(config)
+        captured = [parameter.data for parameter in layer.parameters()]
+        reload.initialize_layerwise_reload(layer)
+        new.fill(layer)
+        reload.finalize_layerwise_reload(layer, config.model_config)
+    assert [tensor.data_ptr() for tensor in layer.parameters()] == [tensor.data_ptr() for tensor in captured]
+    assert torch.equal(new.run(layer), expected)
+
+
+@pytest.mark.parametrize(("intermediate", "ranks"), [(512, 2), (384, 2)])
+def test_load_balancing_moves_whole_experts(config, intermediate, ranks):
+    case = Experts(intermediate)
+    with as_rank(1, ranks):
+        layer = case.load(config)
+    expected = case.run(layer)
+    for tensor in layer.get_expert_weights():
+        tensor.view(torch.uint8).copy_(tensor.view(torch.uint8).flip(0))
+    case.ids = 3 - case.ids
+    assert torch.equal(case.run(layer), expected)
 
 
 def test_expert_parallel_ranks_add_up_to_the_whole(config):
@@ -363,6 +404,19 @@ def test_other_blocks_stay_with_vllm(config, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("block", [128, 64])
+def test_compressed_tensors_experts_are_judged_by_their_real_blocks(config, monkeypatch, block):
+    fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": fp8 | {"strategy": "block", "block_structure": [block, block], "dynamic": False},
+        "input_activations": fp8 | {"strategy": "group", "group_size": block, "dynamic": True},
+    }
+    checkpoint = {"format": "float-quantized", "config_groups": {"group_0": group}}
+    monkeypatch.setattr(config, "quant_config", CompressedTensorsConfig.from_config(checkpoint))
+    assert Experts().build(config).quant_method.experts_cls.__name__.startswith(OURS) == (block == 128)
+
+
 @pytest.fixture
 def log(caplog):
     logger = logging.getLogger(plugin.LOGGER_NAME)
@@ -381,6 +435,12 @@ def test_loading_logs_one_line(config, log):
 
 def test_compiled_graphs_are_not_shared_with_a_vllm_without_us(server):
     assert envs.compile_factors().keys() - server.before.factors.keys() == {"GEMMSMITH_PLUGIN"}
+
+
+def test_compiled_graphs_are_not_shared_with_a_run_that_names_flashinfer(server, monkeypatch):
+    before = envs.compile_factors()
+    monkeypatch.setenv("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "1")
+    assert envs.compile_factors() != before
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
 
 def _refusal(config: Any, weight_key: Any) -> str | None:
     """The reasons that vLLM's own questions to a kernel do not cover."""
-    if weight_key != kFp8Static128BlockSym and not _is_unaligned_shard(config, weight_key):
+    if not _has_our_blocks(config, weight_key):
         return "not FP8 in 128x128 blocks"
     if config.in_dtype != torch.bfloat16:
         return "its activations are not BF16"
@@ -40,6 +40,15 @@ def _refusal(config: Any, weight_key: Any) -> str | None:
     if any(package in sys.modules for package in _MODELS_WITH_OWN_EXPERT_STEPS):
         return "this model has steps of its own inside vLLM's expert kernels"
     return None
+
+
+def _has_our_blocks(config: Any, weight_key: Any) -> bool:
+    if weight_key != kFp8Static128BlockSym:
+        return _is_unaligned_shard(config, weight_key)
+    # For compressed-tensors, vLLM gives this key for blocks of any size, and does not say which scheme is the layer's.
+    schemes = getattr(get_current_vllm_config().quant_config, "target_scheme_map", {})
+    blocks = (getattr(scheme.get("weights"), "block_structure", None) for scheme in schemes.values())
+    return all(block is None or tuple(block) == WEIGHT_BLOCK for block in blocks)
 
 
 def _is_unaligned_shard(config: Any, weight_key: Any) -> bool:

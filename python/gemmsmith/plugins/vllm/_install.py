@@ -1,7 +1,6 @@
 """Puts our kernels first in vLLM's choices. Nothing is changed until all that it needs has been imported."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from gemmsmith.plugins import SWITCH
 from gemmsmith.plugins._common import is_dropin_first, wait_for_compiles
 from gemmsmith.plugins.vllm import LOGGER_NAME
 from gemmsmith.plugins.vllm._experts import BACKEND_NAME, GemmsmithExperts
-from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel
+from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel, is_flashinfer_named
 from gemmsmith.plugins.vllm._summary import summarize
 
 
@@ -35,10 +34,15 @@ def install() -> None:
     others = platform.get_moe_backends
     platform.get_moe_backends = staticmethod(lambda: {**others(), BACKEND_NAME: GemmsmithExperts})
     # vLLM hashes these into the key of its compiled graphs, which hold our operators, and copies them to Ray's workers.
-    envs.environment_variables[SWITCH] = lambda: (gemmsmith.__version__, os.environ.get(SWITCH))
+    envs.environment_variables[SWITCH] = _graph_factors
     loading.finalize_model_weights = _with_summary(loading.finalize_model_weights)
     if is_dropin_first():
         lift_nvcc_requirement()
+
+
+def _graph_factors() -> tuple[str | bool, ...]:
+    """What decides a graph's operators and is not in vLLM's key, which holds a variable's value but not who set it."""
+    return gemmsmith.__version__, is_flashinfer_named(), is_dropin_first()
 
 
 def follow_batch_invariance() -> None:

@@ -26,9 +26,14 @@ def linear_refusal(config: Any) -> str | None:
         return "its input is quantised by another rule"
     if {config.input_dtype, config.out_dtype} != {torch.bfloat16}:
         return "its activations are not BF16"
-    if envs.is_set(_FLASHINFER_SWITCH) and getattr(envs, _FLASHINFER_SWITCH):
+    if is_flashinfer_named():
         return f"{_FLASHINFER_SWITCH} names FlashInfer"
     return None
+
+
+def is_flashinfer_named() -> bool:
+    """The variable is on by default, so only setting it is a choice."""
+    return bool(envs.is_set(_FLASHINFER_SWITCH) and getattr(envs, _FLASHINFER_SWITCH))
 
 
 class GemmsmithFp8BlockLinearKernel(Fp8BlockLinearKernel):  # type: ignore[misc]
