@@ -3,7 +3,7 @@
     python bench/fit.py bench/sweeps/*.json.xz [--write]
 
 It fits the constants and then their correction to each half of the products, and reports on the other half. With
---write it then fits to all of them, and rewrites two headers in src/plan, for `make format install`. It needs no GPU,
+--write it then fits to all of them, and rewrites two headers in src/backends/sm90, for `make format install`. It needs no GPU,
 and evaluates the planner's own C++ model.
 """
 
@@ -18,7 +18,7 @@ from scipy.optimize import least_squares
 
 from gemmsmith import _native
 
-PLAN_FOLDER = Path(__file__).parent.parent / "src/plan"
+PLAN_FOLDER = Path(__file__).parent.parent / "src/backends/sm90"
 LEAST_TO_REPORT = 2  # products: one for each half
 LEAST_TO_WRITE = 800  # the correction has over two thousand weights, and would learn fewer by heart
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value

@@ -1,4 +1,4 @@
-"""Trains the network of src/plan/correction.h."""
+"""Trains the network of src/backends/sm90/correction.h."""
 
 import numpy as np
 import torch

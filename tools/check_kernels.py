@@ -36,7 +36,7 @@ BANK_OF_ADDRESSES = 4  # the constant bank that holds the addresses of global va
 TEMPLATE_ARGUMENT_IN_MEMORY = b"_ZTA"  # how the symbol of a struct that is a template argument begins
 MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
 # Wide FP8 tiles with a scale for each block of b. In the others a multiply-add reads three registers in any case.
-BOUND_BY_BANKS = re.compile(r"kWide.*\.expanders = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
+BOUND_BY_BANKS = re.compile(r"kWide.*\.dequant_warpgroups = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
 
 
 def unpack_instructions(layout: str, cubin: bytes) -> Iterator[tuple[int, ...]]:

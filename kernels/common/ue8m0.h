@@ -1,8 +1,8 @@
 // Packed UE8M0 scales. A 32-bit word holds the exponents of four blocks along K, the first in its lowest byte.
 #pragma once
 
-#include "kernels/common/group_schedules.h"
-#include "kernels/common/grouping.h"
+#include "kernels/common/schedule/group_schedules.h"
+#include "kernels/common/schedule/grouping.h"
 
 namespace gemmsmith {
 

@@ -23,7 +23,7 @@ struct Barrier {
 
     DEVICE_INLINE void arrive_once() const { arrive_if(lane_index() == 0); }
 
-    // For an address from address_in_block.
+    // For an address from address_in_cta.
     DEVICE_INLINE void arrive_in_cluster_if(bool arrives) const {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
                      :

@@ -34,24 +34,24 @@ DEVICE_INLINE void grow_registers() {
 }
 
 // Returns once every earlier kernel has finished and its writes are visible. Before SM90 that holds from the start.
-DEVICE_INLINE void wait_for_previous_kernel() {
+DEVICE_INLINE void pdl_wait() {
     if constexpr (kInstructionSet >= 90) {
         asm volatile("griddepcontrol.wait;" ::: "memory");
     }
 }
 
 // Lets the next kernel's blocks start early.
-DEVICE_INLINE void invite_next_kernel() {
+DEVICE_INLINE void launch_dependents() {
     if constexpr (kInstructionSet >= 90) {
         asm volatile("griddepcontrol.launch_dependents;");
     }
 }
 
 // Both, in the order that is safe after any earlier kernel.
-DEVICE_INLINE void follow_previous_kernel(bool invites_next) {
-    wait_for_previous_kernel();
-    if (invites_next) {
-        invite_next_kernel();
+DEVICE_INLINE void pdl_wait_then_trigger(bool pdl_trigger) {
+    pdl_wait();
+    if (pdl_trigger) {
+        launch_dependents();
     }
 }
 
@@ -68,7 +68,7 @@ DEVICE_INLINE int cluster_index() {
 }
 
 // The same shared-memory location in another block of the cluster.
-DEVICE_INLINE u32 address_in_block(u32 address, int rank) {
+DEVICE_INLINE u32 address_in_cta(u32 address, int rank) {
     u32 mapped = 0;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
     return mapped;

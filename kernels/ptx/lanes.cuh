@@ -1,7 +1,7 @@
 // Loops over a list that a converged warp runs 32 items at a time. Every lane gets the result.
 #pragma once
 
-#include "kernels/common/group_schedules.h"
+#include "kernels/common/schedule/group_schedules.h"
 #include "kernels/ptx/memory.cuh"
 
 namespace gemmsmith {

@@ -168,7 +168,7 @@ DEVICE_INLINE void store_shared_16(u32 to, u16 value) {
 }
 
 // Sends four floats to another block's shared memory, and counts their bytes on a barrier of that block.
-DEVICE_INLINE void send_to_block(u32 to, const float (&values)[4], u32 barrier) {
+DEVICE_INLINE void send_to_cta(u32 to, const float (&values)[4], u32 barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                  :
                  : "r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)

@@ -59,8 +59,8 @@ DEVICE_INLINE void publish_to_cluster() {
     asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
 }
 
-// `from` is a result of address_in_block.
-DEVICE_INLINE float load_from_block(u32 from) {
+// `from` is a result of address_in_cta.
+DEVICE_INLINE float load_from_cta(u32 from) {
     float value = 0;
     asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
     return value;

@@ -21,7 +21,7 @@ DEVICE_INLINE void acquire_map(const TensorMap& map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
-DEVICE_INLINE void prefetch_box(const TensorMap& map, BoxOrigin at, CachePolicy policy = CachePolicy::kNormal) {
+DEVICE_INLINE void tma_prefetch(const TensorMap& map, BoxOrigin at, CachePolicy policy = CachePolicy::kNormal) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;"
                  :
                  : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<u64>(policy)));
@@ -32,7 +32,7 @@ DEVICE_INLINE void prefetch_bytes(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-DEVICE_INLINE void load_box(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
+DEVICE_INLINE void tma_load(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;"
@@ -51,7 +51,7 @@ DEVICE_INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier full,
 }
 
 // Writes the same place, and signals the same barrier, in both blocks of a cluster of two.
-DEVICE_INLINE void load_box_for_pair(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
+DEVICE_INLINE void tma_load_multicast(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
     constexpr u16 kBothBlocks = 0b11;
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
@@ -62,14 +62,14 @@ DEVICE_INLINE void load_box_for_pair(u32 to, const TensorMap& map, BoxOrigin at,
         : "memory");
 }
 
-DEVICE_INLINE void store_box(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
+DEVICE_INLINE void tma_store(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
                  :
                  : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(static_cast<u64>(policy))
                  : "memory");
 }
 
-DEVICE_INLINE void add_box(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
+DEVICE_INLINE void tma_reduce_add(const TensorMap& map, BoxOrigin at, u32 from, CachePolicy policy) {
     asm volatile(
         "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
         :
@@ -88,7 +88,7 @@ DEVICE_INLINE void wait_for_store_reads() {
 }
 
 // Orders this thread's ordinary reads and writes of shared memory before the accesses of the copy engine and of wgmma.
-DEVICE_INLINE void fence_for_copy_engine() {
+DEVICE_INLINE void fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -1,7 +1,7 @@
 // Hopper's asynchronous tensor-core instructions.
 //
 // `wgmma` itself names each accumulator register in its text, so no template can spell it for every width. The host
-// writes it out for one kernel (src/plan/mma_source.cpp), as a struct that the kernel takes as `Mma`:
+// writes it out for one kernel (src/backends/sm90/mma_source.cpp), as a struct that the kernel takes as `Mma`:
 //
 //     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //

@@ -18,7 +18,7 @@ struct Watchdog {
         if (milliseconds == 0) {
             return;
         }
-        ptx::wait_for_previous_kernel();
+        ptx::pdl_wait();
         const u64 deadline = ptx::nanoseconds() + milliseconds * u64{1000000};
         while (!finished.test(0)) {
             __nanosleep(200);

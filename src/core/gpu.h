@@ -14,7 +14,7 @@ struct Gpu {
     int major = 0;  // compute capability
     int minor = 0;
     int sms = 0;
-    int shared_bytes_per_block = 0;
+    int shared_bytes_per_cta = 0;
     std::int64_t l2_bytes = 0;
     double memory_bytes_per_us = 0;  // the peak, from the memory clock and the bus width
     // How many clusters of each size run at once with one block on each SM. A cluster must fit in one GPC.

@@ -24,7 +24,7 @@ struct Counters {
     std::atomic<std::int64_t> cache_hits = 0;  // kernels read from the disk cache
     std::atomic<std::int64_t> loaded = 0;      // kernels handed to the driver
     std::atomic<std::int64_t> launches = 0;
-    std::atomic<std::int64_t> scratch_bytes = 0;  // requested in all
+    std::atomic<std::int64_t> workspace_bytes = 0;  // requested in all
     std::atomic<std::int64_t> cpu_calls = 0;
 };
 

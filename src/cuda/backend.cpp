@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <climits>
 
-#include "core/environment.h"
 #include "core/error.h"
+#include "core/os/environment.h"
 #include "cuda/device.h"
 #include "cuda/per_device.h"
 

@@ -11,7 +11,7 @@
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/per_device.h"
-#include "cuda/scratch.h"
+#include "cuda/workspace.h"
 
 namespace gemmsmith::cuda::cublaslt {
 namespace {
@@ -203,7 +203,7 @@ bool multiply(const Product& product, const Values& values, int device, const Ca
     }
     // A workspace of its own keeps the call apart from those on other streams, and from the replays of a graph.
     const std::size_t workspace_bytes = choice->heuristic.workspace_bytes;
-    const Scratch workspace(workspace_bytes, device, context);
+    const Workspace workspace(workspace_bytes, device, context);
     const api::Result result = library().cublasLtMatmul(
         handle, choice->operation.get(), &values.alpha, values.a, choice->a.get(), values.b, choice->b.get(),
         &values.beta, values.c, layout_of_c(*choice, key), values.d, choice->d.get(), &choice->heuristic.algorithm,

@@ -4,10 +4,10 @@
 #include <optional>
 #include <vector>
 
-#include "core/environment.h"
 #include "core/error.h"
-#include "core/fork_safe.h"
-#include "core/library_search.h"
+#include "core/os/environment.h"
+#include "core/os/fork_safe.h"
+#include "core/os/library_search.h"
 #include "cuda/driver.h"
 
 namespace gemmsmith::cuda::cublaslt {

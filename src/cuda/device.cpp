@@ -5,7 +5,7 @@
 #include <charconv>
 #include <cstdint>
 
-#include "core/environment.h"
+#include "core/os/environment.h"
 #include "cuda/backend.h"
 #include "cuda/driver.h"
 #include "cuda/per_device.h"
@@ -43,7 +43,7 @@ int limited_shared_bytes(const Gpu& gpu) {
     constexpr int kFewestKilobytes = 99;  // of any GPU that has kernels
     const std::string text = environment_text("GEMMSMITH_SHARED_MEMORY_KB");
     if (text.empty() || !backend_for(choose_target(gpu)).portable) {
-        return gpu.shared_bytes_per_block;
+        return gpu.shared_bytes_per_cta;
     }
     int kilobytes = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), kilobytes);
@@ -51,7 +51,7 @@ int limited_shared_bytes(const Gpu& gpu) {
         fail(ErrorKind::kInvalidArgument, "GEMMSMITH_SHARED_MEMORY_KB is '", text, "'. Set it to an integer from ",
              kFewestKilobytes, " up, or unset it.");
     }
-    return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_block, std::int64_t{1024} * kilobytes));
+    return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_cta, std::int64_t{1024} * kilobytes));
 }
 
 // Some virtual and integrated GPUs report no memory clock or bus. The planner then assumes an H100's 25 GB/s for each
@@ -74,10 +74,10 @@ Gpu read_description(int device) {
             .major = attribute(api::kCapabilityMajor),
             .minor = attribute(api::kCapabilityMinor),
             .sms = attribute(api::kMultiprocessorCount),
-            .shared_bytes_per_block = attribute(api::kMaxSharedBytesPerBlock),
+            .shared_bytes_per_cta = attribute(api::kMaxSharedBytesPerBlock),
             .l2_bytes = attribute(api::kL2Bytes),
             .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
-    gpu.shared_bytes_per_block = limited_shared_bytes(gpu);
+    gpu.shared_bytes_per_cta = limited_shared_bytes(gpu);
     if (gpu.memory_bytes_per_us <= 0) {
         gpu.memory_bytes_per_us = typical_bytes_per_us(gpu);
     }

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <memory>
 
-#include "core/shared_library.h"
+#include "core/os/shared_library.h"
 
 namespace gemmsmith::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "core/fork_safe.h"
+#include "core/os/fork_safe.h"
 
 namespace gemmsmith::cuda {
 

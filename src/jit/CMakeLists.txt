@@ -19,5 +19,4 @@ add_custom_command(
 add_custom_target(gemmsmith_embedded DEPENDS ${embedded})
 add_dependencies(gemmsmith_internal gemmsmith_embedded)
 
-target_sources(gemmsmith_internal PRIVATE
-    cache.cpp cache_folders.cpp compile.cpp files.cpp jit.cpp nvrtc.cpp warm_up.cpp yields.cpp ${embedded})
+target_sources(gemmsmith_internal PRIVATE ${embedded})

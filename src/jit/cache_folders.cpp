@@ -10,8 +10,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/environment.h"
 #include "core/error.h"
+#include "core/os/environment.h"
 #include "jit/cache.h"
 
 namespace gemmsmith::jit {

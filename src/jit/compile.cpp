@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "core/error.h"
-#include "core/fork_safe.h"
+#include "core/os/fork_safe.h"
 #include "core/settings.h"
 #include "cuda/backend.h"
 #include "jit/embedded.h"

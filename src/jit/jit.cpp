@@ -4,9 +4,9 @@
 #include <chrono>
 #include <thread>
 
-#include "core/environment.h"
 #include "core/error.h"
-#include "core/fork_safe.h"
+#include "core/os/environment.h"
+#include "core/os/fork_safe.h"
 #include "core/settings.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"

@@ -8,7 +8,7 @@ namespace gemmsmith::jit {
 
 struct KernelSource {
     std::string name;  // of the extern "C" kernel that `text` defines
-    std::string text;  // may include any embedded header, by its path from the root: "kernels/sm90/gemm.cuh"
+    std::string text;  // may include any embedded header, by its path from the root: "kernels/sm90/gemm/gemm.cuh"
     bool has_dynamic_shared_memory = false;  // and no static, so a launch may ask for all that a block can have
 };
 

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <vector>
 
-#include "core/environment.h"
 #include "core/error.h"
+#include "core/os/environment.h"
 #include "jit/number_after.h"
 
 namespace gemmsmith::jit {

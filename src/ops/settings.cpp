@@ -1,10 +1,10 @@
 #include "ops/settings.h"
 
-#include "core/cores.h"
-#include "core/environment.h"
+#include "core/os/cores.h"
+#include "core/os/environment.h"
 #include "core/settings.h"
 #include "cuda/device.h"
-#include "ops/argument.h"
+#include "ops/args/argument.h"
 
 namespace gemmsmith::ops {
 namespace {

@@ -11,7 +11,7 @@ template <const PortableConfig& config>
 constexpr u32 kSumsPitch = 4 * (config.tiling.n + PortableConfig::kSumsPadding);
 
 template <const PortableConfig& config, bool kMirrored>
-DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Sums& sums, u32 buffer) {
+DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Accumulator& accumulator, u32 buffer) {
     using Part = WarpPart<config>;
     constexpr u32 kDown = kMirrored ? 4 : kSumsPitch<config>;
     constexpr u32 kAcross = kMirrored ? kSumsPitch<config> : 4;
@@ -19,12 +19,13 @@ DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Sums& sums, u32 b
     const u32 first = buffer + part.slice * config.tiling.m * kSumsPitch<config> +
                       (part.row + part.lane % 4 * 2) * kDown + (part.column + part.lane / 4) * kAcross;
 #pragma unroll
-    for (int i = 0; i < Part::kBPieces; ++i) {
+    for (int i = 0; i < Part::kBFragments; ++i) {
 #pragma unroll
-        for (int j = 0; j < Part::kAPieces; ++j) {
+        for (int j = 0; j < Part::kAFragments; ++j) {
 #pragma unroll
             for (int e = 0; e < 4; ++e) {
-                ptx::store_shared(first + (8 * j + e % 2) * kDown + (16 * i + e / 2 * 8) * kAcross, sums[i][j][e]);
+                ptx::store_shared(first + (8 * j + e % 2) * kDown + (16 * i + e / 2 * 8) * kAcross,
+                                  accumulator[i][j][e]);
             }
         }
     }
@@ -151,11 +152,11 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
 
 // A symmetric product's tile below the diagonal is stored a second time, as its mirror image.
 template <const PortableConfig& config>
-DEVICE_INLINE void store_tile(const PortableGemmParams& params, const typename WarpPart<config>::Sums& sums, Tile tile,
-                              u32 buffer) {
+DEVICE_INLINE void store_tile(const PortableGemmParams& params,
+                              const typename WarpPart<config>::Accumulator& accumulator, Tile tile, u32 buffer) {
     bool mirrors = config.can_mirror() && params.schedule.grouping == Grouping::kSymmetric && tile.row != tile.column;
     __syncthreads();
-    stage_sums<config, false>(sums, buffer);
+    stage_sums<config, false>(accumulator, buffer);
 #pragma unroll 1
     while (true) {
         __syncthreads();
@@ -174,7 +175,7 @@ DEVICE_INLINE void store_tile(const PortableGemmParams& params, const typename W
         mirrors = false;
         tile = {.row = tile.column, .column = tile.row, .group = tile.group, .rows = config.tiling.n};
         __syncthreads();
-        stage_sums<config, true>(sums, buffer);
+        stage_sums<config, true>(accumulator, buffer);
     }
 }
 

@@ -26,15 +26,15 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
             schedule_work<config>(params, control, turn == 0, control.work[(turn + 1) % 2]);
         }
         if (turn == 0) {
-            ptx::follow_previous_kernel(params.invites_next);
+            ptx::pdl_wait_then_trigger(params.pdl_trigger);
         } else {
-            typename WarpPart<config>::Sums sums = {};
+            typename WarpPart<config>::Accumulator accumulator = {};
             if constexpr (config.scaled()) {
-                multiply_scaled<config>(sums, pipeline, params.b.packed_scales);
+                multiply_scaled<config>(accumulator, pipeline, params.b.packed_scales);
             } else {
-                multiply_plain<config>(sums, pipeline);
+                multiply_plain<config>(accumulator, pipeline);
             }
-            store_tile<config>(params, sums, work.tile, ring);
+            store_tile<config>(params, accumulator, work.tile, ring);
         }
         __syncthreads();
     }

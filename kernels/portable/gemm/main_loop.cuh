@@ -13,10 +13,10 @@ constexpr int kBlockSteps = 4;
 template <const PortableConfig& config>
 struct WarpPart {
     static constexpr PortableTiling kTiling = config.tiling;
-    static constexpr int kAPieces = kTiling.warp_m() / 8;
-    static constexpr int kBPieces = kTiling.warp_n() / 16;
+    static constexpr int kAFragments = kTiling.warp_m() / 8;
+    static constexpr int kBFragments = kTiling.warp_n() / 16;
 
-    using Sums = float[kBPieces][kAPieces][4];
+    using Accumulator = float[kBFragments][kAFragments][4];
 
     u32 lane = threadIdx.x % 32;
     u32 column = threadIdx.x / 32 % kTiling.warps_n * kTiling.warp_n();
@@ -47,21 +47,21 @@ public:
         }
     }
 
-    DEVICE_INLINE void load_a(u32 (&pieces)[Part::kAPieces][2], u32 stage, int step) const {
+    DEVICE_INLINE void load_a(u32 (&fragments)[Part::kAFragments][2], u32 stage, int step) const {
 #pragma unroll
-        for (int piece = 0; piece < Part::kAPieces; piece += config.has_fp4() ? 1 : 2) {
-            const u32 from = (stage + a_ ^ 32 * step) + 8 * piece * PortableConfig::kRowBytes;
+        for (int fragment = 0; fragment < Part::kAFragments; fragment += config.has_fp4() ? 1 : 2) {
+            const u32 from = (stage + a_ ^ 32 * step) + 8 * fragment * PortableConfig::kRowBytes;
             if constexpr (config.has_fp4()) {
-                ptx::load_shared<2>(reinterpret_cast<float*>(pieces[piece]), from);
+                ptx::load_shared<2>(reinterpret_cast<float*>(fragments[fragment]), from);
             } else {
-                ptx::load_matrices(reinterpret_cast<u32(&)[4]>(pieces[piece]), from);
+                ptx::load_matrices(reinterpret_cast<u32(&)[4]>(fragments[fragment]), from);
             }
         }
     }
 
-    DEVICE_INLINE void load_b(u32 (&words)[4], u32 stage, int piece, int step) const {
+    DEVICE_INLINE void load_b(u32 (&words)[4], u32 stage, int fragment, int step) const {
         constexpr int kRowBytes = config.b_row_bytes();
-        const u32 from = (stage + b_ ^ kRowBytes / kBlockSteps * step) + config.b_offset() + 16 * piece * kRowBytes;
+        const u32 from = (stage + b_ ^ kRowBytes / kBlockSteps * step) + config.b_offset() + 16 * fragment * kRowBytes;
         if constexpr (config.has_fp4()) {
             u32 codes[2];
             ptx::load_matrices(codes, from);
@@ -75,19 +75,19 @@ public:
         }
     }
 
-    DEVICE_INLINE void load_a_scales(float (&scales)[Part::kAPieces][2], u32 stage, int span) const {
+    DEVICE_INLINE void load_a_scales(float (&scales)[Part::kAFragments][2], u32 stage, int span) const {
         const u32 from = stage + a_scales_ + config.a_scales_offset() + 4 * span * Part::kTiling.m;
 #pragma unroll
-        for (int piece = 0; piece < Part::kAPieces; ++piece) {
-            ptx::load_shared<2>(scales[piece], from + 32 * piece);
+        for (int fragment = 0; fragment < Part::kAFragments; ++fragment) {
+            ptx::load_shared<2>(scales[fragment], from + 32 * fragment);
         }
     }
 
-    DEVICE_INLINE void load_b_scales(float (&scales)[2], u32 stage, int piece, int span, bool packed) const {
+    DEVICE_INLINE void load_b_scales(float (&scales)[2], u32 stage, int fragment, int span, bool packed) const {
         const u32 from = stage + b_scales_ + config.b_scales_offset() + 4 * span * Part::kTiling.n;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            ptx::load_shared<1>(&scales[half], from + 64 * piece + 32 * half);
+            ptx::load_shared<1>(&scales[half], from + 64 * fragment + 32 * half);
             if (config.has_fp4() && packed) {
                 scales[half] = __uint_as_float(unpacked_scale(__float_as_uint(scales[half]), span));
             }
@@ -102,13 +102,13 @@ private:
 };
 
 template <const PortableConfig& config>
-DEVICE_INLINE void move_sums(typename WarpPart<config>::Sums& to, typename WarpPart<config>::Sums& from) {
+DEVICE_INLINE void move_sums(typename WarpPart<config>::Accumulator& to, typename WarpPart<config>::Accumulator& from) {
     using Part = WarpPart<config>;
-    unrolled<Part::kBPieces * Part::kAPieces>([&](auto piece) {
-        float(&values)[4] = from[piece / Part::kAPieces][piece % Part::kAPieces];
+    unrolled<Part::kBFragments * Part::kAFragments>([&](auto fragment) {
+        float(&values)[4] = from[fragment / Part::kAFragments][fragment % Part::kAFragments];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            to[piece / Part::kAPieces][piece % Part::kAPieces][i] += values[i];
+            to[fragment / Part::kAFragments][fragment % Part::kAFragments][i] += values[i];
             values[i] = 0;
         }
     });
@@ -116,23 +116,23 @@ DEVICE_INLINE void move_sums(typename WarpPart<config>::Sums& to, typename WarpP
 
 // Each step's fragments are loaded during the step before, across the barrier too.
 template <const PortableConfig& config>
-DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline) {
+DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline) {
     using Part = WarpPart<config>;
     const StageReader<config> reader;
-    u32 a[2][Part::kAPieces][2];
-    u32 b[2][Part::kBPieces][4];
+    u32 a[2][Part::kAFragments][2];
+    u32 b[2][Part::kBFragments][4];
     const auto load = [&](u32 stage, int step) {
         reader.load_a(a[step % 2], stage, step);
 #pragma unroll
-        for (int piece = 0; piece < Part::kBPieces; ++piece) {
-            reader.load_b(b[step % 2][piece], stage, piece, step);
+        for (int fragment = 0; fragment < Part::kBFragments; ++fragment) {
+            reader.load_b(b[step % 2][fragment], stage, fragment, step);
         }
     };
 
     // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
     constexpr int kRunSteps = 32;
-    typename Part::Sums run = {};
-    auto& target = config.sums_terms ? run : sums;
+    typename Part::Accumulator run = {};
+    auto& target = config.sums_terms ? run : accumulator;
 
     u32 stage = pipeline.acquire();
     load(stage, 0);
@@ -142,11 +142,11 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
             auto& a_now = a[step % 2];
             auto& b_now = b[step % 2];
             if constexpr (config.a == DType::kFP32) {
-                const auto round = [](auto& pieces) {
+                const auto round = [](auto& fragments) {
 #pragma unroll
-                    for (auto& piece : pieces) {
+                    for (auto& fragment : fragments) {
 #pragma unroll
-                        for (u32& word : piece) {
+                        for (u32& word : fragment) {
                             word = ptx::round_to_tf32(word);
                         }
                     }
@@ -159,9 +159,9 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
             }
             load(stage, (step + 1) % kBlockSteps);
 #pragma unroll
-            for (int i = 0; i < Part::kBPieces; ++i) {
+            for (int i = 0; i < Part::kBFragments; ++i) {
 #pragma unroll
-                for (int j = 0; j < Part::kAPieces; ++j) {
+                for (int j = 0; j < Part::kAFragments; ++j) {
                     ptx::multiply<config.a>(target[i][j], b_now[i], a_now[j]);
                 }
             }
@@ -172,14 +172,14 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Sums& sums, Pipelin
             }
         });
         if (config.sums_terms && left % kRunSteps == 1) {
-            move_sums<config>(sums, run);
+            move_sums<config>(accumulator, run);
         }
     }
 }
 
 // Each span of K that shares its scales gets a fresh partial sum, which is scaled and added in FP32.
 template <const PortableConfig& config>
-DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeline<config>& pipeline,
+DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline,
                                    bool packed_scales) {
     using Part = WarpPart<config>;
     constexpr int kSpanSteps = kBlockSteps / config.spans();
@@ -190,18 +190,18 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeli
         const u32 stage = pipeline.acquire();
         pipeline.refill_a();
         pipeline.refill_b();
-#pragma unroll(Part::kBPieces > 1 ? 1 : kBlockSteps)
+#pragma unroll(Part::kBFragments > 1 ? 1 : kBlockSteps)
         for (int span = 0; span < config.spans(); ++span) {
-            u32 a[kSpanSteps][Part::kAPieces][2];
-            float a_scales[Part::kAPieces][2];
+            u32 a[kSpanSteps][Part::kAFragments][2];
+            float a_scales[Part::kAFragments][2];
 #pragma unroll
             for (int step = 0; step < kSpanSteps; ++step) {
                 reader.load_a(a[step], stage, span + step);
             }
             reader.load_a_scales(a_scales, stage, span);
 #pragma unroll
-            for (int i = 0; i < Part::kBPieces; ++i) {
-                float partials[Part::kAPieces][4] = {};
+            for (int i = 0; i < Part::kBFragments; ++i) {
+                float partials[Part::kAFragments][4] = {};
                 float b_scales[2];
                 reader.load_b_scales(b_scales, stage, i, span, packed_scales);
 #pragma unroll
@@ -209,15 +209,16 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Sums& sums, Pipeli
                     u32 b[4];
                     reader.load_b(b, stage, i, span + step);
 #pragma unroll
-                    for (int j = 0; j < Part::kAPieces; ++j) {
+                    for (int j = 0; j < Part::kAFragments; ++j) {
                         ptx::multiply<kWidenedB, config.a>(partials[j], b, a[step][j]);
                     }
                 }
 #pragma unroll
-                for (int j = 0; j < Part::kAPieces; ++j) {
+                for (int j = 0; j < Part::kAFragments; ++j) {
 #pragma unroll
                     for (int e = 0; e < 4; ++e) {
-                        sums[i][j][e] = fmaf(partials[j][e], a_scales[j][e % 2] * b_scales[e / 2], sums[i][j][e]);
+                        accumulator[i][j][e] =
+                            fmaf(partials[j][e], a_scales[j][e % 2] * b_scales[e / 2], accumulator[i][j][e]);
                     }
                 }
             }

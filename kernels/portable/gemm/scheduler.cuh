@@ -2,7 +2,7 @@
 // state waits in shared memory, so that neither costs the main loop a register.
 #pragma once
 
-#include "kernels/common/portable_gemm.h"
+#include "kernels/portable/gemm/config.h"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/lanes.cuh"
 
@@ -42,7 +42,7 @@ DEVICE_INLINE Tile next_tile(const PortableGemmParams& params, Control& control,
     if (params.group_layout == nullptr) {
         return advance(control, starts, BatchSchedule<false>(shape, block, 0));
     }
-    ptx::wait_for_previous_kernel();
+    ptx::pdl_wait();
     if (params.k_groups != nullptr) {
         const bool in_place = params.output.c == params.output.d;
         return advance(control, starts,

@@ -2,8 +2,8 @@
 // a schedule that another kernel made, and can never be stale.
 #pragma once
 
-#include "kernels/common/indexer_params.h"
-#include "kernels/common/indexer_schedule.h"
+#include "kernels/common/indexer/params.h"
+#include "kernels/common/indexer/schedule.h"
 #include "kernels/ptx/lanes.cuh"
 
 namespace gemmsmith::portable::indexer {

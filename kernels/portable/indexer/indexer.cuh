@@ -1,6 +1,6 @@
 // The attention indexer on `mma.sync`, for FP8 and FP4, and for flat and paged keys.
 //
-// A block is persistent, and takes a stretch of the work as on Hopper (kernels/common/indexer_schedule.h). A job's
+// A block is persistent, and takes a stretch of the work as on Hopper (kernels/common/indexer/schedule.h). A job's
 // queries stay in shared memory. Each warp streams its own strips of 32 keys into registers, and multiplies a strip by
 // every head of every query. So a value is widened only once, warps meet only between jobs, and the heads and queries
 // are run-time loops.
@@ -109,7 +109,7 @@ DEVICE_INLINE void compute_logits(const PortableIndexerParams& params) {
     }
     auto& control = control_of(params);
     const Items items(params.windows, params.layout.queries);
-    ptx::follow_previous_kernel(params.invites_next);
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
     find_bounds<config.threads()>(params, items, warp, control.warp_costs, control.bounds);
     items.for_each_job(control.bounds[0], control.bounds[1],
                        [&](const Item& job) { run_job<config>(params, job, warp); });

@@ -1,8 +1,8 @@
 // A portable indexer block's shared memory, and the form that queries and keys take in the tensor cores.
 #pragma once
 
-#include "kernels/common/portable_indexer.h"
 #include "kernels/common/ue8m0.h"
+#include "kernels/portable/indexer/config.h"
 #include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/mma.cuh"
 

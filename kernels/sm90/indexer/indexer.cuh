@@ -2,7 +2,7 @@
 //
 //     logits[query, key] = scale[key] * sum over heads of weight[query, head] * relu(dot(query[head], key))
 //
-// A block is persistent. It first finds its stretch of the work (kernels/common/indexer_schedule.h), and then has:
+// A block is persistent. It first finds its stretch of the work (kernels/common/indexer/schedule.h), and then has:
 //
 //     query loader   fills a ring of one or two buffers with each job's queries and weights
 //     key loader     fills a ring of stages with the job's tiles of keys; two warps for small pages
@@ -66,13 +66,13 @@ DEVICE_INLINE void find_stretch(const IndexerParams& params, int warp) {
             KeyLoader<config>(params, 0).prefetch();
         }
         __syncwarp();
-        ptx::follow_previous_kernel(params.invites_next);
+        ptx::pdl_wait_then_trigger(params.pdl_trigger);
         const int item = static_cast<int>(threadIdx.x);
         if (!__syncthreads_or(item < items.size() && items[item].cost() != early_cost)) {
             return;
         }
     } else {
-        ptx::follow_previous_kernel(params.invites_next);
+        ptx::pdl_wait_then_trigger(params.pdl_trigger);
     }
     find_bounds();
 }

@@ -74,10 +74,10 @@ private:
         return stage;
     }
 
-    DEVICE_INLINE void load_box(const Stage& stage, int row, Place from) const {
+    DEVICE_INLINE void tma_load(const Stage& stage, int row, Place from) const {
 #pragma unroll
         for (int byte = 0; byte < config.tile_bytes(1); byte += config.chunk_bytes()) {
-            ptx::load_box(stage.keys + config.offset_in_tile(kTileKeys, row, byte), params_.keys,
+            ptx::tma_load(stage.keys + config.offset_in_tile(kTileKeys, row, byte), params_.keys,
                           {byte, from.slot, from.page}, stage.full, params_.key_policy);
         }
     }
@@ -109,7 +109,7 @@ private:
             const int first = job.first_key + tile * kTileKeys;
             const Stage stage = acquire();
             if (ptx::elect_one()) {
-                load_box(stage, 0, {0, first});
+                tma_load(stage, 0, {0, first});
                 stage.full.arrive_expecting(config.tile_bytes(kTileKeys));
             }
             __syncwarp();
@@ -127,19 +127,19 @@ private:
     DEVICE_INLINE void load_pages(const Item& job) {
         const int shift = params_.pages.box_shift;
         const int offset = lane_index() << shift;
-        const int round_tiles = (32 << shift) / kTileKeys;
+        const int wave_tiles = (32 << shift) / kTileKeys;
 #pragma unroll 1
-        for (int first_tile = 0; first_tile < job.tiles; first_tile += round_tiles) {
+        for (int first_tile = 0; first_tile < job.tiles; first_tile += wave_tiles) {
             const int key = smaller(job.first_key + first_tile * kTileKeys + offset, job.end_key - 1);
             const Place place = clamped(look_up(job, key >> shift << shift));
             const u8* scales = scale_at(place);
-            const int tiles = smaller(round_tiles, job.tiles - first_tile);
+            const int tiles = smaller(wave_tiles, job.tiles - first_tile);
 #pragma unroll 1
             for (int tile = 0; tile < tiles; ++tile) {
                 const Stage stage = acquire();
                 if (offset / kTileKeys == tile) {
                     const int row = offset % kTileKeys;
-                    load_box(stage, row, place);
+                    tma_load(stage, row, place);
                     ptx::load_bytes(stage.scales + 4 * row, scales, 4 << shift, stage.full, params_.key_policy);
                     if (row == 0) {
                         stage.full.arrive_expecting(config.tile_bytes(kTileKeys) + 4 * kTileKeys);

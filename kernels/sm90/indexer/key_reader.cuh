@@ -29,7 +29,7 @@ public:
             stage.full().wait(parity_);
         }
         if constexpr (config.source == KeySource::kSmallPages) {
-            ptx::fence_for_copy_engine();
+            ptx::fence_proxy_async();
         }
         const bool wraps = --left_ == 0;
         const int steps = wraps ? kTurns - kStages : kTurns;
@@ -48,7 +48,7 @@ public:
     // engine overwrites them, and an mbarrier alone does not order that after an ordinary load.
     DEVICE_INLINE static void finish_reading() {
         if constexpr (config.source == KeySource::kPages) {
-            ptx::fence_for_copy_engine();
+            ptx::fence_proxy_async();
         }
     }
 

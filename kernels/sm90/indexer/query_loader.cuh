@@ -32,7 +32,7 @@ public:
                 return;
             }
             is_first = false;
-            for_each_box(job, [&](u32 /*to*/, ptx::BoxOrigin at) { ptx::prefetch_box(params_.queries, at); });
+            for_each_box(job, [&](u32 /*to*/, ptx::BoxOrigin at) { ptx::tma_prefetch(params_.queries, at); });
             const WeightParams& weights = params_.weights;
             const int token = smaller(job.first_token + lane_index() / 4, params_.windows.tokens - 1);
             const int head = lane_index() % 4 * params_.heads / 4;
@@ -71,7 +71,7 @@ private:
 
     DEVICE_INLINE void load_values(const Item& job) const {
         for_each_box(job, [&](u32 to, ptx::BoxOrigin at) {
-            ptx::load_box(to, params_.queries, at, barrier_at(header().full), CachePolicy::kNormal);
+            ptx::tma_load(to, params_.queries, at, barrier_at(header().full), CachePolicy::kNormal);
         });
     }
 

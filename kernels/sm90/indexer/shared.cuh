@@ -1,8 +1,8 @@
 // An indexer block's shared memory, and a warp's place in its two rings.
 #pragma once
 
-#include "kernels/common/indexer_params.h"
-#include "kernels/common/indexer_schedule.h"
+#include "kernels/common/indexer/params.h"
+#include "kernels/common/indexer/schedule.h"
 #include "kernels/portable/indexer/bounds.cuh"
 #include "kernels/sm90/shared_memory.cuh"
 
@@ -53,7 +53,7 @@ using Load = portable::indexer::GlobalLoad<config.source == KeySource::kPages>;
 
 template <const IndexerConfig& config>
 DEVICE_INLINE ItemList<Load<config>> items_of(const IndexerParams& params) {
-    return {params.windows, config.tiling.block_queries()};
+    return {params.windows, config.tiling.cta_queries()};
 }
 
 template <const IndexerConfig& config, typename Visit>

@@ -3,9 +3,9 @@
 #include "api/c/convert.h"
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
-#include "ops/einsum.h"
-#include "ops/skip_head_mid.h"
-#include "ops/symmetric.h"
+#include "ops/einsum/einsum.h"
+#include "ops/gemm/skip_head_mid.h"
+#include "ops/gemm/symmetric.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;

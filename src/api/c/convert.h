@@ -8,7 +8,7 @@
 #include "core/call_context.h"
 #include "core/tensor.h"
 #include "gemmsmith/gemmsmith.h"
-#include "ops/argument.h"
+#include "ops/args/argument.h"
 
 namespace gemmsmith::c_api {
 

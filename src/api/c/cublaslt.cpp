@@ -2,8 +2,8 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
-#include "ops/cublaslt.h"
-#include "ops/nvfp4_gemm.h"
+#include "ops/gemm/cublaslt.h"
+#include "ops/gemm/nvfp4.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;

@@ -1,7 +1,7 @@
 #include "api/c/gemm_arguments.h"
 
 #include "api/c/convert.h"
-#include "ops/gemm_parts.h"
+#include "ops/args/gemm_parts.h"
 
 namespace gemmsmith::c_api {
 namespace {

@@ -1,8 +1,8 @@
-// From a GEMM entry point's tensors and options to the arguments of ops/gemm.h.
+// From a GEMM entry point's tensors and options to the arguments of ops/gemm/gemm.h.
 #pragma once
 
 #include "gemmsmith/gemmsmith.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 namespace gemmsmith::c_api {
 

@@ -6,7 +6,7 @@
 #include "api/c/status.h"
 #include "core/settings.h"
 #include "cuda/device.h"
-#include "engine/inspect.h"
+#include "dispatch/inspect.h"
 #include "jit/warm_up.h"
 
 using namespace gemmsmith;
@@ -40,7 +40,7 @@ gemmsmith_status gemmsmith_get_stats(gemmsmith_stats* stats) {
                                    .cache_hits = counters.cache_hits,
                                    .loaded = counters.loaded,
                                    .launches = counters.launches,
-                                   .scratch_bytes = counters.scratch_bytes,
+                                   .workspace_bytes = counters.workspace_bytes,
                                    .cpu_calls = counters.cpu_calls};
         std::memset(stats, 0, ours.size);
         std::memcpy(stats, &ours, std::min(sizeof(ours), ours.size));

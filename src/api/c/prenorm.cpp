@@ -2,7 +2,7 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
-#include "ops/prenorm.h"
+#include "ops/gemm/prenorm.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;

@@ -2,8 +2,8 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
-#include "ops/linear.h"
-#include "ops/quantize.h"
+#include "ops/gemm/linear.h"
+#include "ops/quantize/quantize.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;

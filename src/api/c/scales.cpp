@@ -2,7 +2,7 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
-#include "ops/scale_layouts.h"
+#include "ops/quantize/scale_layouts.h"
 #include "ops/settings.h"
 
 using namespace gemmsmith;

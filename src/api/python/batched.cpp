@@ -6,9 +6,9 @@
 #include "api/python/export.h"
 #include "api/python/framework.h"
 #include "api/python/tensor.h"
-#include "ops/einsum.h"
-#include "ops/skip_head_mid.h"
-#include "ops/symmetric.h"
+#include "ops/einsum/einsum.h"
+#include "ops/gemm/skip_head_mid.h"
+#include "ops/gemm/symmetric.h"
 
 namespace gemmsmith::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/cublaslt.h"
+#include "ops/gemm/cublaslt.h"
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
@@ -7,7 +7,7 @@
 #include "api/python/framework.h"
 #include "api/python/tensor.h"
 #include "cuda/cublaslt_library.h"
-#include "ops/nvfp4_gemm.h"
+#include "ops/gemm/nvfp4.h"
 
 namespace gemmsmith::python {
 namespace {

@@ -1,7 +1,7 @@
 // What `import deep_gemm` changes in the library.
 #include "api/python/export.h"
-#include "engine/diagnostics.h"
 #include "jit/cache_folders.h"
+#include "launch/diagnostics.h"
 
 namespace gemmsmith::python {
 

@@ -8,10 +8,10 @@
 #include <string>
 
 #include "api/python/export.h"
-#include "engine/inspect.h"
+#include "dispatch/inspect.h"
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/ue8m0.h"
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 namespace gemmsmith::python {
 namespace {

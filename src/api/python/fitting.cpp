@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "api/python/export.h"
-#include "plan/correction.h"
-#include "plan/cost_model.h"
-#include "plan/known_gpus.h"
-#include "plan/plan_text.h"
+#include "backends/sm90/correction.h"
+#include "backends/sm90/cost_model.h"
+#include "backends/sm90/plan_text.h"
+#include "launch/known_gpus.h"
 
 namespace gemmsmith::python {
 namespace {

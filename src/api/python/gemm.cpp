@@ -1,4 +1,4 @@
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tuple.h>

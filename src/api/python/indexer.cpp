@@ -1,4 +1,4 @@
-#include "ops/indexer.h"
+#include "ops/indexer/indexer.h"
 
 #include <cstdint>
 

@@ -4,9 +4,9 @@
 #include "api/python/export.h"
 #include "api/python/framework.h"
 #include "api/python/tensor.h"
-#include "ops/grouped_mm.h"
-#include "ops/linear.h"
-#include "ops/quantize.h"
+#include "ops/gemm/grouped_mm.h"
+#include "ops/gemm/linear.h"
+#include "ops/quantize/quantize.h"
 
 namespace gemmsmith::python {
 namespace {

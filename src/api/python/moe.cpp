@@ -1,4 +1,4 @@
-#include "ops/moe.h"
+#include "ops/moe/moe.h"
 
 #include <string>
 

@@ -1,4 +1,4 @@
-#include "ops/prenorm.h"
+#include "ops/gemm/prenorm.h"
 
 #include "api/python/export.h"
 #include "api/python/framework.h"

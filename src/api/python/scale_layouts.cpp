@@ -1,5 +1,5 @@
 // Python allocates each result, between a function that checks the arguments and one that fills it.
-#include "ops/scale_layouts.h"
+#include "ops/quantize/scale_layouts.h"
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
@@ -10,7 +10,7 @@
 #include "api/python/export.h"
 #include "api/python/framework.h"
 #include "api/python/tensor.h"
-#include "ops/scale_transform.h"
+#include "ops/quantize/scale_transform.h"
 
 namespace gemmsmith::python {
 namespace {

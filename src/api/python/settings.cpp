@@ -21,7 +21,7 @@ tvm::ffi::Map<tvm::ffi::String, std::int64_t> stats() {
     return {
         {"compiled", counters.compiled.load()},     {"compile_us", counters.compile_us.load()},
         {"cache_hits", counters.cache_hits.load()}, {"loaded", counters.loaded.load()},
-        {"launches", counters.launches.load()},     {"scratch_bytes", counters.scratch_bytes.load()},
+        {"launches", counters.launches.load()},     {"scratch_bytes", counters.workspace_bytes.load()},
         {"cpu_calls", counters.cpu_calls.load()},
     };
 }

@@ -12,7 +12,7 @@
 #include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
-#include "engine/inspect.h"
+#include "dispatch/inspect.h"
 #include "jit/cache_folders.h"
 #include "jit/compile.h"
 #include "jit/nvrtc.h"

@@ -1,4 +1,4 @@
-#include "engine/tuning.h"
+#include "launch/tuning.h"
 
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/tuple.h>

@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "tests/cpp/calls/refusal.h"
 
 namespace gemmsmith {

@@ -11,11 +11,11 @@
 #include <random>
 #include <vector>
 
-#include "core/cores.h"
-#include "cpu/block_product.h"
-#include "cpu/float_formats.h"
-#include "cpu/gemm.h"
-#include "cpu/threads.h"
+#include "backends/cpu/block_product.h"
+#include "backends/cpu/float_formats.h"
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/threads.h"
+#include "core/os/cores.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {

@@ -1,4 +1,4 @@
-#include "cpu/float_formats.h"
+#include "backends/cpu/float_formats.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 // GEMMSMITH_CHECK on GPU problems, against the stand-in driver, whose device memory is host memory.
+#include "backends/cpu/gemm.h"
 #include "core/error.h"
-#include "cpu/gemm.h"
-#include "ops/checked_run.h"
+#include "dispatch/verify/checked_run.h"
 #include "tests/cpp/calls/grouped_case.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "cpu/float_formats.h"
+#include "backends/cpu/float_formats.h"
 #include "ops/settings.h"
 
 namespace gemmsmith {

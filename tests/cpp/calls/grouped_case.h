@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 
 namespace gemmsmith {
 

@@ -1,7 +1,7 @@
 // What the transposed, 16-bit and grouped calls refuse. Nothing runs, so the tensors have addresses but no memory.
 #include <gtest/gtest.h>
 
-#include "ops/gemm.h"
+#include "ops/gemm/gemm.h"
 #include "tests/cpp/calls/refusal.h"
 
 namespace gemmsmith {

@@ -5,10 +5,10 @@
 #include <cmath>
 #include <limits>
 
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/subproblems.h"
 #include "core/settings.h"
-#include "cpu/gemm.h"
-#include "cpu/pieces.h"
-#include "ops/checked_run.h"
+#include "dispatch/verify/checked_run.h"
 #include "tests/cpp/calls/grouped_case.h"
 #include "tests/cpp/calls/refusal.h"
 
@@ -66,15 +66,16 @@ TEST(Grouped, KeepsAnyLayoutWithinTheTensors) {
         }
         const GemmProblem problem = random_case.describe();
         std::vector<const void*> written;
-        for (const cpu::Piece& piece : cpu::pieces_of(problem)) {
-            ASSERT_TRUE(piece.group >= cpu::Piece::kPadding && piece.group < problem.groups.count);
-            ASSERT_TRUE(piece.rows.first >= 0 && piece.rows.first + piece.rows.length <= problem.m);
-            ASSERT_TRUE(piece.k.first >= 0 && piece.k.length >= 0 && piece.k.first + piece.k.length <= problem.k);
+        for (const cpu::Subproblem& subproblem : cpu::subproblems_of(problem)) {
+            ASSERT_TRUE(subproblem.group >= cpu::Subproblem::kPadding && subproblem.group < problem.groups.count);
+            ASSERT_TRUE(subproblem.rows.first >= 0 && subproblem.rows.first + subproblem.rows.length <= problem.m);
+            ASSERT_TRUE(subproblem.k.first >= 0 && subproblem.k.length >= 0 &&
+                        subproblem.k.first + subproblem.k.length <= problem.k);
             if (problem.groups.scale_blocks > 0) {
-                ASSERT_LE(piece.first_block + ceil_div(piece.k.length, 128), problem.groups.scale_blocks);
+                ASSERT_LE(subproblem.first_block + ceil_div(subproblem.k.length, 128), problem.groups.scale_blocks);
             }
-            for (int row = 0; row < piece.rows.length; ++row) {
-                written.push_back(cpu::shifted(cpu::plain_problem(problem, piece).d, 0, row, 0).data);
+            for (int row = 0; row < subproblem.rows.length; ++row) {
+                written.push_back(cpu::shifted(cpu::plain_problem(problem, subproblem).d, 0, row, 0).data);
             }
         }
         std::ranges::sort(written);
@@ -137,13 +138,13 @@ TEST(CheckedRun, NamesAWrongElement) {
     int spoiled = 0;
     for_each_case(20, true, [&](GroupedCase& random_case) {
         const GemmProblem problem = random_case.describe();
-        const std::vector<cpu::Piece> pieces = cpu::pieces_of(problem);
-        if (pieces.empty()) {
+        const std::vector<cpu::Subproblem> subproblems = cpu::subproblems_of(problem);
+        if (subproblems.empty()) {
             return;
         }
-        const cpu::Piece& piece = pieces.back();
-        const Tensor d = as_tensor(cpu::plain_problem(problem, piece).d);
-        const int row = piece.rows.length - 1;
+        const cpu::Subproblem& subproblem = subproblems.back();
+        const Tensor d = as_tensor(cpu::plain_problem(problem, subproblem).d);
+        const int row = subproblem.rows.length - 1;
         const std::int64_t column = problem.n / 2;
         const std::string text = complaint_about(problem, [&](const GemmProblem& given, const CallContext& context) {
             honest(given, context);
@@ -152,7 +153,8 @@ TEST(CheckedRun, NamesAWrongElement) {
                         ++spoiled % 3 == 0 ? std::nanf("") : right + std::copysign(20.0F, right) + right);
         });
         EXPECT_TRUE(text.starts_with("test_gemm: ")) << text;
-        EXPECT_NE(text.find(concat("row ", piece.rows.first + row, ", column ", column)), std::string::npos) << text;
+        EXPECT_NE(text.find(concat("row ", subproblem.rows.first + row, ", column ", column)), std::string::npos)
+            << text;
     });
     EXPECT_GT(spoiled, 100);
 }

@@ -1,5 +1,5 @@
 // What the wrappers tell cuBLASLt, against stand-ins for it and for the driver.
-#include "ops/cublaslt.h"
+#include "ops/gemm/cublaslt.h"
 
 #include <array>
 #include <numeric>

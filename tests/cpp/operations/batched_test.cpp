@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <string>
 
-#include "cpu/gemm.h"
-#include "ops/checked_run.h"
+#include "backends/cpu/gemm.h"
+#include "dispatch/verify/checked_run.h"
 #include "tests/cpp/runtime/support.h"
 
 namespace gemmsmith::test {

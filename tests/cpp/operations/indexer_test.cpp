@@ -4,9 +4,9 @@
 #include <array>
 #include <string>
 
-#include "cpu/indexer.h"
-#include "ops/indexer_bounds.h"
-#include "ops/indexer_result_check.h"
+#include "backends/cpu/indexer.h"
+#include "dispatch/verify/indexer_bounds.h"
+#include "dispatch/verify/indexer_result_check.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
 

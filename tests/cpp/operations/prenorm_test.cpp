@@ -5,8 +5,8 @@
 #include <set>
 #include <vector>
 
-#include "plan/known_gpus.h"
-#include "plan/prenorm.h"
+#include "backends/generic/prenorm_plan.h"
+#include "launch/known_gpus.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
 
@@ -43,9 +43,9 @@ TEST(Prenorm, PlansCoverTheProblemWithinEverySmLimit) {
             const auto plan = plan::plan_prenorm({.m = m, .n = n, .k = k, .splits = splits, .sm_limit = limit}, gpu);
             kernels.insert(source_of(plan.config).name);
             EXPECT_TRUE(plan.clusters > 0 && (limit == 0 || plan.clusters * plan.cluster <= limit));
-            EXPECT_EQ(plan.invites_next, limit == 0);
+            EXPECT_EQ(plan.pdl_trigger, limit == 0);
             EXPECT_GE(plan.steps * plan.config.depth() * plan.cluster, SplitRuns(k, splits).of(0).length);
-            EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_block);
+            EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_cta);
         }
         const auto portable = plan::plan_prenorm({.m = m, .n = n, .k = k, .splits = splits, .portable = true}, gpu);
         EXPECT_EQ(portable.cluster, 1);

@@ -18,7 +18,8 @@ TEST(Quantize, WritesBothPairsFromCAndFeedsLinear) {
     std::array<float, 2> turned_factors{};
     const gemmsmith_tensor x = gemmsmith_matrix(kValues.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 2);
     const gemmsmith_tensor data = gemmsmith_matrix(codes.data(), GEMMSMITH_FLOAT8_E4M3, GEMMSMITH_CPU, 2, 2);
-    const gemmsmith_tensor turned = gemmsmith_matrix(turned_codes.data(), GEMMSMITH_FLOAT8_E4M3, GEMMSMITH_CPU, 2, 2);
+    const gemmsmith_tensor transposed =
+        gemmsmith_matrix(turned_codes.data(), GEMMSMITH_FLOAT8_E4M3, GEMMSMITH_CPU, 2, 2);
     gemmsmith_tensor scales = gemmsmith_matrix(factors.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1);
     const gemmsmith_tensor turned_scales =
         gemmsmith_matrix(turned_factors.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1);
@@ -30,7 +31,7 @@ TEST(Quantize, WritesBothPairsFromCAndFeedsLinear) {
     EXPECT_EQ(gemmsmith_quantize(&x, &data, &x, nullptr, nullptr), GEMMSMITH_INVALID_ARGUMENT);
     EXPECT_EQ(codes, (std::array<std::uint8_t, 4>{}));
 
-    options.transposed_data = &turned;
+    options.transposed_data = &transposed;
     ASSERT_EQ(gemmsmith_quantize(&x, &data, &scales, &options, nullptr), GEMMSMITH_OK) << gemmsmith_last_error();
     EXPECT_EQ(codes, (std::array<std::uint8_t, 4>{0x7e, 0x38, 0xb8, 0x7e}));
     EXPECT_EQ(turned_codes, (std::array<std::uint8_t, 4>{0x7e, 0xc0, 0x30, 0x7e}));

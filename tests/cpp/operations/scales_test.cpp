@@ -7,9 +7,9 @@
 #include <set>
 #include <vector>
 
-#include "cpu/one_lane.h"
-#include "kernels/common/k_groups.h"
-#include "plan/scale_kernels.h"
+#include "backends/cpu/one_lane.h"
+#include "backends/generic/scale_kernels.h"
+#include "kernels/common/schedule/k_groups.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
 

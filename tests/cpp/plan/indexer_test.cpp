@@ -1,5 +1,5 @@
 // The indexer's planner, and the schedule that its kernels walk.
-#include "plan/indexer.h"
+#include "backends/sm90/indexer_plan.h"
 
 #include <gtest/gtest.h>
 
@@ -8,7 +8,7 @@
 #include <set>
 #include <vector>
 
-#include "kernels/common/indexer_schedule.h"
+#include "kernels/common/indexer/schedule.h"
 #include "support.h"
 
 namespace gemmsmith::testing {
@@ -113,7 +113,7 @@ TEST(IndexerPlanner, EveryKernelFitsOnAnSm) {
         SCOPED_TRACE(plan::name_of(config));
         const IndexerTiling& tiling = config.tiling;
         const IndexerBuffering buffering(config);
-        ASSERT_LE(buffering.bytes * tiling.blocks_per_sm, gpu.shared_bytes_per_block);
+        ASSERT_LE(buffering.bytes * tiling.max_ctas_per_sm, gpu.shared_bytes_per_cta);
         ASSERT_GE(buffering.stages, 2 * tiling.turns());
         const auto [entry, producer, consumer] = tiling.registers();
         ASSERT_LE(producer + tiling.warpgroups * consumer, (tiling.warpgroups + 1) * entry);
@@ -131,11 +131,11 @@ TEST(IndexerPlanner, EveryPortablePlanFitsOnAnSm) {
             .windows = {.tokens = random.size(40)},
             .queries = {.dtype = fp4 ? DType::kE2M1 : DType::kE4M3}};
         const int shared_bytes = 1024 * random.one_of({99, 163, 227});
-        const auto [config, layout, blocks_per_sm] =
+        const auto [config, layout, max_ctas_per_sm] =
             plan::plan_portable_indexer(problem, random.one_of({80, 89}), shared_bytes);
         ASSERT_GE(config.head_size, problem.head_size);
         ASSERT_LE(layout.queries, PortableIndexerLayout::kMostQueries);
-        ASSERT_LE(layout.bytes * blocks_per_sm + 1024 * (blocks_per_sm - 1), shared_bytes);
+        ASSERT_LE(layout.bytes * max_ctas_per_sm + 1024 * (max_ctas_per_sm - 1), shared_bytes);
     }
 }
 

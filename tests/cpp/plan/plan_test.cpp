@@ -6,13 +6,13 @@
 #include <map>
 #include <set>
 
+#include "backends/generic/moe_kernels.h"
+#include "backends/portable/plan.h"
+#include "backends/sm90/catalogue.h"
+#include "backends/sm90/correction.h"
+#include "backends/sm90/cost_model.h"
+#include "backends/sm90/plan_text.h"
 #include "core/error.h"
-#include "plan/catalogue.h"
-#include "plan/correction.h"
-#include "plan/cost_model.h"
-#include "plan/moe_kernels.h"
-#include "plan/plan_text.h"
-#include "plan/portable.h"
 #include "tests/cpp/plan/support.h"
 
 namespace gemmsmith::testing {
@@ -174,7 +174,7 @@ void expect_launchable(const cuda::LaunchShape& launch, const Request& request, 
     ASSERT_GE(launch.cluster, 1);
     ASSERT_LE(launch.cluster, kMaxClusterSize);
     EXPECT_EQ(launch.blocks % launch.cluster, 0);
-    EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_per_block);
+    EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_per_cta);
     EXPECT_EQ(launch.dependent, request.pdl);
     if (request.sm_limit > 0 && request.sm_limit < gpu.sms) {
         EXPECT_LE(launch.blocks, request.sm_limit);
@@ -262,11 +262,11 @@ TEST(Catalogue, RegisterBudgetsAddUp) {
         for (const int registers : {entry, producer, consumer}) {
             ASSERT_TRUE(registers >= 24 && registers <= 256 && registers % 8 == 0) << registers;
         }
-        ASSERT_LE(entry * tiling.threads() * tiling.blocks_per_sm, 65536);
+        ASSERT_LE(entry * tiling.threads() * tiling.max_ctas_per_sm, 65536);
         ASSERT_LE(producer, entry);
         ASSERT_GE(consumer, entry);
         ASSERT_LE(128 * (producer + tiling.warpgroups * consumer), tiling.threads() * entry);
-        ASSERT_LT(tiling.pieces() * tiling.width / 2, consumer) << "the sums alone fill the registers";
+        ASSERT_LT(tiling.subtiles() * tiling.width / 2, consumer) << "the sums alone fill the registers";
     }
 }
 
@@ -291,15 +291,15 @@ TEST(Planner, LaunchesAreWithinTheDriversLimits) {
     for_random_plans(2, [](const Plan& plan, const Gpu& gpu) {
         const cuda::LaunchShape& launch = plan.launch;
         const ScheduleShape& shape = plan.schedule;
-        const int residents = plan.choice.residents;
+        const int ctas_per_sm = plan.choice.ctas_per_sm;
         expect_launchable(launch, plan.request, gpu);
         EXPECT_EQ(launch.shared_bytes, plan.layout.bytes);
-        EXPECT_LE(residents * (launch.shared_bytes + kReservedBytes), gpu.shared_bytes_per_block + kReservedBytes);
-        EXPECT_LE(launch.blocks / launch.cluster, residents * gpu.cluster_capacity.at(launch.cluster));
-        EXPECT_LE(shape.tile_m / (shape.may_share_a() ? 2 : 1), kLongestBoxSide);
-        EXPECT_LE(shape.tile_n / (shape.may_share_b() ? 2 : 1), kLongestBoxSide);
-        if (shape.split > 1) {
-            EXPECT_EQ(shape.patches, shape.clusters) << "a cluster that splits K takes one tile";
+        EXPECT_LE(ctas_per_sm * (launch.shared_bytes + kReservedBytes), gpu.shared_bytes_per_cta + kReservedBytes);
+        EXPECT_LE(launch.blocks / launch.cluster, ctas_per_sm * gpu.cluster_capacity.at(launch.cluster));
+        EXPECT_LE(shape.tile_m / (shape.may_multicast_a() ? 2 : 1), kLongestBoxSide);
+        EXPECT_LE(shape.tile_n / (shape.may_multicast_b() ? 2 : 1), kLongestBoxSide);
+        if (shape.split_k > 1) {
+            EXPECT_EQ(shape.cluster_tiles, shape.clusters) << "a cluster that splits K takes one tile";
         }
         if (plan.k_table) {
             expect_launchable(*plan.k_table, plan.request, gpu);
@@ -331,18 +331,20 @@ TEST(Planner, SharedMemoryRegionsAreAlignedAndApart) {
 
         const int store_buffers = config.tiling.consumer_warps() * buffering.store_buffers;
         const Region tiles{"tiles", 0, buffering.stages * stage.tile_bytes, 1024};
-        const Region inbox{"inbox", layout.inbox, inbox_bytes(config, plan.schedule.split) + mirror_bytes(config), 16};
+        const Region reduction_buffer{"inbox", layout.reduction_buffer,
+                                      reduction_buffer_bytes(config, plan.schedule.split_k) + mirror_bytes(config), 16};
         const Region staging{"staging", layout.staging, store_buffers * store_buffer_bytes(config), 1024};
         const Region headers{"headers", layout.headers, buffering.stages * stage.header_bytes, 16};
         const Region control{"control", layout.control, sizeof(Control), alignof(Control)};
-        const std::array regions = {&tiles, &inbox, &staging, &headers, &control};
+        const std::array regions = {&tiles, &reduction_buffer, &staging, &headers, &control};
         for (std::size_t i = 0; i < regions.size(); ++i) {
             const Region& one = *regions.at(i);
             EXPECT_EQ(one.first % one.alignment, 0) << one.name;
             EXPECT_TRUE(one.first >= 0 && one.first + one.bytes <= layout.bytes) << one.name;
             for (std::size_t j = 0; j < i; ++j) {
                 const Region& other = *regions.at(j);
-                const bool may_overlap = buffering.inbox_over_tiles && &one == &inbox && &other == &tiles;
+                const bool may_overlap =
+                    buffering.reduction_aliases_tiles && &one == &reduction_buffer && &other == &tiles;
                 const bool overlaps =
                     std::max(one.first, other.first) < std::min(one.first + one.bytes, other.first + other.bytes);
                 EXPECT_TRUE(may_overlap || !overlaps) << one.name << " and " << other.name;
@@ -355,8 +357,8 @@ TEST(Planner, DeterministicModeNeverSplitsK) {
     int splits_otherwise = 0;
     for_random_plans(4, [&](const Plan& plan, const Gpu& /*gpu*/) {
         if (plan.request.deterministic) {
-            EXPECT_EQ(plan.schedule.split, 1);
-        } else if (plan.schedule.split > 1) {
+            EXPECT_EQ(plan.schedule.split_k, 1);
+        } else if (plan.schedule.split_k > 1) {
             ++splits_otherwise;
         }
     });
@@ -376,7 +378,7 @@ TEST(Planner, AlignedDenseInputsNeedNoScratch) {
         const std::vector<Plan> plans = plan::ranked_plans(request, gpu_with(sms));
         ASSERT_FALSE(plans.empty()) << request;
         for (const Plan& plan : plans) {
-            ASSERT_EQ(plan.scratch_bytes, 0) << request << "\n" << plan;
+            ASSERT_EQ(plan.workspace_bytes, 0) << request << "\n" << plan;
         }
     }
 }
@@ -405,11 +407,11 @@ TEST(Planner, ALimitOfAllTheSmsIsNoLimit) {
 
 TEST(Planner, RefusesForcedFieldsThatTheKernelCannotRun) {
     const auto force = [](const char* field) {
-        const char* tiling = "warpgroups=2 right_parts=2 width=128 defers_store=1 rotated=1 ";
+        const char* tiling = "warpgroups=2 right_parts=2 width=128 overlaps_epilogue=1 rotated=1 ";
         plan::plan_from_fields(concat(tiling, field), {.m = 4000, .n = 4096, .k = 512}, gpu_with(132));
     };
-    EXPECT_NO_THROW(force("shift=132 store_buffers=2"));
-    for (const char* field : {"shift=133", "shift=-1", "store_buffers=1"}) {
+    EXPECT_NO_THROW(force("wave_rotation=132 store_buffers=2"));
+    for (const char* field : {"wave_rotation=133", "shift=-1", "store_buffers=1"}) {
         EXPECT_THROW(force(field), Error) << field;
     }
 }
@@ -419,9 +421,9 @@ TEST(Planner, SwigluIsNeitherHalvedNorEstimatedAsIfItWere) {
     const Request request{
         .m = 1024, .n = 2048, .k = 7168, .grouping = Grouping::kMasked, .groups = 4, .expected_rows = 512};
     const Plan plan = plan::plan_swiglu(request, gpu, true).value();
-    EXPECT_FALSE(plan.schedule.halves);
+    EXPECT_FALSE(plan.schedule.splits_tail);
     EXPECT_EQ(plan.estimated_us, plan::estimate(plan, gpu).total());
-    EXPECT_TRUE(plan::plan_with(plan.choice, request, gpu).value().schedule.halves);
+    EXPECT_TRUE(plan::plan_with(plan.choice, request, gpu).value().schedule.splits_tail);
 }
 
 TEST(Planner, AMaskWithNoHintIsPlannedAsIfItWereFull) {

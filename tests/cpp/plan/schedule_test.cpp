@@ -9,7 +9,7 @@
 #include <set>
 #include <vector>
 
-#include "plan/plan_text.h"
+#include "backends/sm90/plan_text.h"
 #include "support.h"
 
 namespace gemmsmith::testing {
@@ -28,16 +28,16 @@ std::vector<Tile> walk(const ScheduleShape& shape, const MakeSchedule& make_sche
                 all.push_back(tile);
             }
             EXPECT_EQ(blocks[rank].size(), blocks[0].size());
-            EXPECT_TRUE(shape.split == 1 || blocks[rank].size() == 1);
+            EXPECT_TRUE(shape.split_k == 1 || blocks[rank].size() == 1);
         }
-        for (std::size_t step = 0; shape.sharing != Sharing::kNone && step < blocks[0].size(); ++step) {
+        for (std::size_t step = 0; shape.multicast != Multicast::kNone && step < blocks[0].size(); ++step) {
             const Tile& first = blocks[0][step];
             const Tile& second = blocks[1].at(step);
             EXPECT_EQ(first.blocks, second.blocks);
             EXPECT_EQ(first.group, second.group);
             EXPECT_EQ(first.part, second.part);
             EXPECT_EQ(first.stacked, second.stacked);
-            const bool shares_b = shape.sharing == Sharing::kB || first.stacked;
+            const bool shares_b = shape.multicast == Multicast::kB || first.stacked;
             EXPECT_TRUE(shares_b ? first.column == second.column
                                  : first.row == second.row && first.rows == second.rows);
         }
@@ -55,13 +55,13 @@ Coverage coverage_of(const std::vector<Tile>& tiles, const ScheduleShape& shape)
         EXPECT_EQ(tile.column % shape.tile_n, 0);
         EXPECT_LE(tile.rows, shape.tile_m);
         const u64 blocks = ((u64{1} << tile.blocks) - 1) << tile.first_block;
-        const std::array<u64, 2> pieces = {tile.part == Part::kSecondPiece ? 0 : blocks,
-                                           tile.part == Part::kFirstPiece ? 0 : blocks};
+        const std::array<u64, 2> subtiles = {tile.part == Part::kSecondSubtile ? 0 : blocks,
+                                             tile.part == Part::kFirstSubtile ? 0 : blocks};
         for (int row = tile.row; row < tile.row + tile.rows && tile.column < shape.n; ++row) {
             auto& summed = summed_blocks[{tile.group, row, tile.column}];
-            EXPECT_EQ((summed[0] & pieces[0]) | (summed[1] & pieces[1]), 0);
-            summed = {summed[0] | pieces[0], summed[1] | pieces[1]};
-            coverage[{tile.group, row}] += std::popcount(pieces[0]) + std::popcount(pieces[1]);
+            EXPECT_EQ((summed[0] & subtiles[0]) | (summed[1] & subtiles[1]), 0);
+            summed = {summed[0] | subtiles[0], summed[1] | subtiles[1]};
+            coverage[{tile.group, row}] += std::popcount(subtiles[0]) + std::popcount(subtiles[1]);
         }
     }
     return coverage;
@@ -88,14 +88,15 @@ void for_random_plans(Grouping grouping, const Check& check) {
         const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu_with(144));
         std::vector<std::ptrdiff_t> chosen = {0, random.between(0, static_cast<int>(plans.size()) - 1)};
         const auto paired =
-            std::ranges::find(plans, Sharing::kEither, [](const auto& plan) { return plan.choice.sharing; });
+            std::ranges::find(plans, Multicast::kEither, [](const auto& plan) { return plan.choice.multicast; });
         if (paired != plans.end()) {
             chosen.push_back(paired - plans.begin());
         }
         for (const std::ptrdiff_t index : chosen) {
             ScheduleShape shape = plans[index].schedule;
-            shape.halves |= random.between(0, 1) == 1;  // few tilings have two pieces, but the schedules do not care
-            SCOPED_TRACE(::testing::Message() << request << ", halves " << shape.halves << "\n" << plans[index]);
+            shape.splits_tail |=
+                random.between(0, 1) == 1;  // few tilings have two pieces, but the schedules do not care
+            SCOPED_TRACE(::testing::Message() << request << ", halves " << shape.splits_tail << "\n" << plans[index]);
             check(shape, random);
         }
     }
@@ -183,9 +184,9 @@ TEST(Schedule, TilesThatReadTheSameWeightsAreNeighbours) {
                               .n = 2 * 128,
                               .tile_m = 128,
                               .tile_n = 128,
-                              .patch_columns = 2,
-                              .patches = 12,
-                              .band = 16,
+                              .cluster_tile_columns = 2,
+                              .cluster_tiles = 12,
+                              .raster_group = 16,
                               .grouping = Grouping::kRowIndices,
                               .groups = 3};
     std::vector<int> layout;
@@ -231,10 +232,10 @@ TEST(Schedule, PairsShareTheWeightsWhereAGroupHasTwoTiles) {
                         .n = 3 * 128,
                         .tile_m = 128,
                         .tile_n = 128,
-                        .sharing = Sharing::kEither,
-                        .patch_columns = 2,
-                        .patches = 8,
-                        .band = 16,
+                        .multicast = Multicast::kEither,
+                        .cluster_tile_columns = 2,
+                        .cluster_tiles = 8,
+                        .raster_group = 16,
                         .grouping = Grouping::kMasked,
                         .groups = 2};
     const auto stacking_of = [](const std::vector<Tile>& tiles) {
@@ -259,18 +260,18 @@ TEST(Schedule, PairsShareTheWeightsWhereAGroupHasTwoTiles) {
 }
 
 TEST(Schedule, ALastRoundThatFillsHalfTheBlocksIsHalved) {
-    const auto longest_walk = [](int patches) {
-        const plan::Request request{.m = 128, .n = 256 * patches, .k = 2048};
+    const auto longest_walk = [](int cluster_tiles) {
+        const plan::Request request{.m = 128, .n = 256 * cluster_tiles, .k = 2048};
         const Tiling tiling{.warpgroups = 2, .right_parts = 2, .width = 128};
         const ScheduleShape shape = plan::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
         int most = 0;
         for (int cluster = 0; cluster < shape.clusters; ++cluster) {
             DenseSchedule schedule(shape, cluster, 0);
-            int pieces = 0;
+            int subtiles = 0;
             for (Tile tile = schedule.next(); tile.exists(); tile = schedule.next()) {
-                pieces += tile.part == Part::kWhole ? 2 : 1;
+                subtiles += tile.part == Part::kWhole ? 2 : 1;
             }
-            most = std::max(most, pieces);
+            most = std::max(most, subtiles);
         }
         return most;
     };
@@ -372,11 +373,11 @@ TEST(Schedule, ReachesTheLastTileOfTheLargestProducts) {
     for (const auto& [m, n] : {std::pair{longest, 128}, {128, longest}, {1 << 19, 1 << 19}, {longest, 1}}) {
         for (const plan::Plan& plan : plan::ranked_plans({.m = m, .n = n, .k = longest}, gpu_with(132))) {
             const ScheduleShape& shape = plan.schedule;
-            const int halved = shape.halves ? static_cast<int>(shape.patches) % shape.clusters : 0;
-            const Tile last = DenseSchedule(shape, static_cast<int>(shape.patches) + halved - 1, 0).next();
+            const int halved = shape.splits_tail ? static_cast<int>(shape.cluster_tiles) % shape.clusters : 0;
+            const Tile last = DenseSchedule(shape, static_cast<int>(shape.cluster_tiles) + halved - 1, 0).next();
             EXPECT_LT(last.row, m);
-            EXPECT_LE(m - last.row, shape.patch_m());
-            EXPECT_TRUE(last.column == 0 || n - last.column <= shape.patch_n());
+            EXPECT_LE(m - last.row, shape.cluster_tile_m());
+            EXPECT_TRUE(last.column == 0 || n - last.column <= shape.cluster_tile_n());
         }
     }
 }

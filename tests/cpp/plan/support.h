@@ -5,9 +5,9 @@
 #include <initializer_list>
 #include <random>
 
-#include "kernels/common/group_schedules.h"
-#include "plan/known_gpus.h"
-#include "plan/plan.h"
+#include "backends/sm90/plan.h"
+#include "kernels/common/schedule/group_schedules.h"
+#include "launch/known_gpus.h"
 
 namespace gemmsmith::testing {
 

@@ -10,7 +10,7 @@
 #include <set>
 #include <thread>
 
-#include "core/environment.h"
+#include "core/os/environment.h"
 #include "core/settings.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"

@@ -7,9 +7,9 @@
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/kernel.h"
-#include "cuda/scratch.h"
 #include "cuda/stream.h"
 #include "cuda/tensor_map.h"
+#include "cuda/workspace.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"
 #include "stand_in/stand_in.h"
@@ -101,7 +101,7 @@ ISOLATED_TEST(Device, EachHasItsOwnDescription) {
     EXPECT_EQ(cuda::describe(1).sms, 114);
     const Gpu& gpu = cuda::describe(0);
     EXPECT_EQ(gpu.sms, 132);
-    EXPECT_EQ(gpu.shared_bytes_per_block, 232448);
+    EXPECT_EQ(gpu.shared_bytes_per_cta, 232448);
     EXPECT_EQ(gpu.l2_bytes, 50 << 20);
     EXPECT_NEAR(gpu.memory_bytes_per_us, 3.35e6, 0.01e6);  // an H100's 3.35 TB/s
     EXPECT_EQ(record().calls["cuDevicePrimaryCtxRetain"], 0);
@@ -186,7 +186,7 @@ NVRTC_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
     const cuda::DeviceScope scope(0);
     cuda::describe(0);
     cuda::target_of(0);
-    const cuda::Scratch none(0, 0, {});
+    const cuda::Workspace none(0, 0, {});
     kernel.launch({}, &kParameters, nullptr);
     EXPECT_EQ(record().calls, (decltype(record().calls){{"cuCtxGetCurrent", 1}, {"cuLaunchKernelEx", 1}}));
 }
@@ -196,7 +196,7 @@ NVRTC_TEST(Kernel, AFirstCallWorksDuringCapture) {
     stand_in::begin_capture(stream);
     {
         const cuda::DeviceScope scope(0);
-        const cuda::Scratch scratch(1024, 0, {.stream = stream});
+        const cuda::Workspace workspace(1024, 0, {.stream = stream});
         load_tiny(0).launch({}, &kParameters, stream);
     }
     EXPECT_TRUE(stand_in::end_capture(stream));
@@ -297,12 +297,12 @@ ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
     EXPECT_TRUE(record().maps.empty());
 }
 
-ISOLATED_TEST(Scratch, ComesFromOnePoolForEachDeviceInStreamOrder) {
+ISOLATED_TEST(Workspace, ComesFromOnePoolForEachDeviceInStreamOrder) {
     for (const int device : {0, 1, 0}) {
         void* stream = stand_in::create_stream(device);
         {
-            const cuda::Scratch scratch(1000, device, {.stream = stream});
-            std::memset(scratch.data(), 1, 1000);
+            const cuda::Workspace workspace(1000, device, {.stream = stream});
+            std::memset(workspace.data(), 1, 1000);
             EXPECT_FALSE(record().allocations.back().freed);
         }
         const stand_in::Allocation& allocation = record().allocations.back();
@@ -312,19 +312,19 @@ ISOLATED_TEST(Scratch, ComesFromOnePoolForEachDeviceInStreamOrder) {
         EXPECT_TRUE(allocation.freed);
     }
     EXPECT_EQ(record().calls["cuMemPoolCreate"], 2);
-    EXPECT_EQ(counters.scratch_bytes, 3000);
-    expect_error(ErrorKind::kOutOfMemory, {"2147483648 bytes", "cuda:1"}, [] { cuda::Scratch(1ULL << 31, 1, {}); });
+    EXPECT_EQ(counters.workspace_bytes, 3000);
+    expect_error(ErrorKind::kOutOfMemory, {"2147483648 bytes", "cuda:1"}, [] { cuda::Workspace(1ULL << 31, 1, {}); });
 }
 
-ISOLATED_TEST(Scratch, DoesNotSpoilAnotherStreamsCapture) {
+ISOLATED_TEST(Workspace, DoesNotSpoilAnotherStreamsCapture) {
     void* captured = stand_in::create_stream(0);
     stand_in::begin_capture(captured);
-    EXPECT_NE(cuda::Scratch(256, 0, {.stream = stand_in::create_stream(0)}).data(), nullptr);
+    EXPECT_NE(cuda::Workspace(256, 0, {.stream = stand_in::create_stream(0)}).data(), nullptr);
     EXPECT_TRUE(stand_in::end_capture(captured));
     EXPECT_TRUE(record().allocations.at(0).freed);
 }
 
-ISOLATED_TEST(Scratch, UsesTheCallersAllocatorAndChecksIt) {
+ISOLATED_TEST(Workspace, UsesTheCallersAllocatorAndChecksIt) {
     struct Lender {
         std::byte* offer;
         std::vector<void*> returned;
@@ -341,12 +341,12 @@ ISOLATED_TEST(Scratch, UsesTheCallersAllocatorAndChecksIt) {
         static_cast<Lender*>(user)->returned.push_back(address);
     };
     const CallContext context = {.stream = &lender, .allocator = {allocate, release, &lender}};
-    EXPECT_EQ(cuda::Scratch(0, 1, context).data(), nullptr);
-    EXPECT_EQ(cuda::Scratch(100, 1, context).data(), memory.data());
+    EXPECT_EQ(cuda::Workspace(0, 1, context).data(), nullptr);
+    EXPECT_EQ(cuda::Workspace(100, 1, context).data(), memory.data());
     lender.offer = memory.data() + 16;
-    expect_error(ErrorKind::kInvalidArgument, {"aligned to 256"}, [&] { cuda::Scratch(100, 1, context); });
+    expect_error(ErrorKind::kInvalidArgument, {"aligned to 256"}, [&] { cuda::Workspace(100, 1, context); });
     lender.offer = nullptr;
-    expect_error(ErrorKind::kOutOfMemory, {"100 bytes"}, [&] { cuda::Scratch(100, 1, context); });
+    expect_error(ErrorKind::kOutOfMemory, {"100 bytes"}, [&] { cuda::Workspace(100, 1, context); });
     EXPECT_EQ(lender.returned, (std::vector<void*>{memory.data(), memory.data() + 16}));
     EXPECT_TRUE(record().calls.empty());
 }

@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "core/settings.h"
-#include "engine/diagnostics.h"
-#include "engine/gpu_state.h"
 #include "jit/nvrtc.h"
-#include "ops/gemm.h"
+#include "launch/diagnostics.h"
+#include "launch/gpu_state.h"
+#include "ops/gemm/gemm.h"
 #include "stand_in/stand_in.h"
 #include "support.h"
 

@@ -1,4 +1,4 @@
-#include "core/fork_safe.h"
+#include "core/os/fork_safe.h"
 
 #include <chrono>
 #include <thread>

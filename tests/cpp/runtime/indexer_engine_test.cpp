@@ -1,9 +1,9 @@
 // The indexer's launches, against the stand-in driver.
 #include <cstring>
 
+#include "backends/sm90/indexer.h"
 #include "core/settings.h"
-#include "engine/indexer.h"
-#include "kernels/common/indexer_params.h"
+#include "kernels/common/indexer/params.h"
 #include "stand_in/stand_in.h"
 #include "support.h"
 
@@ -46,7 +46,7 @@ NVRTC_TEST(IndexerEngine, TheGridFollowsTheCardAndTheSmLimit) {
         ASSERT_EQ(launch.parameters.size(), sizeof(params));
         std::memcpy(&params, launch.parameters.data(), sizeof(params));
         EXPECT_EQ(launch.blocks, blocks);
-        EXPECT_EQ(params.invites_next, blocks == 114);
+        EXPECT_EQ(params.pdl_trigger, blocks == 114);
     }
 }
 

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "backends/sm90/source.h"
 #include "jit/files.h"
-#include "plan/kernel.h"
 #include "support.h"
 
 namespace gemmsmith::test {

@@ -163,7 +163,7 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
     return kSuccess;
 }
 
-int blocks_per_sm(std::size_t threads, std::size_t shared_bytes) {
+int max_ctas_per_sm(std::size_t threads, std::size_t shared_bytes) {
     return static_cast<int>(std::min({std::size_t{32}, 2048 / threads, kSharedBytesPerSm / (shared_bytes + 1024)}));
 }
 
@@ -356,7 +356,7 @@ Result cuOccupancyMaxActiveClusters(int* clusters, Handle function, const Launch
     *clusters = 0;
     for (int gpc = 0; gpc < kGpcs; ++gpc) {
         const int sms = 2 * ((pairs + gpc) / kGpcs);
-        *clusters += sms * blocks_per_sm(launch.threads, launch.shared_bytes) / static_cast<int>(launch.cluster);
+        *clusters += sms * max_ctas_per_sm(launch.threads, launch.shared_bytes) / static_cast<int>(launch.cluster);
     }
     return kSuccess;
 }
@@ -369,7 +369,7 @@ Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle handle, i
     if (threads <= 0) {
         return kInvalidValue;
     }
-    *blocks = shared_bytes > function.max_shared_bytes ? 0 : blocks_per_sm(threads, shared_bytes);
+    *blocks = shared_bytes > function.max_shared_bytes ? 0 : max_ctas_per_sm(threads, shared_bytes);
     return kSuccess;
 }
 

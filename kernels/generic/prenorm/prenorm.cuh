@@ -1,0 +1,272 @@
+// d = a * transpose(b) for a BF16 a and a short FP32 b, and the sum of squares of each row of a, in one pass over a.
+//
+// A cluster takes one tile of one split at a time, and each of its blocks a run of that split's K. All threads copy
+// the run into a ring of stages, several ahead. Loads into registers would need L1 for all that is in flight, and
+// our kernels leave little of it. Each warp multiplies up to 32 rows by 32 of K from every stage, so the warps along
+// M share one copy of b. At the end the sums of the warps, and then of the blocks, are added in a fixed order.
+// The portable backend has no clusters, so there a block takes all of a split.
+#pragma once
+
+#include "kernels/generic/prenorm/params.h"
+#include "kernels/generic/prenorm/staged_rows.cuh"
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/staging.cuh"
+#include "kernels/ptx/tf32.cuh"
+
+namespace gemmsmith::generic {
+
+// The ring. Once it has drained, it holds the warps' sums.
+extern __shared__ __align__(128) float prenorm_memory[];
+
+template <const PrenormConfig& config>
+using StagedA = StagedRows<config.rows, config.depth(), 2>;
+
+template <const PrenormConfig& config>
+using StagedB = StagedRows<config.columns, config.depth(), 4>;
+
+// A thread's part of the tile.
+template <const PrenormConfig& config>
+struct PrenormPlace {
+    u32 thread = opaque_thread_index();
+
+    [[nodiscard]] DEVICE_INLINE int lane() const { return static_cast<int>(thread % 32); }
+    [[nodiscard]] DEVICE_INLINE int k_part() const { return static_cast<int>(thread / 32 % config.warps_along_k()); }
+    [[nodiscard]] DEVICE_INLINE int first_element() const { return k_part() * PrenormConfig::kWarpDepth; }
+    [[nodiscard]] DEVICE_INLINE int first_row() const {
+        return static_cast<int>(thread / 32 / config.warps_along_k()) * config.warp_rows();
+    }
+};
+
+// One warp's sums, in fragments of 16 rows by 8 columns.
+template <const PrenormConfig& config>
+class PrenormSums {
+public:
+    DEVICE_INLINE PrenormSums(u32 ring, const PrenormPlace<config>& place)
+        : a_(ring, place.first_row(), place.first_element(), place.lane()),
+          b_(ring + config.a_bytes(), 0, place.first_element(), place.lane()) {}
+
+    // The order within K is free as long as a and b agree, so a lane takes eight neighbours of each, two for each mma.
+    DEVICE_INLINE void add_stage(u32 stage) {
+        u32 a[kDown][4][4];
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) {
+            read_a(a[i], stage, i);
+        }
+#pragma unroll
+        for (int j = 0; j < kAcross; ++j) {
+            u32 b[8];
+            b_.read(b, stage, 8 * j);
+#pragma unroll
+            for (u32& value : b) {
+                value = ptx::round_to_tf32(value);
+            }
+#pragma unroll
+            for (int i = 0; i < kDown; ++i) {
+                add_product(products_[i][j], a[i], b);
+            }
+        }
+    }
+
+    // Each part of K has its own copy of the totals.
+    DEVICE_INLINE void write_totals() const {
+        const PrenormPlace<config> place;
+        const int quarter = place.lane() % 4;
+        float* first = prenorm_memory + place.k_part() * config.totals() +
+                       (place.first_row() + place.lane() / 4) * config.totals_pitch();
+#pragma unroll
+        for (int i = 0; i < kDown; ++i) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                float* row = first + (16 * i + 8 * half) * config.totals_pitch();
+#pragma unroll
+                for (int j = 0; j < kAcross; ++j) {
+                    row[8 * j + 2 * quarter] = products_[i][j][2 * half];
+                    row[8 * j + 2 * quarter + 1] = products_[i][j][2 * half + 1];
+                }
+                float squares = squares_[i][half];
+                squares += __shfl_xor_sync(kAllLanes, squares, 1);
+                squares += __shfl_xor_sync(kAllLanes, squares, 2);
+                if (quarter == 0) {
+                    row[config.columns] = squares;
+                }
+            }
+        }
+    }
+
+private:
+    static constexpr int kDown = config.warp_rows() / 16;
+    static constexpr int kAcross = config.columns / 8;
+
+    // Widens a fragment's rows into the operands of four mma, and adds up their squares.
+    DEVICE_INLINE void read_a(u32 (&a)[4][4], u32 stage, int fragment) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            u32 pairs[4];
+            a_.read(pairs, stage, 16 * fragment + 8 * half);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const u32 bits = i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000;
+                const float value = __uint_as_float(bits);
+                a[i / 2][half + 2 * (i % 2)] = bits;
+                squares_[fragment][half] = __fmaf_rn(value, value, squares_[fragment][half]);
+            }
+        }
+    }
+
+    // Tensor cores truncate as they add, so they only ever sum one stage.
+    DEVICE_INLINE static void add_product(float (&sums)[4], const u32 (&a)[4][4], const u32 (&b)[8]) {
+        float partials[4] = {};
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+            ptx::multiply_tf32(partials, a[pair], {b[2 * pair], b[2 * pair + 1]});
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            sums[i] += partials[i];
+        }
+    }
+
+    typename StagedA<config>::Reader a_;
+    typename StagedB<config>::Reader b_;
+    float products_[kDown][kAcross][4] = {};
+    float squares_[kDown][2] = {};
+};
+
+struct PrenormTile {
+    int row;
+    int column;
+    int split;
+};
+
+// Leaves the warps' totals for the run `k` in shared memory.
+template <const PrenormConfig& config>
+DEVICE_INLINE void sum_run(const PrenormParams& params, const PrenormTile& tile, Span k) {
+    constexpr int kAhead = config.stages() - 1;
+    const u32 ring = shared_address(prenorm_memory);
+    typename StagedA<config>::Writer a(ring, params.a, tile.row, k.first);
+    typename StagedB<config>::Writer b(ring + config.a_bytes(), params.b, tile.column, k.first);
+    PrenormSums<config> sums(ring, PrenormPlace<config>{});
+    u32 stage = 0;
+    int unfetched = k.length;
+    const auto fetch = [&] {
+        if (unfetched > 0) {
+            a.fill(stage, params.a, unfetched);
+            b.fill(stage, params.b, unfetched);
+        }
+        ptx::close_copy_group();
+        unfetched -= config.depth();
+        stage = stage == kAhead * config.stage_bytes() ? 0 : stage + config.stage_bytes();
+    };
+#pragma unroll 1
+    for (int step = 0; step < kAhead; ++step) {
+        fetch();
+    }
+#pragma unroll 1
+    while (unfetched + kAhead * config.depth() > 0) {
+        ptx::wait_for_copy_groups<kAhead - 1>();
+        __syncthreads();  // the oldest stage has landed, and every warp is done with the one before it
+        fetch();
+        __syncwarp();
+        sums.add_stage(stage);  // the next to be filled is the oldest
+    }
+    __syncthreads();
+    sums.write_totals();
+    __syncthreads();
+}
+
+template <const PrenormConfig& config>
+DEVICE_INLINE void store_total(const PrenormParams& params, const PrenormTile& tile, int index, float total) {
+    const int row = tile.row + index / config.totals_pitch();
+    const int column = index % config.totals_pitch();
+    if (column == config.columns) {
+        if (tile.column == 0) {
+            params.squares.data[tile.split * params.squares.split_stride + row * params.squares.row_stride] = total;
+        }
+    } else if (tile.column + column < params.b.rows) {
+        params.d.data[tile.split * params.d.split_stride + row * params.d.row_stride + tile.column + column] = total;
+    }
+}
+
+DEVICE_INLINE float sum_over_cluster(const float& total, int cluster) {
+    constexpr int kLargestCluster = 8;
+    float totals[kLargestCluster] = {};
+#pragma unroll
+    for (int rank = 0; rank < kLargestCluster; ++rank) {
+        if (rank < cluster) {
+            totals[rank] = ptx::load_from_cta(ptx::address_in_cta(shared_address(&total), rank));
+        }
+    }
+    float sum = 0;
+#pragma unroll
+    for (const float part : totals) {
+        sum += part;
+    }
+    return sum;
+}
+
+template <const PrenormConfig& config>
+DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const PrenormTile& tile, int thread, int count) {
+    constexpr int kThreads = PrenormConfig::kThreads;
+    __syncwarp();
+    ptx::publish_to_cluster();
+#pragma unroll 1
+    for (int index = ptx::cluster_rank() * kThreads + thread; index < count; index += params.cluster * kThreads) {
+        store_total<config>(params, tile, index, sum_over_cluster(prenorm_memory[index], params.cluster));
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+}
+
+// When it returns, no thread of the cluster still reads this block's shared memory.
+template <const PrenormConfig& config>
+DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTile& tile) {
+    constexpr int kThreads = PrenormConfig::kThreads;
+    const int thread = static_cast<int>(opaque_thread_index());
+    const int count = smaller(config.rows, params.a.rows - tile.row) * config.totals_pitch();
+#pragma unroll 1
+    for (int index = thread; index < count; index += kThreads) {
+        float total = 0;
+#pragma unroll
+        for (int part = 0; part < config.warps_along_k(); ++part) {
+            total += prenorm_memory[part * config.totals() + index];
+        }
+        if (config.portable || params.cluster == 1) {
+            store_total<config>(params, tile, index, total);
+        } else {
+            prenorm_memory[index] = total;
+        }
+    }
+    if constexpr (!config.portable) {
+        if (params.cluster > 1) {
+            store_cluster_totals<config>(params, tile, thread, count);
+            return;
+        }
+    }
+    __syncthreads();
+}
+
+template <const PrenormConfig& config>
+DEVICE_INLINE void prenorm(const PrenormParams& params) {
+    static_assert(config.stages() >= 3 && 4 * config.warps_along_k() * config.totals() <= config.shared_bytes());
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
+    u32 cluster = blockIdx.x;
+    int rank = 0;
+    if constexpr (!config.portable) {
+        cluster = ptx::cluster_index();
+        rank = ptx::cluster_rank();
+    }
+    // Tiles that read the same rows of a are neighbours in the list.
+    for (u32 index = cluster; index < params.tiles; index += params.clusters) {
+        const u32 line = index / params.tiles_across;
+        const PrenormTile tile{.row = static_cast<int>(line / params.splits) * config.rows,
+                               .column = static_cast<int>(index % params.tiles_across) * config.columns,
+                               .split = static_cast<int>(line % params.splits)};
+        const Span split = params.split_runs.of(tile.split);
+        const int skipped = smaller(rank * params.block_run, split.length);
+        sum_run<config>(params, tile, {split.first + skipped, smaller(params.block_run, split.length - skipped)});
+        reduce_and_store<config>(params, tile);
+    }
+}
+
+}  // namespace gemmsmith::generic

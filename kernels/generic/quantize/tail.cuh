@@ -1,0 +1,25 @@
+// Clears the rows that belong to no group, a row to a block. There are usually none.
+#pragma once
+
+#include "kernels/generic/quantize/params.h"
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/memory.cuh"
+
+namespace gemmsmith::generic {
+
+DEVICE_INLINE void clear_tail(const TailClearing& params) {
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
+    const i64 first = clamp_to(ptx::load_global(*params.end), params.rows);
+    for (i64 row = first + blockIdx.x; row < params.rows; row += gridDim.x) {
+        u8* to = params.target.at(0, static_cast<int>(row), 0);
+        const i64 vectors = reinterpret_cast<u64>(to) % 16 == 0 ? params.row_bytes / 16 : 0;
+        for (i64 i = threadIdx.x; i < vectors; i += TailClearing::kThreads) {
+            ptx::store_global_128(to + 16 * i, {});
+        }
+        for (i64 i = 8 * vectors + threadIdx.x; i < params.row_bytes / 2; i += TailClearing::kThreads) {
+            reinterpret_cast<u16*>(to)[i] = 0;
+        }
+    }
+}
+
+}  // namespace gemmsmith::generic

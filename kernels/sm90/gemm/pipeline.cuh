@@ -1,0 +1,206 @@
+// The two rings in shared memory that connect a block's warps: stages of operands, and the queue of tiles.
+#pragma once
+
+#include "kernels/ptx/control.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/gemm/params.h"
+#include "kernels/sm90/shared_memory.cuh"
+
+namespace gemmsmith::sm90 {
+
+DEVICE_INLINE Control& control_of(const GemmParams& params) {
+    return *reinterpret_cast<Control*>(shared_memory + params.layout.control);
+}
+
+// A column past the product's last lands past d's last.
+template <const GemmConfig& config>
+DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
+    if constexpr (config.has_gaps) {
+        return params.output.gaps.place(smaller(column, params.schedule.n));
+    } else {
+        return column;
+    }
+}
+
+// One warp's place in the ring of stages. `full` ends when a stage's tiles and scales have landed, and `empty` when
+// every consumer warp that reads the stage, in both blocks of a pair, has released it.
+template <const GemmConfig& config>
+class StageRing {
+public:
+    static constexpr StageLayout kLayout{config};
+
+    // `first_tiles` is what tiles() gives for the first stage.
+    DEVICE_INLINE explicit StageRing(const GemmParams& params, u32 first_tiles = shared_base() / 16)
+        : first_tiles_(first_tiles),
+          first_header_(shared_base() + params.layout.headers),
+          end_header_(shared_base() + params.layout.control),
+          tiles_(first_tiles_),
+          header_(first_header_) {}
+
+    // Barriers are initialised one at a time whatever the lanes do, so each warp takes some stages.
+    DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
+        constexpr int kWarps = config.tiling.threads() / 32;
+        constexpr int kLoaders = config.scaled() ? 1 + 32 : 1;  // one thread loads tiles, and a warp loads scales
+        const int readers = config.tiling.consumer_warps() * (params.schedule.multicast == Multicast::kNone ? 1 : 2);
+        StageRing ring(params);
+#pragma unroll 1
+        for (ring.header_ += warp * kLayout.header_bytes; ring.header_ < ring.end_header_;
+             ring.header_ += kWarps * kLayout.header_bytes) {
+            ring.full().init(kLoaders);
+            ring.empty().init(readers);
+            if constexpr (config.tiling.dequant_warpgroups > 0) {
+                ring.expanded().init(4);
+            }
+        }
+    }
+
+    // The stage's address in units of 16 bytes, as a wgmma descriptor counts it.
+    [[nodiscard]] DEVICE_INLINE u32 tiles() const {
+        return tiles_;
+    }
+    [[nodiscard]] DEVICE_INLINE u32 header() const {
+        return header_;
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const {
+        return {header_ + kLayout.full};
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
+        return {header_ + kLayout.empty};
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded() const {
+        return {header_ + kLayout.expanded};
+    }
+    // What the consumers wait for.
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
+        return config.tiling.dequant_warpgroups > 0 ? expanded() : full();
+    }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const {
+        return parity_;
+    }
+
+    DEVICE_INLINE void wait_until_empty() const {
+        empty().wait(parity_ ^ 1);
+    }
+
+    // Keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
+    DEVICE_INLINE void advance() {
+        tiles_ += kLayout.tile_bytes / 16;
+        header_ += kLayout.header_bytes;
+        if (header_ == end_header_) {
+            tiles_ = first_tiles_;
+            header_ = first_header_;
+            parity_ ^= 1;
+        }
+    }
+
+private:
+    u32 first_tiles_;
+    u32 first_header_;
+    u32 end_header_;
+    u32 tiles_;
+    u32 header_;
+    u32 parity_ = 0;
+};
+
+// The consumers' side of the ring.
+template <const GemmConfig& config>
+class StageReader {
+public:
+    struct Stage {
+        u32 handle;  // of its first tile, for wgmma
+        u32 header;
+    };
+
+    // Lane i tells block i of a pair. Without a pair, lane 0 tells its own block.
+    DEVICE_INLINE explicit StageReader(const GemmParams& params) : ring_(params, ptx::tile_handle(shared_base())) {
+        const bool paired = params.schedule.multicast != Multicast::kNone;
+        const int rank = paired ? lane_index() % 2 : ptx::cluster_rank();
+        releases_ = lane_index() < (paired ? 2 : 1);
+        to_empty_ = ptx::address_in_cta(shared_base(), rank) - shared_base() + StageRing<config>::kLayout.empty;
+    }
+
+    // Blocks until the next stage has landed.
+    DEVICE_INLINE Stage acquire() {
+        if (!landed_) [[unlikely]] {
+            ring_.ready().wait(ring_.parity());
+        }
+        const Stage stage{ring_.tiles(), ring_.header()};
+        ring_.advance();
+        landed_ = false;
+        return stage;
+    }
+
+    // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
+    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.ready().test(ring_.parity())); }
+
+    DEVICE_INLINE void release(const Stage& stage, bool wholly = true) const {
+        __syncwarp();
+        ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_ && wholly);
+    }
+
+    // How many blocks of K the stage that was released last has finished.
+    [[nodiscard]] DEVICE_INLINE static int progress() { return 1; }
+
+private:
+    StageRing<config> ring_;
+    u32 to_empty_;
+    bool releases_;
+    bool landed_ = false;
+};
+
+// One warp works out the schedule ahead of the others, so that they spend neither time nor registers on it.
+class TileQueue {
+public:
+    DEVICE_INLINE explicit TileQueue(const GemmParams& params) : control_(control_of(params)) {}
+
+    DEVICE_INLINE void init_barriers(int slot, int reading_warps) const {
+        barrier_at(control_.tile_full[slot]).init(1);
+        barrier_at(control_.tile_empty[slot]).init(reading_warps);
+    }
+
+    DEVICE_INLINE void push(const Tile& tile) {
+        barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
+        if (lane_index() == 0) {
+            control_.tiles[slot()] = tile;
+        }
+        __syncwarp();
+        barrier_at(control_.tile_full[slot()]).arrive_once();
+        ++count_;
+    }
+
+    // Blocks until the front tile is known. It stays valid until it is popped.
+    [[nodiscard]] DEVICE_INLINE const Tile& peek() const {
+        barrier_at(control_.tile_full[slot()]).wait(parity());
+        return front();
+    }
+
+    // After peek.
+    [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_.tiles[slot()]; }
+
+    // Field by field, since NVRTC copies the whole struct a byte at a time.
+    [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
+        const Tile& tile = peek();
+        return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks, tile.part, tile.stacked};
+    }
+
+    DEVICE_INLINE void pop() {
+        __syncwarp();
+        barrier_at(control_.tile_empty[slot()]).arrive_once();
+        ++count_;
+    }
+
+    // For a warp in which one thread reads the queue.
+    DEVICE_INLINE void pop_alone() {
+        barrier_at(control_.tile_empty[slot()]).arrive_if(true);
+        ++count_;
+    }
+
+private:
+    [[nodiscard]] DEVICE_INLINE u32 slot() const { return count_ % kTileQueueDepth; }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const { return count_ / kTileQueueDepth % 2; }
+
+    Control& control_;
+    u32 count_ = 0;
+};
+
+}  // namespace gemmsmith::sm90

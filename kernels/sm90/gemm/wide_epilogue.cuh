@@ -1,0 +1,314 @@
+// Stores a wide tile. Each warp stores its own 16 rows through its own buffers, so no barrier joins the warps.
+// The fast way hands slabs to the copy engine, which clips them at d's edge. The general way takes any alignment and c.
+#pragma once
+
+#include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/sm90/gemm/accumulator.cuh"
+#include "kernels/sm90/gemm/pipeline.cuh"
+
+namespace gemmsmith::sm90 {
+
+template <const GemmConfig& config>
+class WideEpilogue {
+public:
+    DEVICE_INLINE WideEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}
+
+    DEVICE_INLINE void store(Accumulator<config>& accumulator, const Tile& tile, u32 owned) {
+        if constexpr (config.store == Store::kElements) {
+            store_elements(accumulator, tile, owned);
+        } else {
+            aim_at(tile);
+            apply_alpha_and_bias(accumulator);
+            store_epi_tiles(accumulator, owned);
+        }
+    }
+
+    // Notes where a tile goes, so that it can leave the queue.
+    DEVICE_INLINE void aim_at(const Tile& tile) {
+        const int first_row = first_left_row(kTiling, warp_);
+        origin_ = {uniform(tile.column), uniform(tile.row) + first_row, 0};
+        if constexpr (!config.has_one_output()) {
+            origin_.z = uniform(tile.group * static_cast<int>(params_.d_is_grouped()));
+        }
+        if constexpr (kRagged) {
+            rows_ = uniform(tile.rows) - first_row;
+        }
+    }
+
+    // Leaves the tile that was aimed at to the next main loop, if there is one.
+    DEVICE_INLINE void store_or_defer(Accumulator<config>& accumulator, bool main_loop_follows) {
+        apply_alpha_and_bias(accumulator);
+        deferred_ = main_loop_follows;
+        if constexpr (kHolds) {
+            unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
+                pack<config.width_of_epi_tile(epi_tile)>(held_[epi_tile], accumulator.epi_tile(epi_tile));
+            });
+            next_held_ = deferred_ ? 0 : config.epi_tiles_per_warp();
+        }
+        if (!deferred_) {
+            store_epi_tiles(accumulator, ~0U);
+        }
+    }
+
+    // Stores the slabs of a deferred tile that begin in this piece.
+    template <int kSubtile>
+    DEVICE_INLINE void store_deferred(Accumulator<config>& accumulator) {
+        if (!deferred_) {
+            return;
+        }
+        unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
+            constexpr int kFirstColumn = epi_tile % config.epi_tiles_per_part() * config.epi_tile_width();
+            if constexpr (epi_tile / config.epi_tiles_per_part() * kTiling.right_parts + kFirstColumn / kTiling.width ==
+                          kSubtile) {
+                store_epi_tile<epi_tile>(accumulator);
+            }
+        });
+    }
+
+    // A plain main loop overwrites all the sums at once, so a deferred tile is held in registers of its own, as 16-bit
+    // pairs. This stores its next slab, and tells whether there is another.
+    DEVICE_INLINE bool store_held_epi_tile() {
+        if (next_held_ == config.epi_tiles_per_warp()) {
+            return false;
+        }
+        unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
+            if (next_held_ == epi_tile) {
+                const u32 buffer = acquire_buffer();
+                stage_pairs<config.width_of_epi_tile(epi_tile)>(buffer, held_[epi_tile]);
+                send_epi_tile<epi_tile>(buffer);
+            }
+        });
+        return ++next_held_ < config.epi_tiles_per_warp();
+    }
+
+    // Shared memory must outlive the copy engine's reads.
+    DEVICE_INLINE void finish() const { ptx::wait_for_store_reads<0>(); }
+
+protected:
+    static constexpr Tiling kTiling = config.tiling;
+    static constexpr int kBytes = bytes_of(config.d);
+    static constexpr bool kRagged = config.schedule == Schedule::kRowGroups;  // a tile may end inside d
+    static constexpr bool kHolds = kTiling.overlaps_epilogue && !config.scaled();
+    using Pairs = u32[config.epi_tile_width() / 4];
+
+    template <int kFirstColumn = 0, int kColumns = kTiling.n()>
+    DEVICE_INLINE void apply_alpha_and_bias(Accumulator<config>& accumulator) const {
+        constexpr int kRuns = ceil_div(kColumns, 32);
+        const OutputParams& output = params_.output;
+        if (!output.affine) [[likely]] {
+            return;
+        }
+        u32 bits[kRuns] = {};
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            const int column = origin_.x + kFirstColumn + 32 * run + lane_index();
+            if (output.bias != nullptr && column < params_.schedule.n) {
+                bits[run] = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 4) {
+            const float biases = ptx::to_float(bits[i / 16], output.bias_type);
+#pragma unroll
+            for (int j = 0; j < 2; ++j) {
+                const float bias = __shfl_sync(kAllLanes, biases, 2 * (i % 16 + lane_index() % 4) + j);
+#pragma unroll
+                for (auto& part : accumulator.values) {
+                    float* values = part + kFirstColumn / 2 + i + j;
+                    values[0] = fmaf(values[0], output.alpha, bias);
+                    values[2] = fmaf(values[2], output.alpha, bias);
+                }
+            }
+        }
+    }
+
+    DEVICE_INLINE void store_epi_tiles(Accumulator<config>& accumulator, u32 owned) {
+        unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
+            if ((owned >> epi_tile & 1) != 0) {
+                store_epi_tile<epi_tile>(accumulator);
+            }
+        });
+    }
+
+    // Where 16-byte chunk `chunk` of a row goes. Only full rows are swizzled.
+    template <int kRowBytes>
+    DEVICE_INLINE static u32 chunk_offset(int row, int chunk) {
+        return row * kRowBytes + 16 * (kRowBytes == kBlockBytes ? chunk ^ row % 8 : chunk);
+    }
+
+    template <int kColumns, int kRowBytes>
+    DEVICE_INLINE static void stage_floats(u32 buffer, const float* values) {
+        const int lane = lane_index();
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; i += 2) {
+            const u32 chunk = chunk_offset<kRowBytes>(lane / 4 + i / 2 % 2 * 8, i / 4 * 2 + lane / 2 % 2);
+            ptx::store_shared(buffer + chunk + lane % 2 * 8, detached(values[i]), detached(values[i + 1]));
+        }
+    }
+
+    template <int kColumns>
+    DEVICE_INLINE static void pack(Pairs& pairs, const float* values) {
+#pragma unroll
+        for (int i = 0; i < kColumns / 4; ++i) {
+            pairs[i] = ptx::pack_pair<config.d>(values[2 * i], values[2 * i + 1]);
+        }
+    }
+
+    template <int kColumns>
+    DEVICE_INLINE static void stage_pairs(u32 buffer, const Pairs& pairs) {
+        const int lane = lane_index();
+#pragma unroll
+        for (int i = 0; i + 4 <= kColumns / 4; i += 4) {
+            const u32 blocks[4] = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
+            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, i / 2 + lane / 16), blocks);
+        }
+        if constexpr (kColumns % 16 != 0) {
+            const u32 blocks[2] = {pairs[kColumns / 4 - 2], pairs[kColumns / 4 - 1]};
+            ptx::store_matrices(buffer + chunk_offset<2 * kColumns>(lane % 16, kColumns / 8 - 1), blocks);
+        }
+    }
+
+    [[nodiscard]] DEVICE_INLINE u32 buffer_at(u32 index) const {
+        const int buffers = params_.layout.buffering.store_buffers;
+        return shared_base() + params_.layout.staging +
+               (warp_ * buffers + (index & (buffers - 1))) * store_buffer_bytes(config);
+    }
+
+    DEVICE_INLINE u32 acquire_buffer() {
+        const int buffers = params_.layout.buffering.store_buffers;
+        ptx::wait_for_store_reads<3>();
+        if (buffers <= 2) {
+            ptx::wait_for_store_reads<1>();
+        }
+        if (buffers == 1) {
+            ptx::wait_for_store_reads<0>();
+        }
+        __syncwarp();
+        return buffer_at(stored_);
+    }
+
+    template <int kEpiTile>
+    DEVICE_INLINE void store_epi_tile(Accumulator<config>& accumulator) {
+        constexpr int kColumns = config.width_of_epi_tile(kEpiTile);
+        const u32 buffer = acquire_buffer();
+        if constexpr (kBytes == 4) {
+            stage_floats<kColumns, 4 * kColumns>(buffer, accumulator.epi_tile(kEpiTile));
+        } else {
+            Pairs pairs;
+            pack<kColumns>(pairs, accumulator.epi_tile(kEpiTile));
+            stage_pairs<kColumns>(buffer, pairs);
+        }
+        send_epi_tile<kEpiTile>(buffer);
+    }
+
+    template <int kEpiTile>
+    DEVICE_INLINE void send_epi_tile(u32 buffer) {
+        constexpr int kColumns = config.width_of_epi_tile(kEpiTile);
+        const int part_row = kEpiTile / config.epi_tiles_per_part() * kMmaRows;
+        const int column = origin_.x + kEpiTile % config.epi_tiles_per_part() * config.epi_tile_width();
+        const ptx::BoxOrigin at{column_of_d<config>(params_, column), origin_.y + part_row, origin_.z};
+        if (kRagged && uniform(rows_ - part_row < kWarpRows)) {
+            copy_rows<kColumns * kBytes>(buffer, at, rows_ - part_row);
+            return;
+        }
+        ptx::fence_proxy_async();
+        __syncwarp();
+        if (ptx::elect_one()) {
+            const TensorMap& map = kColumns * kBytes == kBlockBytes ? params_.d : params_.d_tail;
+            if (config.can_accumulate() && params_.output.accumulates) {
+                ptx::tma_reduce_add(map, at, buffer, params_.output.policy);
+            } else {
+                ptx::tma_store(map, at, buffer, params_.output.policy);
+            }
+            ptx::commit_stores();
+        }
+        __syncwarp();
+        ++stored_;
+    }
+
+    // The slab in which a group ends. The copy engine would write all 16 rows.
+    template <int kRowBytes>
+    DEVICE_INLINE void copy_rows(u32 buffer, ptx::BoxOrigin at, int rows) const {
+        const int chunk = lane_index() % 8;
+        const int column = at.x + chunk * 16 / kBytes;
+        __syncwarp();
+        if (16 * chunk < kRowBytes && column < params_.schedule.n) {
+#pragma unroll 1
+            for (int row = lane_index() / 8; row < rows; row += 4) {
+                const uint4 vector = ptx::load_shared_128(buffer + chunk_offset<kRowBytes>(row, chunk));
+                ptx::store_global_128(params_.output.d_row(at.z, at.y + row) + i64{column} * kBytes, vector);
+            }
+        }
+    }
+
+    // Passes runs of 32 columns through shared memory, so that a lane has one column and the warp writes whole rows.
+    // The loop is not unrolled, which keeps this rarer path from doubling the time to compile.
+    DEVICE_INLINE void store_elements(Accumulator<config>& accumulator, const Tile& tile, u32 owned) const {
+        constexpr int kRunsPerPart = ceil_div(kTiling.n(), 32);
+        const OutputParams& output = params_.output;
+        const int lane = lane_index();
+        const u32 buffer = buffer_at(0);
+#pragma unroll 1
+        for (int run = 0; run < kTiling.left_parts * kRunsPerPart; ++run) {
+            const int part = run / kRunsPerPart;
+            const int first_column = run % kRunsPerPart * 32;
+            if ((owned >> (part * config.epi_tiles_per_part() + first_column / config.epi_tile_width()) & 1) == 0) {
+                continue;
+            }
+            __syncwarp();
+            unrolled<kTiling.left_parts * kRunsPerPart>([&](auto candidate) {
+                constexpr int kFirst = candidate % kRunsPerPart * 32;
+                if (run == candidate) {
+                    stage_floats<smaller(32, kTiling.n() - kFirst), kBlockBytes>(
+                        buffer, accumulator.values[candidate / kRunsPerPart] + kFirst / 2);
+                }
+            });
+            __syncwarp();
+
+            const int first_row = first_left_row(kTiling, warp_) + part * kMmaRows;
+            const int row = tile.row + first_row;
+            const int column = tile.column + first_column + lane;
+            const bool inside = first_column + lane < kTiling.n() && column < params_.schedule.n;
+            const int rows = inside ? tile.rows - first_row : 0;
+            u32 bias_bits = 0;
+            if (output.bias != nullptr && inside) {
+                bias_bits = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
+            }
+            u32 addends[kWarpRows] = {};
+            if (output.c != nullptr) {
+                const u8* from = output.c_row(tile.group, row) + i64{column} * kBytes;
+#pragma unroll
+                for (int i = 0; i < kWarpRows; ++i) {
+                    if (i < rows) {
+                        addends[i] = ptx::load_bits(from, config.d);
+                    }
+                    from += output.c_stride;
+                }
+            }
+            const float bias = ptx::to_float(bias_bits, output.bias_type);
+            u8* to = output.d_row(tile.group, row) + i64{column_of_d<config>(params_, column)} * kBytes;
+#pragma unroll
+            for (int i = 0; i < kWarpRows; ++i) {
+                float value = 0;
+                ptx::load_shared<1>(&value, buffer + chunk_offset<kBlockBytes>(i, lane / 4) + lane % 4 * 4);
+                if (i < rows) {
+                    const float product = fmaf(value, output.alpha, bias);
+                    ptx::store_element<config.d>(to, fmaf(ptx::to_float(addends[i], config.d), output.beta, product));
+                }
+                to += output.d_stride;
+            }
+        }
+    }
+
+    const GemmParams& params_;
+    int warp_;
+    u32 stored_ = 0;
+    bool deferred_ = false;
+    Pairs held_[kHolds ? config.epi_tiles_per_warp() : 1];
+    int next_held_ = config.epi_tiles_per_warp();
+    ptx::BoxOrigin origin_{};  // of this warp's rows
+    int rows_ = 0;             // from there to the tile's last
+};
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,96 @@
+#include "backends/cpu/block_product.h"
+
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+
+namespace gemmsmith::cpu {
+namespace {
+
+using Float4 [[gnu::vector_size(16)]] = float;
+using Float8 [[gnu::vector_size(32)]] = float;
+using Float16 [[gnu::vector_size(64)]] = float;
+
+template <typename Vector>
+constexpr std::ptrdiff_t kLanes = sizeof(Vector) / sizeof(float);
+
+// A patch of kRows rows by two vectors of columns, whose partial sums stay in registers. It is always inlined, so
+// that it takes on the instruction set of its caller.
+template <typename Vector, int kRows>
+[[gnu::always_inline]] inline void add_patch(const BlockProduct& block, std::ptrdiff_t row, std::ptrdiff_t column) {
+    const float* a = block.a + row * kScaleBlock;
+    const float* b = block.b + column;
+    std::array<std::array<Vector, 2>, kRows> partial{};
+    for (std::ptrdiff_t k = 0; k < block.depth; ++k) {
+        Vector left;
+        Vector right;
+        std::memcpy(&left, b + k * kStripWidth, sizeof(Vector));
+        std::memcpy(&right, b + k * kStripWidth + kLanes<Vector>, sizeof(Vector));
+#pragma GCC unroll 8
+        for (std::ptrdiff_t i = 0; i < kRows; ++i) {
+            partial[i][0] += a[i * kScaleBlock + k] * left;
+            partial[i][1] += a[i * kScaleBlock + k] * right;
+        }
+    }
+
+    std::array<float, 2 * kLanes<Vector>> b_scales;
+    std::memcpy(b_scales.data(), block.b_scales + column, sizeof(b_scales));
+#pragma GCC unroll 8
+    for (std::ptrdiff_t i = 0; i < kRows; ++i) {
+        std::array<float, 2 * kLanes<Vector>> values;
+        std::memcpy(values.data(), partial[i].data(), sizeof(values));
+        const float a_scale = block.a_scales[row + i];
+        float* sums = block.sums + (row + i) * kStripWidth + column;
+#pragma GCC unroll 1  // left as a loop, it is vectorised
+        for (std::size_t j = 0; j < values.size(); ++j) {
+            sums[j] = std::fma(values[j], a_scale * b_scales[j], sums[j]);
+        }
+    }
+}
+
+template <typename Vector, int kRows>
+[[gnu::always_inline]] inline void add_patches(const BlockProduct& block) {
+    for (std::ptrdiff_t column = 0; column < kStripWidth; column += 2 * kLanes<Vector>) {
+        std::ptrdiff_t row = 0;
+        for (; row + kRows <= block.rows; row += kRows) {
+            add_patch<Vector, kRows>(block, row, column);
+        }
+        for (; row < block.rows; ++row) {
+            add_patch<Vector, 1>(block, row, column);
+        }
+    }
+}
+
+void add_plain(const BlockProduct& block) {
+    add_patches<Float4, 4>(block);
+}
+
+#if defined(__x86_64__)
+[[gnu::target("avx2,fma")]] void add_avx2(const BlockProduct& block) {
+    add_patches<Float8, 4>(block);
+}
+
+[[gnu::target("avx512f,fma")]] void add_avx512(const BlockProduct& block) {
+    add_patches<Float16, 8>(block);
+}
+#endif
+
+}  // namespace
+
+std::span<const AddBlockProduct> block_product_versions() {
+#if defined(__x86_64__)
+    static constexpr std::array kVersions = {add_plain, add_avx2, add_avx512};
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
+        return std::span(kVersions).first(1);
+    }
+    if (!__builtin_cpu_supports("avx512f")) {
+        return std::span(kVersions).first(2);
+    }
+#else
+    static constexpr std::array kVersions = {add_plain};
+#endif
+    return kVersions;
+}
+
+}  // namespace gemmsmith::cpu

@@ -1,0 +1,98 @@
+#include "backends/cpu/matrix_io.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "backends/cpu/float_formats.h"
+
+namespace gemmsmith::cpu {
+namespace {
+
+constexpr std::array<float, 256> tabulate(float (*decode)(std::uint8_t)) {
+    std::array<float, 256> table{};
+    for (std::size_t code = 0; code < table.size(); ++code) {
+        table[code] = decode(static_cast<std::uint8_t>(code));
+    }
+    return table;
+}
+
+constexpr auto kE4M3Values = tabulate(from_e4m3);
+constexpr auto kE5M2Values = tabulate(from_e5m2);
+constexpr auto kE2M1Values = tabulate(from_e2m1);
+
+float nearest_tf32(float value) {
+    constexpr std::uint32_t kDroppedBits = 13;
+    const std::uint32_t rounded = shift_rounding(std::bit_cast<std::uint32_t>(value), kDroppedBits) << kDroppedBits;
+    return std::isnan(value) ? value : std::bit_cast<float>(rounded);
+}
+
+template <typename Code, typename Decode>
+void load_as(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step,
+             Decode decode) {
+    const Code* corner =
+        static_cast<const Code*>(matrix.data) + window.row * matrix.row_stride + window.column * matrix.column_stride;
+    for (int row = 0; row < window.rows; ++row) {
+        const Code* codes = corner + row * matrix.row_stride;
+        float* values = out + row * row_step;
+#pragma GCC unroll 8
+        for (int column = 0; column < window.columns; ++column) {
+            values[column * column_step] = decode(codes[column * matrix.column_stride]);
+        }
+    }
+}
+
+void load_fp4(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step) {
+    for (int row = 0; row < window.rows; ++row) {
+        const std::uint8_t* pairs =
+            static_cast<const std::uint8_t*>(matrix.data) + (window.row + row) * matrix.row_stride;
+        for (int column = 0; column < window.columns; ++column) {
+            const std::int64_t index = window.column + column;
+            out[row * row_step + column * column_step] = kE2M1Values[pairs[index / 2] >> index % 2 * 4];
+        }
+    }
+}
+
+}  // namespace
+
+void load(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
+    const auto load_with = [&]<typename Code>(Code /*type*/, auto decode) {
+        load_as<Code>(matrix, window, out, row_step, column_step, decode);
+    };
+    if (is_fp8(matrix.dtype)) {
+        const auto& table = matrix.dtype == DType::kE4M3 ? kE4M3Values : kE5M2Values;
+        load_with(std::uint8_t{}, [&table](std::uint8_t code) { return table[code]; });
+    } else if (matrix.dtype == DType::kE2M1) {
+        load_fp4(matrix, window, out, row_step, column_step);
+    } else if (matrix.dtype == DType::kBF16) {
+        load_with(std::uint16_t{}, [](std::uint16_t code) { return from_bf16(code); });
+    } else if (matrix.dtype == DType::kFP16) {
+        load_with(std::uint16_t{}, [](std::uint16_t code) { return from_fp16(code); });
+    } else {
+        load_with(float{}, [](float value) { return value; });
+    }
+}
+
+void load_factors(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
+    if (matrix.dtype == DType::kFP32) {
+        load_as<float>(matrix, window, out, row_step, column_step, [](float value) { return nearest_tf32(value); });
+    } else {
+        load(matrix, window, out, row_step, column_step);
+    }
+}
+
+void store_row(const float* values, int count, const Matrix& matrix, std::int64_t row, std::int64_t column) {
+    const std::int64_t offset = row * matrix.row_stride + column;
+    if (matrix.dtype == DType::kBF16) {
+        std::transform(values, values + count, static_cast<std::uint16_t*>(matrix.data) + offset,
+                       [](float value) { return to_bf16(value); });
+    } else if (matrix.dtype == DType::kFP16) {
+        std::transform(values, values + count, static_cast<std::uint16_t*>(matrix.data) + offset,
+                       [](float value) { return to_fp16(value); });
+    } else {
+        std::copy_n(values, count, static_cast<float*>(matrix.data) + offset);
+    }
+}
+
+}  // namespace gemmsmith::cpu

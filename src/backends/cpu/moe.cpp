@@ -1,0 +1,169 @@
+#include "backends/cpu/moe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/float_formats.h"
+#include "backends/cpu/swiglu.h"
+#include "kernels/common/quantizing.h"
+#include "kernels/common/ue8m0.h"
+
+namespace gemmsmith::cpu {
+namespace {
+
+template <typename T>
+T read(const u8* from) {
+    T value;
+    std::memcpy(&value, from, sizeof(T));
+    return value;
+}
+
+template <typename T>
+void write(u8* to, T value) {
+    std::memcpy(to, &value, sizeof(T));
+}
+
+i64 integer_at(const MatrixView& matrix, i64 row, i64 column) {
+    const u8* from = matrix.at(row, column);
+    return matrix.type == DType::kInt64 ? read<i64>(from) : read<int>(from);
+}
+
+float float_at(const MatrixView& matrix, i64 row, i64 column) {
+    const u8* from = matrix.at(row, column);
+    if (matrix.type == DType::kFP32) {
+        return read<float>(from);
+    }
+    return matrix.type == DType::kBF16 ? from_bf16(read<u16>(from)) : from_fp16(read<u16>(from));
+}
+
+void store_floats(std::span<const float> values, const MatrixView& target, int row) {
+    for (int column = 0; column < std::ssize(values); ++column) {
+        if (target.type == DType::kFP32) {
+            write(target.at(row, column), values[column]);
+        } else {
+            write(target.at(row, column), to_bf16(values[column]));
+        }
+    }
+}
+
+void store_activations(std::span<const float> values, const Activations& target, int row) {
+    if (!target.is_quantised()) {
+        store_floats(values, target.values, row);
+        return;
+    }
+    for (int first = 0; first < target.columns; first += target.block) {
+        const int end = std::min(first + target.block, target.columns);
+        float magnitude = 0;
+        for (const float value : values.subspan(first, end - first)) {
+            magnitude = std::isnan(value) ? value : std::max(magnitude, std::abs(value));
+        }
+        const float scale = block_scale(magnitude, target.ue8m0);
+        write(target.scales.at(row, first / target.block), scale);
+        for (int column = first; column < end; ++column) {
+            *target.values.at(row, column) = static_cast<u8>(round_to_e4m3(values[column] * (1 / scale)));
+        }
+    }
+}
+
+void copy_quantised(const Activations& source, int source_row, const Activations& target, int row) {
+    for (int column = 0; column < source.columns; ++column) {
+        *target.values.at(row, column) = *source.values.at(source_row, column);
+    }
+    const bool packed = source.scales.type == DType::kInt32;
+    for (int block = 0; block < ceil_div(source.columns, source.block); ++block) {
+        const u32 word = read<u32>(source.scales.at(source_row, packed ? block / kScalesPerWord : block));
+        write(target.scales.at(row, block), packed ? unpacked_scale(word, block % kScalesPerWord) : word);
+    }
+}
+
+int expert_of(const Routing& routing, int slot) {
+    const i64 number = integer_at(routing.indices, slot / routing.top_k, slot % routing.top_k);
+    if (!routing.is_known(number)) {
+        return -1;
+    }
+    const i64 expert = routing.expert_map.data == nullptr ? number : integer_at(routing.expert_map, 0, number);
+    return routing.is_local(expert) ? static_cast<int>(expert) : -1;
+}
+
+void route(const Routing& routing) {
+    std::vector<int> counts(routing.experts);
+    for (int slot = 0; slot < routing.slots(); ++slot) {
+        if (const int expert = expert_of(routing, slot); expert >= 0) {
+            routing.places[slot] = counts[expert]++;
+        }
+    }
+    std::inclusive_scan(counts.begin(), counts.end(), routing.ends);
+    for (int expert = 0; expert < routing.experts && routing.counts.data != nullptr; ++expert) {
+        u8* total = routing.counts.at(0, expert);
+        write(total, read<u32>(total) + counts[expert]);
+    }
+}
+
+}  // namespace
+
+void run_moe_step(const Gather& step) {
+    const auto& [routing, tokens, rows] = step;
+    route(routing);
+    std::vector<float> values(tokens.columns);
+    for (int slot = 0; slot < routing.slots(); ++slot) {
+        const int token = slot / routing.top_k;
+        const int expert = expert_of(routing, slot);
+        if (expert < 0) {
+            routing.slot_rows[slot] = -1;
+            continue;
+        }
+        const int row = (expert == 0 ? 0 : routing.ends[expert - 1]) + routing.places[slot];
+        routing.slot_rows[slot] = row;
+        routing.row_weights[row] = float_at(routing.weights, token, slot % routing.top_k);
+        if (tokens.is_quantised()) {
+            copy_quantised(tokens, token, rows, row);
+            continue;
+        }
+        for (int column = 0; column < tokens.columns; ++column) {
+            values[column] = float_at(tokens.values, token, column);
+        }
+        store_activations(values, rows, row);
+    }
+}
+
+void run_moe_step(const ScaleSpreading& step) {
+    for (int line = 0; line < step.lines(); ++line) {
+        for (int row = 0; row < step.rows; ++row) {
+            step.target[i64{line} * step.rows + row] = read<u32>(step.source_line(line) + step.source_offset(row));
+        }
+    }
+}
+
+void run_moe_step(const Activation& step) {
+    const Gating& gating = step.gating;
+    std::vector<float> values(gating.h.columns);
+    for (int row = 0; row < *step.rows; ++row) {
+        for (int column = 0; column < gating.h.columns; ++column) {
+            const int source = step.source_column(column);
+            const float gate = float_at(step.gate, row, source);
+            const float up = float_at(step.up, row, source);
+            values[column] = swiglu(gate, up, gating.clamp) * gating.row_weights[row];
+        }
+        store_activations(values, gating.h, row);
+    }
+}
+
+void run_moe_step(const Combination& step) {
+    std::vector<float> sums(step.columns);
+    for (int token = 0; token < step.tokens; ++token) {
+        std::ranges::fill(sums, 0.0F);
+        for (int choice = 0; choice < step.top_k; ++choice) {
+            const i64 row = integer_at(step.slot_rows, token, choice);
+            for (int column = 0; column < step.columns && row >= 0 && row < step.rows; ++column) {
+                sums[column] += float_at(step.source, row, column);
+            }
+        }
+        store_floats(sums, step.target, token);
+    }
+}
+
+}  // namespace gemmsmith::cpu

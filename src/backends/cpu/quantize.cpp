@@ -1,0 +1,134 @@
+#include "backends/cpu/quantize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "backends/cpu/matrix_io.h"
+#include "backends/cpu/one_lane.h"
+#include "backends/cpu/swiglu.h"
+#include "backends/cpu/threads.h"
+#include "core/os/cores.h"
+
+namespace gemmsmith::cpu {
+namespace {
+
+constexpr int kTileElements = kQuantizeTile * kQuantizeTile;
+constexpr i64 kElementsPerThread = 1 << 18;  // fewer would not repay starting one
+
+struct Tile {
+    int matrix;
+    Span rows;             // of the source and the straight result
+    Span transposed_rows;  // longer, where a group is padded
+    Span columns;
+};
+
+// The tile's values, at a pitch of kQuantizeTile.
+void load_tile(const QuantizeJob& job, const Tile& tile, i64 first_column, float* values) {
+    const int bytes = bytes_of(job.config.type);
+    const Matrix source{.data = job.source.at(tile.matrix, 0, 0),
+                        .dtype = job.config.type,
+                        .row_stride = job.source.row_stride / bytes,
+                        .column_stride = job.source.column_stride / bytes};
+    load(source, {tile.rows.first, first_column, tile.rows.length, tile.columns.length}, values, kQuantizeTile, 1);
+    std::fill(values + i64{tile.rows.length} * kQuantizeTile, values + i64{tile.transposed_rows.length} * kQuantizeTile,
+              0);
+}
+
+// Quantises one block, whose first code goes to `to`, and returns its scale.
+float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const ByteMatrix& codes, bool ue8m0) {
+    u32 magnitude = 0;  // magnitudes are in the order of their bits, with NaN last
+    for (i64 row = 0; row < rows; ++row) {
+        for (i64 column = 0; column < columns; ++column) {
+            magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
+        }
+    }
+    const float scale = block_scale(float_of_bits(magnitude), ue8m0);
+    const float factor = 1 / scale;
+    const ByteMatrix block = codes;  // a copy, which the bytes stored below cannot alias
+    for (i64 row = 0; row < rows; ++row) {
+        for (i64 column = 0; column < columns; ++column) {
+            to[row * block.row_stride + column * block.column_stride] =
+                static_cast<u8>(round_to_e4m3(values[row * kQuantizeTile + column] * factor));
+        }
+    }
+    return scale;
+}
+
+void write_tile(const QuantizeJob& job, const Tile& tile, Span rows, const float* values, ScaleSpan span,
+                const QuantizeTarget& target) {
+    if (span == ScaleSpan::kAbsent) {
+        return;
+    }
+    const int height = span == ScaleSpan::kAlongRow ? 1 : job.config.block;
+    const int width = span == ScaleSpan::kAlongColumn ? 1 : job.config.block;
+    for (int i = 0; i < rows.length; i += height) {
+        for (int j = 0; j < tile.columns.length; j += width) {
+            const int row = rows.first + i;
+            const int column = tile.columns.first + j;
+            const float scale = quantize_block(values + i64{i} * kQuantizeTile + j, std::min(height, rows.length - i),
+                                               std::min(width, tile.columns.length - j),
+                                               target.codes.at(tile.matrix, row, column), target.codes, job.ue8m0);
+            if (job.packs_scales) {
+                job.store_row_scale(tile.matrix, row, column / width, scale);
+            } else {
+                std::memcpy(target.scales.at(tile.matrix, row / height, column / width), &scale, sizeof(scale));
+            }
+        }
+    }
+}
+
+// `values` has room for two tiles.
+void quantize_tile(const QuantizeJob& job, const Tile& tile, float* values) {
+    load_tile(job, tile, tile.columns.first, values);
+    if (job.config.swiglu) {
+        float* ups = values + kTileElements;
+        load_tile(job, tile, i64{job.columns} + tile.columns.first, ups);
+        for (int first = 0; first < tile.rows.length * kQuantizeTile; first += kQuantizeTile) {
+            for (int i = first; i < first + tile.columns.length; ++i) {
+                values[i] = swiglu(values[i], ups[i], job.swiglu_limit);
+            }
+        }
+    }
+    write_tile(job, tile, tile.rows, values, job.config.plain, job.plain);
+    write_tile(job, tile, tile.transposed_rows, values, job.config.transposed, job.transposed);
+}
+
+}  // namespace
+
+void quantize(const QuantizeJob& job) {
+    const RowGroups& groups = job.groups;
+    for (int group = 0; group < groups.count; ++group) {
+        groups.padded_lengths[group] = round_up(groups.rows_of<OneLane>(group, job.rows).length, kQuantizeTile);
+    }
+    const i64 elements = i64{job.matrices} * job.rows * job.columns;
+    const int threads = elements < 2 * kElementsPerThread
+                            ? 1
+                            : static_cast<int>(std::min<i64>(elements / kElementsPerThread, usable_cores()));
+    std::vector<float> values(std::size_t{2} * kTileElements * threads);
+    const int down = job.tiles_down(kQuantizeTile);
+    const int across = job.tiles_across();
+    const bool grouped = groups.padded_rows > 0;
+    parallel_for(i64{job.matrices} * down * across, threads, [&](int worker, i64 task) {
+        const i64 band = task / across;
+        const int index = static_cast<int>(band % down);
+        const Span padded{index * kQuantizeTile, kQuantizeTile};
+        const Span rows = grouped ? groups.rows_in_raster_group<OneLane>(index, job.rows)
+                                  : span_of_length(padded.first, kQuantizeTile, job.rows);
+        quantize_tile(job,
+                      {.matrix = static_cast<int>(band / down),
+                       .rows = rows,
+                       .transposed_rows = grouped ? padded : rows,
+                       .columns = span_of_length(task % across * kQuantizeTile, kQuantizeTile, job.columns)},
+                      &values[std::size_t{2} * kTileElements * worker]);
+    });
+}
+
+void clear_tail(const TailClearing& clearing) {
+    for (int row = clamp_to(*clearing.end, clearing.rows); row < clearing.rows; ++row) {
+        std::memset(clearing.target.at(0, row, 0), 0, clearing.row_bytes);
+    }
+}
+
+}  // namespace gemmsmith::cpu

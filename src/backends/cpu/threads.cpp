@@ -1,0 +1,31 @@
+#include "backends/cpu/threads.h"
+
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <vector>
+
+namespace gemmsmith::cpu {
+
+void parallel_for(std::int64_t tasks, int workers, const std::function<void(int, std::int64_t)>& work) {
+    std::atomic<std::int64_t> next = 0;
+    const auto take_tasks = [&](int worker) {
+        for (std::int64_t task = next++; task < tasks; task = next++) {
+            work(worker, task);
+        }
+    };
+    std::vector<std::thread> threads;
+    try {
+        for (int worker = 1; worker < workers; ++worker) {
+            threads.emplace_back(take_tasks, worker);
+        }
+    } catch (const std::exception&) {
+        // The system has no more threads to give, and those that started do all the work.
+    }
+    take_tasks(0);
+    for (std::thread& thread : threads) {
+        thread.join();
+    }
+}
+
+}  // namespace gemmsmith::cpu

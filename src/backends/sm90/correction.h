@@ -1,0 +1,31 @@
+// What the cost model misses, learned from the same sweeps by a network of one small layer. It sees how a plan fits its
+// product and the card, never the sizes themselves, and moves an estimate by about a fifth at most.
+#pragma once
+
+#include <array>
+
+#include "backends/sm90/cost_model.h"
+#include "backends/sm90/workload.h"
+
+namespace gemmsmith::plan {
+
+constexpr int kFeatureCount = 44;
+constexpr int kUnitCount = 48;
+constexpr double kMostCorrection = 0.2;  // of the estimate's logarithm, which it nears and never reaches
+
+using Features = std::array<double, kFeatureCount>;
+using Units = std::array<float, kUnitCount>;
+
+struct CorrectionWeights {
+    std::array<Units, kFeatureCount> inputs;
+    Units biases;
+    Units outputs;
+};
+
+Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
+
+// A factor for the estimate. It is 1 where bench/sweep.py times nothing alike: under an SM limit, for symmetric and
+// summed products, and for an output that is FP32 but no weight gradient, or the reverse.
+double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
+
+}  // namespace gemmsmith::plan

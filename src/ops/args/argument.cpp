@@ -1,0 +1,134 @@
+#include "ops/args/argument.h"
+
+#include <algorithm>
+#include <ostream>
+#include <string>
+
+#include "ops/args/overlap.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+// "bfloat16, float16 or float32"
+std::string alternatives(std::initializer_list<DType> dtypes) {
+    std::string text;
+    for (const DType& dtype : dtypes) {
+        const char* separator = &dtype + 1 == dtypes.end() ? " or " : ", ";
+        text += concat(text.empty() ? "" : separator, dtype);
+    }
+    return text;
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, List list) {
+    out << '[';
+    const char* separator = "";
+    for (const std::int64_t value : list.values) {
+        out << separator << value;
+        separator = ", ";
+    }
+    return out << ']';
+}
+
+Shape Argument::shape_for(std::int64_t groups, std::int64_t rows, std::int64_t columns) const {
+    Shape wanted{.sizes = {groups}, .rank = tensor_.rank};
+    wanted.sizes[row_dimension()] = rows;
+    wanted.sizes[column_dimension()] = columns;
+    return wanted;
+}
+
+void Argument::require_rank(int rank, const char* form, std::int64_t largest_size) const {
+    if (tensor_.rank < 0 || tensor_.rank > Tensor::kMaxRank) {
+        refuse(call_, name_, " has ", tensor_.rank, " dimensions, but must be ", form, ".");
+    }
+    if (tensor_.rank != rank) {
+        refuse(call_, name_, " has shape ", shape(), ", but must be ", rank, "-D: ", form,
+               ". Pass a tensor of that form.");
+    }
+    for (const std::int64_t size : shape().values) {
+        if (size < 0) {
+            refuse(call_, name_, " has shape ", shape(), ", but no size may be negative.");
+        }
+        if (size > largest_size) {
+            refuse(call_, name_, " has shape ", shape(), ", but the largest size is ", largest_size,
+                   ". Split the call into smaller ones.");
+        }
+    }
+}
+
+void Argument::require_dtype(std::initializer_list<DType> allowed, const char* fix) const {
+    if (std::find(allowed.begin(), allowed.end(), tensor_.dtype) == allowed.end()) {
+        refuse(call_, name_, " has dtype ", tensor_.dtype, ", but must be ", alternatives(allowed), ". ", fix);
+    }
+}
+
+void Argument::require_device_of(const Argument& other) const {
+    if (tensor_.device != other.tensor_.device) {
+        refuse(call_, name_, " is on ", tensor_.device, ", but ", other.name_, " is on ", other.tensor_.device,
+               ". Move every tensor to one device.");
+    }
+}
+
+void Argument::require_addressable() const {
+    if (tensor_.data == nullptr) {
+        refuse(call_, name_, " has shape ", shape(), ", but its data pointer is null. Pass a tensor that has memory.");
+    }
+    const int alignment = bytes_of(tensor_.dtype);
+    if ((reinterpret_cast<std::uintptr_t>(tensor_.data) & (alignment - 1)) != 0) {
+        refuse(call_, name_, " starts at ", tensor_.data, ", but ", tensor_.dtype,
+               " needs an address that is a multiple of ", alignment, ". Pass an aligned copy.");
+    }
+    for (int dimension = 0; dimension < tensor_.rank; ++dimension) {
+        if (tensor_.shape[dimension] > 1 && tensor_.strides[dimension] < 0) {
+            refuse(call_, name_, " has strides ", strides(), ", but none may be negative. Pass a contiguous copy.");
+        }
+    }
+    if (span_bytes(tensor_) > kMaxSpanBytes) {
+        refuse(call_, name_, " has shape ", shape(), " and strides ", strides(), ", which reach over more than ",
+               kMaxSpanBytes, " bytes. Check the strides: they count elements.");
+    }
+}
+
+void Argument::require_contiguous_rows() const {
+    if (columns() > 1 && tensor_.strides[tensor_.rank - 1] != 1) {
+        refuse(call_, name_, " has strides ", strides(), ", but its last stride must be 1. Pass a ",
+               tensor_.rank == 1 ? "contiguous" : "row-major", " tensor.");
+    }
+}
+
+void Argument::require_distinct_elements() const {
+    // Each dimension must step over all that the dimensions with smaller strides cover.
+    for (int outer = 0; outer < tensor_.rank; ++outer) {
+        if (tensor_.shape[outer] == 1) {
+            continue;
+        }
+        std::int64_t covered = 1;
+        for (int inner = 0; inner < tensor_.rank; ++inner) {
+            if (inner != outer && tensor_.strides[inner] <= tensor_.strides[outer]) {
+                covered += (tensor_.shape[inner] - 1) * tensor_.strides[inner];
+            }
+        }
+        if (tensor_.strides[outer] < covered) {
+            refuse(call_, name_, " has shape ", shape(), " and strides ", strides(),
+                   ", so it overlaps itself. Pass a tensor with memory of its own for every element.");
+        }
+    }
+}
+
+void Argument::require_apart_from(const Argument& input) const {
+    if (overlap(tensor_, input.tensor_)) {
+        refuse(call_, name_, " (at ", tensor_.data, ") overlaps ", input.name_, " (at ", input.tensor_.data,
+               "), which is still being read while ", name_, " is written. Give ", name_, " memory of its own.");
+    }
+}
+
+Matrix Argument::matrix() const {
+    return {.data = tensor_.data,
+            .dtype = pairs_ == Pairs::kNone ? tensor_.dtype : DType::kE2M1,
+            .row_stride = stored_rows() > 1 ? tensor_.strides[row_dimension()] : stored_columns(),
+            .column_stride = stored_columns() > 1 ? tensor_.strides[column_dimension()] : 1,
+            .group_stride = groups() > 1 ? tensor_.strides[0] : 0};
+}
+
+}  // namespace gemmsmith::ops

@@ -1,0 +1,103 @@
+#include "ops/gemm/symmetric.h"
+
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "dispatch/run.h"
+#include "ops/args/gemm_parts.h"
+
+namespace gemmsmith::ops {
+namespace {
+
+// The first operand decides whether the call is for a batch. `single` and `batch` name its dimensions either way.
+void require_leading_operand(const Argument& a, const char* single, const char* batch) {
+    const bool is_single = a.tensor().rank <= 2;
+    a.require_rank(is_single ? 2 : 3, is_single ? single : batch);
+    a.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
+    if (a.groups() > kMaxGroups) {
+        refuse(a.call(), "a has shape ", a.shape(), ", but the largest batch is ", kMaxGroups,
+               ". Split the call into smaller ones.");
+    }
+}
+
+void require_like(const Argument& other, const Argument& a, const char* single, const char* batch) {
+    other.require_rank(a.tensor().rank, a.tensor().rank == 2 ? single : batch);
+    other.require_device_of(a);
+}
+
+float checked_beta(const char* call, double beta) {
+    if (std::isnan(beta) || std::abs(beta) > std::numeric_limits<float>::max()) {
+        refuse(call, "beta is ", beta, ", but must be finite as a float32.");
+    }
+    return static_cast<float>(beta);
+}
+
+// For operands that fit each other. Empty when d has no elements.
+std::optional<GemmProblem> checked_problem(const GemmTensors& tensors, const ScaledOutput& output, Grouping kind) {
+    const auto& [a, b, d] = tensors;
+    d.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
+    if (const Shape needed = d.shape_for(a.groups(), a.rows(), b.rows()); !d.has_shape(needed)) {
+        refuse(d.call(), "d has shape ", d.shape(), ", but ", b.name(), " is ", b.shape(), ", which needs ",
+               needed.list(), ". Pass an output of that shape.");
+    }
+    if (d.groups() > 0 && d.rows() * d.columns() > kMaxOutputElements / d.groups()) {
+        refuse(d.call(), "d has shape ", d.shape(), ", but the largest output has ", kMaxOutputElements,
+               " elements. Split the call into smaller ones.");
+    }
+    const float beta = checked_beta(d.call(), output.beta);
+    std::optional<GemmProblem> problem = checked_output(tensors, {.c = output.c, .alpha = output.alpha}, a.columns());
+    if (!problem) {
+        return problem;
+    }
+    if (beta == 0) {
+        problem->c = {};  // so that a NaN in it has no effect
+    } else if (output.c) {
+        problem->beta = beta;
+    }
+    if (problem->k > 0) {
+        problem->a.values = checked_input(a, d);
+        problem->b.values = checked_input(b, d);
+    }
+    problem->groups = {.kind = kind, .count = a.groups()};
+    return problem;
+}
+
+}  // namespace
+
+void batched_syrk(const Tensor& a, const ScaledOutput& output, const CallContext& context) {
+    const Argument factor(kBatchedSyrk, "a", a);
+    const Argument d(kBatchedSyrk, "d", output.d);
+    require_leading_operand(factor, "[M, K]", "[batch, M, K]");
+    require_like(d, factor, "[M, M]", "[batch, M, M]");
+    if (const auto problem = checked_problem({factor, factor, d}, output, Grouping::kSymmetric)) {
+        run(*problem, context);
+    }
+}
+
+void batched_symm(const Tensor& a, const Tensor& b, const ScaledOutput& output, const CallContext& context) {
+    const Argument left(kBatchedSymm, "a", a);
+    const Argument right(kBatchedSymm, "b", b, true);
+    const Argument d(kBatchedSymm, "d", output.d);
+    require_leading_operand(left, "[M, M]", "[batch, M, M]");
+    require_like(right, left, "[M, K]", "[batch, M, K]");
+    require_like(d, left, "[M, K]", "[batch, M, K]");
+    right.require_dtype({a.dtype}, "Convert b to a's dtype.");
+    if (left.rows() != left.columns()) {
+        refuse(kBatchedSymm, "a has shape ", left.shape(), ", but must be square. Pass the whole symmetric matrix.");
+    }
+    if (const Shape needed = right.shape_for(left.groups(), right.rows(), left.rows()); !right.has_shape(needed)) {
+        refuse(kBatchedSymm, "b has shape ", right.shape(), ", but a is ", left.shape(), ", which needs ",
+               needed.list(), ". Pass a b with a's batch and M.");
+    }
+    auto problem = checked_problem({left, right, d}, output, a.rank == 2 ? Grouping::kNone : Grouping::kBatch);
+    if (!problem) {
+        return;
+    }
+    if (Matrix& values = problem->a.values; values.row_stride == 1) {
+        std::swap(values.row_stride, values.column_stride);  // it equals its transpose, which is contiguous along K
+    }
+    run(*problem, context);
+}
+
+}  // namespace gemmsmith::ops

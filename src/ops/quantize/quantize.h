@@ -1,0 +1,47 @@
+// The quantisers, as calls that write into the caller's tensors.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "core/call_context.h"
+#include "core/problems/gemm.h"
+#include "core/tensor.h"
+#include "kernels/generic/quantize/params.h"
+
+namespace gemmsmith::ops {
+
+struct QuantizedPair {
+    Tensor data;
+    Tensor scales;
+};
+
+struct QuantizeArguments {
+    Tensor x;                                 // [rows, columns], or [matrices, rows, columns]
+    std::optional<QuantizedPair> result;      // x, quantised
+    std::optional<QuantizedPair> transposed;  // the transpose of x, quantised in blocks of the same shape
+    std::array<std::int64_t, 2> block = {1, kScaleBlock};
+    bool ue8m0 = false;
+    bool swiglu = false;  // x holds the gate's columns and then as many of up, and their SwiGLU is quantised
+    std::optional<double> activation_clamp;
+};
+
+// Checks the arguments, then runs on their device. Bad arguments throw Error before any write.
+void quantize(const char* call, const QuantizeArguments& arguments, const CallContext& context);
+
+// The same for both pairs in blocks of 1 x 128, where the int32 `ends` cut x into groups as RowGroups says. The
+// transposed pair is as long as the caller likes, in whole tiles.
+void quantize_groups(const char* call, const QuantizeArguments& arguments, const Tensor& ends,
+                     const Tensor& padded_lengths, const CallContext& context);
+
+ByteMatrix byte_matrix(const Matrix& matrix);
+
+// Hands a job that has elements to the backend of its device. `pdl_trigger_early` is as in QuantizeParams.
+void run(const char* call, const QuantizeJob& job, Device device, const CallContext& context,
+         bool pdl_trigger_early = false);
+
+// SwiGLU's limit, which is infinite if there is none.
+float checked_clamp(const char* call, std::optional<double> activation_clamp);
+
+}  // namespace gemmsmith::ops

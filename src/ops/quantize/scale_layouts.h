@@ -1,0 +1,40 @@
+// The calls that move scales between layouts. Bad arguments throw Error before any write.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/call_context.h"
+#include "core/tensor.h"
+#include "ops/gemm/gemm.h"
+
+namespace gemmsmith::ops {
+
+inline constexpr const char* kTransposeScales = "get_mn_major_tma_aligned_tensor";
+inline constexpr const char* kPackScales = "get_mn_major_tma_aligned_packed_ue8m0_tensor";
+inline constexpr const char* kPackKGroupedScales = "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor";
+
+std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size);
+
+// That `sf` is FP32 [mn, S] or [G, mn, S], for a caller that is about to allocate the result.
+// Packing also takes UE8M0 bytes.
+void check_plain_scales(const char* call, const Tensor& sf);
+
+// `out` may have any strides. It has the shape of `sf`, or for packing a quarter of its columns.
+// Packing rounds nothing: a scale that no byte stands for becomes NaN.
+void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, const CallContext& context);
+void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>& psum_layout, const Tensor& out,
+                 const CallContext& context);
+
+struct KGroupedScales {
+    Tensor sf;  // [S, mn]
+    KGroups groups;
+    std::int64_t gran_k = 0;
+    std::int64_t k_alignment = 0;
+};
+
+// Checks the arguments, and gives the rows of the result.
+std::int64_t k_grouped_packed_rows(const KGroupedScales& scales);
+void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, const CallContext& context);
+
+}  // namespace gemmsmith::ops

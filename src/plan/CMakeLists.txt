@@ -1,2 +1,0 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(gemmsmith_internal PRIVATE ${sources})

@@ -1,0 +1,69 @@
+"""Prints a hash of each kernel's machine code, and of the plans for the swept GEMMs. It needs no GPU.
+
+    python tools/fingerprint.py > before.txt
+
+A change that only moves or renames code must leave the output as it was.
+"""
+
+import argparse
+import hashlib
+import json
+import lzma
+import os
+import random
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from gemmsmith import _native, _tools
+
+SWEEPS = Path(__file__).parent.parent / "bench/sweeps"
+EXECUTABLE = 4  # SHF_EXECINSTR
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def machine_code(cubin: bytes) -> bytes:
+    """The ELF file's executable sections. The others hold the names of symbols."""
+    table, entry_bytes, count = struct.unpack_from("<40xQ10xHH", cubin)
+    sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + index * entry_bytes) for index in range(count))
+    return b"".join(cubin[offset : offset + size] for flags, offset, size in sections if flags & EXECUTABLE)
+
+
+def print_kernels(target: str, others: int) -> None:
+    sources = _tools.kernel_sources(target, serving_only=True)
+    sources += random.Random(0).sample(_tools.kernel_sources(target, serving_only=False), others)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        codes = pool.map(lambda source: machine_code(_tools.compile_kernel(source, target).cubin), sources)
+        for source, code in zip(sources, codes, strict=True):
+            print(target, source.name, digest(code), flush=True)
+
+
+def print_plans() -> None:
+    """The planner takes the lowest estimate, so equal estimates mean equal plans."""
+    count = 0
+    for gpu in ("h100", "h200"):
+        for row in json.loads(lzma.decompress((SWEEPS / f"{gpu}.json.xz").read_bytes()))["rows"]:
+            count += sum(_native.add_cost_sample(gpu, row["request"], plan) for plan in row["times"])
+    estimates = np.empty(count)
+    _native.planned_cost_samples(estimates)
+    print(count, "plans", digest(estimates.tobytes()), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--arch", nargs="*", default=["sm_90a", "sm_80"])
+    parser.add_argument("--others", type=int, default=20, metavar="COUNT", help="sampled beyond the serving catalogue")
+    arguments = parser.parse_args()
+    _tools.load_without_torch()
+    print_plans()
+    for target in arguments.arch:
+        print_kernels(target, arguments.others)
+
+
+if __name__ == "__main__":
+    main()
