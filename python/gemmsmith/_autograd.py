@@ -53,7 +53,8 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
         raise RuntimeError(message)
     for output in outputs:
         refuse_derivative_in_place(message, output, sources)
-    result = _eager.call_below_autograd(declaration, detached)
+    # A tracer would record the detach, and its graph would then drop the gradient. Only torch.func needs one.
+    result = _eager.call_below_autograd(declaration, detached if transforms else values)
     if isinstance(result, Tensor):
         return refuse_derivative(message, result, sources)
     return None if result is None else tuple(refuse_derivative(message, part, sources) for part in result)

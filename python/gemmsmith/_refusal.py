@@ -67,7 +67,15 @@ class Function(torch.autograd.Function):
 class _Refusal(Function):
     @staticmethod
     def forward(result: Tensor, message: str, in_place: bool, *sources: Tensor) -> Tensor:
-        return result if in_place else result.detach()
+        if in_place:
+            return result
+        if not torch._C._len_torch_dispatch_stack():
+            return result.detach()
+        # A tracer would record the detach, and its graph would then drop the gradient. This alias is no view to
+        # autograd either, which would bar changing it in place.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            alias: Tensor = torch.ops.aten.alias(result)
+        return alias
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

@@ -321,3 +321,12 @@ def test_a_gradient_that_autograd_knows_to_be_zero(device):
     layer, _, arguments = layers("trainable", device)
     arguments = tracked(arguments)
     assert not any(part.any() for part in torch.autograd.grad(layer(*arguments).sgn().sum(), arguments))
+
+
+@pytest.mark.parametrize("tracer", ["eager", "compile", "make_fx"])
+def test_a_result_with_no_derivative_may_be_changed_in_place(device, tracer):
+    moe, x = without_derivative("moe", device), Samples(device).plain(2, K)
+    result = TRACERS[tracer](lambda x: moe(x).add_(x), (x,))(x.requires_grad_())
+    assert torch.equal(result, moe(x.detach()) + x.detach())
+    with pytest.raises(RuntimeError, match=NO_DERIVATIVE):
+        result.sum().backward()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
@@ -173,6 +174,10 @@ class QuantizedWeight(Tensor):
         return _Address(self._data.data_ptr())
 
     def untyped_storage(self) -> Any:
+        """That of the data, by which libraries find tied weights. The compiler cannot fake a wrapper that shares it."""
+        if torch.compiler.is_compiling() or TracingContext.try_get() is not None:
+            with torch._C.DisableTorchFunctionSubclass():
+                return super().untyped_storage()
         return self._data.untyped_storage()
 
     def share_memory_(self) -> "QuantizedWeight":
