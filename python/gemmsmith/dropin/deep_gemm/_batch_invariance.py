@@ -9,10 +9,12 @@ import sys
 import gemmsmith
 from gemmsmith import _compiler, _native
 
-_VLLM_VARIABLE = "VLLM_BATCH_INVARIANT"
-_SGLANG_VARIABLE = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"  # set by --enable-deterministic-inference
+_VLLM_VARIABLE = b"VLLM_BATCH_INVARIANT"
+_SGLANG_VARIABLE = b"SGLANG_ENABLE_DETERMINISTIC_INFERENCE"  # set by --enable-deterministic-inference
 _SGLANG_MODULE = "sglang.srt.batch_invariant_ops"
-_OFF = ("", "0", "false", "no", "n", "off")
+_OFF = (b"", b"0", b"false", b"no", b"n", b"off")
+# The dict behind `os.environ`, whose own `get` takes a microsecond to miss.
+_VARIABLES: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 
 def follow_variables() -> None:
@@ -25,7 +27,7 @@ def follow_servers() -> None:
     """For each GEMM, since a server may be configured after the import. It never turns the mode off."""
     if _compiler.is_compiling():
         return
-    modules = sys.modules  # asked first, because reading a variable takes most of a microsecond
+    modules = sys.modules
     if ("vllm" in modules and _is_on(_VLLM_VARIABLE)) or ("sglang" in modules and _sglang_asks()):
         _native.use_deterministic_algorithms(True)
 
@@ -41,5 +43,5 @@ def _sglang_asks() -> bool:
     return (is_enabled is not None and is_enabled()) or _is_on(_SGLANG_VARIABLE)
 
 
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in _OFF
+def _is_on(variable: bytes) -> bool:
+    return variable in _VARIABLES and _VARIABLES[variable].strip().lower() not in _OFF
