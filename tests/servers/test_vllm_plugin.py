@@ -30,6 +30,8 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import PlatformEnum, current_platform
 from vllm.plugins import load_general_plugins
+from vllm.preload import model_share
+from vllm.preload.utils import build_weight_cache_key
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -417,6 +419,24 @@ def test_compressed_tensors_experts_are_judged_by_their_real_blocks(config, monk
     assert Experts().build(config).quant_method.experts_cls.__name__.startswith(OURS) == (block == 128)
 
 
+def test_preloaded_weights_stay_with_the_kernels_that_they_were_laid_out_for(config, monkeypatch):
+    monkeypatch.setattr(config.load_config, "load_format", "ipc_cache")
+    reason = "(vllm preload lays the weights out for vLLM's kernels)"
+    assert summary_of(linear_layer(config, 256, 256)[0], Experts().build(config)) == (
+        f"gemmsmith runs no layer. vLLM keeps 1 linear layer {reason}; 1 expert layer {reason}."
+    )
+
+
+@pytest.mark.parametrize(("load_format", "differences"), [("model_share", ["moe_backend"]), ("ipc_cache", [])])
+def test_a_peer_shares_weights_only_with_the_same_kernels(config, monkeypatch, load_format, differences):
+    monkeypatch.setattr(config.load_config, "load_format", load_format)
+    ours, theirs = (
+        build(config, config.model_config, is_draft=False)
+        for build in (model_share.build_weight_cache_key, build_weight_cache_key)
+    )
+    assert ours.mismatched_fields(theirs) == differences
+
+
 @pytest.fixture
 def log(caplog):
     logger = logging.getLogger(plugin.LOGGER_NAME)
@@ -437,10 +457,13 @@ def test_compiled_graphs_are_not_shared_with_a_vllm_without_us(server):
     assert envs.compile_factors().keys() - server.before.factors.keys() == {"GEMMSMITH_PLUGIN"}
 
 
-def test_compiled_graphs_are_not_shared_with_a_run_that_names_flashinfer(server, monkeypatch):
-    before = envs.compile_factors()
-    monkeypatch.setenv("VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER", "1")
-    assert envs.compile_factors() != before
+def test_compiled_graphs_are_not_shared_with_a_run_that_left_the_linear_layers(config, monkeypatch):
+    monkeypatch.setattr("gemmsmith.plugins.vllm._linear.GemmsmithFp8BlockLinearKernel.is_in_use", False)
+    with mock.patch.dict(os.environ, VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER="1"):  # which is also its default
+        assert not kernel_of(linear_layer(config, 256, 256)[0]).startswith(OURS)
+        left = envs.compile_factors()
+    linear_layer(config, 256, 256)
+    assert envs.compile_factors() != left
 
 
 @pytest.fixture

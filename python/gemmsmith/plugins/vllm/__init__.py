@@ -38,6 +38,8 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "vllm.logger:_VllmLogger.info_once": ("scope",),
     "vllm.model_executor.model_loader.utils:finalize_model_weights": ("model",),
     "vllm.platforms.interface:Platform.get_moe_backends": (),
+    "vllm.preload.model_share:build_weight_cache_key": ("vllm_config",),
+    "vllm.preload.protocol:WeightCacheKey": ("moe_backend",),
     "vllm.utils.deep_gemm:_deep_gemm_nvcc_path": (),
     "vllm.utils.deep_gemm:_nvcc_version": (),
     "vllm.utils.deep_gemm:is_deep_gemm_supported.cache_clear": (),

@@ -17,6 +17,7 @@ import gemmsmith
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.plugins._common import compile_in_background
 from gemmsmith.plugins._shards import align_shard
+from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 
 BACKEND_NAME = "gemmsmith"
 REFUSAL_ATTRIBUTE = "gemmsmith_refusal"  # on a layer's FusedMoEConfig, once vLLM has offered us that layer
@@ -32,6 +33,8 @@ def _refusal(config: Any, weight_key: Any) -> str | None:
         return "not FP8 in 128x128 blocks"
     if config.in_dtype != torch.bfloat16:
         return "its activations are not BF16"
+    if refusal := preload_refusal(get_current_vllm_config()):
+        return refusal
     if config.moe_backend == BACKEND_NAME:
         return None
     named = [name for name in _DEEP_GEMM_SWITCHES if envs.is_set(name)]

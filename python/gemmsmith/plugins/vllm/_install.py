@@ -10,6 +10,7 @@ from vllm.logger import init_logger
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.model_loader import utils as loading
 from vllm.platforms import PlatformEnum, current_platform
+from vllm.preload import model_share
 from vllm.utils import deep_gemm
 
 import gemmsmith
@@ -17,7 +18,8 @@ from gemmsmith.plugins import SWITCH
 from gemmsmith.plugins._common import is_dropin_first, wait_for_compiles
 from gemmsmith.plugins.vllm import LOGGER_NAME
 from gemmsmith.plugins.vllm._experts import BACKEND_NAME, GemmsmithExperts
-from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel, is_flashinfer_named
+from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel
+from gemmsmith.plugins.vllm._shared_weights import with_our_mark
 from gemmsmith.plugins.vllm._summary import summarize
 
 
@@ -36,13 +38,14 @@ def install() -> None:
     # vLLM hashes these into the key of its compiled graphs, which hold our operators, and copies them to Ray's workers.
     envs.environment_variables[SWITCH] = _graph_factors
     loading.finalize_model_weights = _with_summary(loading.finalize_model_weights)
+    model_share.build_weight_cache_key = with_our_mark(model_share.build_weight_cache_key)
     if is_dropin_first():
         lift_nvcc_requirement()
 
 
 def _graph_factors() -> tuple[str | bool, ...]:
-    """What decides a graph's operators and is not in vLLM's key, which holds a variable's value but not who set it."""
-    return gemmsmith.__version__, is_flashinfer_named(), is_dropin_first()
+    """vLLM's key lacks some of our reasons to leave the linear layers, so this holds the outcome."""
+    return gemmsmith.__version__, GemmsmithFp8BlockLinearKernel.is_in_use, is_dropin_first()
 
 
 def follow_batch_invariance() -> None:

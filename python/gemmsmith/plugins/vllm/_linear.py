@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_fp8_weight_block
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
@@ -14,6 +15,7 @@ import gemmsmith
 import gemmsmith.operators  # which a graph from vLLM's cache calls without having been traced
 from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith.plugins._common import compile_in_background
+from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 
 _FLASHINFER_SWITCH = "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"
 
@@ -26,21 +28,19 @@ def linear_refusal(config: Any) -> str | None:
         return "its input is quantised by another rule"
     if {config.input_dtype, config.out_dtype} != {torch.bfloat16}:
         return "its activations are not BF16"
-    if is_flashinfer_named():
+    if envs.is_set(_FLASHINFER_SWITCH) and getattr(envs, _FLASHINFER_SWITCH):
         return f"{_FLASHINFER_SWITCH} names FlashInfer"
-    return None
-
-
-def is_flashinfer_named() -> bool:
-    """The variable is on by default, so only setting it is a choice."""
-    return bool(envs.is_set(_FLASHINFER_SWITCH) and getattr(envs, _FLASHINFER_SWITCH))
+    return preload_refusal(get_current_vllm_config_or_none())
 
 
 class GemmsmithFp8BlockLinearKernel(Fp8BlockLinearKernel):  # type: ignore[misc]
     """Runs on the checkpoint's own bits. Only a reload writes the weights, so they are constant during a step."""
 
+    is_in_use = False  # by any layer of this process
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        type(self).is_in_use = True
         compile_in_background(experts=False)
 
     @classmethod
