@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import gemmsmith
 from gemmsmith import nn
@@ -193,6 +194,12 @@ def test_a_frozen_weight_among_the_entries(tmp_path, has_scales):
     if not has_scales:
         del entries[f"{UP}.weight_scale_inv"]
     assert (UP in round_trip(model, tmp_path, state_dict=entries)) == has_scales
+
+
+def test_blocks_under_activation_checkpointing(tmp_path):
+    model = nn.convert(tiny("llama"))
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    assert UP in round_trip(model, tmp_path)
 
 
 def test_tiny_scales_of_a_half_precision_model_are_saved_whole(tmp_path):

@@ -235,7 +235,6 @@ def _is_foreign_fp8(module: Module) -> bool:
 def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLayer]:
     """Goes by the entries, since a caller's state dict may be older than the layers. Renames scales in `entries`."""
     layers: dict[str, StoredLayer] = {}
-    modules = dict(model.named_modules(remove_duplicate=False))
     for key, data in list(entries.items()):
         name, _, weight = key.rpartition(".")
         if isinstance(data, QuantizedWeight):  # a layer's attribute, or a parameter that is tied to one
@@ -247,9 +246,9 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
         if not isinstance(data, Tensor) or weight not in ("weight", *EXPERT_WEIGHTS):
             continue
         if data.dtype != FP8:
-            _refuse_cast_data(key, data, entries, modules.get(name))
+            _refuse_cast_data(key, data, entries, _submodule(model, name))
             continue
-        if (module := modules.get(name)) is None:
+        if (module := _submodule(model, name)) is None:
             raise RuntimeError(
                 f"{CALL}: state_dict has {key} in FP8, but the model has no {name}. Pass this model's state dict."
             )
@@ -263,6 +262,14 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
         scales = checked_scales(key, data, scale_key, entries[scale_key], CALL)
         layers.setdefault(name, StoredLayer(module)).weights[weight] = data, scales
     return layers
+
+
+def _submodule(model: Module, name: str) -> Module | None:
+    """Also through wrappers that leave their own name out of the state dict, as activation checkpointing's does."""
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        return None
 
 
 def _refuse_cast_data(key: str, data: Tensor, entries: Mapping[str, Any], module: Module | None) -> None:
