@@ -2,7 +2,7 @@
 //
 //     scale = max(max|x| / 448, 2^-126)        code = round_to_e4m3(x * (1 / scale))
 //
-// A NaN or an infinity in a block makes its scale one too.
+// A NaN or an infinity in a block makes its scale a NaN or an infinity too.
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -10,8 +10,8 @@
 namespace gemmsmith {
 
 constexpr float kLargestE4M3 = 448;
-// Gives FP32's least normal number as the scale. Its reciprocal is finite, so a block of zeros has codes of zero, and a
-// UE8M0 byte holds it. The product of two scales may be subnormal, so no kernel may flush those to zero.
+// Makes the least scale FP32's least normal number. A UE8M0 byte holds that, and its reciprocal is finite, so a block
+// of zeros gets codes of zero. The product of two scales may be subnormal, so no kernel may flush those to zero.
 constexpr float kLeastMagnitude = kLargestE4M3 * 0x1p-126F;
 
 template <typename To, typename From>
@@ -33,7 +33,7 @@ constexpr float float_of_bits(u32 bits) {
     return with_same_bits<float>(bits);
 }
 
-// `magnitude` is the block's largest. `ue8m0` rounds the scale up to a power of two.
+// `magnitude` is the block's largest absolute value. `ue8m0` rounds the scale up to a power of two.
 constexpr float block_scale(float magnitude, bool ue8m0) {
     constexpr u32 kMantissa = 0x7fffff;
     constexpr u32 kInfinity = 0x7f800000;
@@ -42,10 +42,10 @@ constexpr float block_scale(float magnitude, bool ue8m0) {
     return ue8m0 && bits < kInfinity ? float_of_bits((bits + kMantissa) & ~kMantissa) : scale;
 }
 
-// To nearest even, saturating at 448, as the cvt instruction of SM89 and later does.
+// Rounds to nearest even, saturating at 448, as the cvt instruction of SM89 and later does.
 constexpr u32 round_to_e4m3(float value) {
     constexpr float kLeastNormal = 0x1p-6F;
-    constexpr float kSubnormalRounder = 0x1p14F;  // its last place is E4M3's least step
+    constexpr float kSubnormalRounder = 0x1p14F;  // its ULP is E4M3's least subnormal
     constexpr int kDroppedBits = 20;
     const u32 sign = bits_of_float(value) >> 24 & 0x80;
     const u32 bits = bits_of_float(value) & 0x7fffffff;

@@ -15,23 +15,24 @@ constexpr u32 unpacked_scale(u32 word, int place) {
     return byte << 23 | (byte == 0 || byte == 0xff ? 1U << 22 : 0);
 }
 
-// Whether a byte stands for the float with these bits. Zero, the scale of a block of zeros, counts as 2^-127.
+// Whether a UE8M0 byte can represent the float with these bits. Zero, the scale of a block of zeros, counts as 2^-127.
 constexpr bool packs_exactly(u32 bits) {
     return (bits & 0x807fffff) == 0 || bits == unpacked_scale(0, 0);
 }
 
-// The byte for a float's bits, at its place in a word. A scale that no byte stands for becomes NaN.
+// The byte for a float's bits, shifted to its place in a word. A scale that UE8M0 cannot represent becomes NaN.
 constexpr u32 packed_scale(u32 bits, int place) {
     return (packs_exactly(bits) ? bits >> 23 : 0xff) << 8 * place;
 }
 
-// Where shuffled scales keep those of a row: in each 128, row 32q + r is at 4r + q. Mega MoE's weights come so.
+// Where shuffled scales keep a row's scales: within each 128 rows, row 32q + r is at 4r + q. Mega MoE's weights have
+// this layout.
 constexpr int kShuffledRows = 128;
 constexpr int shuffled_row(int row) {
     return (row & -kShuffledRows) + 4 * (row & 31) + (row >> 5 & 3);
 }
 
-// The most words that `blocks` can need, when each of `groups` starts a new one.
+// The most words that `blocks` can need, when each of `groups` starts a new word.
 constexpr i64 most_words(i64 blocks, i64 groups) {
     return (blocks + (kScalesPerWord - 1) * groups) / kScalesPerWord;
 }
@@ -48,11 +49,11 @@ struct BlockGroups {
     bool pads_if_room = false;  // `scale_alignment` counts only if there are blocks up to the last aligned end
 };
 
-// Finds the blocks that each word holds. `Lanes` reads the layout, as for k_span_of(), whose blocks these are.
+// Finds the blocks that each word holds. `Lanes` reads the layout, as for k_span_of(), which numbers the blocks alike.
 template <typename Lanes>
 class WordFinder {
 public:
-    // No block from `blocks` on is ever named, whatever the layout holds.
+    // No block from `blocks` on is ever returned, whatever the layout holds.
     constexpr WordFinder(const BlockGroups& groups, int blocks) : groups_(groups), blocks_(blocks) {
         if (groups.pads_if_room && groups.count > 0) {
             const int end = aligned_end(Lanes::load(groups.layout[groups.count - 1]), groups.alignment, groups.k);
@@ -60,7 +61,7 @@ public:
         }
     }
 
-    // Empty for a spare word. Each search goes on from the last, so `word` may not fall.
+    // Empty for a spare word. Each search resumes from the previous one, so `word` must not decrease.
     constexpr Span blocks_in(int word) {
         if (groups_.grouping == Grouping::kNone) {
             return span_of_length(i64{word} * kScalesPerWord, kScalesPerWord, blocks_);
@@ -92,7 +93,7 @@ private:
     BlockGroups groups_;
     int blocks_;
     int group_ = 0;
-    int first_word_ = 0;  // of that group
+    int first_word_ = 0;  // of group_
     i64 first_block_ = 0;
 };
 

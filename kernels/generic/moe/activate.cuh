@@ -1,17 +1,17 @@
-// SwiGLU and requantising, where they are not the first product's epilogue.
+// SwiGLU and requantising, when they are not fused into the first GEMM's epilogue.
 #pragma once
 
 #include "kernels/generic/moe/rows.cuh"
 
 namespace gemmsmith::generic::moe {
 
-DEVICE_INLINE void activate(const MoeParams<Activation>& params) {
+DEVICE_INLINE void activate(const StepParams<SwigluStep>& params) {
     constexpr int kRuns = kLaneColumns / kInterleavedRun;
-    const Activation& step = params.step;
+    const SwigluStep& step = params.step;
     const Gating& gating = step.gating;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
-    visit_stretches(ptx::load_global(*step.rows), gating.h.columns, [&](int row, int stretch) {
-        const int column = stretch + kLaneColumns * lane_index();
+    visit_chunks(ptx::load_global(*step.rows), gating.h.columns, [&](int row, int chunk) {
+        const int column = chunk + kLaneColumns * lane_index();
         const float weight = __uint_as_float(ptx::load_global_32(gating.row_weights + row));
         uint4 gates[kRuns];
         uint4 ups[kRuns];
@@ -37,14 +37,14 @@ DEVICE_INLINE void activate(const MoeParams<Activation>& params) {
     });
 }
 
-// Comes before the first product, for interleaved weights whose scales are not.
-DEVICE_INLINE void spread_scales(const MoeParams<ScaleSpreading>& params) {
+// Runs before the first GEMM, when the weights are interleaved and their scales are in the original order.
+DEVICE_INLINE void spread_scales(const StepParams<ScaleSpreading>& params) {
     const ScaleSpreading& step = params.step;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
-    visit_stretches(step.lines(), step.rows, [&](int line, int stretch) {
+    visit_chunks(step.lines(), step.rows, [&](int line, int chunk) {
         const u8* source = step.source_line(line);
 #pragma unroll 4
-        for (int row = stretch + lane_index(); row < smaller(stretch + kWarpColumns, step.rows); row += 32) {
+        for (int row = chunk + lane_index(); row < smaller(chunk + kWarpColumns, step.rows); row += 32) {
             step.target[i64{line} * step.rows + row] = ptx::load_global_32(source + step.source_offset(row));
         }
     });

@@ -1,4 +1,4 @@
-// Adds up each token's rows. One lane makes each sum, in the order of the slots, so the bits are always the same.
+// Adds up each token's rows. One lane computes each sum, in the order of the slots, so the result is deterministic.
 #pragma once
 
 #include "kernels/generic/moe/rows.cuh"
@@ -6,9 +6,9 @@
 
 namespace gemmsmith::generic::moe {
 
-// kCount neighbouring sums, of which the first `count` exist.
+// Stores kCount adjacent sums, of which the first `count` are inside the row.
 template <int kCount>
-DEVICE_INLINE void store_sums(const float* sums, const MatrixView& target, int token, int column, int count) {
+DEVICE_INLINE void store_sums(const float* sums, const TypedView& target, int token, int column, int count) {
     u8* to = target.at(token, column);
     const bool whole = target.has_vectors && count >= kCount;
     if (whole && target.type == DType::kFP32) {
@@ -34,15 +34,15 @@ DEVICE_INLINE void store_sums(const float* sums, const MatrixView& target, int t
 }
 
 template <DType kSource>
-DEVICE_INLINE void combine(const MoeParams<Combination>& params) {
+DEVICE_INLINE void combine(const StepParams<Combination>& params) {
     constexpr int kBytes = bytes_of(kSource);
     constexpr int kPerVector = kVectorBytes / kBytes;
     constexpr int kVectors = kLaneColumns / kPerVector;
     constexpr int kRowsInFlight = kSource == DType::kBF16 ? 4 : 1;
     const Combination& step = params.step;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
-    visit_stretches(step.tokens, step.columns, [&](int token, int stretch) {
-        const auto column_of = [&](int vector) { return stretch + (32 * vector + lane_index()) * kPerVector; };
+    visit_chunks(step.tokens, step.columns, [&](int token, int chunk) {
+        const auto column_of = [&](int vector) { return chunk + (32 * vector + lane_index()) * kPerVector; };
         float sums[kVectors][kPerVector] = {};
 #pragma unroll 1
         for (int first = 0; first < step.top_k; first += 32) {

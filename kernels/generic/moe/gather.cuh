@@ -1,6 +1,6 @@
 // Sorts the slots by expert, and copies each token to the rows of its slots.
 //
-// One block first counts the slots in shared memory, which gives each its place in its expert. That is a kernel of its
+// One CTA first counts the slots in shared memory, which gives each its position in its expert. That is a kernel of its
 // own even for one token, because the first GEMM can then load weights while the gather runs.
 // A token is read and quantised once, however many rows it has.
 #pragma once
@@ -17,7 +17,7 @@ DEVICE_INLINE i64 load_integer(const u8* from, DType type) {
     return type == DType::kInt64 ? static_cast<i64>(u64{high} << 32 | low) : static_cast<int>(low);
 }
 
-// The experts of kCount slots that lie `step` apart. Each round of loads is issued before any is used.
+// The experts of kCount slots that lie `step` apart. Each batch of loads is issued before any is used.
 template <int kCount>
 DEVICE_INLINE void load_experts(const Routing& routing, u32 first, u32 step, int (&experts)[kCount]) {
     const u32 last = routing.slots() - 1;
@@ -51,7 +51,7 @@ DEVICE_INLINE void record_expert(const Routing& routing, int expert, int rows, i
     }
 }
 
-DEVICE_INLINE void route(const MoeParams<Routing>& params) {
+DEVICE_INLINE void route(const StepParams<Routing>& params) {
     constexpr int kInFlight = 8;
     __shared__ int counts[kMaxExperts];
     const Routing& routing = params.step;
@@ -88,7 +88,7 @@ DEVICE_INLINE void route(const MoeParams<Routing>& params) {
     }
 }
 
-// Gives a lane the row of one of a token's slots, or -1, from choice `first` on.
+// Lane i gets the row of the token's choice `first + i`, or -1 if it has none.
 DEVICE_INLINE int row_of_slot(const Routing& routing, int token, int first) {
     const int slot = token * routing.top_k + smaller(first + lane_index(), routing.top_k - 1);
     const int place = ptx::load_global(routing.places[slot]);
@@ -120,12 +120,12 @@ DEVICE_INLINE void record_slot(const Routing& routing, int token, int choice, in
     }
 }
 
-DEVICE_INLINE void gather(const MoeParams<Gather>& params) {
+DEVICE_INLINE void gather(const StepParams<Gather>& params) {
     const auto& step = params.step;
     const Routing& routing = step.routing;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
-    visit_stretches(routing.tokens, step.tokens.columns, [&](int token, int stretch) {
-        const int column = stretch + kLaneColumns * lane_index();
+    visit_chunks(routing.tokens, step.tokens.columns, [&](int token, int chunk) {
+        const int column = chunk + kLaneColumns * lane_index();
         LaneActivations lane = load_token(step.tokens, token, column);
 #pragma unroll 1
         for (int first = 0; first < routing.top_k; first += 32) {
@@ -141,7 +141,7 @@ DEVICE_INLINE void gather(const MoeParams<Gather>& params) {
             for (u32 lanes = __ballot_sync(kAllLanes, has_slot && row >= 0); lanes != 0; lanes &= lanes - 1) {
                 store(lane, step.rows, __shfl_sync(kAllLanes, row, WarpLanes::lowest_bit(lanes)), column);
             }
-            if (stretch == 0 && has_slot) {
+            if (chunk == 0 && has_slot) {
                 record_slot(routing, token, first + lane_index(), row);
             }
         }

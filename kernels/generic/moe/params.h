@@ -1,41 +1,28 @@
-// The steps of an expert layer around its two products, as every backend takes them.
+// The steps of an MoE layer around its two GEMMs, as the kernels and the CPU backend take them.
 //
 // A *slot* is one of a token's choices. Each slot that names a local expert gets a *row*, and an expert's rows are
-// neighbours, with no padding. Their order within an expert is arbitrary, since no row's result depends on its place.
+// adjacent, with no padding. Their order within an expert is arbitrary, since no row's result depends on its place.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
-#include "kernels/common/dtype.h"
-#include "kernels/common/integers.h"
+#include "kernels/common/matrix_view.h"
+#include "kernels/generic/step_params.h"
 
 namespace gemmsmith {
 
-constexpr int kMaxExperts = 8192;   // whose counters fit in a block's shared memory
+constexpr int kMaxExperts = 8192;   // so that their counters fit in a CTA's shared memory
 constexpr int kInterleavedRun = 8;  // gate rows that alternate with as many up rows
 
 constexpr int kRouteThreads = 1024;
 constexpr int kMoeThreads = 256;
 constexpr int kLaneColumns = 16;
-constexpr int kWarpColumns = 32 * kLaneColumns;  // a warp takes this much of a row at a time
+constexpr int kWarpColumns = 32 * kLaneColumns;  // a *chunk*: what a warp takes of a row at a time
 
-// Strides count bytes.
-struct MatrixView {
-    u8* data = nullptr;  // null when absent
-    i64 row_stride = 0;
-    i64 column_stride = 0;
-    DType type = DType::kFP32;
-    bool has_vectors = false;  // rows are contiguous, and start at multiples of 16 bytes
-
-    [[nodiscard]] constexpr u8* at(i64 row, i64 column) const {
-        return data + row * row_stride + column * column_stride;
-    }
-};
-
-// What a product takes as its a: BF16, or E4M3 with a scale for each `block` columns.
-// In scratch, rows are padded to whole kLaneColumns and scales are FP32. A caller's scales may be packed.
+// The operand a of one of the GEMMs: BF16, or E4M3 with a scale for each `block` columns.
+// In the workspace, rows are padded to whole kLaneColumns and scales are FP32. A caller's scales may be packed.
 struct Activations {
-    MatrixView values;
-    MatrixView scales;
+    TypedView values;
+    TypedView scales;
     int columns = 0;
     int block = kScaleBlock;
     bool ue8m0 = false;  // new scales are rounded up to powers of two
@@ -44,19 +31,19 @@ struct Activations {
 };
 
 struct Routing {
-    MatrixView indices;     // [tokens, top_k]
-    MatrixView weights;     // [tokens, top_k]
-    MatrixView expert_map;  // absent, or one row of `numbers`
-    MatrixView counts;      // absent, or one row of `experts`, which is added to
+    TypedView indices;     // [tokens, top_k]
+    TypedView weights;     // [tokens, top_k]
+    TypedView expert_map;  // absent, or one row of `numbers`: the local expert of each
+    TypedView counts;      // absent, or one row of `experts`, to which each expert's row count is added
     int tokens = 0;
     int top_k = 0;
     int experts = 0;
-    int numbers = 0;  // that a slot may hold
+    int numbers = 0;  // a valid entry of `indices` is below this
 
-    int* ends = nullptr;           // of each expert's rows
-    int* places = nullptr;         // of each slot among those of its expert
-    int* slot_rows = nullptr;      // -1 for a slot that has none
-    float* row_weights = nullptr;  // of each row's slot
+    int* ends = nullptr;           // where each expert's rows end
+    int* places = nullptr;         // each slot's position among those of its expert
+    int* slot_rows = nullptr;      // each slot's row, or -1
+    float* row_weights = nullptr;  // the routing weight of each row's slot
 
     [[nodiscard]] constexpr int slots() const { return tokens * top_k; }
     [[nodiscard]] constexpr bool is_known(i64 number) const { return number >= 0 && number < numbers; }
@@ -78,25 +65,25 @@ struct Gating {
     bool interleaved = false;
 };
 
-// Gating as a step of its own, after the first product.
-struct Activation {
+// Gating as a step of its own, when it is not fused into the first GEMM's epilogue.
+struct SwigluStep {
     Gating gating;
-    MatrixView gate;
-    MatrixView up;
-    const int* rows = nullptr;  // how many there are
+    TypedView gate;
+    TypedView up;
+    const int* rows = nullptr;  // the row count, which the routing writes
     int most_rows = 0;
 
-    // Where gate and up have the values for a column of h.
+    // The column of gate and of up that gives a column of h.
     [[nodiscard]] constexpr int source_column(int column) const {
         return gating.interleaved ? column + column / kInterleavedRun * kInterleavedRun : column;
     }
 };
 
-// Adds up each token's rows in FP32, in the order of its slots. A number that names no row adds nothing.
+// Adds up each token's rows in FP32, in the order of its slots. A slot whose row is out of range adds nothing.
 struct Combination {
-    MatrixView source;     // [rows, columns], BF16 or FP32
-    MatrixView slot_rows;  // [tokens, top_k], int32
-    MatrixView target;     // [tokens, columns], BF16 or FP32
+    TypedView source;     // [rows, columns], BF16 or FP32
+    TypedView slot_rows;  // [tokens, top_k], int32
+    TypedView target;     // [tokens, columns], BF16 or FP32
     int tokens = 0;
     int top_k = 0;
     int rows = 0;
@@ -105,8 +92,7 @@ struct Combination {
 
 // Gives each row of interleaved weights a scale of its own, from blocks of kScaleRows in the original order.
 struct ScaleSpreading {
-    MatrixView source;  // of the first expert, in words
-    i64 expert_stride = 0;
+    MatrixView source;      // 32-bit scales or packed words, with a group for each expert
     u32* target = nullptr;  // [experts, columns, rows]
     int experts = 0;
     int rows = 0;
@@ -116,7 +102,7 @@ struct ScaleSpreading {
     [[nodiscard]] constexpr int lines() const { return experts * columns; }
 
     [[nodiscard]] constexpr const u8* source_line(int line) const {
-        return source.at(0, line % columns) + line / columns * expert_stride;
+        return source.at(line / columns, 0, line % columns);
     }
 
     [[nodiscard]] constexpr i64 source_offset(int row) const {
@@ -124,12 +110,6 @@ struct ScaleSpreading {
         const int original = run % 2 * (rows / 2) + run / 2 * kInterleavedRun + row % kInterleavedRun;
         return original / kScaleRows * source.row_stride;
     }
-};
-
-template <typename Step>
-struct MoeParams {
-    Step step;
-    bool pdl_trigger;
 };
 
 }  // namespace gemmsmith

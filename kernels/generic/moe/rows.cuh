@@ -1,6 +1,7 @@
-// Reads and writes a lane's stretch of a row, for the small kernels of an expert layer.
+// Reads and writes a lane's part of a row, for the small kernels of an MoE layer.
 #pragma once
 
+#include "kernels/generic/load_strided.cuh"
 #include "kernels/generic/moe/params.h"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/quantize.cuh"
@@ -9,51 +10,36 @@ namespace gemmsmith::generic::moe {
 
 constexpr int kVectorBytes = 16;
 
-DEVICE_INLINE int first_of_warp() {
-    return static_cast<int>(blockIdx.x) * (kMoeThreads / 32) + warp_index();
-}
-
-DEVICE_INLINE int warps_in_grid() {
-    return static_cast<int>(gridDim.x) * (kMoeThreads / 32);
-}
-
-// The warps take stretches of kWarpColumns in turn. Calls visit(row, the warp's first column).
+// A grid-stride loop of warps over chunks of kWarpColumns. Calls visit(row, the chunk's first column).
 template <typename Visit>
-DEVICE_INLINE void visit_stretches(int rows, int columns, const Visit& visit) {
+DEVICE_INLINE void visit_chunks(int rows, int columns, const Visit& visit) {
+    const int warps = static_cast<int>(gridDim.x) * (kMoeThreads / 32);
+    const int warp = static_cast<int>(blockIdx.x) * (kMoeThreads / 32) + warp_index();
     const int across = ceil_div(columns, kWarpColumns);
-    const int row_step = warps_in_grid() / across;
-    const int step = warps_in_grid() % across;
-    i64 row = first_of_warp() / across;
-    int stretch = first_of_warp() % across;
+    const int row_step = warps / across;
+    const int step = warps % across;
+    i64 row = warp / across;
+    int chunk = warp % across;
 #pragma unroll 1
     while (row < rows) {
-        visit(static_cast<int>(row), stretch * kWarpColumns);
-        stretch += step;
-        row += row_step + (stretch >= across ? 1 : 0);
-        stretch -= stretch >= across ? across : 0;
+        visit(static_cast<int>(row), chunk * kWarpColumns);
+        chunk += step;
+        row += row_step + (chunk >= across ? 1 : 0);
+        chunk -= chunk >= across ? across : 0;
     }
 }
 
-// For rows that are misaligned or strided, and for their ends.
+// Not inlined, so that the rare path adds no code to the usual one.
 template <int kBytes>
 __device__ __noinline__ uint4 load_elements(const u8* from, i64 stride, int count) {
-    constexpr int kPerWord = 4 / kBytes;
     u32 words[4] = {};
-#pragma unroll
-    for (int i = 0; i < 4 * kPerWord; ++i) {
-        if (i < count) {
-            const u32 bits = kBytes == 1 ? ptx::load_global_8(from)
-                                         : ptx::load_bits(from, kBytes == 2 ? DType::kBF16 : DType::kFP32);
-            words[i / kPerWord] |= bits << 8 * kBytes * (i % kPerWord);
-        }
-        from += stride;
-    }
+    load_strided<kBytes>(words, from, stride, count);
     return {words[0], words[1], words[2], words[3]};
 }
 
-// 16 bytes of a row from a column that is a multiple of their elements. Those past the first `count` are zeros.
+// Loads 16 bytes of a row, at a multiple of 16 bytes from its start. Elements from `count` on are zeros.
 template <int kBytes>
-DEVICE_INLINE uint4 load_vector(const MatrixView& matrix, int row, int column, int count) {
+DEVICE_INLINE uint4 load_vector(const TypedView& matrix, int row, int column, int count) {
     if (matrix.has_vectors && count >= kVectorBytes / kBytes) [[likely]] {
         return ptx::load_global_128(matrix.data + row * matrix.row_stride + i64{column} * kBytes);
     }
@@ -79,13 +65,13 @@ DEVICE_INLINE uint4 narrow(const float* values) {
     return {pack(0), pack(2), pack(4), pack(6)};
 }
 
-// kLaneColumns activations, as they are stored.
+// kLaneColumns activations, in their storage format.
 struct LaneActivations {
     uint4 vectors[2];  // the second only for BF16
     float scale;
 };
 
-// The whole warp calls it, with zeros past the row's end.
+// Converts to the target's format. The whole warp must call it, with zeros past the row's end.
 DEVICE_INLINE LaneActivations encode(const float (&values)[kLaneColumns], const Activations& target) {
     if (!target.is_quantised()) {
         return {{narrow(values), narrow(values + 8)}, 0};
@@ -101,7 +87,7 @@ DEVICE_INLINE int block_of(const Activations& activations, int column) {
     return activations.block == kScaleBlock ? column / kScaleBlock : column / kMxScaleBlock;
 }
 
-// Into scratch, whose rows are padded.
+// The target is in the workspace, whose padded rows take whole vectors.
 DEVICE_INLINE void store(const LaneActivations& lane, const Activations& target, int row, int column) {
     if (column >= target.columns) {
         return;

@@ -1,13 +1,14 @@
-// The hyper-connection product: d = a * transpose(b), with the sum of squares of each row of a.
+// Parameters of the hyper-connection GEMM: d = a * transpose(b), with the sum of squares of each row of a.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
-#include "kernels/common/integers.h"
+#include "kernels/common/fields.h"
+#include "kernels/common/matrix_view.h"
 #include "kernels/common/schedule/grouping.h"
 
 namespace gemmsmith {
 
-// The runs of K that a caller's splits cover: whole blocks, and one more for each of the first splits.
+// The range of K that each of the caller's splits covers, in blocks of 64. The first splits get the remainder.
 class SplitRuns {
 public:
     constexpr SplitRuns(int k, int splits)
@@ -27,40 +28,32 @@ private:
     int longer_;
 };
 
-// The tile of d that a block computes at a time.
+// The tile of d that a CTA computes at a time.
 struct PrenormConfig {
-    int rows = 16;          // 16, 32, 64 or 128
-    int columns = 8;        // a multiple of 8
-    bool portable = false;  // without clusters, and within the shared memory of the smallest SM
+    int rows = 16;             // 16, 32, 64 or 128
+    int columns = 8;           // a multiple of 8
+    bool has_clusters = true;  // if not, the kernel also keeps within the shared memory of the smallest SM
+    GEMMSMITH_FIELDS(rows, columns, has_clusters)
 
     constexpr bool operator==(const PrenormConfig&) const = default;
 
     static constexpr int kThreads = 256;
     static constexpr int kWarpDepth = 32;  // the elements of K that a warp takes from a stage
 
-    // A block of 32 columns needs over half of an SM's registers.
-    [[nodiscard]] constexpr int max_ctas_per_sm() const { return !portable && columns <= 24 ? 2 : 1; }
+    // A CTA with 32 columns needs over half of an SM's registers.
+    [[nodiscard]] constexpr int max_ctas_per_sm() const { return has_clusters && columns <= 24 ? 2 : 1; }
     [[nodiscard]] constexpr int warp_rows() const { return smaller(rows, 32); }
     [[nodiscard]] constexpr int warps_along_k() const { return kThreads / 32 / (rows / warp_rows()); }
     [[nodiscard]] constexpr int depth() const { return kWarpDepth * warps_along_k(); }
     [[nodiscard]] constexpr int a_bytes() const { return rows * depth() * 2; }
     [[nodiscard]] constexpr int stage_bytes() const { return a_bytes() + columns * depth() * 4; }
-    [[nodiscard]] constexpr int shared_bytes_of_sm() const { return (portable ? 99 : 226) * 1024; }
+    [[nodiscard]] constexpr int shared_bytes_of_sm() const { return (has_clusters ? 226 : 99) * 1024; }
     [[nodiscard]] constexpr int stages() const { return shared_bytes_of_sm() / max_ctas_per_sm() / stage_bytes(); }
     [[nodiscard]] constexpr int shared_bytes() const { return stages() * stage_bytes(); }
 
-    // What a block adds up for a tile: each row's products, followed by its sum of squares.
+    // What a CTA adds up for a tile: each row of d, followed by its sum of squares.
     [[nodiscard]] constexpr int totals_pitch() const { return columns + 1; }
     [[nodiscard]] constexpr int totals() const { return rows * totals_pitch(); }
-};
-
-// Strides count bytes.
-struct PrenormInput {
-    const u8* data;
-    i64 row_stride;
-    i64 element_stride;
-    int rows;
-    bool in_vectors;  // its rows are contiguous, and aligned to 16 bytes
 };
 
 // Strides count floats. The columns of d are contiguous.
@@ -71,8 +64,10 @@ struct PrenormOutput {
 };
 
 struct PrenormParams {
-    PrenormInput a;  // BF16
-    PrenormInput b;  // FP32
+    TypedView a;  // BF16
+    TypedView b;  // FP32
+    int m;
+    int n;
     PrenormOutput d;
     PrenormOutput squares;
     SplitRuns split_runs;
@@ -80,9 +75,9 @@ struct PrenormParams {
     u32 tiles_across;
     u32 tiles;         // of all splits
     u32 clusters;      // in the launch
-    int cluster;       // the blocks that share a tile's K, from 1 to 8
-    int block_run;     // the most of K that one of them takes, in whole stages
-    bool pdl_trigger;  // as in GemmParams
+    int cluster;       // the CTAs that share a tile's K, from 1 to 8
+    int k_per_cta;     // the most of K that one of them takes, in whole stages
+    bool pdl_trigger;  // as in StepParams
 };
 
 }  // namespace gemmsmith

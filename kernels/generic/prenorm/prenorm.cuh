@@ -1,10 +1,10 @@
 // d = a * transpose(b) for a BF16 a and a short FP32 b, and the sum of squares of each row of a, in one pass over a.
 //
-// A cluster takes one tile of one split at a time, and each of its blocks a run of that split's K. All threads copy
-// the run into a ring of stages, several ahead. Loads into registers would need L1 for all that is in flight, and
-// our kernels leave little of it. Each warp multiplies up to 32 rows by 32 of K from every stage, so the warps along
-// M share one copy of b. At the end the sums of the warps, and then of the blocks, are added in a fixed order.
-// The portable backend has no clusters, so there a block takes all of a split.
+// A cluster takes one tile of one split at a time, and divides the split's K among its CTAs (cluster split-K). All
+// threads copy into a ring of stages with cp.async, several stages ahead: loads into registers would need L1 for all
+// that is in flight, and our kernels leave little L1. Each warp multiplies up to 32 rows by 32 of K from every stage,
+// so the warps along M share one copy of b. The accumulators of the warps, and then of the CTAs, are added in a fixed
+// order. On a GPU without clusters, one CTA takes a whole split.
 #pragma once
 
 #include "kernels/generic/prenorm/params.h"
@@ -15,7 +15,7 @@
 
 namespace gemmsmith::generic {
 
-// The ring. Once it has drained, it holds the warps' sums.
+// The ring of stages. Once it has drained, it holds the warps' accumulators.
 extern __shared__ __align__(128) float prenorm_memory[];
 
 template <const PrenormConfig& config>
@@ -37,15 +37,15 @@ struct PrenormPlace {
     }
 };
 
-// One warp's sums, in fragments of 16 rows by 8 columns.
+// One warp's accumulators, in fragments of 16 rows by 8 columns.
 template <const PrenormConfig& config>
-class PrenormSums {
+class PrenormAccumulator {
 public:
-    DEVICE_INLINE PrenormSums(u32 ring, const PrenormPlace<config>& place)
+    DEVICE_INLINE PrenormAccumulator(u32 ring, const PrenormPlace<config>& place)
         : a_(ring, place.first_row(), place.first_element(), place.lane()),
           b_(ring + config.a_bytes(), 0, place.first_element(), place.lane()) {}
 
-    // The order within K is free as long as a and b agree, so a lane takes eight neighbours of each, two for each mma.
+    // The order within K is free as long as a and b agree, so a lane takes eight adjacent elements, two for each mma.
     DEVICE_INLINE void add_stage(u32 stage) {
         u32 a[kDown][4][4];
 #pragma unroll
@@ -62,12 +62,12 @@ public:
             }
 #pragma unroll
             for (int i = 0; i < kDown; ++i) {
-                add_product(products_[i][j], a[i], b);
+                multiply_and_promote(d_[i][j], a[i], b);
             }
         }
     }
 
-    // Each part of K has its own copy of the totals.
+    // Writes the accumulators to shared memory, where each warp along K has its own copy of the tile's totals.
     DEVICE_INLINE void write_totals() const {
         const PrenormPlace<config> place;
         const int quarter = place.lane() % 4;
@@ -80,8 +80,8 @@ public:
                 float* row = first + (16 * i + 8 * half) * config.totals_pitch();
 #pragma unroll
                 for (int j = 0; j < kAcross; ++j) {
-                    row[8 * j + 2 * quarter] = products_[i][j][2 * half];
-                    row[8 * j + 2 * quarter + 1] = products_[i][j][2 * half + 1];
+                    row[8 * j + 2 * quarter] = d_[i][j][2 * half];
+                    row[8 * j + 2 * quarter + 1] = d_[i][j][2 * half + 1];
                 }
                 float squares = squares_[i][half];
                 squares += __shfl_xor_sync(kAllLanes, squares, 1);
@@ -113,8 +113,8 @@ private:
         }
     }
 
-    // Tensor cores truncate as they add, so they only ever sum one stage.
-    DEVICE_INLINE static void add_product(float (&sums)[4], const u32 (&a)[4][4], const u32 (&b)[8]) {
+    // Tensor cores truncate as they add, so they sum only one stage, which is then promoted into the accumulator.
+    DEVICE_INLINE static void multiply_and_promote(float (&accumulator)[4], const u32 (&a)[4][4], const u32 (&b)[8]) {
         float partials[4] = {};
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
@@ -122,13 +122,13 @@ private:
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            sums[i] += partials[i];
+            accumulator[i] += partials[i];
         }
     }
 
     typename StagedA<config>::Reader a_;
     typename StagedB<config>::Reader b_;
-    float products_[kDown][kAcross][4] = {};
+    float d_[kDown][kAcross][4] = {};
     float squares_[kDown][2] = {};
 };
 
@@ -138,14 +138,14 @@ struct PrenormTile {
     int split;
 };
 
-// Leaves the warps' totals for the run `k` in shared memory.
+// Leaves the warps' totals for the range `k` in shared memory.
 template <const PrenormConfig& config>
-DEVICE_INLINE void sum_run(const PrenormParams& params, const PrenormTile& tile, Span k) {
+DEVICE_INLINE void mainloop(const PrenormParams& params, const PrenormTile& tile, Span k) {
     constexpr int kAhead = config.stages() - 1;
     const u32 ring = shared_address(prenorm_memory);
-    typename StagedA<config>::Writer a(ring, params.a, tile.row, k.first);
-    typename StagedB<config>::Writer b(ring + config.a_bytes(), params.b, tile.column, k.first);
-    PrenormSums<config> sums(ring, PrenormPlace<config>{});
+    typename StagedA<config>::Writer a(ring, params.a, params.m, tile.row, k.first);
+    typename StagedB<config>::Writer b(ring + config.a_bytes(), params.b, params.n, tile.column, k.first);
+    PrenormAccumulator<config> accumulator(ring, PrenormPlace<config>{});
     u32 stage = 0;
     int unfetched = k.length;
     const auto fetch = [&] {
@@ -167,10 +167,10 @@ DEVICE_INLINE void sum_run(const PrenormParams& params, const PrenormTile& tile,
         __syncthreads();  // the oldest stage has landed, and every warp is done with the one before it
         fetch();
         __syncwarp();
-        sums.add_stage(stage);  // the next to be filled is the oldest
+        accumulator.add_stage(stage);  // the next to be filled is the oldest
     }
     __syncthreads();
-    sums.write_totals();
+    accumulator.write_totals();
     __syncthreads();
 }
 
@@ -182,7 +182,7 @@ DEVICE_INLINE void store_total(const PrenormParams& params, const PrenormTile& t
         if (tile.column == 0) {
             params.squares.data[tile.split * params.squares.split_stride + row * params.squares.row_stride] = total;
         }
-    } else if (tile.column + column < params.b.rows) {
+    } else if (tile.column + column < params.n) {
         params.d.data[tile.split * params.d.split_stride + row * params.d.row_stride + tile.column + column] = total;
     }
 }
@@ -218,12 +218,12 @@ DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const Preno
     ptx::cluster_wait();
 }
 
-// When it returns, no thread of the cluster still reads this block's shared memory.
+// When it returns, no thread of the cluster still reads this CTA's shared memory.
 template <const PrenormConfig& config>
 DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTile& tile) {
     constexpr int kThreads = PrenormConfig::kThreads;
     const int thread = static_cast<int>(opaque_thread_index());
-    const int count = smaller(config.rows, params.a.rows - tile.row) * config.totals_pitch();
+    const int count = smaller(config.rows, params.m - tile.row) * config.totals_pitch();
 #pragma unroll 1
     for (int index = thread; index < count; index += kThreads) {
         float total = 0;
@@ -231,13 +231,13 @@ DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTi
         for (int part = 0; part < config.warps_along_k(); ++part) {
             total += prenorm_memory[part * config.totals() + index];
         }
-        if (config.portable || params.cluster == 1) {
+        if (!config.has_clusters || params.cluster == 1) {
             store_total<config>(params, tile, index, total);
         } else {
             prenorm_memory[index] = total;
         }
     }
-    if constexpr (!config.portable) {
+    if constexpr (config.has_clusters) {
         if (params.cluster > 1) {
             store_cluster_totals<config>(params, tile, thread, count);
             return;
@@ -252,19 +252,19 @@ DEVICE_INLINE void prenorm(const PrenormParams& params) {
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
     u32 cluster = blockIdx.x;
     int rank = 0;
-    if constexpr (!config.portable) {
+    if constexpr (config.has_clusters) {
         cluster = ptx::cluster_index();
         rank = ptx::cluster_rank();
     }
-    // Tiles that read the same rows of a are neighbours in the list.
+    // Tiles that read the same rows of a have consecutive indices, so that a hits in L2.
     for (u32 index = cluster; index < params.tiles; index += params.clusters) {
         const u32 line = index / params.tiles_across;
         const PrenormTile tile{.row = static_cast<int>(line / params.splits) * config.rows,
                                .column = static_cast<int>(index % params.tiles_across) * config.columns,
                                .split = static_cast<int>(line % params.splits)};
         const Span split = params.split_runs.of(tile.split);
-        const int skipped = smaller(rank * params.block_run, split.length);
-        sum_run<config>(params, tile, {split.first + skipped, smaller(params.block_run, split.length - skipped)});
+        const int skipped = smaller(rank * params.k_per_cta, split.length);
+        mainloop<config>(params, tile, {split.first + skipped, smaller(params.k_per_cta, split.length - skipped)});
         reduce_and_store<config>(params, tile);
     }
 }

@@ -1,13 +1,14 @@
-// An operand's part of a stage, when a block's own threads fill it: rows along K, in vectors of 16 bytes.
+// One operand's part of a pipeline stage, filled with cp.async: K-major rows, in vectors of 16 bytes.
 #pragma once
 
+#include "kernels/generic/load_strided.cuh"
 #include "kernels/generic/prenorm/params.h"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/staging.cuh"
 
 namespace gemmsmith::generic {
 
-// The thread's index, in a form that ptxas cannot see through. From threadIdx it works addresses out again in every
+// The thread's index, in a form that ptxas cannot see through. From threadIdx it recomputes addresses in every
 // step, or keeps their parts from one tile to the next, and spills. The whole warp must call it.
 DEVICE_INLINE u32 opaque_thread_index() {
     return __shfl_sync(kAllLanes, threadIdx.x, lane_index());
@@ -22,8 +23,8 @@ class StagedRows {
     static constexpr int kRowsPerPass = PrenormConfig::kThreads / kVectors;
     static_assert(kVectors % 8 == 0 && kRowsPerPass % 2 == 0);
 
-    // Eight lanes read at once, from two rows: four neighbouring vectors of BF16, or every other one of FP32.
-    // An odd row's vectors change places so as to lie in the banks that the even row leaves free.
+    // Eight lanes read at once, from two rows: four adjacent vectors of BF16, or every other one of FP32.
+    // An odd row's vectors are swizzled into the banks that the even row leaves free.
     DEVICE_INLINE static u32 offset(int row, int vector) {
         return row * kRowBytes + 16 * (vector ^ (row % 2 * (kElementBytes == 2 ? 4 : 1)));
     }
@@ -32,19 +33,19 @@ public:
     // A thread copies the same vector of every kRowsPerPass-th row, for one stage after another.
     class Writer {
     public:
-        DEVICE_INLINE Writer(u32 address, const PrenormInput& input, int first_row, int first_element) {
+        DEVICE_INLINE Writer(u32 address, const TypedView& input, int rows, int first_row, int first_element) {
             const u32 thread = opaque_thread_index();
             const int row = static_cast<int>(thread / kVectors);
             const int vector = static_cast<int>(thread % kVectors);
             from_ = input.data + (first_row + row) * input.row_stride +
-                    (first_element + vector * kElements) * input.element_stride;
+                    (first_element + vector * kElements) * input.column_stride;
             to_ = address + offset(row, vector);
-            rows_ = smaller(kRows, input.rows - first_row) - row;
+            rows_ = smaller(kRows, rows - first_row) - row;
         }
 
-        // `length` is what is left of K. Rows past the edge keep what they held, which reaches no sum that is stored.
-        DEVICE_INLINE void fill(u32 stage, const PrenormInput& input, int length) {
-            if (input.in_vectors && length >= kDepth) {
+        // `length` is what is left of K. Rows past the edge keep stale data, which reaches no stored result.
+        DEVICE_INLINE void fill(u32 stage, const TypedView& input, int length) {
+            if (input.has_vectors && length >= kDepth) {
                 const u8* from = from_;
 #pragma unroll
                 for (int below = 0; below < kRows; below += kRowsPerPass) {
@@ -54,38 +55,27 @@ public:
                     from += kRowsPerPass * input.row_stride;
                 }
             } else {
-                fill_with_care(to_ + stage, from_, rows_, input, length);
+                fill_slowly(to_ + stage, from_, rows_, input, length);
             }
-            from_ += kDepth * input.element_stride;
+            from_ += kDepth * input.column_stride;
         }
 
     private:
-        // For any strides, and for the end of K, past which it gives zeros. Inlined, it would cost the loop registers.
-        __device__ __noinline__ static void fill_with_care(u32 to, const u8* from, int rows, const PrenormInput& input,
-                                                           int length) {
+        // Handles any strides, and zero-fills past the end of K. Inlined, it would cost the mainloop registers.
+        __device__ __noinline__ static void fill_slowly(u32 to, const u8* from, int rows, const TypedView& input,
+                                                        int length) {
             const int elements = length - static_cast<int>(threadIdx.x % kVectors) * kElements;
 #pragma unroll 1
             for (int below = 0; below < rows; below += kRowsPerPass) {
-                if (input.in_vectors && elements >= kElements) {
+                if (input.has_vectors && elements >= kElements) {
                     ptx::copy_vector_async(to + below * kRowBytes, from);
                 } else {
-                    copy_elements(to + below * kRowBytes, from, input.element_stride, elements);
+                    u32 words[4] = {};
+                    load_strided<kElementBytes>(words, from, input.column_stride, elements);
+                    ptx::store_shared_words(to + below * kRowBytes, words);
                 }
                 from += kRowsPerPass * input.row_stride;
             }
-        }
-
-        DEVICE_INLINE static void copy_elements(u32 to, const u8* from, i64 stride, int count) {
-            u32 words[4] = {};
-#pragma unroll
-            for (int i = 0; i < kElements; ++i) {
-                if (i < count) {
-                    const u32 bits = kElementBytes == 2 ? ptx::load_global_16(from) : ptx::load_global_32(from);
-                    words[i * kElementBytes / 4] |= bits << (8 * (i * kElementBytes % 4));
-                }
-                from += stride;
-            }
-            ptx::store_shared_words(to, words);
         }
 
         const u8* from_;

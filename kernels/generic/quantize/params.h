@@ -1,15 +1,18 @@
-// One pass over a matrix that writes it in FP8, or its transpose, or both. The CPU and the kernels take the same job.
+// Parameters of the quantiser, which writes a matrix in FP8, or its transpose, or both, in one pass. The CPU backend
+// takes the same steps.
 #pragma once
 
-#include "kernels/common/dtype.h"
+#include "kernels/common/fields.h"
+#include "kernels/common/matrix_view.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/common/schedule/group_schedules.h"
 #include "kernels/common/schedule/grouping.h"
+#include "kernels/generic/step_params.h"
 
 namespace gemmsmith {
 
-constexpr int kQuantizeTile = 128;  // rows and columns. Every block of a scale lies within one tile
-constexpr int kQuantizeRun = 8;     // neighbouring elements that a thread takes at once
+constexpr int kQuantizeTile = 128;  // rows and columns. Every scale block lies within one tile
+constexpr int kQuantizeRun = 8;     // adjacent elements that a thread takes at once
 
 // Which elements of the source share a scale.
 enum class ScaleSpan : u8 { kAbsent, kAlongRow, kAlongColumn, kSquare };
@@ -20,8 +23,9 @@ struct QuantizeConfig {
     ScaleSpan transposed = ScaleSpan::kAbsent;  // kSquare in one result is kSquare or kAbsent in the other
     int block = kScaleBlock;                    // or kMxScaleBlock, but not for kSquare
     bool swiglu = false;                        // only where stays_in_rows()
-    bool vectors = false;      // every run of the source and of the straight result is whole and aligned
-    bool short_tiles = false;  // for latency, where stays_in_rows()
+    bool vectors = false;                       // every run of the source and of the plain result is whole and aligned
+    bool short_tiles = false;                   // for lower latency; only where stays_in_rows()
+    GEMMSMITH_FIELDS(type, plain, transposed, block, swiglu, vectors, short_tiles)
 
     [[nodiscard]] constexpr bool has(ScaleSpan span) const { return plain == span || transposed == span; }
     [[nodiscard]] constexpr bool stays_in_rows() const {
@@ -35,7 +39,7 @@ struct QuantizeConfig {
         return short_tiles ? 8 : 32;
     }
     [[nodiscard]] constexpr int max_ctas_per_sm() const {
-        const bool is_heavy = bytes_of(type) == 4 || !vectors;  // in registers
+        const bool is_heavy = bytes_of(type) == 4 || !vectors;  // needs more registers
         if (stays_in_rows()) {
             return is_heavy ? 4 : 8;
         }
@@ -48,31 +52,19 @@ struct QuantizeConfig {
     bool operator==(const QuantizeConfig&) const = default;
 };
 
-// Strides count bytes.
-struct ByteMatrix {
-    u8* data = nullptr;
-    i64 group_stride = 0;
-    i64 row_stride = 0;
-    i64 column_stride = 0;
-
-    [[nodiscard]] constexpr u8* at(int group, int row, int column) const {
-        return data + group * group_stride + row * row_stride + column * column_stride;
-    }
-};
-
-// Both are indexed as the source is. So straight codes have a column stride of 1, and turned codes a row stride of 1.
+// Both are indexed like the source, so plain codes have a column stride of 1, and transposed codes a row stride of 1.
 struct QuantizeTarget {
-    ByteMatrix codes;
-    ByteMatrix scales;
+    MatrixView codes;
+    MatrixView scales;
 };
 
-// Groups of rows that follow each other, with no alignment. Rows past the last end form one more. In the turned result
-// each starts a new tile, whose spare rows are zeros, as are whole spare tiles.
+// Consecutive groups of rows, with no alignment. Rows past the last end form one more group. In the transposed result
+// each group starts a new tile, and spare rows and spare tiles are zeros.
 struct RowGroups {
     const int* ends = nullptr;
-    int* padded_lengths = nullptr;  // written: each group's rows in the turned result
+    int* padded_lengths = nullptr;  // written: each group's rows in the transposed result
     int count = 0;
-    int padded_rows = 0;  // of the turned result; a multiple of kQuantizeTile
+    int padded_rows = 0;  // of the transposed result; a multiple of kQuantizeTile
 
     template <typename Lanes>
     [[nodiscard]] constexpr Span rows_of(int group, int rows) const {
@@ -80,24 +72,24 @@ struct RowGroups {
         return span_to_end(previous_end, group == count ? rows : Lanes::load(ends[group]), 1, rows);
     }
 
-    // The source's rows in a band of the turned result's tiles.
+    // The source's rows that go into one row of tiles of the padded, transposed result.
     template <typename Lanes>
-    [[nodiscard]] constexpr Span rows_in_raster_group(int band, int rows) const {
-        const Skipped skipped = Lanes::skip_within(count + 1, band, [&](int group) {
+    [[nodiscard]] constexpr Span rows_of_tile(int tile_row, int rows) const {
+        const Skipped skipped = Lanes::skip_within(count + 1, tile_row, [&](int group) {
             return static_cast<u32>(ceil_div(rows_of<Lanes>(group, rows).length, kQuantizeTile));
         });
         if (skipped.count > count) {
             return {};
         }
         const Span span = rows_of<Lanes>(skipped.count, rows);
-        const int earlier = (band - static_cast<int>(skipped.sum)) * kQuantizeTile;
+        const int earlier = (tile_row - static_cast<int>(skipped.sum)) * kQuantizeTile;
         return {span.first + earlier, smaller(span.length - earlier, kQuantizeTile)};
     }
 };
 
-struct QuantizeJob {
+struct Quantization {
     QuantizeConfig config;
-    ByteMatrix source;  // with SwiGLU, the gate's columns and then as many of up
+    MatrixView source;  // with SwiGLU, the gate's columns and then as many of up
     QuantizeTarget plain;
     QuantizeTarget transposed;
     int matrices = 1;
@@ -106,14 +98,17 @@ struct QuantizeJob {
     float swiglu_limit = 0;
     bool ue8m0 = false;
     bool packs_scales = false;  // only where config.stays_in_rows()
-    RowGroups groups;           // only for one matrix, straight along rows and turned along columns
+    RowGroups groups;           // only for one matrix, plain along rows and transposed along columns
+    // Triggers PDL before the wait. The next kernel may then start while the previous one still runs, and before its
+    // own wait must read only what no kernel writes.
+    bool pdl_trigger_early = false;
 
     [[nodiscard]] constexpr int tiles_across() const { return ceil_div(columns, kQuantizeTile); }
     [[nodiscard]] constexpr int tiles_down(int tile_rows) const {
         return ceil_div(groups.padded_rows > 0 ? groups.padded_rows : rows, tile_rows);
     }
 
-    // Stores the scale of a block along a row. Scales of 1 fill the row's last word, if they are packed.
+    // Stores the scale of a block along a row. Packed scales pad the row's last word with scales of 1.
     void store_row_scale(int matrix, int row, int block, float scale) const {
         if (!packs_scales) {
             *reinterpret_cast<float*>(plain.scales.at(matrix, row, block)) = scale;
@@ -130,22 +125,19 @@ struct QuantizeJob {
 };
 
 struct QuantizeParams {
-    QuantizeJob job;
+    Quantization step;
     u32 tiles_across;
     u32 tiles_down;
-    u32 tiles;  // of all the matrices; below 2^31
-    bool pdl_trigger;
-    bool
-        pdl_trigger_early;  // before the previous kernel has finished, so the next may only read what none still writes
+    u32 tiles;         // of all the matrices; below 2^31
+    bool pdl_trigger;  // as in StepParams
 };
 
-// Zeros for the rows of a matrix from `*end` on.
+// Zeroes the rows of a matrix from `*end` on.
 struct TailClearing {
-    ByteMatrix target;
+    MatrixView target;
     const int* end;
     int rows;
     i64 row_bytes;  // even, like the address and the row stride
-    bool pdl_trigger;
 
     static constexpr int kThreads = 256;
 };

@@ -1,6 +1,6 @@
-// Quantises in blocks along a row, after SwiGLU if asked. Sixteen lanes hold 128 columns of a row in each step, and
-// find its magnitude by shuffles. Lane i of them then works out the scale of step i, so that the divisions run side by
-// side. With few registers and no shared memory, a block fits beside the products before and after it.
+// Quantises in blocks along a row, after SwiGLU if asked. In each pass, sixteen lanes hold 128 columns of a row and
+// find their largest magnitude by shuffles. Lane i then computes the scale of pass i, so that the divisions run in
+// parallel. With few registers and no shared memory, a CTA fits on an SM beside the GEMMs before and after it.
 #pragma once
 
 #include "kernels/generic/quantize/runs.cuh"
@@ -11,67 +11,67 @@ template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePlace& place) {
     constexpr int kLanesAcross = kQuantizeTile / kQuantizeRun;
     constexpr int kLanesPerBlock = config.block / kQuantizeRun;
-    constexpr int kRowsPerStep = config.threads() / kLanesAcross;
-    constexpr int kSteps = config.tile_rows() / kRowsPerStep;
-    static_assert(kSteps <= kLanesPerBlock);
-    const QuantizeJob& job = params.job;
+    constexpr int kRowsPerPass = config.threads() / kLanesAcross;
+    constexpr int kPasses = config.tile_rows() / kRowsPerPass;
+    static_assert(kPasses <= kLanesPerBlock);
+    const Quantization& step = params.step;
     const int first_row = place.down * config.tile_rows() + static_cast<int>(threadIdx.x / kLanesAcross);
     const int column = place.across * kQuantizeTile + static_cast<int>(threadIdx.x % kLanesAcross) * kQuantizeRun;
-    const int own_step = static_cast<int>(threadIdx.x % kLanesPerBlock);
-    const auto count_at = [&](int step) {
-        return first_row + step * kRowsPerStep < job.rows ? job.columns - column : 0;
+    const int own_pass = static_cast<int>(threadIdx.x % kLanesPerBlock);
+    const auto count_at = [&](int pass) {
+        return first_row + pass * kRowsPerPass < step.rows ? step.columns - column : 0;
     };
-    const i64 stride = config.vectors ? bytes_of(config.type) : job.source.column_stride;
-    const u8* from = job.source.at(place.matrix, first_row, 0) + column * stride;
-    u8* to = job.plain.codes.at(place.matrix, first_row, 0) + column;
-    // This also keeps ptxas from putting off the arithmetic above until after the wait.
+    const i64 stride = config.vectors ? bytes_of(config.type) : step.source.column_stride;
+    const u8* from = step.source.at(place.matrix, first_row, 0) + column * stride;
+    u8* to = step.plain.codes.at(place.matrix, first_row, 0) + column;
+    // The prefetch also keeps ptxas from sinking the address arithmetic above below the PDL wait.
     if (config.short_tiles && count_at(0) > 0) {
         ptx::prefetch_line(from);
     }
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
 
-    Run<config.type> runs[kSteps];
-    Run<config.type> ups[kSteps];
+    Run<config.type> runs[kPasses];
+    Run<config.type> ups[kPasses];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-        runs[step].template load<config.vectors>(from, stride, count_at(step));
+    for (int pass = 0; pass < kPasses; ++pass) {
+        runs[pass].template load<config.vectors>(from, stride, count_at(pass));
         if constexpr (config.swiglu) {
-            ups[step].template load<config.vectors>(from + job.columns * stride, stride, count_at(step));
+            ups[pass].template load<config.vectors>(from + step.columns * stride, stride, count_at(pass));
         }
-        from += kRowsPerStep * job.source.row_stride;
+        from += kRowsPerPass * step.source.row_stride;
     }
 
-    float values[kSteps][kQuantizeRun];
+    float values[kPasses][kQuantizeRun];
     float own_magnitude = 0;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int pass = 0; pass < kPasses; ++pass) {
 #pragma unroll
         for (int i = 0; i < kQuantizeRun; ++i) {
-            values[step][i] =
-                config.swiglu ? ptx::swiglu(runs[step][i], ups[step][i], job.swiglu_limit) : runs[step][i];
+            values[pass][i] =
+                config.swiglu ? ptx::swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit) : runs[pass][i];
         }
-        const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[step]);
-        own_magnitude = step == 0 || step == own_step ? magnitude : own_magnitude;
+        const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
+        own_magnitude = pass == 0 || pass == own_pass ? magnitude : own_magnitude;
     }
-    const float scale = block_scale(own_magnitude, job.ue8m0);
+    const float scale = block_scale(own_magnitude, step.ue8m0);
     const float own_factor = 1 / scale;
 
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-        const float factor = kSteps == 1 ? own_factor : __shfl_sync(kAllLanes, own_factor, step, kLanesPerBlock);
-        store_codes<config.vectors>(to, encode_run([&](int i) { return values[step][i] * factor; }), count_at(step));
-        to += kRowsPerStep * job.plain.codes.row_stride;
+    for (int pass = 0; pass < kPasses; ++pass) {
+        const float factor = kPasses == 1 ? own_factor : __shfl_sync(kAllLanes, own_factor, pass, kLanesPerBlock);
+        store_codes<config.vectors>(to, encode_run([&](int i) { return values[pass][i] * factor; }), count_at(pass));
+        to += kRowsPerPass * step.plain.codes.row_stride;
     }
-    const int row = first_row + own_step * kRowsPerStep;
+    const int row = first_row + own_pass * kRowsPerPass;
     const int block = static_cast<int>(static_cast<u32>(column) / config.block);
-    if (own_step < kSteps && row < job.rows && block * config.block < job.columns) {
-        job.store_row_scale(place.matrix, row, block, scale);
+    if (own_pass < kPasses && row < step.rows && block * config.block < step.columns) {
+        step.store_row_scale(place.matrix, row, block, scale);
     }
 }
 
 template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_rows(const QuantizeParams& params) {
-    if (params.pdl_trigger_early) {
+    if (params.step.pdl_trigger_early) {
         ptx::launch_dependents();
     }
 #pragma unroll 1

@@ -1,13 +1,14 @@
-// What the quantisers share: a thread's run of elements, and a block's way through the tiles.
+// What the quantisers share: a thread's run of elements, and the position of a CTA's tile.
 #pragma once
 
+#include "kernels/generic/load_strided.cuh"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/quantize.cuh"
 
 namespace gemmsmith::generic {
 
-// kQuantizeRun neighbouring elements, as they lie in memory.
+// kQuantizeRun adjacent elements, in their storage format.
 template <DType kType>
 struct Run {
     static constexpr int kPerWord = 4 / bytes_of(kType);
@@ -29,13 +30,7 @@ struct Run {
                 }
             }
         } else {
-#pragma unroll
-            for (int i = 0; i < kQuantizeRun; ++i) {
-                if (i < count) {
-                    words[i / kPerWord] |= ptx::load_bits(from, kType) << 16 * (i % kPerWord);
-                }
-                from += stride;
-            }
+            load_strided<bytes_of(kType), kWords>(words, from, stride, count);
         }
     }
 
@@ -105,9 +100,9 @@ struct TilePlace {
 };
 
 DEVICE_INLINE TilePlace place_of_tile(const QuantizeParams& params, u32 index) {
-    const u32 band = index / params.tiles_across;
-    return {.matrix = static_cast<int>(band / params.tiles_down),
-            .down = static_cast<int>(band % params.tiles_down),
+    const u32 tile_row = index / params.tiles_across;
+    return {.matrix = static_cast<int>(tile_row / params.tiles_down),
+            .down = static_cast<int>(tile_row % params.tiles_down),
             .across = static_cast<int>(index % params.tiles_across)};
 }
 

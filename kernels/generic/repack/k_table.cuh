@@ -1,4 +1,4 @@
-// Finds the spans of the table of kernels/common/schedule/k_groups.h, with a warp for each group.
+// Writes the span of each group along K into its KGroup (kernels/common/schedule/k_groups.h), a warp for each group.
 #pragma once
 
 #include "kernels/ptx/control.cuh"

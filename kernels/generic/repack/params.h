@@ -1,4 +1,4 @@
-// The kernel that copies an operand of any strides and alignment into aligned rows along K.
+// Parameters of the kernel that copies an operand of any strides and alignment into aligned K-major rows.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
@@ -9,13 +9,13 @@ namespace gemmsmith {
 
 struct RepackConfig {
     int element_bytes = 1;
-    bool transposes = false;  // the source is read along its rows, since that is its contiguous dimension
+    bool transposes = false;  // the source is MN-major
 
     constexpr bool operator==(const RepackConfig&) const = default;
 
     static constexpr int kThreads = 256;
 
-    // A line is what the source is read along. A block takes 128 bytes of each of this many lines at a time.
+    // A line runs along the source's contiguous dimension. A CTA's tile is 128 bytes of each of this many lines.
     [[nodiscard]] constexpr int tile_lines() const { return transposes ? 128 / element_bytes : 128; }
     [[nodiscard]] constexpr i64 tiles(int lines, int length) const {
         return ceil_div<i64>(lines, tile_lines()) * ceil_div(length, 128 / element_bytes);
@@ -34,13 +34,13 @@ struct RepackParams {
     int groups;
     i64 source_group_stride;
     i64 target_group_stride;
-    const KGroup* k_groups;  // or null. Each of these goes to its own first block of the target's K
+    const KGroup* k_groups;  // or null. Each group along K is copied to its own first block of the target's K
     bool packed;             // as in KOperand
-    bool pdl_trigger;        // as in GemmParams
+    bool pdl_trigger;        // as in StepParams
     int k_block_size = kScaleBlock;
 };
 
-// The copy of one group.
+// The parameters for one group: of a stack of matrices here, and of groups along K below.
 constexpr RepackParams repack_of_group(RepackParams params, int group) {
     params.source += group * params.source_group_stride;
     params.target += group * params.target_group_stride;

@@ -1,23 +1,15 @@
-// Copies an operand that a product cannot read as it lies into aligned rows along K, transposing it if need be.
+// Copies an operand that a GEMM kernel cannot read in place into aligned K-major rows, transposing it if need be.
 // A thread moves 16 bytes at a time, and never reads a byte outside the operand.
 #pragma once
 
+#include "kernels/generic/load_strided.cuh"
 #include "kernels/generic/repack/params.h"
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/memory.cuh"
 
 namespace gemmsmith::generic {
 
-template <int kBytes>
-DEVICE_INLINE u32 load_element(const u8* from) {
-    if constexpr (kBytes == 4) {
-        return ptx::load_global_32(from);
-    } else {
-        return kBytes == 1 ? ptx::load_global_8(from) : ptx::load_global_16(from);
-    }
-}
-
-// 16 bytes of a line, from element `first` on. What lies past the operand's edge is zero.
+// 16 bytes of a line, from element `first` on. Elements past the operand's edge are zero.
 template <const RepackConfig& config>
 DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first) {
     constexpr int kBytes = config.element_bytes;
@@ -42,14 +34,7 @@ DEVICE_INLINE uint4 read_vector(const RepackParams& params, int line, int first)
             words[i] = __funnelshift_r(words[i], words[i + 1], 8 * (offset % 4));
         }
     } else {
-#pragma unroll
-        for (int i = 0; i < kElements; ++i) {
-            if (i < left) {
-                const u32 bits = load_element<kBytes>(from);
-                words[i * kBytes / 4] |= bits << (8 * (i * kBytes % 4));
-            }
-            from += params.element_stride;
-        }
+        load_strided<kBytes>(words, from, params.element_stride, left);
     }
     return {words[0], words[1], words[2], words[3]};
 }
@@ -136,7 +121,7 @@ DEVICE_INLINE void transpose_tile(const RepackParams& params, int first_line, in
     }
 }
 
-// The groups' tiles form one list, which the blocks take in turn.
+// A grid-stride loop over the tiles of all groups.
 template <const RepackConfig& config>
 DEVICE_INLINE void repack(const RepackParams& all) {
     constexpr int kTileLength = 128 / config.element_bytes;
@@ -159,7 +144,7 @@ DEVICE_INLINE void repack(const RepackParams& all) {
         }
         tile -= tiles;
         if (all.k_groups == nullptr) {
-            // The groups are alike, so those in which this block has no tile are passed over at once.
+            // The groups have one size, so a division skips those in which this CTA has no tile.
             group += static_cast<int>(tile / tiles);
             tile %= tiles;
         }

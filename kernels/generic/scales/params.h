@@ -1,7 +1,10 @@
-// What the kernels that move scales between layouts are given. The CPU backend takes the same descriptions.
+// Parameters of the kernels that convert scales between layouts, and of the one that expands FP4. The CPU backend takes
+// ScaleConversion and GroupPacking too.
 #pragma once
 
+#include "kernels/common/matrix_view.h"
 #include "kernels/common/ue8m0.h"
+#include "kernels/generic/step_params.h"
 
 namespace gemmsmith {
 
@@ -9,34 +12,24 @@ constexpr int kScaleThreadBits = 8;
 constexpr int kScaleThreads = 1 << kScaleThreadBits;
 constexpr int kScaleCtasPerSm = 4;
 
-// Floats, or packed words, by their bits. Rows run along M or N, and columns along K. Strides count elements.
-struct ScaleMatrix {
-    u32* data = nullptr;
-    i64 group_stride = 0;
-    i64 row_stride = 0;
-    i64 column_stride = 0;
-    int columns = 0;
-
-    [[nodiscard]] constexpr u32* at(int group, int row, int column) const {
-        return data + group * group_stride + row * row_stride + column * column_stride;
-    }
-};
-
-// Any strides are right. The kernels write whole sectors when the target's row stride is 1.
+// Rows run along M or N, and columns along K. Any strides work, but the kernels write whole sectors only when the
+// target is MN-major.
 struct ScaleCopy {
-    ScaleMatrix source;
-    ScaleMatrix target;
+    MatrixView source;
+    MatrixView target;  // of floats or packed words
     int groups = 0;
     int rows = 0;
+    int source_columns = 0;
+    int target_columns = 0;
 };
 
-// Groups of rows by their end offsets, as for Grouping::kRowEnds.
+// Groups of rows given by their end offsets, as for Grouping::kRowEnds.
 struct RowEnds {
     const int* layout = nullptr;
     int count = 0;
     int alignment = 1;
 
-    // Ends that fall give some answer, from entries inside the layout.
+    // Whether a group holds the row. With decreasing ends the answer is arbitrary, but reads stay inside the layout.
     template <typename Lanes>
     [[nodiscard]] constexpr bool holds(int row, int rows) const {
         int ended = 0;  // groups that end at or before the row
@@ -54,33 +47,52 @@ struct RowEnds {
     }
 };
 
-// Copies floats, or packs them.
+// Converts floats or UE8M0 bytes into floats or packed words. The unused bytes of a word become 0.
 struct ScaleConversion {
     ScaleCopy copy;
+    bool from_bytes = false;
     bool packs = false;
-    bool clears_gaps = false;  // while packing, rows outside `row_ends` become 0
+    bool clears_gaps = false;  // while packing, rows outside the groups of `row_ends` become 0
     RowEnds row_ends;
 };
 
-// Packs one matrix of floats group by group. Spare words become 0.
+// Packs one matrix of floats, starting a new word for each group along K. Spare words become 0.
 struct GroupPacking {
     ScaleCopy copy;
     BlockGroups groups;
 };
 
-// Unpacks the scales of a product. A block whose word is past the source's last becomes NaN.
+// Unpacks the scales of both operands of a GEMM. A block whose word is past the source's last becomes NaN.
 struct Unpacking {
-    ScaleCopy a;  // with no groups if its scales are not packed
+    ScaleCopy a;  // has no groups if a's scales are not packed
     ScaleCopy b;
     BlockGroups groups;
 };
 
-// The elements of a tile that one thread takes. They lie on a straight line, so each address is one addition away.
+// The E4M3 codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, from the lowest byte up.
+constexpr u64 kFp4AsE4M3 = 0x4c4844403c383000;
+
+// Turns each byte of FP4 into two of E4M3, which is exact.
+struct Fp4Expansion {
+    static constexpr int kChunk = 8;  // bytes of the source that a thread takes at a time
+
+    MatrixView source;  // its column stride is 1
+    int groups = 0;
+    int rows = 0;
+    int row_bytes = 0;
+    u8* target = nullptr;  // every group's rows, one after another, each padded to whole chunks
+
+    [[nodiscard]] constexpr int chunks_in_row() const { return ceil_div(row_bytes, kChunk); }
+    [[nodiscard]] constexpr i64 chunks() const { return i64{groups} * rows * chunks_in_row(); }
+    [[nodiscard]] constexpr i64 pitch() const { return i64{2} * kChunk * chunks_in_row(); }
+};
+
+// The elements of a tile that one thread takes. They lie in one row or one column, so each address costs one addition.
 struct ScaleWalk {
-    int row;  // of the first
+    int row;  // of the first element
     int column;
     int step_bits;
-    bool steps_down;  // to later rows of one column; or else to later columns of one row
+    bool steps_down;  // to later rows of one column; otherwise to later columns of one row
 
     [[nodiscard]] constexpr int step() const { return 1 << step_bits; }
 
@@ -89,14 +101,14 @@ struct ScaleWalk {
         return (steps_down ? row_stride : column_stride) * step();
     }
 
-    // How many steps it takes to leave this many rows and columns.
+    // How many of the thread's elements lie within this many rows and columns.
     [[nodiscard]] constexpr int steps_within(int rows, int columns) const {
         const int ahead = steps_down ? rows - row : columns - column;
         return row < rows && column < columns ? (ahead + step() - 1) >> step_bits : 0;
     }
 };
 
-// The part of a conversion's source that a block holds in shared memory, column after column.
+// The tile of floats that a CTA of a ScaleConversion stages in shared memory, column-major.
 struct ScaleTile {
     static constexpr int kElementBits = 12;
     static constexpr int kElements = 1 << kElementBits;
@@ -106,15 +118,15 @@ struct ScaleTile {
     static constexpr int kPaddedElements = kElements + (1 << kMostColumnBits);
 
     int column_bits = kLeastColumnBits;
-    bool reads_down = false;  // neighbouring threads read neighbouring rows, not columns
+    bool reads_down = false;  // adjacent threads read adjacent rows, not columns
 
     [[nodiscard]] constexpr int columns() const { return 1 << column_bits; }
     [[nodiscard]] constexpr int rows() const { return kElements >> column_bits; }
     [[nodiscard]] constexpr i64 count(const ScaleCopy& copy) const {
-        return i64{copy.groups} * ceil_div(copy.rows, rows()) * ceil_div(copy.source.columns, columns());
+        return i64{copy.groups} * ceil_div(copy.rows, rows()) * ceil_div(copy.source_columns, columns());
     }
 
-    // The walks of a block's threads together cover the tile's rows and `1 << width_bits` columns.
+    // The walks of a CTA's threads together cover the tile's rows and `1 << width_bits` columns.
     [[nodiscard]] constexpr ScaleWalk down(int thread, int width_bits) const {
         const int row_bits = kElementBits - column_bits;
         const bool tall = row_bits > kScaleThreadBits;
@@ -134,11 +146,22 @@ struct ScaleTile {
         return reads_down ? down(thread, column_bits) : across(thread);
     }
 
-    // Between its columns. The padding puts the 32 elements of a warp in different banks, in either direction.
+    // Elements between columns. The padding puts a warp's 32 elements in different banks, in either direction.
     [[nodiscard]] constexpr int pitch() const { return rows() + larger(32 >> column_bits, 1); }
 };
 
-// The other two kernels give each warp a run of this many rows of one column of words at a time.
+// In a ScaleConversion from bytes, a thread takes a run of this many words of one row: a sector of the source.
+constexpr int kByteRunWords = 8;
+
+constexpr int byte_runs_in_row(const ScaleCopy& copy) {
+    return ceil_div(copy.source_columns, kByteRunWords * kScalesPerWord);
+}
+
+constexpr i64 byte_runs(const ScaleCopy& copy) {
+    return i64{copy.groups} * byte_runs_in_row(copy) * copy.rows;
+}
+
+// In GroupPacking and Unpacking, a warp takes a run of this many rows of one column of words.
 constexpr int kScaleRunRows = 256;
 
 constexpr i64 scale_runs(const ScaleCopy& copy, int words) {
@@ -147,24 +170,13 @@ constexpr i64 scale_runs(const ScaleCopy& copy, int words) {
 
 // The columns of words that may hold a block of the target.
 constexpr int words_to_unpack(const ScaleCopy& copy, const BlockGroups& groups) {
-    return static_cast<int>(most_words(copy.target.columns, groups.count));
+    return static_cast<int>(most_words(copy.target_columns, groups.count));
 }
 
-// In each, `pdl_trigger` is as in GemmParams.
-struct ScaleConversionParams {
+// A ScaleConversion from floats, as its kernel takes it.
+struct TiledConversion {
     ScaleConversion conversion;
     ScaleTile tile;
-    bool pdl_trigger;
-};
-
-struct GroupPackingParams {
-    GroupPacking packing;
-    bool pdl_trigger;
-};
-
-struct UnpackingParams {
-    Unpacking unpacking;
-    bool pdl_trigger;
 };
 
 }  // namespace gemmsmith

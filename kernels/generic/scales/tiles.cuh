@@ -1,5 +1,5 @@
-// Copies FP32 scales to an MN-major matrix, or packs them into one. A block reads a tile along the source's contiguous
-// dimension, turns it in shared memory, and writes it down the target's columns.
+// Copies FP32 scales to an MN-major matrix, or packs them into one. A CTA reads a tile along the source's contiguous
+// dimension, transposes it in shared memory, and writes it down the target's columns.
 #pragma once
 
 #include "kernels/generic/scales/params.h"
@@ -17,13 +17,13 @@ struct TileCorner {
     int column;
 };
 
-// What lies past the source's edge is read as zero, which packs to a byte of zero.
+// Elements past the source's edge read as zero, which packs to a zero byte.
 DEVICE_INLINE void read_tile(const ScaleCopy& copy, const ScaleWalk& walk, const TileCorner& corner,
                              u32 (&values)[kReadsPerThread]) {
-    const ScaleMatrix& source = copy.source;
-    const int steps = walk.steps_within(copy.rows - corner.row, source.columns - corner.column);
+    const MatrixView& source = copy.source;
+    const int steps = walk.steps_within(copy.rows - corner.row, copy.source_columns - corner.column);
     const i64 stride = walk.stride(source.row_stride, source.column_stride);
-    const u32* from = source.at(corner.group, corner.row + walk.row, corner.column + walk.column);
+    const u8* from = source.at(corner.group, corner.row + walk.row, corner.column + walk.column);
 #pragma unroll
     for (int step = 0; step < kReadsPerThread; ++step) {
         values[step] = step < steps ? ptx::load_global_32(from) : 0;
@@ -36,14 +36,14 @@ template <bool kPacks>
 DEVICE_INLINE void write_tile(const ScaleCopy& copy, const ScaleTile& tile, const TileCorner& corner, const u32* staged,
                               const bool* cleared) {
     constexpr int kMergedBits = kPacks ? ScaleTile::kLeastColumnBits : 0;  // of the columns that make one result
-    const ScaleMatrix& target = copy.target;
+    const MatrixView& target = copy.target;
     const ScaleWalk walk = tile.down(static_cast<int>(threadIdx.x), tile.column_bits - kMergedBits);
     const int first_column = corner.column >> kMergedBits;
-    const int steps = smaller(walk.steps_within(copy.rows - corner.row, target.columns - first_column),
+    const int steps = smaller(walk.steps_within(copy.rows - corner.row, copy.target_columns - first_column),
                               kReadsPerThread >> kMergedBits);
     const int pitch = tile.pitch() << kMergedBits;
     const u32* from = staged + walk.column * pitch + walk.row;
-    u32* to = target.at(corner.group, corner.row + walk.row, first_column + walk.column);
+    u8* to = target.at(corner.group, corner.row + walk.row, first_column + walk.column);
 #pragma unroll 4
     for (int step = 0; step < steps; ++step) {
         u32 result = 0;
@@ -56,7 +56,7 @@ DEVICE_INLINE void write_tile(const ScaleCopy& copy, const ScaleTile& tile, cons
         } else {
             result = *from;
         }
-        *to = result;
+        *reinterpret_cast<u32*>(to) = result;
         from += walk.stride(1, pitch);
         to += walk.stride(target.row_stride, target.column_stride);
     }
@@ -72,7 +72,7 @@ DEVICE_INLINE void convert_tile(const ScaleConversion& conversion, const ScaleTi
 
     u32 values[kReadsPerThread];
     read_tile(copy, walk, corner, values);
-    __syncthreads();  // the tile before has been written out
+    __syncthreads();  // the previous tile has left shared memory
     if constexpr (kPacks) {
 #pragma unroll 1
         for (int row = thread; row < tile.rows(); row += kScaleThreads) {
@@ -87,20 +87,20 @@ DEVICE_INLINE void convert_tile(const ScaleConversion& conversion, const ScaleTi
     write_tile<kPacks>(copy, tile, corner, staged, cleared);
 }
 
-// The groups' tiles form one list, which the blocks take in turn.
+// A grid-stride loop over the tiles of all groups.
 template <bool kPacks>
-DEVICE_INLINE void convert_scales(const ScaleConversionParams& params) {
-    const ScaleCopy& copy = params.conversion.copy;
-    const ScaleTile& tile = params.tile;
-    const int across = ceil_div(copy.source.columns, tile.columns());
+DEVICE_INLINE void convert_scales(const StepParams<TiledConversion>& params) {
+    const ScaleCopy& copy = params.step.conversion.copy;
+    const ScaleTile& tile = params.step.tile;
+    const int across = ceil_div(copy.source_columns, tile.columns());
     const int down = ceil_div(copy.rows, tile.rows());
     const i64 tiles = tile.count(copy);
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
     for (i64 index = blockIdx.x; index < tiles; index += gridDim.x) {
-        const i64 band = index / across;
-        convert_tile<kPacks>(params.conversion, tile,
-                             {.group = static_cast<int>(band / down),
-                              .row = static_cast<int>(band % down) * tile.rows(),
+        const i64 tile_row = index / across;
+        convert_tile<kPacks>(params.step.conversion, tile,
+                             {.group = static_cast<int>(tile_row / down),
+                              .row = static_cast<int>(tile_row % down) * tile.rows(),
                               .column = static_cast<int>(index % across) * tile.columns()});
     }
 }

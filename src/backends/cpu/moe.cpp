@@ -1,5 +1,4 @@
-#include "backends/cpu/moe.h"
-
+// The steps of an MoE layer around its two GEMMs.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "backends/cpu/float_formats.h"
+#include "backends/cpu/operations.h"
 #include "backends/cpu/swiglu.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/common/ue8m0.h"
@@ -27,12 +27,12 @@ void write(u8* to, T value) {
     std::memcpy(to, &value, sizeof(T));
 }
 
-i64 integer_at(const MatrixView& matrix, i64 row, i64 column) {
+i64 integer_at(const TypedView& matrix, i64 row, i64 column) {
     const u8* from = matrix.at(row, column);
     return matrix.type == DType::kInt64 ? read<i64>(from) : read<int>(from);
 }
 
-float float_at(const MatrixView& matrix, i64 row, i64 column) {
+float float_at(const TypedView& matrix, i64 row, i64 column) {
     const u8* from = matrix.at(row, column);
     if (matrix.type == DType::kFP32) {
         return read<float>(from);
@@ -40,7 +40,7 @@ float float_at(const MatrixView& matrix, i64 row, i64 column) {
     return matrix.type == DType::kBF16 ? from_bf16(read<u16>(from)) : from_fp16(read<u16>(from));
 }
 
-void store_floats(std::span<const float> values, const MatrixView& target, int row) {
+void store_floats(std::span<const float> values, const TypedView& target, int row) {
     for (int column = 0; column < std::ssize(values); ++column) {
         if (target.type == DType::kFP32) {
             write(target.at(row, column), values[column]);
@@ -105,7 +105,7 @@ void route(const Routing& routing) {
 
 }  // namespace
 
-void run_moe_step(const Gather& step) {
+void run(const Gather& step) {
     const auto& [routing, tokens, rows] = step;
     route(routing);
     std::vector<float> values(tokens.columns);
@@ -130,7 +130,7 @@ void run_moe_step(const Gather& step) {
     }
 }
 
-void run_moe_step(const ScaleSpreading& step) {
+void run(const ScaleSpreading& step) {
     for (int line = 0; line < step.lines(); ++line) {
         for (int row = 0; row < step.rows; ++row) {
             step.target[i64{line} * step.rows + row] = read<u32>(step.source_line(line) + step.source_offset(row));
@@ -138,7 +138,7 @@ void run_moe_step(const ScaleSpreading& step) {
     }
 }
 
-void run_moe_step(const Activation& step) {
+void run(const SwigluStep& step) {
     const Gating& gating = step.gating;
     std::vector<float> values(gating.h.columns);
     for (int row = 0; row < *step.rows; ++row) {
@@ -152,7 +152,7 @@ void run_moe_step(const Activation& step) {
     }
 }
 
-void run_moe_step(const Combination& step) {
+void run(const Combination& step) {
     std::vector<float> sums(step.columns);
     for (int token = 0; token < step.tokens; ++token) {
         std::ranges::fill(sums, 0.0F);

@@ -1,17 +1,15 @@
-// A value times its scale has at most six significant bits, so BF16 holds it exactly, and the BF16 product does the
-// rest.
-#include "backends/cpu/nvfp4.h"
-
+// NVFP4 as a BF16 GEMM. A value times its scale has at most six significant bits, so BF16 holds it exactly.
 #include <vector>
 
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/operations.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {
 namespace {
 
-// A tile is [32, 4, 4]: the row within its quarter, the quarter, and the block.
+// A tile of scales is [32, 4, 4]: the row within its quarter, the quarter, and the block.
 float scale_of(const Nvfp4Operand& operand, std::int64_t row, std::int64_t block, std::int64_t blocks) {
     constexpr int kRows = Nvfp4Operand::kTileRows;
     constexpr int kBlocks = Nvfp4Operand::kTileBlocks;
@@ -35,13 +33,14 @@ std::vector<std::uint16_t> decoded(const Nvfp4Operand& operand, std::int64_t row
 
 }  // namespace
 
-void run_nvfp4_gemm(const Nvfp4Problem& problem) {
-    GemmProblem product = problem.product;
-    std::vector<std::uint16_t> a = decoded(problem.a, product.m, product.k);
-    std::vector<std::uint16_t> b = decoded(problem.b, product.n, product.k);
-    product.a.values = {.data = a.data(), .dtype = DType::kBF16, .row_stride = product.k, .column_stride = 1};
-    product.b.values = {.data = b.data(), .dtype = DType::kBF16, .row_stride = product.k, .column_stride = 1};
-    run_gemm(product);
+void run(const Nvfp4Problem& problem) {
+    GemmProblem gemm = problem.product;
+    std::vector<std::uint16_t> a = decoded(problem.a, gemm.m, gemm.k);
+    std::vector<std::uint16_t> b = decoded(problem.b, gemm.n, gemm.k);
+    gemm.a.values = {.data = a.data(), .dtype = DType::kBF16, .row_stride = gemm.k, .column_stride = 1};
+    gemm.b.values = {.data = b.data(), .dtype = DType::kBF16, .row_stride = gemm.k, .column_stride = 1};
+    gemm.a.format = gemm.b.format = {.element = DType::kBF16};
+    run_gemm(gemm);
 }
 
 }  // namespace gemmsmith::cpu

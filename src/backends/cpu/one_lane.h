@@ -4,7 +4,7 @@
 
 namespace gemmsmith::cpu {
 
-// What kernels/ptx/lanes.cuh does with a warp.
+// The `Lanes` of the code that host and device share: a serial form of WarpLanes (kernels/ptx/lanes.cuh).
 struct OneLane {
     static int load(const int& from) { return from; }
 

@@ -1,7 +1,7 @@
-#include "backends/cpu/prenorm.h"
-
+// tf32_hc_prenorm_gemm: for each split, a plain GEMM and a sum of squares.
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/operations.h"
 #include "core/settings.h"
 #include "kernels/generic/prenorm/params.h"
 
@@ -14,16 +14,16 @@ Matrix advanced(Matrix matrix, std::int64_t elements) {
 }
 
 void multiply(const PrenormProblem& problem, int split, Span k) {
-    GemmProblem product{.call = problem.call,
-                        .m = problem.m,
-                        .n = problem.n,
-                        .k = k.length,
-                        .d = advanced(problem.d, split * problem.d.group_stride)};
+    GemmProblem gemm{.call = problem.call,
+                     .m = problem.m,
+                     .n = problem.n,
+                     .k = k.length,
+                     .d = advanced(problem.d, split * problem.d.group_stride)};
     if (k.length > 0) {
-        product.a.values = advanced(problem.a, k.first * problem.a.column_stride);
-        product.b.values = advanced(problem.b, k.first * problem.b.column_stride);
+        gemm.a = {.values = advanced(problem.a, k.first * problem.a.column_stride), .format = {DType::kBF16}};
+        gemm.b = {.values = advanced(problem.b, k.first * problem.b.column_stride), .format = {DType::kFP32}};
     }
-    compute(product);
+    compute(gemm);
 }
 
 void sum_squares(const PrenormProblem& problem, int split, Span k) {
@@ -41,7 +41,7 @@ void sum_squares(const PrenormProblem& problem, int split, Span k) {
 
 }  // namespace
 
-void run_prenorm(const PrenormProblem& problem) {
+void run(const PrenormProblem& problem) {
     const SplitRuns runs(problem.k, problem.splits);
     for (int split = 0; split < problem.splits; ++split) {
         const Span k = runs.of(split);

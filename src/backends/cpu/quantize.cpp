@@ -1,5 +1,4 @@
-#include "backends/cpu/quantize.h"
-
+// The quantiser, tile by tile as on the GPU.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -7,6 +6,7 @@
 
 #include "backends/cpu/matrix_io.h"
 #include "backends/cpu/one_lane.h"
+#include "backends/cpu/operations.h"
 #include "backends/cpu/swiglu.h"
 #include "backends/cpu/threads.h"
 #include "core/os/cores.h"
@@ -15,30 +15,30 @@ namespace gemmsmith::cpu {
 namespace {
 
 constexpr int kTileElements = kQuantizeTile * kQuantizeTile;
-constexpr i64 kElementsPerThread = 1 << 18;  // fewer would not repay starting one
+constexpr i64 kElementsPerThread = 1 << 18;  // fewer do not pay for starting a thread
 
 struct Tile {
     int matrix;
-    Span rows;             // of the source and the straight result
+    Span rows;             // of the source and the plain result
     Span transposed_rows;  // longer, where a group is padded
     Span columns;
 };
 
-// The tile's values, at a pitch of kQuantizeTile.
-void load_tile(const QuantizeJob& job, const Tile& tile, i64 first_column, float* values) {
-    const int bytes = bytes_of(job.config.type);
-    const Matrix source{.data = job.source.at(tile.matrix, 0, 0),
-                        .dtype = job.config.type,
-                        .row_stride = job.source.row_stride / bytes,
-                        .column_stride = job.source.column_stride / bytes};
+// Loads the tile's values, at a pitch of kQuantizeTile.
+void load_tile(const Quantization& step, const Tile& tile, i64 first_column, float* values) {
+    const int bytes = bytes_of(step.config.type);
+    const Matrix source{.data = step.source.at(tile.matrix, 0, 0),
+                        .dtype = step.config.type,
+                        .row_stride = step.source.row_stride / bytes,
+                        .column_stride = step.source.column_stride / bytes};
     load(source, {tile.rows.first, first_column, tile.rows.length, tile.columns.length}, values, kQuantizeTile, 1);
     std::fill(values + i64{tile.rows.length} * kQuantizeTile, values + i64{tile.transposed_rows.length} * kQuantizeTile,
               0);
 }
 
 // Quantises one block, whose first code goes to `to`, and returns its scale.
-float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const ByteMatrix& codes, bool ue8m0) {
-    u32 magnitude = 0;  // magnitudes are in the order of their bits, with NaN last
+float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const MatrixView& codes, bool ue8m0) {
+    u32 magnitude = 0;  // magnitudes compare like their bits, and NaN is the largest
     for (i64 row = 0; row < rows; ++row) {
         for (i64 column = 0; column < columns; ++column) {
             magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
@@ -46,7 +46,7 @@ float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const B
     }
     const float scale = block_scale(float_of_bits(magnitude), ue8m0);
     const float factor = 1 / scale;
-    const ByteMatrix block = codes;  // a copy, which the bytes stored below cannot alias
+    const MatrixView block = codes;  // a copy, which the bytes stored below cannot alias
     for (i64 row = 0; row < rows; ++row) {
         for (i64 column = 0; column < columns; ++column) {
             to[row * block.row_stride + column * block.column_stride] =
@@ -56,22 +56,22 @@ float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const B
     return scale;
 }
 
-void write_tile(const QuantizeJob& job, const Tile& tile, Span rows, const float* values, ScaleSpan span,
+void write_tile(const Quantization& step, const Tile& tile, Span rows, const float* values, ScaleSpan span,
                 const QuantizeTarget& target) {
     if (span == ScaleSpan::kAbsent) {
         return;
     }
-    const int height = span == ScaleSpan::kAlongRow ? 1 : job.config.block;
-    const int width = span == ScaleSpan::kAlongColumn ? 1 : job.config.block;
+    const int height = span == ScaleSpan::kAlongRow ? 1 : step.config.block;
+    const int width = span == ScaleSpan::kAlongColumn ? 1 : step.config.block;
     for (int i = 0; i < rows.length; i += height) {
         for (int j = 0; j < tile.columns.length; j += width) {
             const int row = rows.first + i;
             const int column = tile.columns.first + j;
             const float scale = quantize_block(values + i64{i} * kQuantizeTile + j, std::min(height, rows.length - i),
                                                std::min(width, tile.columns.length - j),
-                                               target.codes.at(tile.matrix, row, column), target.codes, job.ue8m0);
-            if (job.packs_scales) {
-                job.store_row_scale(tile.matrix, row, column / width, scale);
+                                               target.codes.at(tile.matrix, row, column), target.codes, step.ue8m0);
+            if (step.packs_scales) {
+                step.store_row_scale(tile.matrix, row, column / width, scale);
             } else {
                 std::memcpy(target.scales.at(tile.matrix, row / height, column / width), &scale, sizeof(scale));
             }
@@ -80,52 +80,52 @@ void write_tile(const QuantizeJob& job, const Tile& tile, Span rows, const float
 }
 
 // `values` has room for two tiles.
-void quantize_tile(const QuantizeJob& job, const Tile& tile, float* values) {
-    load_tile(job, tile, tile.columns.first, values);
-    if (job.config.swiglu) {
+void quantize_tile(const Quantization& step, const Tile& tile, float* values) {
+    load_tile(step, tile, tile.columns.first, values);
+    if (step.config.swiglu) {
         float* ups = values + kTileElements;
-        load_tile(job, tile, i64{job.columns} + tile.columns.first, ups);
+        load_tile(step, tile, i64{step.columns} + tile.columns.first, ups);
         for (int first = 0; first < tile.rows.length * kQuantizeTile; first += kQuantizeTile) {
             for (int i = first; i < first + tile.columns.length; ++i) {
-                values[i] = swiglu(values[i], ups[i], job.swiglu_limit);
+                values[i] = swiglu(values[i], ups[i], step.swiglu_limit);
             }
         }
     }
-    write_tile(job, tile, tile.rows, values, job.config.plain, job.plain);
-    write_tile(job, tile, tile.transposed_rows, values, job.config.transposed, job.transposed);
+    write_tile(step, tile, tile.rows, values, step.config.plain, step.plain);
+    write_tile(step, tile, tile.transposed_rows, values, step.config.transposed, step.transposed);
 }
 
 }  // namespace
 
-void quantize(const QuantizeJob& job) {
-    const RowGroups& groups = job.groups;
+void run(const Quantization& step) {
+    const RowGroups& groups = step.groups;
     for (int group = 0; group < groups.count; ++group) {
-        groups.padded_lengths[group] = round_up(groups.rows_of<OneLane>(group, job.rows).length, kQuantizeTile);
+        groups.padded_lengths[group] = round_up(groups.rows_of<OneLane>(group, step.rows).length, kQuantizeTile);
     }
-    const i64 elements = i64{job.matrices} * job.rows * job.columns;
+    const i64 elements = i64{step.matrices} * step.rows * step.columns;
     const int threads = elements < 2 * kElementsPerThread
                             ? 1
                             : static_cast<int>(std::min<i64>(elements / kElementsPerThread, usable_cores()));
     std::vector<float> values(std::size_t{2} * kTileElements * threads);
-    const int down = job.tiles_down(kQuantizeTile);
-    const int across = job.tiles_across();
+    const int down = step.tiles_down(kQuantizeTile);
+    const int across = step.tiles_across();
     const bool grouped = groups.padded_rows > 0;
-    parallel_for(i64{job.matrices} * down * across, threads, [&](int worker, i64 task) {
-        const i64 band = task / across;
-        const int index = static_cast<int>(band % down);
+    parallel_for(i64{step.matrices} * down * across, threads, [&](int worker, i64 task) {
+        const i64 tile_row = task / across;
+        const int index = static_cast<int>(tile_row % down);
         const Span padded{index * kQuantizeTile, kQuantizeTile};
-        const Span rows = grouped ? groups.rows_in_raster_group<OneLane>(index, job.rows)
-                                  : span_of_length(padded.first, kQuantizeTile, job.rows);
-        quantize_tile(job,
-                      {.matrix = static_cast<int>(band / down),
+        const Span rows = grouped ? groups.rows_of_tile<OneLane>(index, step.rows)
+                                  : span_of_length(padded.first, kQuantizeTile, step.rows);
+        quantize_tile(step,
+                      {.matrix = static_cast<int>(tile_row / down),
                        .rows = rows,
                        .transposed_rows = grouped ? padded : rows,
-                       .columns = span_of_length(task % across * kQuantizeTile, kQuantizeTile, job.columns)},
+                       .columns = span_of_length(task % across * kQuantizeTile, kQuantizeTile, step.columns)},
                       &values[std::size_t{2} * kTileElements * worker]);
     });
 }
 
-void clear_tail(const TailClearing& clearing) {
+void run(const TailClearing& clearing) {
     for (int row = clamp_to(*clearing.end, clearing.rows); row < clearing.rows; ++row) {
         std::memset(clearing.target.at(0, row, 0), 0, clearing.row_bytes);
     }

@@ -4,7 +4,7 @@
 
 namespace gemmsmith::cpu {
 
-// The comparisons are so written that a NaN stays one.
+// silu(min(gate, limit)) * min(max(up, -limit), limit), with comparisons that let a NaN through.
 inline float swiglu(float gate, float up, float limit) {
     gate = gate > limit ? limit : gate;
     up = std::abs(up) > limit ? std::copysign(limit, up) : up;

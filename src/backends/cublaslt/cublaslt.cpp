@@ -3,30 +3,27 @@
 
 #include <algorithm>
 
+#include "backends/cublaslt/matmul.h"
 #include "core/error.h"
-#include "core/settings.h"
-#include "cuda/cublaslt.h"
-#include "cuda/device.h"
 #include "cuda/stream.h"
 #include "cuda/workspace.h"
+#include "launch/launch.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::cublaslt {
 namespace {
 
-namespace cublaslt = cuda::cublaslt;
-
-cublaslt::api::DataType type_of(DType dtype) {
+api::DataType type_of(DType dtype) {
     switch (dtype) {
         case DType::kE4M3:
-            return cublaslt::api::kE4M3;
+            return api::kE4M3;
         case DType::kE5M2:
-            return cublaslt::api::kE5M2;
+            return api::kE5M2;
         case DType::kBF16:
-            return cublaslt::api::kBfloat16;
+            return api::kBfloat16;
         case DType::kFP16:
-            return cublaslt::api::kFloat16;
+            return api::kFloat16;
         default:
-            return cublaslt::api::kFloat32;
+            return api::kFloat32;
     }
 }
 
@@ -39,24 +36,24 @@ bool is_row_major(const Matrix& matrix, std::int64_t rows, std::int64_t columns)
     return (columns == 1 || matrix.column_stride == 1) && (rows == 1 || matrix.row_stride >= columns);
 }
 
-// Each of our lines is one of cuBLASLt's columns.
-cublaslt::Layout layout_of(const Matrix& row_major, std::int64_t lines, std::int64_t length) {
+// Each row of a row-major matrix is one of cuBLASLt's columns.
+Layout layout_of(const Matrix& row_major, std::int64_t rows, std::int64_t columns) {
     return {.type = type_of(row_major.dtype),
-            .rows = length,
-            .columns = lines,
-            .leading = lines == 1 ? length : row_major.row_stride,
+            .rows = columns,
+            .columns = rows,
+            .leading = rows == 1 ? columns : row_major.row_stride,
             .batch_stride = row_major.group_stride};
 }
 
-cublaslt::Layout operand_layout(const Matrix& operand, std::int64_t rows, std::int64_t k) {
+Layout operand_layout(const Matrix& operand, std::int64_t rows, std::int64_t k) {
     return is_row_major(operand, rows, k) ? layout_of(operand, rows, k) : layout_of(transposed(operand), k, rows);
 }
 
 const Matrix& addend_of(const GemmProblem& problem) {
-    return problem.c.data != nullptr ? problem.c : problem.d;
+    return problem.epilogue.c.data != nullptr ? problem.epilogue.c : problem.d;
 }
 
-cublaslt::Product product_of(const GemmProblem& problem) {
+Matmul matmul_of(const GemmProblem& problem) {
     return {.a = operand_layout(problem.b.values, problem.n, problem.k),
             .b = operand_layout(problem.a.values, problem.m, problem.k),
             .c = layout_of(addend_of(problem), problem.m, problem.n),
@@ -66,13 +63,13 @@ cublaslt::Product product_of(const GemmProblem& problem) {
             .batches = static_cast<std::int32_t>(problem.groups.count)};
 }
 
-cublaslt::Values values_of(const GemmProblem& problem) {
+Values values_of(const GemmProblem& problem) {
     return {.a = problem.b.values.data,
             .b = problem.a.values.data,
             .c = addend_of(problem).data,
             .d = problem.d.data,
-            .alpha = problem.alpha,
-            .beta = problem.c.data != nullptr ? problem.beta : 0};
+            .alpha = problem.epilogue.alpha,
+            .beta = problem.epilogue.c.data != nullptr ? problem.epilogue.beta : 0};
 }
 
 [[noreturn]] void report_rejection(const GemmProblem& problem, const std::string& operands, const char* rules) {
@@ -82,7 +79,7 @@ cublaslt::Values values_of(const GemmProblem& problem) {
 }
 
 void multiply(const GemmProblem& problem, const CallContext& context) {
-    if (cublaslt::multiply(product_of(problem), values_of(problem), problem.device.ordinal, context)) [[likely]] {
+    if (multiply(matmul_of(problem), values_of(problem), problem.device.ordinal, context)) [[likely]] {
         return;
     }
     const DType a = problem.a.values.dtype;
@@ -92,9 +89,9 @@ void multiply(const GemmProblem& problem, const CallContext& context) {
                                : "Pass a d in the operands' dtype or in float32.");
 }
 
-// cuBLASLt does not promise to take K = 0. A column of zeros gives the same d, and deals with c and beta as ever.
+// cuBLASLt does not promise to take K = 0. A column of zeros gives the same d, with c and beta applied as usual.
 void multiply_zeros(GemmProblem problem, const CallContext& context) {
-    if (settings.compiles_only) {
+    if (launch::launches_nothing()) {
         return;
     }
     const auto bytes = static_cast<std::size_t>(std::max(problem.m, problem.n) * bytes_of(problem.d.dtype));
@@ -124,46 +121,37 @@ void multiply(const Nvfp4Problem& problem, const CallContext& context) {
     GemmProblem packed = problem.product;
     packed.a.values = {.row_stride = packed.k, .column_stride = 1};
     packed.b.values = packed.a.values;
-    cublaslt::Product product = product_of(packed);
-    product.a.type = cublaslt::api::kE2M1;
-    product.b.type = cublaslt::api::kE2M1;
-    cublaslt::Values values = values_of(packed);
+    Matmul matmul = matmul_of(packed);
+    matmul.a.type = api::kE2M1;
+    matmul.b.type = api::kE2M1;
+    Values values = values_of(packed);
     values.a = problem.b.values;
     values.a_scales = problem.b.scales;
     values.b = problem.a.values;
     values.b_scales = problem.a.scales;
-    if (!cublaslt::multiply(product, values, packed.device.ordinal, context)) {
+    if (!multiply(matmul, values, packed.device.ordinal, context)) {
         report_rejection(packed, "a and b in NVFP4", "Align every row of a, b, c and d to 16 bytes.");
     }
 }
 
 }  // namespace
 
-bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t k) {
+bool can_address(const Matrix& operand, std::int64_t rows, std::int64_t k) {
     return is_row_major(operand, rows, k) || is_row_major(transposed(operand), k, rows);
 }
 
-void run_in_cublaslt(const GemmProblem& problem, const CallContext& context) try {
-    const cuda::DeviceScope scope(problem.device.ordinal, context.stream);
-    if (problem.k == 0) {
-        multiply_zeros(problem, context);
-    } else {
-        multiply(problem, context);
-    }
-} catch (const Error& error) {
-    fail(error.kind(), problem.call, ": ", error.what());
+void run(const GemmProblem& problem, const CallContext& context) {
+    launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const launch::GpuCall& /*call*/) {
+        problem.k == 0 ? multiply_zeros(problem, context) : multiply(problem, context);
+    });
 }
 
-void run_in_cublaslt(const Nvfp4Problem& problem, const CallContext& context) try {
-    require_fp4_cores(problem.product.device);
-    const cuda::DeviceScope scope(problem.product.device.ordinal, context.stream);
-    if (problem.product.k == 0) {
-        multiply_zeros(problem.product, context);
-    } else {
-        multiply(problem, context);
-    }
-} catch (const Error& error) {
-    fail(error.kind(), problem.product.call, ": ", error.what());
+void run(const Nvfp4Problem& problem, const CallContext& context) {
+    const GemmProblem& gemm = problem.product;
+    launch::on_gpu(gemm.call, gemm.device.ordinal, context.stream, [&](const launch::GpuCall& /*call*/) {
+        require_fp4_cores(gemm.device);
+        gemm.k == 0 ? multiply_zeros(gemm, context) : multiply(problem, context);
+    });
 }
 
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::cublaslt

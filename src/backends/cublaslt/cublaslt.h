@@ -1,4 +1,4 @@
-// Runs products in cuBLASLt, on any GPU that it knows.
+// Runs GEMMs in cuBLASLt, on any GPU that it supports.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +7,15 @@
 #include "core/problems/gemm.h"
 #include "core/problems/nvfp4.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::cublaslt {
 
-// Whether an operand is contiguous along K or along its rows, in lines that do not overlap.
-bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t k);
+// Whether an operand is contiguous along K or along its rows, and no two of its elements overlap.
+bool can_address(const Matrix& operand, std::int64_t rows, std::int64_t k);
 
-// The problem is as ops::run_in_cublaslt takes it, and cuBLASLt can address its operands.
-void run_in_cublaslt(const GemmProblem& problem, const CallContext& context);
+// The problem has no scales, and can_address() holds for both operands.
+void run(const GemmProblem& problem, const CallContext& context);
 
 // Throws Error on a GPU that has no FP4 tensor cores.
-void run_in_cublaslt(const Nvfp4Problem& problem, const CallContext& context);
+void run(const Nvfp4Problem& problem, const CallContext& context);
 
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::cublaslt

@@ -1,59 +1,47 @@
-#include "backends/generic/moe.h"
+// The small kernels of an MoE layer.
+#include "backends/generic/step_kernel.h"
 
-#include <algorithm>
-
-#include "backends/generic/moe_kernels.h"
-#include "core/error.h"
-#include "launch/gpu_state.h"
-#include "launch/looping_grid.h"
-
-namespace gemmsmith::engine {
+namespace gemmsmith::generic {
 namespace {
 
-using Job = plan::MoeConfig::Job;
+constexpr StepKernel kRoute{"moe_route", "moe/gather.cuh", "moe::route", "Routing", kRouteThreads, 1};
+constexpr StepKernel kGather{"moe_gather", "moe/gather.cuh", "moe::gather", "Gather", kMoeThreads, 4};
+constexpr StepKernel kSpread{"moe_spread_scales", "moe/activate.cuh", "moe::spread_scales",
+                             "ScaleSpreading",    kMoeThreads,        4};
+constexpr StepKernel kSwiglu{"moe_swiglu", "moe/activate.cuh", "moe::activate", "SwigluStep", kMoeThreads, 4};
+constexpr StepKernel kCombine{"moe_combine", "moe/combine.cuh", "moe::combine<DType::kBF16>",
+                              "Combination", kMoeThreads,       3};
+constexpr StepKernel kCombineFloats{"moe_combine_f32", "moe/combine.cuh", "moe::combine<DType::kFP32>",
+                                    "Combination",     kMoeThreads,       3};
 
-struct Target {
-    const char* call;
-    int device;
-    void* stream;
-};
-
-i64 stretches(int rows, int columns) {
-    return i64{rows} * ceil_div(columns, kWarpColumns);
-}
-
-template <typename Step>
-void launch(const Target& target, Job job, const Step& step, i64 warps) try {
-    const cuda::DeviceScope scope(target.device, target.stream);
-    const LoadedKernel& loaded = kernel_for(plan::MoeConfig{job}, target.device);
-    const auto [threads, per_sm] = plan::blocks_of({job});
-    const LoopingGrid grid = looping_grid(scope, per_sm);
-    const int blocks = static_cast<int>(std::min<i64>(ceil_div(warps, threads / 32), grid.blocks));
-    const MoeParams<Step> params{step, grid.pdl_trigger};
-    loaded.kernel.launch({.blocks = blocks, .threads = threads, .dependent = settings.pdl}, &params, target.stream);
-} catch (const Error& error) {
-    fail(error.kind(), target.call, ": ", error.what());
+// A warp for each chunk of each row.
+i64 threads_for(int rows, int columns) {
+    return i64{32} * rows * ceil_div(columns, kWarpColumns);
 }
 
 }  // namespace
 
-void run_moe_step(const char* call, const Gather& step, int device, void* stream) {
-    const Target target{call, device, stream};
-    launch(target, Job::kRoute, step.routing, 1);
-    launch(target, Job::kGather, step, stretches(step.routing.tokens, step.tokens.columns));
+void run(const Gather& step, const launch::GpuCall& call) {
+    launch_step({kRoute, kRouteThreads}, step.routing, call);
+    launch_step({kGather, threads_for(step.routing.tokens, step.tokens.columns)}, step, call);
 }
 
-void run_moe_step(const char* call, const ScaleSpreading& step, int device, void* stream) {
-    launch({call, device, stream}, Job::kSpreadScales, step, stretches(step.lines(), step.rows));
+void run(const ScaleSpreading& step, const launch::GpuCall& call) {
+    launch_step({kSpread, threads_for(step.lines(), step.rows)}, step, call);
 }
 
-void run_moe_step(const char* call, const Activation& step, int device, void* stream) {
-    launch({call, device, stream}, Job::kActivate, step, stretches(step.most_rows, step.gating.h.columns));
+void run(const SwigluStep& step, const launch::GpuCall& call) {
+    launch_step({kSwiglu, threads_for(step.most_rows, step.gating.h.columns)}, step, call);
 }
 
-void run_moe_step(const char* call, const Combination& step, int device, void* stream) {
-    const Job job = step.rows > 0 && step.source.type == DType::kFP32 ? Job::kCombineFloats : Job::kCombine;
-    launch({call, device, stream}, job, step, stretches(step.tokens, step.columns));
+void run(const Combination& step, const launch::GpuCall& call) {
+    const bool reads_floats = step.rows > 0 && step.source.type == DType::kFP32;
+    launch_step({reads_floats ? kCombineFloats : kCombine, threads_for(step.tokens, step.columns)}, step, call);
 }
 
-}  // namespace gemmsmith::engine
+std::vector<jit::KernelSource> moe_sources() {
+    return {source_of(kRoute),  source_of(kGather),  source_of(kSpread),
+            source_of(kSwiglu), source_of(kCombine), source_of(kCombineFloats)};
+}
+
+}  // namespace gemmsmith::generic

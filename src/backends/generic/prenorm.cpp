@@ -1,67 +1,137 @@
 #include "backends/generic/prenorm.h"
 
-#include "backends/generic/prenorm_plan.h"
-#include "core/error.h"
-#include "core/settings.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
-#include "launch/gpu_state.h"
+#include <algorithm>
+#include <array>
+#include <limits>
 
-namespace gemmsmith::engine {
-namespace {
+#include "backends/generic/kernels.h"
+#include "core/view_of.h"
+#include "launch/entry_point.h"
 
-PrenormInput input_of(const Matrix& matrix, int rows) {
-    const int bytes = bytes_of(matrix.dtype);
-    const i64 row_stride = rows > 1 ? matrix.row_stride * bytes : 0;
-    const bool aligned = reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 && row_stride % 16 == 0;
-    return {.data = static_cast<const u8*>(matrix.data),
-            .row_stride = row_stride,
-            .element_stride = matrix.column_stride * bytes,
-            .rows = rows,
-            .in_vectors = aligned && matrix.column_stride == 1};
+namespace gemmsmith {
+
+// In the config's namespace, where launch::kernel_for looks for it.
+static jit::KernelSource source_of(const PrenormConfig& config) {
+    return launch::write_source({.name = concat("tf32_hc_prenorm_gemm_", config.rows, "x", config.columns),
+                                 .header = "kernels/generic/prenorm/prenorm.cuh",
+                                 .definitions = launch::define_config(config),
+                                 .function = "generic::prenorm<kConfig>",
+                                 .params = "PrenormParams",
+                                 .threads = PrenormConfig::kThreads,
+                                 .ctas_per_sm = config.max_ctas_per_sm(),
+                                 .has_dynamic_shared_memory = true});
 }
 
-PrenormParams parameters_of(const PrenormProblem& problem, const plan::PrenormPlan& plan) {
-    return {.a = input_of(problem.a, problem.m),
-            .b = input_of(problem.b, problem.n),
-            .d = {.data = static_cast<float*>(problem.d.data),
-                  .split_stride = problem.d.group_stride,
-                  .row_stride = problem.d.row_stride},
-            .squares = {.data = static_cast<float*>(problem.squares.data),
-                        .split_stride = problem.squares.row_stride,
-                        .row_stride = problem.squares.column_stride},
-            .split_runs = {problem.k, problem.splits},
-            .splits = static_cast<u32>(problem.splits),
-            .tiles_across = static_cast<u32>(plan.tiles_across),
-            .tiles = static_cast<u32>(plan.tiles),
-            .clusters = static_cast<u32>(plan.clusters),
-            .cluster = plan.cluster,
-            .block_run = plan.steps * plan.config.depth(),
-            .pdl_trigger = plan.pdl_trigger};
+}  // namespace gemmsmith
+
+namespace gemmsmith::generic {
+namespace {
+
+// Tall tiles read b least often. The narrow one spreads b over many SMs when a has few rows.
+constexpr std::array<PrenormConfig, 5> kConfigs = {{{128, 24}, {128, 32}, {64, 24}, {64, 32}, {16, 8}}};
+// A row's bits depend on the warps and CTAs that share its K, so deterministic mode fixes both.
+constexpr int kDeterministicRows = 64;
+// More clusters gain nothing, so beyond this each takes several tiles.
+constexpr int kMaxClusters = 1 << 20;
+
+// The kernel is bound by memory, so costs are counted in the bytes that one CTA reads. These are estimates.
+constexpr double kTileCost = 64 * 1024;     // filling the ring, and storing
+constexpr double kClusterCost = 32 * 1024;  // two cluster barriers
+constexpr double kSharedSmSlowdown = 1.5;   // of a CTA that shares its SM
+
+PrenormPlan plan_with(const PrenormConfig& config, int cluster, int most_clusters, const PrenormProblem& problem) {
+    const int across = std::max(1, ceil_div(problem.n, config.columns));  // the squares are summed even if N is 0
+    const int tiles = ceil_div(problem.m, config.rows) * across * problem.splits;
+    const int longest_split = SplitRuns(problem.k, problem.splits).of(0).length;
+    return {.config = config,
+            .tiles_across = across,
+            .tiles = tiles,
+            .clusters = std::min(tiles, most_clusters),
+            .cluster = cluster,
+            .steps = ceil_div(longest_split, config.depth() * cluster)};
+}
+
+double cost_of(const PrenormPlan& plan, const Gpu& gpu) {
+    const double tile =
+        1.0 * plan.steps * plan.config.stage_bytes() + kTileCost + (plan.cluster > 1 ? kClusterCost : 0);
+    const int capacity = gpu.cluster_capacity.at(plan.cluster);
+    const int at_once = std::min(plan.clusters, plan.config.max_ctas_per_sm() * capacity);
+    const double longest_cta = ceil_div(plan.tiles, at_once) * tile * (at_once > capacity ? kSharedSmSlowdown : 1);
+    const double share_of_l2 = tile * plan.tiles * plan.cluster / gpu.sms;
+    return std::max(longest_cta, share_of_l2);
+}
+
+// A single row's stride means nothing, and must not cost it the vector loads.
+TypedView input_of(Matrix matrix, int rows) {
+    matrix.row_stride = rows > 1 ? matrix.row_stride : 0;
+    return view_of(matrix);
 }
 
 }  // namespace
 
-void run_prenorm(const PrenormProblem& problem, const CallContext& context) try {
-    const int device = problem.device.ordinal;
-    const cuda::DeviceScope scope(device, context.stream);
-    const plan::PrenormRequest request{.m = problem.m,
-                                       .n = problem.n,
-                                       .k = problem.k,
-                                       .splits = problem.splits,
-                                       .sm_limit = settings.sm_limit,
-                                       .deterministic = settings.deterministic,
-                                       .portable = cuda::backend_of(device).portable};
-    const plan::PrenormPlan plan = plan::plan_prenorm(request, measured_gpu(scope));
-    const PrenormParams parameters = parameters_of(problem, plan);
-    const cuda::LaunchShape shape{.blocks = plan.clusters * plan.cluster,
+PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, int sm_limit, bool deterministic) {
+    const bool limited = sm_limit > 0 && sm_limit < gpu.sms;
+    const int largest_cluster = deterministic ? 1 : kMaxClusterSize;
+    PrenormPlan best;
+    double least = std::numeric_limits<double>::infinity();
+    for (PrenormConfig config : kConfigs) {
+        config.has_clusters = gpu.cluster_capacity[2] > 0;
+        if (deterministic && config.rows != kDeterministicRows) {
+            continue;
+        }
+        for (int cluster = 1; cluster <= largest_cluster; ++cluster) {
+            const int most_clusters = limited ? sm_limit / cluster : kMaxClusters;
+            if (most_clusters == 0 || gpu.cluster_capacity.at(cluster) == 0) {
+                continue;
+            }
+            const PrenormPlan plan = plan_with(config, cluster, most_clusters, problem);
+            if (const double cost = cost_of(plan, gpu); cost < least) {
+                least = cost;
+                best = plan;
+            }
+        }
+    }
+    best.pdl_trigger = !limited;
+    return best;
+}
+
+void run(const PrenormProblem& problem, const launch::GpuCall& call) {
+    const PrenormPlan plan =
+        plan_prenorm(problem, launch::measured_gpu(call), settings.sm_limit, settings.deterministic);
+    const PrenormParams params{.a = input_of(problem.a, problem.m),
+                               .b = input_of(problem.b, problem.n),
+                               .m = problem.m,
+                               .n = problem.n,
+                               .d = {.data = static_cast<float*>(problem.d.data),
+                                     .split_stride = problem.d.group_stride,
+                                     .row_stride = problem.d.row_stride},
+                               .squares = {.data = static_cast<float*>(problem.squares.data),
+                                           .split_stride = problem.squares.row_stride,
+                                           .row_stride = problem.squares.column_stride},
+                               .split_runs = {problem.k, problem.splits},
+                               .splits = static_cast<u32>(problem.splits),
+                               .tiles_across = static_cast<u32>(plan.tiles_across),
+                               .tiles = static_cast<u32>(plan.tiles),
+                               .clusters = static_cast<u32>(plan.clusters),
+                               .cluster = plan.cluster,
+                               .k_per_cta = plan.steps * plan.config.depth(),
+                               .pdl_trigger = plan.pdl_trigger};
+    const cuda::LaunchShape shape{.ctas = plan.clusters * plan.cluster,
                                   .threads = PrenormConfig::kThreads,
                                   .cluster = plan.cluster,
                                   .shared_bytes = plan.config.shared_bytes(),
                                   .dependent = settings.pdl};
-    kernel_for(plan.config, device).kernel.launch(shape, &parameters, context.stream);
-} catch (const Error& error) {
-    fail(error.kind(), problem.call, ": ", error.what());
+    call.launch(plan.config, shape, params);
 }
 
-}  // namespace gemmsmith::engine
+std::vector<jit::KernelSource> prenorm_sources(bool has_clusters) {
+    std::vector<jit::KernelSource> sources;
+    sources.reserve(kConfigs.size());
+    for (PrenormConfig config : kConfigs) {
+        config.has_clusters = has_clusters;
+        sources.push_back(source_of(config));
+    }
+    return sources;
+}
+
+}  // namespace gemmsmith::generic

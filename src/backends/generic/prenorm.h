@@ -1,11 +1,29 @@
+// Chooses the kernel and the grid of tf32_hc_prenorm_gemm.
 #pragma once
 
-#include "core/call_context.h"
+#include <vector>
+
+#include "core/gpu.h"
 #include "core/problems/prenorm.h"
+#include "jit/jit.h"
+#include "kernels/generic/prenorm/params.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::generic {
 
-// Queues one kernel, and needs no scratch.
-void run_prenorm(const PrenormProblem& problem, const CallContext& context);
+struct PrenormPlan {
+    PrenormConfig config;
+    int tiles_across = 1;
+    int tiles = 1;     // of all splits
+    int clusters = 1;  // in the launch
+    int cluster = 1;   // the CTAs that share a tile's K
+    int steps = 0;     // the most stages that one of them takes for a tile
+    bool pdl_trigger = true;
+};
 
-}  // namespace gemmsmith::engine
+// Reads only the problem's sizes. An `sm_limit` of 0 means every SM.
+PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, int sm_limit, bool deterministic);
+
+// Every kernel that a plan can name.
+std::vector<jit::KernelSource> prenorm_sources(bool has_clusters);
+
+}  // namespace gemmsmith::generic

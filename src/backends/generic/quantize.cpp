@@ -1,87 +1,109 @@
-#include "backends/generic/quantize.h"
-
+// The quantiser's kernels.
 #include <algorithm>
+#include <array>
 #include <cstdint>
-#include <limits>
 
-#include "backends/generic/quantize_kernels.h"
-#include "core/error.h"
-#include "core/problems/gemm.h"
-#include "core/settings.h"
-#include "cuda/device.h"
-#include "launch/gpu_state.h"
-#include "launch/looping_grid.h"
+#include "backends/generic/step_kernel.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith {
+
+// In the config's namespace, where launch::kernel_for looks for it.
+static jit::KernelSource source_of(const QuantizeConfig& config) {
+    const char* family = config.stays_in_rows() ? "rows" : "tiles";
+    return launch::write_source({.name = concat(config.swiglu ? "swiglu_" : "", "quantize_", family),
+                                 .header = concat("kernels/generic/quantize/", family, ".cuh"),
+                                 .definitions = launch::define_config(config),
+                                 .function = concat("generic::quantize_", family, "<kConfig>"),
+                                 .params = "QuantizeParams",
+                                 .threads = config.threads(),
+                                 .ctas_per_sm = config.max_ctas_per_sm()});
+}
+
+}  // namespace gemmsmith
+
+namespace gemmsmith::generic {
 namespace {
 
-bool rows_are_aligned(const ByteMatrix& matrix, i64 bytes) {
+constexpr StepKernel kClearTail{"clear_tail_rows", "quantize/tail.cuh",    "clear_tail",
+                                "TailClearing",    TailClearing::kThreads, 2};
+
+bool rows_are_aligned(const MatrixView& matrix, i64 bytes) {
     return (reinterpret_cast<std::intptr_t>(matrix.data) | matrix.group_stride | matrix.row_stride) % bytes == 0;
 }
 
-bool takes_vectors(const QuantizeJob& job) {
-    return job.columns % kQuantizeRun == 0 && job.source.column_stride == bytes_of(job.config.type) &&
-           rows_are_aligned(job.source, 16) && rows_are_aligned(job.plain.codes, kQuantizeRun);
+bool takes_vectors(const Quantization& step) {
+    return step.columns % kQuantizeRun == 0 && step.source.column_stride == bytes_of(step.config.type) &&
+           rows_are_aligned(step.source, 16) && rows_are_aligned(step.plain.codes, kQuantizeRun);
 }
 
 // Many short matrices would leave most of each tile empty. Where only rows matter, they can often be read as one.
-void join_matrices(QuantizeJob& job) {
-    const std::array parts = {&job.source, &job.plain.codes, &job.plain.scales};
-    const auto continues = [&](const ByteMatrix* part) {
-        return job.rows == 1 || part->group_stride == job.rows * part->row_stride;
+void join_matrices(Quantization& step) {
+    const std::array parts = {&step.source, &step.plain.codes, &step.plain.scales};
+    const auto continues = [&](const MatrixView* part) {
+        return step.rows == 1 || part->group_stride == step.rows * part->row_stride;
     };
-    if (job.matrices == 1 || !job.config.stays_in_rows() || i64{job.matrices} * job.rows > kMaxExtent ||
+    if (step.matrices == 1 || !step.config.stays_in_rows() || i64{step.matrices} * step.rows > kMaxExtent ||
         !std::ranges::all_of(parts, continues)) {
         return;
     }
-    for (ByteMatrix* part : parts) {
-        part->row_stride = part->group_stride / job.rows;
+    for (MatrixView* part : parts) {
+        part->row_stride = part->group_stride / step.rows;
     }
-    job.rows *= job.matrices;
-    job.matrices = 1;
+    step.rows *= step.matrices;
+    step.matrices = 1;
 }
 
-bool fits_one_wave_of_short_tiles(const QuantizeJob& job, int sms) {
-    QuantizeConfig config = job.config;
+bool fits_one_wave_of_short_tiles(const Quantization& step, int sms) {
+    QuantizeConfig config = step.config;
     config.short_tiles = true;
-    const i64 tiles = i64{job.matrices} * job.tiles_down(config.tile_rows()) * job.tiles_across();
+    const i64 tiles = i64{step.matrices} * step.tiles_down(config.tile_rows()) * step.tiles_across();
     return tiles <= i64{sms} * config.max_ctas_per_sm();
 }
 
 }  // namespace
 
-void quantize(const char* call, const QuantizeJob& job, int device, void* stream, bool pdl_trigger_early) try {
-    QuantizeParams params{.job = job};
-    join_matrices(params.job);
-    QuantizeConfig& config = params.job.config;
-    config.vectors = takes_vectors(params.job);
-    const cuda::DeviceScope scope(device, stream);
-    const LoopingGrid grid = looping_grid(scope, 1);
-    config.short_tiles = config.stays_in_rows() && fits_one_wave_of_short_tiles(params.job, grid.blocks);
-    const LoadedKernel& loaded = kernel_for(plan::QuantizeKernel{config}, device);
-    params.tiles_across = params.job.tiles_across();
-    params.tiles_down = params.job.tiles_down(config.tile_rows());
-    params.tiles = params.tiles_across * params.tiles_down * params.job.matrices;
-    params.pdl_trigger = grid.pdl_trigger;
-    params.pdl_trigger_early = grid.pdl_trigger && pdl_trigger_early;
-    // Without an SM limit each tile has its own block, and the hardware balances them.
-    const int blocks =
-        std::min(static_cast<int>(params.tiles), grid.pdl_trigger ? std::numeric_limits<int>::max() : grid.blocks);
-    loaded.kernel.launch({.blocks = blocks, .threads = config.threads(), .dependent = settings.pdl}, &params, stream);
-} catch (const Error& error) {
-    fail(error.kind(), call, ": ", error.what());
+void run(Quantization step, const launch::GpuCall& call) {
+    join_matrices(step);
+    const launch::LoopingGrid grid = call.looping_grid(1);
+    step.config.vectors = takes_vectors(step);
+    step.config.short_tiles = step.config.stays_in_rows() && fits_one_wave_of_short_tiles(step, grid.ctas);
+    step.pdl_trigger_early &= grid.pdl_trigger;
+    const u32 across = step.tiles_across();
+    const u32 down = step.tiles_down(step.config.tile_rows());
+    const QuantizeParams params{step, across, down, across * down * step.matrices, grid.pdl_trigger};
+    // Without an SM limit each tile has its own CTA, and the hardware balances them.
+    const int tiles = static_cast<int>(params.tiles);
+    const int ctas = grid.pdl_trigger ? tiles : std::min(tiles, grid.ctas);
+    call.launch(step.config, {.ctas = ctas, .threads = step.config.threads(), .dependent = settings.pdl}, params);
 }
 
-void clear_tail(const char* call, TailClearing clearing, int device, void* stream) try {
-    const cuda::DeviceScope scope(device, stream);
-    const LoadedKernel& loaded = kernel_for(plan::TailKernel{}, device);
-    const LoopingGrid grid = looping_grid(scope, 2);
-    clearing.pdl_trigger = grid.pdl_trigger;
-    loaded.kernel.launch(
-        {.blocks = std::min(clearing.rows, grid.blocks), .threads = TailClearing::kThreads, .dependent = settings.pdl},
-        &clearing, stream);
-} catch (const Error& error) {
-    fail(error.kind(), call, ": ", error.what());
+void run(const TailClearing& step, const launch::GpuCall& call) {
+    launch_step({kClearTail, i64{step.rows} * TailClearing::kThreads}, step, call);
 }
 
-}  // namespace gemmsmith::engine
+std::vector<jit::KernelSource> quantize_sources() {
+    using enum ScaleSpan;
+    std::vector<jit::KernelSource> sources = {source_of(kClearTail)};
+    for (QuantizeConfig config : std::initializer_list<QuantizeConfig>{
+             {.plain = kAlongRow},
+             {.type = DType::kFP16, .plain = kAlongRow},
+             {.type = DType::kFP32, .plain = kAlongRow},
+             {.plain = kAlongRow, .block = kMxScaleBlock},
+             {.plain = kAlongRow, .swiglu = true},
+             {.plain = kAlongRow, .transposed = kAlongColumn},
+             {.plain = kAlongColumn},
+             {.plain = kSquare},
+             {.type = DType::kFP32, .plain = kSquare},
+             {.transposed = kSquare},
+         }) {
+        config.vectors = true;
+        sources.push_back(source_of(config));
+        if (config.stays_in_rows()) {
+            config.short_tiles = true;
+            sources.push_back(source_of(config));
+        }
+    }
+    return sources;
+}
+
+}  // namespace gemmsmith::generic

@@ -1,59 +1,73 @@
-#include "backends/generic/scales.h"
-
+// The kernels that convert scales between layouts, and the one that expands FP4.
 #include <algorithm>
+#include <bit>
 
-#include "backends/generic/scale_kernels.h"
-#include "core/error.h"
-#include "core/settings.h"
-#include "cuda/device.h"
-#include "launch/gpu_state.h"
-#include "launch/looping_grid.h"
+#include "backends/generic/step_kernel.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::generic {
 namespace {
 
-using Job = plan::ScaleConfig::Job;
+constexpr StepKernel kernel(const char* name, const char* header, const char* function, const char* step) {
+    return {name, header, function, step, kScaleThreads, kScaleCtasPerSm};
+}
 
-constexpr int kWarps = kScaleThreads / 32;
+// Callers search profiles for "transpose" and "pack_fp32_into_ue8m0".
+constexpr auto kTranspose =
+    kernel("transpose_fp32_scales", "scales/tiles.cuh", "convert_scales<false>", "TiledConversion");
+constexpr auto kPack = kernel("pack_fp32_into_ue8m0", "scales/tiles.cuh", "convert_scales<true>", "TiledConversion");
+constexpr auto kPackGroups =
+    kernel("k_grouped_pack_fp32_into_ue8m0", "scales/words.cuh", "pack_groups", "GroupPacking");
+constexpr auto kUnpack = kernel("unpack_ue8m0_scales", "scales/words.cuh", "unpack_scales", "Unpacking");
+constexpr auto kFromBytes = kernel("convert_ue8m0_bytes", "scales/bytes.cuh", "convert_scale_bytes", "ScaleConversion");
+constexpr auto kExpandFp4 = kernel("expand_fp4_to_e4m3", "scales/bytes.cuh", "expand_fp4", "Fp4Expansion");
 
-template <typename Params>
-void launch(const char* call, Job job, Params params, i64 wanted_blocks, int device, void* stream) try {
-    const cuda::DeviceScope scope(device, stream);
-    const LoadedKernel& loaded = kernel_for(plan::ScaleConfig{job}, device);
-    const LoopingGrid grid = looping_grid(scope, kScaleCtasPerSm);
-    const int blocks = static_cast<int>(std::min<i64>(wanted_blocks, grid.blocks));
-    params.pdl_trigger = grid.pdl_trigger;
-    loaded.kernel.launch({.blocks = blocks, .threads = kScaleThreads, .dependent = settings.pdl}, &params, stream);
-} catch (const Error& error) {
-    fail(error.kind(), call, ": ", error.what());
+int bits_to_index(int count) {
+    return static_cast<int>(std::bit_width(static_cast<unsigned>(count - 1)));
+}
+
+// A tile that is long in the source's contiguous dimension, but not much longer than the source.
+ScaleTile tile_for(const ScaleCopy& copy) {
+    const bool reads_down =
+        copy.source_columns == 1 || (copy.rows > 1 && copy.source.row_stride < copy.source.column_stride);
+    const int column_bits =
+        reads_down ? ScaleTile::kElementBits - bits_to_index(copy.rows) : bits_to_index(copy.source_columns);
+    return {.column_bits = std::clamp(column_bits, ScaleTile::kLeastColumnBits, ScaleTile::kMostColumnBits),
+            .reads_down = reads_down};
 }
 
 }  // namespace
 
-void move_scales(const char* call, const ScaleConversion& conversion, int device, void* stream) {
-    const ScaleTile tile = plan::tile_for(conversion.copy);
-    launch(call, conversion.packs ? Job::kPack : Job::kTranspose,
-           ScaleConversionParams{.conversion = conversion, .tile = tile}, tile.count(conversion.copy), device, stream);
+void run(const ScaleConversion& step, const launch::GpuCall& call) {
+    if (step.from_bytes) {
+        launch_step(launch_of(step), step, call);
+        return;
+    }
+    const ScaleTile tile = tile_for(step.copy);
+    launch_step({step.packs ? kPack : kTranspose, kScaleThreads * tile.count(step.copy)}, TiledConversion{step, tile},
+                call);
 }
 
-void move_scales(const char* call, const GroupPacking& packing, int device, void* stream) {
-    const i64 runs = scale_runs(packing.copy, packing.copy.target.columns);
-    launch(call, Job::kPackGroups, GroupPackingParams{.packing = packing}, ceil_div(runs, kWarps), device, stream);
+void run(const GroupPacking& step, const launch::GpuCall& call) {
+    launch_step({kPackGroups, 32 * scale_runs(step.copy, step.copy.target_columns)}, step, call);
 }
 
-void move_scales(const char* call, const Unpacking& unpacking, int device, void* stream) {
-    const auto& [a, b, groups] = unpacking;
+StepLaunch launch_of(const ScaleConversion& from_bytes) {
+    return {kFromBytes, byte_runs(from_bytes.copy)};
+}
+
+StepLaunch launch_of(const Unpacking& step) {
+    const auto& [a, b, groups] = step;
     const i64 runs = scale_runs(a, words_to_unpack(a, groups)) + scale_runs(b, words_to_unpack(b, groups));
-    launch(call, Job::kUnpack, UnpackingParams{.unpacking = unpacking}, ceil_div(runs, kWarps), device, stream);
+    return {kUnpack, 32 * runs};
 }
 
-void move_scales(const char* call, const ByteScaleCopy& copy, int device, void* stream) {
-    launch(call, Job::kBytes, ByteScaleParams{.copy = copy}, ceil_div(copy.runs(), kScaleThreads), device, stream);
+StepLaunch launch_of(const Fp4Expansion& step) {
+    return {kExpandFp4, step.chunks()};
 }
 
-void expand(const char* call, const Fp4Expansion& expansion, int device, void* stream) {
-    launch(call, Job::kExpandFp4, Fp4ExpansionParams{.expansion = expansion},
-           ceil_div(expansion.chunks(), kScaleThreads), device, stream);
+std::vector<jit::KernelSource> scale_sources() {
+    return {source_of(kTranspose), source_of(kPack),      source_of(kPackGroups),
+            source_of(kUnpack),    source_of(kFromBytes), source_of(kExpandFp4)};
 }
 
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::generic

@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "backends/generic/prenorm_plan.h"
+#include "backends/generic/prenorm.h"
 #include "launch/known_gpus.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
@@ -31,27 +31,30 @@ TEST(Prenorm, SplitsOnTheCpuFromC) {
 }
 
 TEST(Prenorm, PlansCoverTheProblemWithinEverySmLimit) {
-    const Gpu gpu = plan::known_gpu("h100");
-    std::set<std::string> kernels;
+    const Gpu gpu = launch::known_gpu("h100");
+    Gpu without_clusters = gpu;
+    without_clusters.cluster_capacity = {0, gpu.sms};
+    std::set<std::pair<int, int>> kernels;
     for (const auto& [m, n, k, splits] : {std::array{1, 24, 28672, 1},
                                           {60, 21, 1480, 3},
                                           {60, 29, 1480, 3},
                                           {250, 29, 1480, 3},
                                           {8192, 24, 7168, 16},
                                           {5, 0, 0, 2}}) {
+        const PrenormProblem problem{.m = m, .n = n, .k = k, .splits = splits};
         for (int limit = 0; limit < gpu.sms; ++limit) {
-            const auto plan = plan::plan_prenorm({.m = m, .n = n, .k = k, .splits = splits, .sm_limit = limit}, gpu);
-            kernels.insert(source_of(plan.config).name);
+            const auto plan = generic::plan_prenorm(problem, gpu, limit, false);
+            kernels.emplace(plan.config.rows, plan.config.columns);
             EXPECT_TRUE(plan.clusters > 0 && (limit == 0 || plan.clusters * plan.cluster <= limit));
             EXPECT_EQ(plan.pdl_trigger, limit == 0);
             EXPECT_GE(plan.steps * plan.config.depth() * plan.cluster, SplitRuns(k, splits).of(0).length);
             EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_cta);
         }
-        const auto portable = plan::plan_prenorm({.m = m, .n = n, .k = k, .splits = splits, .portable = true}, gpu);
+        const auto portable = generic::plan_prenorm(problem, without_clusters, 0, false);
         EXPECT_EQ(portable.cluster, 1);
         EXPECT_LE(portable.config.shared_bytes(), 99 * 1024);
     }
-    EXPECT_EQ(kernels.size(), plan::prenorm_sources(false).size());
+    EXPECT_EQ(kernels.size(), generic::prenorm_sources(true).size());
 }
 
 NVRTC_TEST(Prenorm, IsOneLaunchEvenInACapture) {
@@ -76,9 +79,9 @@ NVRTC_TEST(Prenorm, IsOneLaunchEvenInACapture) {
     std::memcpy(&params, launch.parameters.data(), sizeof(params));
     EXPECT_EQ(launch.cluster, params.cluster);
     EXPECT_EQ(launch.blocks, params.clusters * params.cluster);
-    EXPECT_GE(params.block_run * params.cluster, 7168);
-    EXPECT_TRUE(params.a.in_vectors);
-    EXPECT_FALSE(params.b.in_vectors);
+    EXPECT_GE(params.k_per_cta * params.cluster, 7168);
+    EXPECT_TRUE(params.a.has_vectors);
+    EXPECT_FALSE(params.b.has_vectors);
     EXPECT_EQ(params.squares.row_stride, 1);
 }
 

@@ -1,4 +1,4 @@
-// The C functions for scale layouts, and what they and products with packed scales launch.
+// The C functions for scale layouts, and what they and GEMMs with packed scales launch.
 #include "gemmsmith/scales.h"
 
 #include <array>
@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "backends/cpu/one_lane.h"
-#include "backends/generic/scale_kernels.h"
 #include "kernels/common/schedule/k_groups.h"
+#include "kernels/generic/scales/params.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
 
@@ -96,7 +96,7 @@ TEST(Scales, ThatArePaddedStartWhereTheirGroupDoes) {
     }
 }
 
-// The block's walks must take each element of the tile's rows and `columns` once, with no bank conflict.
+// The CTA's walks must take each element of the tile's rows and `columns` once, with no bank conflict.
 void expect_cover(const ScaleTile& tile, int columns, const std::function<ScaleWalk(int)>& walk_of) {
     std::set<int> offsets;
     for (int step = 0; step < tile.rows() * columns / kScaleThreads; ++step) {
@@ -147,7 +147,8 @@ NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
     gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(&sf, &layout, &group_words, nullptr, &context);
 
     const std::array names = {"transpose_fp32_scales", "pack_fp32_into_ue8m0", "k_grouped_pack_fp32_into_ue8m0"};
-    const std::array sizes = {sizeof(ScaleConversionParams), sizeof(ScaleConversionParams), sizeof(GroupPackingParams)};
+    const std::array sizes = {sizeof(StepParams<TiledConversion>), sizeof(StepParams<TiledConversion>),
+                              sizeof(StepParams<GroupPacking>)};
     ASSERT_EQ(record().launches.size(), names.size()) << gemmsmith_last_error();
     for (std::size_t index = 0; index < names.size(); ++index) {
         const stand_in::Launch& launch = record().launches[index];
@@ -158,7 +159,7 @@ NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
     }
 }
 
-NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoScratch) {
+NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoTheWorkspace) {
     const gemmsmith_tensor a = on_gpu(GEMMSMITH_FLOAT8_E4M3, 5, 640);
     const gemmsmith_tensor a_words = on_gpu(GEMMSMITH_INT32, 5, 2);
     const gemmsmith_tensor b = on_gpu(GEMMSMITH_FLOAT8_E4M3, 256, 640);
@@ -169,7 +170,7 @@ NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoScratch) {
 
     ASSERT_EQ(record().launches.size(), 2);
     EXPECT_EQ(record().launches[0].kernel, "unpack_ue8m0_scales");
-    EXPECT_EQ(record().launches[0].parameters.size(), sizeof(UnpackingParams));
+    EXPECT_EQ(record().launches[0].parameters.size(), sizeof(StepParams<Unpacking>));
     ASSERT_EQ(record().allocations.size(), 1);
     EXPECT_EQ(record().allocations[0].bytes, sizeof(float) * 5 * (8 + 256));
     EXPECT_TRUE(record().allocations[0].freed);

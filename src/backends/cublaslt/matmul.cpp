@@ -1,4 +1,4 @@
-#include "cuda/cublaslt.h"
+#include "backends/cublaslt/matmul.h"
 
 #include <algorithm>
 #include <array>
@@ -12,9 +12,12 @@
 #include "cuda/driver.h"
 #include "cuda/per_device.h"
 #include "cuda/workspace.h"
+#include "launch/tuning.h"
 
-namespace gemmsmith::cuda::cublaslt {
+namespace gemmsmith::cublaslt {
 namespace {
+
+using cuda::cublaslt::library;
 
 // The most that an algorithm may ask for. A call takes only what its own algorithm needs, which is often nothing.
 constexpr std::uint64_t kMaxWorkspaceBytes = std::uint64_t{32} << 20;
@@ -25,7 +28,7 @@ using Descriptor = std::unique_ptr<void, api::Result (*)(api::Handle)>;
 
 // All that the choice of an algorithm depends on.
 struct Key {
-    Product product;
+    Matmul matmul;
     std::array<std::uint32_t, 4> alignments;  // of a, b, c and d
     bool adds_in_place;
     std::int32_t sm_limit;
@@ -36,10 +39,10 @@ struct Key {
 
 struct KeyHash {
     std::size_t operator()(const Key& key) const {
-        const Product& product = key.product;
+        const Matmul& matmul = key.matmul;
         std::size_t hash = 0;
-        for (const std::int64_t value : {product.d.rows, product.d.columns, product.a.rows, product.a.leading,
-                                         std::int64_t{product.batches}, std::int64_t{key.sm_limit}}) {
+        for (const std::int64_t value : {matmul.d.rows, matmul.d.columns, matmul.a.rows, matmul.a.leading,
+                                         std::int64_t{matmul.batches}, std::int64_t{key.sm_limit}}) {
             hash = hash * 1000003 + static_cast<std::size_t>(value);
         }
         return hash;
@@ -55,7 +58,7 @@ struct Choice {
     api::Heuristic heuristic{};
 };
 
-constinit PerDevice<api::Handle> handles;
+constinit cuda::PerDevice<api::Handle> handles;
 
 // `action` completes "could not ...".
 void check(api::Result result, const char* action) {
@@ -108,14 +111,14 @@ Descriptor describe_layout(const Layout& layout, std::int32_t batches) {
 
 // Fast accumulation of FP8 is off unless it is asked for.
 Descriptor describe_operation(const Key& key) {
-    const Product& product = key.product;
-    const api::ComputeType compute = product.a.type == api::kFloat32 ? api::kComputeTf32 : api::kComputeFloat32;
+    const Matmul& matmul = key.matmul;
+    const api::ComputeType compute = matmul.a.type == api::kFloat32 ? api::kComputeTf32 : api::kComputeFloat32;
     Descriptor operation =
         created(library().cublasLtMatmulDescCreate, library().cublasLtMatmulDescDestroy, compute, api::kFloat32);
-    set(operation, api::kTransposeA, product.transposes_a ? api::kTransposed : api::kAsStored);
-    set(operation, api::kTransposeB, product.transposes_b ? api::kTransposed : api::kAsStored);
+    set(operation, api::kTransposeA, matmul.transposes_a ? api::kTransposed : api::kAsStored);
+    set(operation, api::kTransposeB, matmul.transposes_b ? api::kTransposed : api::kAsStored);
     set(operation, api::kSmCountTarget, key.sm_limit);
-    if (product.a.type == api::kE2M1) {
+    if (matmul.a.type == api::kE2M1) {
         set(operation, api::kScaleModeOfA, api::kScaleEach16InE4M3);
         set(operation, api::kScaleModeOfB, api::kScaleEach16InE4M3);
     }
@@ -147,7 +150,7 @@ api::Handle layout_of_c(const Choice& choice, const Key& key) {
     return key.adds_in_place ? choice.d.get() : choice.c.get();
 }
 
-// Null for a product that cuBLASLt rejects, of which nothing is kept.
+// Null for a GEMM that cuBLASLt rejects, of which nothing is kept.
 const Choice* choice_for(const Key& key, const Values& values, api::Handle handle) {
     // Each thread has its own, so a warm call takes no lock, and may point its operation at the call's scales.
     thread_local Memo<Key, Choice, KeyHash, kMaxChoices> choices;
@@ -155,12 +158,12 @@ const Choice* choice_for(const Key& key, const Values& values, api::Handle handl
         point_at_scales(*found, values);
         return found;
     }
-    const Product& product = key.product;
+    const Matmul& matmul = key.matmul;
     Choice choice{.operation = describe_operation(key),
-                  .a = describe_layout(product.a, product.batches),
-                  .b = describe_layout(product.b, product.batches),
-                  .c = describe_layout(product.c, product.batches),
-                  .d = describe_layout(product.d, product.batches)};
+                  .a = describe_layout(matmul.a, matmul.batches),
+                  .b = describe_layout(matmul.b, matmul.batches),
+                  .c = describe_layout(matmul.c, matmul.batches),
+                  .d = describe_layout(matmul.d, matmul.batches)};
     point_at_scales(choice, values);
     const Descriptor preference = describe_preference(key);
     int count = 0;
@@ -180,7 +183,7 @@ std::uint32_t alignment_of(const void* data) {
 }
 
 api::Handle create_handle(int device) {
-    const PrimaryScope primary(device);
+    const cuda::PrimaryScope primary(device);
     api::Handle handle = nullptr;
     check(library().cublasLtCreate(&handle), "start");
     return handle;
@@ -188,22 +191,23 @@ api::Handle create_handle(int device) {
 
 }  // namespace
 
-bool multiply(const Product& product, const Values& values, int device, const CallContext& context) {
+bool multiply(const Matmul& matmul, const Values& values, int device, const CallContext& context) {
     const Key key{
-        .product = product,
+        .matmul = matmul,
         .alignments = {alignment_of(values.a), alignment_of(values.b), alignment_of(values.c), alignment_of(values.d)},
         .adds_in_place = values.c == values.d,
-        .sm_limit = std::min<int>(settings.sm_limit, describe(device).sms),
+        .sm_limit = std::min<int>(settings.sm_limit, cuda::describe(device).sms),
         .device = device};
-    const RelaxedCapture relaxed;  // cuBLASLt allocates as it starts, and loads each kernel when it first needs it
+    const cuda::RelaxedCapture
+        relaxed;  // cuBLASLt allocates as it starts, and loads each kernel when it first needs it
     api::Handle handle = handles.get(device, [&] { return create_handle(device); });
     const Choice* choice = choice_for(key, values, handle);
-    if (choice == nullptr || settings.compiles_only) [[unlikely]] {
+    if (choice == nullptr || launch::launches_nothing()) [[unlikely]] {
         return choice != nullptr;
     }
     // A workspace of its own keeps the call apart from those on other streams, and from the replays of a graph.
     const std::size_t workspace_bytes = choice->heuristic.workspace_bytes;
-    const Workspace workspace(workspace_bytes, device, context);
+    const cuda::Workspace workspace(workspace_bytes, device, context);
     const api::Result result = library().cublasLtMatmul(
         handle, choice->operation.get(), &values.alpha, values.a, choice->a.get(), values.b, choice->b.get(),
         &values.beta, values.c, layout_of_c(*choice, key), values.d, choice->d.get(), &choice->heuristic.algorithm,
@@ -216,4 +220,4 @@ bool multiply(const Product& product, const Values& values, int device, const Ca
     return true;
 }
 
-}  // namespace gemmsmith::cuda::cublaslt
+}  // namespace gemmsmith::cublaslt

@@ -6,7 +6,9 @@
 #include "core/call_context.h"
 #include "cuda/cublaslt_api.h"
 
-namespace gemmsmith::cuda::cublaslt {
+namespace gemmsmith::cublaslt {
+
+namespace api = cuda::cublaslt::api;
 
 // A matrix as it is stored. Strides count elements.
 struct Layout {
@@ -19,8 +21,8 @@ struct Layout {
     bool operator==(const Layout&) const = default;
 };
 
-// FP32 operands are multiplied as TF32. Sums are kept in FP32, also where K is split.
-struct Product {
+// FP32 operands are multiplied as TF32. Accumulation is in FP32, and so is any split-K reduction.
+struct Matmul {
     Layout a;
     Layout b;
     Layout c;
@@ -29,7 +31,7 @@ struct Product {
     bool transposes_b = false;
     std::int32_t batches = 1;
 
-    bool operator==(const Product&) const = default;
+    bool operator==(const Matmul&) const = default;
 };
 
 struct Values {
@@ -37,14 +39,14 @@ struct Values {
     const void* b = nullptr;
     const void* c = nullptr;  // d itself when beta is 0
     void* d = nullptr;
-    const void* a_scales = nullptr;  // exactly for E2M1 operands
+    const void* a_scales = nullptr;  // for E2M1 operands, and only for them
     const void* b_scales = nullptr;
     float alpha = 1;
     float beta = 0;
 };
 
-// Queues the product within the SM limit, or returns false if cuBLASLt has no algorithm for it. It needs the device's
-// DeviceScope, and works during graph capture. Under `compiles_only` it queues nothing.
-[[nodiscard]] bool multiply(const Product& product, const Values& values, int device, const CallContext& context);
+// Queues the GEMM within the SM limit, or returns false if cuBLASLt has no algorithm for it. It needs the device's
+// DeviceScope, and works during graph capture. Under launches_nothing() it queues nothing.
+[[nodiscard]] bool multiply(const Matmul& matmul, const Values& values, int device, const CallContext& context);
 
-}  // namespace gemmsmith::cuda::cublaslt
+}  // namespace gemmsmith::cublaslt

@@ -1,0 +1,26 @@
+// The operations other than GEMMs and the indexer, on the CPU. Each has finished when it returns.
+#pragma once
+
+#include "core/problems/nvfp4.h"
+#include "core/problems/prenorm.h"
+#include "kernels/generic/moe/params.h"
+#include "kernels/generic/quantize/params.h"
+#include "kernels/generic/scales/params.h"
+
+namespace gemmsmith::cpu {
+
+void run(const Quantization& step);
+void run(const TailClearing& clearing);
+
+void run(const ScaleConversion& step);
+void run(const GroupPacking& step);
+
+void run(const Gather& step);
+void run(const ScaleSpreading& step);
+void run(const SwigluStep& step);
+void run(const Combination& step);
+
+void run(const PrenormProblem& problem);
+void run(const Nvfp4Problem& problem);
+
+}  // namespace gemmsmith::cpu

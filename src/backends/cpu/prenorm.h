@@ -1,9 +1,0 @@
-#pragma once
-
-#include "core/problems/prenorm.h"
-
-namespace gemmsmith::cpu {
-
-void run_prenorm(const PrenormProblem& problem);
-
-}  // namespace gemmsmith::cpu

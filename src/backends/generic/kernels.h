@@ -1,0 +1,31 @@
+// The small kernels that every GPU shares. Each run() queues a step that has elements to write.
+#pragma once
+
+#include <vector>
+
+#include "core/problems/prenorm.h"
+#include "jit/jit.h"
+#include "kernels/generic/moe/params.h"
+#include "kernels/generic/quantize/params.h"
+#include "kernels/generic/scales/params.h"
+#include "launch/launch.h"
+
+namespace gemmsmith::generic {
+
+void run(Quantization step, const launch::GpuCall& call);  // chooses the config's `vectors` and `short_tiles` itself
+void run(const TailClearing& step, const launch::GpuCall& call);
+
+void run(const ScaleConversion& step, const launch::GpuCall& call);
+void run(const GroupPacking& step, const launch::GpuCall& call);
+
+void run(const Gather& step, const launch::GpuCall& call);
+void run(const ScaleSpreading& step, const launch::GpuCall& call);
+void run(const SwigluStep& step, const launch::GpuCall& call);
+void run(const Combination& step, const launch::GpuCall& call);
+
+void run(const PrenormProblem& problem, const launch::GpuCall& call);
+
+// The kernels that warm-up compiles: all of them, but only the usual forms of the quantiser.
+std::vector<jit::KernelSource> kernel_sources(bool has_clusters);
+
+}  // namespace gemmsmith::generic

@@ -1,0 +1,29 @@
+// Runs the operations other than GEMMs and the indexer, each on the backend of its device.
+#pragma once
+
+#include "core/call_context.h"
+#include "core/problems/nvfp4.h"
+#include "core/problems/prenorm.h"
+#include "kernels/generic/moe/params.h"
+#include "kernels/generic/quantize/params.h"
+#include "kernels/generic/scales/params.h"
+
+namespace gemmsmith::dispatch {
+
+// `Step` is one of these, and has elements to write. `call` names the public function in errors.
+//   quantize/params.h  Quantization, TailClearing
+//   scales/params.h    ScaleConversion, GroupPacking
+//   moe/params.h       Gather, ScaleSpreading, SwigluStep, Combination
+template <typename Step>
+void run_step(const char* call, Device device, const Step& step, const CallContext& context);
+
+void run(const PrenormProblem& problem, const CallContext& context);
+void run(const Nvfp4Problem& problem, const CallContext& context);
+
+// Whether an operand is contiguous along K or along its rows, and no two of its elements overlap.
+bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t k);
+
+// Runs a GEMM without scales in cuBLASLt, which can address its operands. For CPU tensors the CPU backend stands in.
+void run_in_cublaslt(const GemmProblem& problem, const CallContext& context);
+
+}  // namespace gemmsmith::dispatch
