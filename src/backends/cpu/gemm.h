@@ -4,12 +4,14 @@
 
 namespace gemmsmith::cpu {
 
-// Computes the product before it returns. Operands may be of any floating-point type, with or without scales.
-// An element's bits depend only on its own row of `a` and row of `b`: not on M, N, the grouping of rows or the
-// number of threads.
+// Computes the GEMM before it returns, and reads operands of every format in place. An element's bits depend only on
+// its own row of `a` and row of `b`: not on M, N, the grouping of rows or the number of threads.
+void compute(const GemmProblem& problem);
+
+// The same, and it adds to counters.cpu_calls.
 void run_gemm(const GemmProblem& problem);
 
-// The same for the library's own use, which the counters leave out.
-void compute(const GemmProblem& problem);
+// Like compute(), but it stops before any gating: d is [m, n], and gets gate and up in the order of b's rows.
+void compute_ungated(const GemmProblem& problem);
 
 }  // namespace gemmsmith::cpu

@@ -1,43 +1,38 @@
-// Each row of logits is cut into slabs of columns, and one thread computes each slab. It decodes the query once, and
-// then multiplies all of its heads by a strip of keys at a time.
+// Each row of logits is cut into panels of columns, and one thread computes each panel. It decodes the query once, and
+// then multiplies all of the query's heads by one strip of keys at a time.
 #include "backends/cpu/indexer.h"
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <vector>
 
-#include "backends/cpu/block_product.h"
-#include "backends/cpu/float_formats.h"
 #include "backends/cpu/matrix_io.h"
-#include "backends/cpu/subproblems.h"
+#include "backends/cpu/microkernel.h"
 #include "backends/cpu/threads.h"
-#include "core/os/cores.h"
 #include "core/settings.h"
-#include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::cpu {
 namespace {
 
 constexpr int kPanelColumns = 2048;
-constexpr int kMaxBlocks = kMaxHeadSize / kScaleBlock;  // of a head, as the block product takes them
+constexpr int kMaxBlocks = kMaxHeadSize / kScaleBlock;  // K blocks of a head
 
-// Costs are counted in multiply-adds, as for a GEMM.
-constexpr double kDecodeCost = 32;
-constexpr double kCostPerThread = 16e6;
-
-// Puts the scaled value of element i of a head or a key at out[i * step].
-void load_fp4(const void* values, const void* scales, int size, float* out, std::ptrdiff_t step) {
-    const auto* bytes = static_cast<const u8*>(values);
-    const u32 word = *static_cast<const u32*>(scales);
-    for (int i = 0; i < size; ++i) {
-        const auto scale = std::bit_cast<float>(unpacked_scale(word, i / kMxScaleBlock));
-        out[i * step] = finite_value<2, 1>(bytes[i / 2] >> 4 * (i % 2) & 0xFU) * scale;
+// Puts the scaled value of element i of an MXFP4 head or key at out[i * step].
+void load_fp4(const void* values, const void* scales, int size, float* out, int step) {
+    const Operand operand{.values = {.data = const_cast<void*>(values), .dtype = kMxFp4.element},
+                          .scales = {.data = const_cast<void*>(scales), .dtype = DType::kInt32},
+                          .format = kMxFp4};
+    load_values(operand, {.rows = 1, .columns = size}, out, 0, step);
+    for (int first = 0; first < size; first += kMxFp4.block_k) {
+        const float scale = scale_of(operand, 0, first);
+        for (std::ptrdiff_t i = first; i < std::min(size, first + kMxFp4.block_k); ++i) {
+            out[i * step] *= scale;
+        }
     }
 }
 
-// One thread's buffers.
+// Computes panels on one thread, in buffers of its own.
 class Worker {
 public:
     explicit Worker(const IndexerProblem& problem) : problem_(problem) { ones_.fill(1); }
@@ -45,7 +40,7 @@ public:
     void compute_panel(int query, int first_column) {
         const int width = std::min(kPanelColumns, problem_.columns - first_column);
         const Span window = window_of_query(problem_, query);
-        // From here on, columns are counted from the start of the slab.
+        // From here on, columns are counted from the start of the panel.
         const std::int64_t window_column = (problem_.compressed ? 0 : window.first) - first_column;
         const int begin = clamp_to(window_column, width);
         const int end = clamp_to(window_column + window.length, width);
@@ -90,7 +85,7 @@ private:
         }
     }
 
-    // The rest of the strip keeps earlier keys, whose scores are never used.
+    // If `count` is less than a strip, the rest of it keeps earlier keys, whose scores are computed and never used.
     void load_keys(int query, int first_key, int count) {
         for (int index = 0; index < count; ++index) {
             const Key key = find_key(problem_, query, first_key + index);
@@ -106,16 +101,16 @@ private:
     }
 
     void multiply() {
-        const AddBlockProduct add_block_product = block_product_versions().back();
+        const Microkernel microkernel = microkernels().back();
         std::fill_n(scores_.begin(), problem_.heads * kStripWidth, 0.0F);
         for (int block = 0; block < blocks(); ++block) {
-            add_block_product({.a = query_[block].data(),
-                               .a_scales = ones_.data(),
-                               .b = keys_.data() + std::ptrdiff_t{block} * kScaleBlock * kStripWidth,
-                               .b_scales = ones_.data(),
-                               .sums = scores_.data(),
-                               .rows = problem_.heads,
-                               .depth = depth_of(block)});
+            microkernel({.a = query_[block].data(),
+                         .a_scales = ones_.data(),
+                         .b = keys_.data() + std::ptrdiff_t{block} * kScaleBlock * kStripWidth,
+                         .b_scales = ones_.data(),
+                         .accumulator = scores_.data(),
+                         .rows = problem_.heads,
+                         .depth = depth_of(block)});
         }
     }
 
@@ -142,13 +137,12 @@ private:
     std::array<float, kPanelColumns> logits_{};
 };
 
-int threads_for(const IndexerProblem& problem, int queries) {
+double cost_of(const IndexerProblem& problem, int queries) {
     double keys = 0;
     for (int query = 0; query < queries; ++query) {
         keys += window_of_query(problem, query).length;
     }
-    const double worthwhile = keys * problem.head_size * (problem.heads + kDecodeCost) / kCostPerThread;
-    return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, usable_cores()));
+    return keys * problem.head_size * (problem.heads + kDecodeCost);
 }
 
 }  // namespace
@@ -177,8 +171,8 @@ Key find_key(const IndexerProblem& problem, int query, int key) {
 void compute_logits(const IndexerProblem& problem) {
     const int queries = problem.windows.requests * problem.windows.tokens;
     const std::int64_t panels = ceil_div<std::int64_t>(problem.columns, kPanelColumns);
-    const int threads = threads_for(problem, queries);
-    // Taken first, so that running out of memory leaves the output untouched.
+    const int threads = threads_for(cost_of(problem, queries));
+    // Allocated first, so that running out of memory leaves the output untouched.
     std::vector<Worker> workers;
     workers.reserve(threads);
     for (int thread = 0; thread < threads; ++thread) {

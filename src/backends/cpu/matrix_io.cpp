@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "backends/cpu/float_formats.h"
 
@@ -43,13 +44,17 @@ void load_as(const Matrix& matrix, const Window& window, float* out, std::int64_
     }
 }
 
-void load_fp4(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step) {
+// A byte holds two neighbours along K, or two neighbouring rows. The first is in its low half.
+void load_fp4(const Operand& operand, const Window& window, float* out, std::int64_t row_step,
+              std::int64_t column_step) {
+    const auto* bytes = static_cast<const std::uint8_t*>(operand.values.data);
+    const std::int64_t line_stride = operand.pairs_rows ? operand.values.column_stride : operand.values.row_stride;
     for (int row = 0; row < window.rows; ++row) {
-        const std::uint8_t* pairs =
-            static_cast<const std::uint8_t*>(matrix.data) + (window.row + row) * matrix.row_stride;
         for (int column = 0; column < window.columns; ++column) {
-            const std::int64_t index = window.column + column;
-            out[row * row_step + column * column_step] = kE2M1Values[pairs[index / 2] >> index % 2 * 4];
+            const std::int64_t line = operand.pairs_rows ? window.column + column : window.row + row;
+            const std::int64_t index = operand.pairs_rows ? window.row + row : window.column + column;
+            out[row * row_step + column * column_step] =
+                kE2M1Values[bytes[line * line_stride + index / 2] >> index % 2 * 4];
         }
     }
 }
@@ -63,8 +68,6 @@ void load(const Matrix& matrix, const Window& window, float* out, int row_step, 
     if (is_fp8(matrix.dtype)) {
         const auto& table = matrix.dtype == DType::kE4M3 ? kE4M3Values : kE5M2Values;
         load_with(std::uint8_t{}, [&table](std::uint8_t code) { return table[code]; });
-    } else if (matrix.dtype == DType::kE2M1) {
-        load_fp4(matrix, window, out, row_step, column_step);
     } else if (matrix.dtype == DType::kBF16) {
         load_with(std::uint16_t{}, [](std::uint16_t code) { return from_bf16(code); });
     } else if (matrix.dtype == DType::kFP16) {
@@ -74,12 +77,27 @@ void load(const Matrix& matrix, const Window& window, float* out, int row_step, 
     }
 }
 
-void load_factors(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
-    if (matrix.dtype == DType::kFP32) {
-        load_as<float>(matrix, window, out, row_step, column_step, [](float value) { return nearest_tf32(value); });
+void load_values(const Operand& operand, const Window& window, float* out, int row_step, int column_step) {
+    if (operand.format.is_fp4()) {
+        load_fp4(operand, window, out, row_step, column_step);
+    } else if (operand.format.element == DType::kFP32) {
+        load_as<float>(operand.values, window, out, row_step, column_step, [](float x) { return nearest_tf32(x); });
     } else {
-        load(matrix, window, out, row_step, column_step);
+        load(operand.values, window, out, row_step, column_step);
     }
+}
+
+float scale_of(const Operand& operand, int row, int k) {
+    const OperandFormat& format = operand.format;
+    if (!format.has_scales()) {
+        return 1;
+    }
+    const int scale_row = format.has_shuffled_scales() ? shuffled_row(row) : format.scale_row(row);
+    const int block = format.scale_column(k);
+    const int blocks = blocks_per_element(operand.scales);
+    u32 bits = 0;
+    std::memcpy(&bits, shifted(operand.scales, 0, scale_row, block / blocks).data, bytes_of(operand.scales.dtype));
+    return std::bit_cast<float>(format.scale == ScaleType::kUE8M0 ? unpacked_scale(bits, block % blocks) : bits);
 }
 
 void store_row(const float* values, int count, const Matrix& matrix, std::int64_t row, std::int64_t column) {

@@ -1,13 +1,15 @@
 #include "backends/cpu/subproblems.h"
 
 #include <algorithm>
-#include <cstddef>
+#include <limits>
 #include <utility>
+
+#include "backends/cpu/matrix_io.h"
 
 namespace gemmsmith::cpu {
 namespace {
 
-// Appends rows `first` to `end` of a group or of padding, if there are any.
+// Appends the rows from `first` up to `end`, which belong to a group or are padding, unless there are none.
 void add_rows(std::vector<Subproblem>& subproblems, const GemmProblem& problem, int group, int first, int end) {
     if (first < end) {
         const int k = group == Subproblem::kPadding ? 0 : static_cast<int>(problem.k);
@@ -34,7 +36,7 @@ void add_rows_to_ends(std::vector<Subproblem>& subproblems, const GemmProblem& p
     const auto m = static_cast<int>(problem.m);
     const auto alignment = static_cast<int>(problem.groups.alignment);
     int previous_end = 0;
-    int taken = 0;  // after an end that goes backwards, groups may claim rows that earlier ones have
+    int taken = 0;  // rows so far; a malformed layout, whose ends go backwards, must not get any of them twice
     for (int group = 0; group < problem.groups.count; ++group) {
         const int end = problem.groups.layout[group];
         const Span rows = span_to_end(std::exchange(previous_end, end), end, alignment, m);
@@ -54,9 +56,12 @@ void add_masked_rows(std::vector<Subproblem>& subproblems, const GemmProblem& pr
 void add_groups_along_k(std::vector<Subproblem>& subproblems, const GemmProblem& problem) {
     const Groups& groups = problem.groups;
     const auto extent = static_cast<int>(problem.k);
+    const int block_k = problem.a.format.block_k;
+    const bool has_words = blocks_per_element(problem.a.scales) > 1 || blocks_per_element(problem.b.scales) > 1;
     std::int64_t earlier = 0;
     int previous_end = 0;
     int blocks = 0;
+    int words = 0;
     for (int group = 0; group < groups.count; ++group) {
         const int entry = groups.layout[group];
         const Span k = groups.kind == Grouping::kKLengths
@@ -69,28 +74,32 @@ void add_groups_along_k(std::vector<Subproblem>& subproblems, const GemmProblem&
                               .rows = {0, static_cast<int>(problem.m)},
                               .k = k,
                               .first_block = blocks,
+                              .first_word = words,
                               .packed_pitch = k.length};
-        if (problem.a.scales.data != nullptr) {
-            subproblem.k.length = clamp_to((groups.scale_blocks - blocks) * problem.a.k_per_scale, k.length);
+        if (problem.a.format.has_block_scales()) {  // the group is cut off where the scales end
+            subproblem.k.length = clamp_to((groups.scale_blocks - blocks) * block_k, k.length);
+            subproblem.lacks_words =
+                has_words && words + ceil_div(subproblem.k.length, block_k * kScalesPerWord) > groups.scale_words;
             const std::int64_t taken =
-                blocks_of_group(k.length, static_cast<int>(groups.scale_alignment), extent, problem.a.k_per_scale);
+                blocks_of_group(k.length, static_cast<int>(groups.scale_alignment), extent, block_k);
             blocks = clamp_to(blocks + taken, static_cast<int>(groups.scale_blocks));
+            words = clamp_to(words + ceil_div(taken, kScalesPerWord), static_cast<int>(groups.scale_words));
         }
         subproblems.push_back(subproblem);
     }
 }
 
-// `first_row` is 0 unless every row has its own scales.
-Operand operand_of(Operand operand, const Subproblem& subproblem, int group, int first_row) {
-    operand.values = shifted(operand.values, group, first_row, subproblem.k.first);
-    operand.scales = shifted(operand.scales, group, first_row, subproblem.first_block);
+// One group's part of a or b, which has `rows` rows.
+Operand operand_of(Operand operand, std::int64_t rows, const Groups& groups, int group, const Subproblem& subproblem) {
+    if (groups.packed) {
+        operand.values.row_stride = subproblem.packed_pitch;
+        operand.values.column_stride = 1;
+    }
+    const std::int64_t first = subproblem.k.first - first_column(operand, subproblem);
+    operand.values = shifted(operand.values, group, 0, groups.packed ? first * rows : first);
+    const int first_scale = blocks_per_element(operand.scales) > 1 ? subproblem.first_word : subproblem.first_block;
+    operand.scales = shifted(operand.scales, group, 0, first_scale);
     return operand;
-}
-
-Matrix packed_values(Matrix values, const Subproblem& subproblem, std::int64_t rows) {
-    values.row_stride = subproblem.packed_pitch;
-    values.column_stride = 1;
-    return shifted(values, 0, 0, subproblem.k.first * rows);
 }
 
 }  // namespace
@@ -132,35 +141,23 @@ GemmProblem plain_problem(const GemmProblem& problem, const Subproblem& subprobl
     const int d_group = groups_k(kind) ? subproblem.group : a_group;
     GemmProblem plain{.call = problem.call,
                       .device = problem.device,
-                      .m = subproblem.rows.length,
+                      .m = problem.m,
                       .n = problem.n,
-                      .k = subproblem.k.length,
-                      .d = shifted(problem.d, d_group, subproblem.rows.first, 0),
-                      .c = shifted(problem.c, d_group, subproblem.rows.first, 0),
-                      .bias = problem.bias,
-                      .alpha = subproblem.group == Subproblem::kPadding ? 1 : problem.alpha,  // padding is never -0
-                      .beta = problem.beta,
-                      .gaps = problem.gaps,
+                      .k = subproblem.lacks_words ? 0 : subproblem.k.length,
+                      .d = shifted(problem.d, d_group, 0, 0),
+                      .epilogue = problem.epilogue,
                       .groups = kind == Grouping::kSummed ? problem.groups : Groups{}};
-    if (plain.k == 0) {
-        return plain;
+    plain.epilogue.c = shifted(problem.epilogue.c, d_group, 0, 0);
+    if (subproblem.group == Subproblem::kPadding) {
+        plain.epilogue.alpha = 1;  // so that padding is never -0
+    } else if (subproblem.lacks_words) {
+        plain.epilogue.alpha = std::numeric_limits<float>::quiet_NaN();
     }
-    plain.a = operand_of(problem.a, subproblem, a_group, subproblem.rows.first);
-    plain.b = operand_of(problem.b, subproblem, b_group, 0);
-    if (problem.groups.packed) {
-        plain.a.values = packed_values(problem.a.values, subproblem, problem.m);
-        plain.b.values = packed_values(problem.b.values, subproblem, problem.n);
+    if (plain.k > 0) {
+        plain.a = operand_of(problem.a, problem.m, problem.groups, a_group, subproblem);
+        plain.b = operand_of(problem.b, problem.n, problem.groups, b_group, subproblem);
     }
     return plain;
-}
-
-Matrix shifted(Matrix matrix, std::int64_t group, std::int64_t row, std::int64_t column) {
-    if (matrix.data != nullptr) {
-        const std::int64_t offset =
-            group * matrix.group_stride + row * matrix.row_stride + column * matrix.column_stride;
-        matrix.data = static_cast<std::byte*>(matrix.data) + offset * bytes_of(matrix.dtype);
-    }
-    return matrix;
 }
 
 }  // namespace gemmsmith::cpu

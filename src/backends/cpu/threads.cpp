@@ -1,11 +1,20 @@
 #include "backends/cpu/threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
 #include <vector>
 
+#include "core/os/cores.h"
+
 namespace gemmsmith::cpu {
+
+int threads_for(double cost) {
+    constexpr double kCostPerThread = 16e6;  // about ten times the cost of starting one
+    const double worthwhile = cost / kCostPerThread;
+    return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, usable_cores()));
+}
 
 void parallel_for(std::int64_t tasks, int workers, const std::function<void(int, std::int64_t)>& work) {
     std::atomic<std::int64_t> next = 0;

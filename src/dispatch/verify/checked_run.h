@@ -1,4 +1,6 @@
-// What GEMMSMITH_CHECK does around a product.
+// GEMMSMITH_CHECK. Level 1 refuses, before anything runs, the device-side indices that a kernel would have to clamp.
+// Level 2 also waits for the result, and throws Error if a sample of it differs from the CPU backend's by more than
+// tensor cores' rounding explains. Where memory cannot be read (see Reader::can_read), the call runs unchecked.
 #pragma once
 
 #include <cstdint>
@@ -6,16 +8,20 @@
 #include <span>
 
 #include "core/call_context.h"
+#include "core/check_level.h"
 #include "core/problems/gemm.h"
-#include "ops/settings.h"
+#include "core/problems/indexer.h"
 
-namespace gemmsmith::ops {
+namespace gemmsmith::dispatch {
 
-using Backend = std::function<void(const GemmProblem&, const CallContext&)>;
+template <typename Problem>
+using Runner = std::function<void(const Problem&, const CallContext&)>;
 
-// Refuses a bad layout before `backend` runs. At CheckLevel::kResults it then waits for the result, and throws Error
-// if a sampled row is wrong. While the stream is being captured nothing can be read, so nothing is checked.
+// For groups along K, `ks_cpu` is the caller's host copy of the lengths, or empty.
 void run_checked(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu,
-                 CheckLevel level, const Backend& backend);
+                 CheckLevel level, const Runner<GemmProblem>& run);
 
-}  // namespace gemmsmith::ops
+void run_checked(const IndexerProblem& problem, const CallContext& context, CheckLevel level,
+                 const Runner<IndexerProblem>& run);
+
+}  // namespace gemmsmith::dispatch

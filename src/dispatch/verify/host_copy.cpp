@@ -4,32 +4,27 @@
 #include <cstring>
 
 #include "backends/cpu/matrix_io.h"
-#include "backends/cpu/subproblems.h"
-#include "core/error.h"
-#include "cuda/device.h"
 #include "cuda/stream.h"
+#include "launch/launch.h"
+#include "launch/tuning.h"
 
-namespace gemmsmith::ops {
+namespace gemmsmith::dispatch {
 
-bool Reader::can_read() const try {
-    if (device_.kind == Device::Kind::kCpu) {
-        return true;
+bool Reader::can_read() const {
+    if (launch::launches_nothing()) {
+        return false;
     }
-    const cuda::DeviceScope scope(device_.ordinal, stream_);
-    return !cuda::is_capturing(stream_);
-} catch (const Error& error) {
-    fail(error.kind(), call_, ": ", error.what());
+    const auto is_capturing = [&](const launch::GpuCall& /*call*/) { return cuda::is_capturing(stream_); };
+    return device_.kind == Device::Kind::kCpu || !launch::on_gpu(call_, device_.ordinal, stream_, is_capturing);
 }
 
-void Reader::read(void* to, const void* from, std::size_t bytes) const try {
+void Reader::read(void* to, const void* from, std::size_t bytes) const {
     if (device_.kind == Device::Kind::kCpu) {
         std::memcpy(to, from, bytes);
-        return;
+    } else {
+        launch::on_gpu(call_, device_.ordinal, stream_,
+                       [&](const launch::GpuCall& /*call*/) { cuda::copy_to_host(to, from, bytes, stream_); });
     }
-    const cuda::DeviceScope scope(device_.ordinal, stream_);
-    cuda::copy_to_host(to, from, bytes, stream_);
-} catch (const Error& error) {
-    fail(error.kind(), call_, ": ", error.what());
 }
 
 HostMatrix::HostMatrix(DType dtype, std::int64_t rows, std::int64_t columns, std::int64_t groups)
@@ -50,19 +45,19 @@ HostMatrix HostMatrix::copy(const Matrix& source, std::int64_t rows, std::int64_
     return result;
 }
 
-HostMatrix HostMatrix::copy_rows(const Matrix& source, std::span<const std::int64_t> rows, std::int64_t columns,
+HostMatrix HostMatrix::copy_rows(const Matrix& source, std::span<const int> rows, std::int64_t columns,
                                  const Reader& reader, std::int64_t groups) {
     if (source.data == nullptr) {
         return {};
     }
-    // Rows that interleave each reach over most of the matrix, so one copy serves them all.
+    // Where rows interleave in memory, each spans most of the matrix, so it is fetched once for all of them.
     const bool interleaved = groups > 1 || source.row_stride < source.column_stride;
     HostMatrix fetched = interleaved ? copy(source, rows.back() + 1, columns, reader, groups) : HostMatrix();
     HostMatrix result(source.dtype, std::ssize(rows), columns, groups);
     const int element_bytes = bytes_of(source.dtype);
     std::byte* to = result.bytes_.data();
     for (std::int64_t group = 0; group < groups; ++group) {
-        for (const std::int64_t row : rows) {
+        for (const int row : rows) {
             if (!interleaved) {
                 fetched = copy(cpu::shifted(source, 0, row, 0), 1, columns, reader);
             }
@@ -90,7 +85,8 @@ std::vector<float> HostMatrix::row(std::int64_t index, std::int64_t columns) {
 
 void HostMatrix::drop_signs() {
     static_assert(std::endian::native == std::endian::little, "the sign is the top bit of an element's last byte");
-    if (layout_.dtype == DType::kInt32) {  // packed scales have no signs
+    if (layout_.dtype == DType::kInt32 || layout_.dtype == DType::kUE8M0 ||
+        layout_.dtype == DType::kUInt8) {  // UE8M0 scales have no sign
         return;
     }
     const std::size_t element_bytes = bytes_of(layout_.dtype);
@@ -100,4 +96,4 @@ void HostMatrix::drop_signs() {
     }
 }
 
-}  // namespace gemmsmith::ops
+}  // namespace gemmsmith::dispatch

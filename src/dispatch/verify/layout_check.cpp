@@ -1,8 +1,8 @@
 #include "dispatch/verify/layout_check.h"
 
-#include "ops/args/argument.h"
+#include "core/error.h"
 
-namespace gemmsmith::ops {
+namespace gemmsmith::dispatch {
 namespace {
 
 template <typename... Parts>
@@ -27,7 +27,7 @@ void require_valid_counts(const GemmProblem& problem) {
     }
 }
 
-// The length of a group of a layout of end offsets, whose earlier entries are valid.
+// A group's length in a layout of end offsets. The entries before its own have been checked.
 std::int64_t checked_length_to_end(const GemmProblem& problem, std::int64_t group, const char* extent_name,
                                    std::int64_t extent) {
     const std::int64_t previous_end = group > 0 ? problem.groups.layout[group - 1] : 0;
@@ -47,6 +47,7 @@ std::int64_t checked_length_to_end(const GemmProblem& problem, std::int64_t grou
     return end - first;
 }
 
+// The same in a layout of lengths. The groups before it take `earlier` of K.
 std::int64_t checked_length(const GemmProblem& problem, std::int64_t group, std::int64_t earlier) {
     const std::int64_t length = problem.groups.layout[group];
     if (length < 0 || length > problem.k - earlier) {
@@ -58,6 +59,7 @@ std::int64_t checked_length(const GemmProblem& problem, std::int64_t group, std:
 
 void require_valid_groups_along_k(const GemmProblem& problem, std::span<const std::int64_t> ks_cpu) {
     const Groups& groups = problem.groups;
+    const int block_k = problem.a.format.block_k;
     const bool ends = groups.kind == Grouping::kKEnds;
     std::int64_t earlier = 0;
     std::int64_t blocks = 0;
@@ -65,46 +67,38 @@ void require_valid_groups_along_k(const GemmProblem& problem, std::span<const st
         const std::int64_t length =
             ends ? checked_length_to_end(problem, group, "K", problem.k) : checked_length(problem, group, earlier);
         earlier += length;
-        const std::int64_t needed = blocks + ceil_div(length, problem.a.k_per_scale);
-        blocks += ceil_div(round_up(length, groups.scale_alignment), problem.a.k_per_scale);
         const std::int64_t host_length = ends ? round_up(length, groups.alignment) : length;
         if (!ks_cpu.empty() && ks_cpu[group] != host_length) {
             refuse_entry(problem, group, "ks_cpu[", group, "] is ", ks_cpu[group], ", not ", host_length,
                          ". Pass the same groups in both, or no ks_cpu.");
         }
-        if (problem.a.scales.data != nullptr && length > 0 && needed > groups.scale_blocks) {
+        if (!problem.a.format.has_block_scales()) {
+            continue;
+        }
+        if (const std::int64_t needed = blocks + ceil_div(length, block_k);
+            length > 0 && needed > groups.scale_blocks) {
             refuse_entry(problem, group, "the groups up to this one then need ", needed,
                          " blocks of scales, and there are ", groups.scale_blocks,
                          ". Start a new block with each group.");
         }
+        blocks += ceil_div(round_up(length, groups.scale_alignment), block_k);
     }
 }
 
 }  // namespace
 
 void require_valid_layout(const GemmProblem& problem, std::span<const std::int64_t> ks_cpu) {
-    switch (problem.groups.kind) {
-        case Grouping::kNone:
-        case Grouping::kBatch:
-        case Grouping::kSymmetric:
-        case Grouping::kSummed:
-            break;
-        case Grouping::kRowIndices:
-            require_valid_indices(problem);
-            break;
-        case Grouping::kRowEnds:
-            for (std::int64_t group = 0; group < problem.groups.count; ++group) {
-                checked_length_to_end(problem, group, "M", problem.m);
-            }
-            break;
-        case Grouping::kMasked:
-            require_valid_counts(problem);
-            break;
-        case Grouping::kKLengths:
-        case Grouping::kKEnds:
-            require_valid_groups_along_k(problem, ks_cpu);
-            break;
+    if (problem.groups.kind == Grouping::kRowIndices) {
+        require_valid_indices(problem);
+    } else if (problem.groups.kind == Grouping::kMasked) {
+        require_valid_counts(problem);
+    } else if (problem.groups.kind == Grouping::kRowEnds) {
+        for (std::int64_t group = 0; group < problem.groups.count; ++group) {
+            checked_length_to_end(problem, group, "M", problem.m);
+        }
+    } else {
+        require_valid_groups_along_k(problem, ks_cpu);
     }
 }
 
-}  // namespace gemmsmith::ops
+}  // namespace gemmsmith::dispatch

@@ -11,9 +11,9 @@
 #include <random>
 #include <vector>
 
-#include "backends/cpu/block_product.h"
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/microkernel.h"
 #include "backends/cpu/threads.h"
 #include "core/os/cores.h"
 #include "kernels/common/arithmetic.h"
@@ -58,14 +58,14 @@ void put(const Matrix& matrix, std::int64_t row, std::int64_t column, float valu
     }
 }
 
-// The whole product in float64, row-major.
+// The whole GEMM in float64, row-major.
 std::vector<double> reference(const GemmProblem& problem) {
     const auto dequantise = [&](const Operand& operand, std::int64_t rows) {
         std::vector<double> values;
         for (std::int64_t row = 0; row < rows; ++row) {
             for (std::int64_t k = 0; k < problem.k; ++k) {
                 const bool scaled = operand.scales.data != nullptr;
-                const double scale = scaled ? get(operand.scales, row / operand.rows_per_scale, k / kScaleBlock) : 1;
+                const double scale = scaled ? get(operand.scales, row / operand.format.block_rows, k / kScaleBlock) : 1;
                 values.push_back(get(operand.values, row, k) * scale);
             }
         }
@@ -80,9 +80,9 @@ std::vector<double> reference(const GemmProblem& problem) {
             for (std::int64_t k = 0; k < problem.k; ++k) {
                 sum += a[row * problem.k + k] * b[column * problem.k + k];
             }
-            const double c = problem.c.data != nullptr ? get(problem.c, row, column) : 0;
-            const double bias = problem.bias.data != nullptr ? get(problem.bias, 0, column) : 0;
-            d.push_back(c + problem.alpha * sum + bias);
+            const double c = problem.epilogue.c.data != nullptr ? get(problem.epilogue.c, row, column) : 0;
+            const double bias = problem.epilogue.bias.data != nullptr ? get(problem.epilogue.bias, 0, column) : 0;
+            d.push_back(c + problem.epilogue.alpha * sum + bias);
         }
     }
     return d;
@@ -125,26 +125,32 @@ protected:
 
     // The output is the last of `buffers`.
     GemmProblem real_problem(std::int64_t m, std::int64_t n, std::int64_t k, DType output) {
-        const auto operand = [&](std::int64_t rows, int rows_per_scale) {
-            return Operand{matrix(DType::kE4M3, rows, k, Fill::kReals),
-                           matrix(DType::kFP32, ceil_div(rows, rows_per_scale), ceil_div(k, kScaleBlock), Fill::kReals),
-                           rows_per_scale};
+        const auto operand = [&](std::int64_t rows, const OperandFormat& format) {
+            return Operand{
+                matrix(DType::kE4M3, rows, k, Fill::kReals),
+                matrix(DType::kFP32, ceil_div(rows, format.block_rows), ceil_div(k, kScaleBlock), Fill::kReals),
+                format};
         };
-        return {
-            .m = m, .n = n, .k = k, .a = operand(m, 1), .b = operand(n, 128), .d = matrix(output, m, n, Fill::kNan)};
+        return {.m = m,
+                .n = n,
+                .k = k,
+                .a = operand(m, kFp8Rows),
+                .b = operand(n, kFp8Blocks),
+                .d = matrix(output, m, n, Fill::kNan)};
     }
 
     Operand integer_operand(std::int64_t rows, std::int64_t k) {
         const DType dtype = one_of({DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
-        Operand operand{.values = matrix(dtype, rows, k, Fill::kIntegers, true), .rows_per_scale = one_of({1, 128})};
+        Operand operand{.values = matrix(dtype, rows, k, Fill::kIntegers, true), .format = {.element = dtype}};
         if (is_fp8(dtype)) {
-            operand.scales = matrix(DType::kFP32, ceil_div(rows, operand.rows_per_scale), ceil_div(k, kScaleBlock),
+            operand.format = one_of({kFp8Rows, kFp8Blocks}).with_element(dtype);
+            operand.scales = matrix(DType::kFP32, ceil_div(rows, operand.format.block_rows), ceil_div(k, kScaleBlock),
                                     Fill::kPowersOfTwo, true);
         }
         return operand;
     }
 
-    // The bytes of the last buffer after the product, with none left from an earlier one.
+    // The bytes of the last buffer after the GEMM, with none left from an earlier one.
     Bytes output_of(const GemmProblem& problem) {
         std::ranges::fill(buffers.back(), kNanByte);
         run_gemm(problem);
@@ -162,21 +168,22 @@ TEST_F(CpuGemm, IsExactOnSmallIntegersAndWritesNothingElse) {
         const std::int64_t n = one_of({1, between(2, 70), between(120, 140), between(250, 300)});
         const std::int64_t k = one_of({0, between(1, 20), 128, between(129, 300)});
         const DType output = one_of({DType::kBF16, DType::kFP16, DType::kFP32});
-        GemmProblem problem{.m = m, .n = n, .k = k, .alpha = one_of({1.0F, -0.5F})};
+        GemmProblem problem{.m = m, .n = n, .k = k, .epilogue = {.alpha = one_of({1.0F, -0.5F})}};
         if (k > 0) {
             problem.a = integer_operand(m, k);
             problem.b = integer_operand(n, k);
         }
         if (between(0, 1) == 1) {
-            problem.bias = matrix(one_of({DType::kBF16, DType::kFP16, DType::kFP32}), 1, n, Fill::kIntegers, true);
+            problem.epilogue.bias =
+                matrix(one_of({DType::kBF16, DType::kFP16, DType::kFP32}), 1, n, Fill::kIntegers, true);
         }
         const bool in_place = between(0, 2) == 0;
         problem.d = matrix(output, m, n, in_place ? Fill::kIntegers : Fill::kNan);
         const Bytes& written = buffers.back();
         if (in_place) {
-            problem.c = problem.d;
+            problem.epilogue.c = problem.d;
         } else if (between(0, 1) == 1) {
-            problem.c = matrix(output, m, n, Fill::kIntegers);
+            problem.epilogue.c = matrix(output, m, n, Fill::kIntegers);
         }
         const std::vector<double> expected = reference(problem);
         const Matrix rounded = matrix(output, 1, 1, Fill::kNan);
@@ -297,14 +304,14 @@ TEST_F(CpuGemm, GivesTheSameBitsWithEveryInstructionSet) {
     const std::vector<float> b = values(kScaleBlock * kStripWidth);
     const std::vector<float> scales = values(kRows + kStripWidth);
     const std::vector<float> before = values(kRows * kStripWidth);
-    const auto sums_by = [&](AddBlockProduct add) {
+    const auto sums_by = [&](Microkernel add) {
         std::vector<float> sums = before;
         add({a.data(), scales.data(), b.data(), &scales[kRows], sums.data(), kRows, 101});
         return sums;
     };
-    const std::vector<float> fastest = sums_by(block_product_versions().back());
+    const std::vector<float> fastest = sums_by(microkernels().back());
     EXPECT_FALSE(fastest == before);
-    for (const AddBlockProduct add : block_product_versions()) {
+    for (const Microkernel add : microkernels()) {
         EXPECT_TRUE(sums_by(add) == fastest);
     }
 }

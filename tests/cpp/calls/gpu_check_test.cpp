@@ -1,7 +1,16 @@
 // GEMMSMITH_CHECK on GPU problems, against the stand-in driver, whose device memory is host memory.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
 #include "core/error.h"
 #include "dispatch/verify/checked_run.h"
+#include "kernels/common/quantizing.h"
 #include "tests/cpp/calls/grouped_case.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
@@ -9,10 +18,10 @@
 namespace gemmsmith::test {
 namespace {
 
-void run_on_second_gpu(const GroupedCase& random_case, void* stream, const ops::Backend& backend) {
+void run_on_second_gpu(const GroupedCase& random_case, void* stream, const dispatch::Runner<GemmProblem>& backend) {
     GemmProblem problem = random_case.describe();
     problem.device = {.kind = Device::Kind::kCuda, .ordinal = 1};
-    ops::run_checked(problem, {.stream = stream}, {}, ops::CheckLevel::kResults, backend);
+    dispatch::run_checked(problem, {.stream = stream}, {}, CheckLevel::kResults, backend);
 }
 
 ISOLATED_TEST(GpuCheck, ReadsThroughTheDriver) {
@@ -41,6 +50,116 @@ ISOLATED_TEST(GpuCheck, StandsAsideDuringCapture) {
     EXPECT_TRUE(stand_in::end_capture(stream));
     expect_error(ErrorKind::kInvalidArgument, {"masked_m[0] is -5"}, run);
     EXPECT_EQ(launches, 1);
+}
+
+// Two experts' gate and up GEMM with the SwiGLU epilogue, on a GPU.
+struct GatedGemm {
+    static constexpr int kRows = 9;
+    static constexpr int kColumns = 256;  // of d
+    static constexpr int kK = 256;
+    static constexpr int kN = 2 * kColumns;
+
+    GatedGemm() {
+        std::mt19937 random(1);
+        std::normal_distribution<float> normal;
+        for (std::vector<u8>* codes : {&a, &b}) {
+            std::ranges::generate(*codes, [&] { return round_to_e4m3(normal(random)); });
+        }
+        for (std::vector<float>* factors : {&a_scales, &b_scales, &weights}) {
+            std::ranges::generate(*factors, [&] { return std::exp2(normal(random)) / 4; });
+        }
+    }
+
+    GemmProblem describe(bool interleaved = false, float clamp = INFINITY, bool ue8m0 = false) {
+        return {
+            .call = "moe",
+            .device = {.kind = Device::Kind::kCuda},
+            .m = kRows,
+            .n = kN,
+            .k = kK,
+            .a = {{a.data(), DType::kE4M3, kK, 1}, {a_scales.data(), DType::kFP32, 2, 1}, kFp8Rows},
+            .b = {{b.data(), DType::kE4M3, kK, 1, i64{kN} * kK}, {b_scales.data(), DType::kFP32, 2, 1, 8}, kFp8Blocks},
+            .d = {d.data(), DType::kE4M3, kColumns, 1},
+            .epilogue = {.swiglu =
+                             Swiglu{
+                                 {d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), clamp, interleaved, ue8m0}},
+            .groups = {.kind = Grouping::kRowEnds, .count = 2, .layout = ends.data()}};
+    }
+
+    // Reorders each expert's rows so that runs of 8 gate rows alternate with 8 up rows.
+    void interleave() {
+        const std::vector<u8> plain = b;
+        for (i64 row = 0; row < i64{2} * kN; ++row) {
+            const i64 within = row % kN;
+            const i64 source = row - within + within / 8 % 2 * kColumns + within / 16 * 8 + within % 8;
+            std::copy_n(&plain[source * kK], kK, &b[row * kK]);
+        }
+    }
+
+    std::array<std::int32_t, 2> ends = {4, kRows};
+    std::vector<u8> a = std::vector<u8>(std::size_t{kRows} * kK);
+    std::vector<u8> b = std::vector<u8>(std::size_t{2} * kN * kK);
+    std::vector<u8> d = std::vector<u8>(std::size_t{kRows} * kColumns);
+    std::vector<float> a_scales = std::vector<float>(std::size_t{kRows} * 2);
+    std::vector<float> b_scales = std::vector<float>(16);
+    std::vector<float> d_scales = a_scales;
+    std::vector<float> weights = std::vector<float>(kRows);
+};
+
+// Checks a backend whose faults are what `before` does to the problem, and what `after` does to the result.
+void check_gated(
+    const GemmProblem& problem, const std::function<void(GemmProblem&)>& before,
+    const std::function<void()>& after = [] {}, CheckLevel level = CheckLevel::kResults) {
+    dispatch::run_checked(problem, {.stream = stand_in::create_stream(0)}, {}, level,
+                          [&](GemmProblem given, const CallContext& /*context*/) {
+                              before(given);
+                              cpu::compute(given);
+                              after();
+                          });
+}
+
+void unchanged(GemmProblem& /*problem*/) {}
+
+ISOLATED_TEST(GpuCheck, PassesARightGatedResultInEitherRowOrder) {
+    for (const float clamp : {INFINITY, 0.7F}) {
+        for (const bool ue8m0 : {false, true}) {
+            GatedGemm plain;
+            check_gated(plain.describe(false, clamp, ue8m0), unchanged);
+            GatedGemm interleaved;
+            interleaved.interleave();
+            check_gated(interleaved.describe(true, clamp, ue8m0), unchanged);
+            EXPECT_TRUE(plain.d == interleaved.d && plain.d_scales == interleaved.d_scales);
+        }
+    }
+}
+
+ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
+    GatedGemm gemm;
+    const GemmProblem problem = gemm.describe(false, 0.7F);
+    const auto expect_mismatch = [&](const char* place, const auto& before, const auto& after) {
+        expect_error(ErrorKind::kInternal, {"moe: GEMMSMITH_CHECK=2 found", place},
+                     [&] { check_gated(problem, before, after); });
+    };
+    const auto nothing = [] {};
+    expect_mismatch(
+        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->clamp = INFINITY; }, nothing);
+    expect_mismatch(
+        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->interleaved = true; }, nothing);
+    expect_mismatch("row 8", unchanged, [&] { gemm.d_scales.back() *= 1.25F; });
+    expect_mismatch("nan in d at row 0, column 5 of group 0", unchanged, [&] { gemm.d[5] = 0x7F; });
+    expect_mismatch("row 0", unchanged, [&] {
+        const auto magnitude = [](u8 code) { return std::abs(cpu::from_e4m3(code)); };
+        *std::ranges::max_element(std::span(gemm.d).first(kScaleBlock), {}, magnitude) ^= 0x80;
+    });
+}
+
+ISOLATED_TEST(GpuCheck, RefusesABadLayoutOfAGatedGemm) {
+    GatedGemm gemm;
+    gemm.ends[1] = GatedGemm::kRows + 1;
+    expect_error(ErrorKind::kInvalidArgument, {"moe: grouped_layout[1] is 10"}, [&] {
+        check_gated(
+            gemm.describe(), unchanged, [] { ADD_FAILURE(); }, CheckLevel::kLayouts);
+    });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "backends/cpu/block_product.h"
+#include "backends/cpu/microkernel.h"
 
 #include <array>
 #include <cmath>
@@ -15,10 +15,11 @@ using Float16 [[gnu::vector_size(64)]] = float;
 template <typename Vector>
 constexpr std::ptrdiff_t kLanes = sizeof(Vector) / sizeof(float);
 
-// A patch of kRows rows by two vectors of columns, whose partial sums stay in registers. It is always inlined, so
+// A microtile of kRows rows by two vectors of columns, whose partial sums stay in registers. It is always inlined, so
 // that it takes on the instruction set of its caller.
 template <typename Vector, int kRows>
-[[gnu::always_inline]] inline void add_patch(const BlockProduct& block, std::ptrdiff_t row, std::ptrdiff_t column) {
+[[gnu::always_inline]] inline void add_microtile(const MicrokernelArguments& block, std::ptrdiff_t row,
+                                                 std::ptrdiff_t column) {
     const float* a = block.a + row * kScaleBlock;
     const float* b = block.b + column;
     std::array<std::array<Vector, 2>, kRows> partial{};
@@ -41,44 +42,44 @@ template <typename Vector, int kRows>
         std::array<float, 2 * kLanes<Vector>> values;
         std::memcpy(values.data(), partial[i].data(), sizeof(values));
         const float a_scale = block.a_scales[row + i];
-        float* sums = block.sums + (row + i) * kStripWidth + column;
+        float* accumulator = block.accumulator + (row + i) * kStripWidth + column;
 #pragma GCC unroll 1  // left as a loop, it is vectorised
         for (std::size_t j = 0; j < values.size(); ++j) {
-            sums[j] = std::fma(values[j], a_scale * b_scales[j], sums[j]);
+            accumulator[j] = std::fma(values[j], a_scale * b_scales[j], accumulator[j]);
         }
     }
 }
 
 template <typename Vector, int kRows>
-[[gnu::always_inline]] inline void add_patches(const BlockProduct& block) {
+[[gnu::always_inline]] inline void add_microtiles(const MicrokernelArguments& block) {
     for (std::ptrdiff_t column = 0; column < kStripWidth; column += 2 * kLanes<Vector>) {
         std::ptrdiff_t row = 0;
         for (; row + kRows <= block.rows; row += kRows) {
-            add_patch<Vector, kRows>(block, row, column);
+            add_microtile<Vector, kRows>(block, row, column);
         }
         for (; row < block.rows; ++row) {
-            add_patch<Vector, 1>(block, row, column);
+            add_microtile<Vector, 1>(block, row, column);
         }
     }
 }
 
-void add_plain(const BlockProduct& block) {
-    add_patches<Float4, 4>(block);
+void add_plain(const MicrokernelArguments& block) {
+    add_microtiles<Float4, 4>(block);
 }
 
 #if defined(__x86_64__)
-[[gnu::target("avx2,fma")]] void add_avx2(const BlockProduct& block) {
-    add_patches<Float8, 4>(block);
+[[gnu::target("avx2,fma")]] void add_avx2(const MicrokernelArguments& block) {
+    add_microtiles<Float8, 4>(block);
 }
 
-[[gnu::target("avx512f,fma")]] void add_avx512(const BlockProduct& block) {
-    add_patches<Float16, 8>(block);
+[[gnu::target("avx512f,fma")]] void add_avx512(const MicrokernelArguments& block) {
+    add_microtiles<Float16, 8>(block);
 }
 #endif
 
 }  // namespace
 
-std::span<const AddBlockProduct> block_product_versions() {
+std::span<const Microkernel> microkernels() {
 #if defined(__x86_64__)
     static constexpr std::array kVersions = {add_plain, add_avx2, add_avx512};
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {

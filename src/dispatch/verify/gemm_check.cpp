@@ -1,0 +1,294 @@
+// GEMMSMITH_CHECK for GEMMs: the layout before the call, and sampled rows of the result after it.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/matrix_io.h"
+#include "backends/cpu/subproblems.h"
+#include "backends/cpu/swiglu.h"
+#include "dispatch/verify/checked_run.h"
+#include "dispatch/verify/host_copy.h"
+#include "dispatch/verify/layout_check.h"
+#include "dispatch/verify/sampling.h"
+#include "kernels/common/quantizing.h"
+#include "kernels/generic/moe/params.h"
+
+namespace gemmsmith::dispatch {
+namespace {
+
+// Each sampled subproblem costs a copy of its b.
+constexpr int kSampledSubproblems = 4;
+constexpr int kSampledRows = 8;
+
+// A row passes if the norm of its errors is within the norm of its allowances. In a long row that would hide one wrong
+// element, so no element may exceed its own allowance by more than this factor either.
+constexpr double kElementSlack = 8;
+
+// What the CPU says of one element of d.
+struct Expected {
+    float value = 0;
+    double allowance = 0;     // for a different order and precision of the sums; not finite if nothing can be said
+    double quantization = 0;  // a strict bound on the further error of an FP8 d
+};
+
+struct ExpectedRow {
+    int group = 0;
+    int row = 0;
+    Matrix place;  // the row of d
+    std::vector<Expected> elements;
+};
+
+// Some rows of a plain GEMM, as a problem of their own on the host. Gating is left to apply_gate().
+class Sample {
+public:
+    Sample(const GemmProblem& plain, const cpu::Subproblem& subproblem, std::span<const int> rows, const Reader& reader)
+        : problem_(plain) {
+        problem_.m = std::ssize(rows);
+        Epilogue& epilogue = problem_.epilogue;
+        epilogue.gaps = {};
+        epilogue.c = keep(HostMatrix::copy_rows(epilogue.c, rows, plain.n, reader));
+        epilogue.bias = keep(HostMatrix::copy(epilogue.bias, 1, plain.n, reader));
+        if (plain.k == 0) {
+            return;
+        }
+        Operand& a = problem_.a;
+        Operand& b = problem_.b;
+        const auto n = static_cast<int>(plain.n);
+        const auto k = static_cast<int>(plain.k);
+        std::vector<int> scale_rows(rows.size());
+        std::ranges::transform(rows, scale_rows.begin(), [&](int row) { return a.format.scale_row(row); });
+        a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, cpu::scale_columns(a, k), reader));
+        a.format.block_rows = 1;
+        b.scales = keep(HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, cpu::scale_columns(b, k), reader));
+        if (a.format.is_fp4()) {
+            copy_as_e4m3(a, rows, cpu::first_column(a, subproblem), reader);
+        } else {
+            a.values = keep(HostMatrix::copy_rows(a.values, rows, k, reader, plain.groups.count));
+        }
+        if (b.format.is_fp4()) {
+            copy_as_e4m3(b, sample_indices(0, n, n), cpu::first_column(b, subproblem), reader);
+        } else {
+            b.values = keep(HostMatrix::copy(b.values, n, k, reader, plain.groups.count));
+        }
+    }
+
+    HostMatrix compute(DType output) {
+        HostMatrix d(output, problem_.m, problem_.n);
+        problem_.d = d.view();
+        cpu::compute_ungated(problem_);
+        return d;
+    }
+
+    // From here on, compute() adds up the magnitudes of each element's terms.
+    void drop_signs() {
+        std::ranges::for_each(copies_, &HostMatrix::drop_signs);
+        problem_.epilogue.alpha = std::abs(problem_.epilogue.alpha);
+        problem_.epilogue.beta = std::abs(problem_.epilogue.beta);
+    }
+
+private:
+    Matrix keep(HostMatrix copy) { return copies_.emplace_back(std::move(copy)).view(); }
+
+    // A sampled row of FP4, or a group along K, may share its bytes with a neighbour. E4M3 holds every value of FP4.
+    void copy_as_e4m3(Operand& operand, std::span<const int> rows, int first_column, const Reader& reader) {
+        const auto k = static_cast<int>(problem_.k);
+        const int last_row = rows.back() / (operand.pairs_rows ? 2 : 1);
+        const int last_column = (first_column + k - 1) / (operand.pairs_rows ? 1 : 2);
+        HostMatrix pairs = HostMatrix::copy(operand.values, last_row + 1, last_column + 1, reader);
+        operand.values = pairs.view();
+        const Matrix expanded = keep(HostMatrix(DType::kE4M3, std::ssize(rows), k));
+        auto* codes = static_cast<u8*>(expanded.data);
+        std::vector<float> values(k);
+        for (const int row : rows) {
+            cpu::load_values(operand, {row, first_column, 1, k}, values.data(), 0, 1);
+            codes = std::ranges::transform(values, codes, round_to_e4m3).out;
+        }
+        operand = {expanded, operand.scales, operand.format.with_element(DType::kE4M3)};
+    }
+
+    GemmProblem problem_;
+    std::vector<HostMatrix> copies_;
+};
+
+// A sum near the end of FP16's range may round to its largest value or to infinity.
+double comparable(float value, DType output) {
+    return output == DType::kFP16 ? std::clamp(value, -65536.0F, 65536.0F) : value;
+}
+
+// How far a right sum may be from the CPU's `value`. `term_size` is the sum of its terms' magnitudes.
+double accumulation_error(const GemmProblem& plain, double value, double term_size) {
+    // Tensor cores truncate as they add. With FP8 they keep about 14 bits, over one K block. With 16-bit inputs they
+    // keep 24, over all of K.
+    const auto k = static_cast<double>(plain.k * plain.groups.count);
+    const double relative = bytes_of(plain.a.values.dtype) == 1 ? 0x1p-7 : std::max(0x1p-13, k * 0x1p-25);
+    // Truncation builds up where the terms have one sign, and the value is then large too. Otherwise it mostly cancels.
+    return relative * (std::abs(value) + term_size / 8);
+}
+
+// One unit in the last place of a value of this type.
+double rounding_error(double value, DType type) {
+    if (type == DType::kFP16) {
+        return 0x1p-10 * std::abs(value) + 0x1p-24;
+    }
+    return (type == DType::kBF16 ? 0x1p-7 : 0x1p-23) * std::abs(value) + std::numeric_limits<float>::min();
+}
+
+// Turns a row of gate and up into a row of d. Its values are not quantised: a right kernel may round them either way.
+std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Swiglu& swiglu, float weight) {
+    constexpr double kSiluSlope = 1.1;  // the steepest that it gets
+    const auto columns = static_cast<int>(gate_and_up.size() / 2);
+    const SwigluStep step{.gating = {.interleaved = swiglu.interleaved}};
+    std::vector<Expected> row;
+    for (int column = 0; column < columns; ++column) {
+        const Expected& gate = gate_and_up[step.source_column(column)];
+        const Expected& up = gate_and_up[step.source_column(column) + (swiglu.interleaved ? kInterleavedRun : columns)];
+        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.clamp);
+        const double silu =
+            std::abs(cpu::swiglu(std::min(gate.value, swiglu.clamp), 1, std::numeric_limits<float>::infinity()));
+        row.push_back({.value = cpu::swiglu(gate.value, up.value, swiglu.clamp) * weight,
+                       .allowance = (kSiluSlope * gate.allowance * most_up + silu * up.allowance) * std::abs(weight) +
+                                    std::numeric_limits<float>::min()});
+    }
+    // E4M3 rounds to within 2^-4 of a normal value, and to within 2^-10 of the block's scale below that.
+    for (int first = 0; first < columns; first += kScaleBlock) {
+        const std::span block = std::span(row).subspan(first, std::min(kScaleBlock, columns - first));
+        double largest = 0;
+        for (const Expected& element : block) {
+            const double most = std::abs(element.value) + element.allowance;
+            largest = std::isnan(most) ? most : std::max(largest, most);
+        }
+        const double scale = block_scale(static_cast<float>(largest), swiglu.ue8m0);
+        for (Expected& element : block) {
+            element.quantization = std::max(0x1p-10 * scale, 0x1p-4 * (std::abs(element.value) + element.allowance));
+        }
+    }
+    return row;
+}
+
+void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& problem,
+                       const cpu::Subproblem& subproblem, const Reader& reader) {
+    const GemmProblem plain = cpu::plain_problem(problem, subproblem);
+    const DType output = plain.epilogue.config(plain.d.dtype).d;
+    const std::vector<int> rows = sample_indices(subproblem.rows.first, subproblem.rows.length, kSampledRows);
+    Sample sample(plain, subproblem, rows, reader);
+    HostMatrix results = sample.compute(output);
+    sample.drop_signs();
+    HostMatrix magnitudes = sample.compute(DType::kFP32);
+    for (int index = 0; index < std::ssize(rows); ++index) {
+        const std::vector<float> values = results.row(index, plain.n);
+        const std::vector<float> term_sizes = magnitudes.row(index, plain.n);
+        std::vector<Expected> elements;
+        for (int column = 0; column < plain.n; ++column) {
+            const double value = comparable(values[column], output);
+            elements.push_back(
+                {values[column], accumulation_error(plain, value, term_sizes[column]) + rounding_error(value, output)});
+        }
+        if (const auto& swiglu = plain.epilogue.swiglu) {
+            float weight = 0;
+            reader.read(&weight, swiglu->row_weights + rows[index], sizeof(weight));
+            elements = apply_gate(elements, *swiglu, weight);
+        }
+        expected.push_back(
+            {subproblem.group, rows[index], cpu::shifted(plain.d, 0, rows[index], 0), std::move(elements)});
+    }
+}
+
+// A few rows of a few groups, and a few rows of padding. Only the problem's layout must be in host memory.
+std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader& reader) {
+    // Sampled apart, so that padding and empty groups never crowd out the groups that have something to compute.
+    std::vector<cpu::Subproblem> computed;
+    std::vector<cpu::Subproblem> empty;
+    for (const cpu::Subproblem& subproblem : cpu::subproblems_of(problem)) {
+        (subproblem.k.length > 0 ? computed : empty).push_back(subproblem);
+    }
+    std::vector<ExpectedRow> expected;
+    for (const std::vector<cpu::Subproblem>* subproblems : {&computed, &empty}) {
+        for (const int index : sample_indices(0, std::ssize(*subproblems), kSampledSubproblems)) {
+            add_expected_rows(expected, problem, (*subproblems)[index], reader);
+        }
+    }
+    return expected;
+}
+
+// The row of d as it is now, without the gaps between its columns, and dequantised if it has scales.
+std::vector<float> read_row(const Epilogue& epilogue, const ExpectedRow& expected, const Reader& reader) {
+    const auto columns = static_cast<int>(expected.elements.size());
+    const int width = epilogue.gaps.place(columns - 1) + 1;
+    std::vector<float> values = HostMatrix::copy(expected.place, 1, width, reader).row(0, width);
+    const int blocks = ceil_div(columns, kScaleBlock);
+    const std::vector<float> scales =
+        epilogue.swiglu
+            ? HostMatrix::copy(cpu::shifted(epilogue.swiglu->d_scales, 0, expected.row, 0), 1, blocks, reader)
+                  .row(0, blocks)
+            : std::vector(blocks, 1.0F);
+    for (int column = 0; column < columns; ++column) {
+        values[column] = values[epilogue.gaps.place(column)] * scales[column / kScaleBlock];
+    }
+    return values;
+}
+
+// If the row is wrong, the error names its worst element.
+void require_row_matches(const GemmProblem& problem, const ExpectedRow& expected, const Reader& reader) {
+    const std::vector<float> found = read_row(problem.epilogue, expected, reader);
+    double squared_errors = 0;
+    double squared_allowances = 0;
+    double worst_excess = 0;
+    int worst = 0;
+    for (int column = 0; column < std::ssize(expected.elements); ++column) {
+        const auto& [value, allowance, quantization] = expected.elements[column];
+        if (!std::isfinite(allowance + quantization)) {  // a term is not finite, or an overflow depends on the order
+            continue;
+        }
+        const double distance =
+            std::abs(comparable(found[column], problem.d.dtype) - comparable(value, problem.d.dtype));
+        const double error =
+            std::isnan(distance) ? std::numeric_limits<double>::infinity() : std::max(distance - quantization, 0.0);
+        squared_errors += error * error;
+        squared_allowances += allowance * allowance;
+        if (error / allowance > worst_excess) {
+            worst_excess = error / allowance;
+            worst = column;
+        }
+    }
+    if (squared_errors <= squared_allowances && worst_excess <= kElementSlack) {
+        return;
+    }
+    std::string place = concat("d at row ", expected.row, ", column ", problem.epilogue.gaps.place(worst));
+    if (problem.groups.kind != Grouping::kNone && problem.groups.kind != Grouping::kSummed) {
+        place += expected.group == cpu::Subproblem::kPadding ? " (padding)" : concat(" of group ", expected.group);
+    }
+    report_mismatch(problem.call, place, found[worst], expected.elements[worst].value);
+}
+
+}  // namespace
+
+void run_checked(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu,
+                 CheckLevel level, const Runner<GemmProblem>& run) {
+    const Reader reader(problem.call, problem.device, context.stream);
+    if (!reader.can_read()) {
+        run(problem, context);
+        return;
+    }
+
+    GemmProblem readable = problem;
+    std::vector<std::int32_t> layout;
+    if (groups_rows(problem.groups.kind) || groups_k(problem.groups.kind)) {
+        layout.resize(problem.groups.kind == Grouping::kRowIndices ? problem.m : problem.groups.count);
+        reader.read(layout.data(), problem.groups.layout, layout.size() * sizeof(std::int32_t));
+        readable.groups.layout = layout.data();
+        require_valid_layout(readable, ks_cpu);
+    }
+
+    // These come first, since the GEMM may overwrite c.
+    const std::vector<ExpectedRow> rows =
+        level == CheckLevel::kResults ? expected_rows(readable, reader) : std::vector<ExpectedRow>{};
+    run(problem, context);
+    for (const ExpectedRow& row : rows) {
+        require_row_matches(problem, row, reader);
+    }
+}
+
+}  // namespace gemmsmith::dispatch
