@@ -12,7 +12,7 @@ struct Barrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
 
-    // The condition is a predicate and not a branch. After a branch on the lane, ptxas may take the warp for diverged
+    // The condition is a predicate and not a branch. After a branch on the lane, ptxas may treat the warp as divergent
     // all the way round a loop, and then keeps the loop's addresses out of uniform registers.
     DEVICE_INLINE void arrive_if(bool arrives) const {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
@@ -21,9 +21,10 @@ struct Barrier {
                      : "memory");
     }
 
+    // One arrival for the whole warp.
     DEVICE_INLINE void arrive_once() const { arrive_if(lane_index() == 0); }
 
-    // For an address from address_in_cta.
+    // For a barrier in any CTA of the cluster, with an address from address_in_cta.
     DEVICE_INLINE void arrive_in_cluster_if(bool arrives) const {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
                      :
@@ -35,7 +36,7 @@ struct Barrier {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
 
-    // Arrives once this thread's copy_word_async calls have landed.
+    // Arrives once this thread's cp.async copies have landed.
     DEVICE_INLINE void arrive_after_copies() const {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
     }
@@ -59,7 +60,7 @@ struct Barrier {
             : "memory");
     }
 
-    // Also makes the data that other blocks sent to this barrier visible.
+    // Also makes the data that other CTAs sent to this barrier visible.
     DEVICE_INLINE void wait_for_cluster(u32 parity) const {
         asm volatile(
             "{ .reg .pred p;"
@@ -70,6 +71,7 @@ struct Barrier {
     }
 };
 
+// Makes newly initialised mbarriers visible to the cluster.
 DEVICE_INLINE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

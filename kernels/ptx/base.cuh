@@ -7,8 +7,8 @@
 
 namespace gemmsmith {
 
-// The newest generation whose instructions may be used, such as 89. It is the target's, unless GEMMSMITH_BACKEND holds
-// it back. 89 brings FP8 conversions, and 90 dependent launches.
+// The newest generation whose instructions may be used, such as 89. It is the target's, unless the host asks for an
+// older one. 89 brings FP8 conversions, and 90 brings PDL.
 #ifdef GEMMSMITH_INSTRUCTION_SET
 constexpr int kInstructionSet = GEMMSMITH_INSTRUCTION_SET;
 #elif defined(__CUDA_ARCH__)
@@ -38,7 +38,7 @@ DEVICE_INLINE int lane_index() {
 }
 
 // Tells the compiler that a value is the same in every lane, so that it may live in a uniform register.
-// A shuffle does not: with one, ptxas moves each wgmma's descriptors into uniform registers inside the main loop.
+// A shuffle does not: with one, ptxas moves each wgmma's descriptors into uniform registers inside the mainloop.
 DEVICE_INLINE int uniform(int value) {
     return __reduce_max_sync(kAllLanes, value);
 }
@@ -48,8 +48,8 @@ DEVICE_INLINE bool uniform(bool condition) {
     return __all_sync(kAllLanes, condition);
 }
 
-// A value that differs between lanes, in a form that ptxas must keep in a register. It would rather work it out again
-// in every step of a loop. The whole warp must call it.
+// Hides where a per-lane value came from, so that ptxas keeps it in a register and does not recompute it in every
+// iteration of a loop. The whole warp must call it.
 DEVICE_INLINE u32 opaque(u32 value) {
     return __shfl_sync(kAllLanes, value, lane_index());
 }

@@ -1,4 +1,5 @@
-// Instructions that steer threads, clusters and dependent launches.
+// Control instructions: warp election, named barriers, register reallocation, clusters and programmatic dependent
+// launch (PDL).
 #pragma once
 
 #include "kernels/ptx/base.cuh"
@@ -40,14 +41,14 @@ DEVICE_INLINE void pdl_wait() {
     }
 }
 
-// Lets the next kernel's blocks start early.
+// Lets the next kernel's CTAs start early.
 DEVICE_INLINE void launch_dependents() {
     if constexpr (kInstructionSet >= 90) {
         asm volatile("griddepcontrol.launch_dependents;");
     }
 }
 
-// Both, in the order that is safe after any earlier kernel.
+// The PDL wait and then the trigger, which is the order that is safe after any earlier kernel.
 DEVICE_INLINE void pdl_wait_then_trigger(bool pdl_trigger) {
     pdl_wait();
     if (pdl_trigger) {
@@ -67,7 +68,7 @@ DEVICE_INLINE int cluster_index() {
     return index;
 }
 
-// The same shared-memory location in another block of the cluster.
+// The same shared-memory location in another CTA of the cluster.
 DEVICE_INLINE u32 address_in_cta(u32 address, int rank) {
     u32 mapped = 0;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));

@@ -1,4 +1,4 @@
-// Between FP32 and the output types, rounding to nearest even.
+// Conversions between FP32 and the output types, rounding to nearest even.
 #pragma once
 
 #include "kernels/common/dtype.h"
@@ -32,7 +32,7 @@ DEVICE_INLINE u32 multiply_bf16_pairs(u32 left, u32 right) {
     return product;
 }
 
-// An element's bits. Loading is apart from converting, so that many loads can be in flight before the first use.
+// An element's bits. Loading is separate from converting, so that many loads can be in flight before the first use.
 DEVICE_INLINE u32 load_bits(const u8* from, DType type) {
     return type == DType::kFP32 ? load_global_32(from) : load_global_16(from);
 }
@@ -56,7 +56,7 @@ DEVICE_INLINE void store_element(u8* to, float value) {
     }
 }
 
-// With a predicate and not a branch, for use inside a main loop.
+// With a predicate and not a branch, for use inside a mainloop.
 template <DType kType>
 DEVICE_INLINE void store_element_if(bool stores, u8* to, float value) {
     if constexpr (kType == DType::kFP32) {

@@ -5,7 +5,8 @@
 
 namespace gemmsmith::ptx {
 
-// The codes are their own selectors. Every entry is below 0x80, so a negative code gets 0 from the first table, and a
+// Two lookup tables in registers, which `prmt` indexes with the FP4 codes themselves as its selectors.
+// Every entry is below 0x80, so a negative code gets 0 from the first table, and a
 // positive one gets 0 from the second once the signs are flipped. The second holds its bytes halved, as they are even.
 class Fp4Table {
 public:
@@ -20,7 +21,7 @@ public:
         : positive_{0x14100800 + shift * 0x08080800 + zero, 0x24201C18 + shift * 0x08080808},
           negative_{0x4A484440 + shift * 0x04040400, 0x52504E4C + shift * 0x04040404} {}
 
-    // The values as they are. Blocks have one dimension, but ptxas cannot know that, so it keeps two constants at hand.
+    // Gives the values unscaled. threadIdx.y is 0, but ptxas cannot know that, so it keeps both words in registers.
     DEVICE_INLINE static Fp4Table unscaled() {
         Fp4Table table(kUnitShift);
         table.positive_[0] = opaque(table.positive_[0] + threadIdx.y);
@@ -28,7 +29,7 @@ public:
         return table;
     }
 
-    // Of the four codes in the low half of the word.
+    // Converts the four codes in the low half of the word.
     [[nodiscard]] DEVICE_INLINE u32 expand(u32 codes) const { return look_up(codes, codes ^ kSigns); }
 
     [[nodiscard]] DEVICE_INLINE u32 expand_high(u32 codes) const {

@@ -1,4 +1,4 @@
-// Loops over a list that a converged warp runs 32 items at a time. Every lane gets the result.
+// Scans and reductions over a list, which a converged warp runs 32 items at a time. Every lane gets the result.
 #pragma once
 
 #include "kernels/common/schedule/group_schedules.h"
@@ -6,7 +6,7 @@
 
 namespace gemmsmith {
 
-// The sum of the values of this lane and those before it.
+// The inclusive prefix sum over the warp's lanes.
 template <typename T>
 DEVICE_INLINE T running_sum(T value) {
 #pragma unroll

@@ -26,7 +26,7 @@ DEVICE_INLINE void set_map_stride(u32 map, i64 bytes) {
                  : "memory");
 }
 
-// The whole warp calls it.
+// Copies the edited map to global memory and releases it to TMA. The whole warp calls it.
 DEVICE_INLINE void publish_map(TensorMap& to, u32 map) {
     asm volatile(
         "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;" ::"l"(

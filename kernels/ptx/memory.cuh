@@ -1,4 +1,4 @@
-// Loads and stores. Global loads are volatile, since the compiler may hoist others above the dependent-launch wait.
+// Loads and stores. Global loads are volatile, since the compiler may hoist others above the PDL wait.
 #pragma once
 
 #include "kernels/common/tensor_map.h"
@@ -61,7 +61,7 @@ DEVICE_INLINE void fence_gpu() {
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 
-// An int, or a struct of four.
+// Loads an int, or a struct of four.
 template <typename T>
 DEVICE_INLINE T load_global(const T& from) {
     if constexpr (sizeof(T) == 4) {
@@ -167,7 +167,7 @@ DEVICE_INLINE void store_shared_16(u32 to, u16 value) {
     asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
 }
 
-// Sends four floats to another block's shared memory, and counts their bytes on a barrier of that block.
+// Sends four floats to another CTA's shared memory (DSMEM), and counts their bytes on an mbarrier of that CTA.
 DEVICE_INLINE void send_to_cta(u32 to, const float (&values)[4], u32 barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                  :
@@ -175,32 +175,32 @@ DEVICE_INLINE void send_to_cta(u32 to, const float (&values)[4], u32 barrier) {
                  : "memory");
 }
 
-// The matrix instructions move 8 x 8 blocks of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of block i.
-DEVICE_INLINE void store_matrices(u32 row, const u32 (&blocks)[4]) {
+// stmatrix stores 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of matrix i.
+DEVICE_INLINE void store_matrices(u32 row, const u32 (&matrices)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
-                 : "r"(row), "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+                 : "r"(row), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                  : "memory");
 }
 
-DEVICE_INLINE void store_matrices(u32 row, const u32 (&blocks)[2]) {
+DEVICE_INLINE void store_matrices(u32 row, const u32 (&matrices)[2]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
                  :
-                 : "r"(row), "r"(blocks[0]), "r"(blocks[1])
+                 : "r"(row), "r"(matrices[0]), "r"(matrices[1])
                  : "memory");
 }
 
-DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&blocks)[4]) {
+DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&matrices)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
-                 : "r"(row), "r"(blocks[0]), "r"(blocks[1]), "r"(blocks[2]), "r"(blocks[3])
+                 : "r"(row), "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                  : "memory");
 }
 
-DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&blocks)[2]) {
+DEVICE_INLINE void store_matrices_transposed(u32 row, const u32 (&matrices)[2]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
                  :
-                 : "r"(row), "r"(blocks[0]), "r"(blocks[1])
+                 : "r"(row), "r"(matrices[0]), "r"(matrices[1])
                  : "memory");
 }
 

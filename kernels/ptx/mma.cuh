@@ -1,18 +1,17 @@
-// A warp's own tensor-core product, which every GPU since SM80 has.
+// Warp-level tensor-core instructions (mma.sync), which every GPU since SM80 has.
 //
-// One step takes 32 bytes along K of 16 rows of a and of 8 rows of b. Lane 4g + q holds these [row, word of 4 bytes]:
+// One mma takes 32 bytes along K of 16 rows of a and of 8 rows of b. Lane 4g + q holds these [row, word of 4 bytes]:
 //
 //     a     [g, q]   [g + 8, q]    [g, q + 4]    [g + 8, q + 4]
 //     b     [g, q]   [g, q + 4]
 //
-// and these [row of a, row of b] of the sums:
+// and these [row of a, row of b] of the accumulator:
 //
 //     sums  [g, 2q]  [g, 2q + 1]   [g + 8, 2q]   [g + 8, 2q + 1]
 #pragma once
 
 #include "kernels/common/dtype.h"
 #include "kernels/ptx/convert.cuh"
-#include "kernels/ptx/tf32.cuh"
 
 namespace gemmsmith::ptx {
 
@@ -20,17 +19,17 @@ namespace gemmsmith::ptx {
 constexpr bool kHasFp8Mma =
     (kInstructionSet == 89 || kInstructionSet >= 120) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204;
 
-// Lanes 8i to 8i + 7 give the addresses of block i's rows of 16 bytes. Lane 4g + q gets word q of each block's row g.
-DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
+// Lanes 8i to 8i + 7 give the addresses of matrix i's rows of 16 bytes. Lane 4g + q gets word q of each matrix's row g.
+DEVICE_INLINE void load_matrices(u32 (&matrices)[4], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                  : "r"(row)
                  : "memory");
 }
 
-DEVICE_INLINE void load_matrices(u32 (&blocks)[2], u32 row) {
+DEVICE_INLINE void load_matrices(u32 (&matrices)[2], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(blocks[0]), "=r"(blocks[1])
+                 : "=r"(matrices[0]), "=r"(matrices[1])
                  : "r"(row)
                  : "memory");
 }
@@ -69,6 +68,18 @@ DEVICE_INLINE u32 widen_fp4(u32 word) {
     return magnitudes | (permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
 }
 
+// Ties go to even. The tensor cores would just drop the low bits.
+DEVICE_INLINE u32 round_to_tf32(u32 bits) {
+    if constexpr (kInstructionSet >= 90) {
+        u32 rounded = 0;
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+        return rounded;
+    } else {
+        // Older GPUs can only round ties away from zero.
+        return isnan(__uint_as_float(bits)) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+    }
+}
+
 #define GEMMSMITH_MMA(shape, types)                                           \
     asm volatile("mma.sync.aligned." shape ".row.col.f32." types              \
                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
@@ -81,7 +92,7 @@ DEVICE_INLINE u32 widen_fp4(u32 word) {
 template <DType kA, DType kB = kA>
 DEVICE_INLINE void multiply(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     if constexpr (kA == DType::kFP32) {
-        multiply_tf32(sums, a, b);
+        GEMMSMITH_MMA("m16n8k8", "tf32.tf32");
     } else if constexpr (kA == DType::kBF16) {
         GEMMSMITH_MMA("m16n8k16", "bf16.bf16");
     } else if constexpr (kA == DType::kFP16) {

@@ -19,7 +19,7 @@ DEVICE_INLINE float min_or_nan(float left, float right) {
     return result;
 }
 
-// For each element of a word: two of 16 bits, or one of 32.
+// The same for each element of a word: two of 16 bits, or one of 32.
 template <DType kType>
 DEVICE_INLINE u32 max_or_nan_of_words(u32 left, u32 right) {
     u32 result = 0;
@@ -75,7 +75,7 @@ DEVICE_INLINE float swiglu(float gate, float up, float limit) {
     return swiglu(min_or_nan(gate, limit), max_or_nan(min_or_nan(up, limit), -limit));
 }
 
-// The largest magnitude in a block of which kLanes neighbouring lanes hold kCount values each.
+// The largest magnitude in a scale block of which kLanes neighbouring lanes hold kCount values each.
 template <int kLanes, int kCount>
 DEVICE_INLINE float block_magnitude(const float (&values)[kCount]) {
     float magnitude = 0;

@@ -1,16 +1,16 @@
-// Moving vectors through shared memory without the copy engine, and reading them from another block of the cluster.
+// Staging through shared memory with cp.async, and reading another CTA's shared memory (DSMEM).
 #pragma once
 
 #include "kernels/ptx/base.cuh"
 
 namespace gemmsmith::ptx {
 
-// 16 bytes that pass neither through registers nor through L1. L2 fetches their neighbours along with them.
+// Copies 16 bytes, which pass neither through registers nor through L1. L2 fetches their neighbours along with them.
 DEVICE_INLINE void copy_vector_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// A predicate keeps a main loop in one piece. With `zeros` it writes those, and reads nothing.
+// With a predicate, so that a mainloop stays one basic block. With `zeros` it writes zeros, and reads nothing.
 DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from, bool zeros) {
     asm volatile(
         "{ .reg .pred p, z; setp.ne.b32 p, %2, 0; setp.ne.b32 z, %3, 0; "

@@ -1,4 +1,4 @@
-// The copy engine. Every tensor map has three dimensions: the contiguous one, rows and groups.
+// TMA loads and stores. Every tensor map has three dimensions: the contiguous one, rows and groups.
 #pragma once
 
 #include "kernels/common/tensor_map.h"
@@ -41,7 +41,7 @@ DEVICE_INLINE void tma_load(u32 to, const TensorMap& map, BoxOrigin at, Barrier 
         : "memory");
 }
 
-// Needs no map. Both addresses and the size are multiples of 16.
+// A bulk copy, which needs no tensor map. Both addresses and the size are multiples of 16.
 DEVICE_INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier full, CachePolicy policy) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
@@ -50,14 +50,14 @@ DEVICE_INLINE void load_bytes(u32 to, const void* from, int bytes, Barrier full,
         : "memory");
 }
 
-// Writes the same place, and signals the same barrier, in both blocks of a cluster of two.
+// Writes the same place, and signals the same barrier, in both CTAs of a cluster of two.
 DEVICE_INLINE void tma_load_multicast(u32 to, const TensorMap& map, BoxOrigin at, Barrier full, CachePolicy policy) {
-    constexpr u16 kBothBlocks = 0b11;
+    constexpr u16 kBothCtas = 0b11;
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
         :
-        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "h"(kBothBlocks),
+        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address), "h"(kBothCtas),
           "l"(static_cast<u64>(policy))
         : "memory");
 }
@@ -87,7 +87,7 @@ DEVICE_INLINE void wait_for_store_reads() {
     asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Orders this thread's ordinary reads and writes of shared memory before the accesses of the copy engine and of wgmma.
+// Orders this thread's ordinary reads and writes of shared memory before the accesses of TMA and of wgmma.
 DEVICE_INLINE void fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -14,12 +14,12 @@
 
 namespace gemmsmith::ptx {
 
-// The low word of a descriptor. Byte offsets are added to it in units of 16.
+// A tile's handle is the low word of its wgmma descriptor. Byte offsets are added to it in units of 16.
 DEVICE_INLINE u32 tile_handle(u32 address) {
     return (address & 0x3FFFF) >> 4;
 }
 
-// In the block's own shared memory.
+// The inverse of tile_handle, in the CTA's own shared memory.
 DEVICE_INLINE u32 address_of_handle(u32 handle, u32 base) {
     return 16 * handle + (base & ~0x3FFFFU);
 }

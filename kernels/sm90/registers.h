@@ -2,8 +2,8 @@
 
 namespace gemmsmith {
 
-// The registers of a block with one producer warpgroup, some consumers and perhaps an expander of FP4. Every thread
-// starts with an equal share of the SM's 65,536. The consumers then get what the others can give up.
+// Registers per thread in a warp-specialised CTA: one producer warpgroup, the consumers and any FP4 dequant warpgroups.
+// Every thread starts with an equal share of the SM's 65,536. `setmaxnreg` then gives the consumers what the rest free.
 struct RegisterBudget {
     static constexpr int kDequant = 56;
 

@@ -4,7 +4,7 @@
 
 namespace gemmsmith {
 
-// Where scratch memory comes from. With no callbacks it is allocated in stream order by the driver.
+// Where workspace memory comes from. With no callbacks it is allocated in stream order by the driver.
 struct Allocator {
     // Returns 256-byte aligned memory on `device` that work queued on `stream` may use, or null.
     void* (*allocate)(void* user, std::size_t bytes, int device, void* stream) = nullptr;

@@ -1,4 +1,4 @@
-// Remembers what was slow to work out, in a bounded amount of memory. It is not for several threads.
+// A cache of results that are slow to compute, with a bounded number of entries. It is not thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace gemmsmith {
 template <typename Key, typename Value, typename Hash, std::size_t kCapacity>
 class Memo {
 public:
-    // The pointer holds until the next `keep`.
+    // The pointer is valid until the next `keep`.
     Value* find(const Key& key) {
         const auto found = values_.find(key);
         return found == values_.end() ? nullptr : &found->second;
@@ -27,7 +27,7 @@ public:
     }
 
 private:
-    // Entries that lay scattered among the program's short-lived allocations could each keep a page resident.
+    // Without a pool, entries scattered among the program's short-lived allocations could each keep a page resident.
     std::pmr::unsynchronized_pool_resource pool_;
     std::pmr::unordered_map<Key, Value, Hash> values_{&pool_};
 };

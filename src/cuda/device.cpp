@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "core/os/environment.h"
-#include "cuda/backend.h"
 #include "cuda/driver.h"
+#include "cuda/instruction_set.h"
 #include "cuda/per_device.h"
 
 namespace gemmsmith::cuda {
@@ -38,11 +38,11 @@ std::string choose_target(const Gpu& gpu) {
     return target.empty() ? target_for(gpu) : target;
 }
 
-// Hopper's own kernels are planned for all that Hopper has.
+// GEMMSMITH_SHARED_MEMORY_KB lets one GPU stand in for a smaller one. The wgmma kernels need all that Hopper has.
 int limited_shared_bytes(const Gpu& gpu) {
     constexpr int kFewestKilobytes = 99;  // of any GPU that has kernels
     const std::string text = environment_text("GEMMSMITH_SHARED_MEMORY_KB");
-    if (text.empty() || !backend_for(choose_target(gpu)).portable) {
+    if (text.empty() || instruction_set_for(choose_target(gpu)).has_wgmma) {
         return gpu.shared_bytes_per_cta;
     }
     int kilobytes = 0;

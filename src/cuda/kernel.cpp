@@ -4,9 +4,9 @@
 #include <ostream>
 
 #include "core/settings.h"
-#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
+#include "cuda/instruction_set.h"
 
 namespace gemmsmith::cuda {
 namespace {
@@ -22,7 +22,7 @@ api::LaunchConfig configure(const LaunchShape& shape, void* stream, LaunchAttrib
     if (shape.dependent) {
         attributes[count++] = {.id = api::kProgrammaticSerialization, .value = {1}};
     }
-    return {.grid = {static_cast<unsigned>(shape.blocks), 1, 1},
+    return {.grid = {static_cast<unsigned>(shape.ctas), 1, 1},
             .block = {static_cast<unsigned>(shape.threads), 1, 1},
             .shared_bytes = static_cast<unsigned>(shape.shared_bytes),
             .stream = stream,
@@ -45,12 +45,12 @@ api::Handle load_module(int device, const std::string& cubin, const std::string&
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const LaunchShape& shape) {
-    return out << shape.blocks << " blocks of " << shape.threads << " threads, clusters of " << shape.cluster << ", "
+    return out << shape.ctas << " blocks of " << shape.threads << " threads, clusters of " << shape.cluster << ", "
                << shape.shared_bytes << " bytes of shared memory" << (shape.dependent ? ", dependent launch" : "");
 }
 
 Kernel::Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes)
-    : device_(device), has_dependent_launch_(backend_of(device).has_dependent_launch()), name_(name) {
+    : device_(device), has_pdl_(instruction_set_of(device).has_pdl()), name_(name) {
     const PrimaryScope primary(device);
     const RelaxedCapture relaxed;
     api::Handle module = load_module(device, cubin, name);
@@ -69,12 +69,9 @@ Kernel::Kernel(int device, const std::string& cubin, const std::string& name, in
 }
 
 void Kernel::launch(const LaunchShape& shape, const void* parameters, void* stream) const {
-    if (settings.compiles_only) [[unlikely]] {
-        return;
-    }
     LaunchAttributes attributes;
     LaunchShape possible = shape;
-    possible.dependent &= has_dependent_launch_;
+    possible.dependent &= has_pdl_;
     const api::LaunchConfig config = configure(possible, stream, attributes);
     void* arguments = const_cast<void*>(parameters);
     check(driver().cuLaunchKernelEx(&config, function_, &arguments, nullptr), "launch ", name_, " on cuda:", device_,
@@ -93,7 +90,7 @@ int Kernel::max_active_clusters(const LaunchShape& shape, const DeviceScope& sco
         return count * sms;
     }
     LaunchShape query = shape;
-    query.blocks = shape.cluster * sms;
+    query.ctas = shape.cluster * sms;
     query.dependent = false;
     LaunchAttributes attributes;
     const api::LaunchConfig config = configure(query, scope.partition() ? scope.stream() : nullptr, attributes);

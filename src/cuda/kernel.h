@@ -8,11 +8,11 @@ namespace gemmsmith::cuda {
 class DeviceScope;
 
 struct LaunchShape {
-    int blocks = 1;
+    int ctas = 1;
     int threads = 1;
-    int cluster = 1;  // blocks in a cluster; it divides `blocks`
+    int cluster = 1;  // CTAs in a cluster; it divides `ctas`
     int shared_bytes = 0;
-    bool dependent = false;  // programmatic dependent launch, where the device's backend has it
+    bool dependent = false;  // programmatic dependent launch (PDL), where the instruction set has it
 };
 
 std::ostream& operator<<(std::ostream& out, const LaunchShape& shape);
@@ -23,16 +23,18 @@ public:
     // Allows launches with up to `max_shared_bytes`. Works during graph capture.
     Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes);
 
-    // The kernel has one parameter, a struct, which is copied from `parameters`. Under `compiles_only` it does nothing.
+    // The kernel has one parameter, a struct, which is copied from `parameters`.
     void launch(const LaunchShape& shape, const void* parameters, void* stream) const;
 
     // How many clusters of this shape run at once on the scope's stream: 0 if they are too large for its SMs.
-    // `shape.blocks` is ignored.
+    // `shape.ctas` is ignored.
     [[nodiscard]] int max_active_clusters(const LaunchShape& shape, const DeviceScope& scope) const;
+
+    [[nodiscard]] const std::string& name() const { return name_; }
 
 private:
     int device_;
-    bool has_dependent_launch_;
+    bool has_pdl_;
     std::string name_;
     void* function_ = nullptr;
 };

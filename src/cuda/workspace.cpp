@@ -11,7 +11,7 @@ namespace gemmsmith::cuda {
 namespace {
 
 constexpr std::uintptr_t kAlignment = 256;
-// A pool gives what it holds beyond this back at each synchronisation. The device's default pool keeps nothing, and
+// At each synchronisation the pool frees what it holds beyond this. The device's default pool keeps nothing, and
 // its settings are the application's, so we have our own.
 constexpr std::uint64_t kKeptBytes = std::uint64_t{256} << 20;
 

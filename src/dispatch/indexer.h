@@ -3,9 +3,9 @@
 #include "core/call_context.h"
 #include "core/problems/indexer.h"
 
-namespace gemmsmith::ops {
+namespace gemmsmith::dispatch {
 
 // Hands the problem to the backend of its device, with the checks that GEMMSMITH_CHECK asks for.
 void run(const IndexerProblem& problem, const CallContext& context);
 
-}  // namespace gemmsmith::ops
+}  // namespace gemmsmith::dispatch

@@ -20,3 +20,12 @@ add_custom_target(gemmsmith_embedded DEPENDS ${embedded})
 add_dependencies(gemmsmith_internal gemmsmith_embedded)
 
 target_sources(gemmsmith_internal PRIVATE ${embedded})
+
+# Code that edits cubins gets the hash of its own source, for its part of the cache key.
+file(GLOB patchers ${PROJECT_SOURCE_DIR}/src/backends/*/cubin_patch.cpp)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patchers})
+foreach(patcher ${patchers})
+    file(SHA256 ${patcher} hash)
+    set_property(SOURCE ${patcher} TARGET_DIRECTORY gemmsmith_internal
+        APPEND PROPERTY COMPILE_DEFINITIONS GEMMSMITH_PATCHER_HASH="${hash}")
+endforeach()

@@ -8,7 +8,6 @@
 #include "core/error.h"
 #include "jit/compile.h"
 #include "jit/embedded.h"
-#include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
@@ -86,7 +85,7 @@ std::optional<EntryName> EntryName::parse_prefix(std::string_view text) {
 
 std::string entry_stem(const KernelSource& source, std::string_view target) {
     Hash key;
-    key.add(source.name).add(source.text).add(embedded_fingerprint()).add(concat(yield_period(source.text)));
+    key.add(source.name).add(source.text).add(embedded_fingerprint()).add(source.patch.key);
     for (const std::string& option : compile_options(target)) {
         key.add(option);
     }

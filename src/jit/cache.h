@@ -1,7 +1,7 @@
 // The entries of the disk cache.
 //
 // An entry is the file NAME-KEY.nvrtcVERSION.cubin. KEY is a hash of the source, the embedded headers, the target, the
-// options and the patch. The compiler's version stands apart, so that entries can be found with no compiler at hand.
+// options and the patch. The compiler's version is outside KEY, so that entries can be found with no compiler at hand.
 // The file holds the cubin and then a checksum of its own name and the cubin; cuobjdump reads it as it is.
 #pragma once
 
@@ -27,7 +27,7 @@ struct EntryName {
 
 std::string entry_stem(const KernelSource& source, std::string_view target);
 
-// The first sound copy in any of the folders.
+// The first intact copy in any of the folders.
 std::optional<Binary> read_entry(const std::vector<Folder>& folders, const EntryName& name);
 
 // Writes to the first folder that takes it. Returns the file's path, or "" when none does.

@@ -62,7 +62,7 @@ FileKind classify(const fs::path& path) {
     return is_lock || is_temporary(suffix, path) ? FileKind::kLeftover : FileKind::kForeign;
 }
 
-// Makes a private folder so, as far as that is our business. Returns whether only trusted users can write to it.
+// Takes other users' permissions off a private folder, if it is ours. Returns whether only trusted users can write.
 // DG_JIT_CACHE_DIR may name a folder that serves others too, such as /tmp, so that one is closed only if need be, and
 // only if it holds nothing but our files.
 bool secure(const std::string& path) {

@@ -2,21 +2,19 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "core/os/fork_safe.h"
 #include "core/settings.h"
-#include "cuda/backend.h"
+#include "cuda/instruction_set.h"
 #include "jit/embedded.h"
-#include "jit/number_after.h"
 #include "jit/nvrtc.h"
-#include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
 
 constexpr CompilerVersion kFirstToEditTensorMaps = {.major = 12, .minor = 3};  // which Hopper's kernels do
-constexpr std::string_view kEntryRegisters = "// Starts with ";
 constexpr CompilerVersion kFirstWithOwnCache = {.major = 12, .minor = 9};
 
 class Program {
@@ -90,10 +88,12 @@ private:
     }
 }
 
-// `setmaxnreg` waits for registers that other warps give up. If the block started with too few, it waits for ever.
+// `setmaxnreg` waits for registers that other warps give up. If the CTA started with too few, it waits for ever.
 void require_entry_registers(const KernelSource& source, const std::string& log, const Nvrtc& compiler) {
-    const int needed = number_after(kEntryRegisters, source.text);
-    const int used = number_after(": Used ", log);
+    const int needed = source.entry_registers;
+    constexpr std::string_view kLabel = ": Used ";  // as in "ptxas info    : Used 168 registers"
+    const std::size_t label = log.find(kLabel);
+    const long used = label == std::string::npos ? 0 : std::strtol(&log[label + kLabel.size()], nullptr, 10);
     if (needed != 0 && used != needed) {
         fail(ErrorKind::kUnavailable, "NVRTC ", compiler.version, " (", compiler.path, ") reports ", used,
              " registers at entry for ", source.name, ", whose warps deal out ", needed,
@@ -103,14 +103,10 @@ void require_entry_registers(const KernelSource& source, const std::string& log,
 
 }  // namespace
 
-std::string entry_registers_line(int count) {
-    return concat(kEntryRegisters, count, " registers.\n");
-}
-
 void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
     const int release = cuda::first_release_for(target);
     CompilerVersion needed = {.major = release / 1000, .minor = release % 1000 / 10};
-    if (!cuda::backend_for(target).portable) {
+    if (cuda::instruction_set_for(target).has_wgmma) {
         needed = std::max(needed, kFirstToEditTensorMaps);
     }
     if (compiler.version < needed) {
@@ -123,8 +119,8 @@ void require_knowledge_of(std::string_view target, const Nvrtc& compiler) {
 std::vector<std::string> compile_options(std::string_view target) {
     std::vector<std::string> options = {concat("-arch=", target), "-std=c++20", "-default-device",
                                         "--ptxas-options=-v"};
-    if (const int instructions = cuda::backend_for(target).instructions; instructions < cuda::capability_of(target)) {
-        options.push_back(concat("-DGEMMSMITH_INSTRUCTION_SET=", instructions));
+    if (const int generation = cuda::instruction_set_for(target).generation; generation < cuda::capability_of(target)) {
+        options.push_back(concat("-DGEMMSMITH_INSTRUCTION_SET=", generation));
     }
     return options;
 }
@@ -148,8 +144,8 @@ Compilation compile(const KernelSource& source, std::string_view target) {
     counters.compile_us += (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
     Compilation compilation{.cubin = program.cubin(), .log = program.log()};
     require_entry_registers(source, compilation.log, compiler);
-    if (knows_encoding_of(compiler.version)) {
-        patch_yields(compilation.cubin, yield_period(source.text));
+    if (source.patch.apply) {
+        source.patch.apply(compilation.cubin, compiler.version);
     }
     return compilation;
 }

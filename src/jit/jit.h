@@ -1,15 +1,26 @@
 // Turns kernel source into a cubin, through the disk cache. Needs no GPU. Safe under threads and after a fork.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 
+#include "jit/nvrtc.h"
+
 namespace gemmsmith::jit {
+
+// An edit of the cubin that NVRTC has made, before it is cached.
+struct CubinPatch {
+    std::string key;  // joins the cache key, so it must change whenever the effect of `apply` does
+    std::function<void(std::string& cubin, CompilerVersion compiler)> apply;  // empty for no edit
+};
 
 struct KernelSource {
     std::string name;  // of the extern "C" kernel that `text` defines
     std::string text;  // may include any embedded header, by its path from the root: "kernels/sm90/gemm/gemm.cuh"
-    bool has_dynamic_shared_memory = false;  // and no static, so a launch may ask for all that a block can have
+    bool has_dynamic_shared_memory = false;  // and no static, so a launch may ask for all that a CTA can have
+    int entry_registers = 0;  // for `setmaxnreg`: a cubin whose threads start with another number is refused
+    CubinPatch patch;
 };
 
 struct Binary {

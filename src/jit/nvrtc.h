@@ -44,7 +44,7 @@ struct NvrtcReport {
     std::string fix;
 };
 
-// For `doctor`.
+// Searches if it has not yet found one. It reports a failure and does not throw.
 NvrtcReport nvrtc_report();
 
 }  // namespace gemmsmith::jit

@@ -6,9 +6,9 @@
 
 #include "core/os/environment.h"
 #include "core/os/fork_safe.h"
-#include "cuda/backend.h"
+#include "cuda/instruction_set.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::launch {
 namespace {
 
 constinit std::atomic<bool> wants_portable_notice = false;
@@ -32,6 +32,12 @@ bool is_first_log_of(const std::string& text) {
     return texts.insert(text).second;
 }
 
+void log_once(const std::string& text) {
+    if (is_first_log_of(text)) {
+        std::fputs(text.c_str(), stderr);
+    }
+}
+
 void ask_for_portable_notice() {
     wants_portable_notice = true;
 }
@@ -45,4 +51,4 @@ void give_portable_notice(std::string_view target) {
     }
 }
 
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::launch

@@ -4,13 +4,13 @@
 #include <map>
 
 #include "core/error.h"
-#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
+#include "cuda/instruction_set.h"
 #include "cuda/per_device.h"
 #include "launch/diagnostics.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::launch {
 namespace {
 
 struct KernelTable {
@@ -36,10 +36,11 @@ void require_driver_for(std::string_view target) {
     }
 }
 
-Gpu measure(const cuda::Kernel& probe, const cuda::DeviceScope& scope) {
+Gpu measure(const cuda::DeviceScope& scope) {
+    const cuda::Kernel& probe = loaded_kernel(probe_source(), scope.device()).kernel;
     Gpu gpu = cuda::describe(scope.device());
     gpu.sms = scope.sms();
-    const int largest = cuda::backend_of(scope.device()).portable ? 1 : kMaxClusterSize;
+    const int largest = cuda::instruction_set_of(scope.device()).has_wgmma ? kMaxClusterSize : 1;
     for (int size = 1; size <= largest; ++size) {
         const cuda::LaunchShape shape{.threads = 128, .cluster = size, .shared_bytes = gpu.shared_bytes_per_cta};
         gpu.cluster_capacity.at(size) = std::min(probe.max_active_clusters(shape, scope), gpu.sms / size);
@@ -79,21 +80,25 @@ const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     return table.by_source.emplace(source.text, std::move(loaded)).first->second;
 }
 
+jit::KernelSource probe_source() {
+    return {.name = "occupancy_probe",
+            .text = "extern \"C\" __global__ void occupancy_probe() {}\n",
+            .has_dynamic_shared_memory = true};
+}
+
 const Gpu& measured_gpu(const cuda::DeviceScope& scope) {
     const int device = scope.device();
-    const cuda::Kernel& probe = kernel_for(plan::ProbeConfig{}, device).kernel;
     const std::optional<cuda::Partition>& partition = scope.partition();
     if (!partition) [[likely]] {
         return gpus.get(device, [&] {
             const cuda::PrimaryScope primary(device);  // a green context may be current, though the stream is not its
-            return measure(probe, scope);
+            return measure(scope);
         });
     }
     PartitionTable& table = partition_tables.get(device, [] { return PartitionTable{}; });
     const std::lock_guard lock(table.mutex);
     const auto found = table.gpus.find(*partition);
-    return found != table.gpus.end() ? found->second
-                                     : table.gpus.emplace(*partition, measure(probe, scope)).first->second;
+    return found != table.gpus.end() ? found->second : table.gpus.emplace(*partition, measure(scope)).first->second;
 }
 
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::launch

@@ -1,12 +1,12 @@
-// The indexer kernels' parameters. Strides count bytes.
+// The parameters that the indexer kernels of all backends share. Strides count bytes.
 #pragma once
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/indexer/windows.h"
-#include "kernels/common/tensor_map.h"
 
 namespace gemmsmith {
 
+// A value for each query and head: the weights, or the scales of FP4 queries.
 struct WeightParams {
     const u8* data;
     i64 query_stride;
@@ -14,6 +14,7 @@ struct WeightParams {
     DType type;
 };
 
+// The paged key cache and its page table.
 struct PageParams {
     const u8* data;
     i64 stride;
@@ -21,22 +22,22 @@ struct PageParams {
     i64 table_request_stride;
     i64 table_entry_stride;
     int count;
-    int size;
-    int box_shift;  // a box of the copy engine is 1 << box_shift keys, which divides both a page and a tile
+    int size;       // keys in a page
+    int box_shift;  // a TMA box is 1 << box_shift keys, which divides both a page and a tile
 };
 
 struct LogitParams {
     u8* data;
     i64 stride;
     int columns;
-    bool compressed;
+    bool compressed;  // these two are as in IndexerProblem
     bool cleans;
 };
 
 // Where a query's logits go.
 struct alignas(16) QueryOutput {
     u8* logits;  // of key 0, which may lie before the row
-    int first;
+    int first;   // key of the query's window
     int length;
 };
 
@@ -45,8 +46,7 @@ constexpr QueryOutput output_of(const LogitParams& logits, DType type, int row, 
     return {logits.data + (row * logits.stride - first_column * bytes_of(type)), window.first, window.length};
 }
 
-// What the kernels of every backend get.
-struct IndexerCall {
+struct IndexerCommonParams {
     Windows windows;
     WeightParams weights;
     const u8* key_scales;  // of flat keys
@@ -55,17 +55,8 @@ struct IndexerCall {
     LogitParams logits;
     int heads;
     int head_size;
-    u64 blocks_reciprocal;  // (2^64 - 1) / the grid's blocks, which divides by a multiplication
-    bool pdl_trigger;       // as in GemmParams
-};
-
-// Hopper's.
-struct IndexerParams : IndexerCall {
-    TensorMap queries;  // [query, head, element], in boxes of eight columns of a query group
-    TensorMap keys;     // [page, key, element]; flat keys are one page
-    CachePolicy key_policy = CachePolicy::kNormal;
-    int early_tiles;  // that each block has L2 fetch while the previous kernel runs
-    int watchdog_ms;
+    u64 ctas_reciprocal;  // (2^64 - 1) / CTAs in the grid, to divide by multiplying
+    bool pdl_trigger;     // lets the next kernel start early
 };
 
 }  // namespace gemmsmith

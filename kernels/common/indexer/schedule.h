@@ -1,10 +1,11 @@
-// How the indexer's work is shared out. An *item* is as many queries of one request as a block holds at once, with the
-// tiles of keys that their windows cover. The items form one list, and each block takes an equal stretch of it, which
-// may begin and end inside an item. A *job* is a block's part of an item. Tests on the host walk the same code.
+// The indexer's persistent schedule, which balances its work like stream-K.
+//
+// An *item* is as many queries of one request as a CTA holds at once, with the tiles of keys that their windows cover.
+// The items form one list. Each CTA takes a range of equal cost, which may begin and end inside an item, and a
+// *segment* is the part of one item that lies in that range. The host's tests walk the same code.
 #pragma once
 
 #include "kernels/common/indexer/windows.h"
-#include "kernels/sm90/indexer/config.h"
 
 // Unrolled, the loops below would double a kernel's size and overflow the loaders' registers.
 #ifdef __CUDACC__
@@ -14,6 +15,8 @@
 #endif
 
 namespace gemmsmith {
+
+constexpr int kTileKeys = 64;
 
 struct Item {
     int request = 0;
@@ -31,7 +34,7 @@ struct ListPosition {
     int tile;
 };
 
-// `Load` is as for window_of.
+// Items are computed on demand from the windows, which `Load` reads as in window_of.
 template <typename Load>
 class ItemList {
 public:
@@ -67,7 +70,7 @@ public:
         return cost;
     }
 
-    // The place that is `cost` on from the start of item `first`. It lies before item `end`.
+    // The position that is `cost` past the start of item `first`. It lies before item `end`.
     [[nodiscard]] constexpr ListPosition position_after(int first, int end, i64 cost) const {
         GEMMSMITH_ROLLED
         for (; first + 1 < end; ++first) {
@@ -82,17 +85,17 @@ public:
 
     [[nodiscard]] constexpr ListPosition end() const { return {size(), 0}; }
 
-    // Calls visit(job) for each item that has tiles from `begin` to `end`, cut down to those.
+    // Calls visit(segment) for each item that has tiles from `begin` to `end`, cut down to those.
     template <typename Visit>
-    constexpr void for_each_job(const ListPosition& begin, const ListPosition& end, const Visit& visit) const {
+    constexpr void for_each_segment(const ListPosition& begin, const ListPosition& end, const Visit& visit) const {
         GEMMSMITH_ROLLED
         for (int index = begin.item; index < end.item + (end.tile > 0 ? 1 : 0); ++index) {
-            Item job = (*this)[index];
+            Item segment = (*this)[index];
             const int skipped = index == begin.item ? begin.tile : 0;
-            job.first_key += skipped * kTileKeys;
-            job.tiles = (index == end.item ? end.tile : job.tiles) - skipped;
-            if (job.tiles > 0) {
-                visit(job);
+            segment.first_key += skipped * kTileKeys;
+            segment.tiles = (index == end.item ? end.tile : segment.tiles) - skipped;
+            if (segment.tiles > 0) {
+                visit(segment);
             }
         }
     }

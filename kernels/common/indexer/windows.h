@@ -1,5 +1,5 @@
-// Which keys each query of the indexer sees. The bounds live on the device and may hold anything, so this one reading
-// of them, which every backend shares, clamps them to the tensors.
+// Which keys each query of the indexer sees. The bounds are in device memory, where the host cannot check them, so
+// every backend reads them through window_of, which clamps them to the tensors.
 #pragma once
 
 #include "kernels/common/schedule/grouping.h"

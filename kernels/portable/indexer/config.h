@@ -1,22 +1,24 @@
 // What a portable indexer kernel is specialised on, and its shared memory. Everything else is a run-time value.
 #pragma once
 
+#include "kernels/common/fields.h"
 #include "kernels/common/indexer/params.h"
 #include "kernels/common/indexer/schedule.h"
 
-namespace gemmsmith {
+namespace gemmsmith::portable {
 
-constexpr int kStripKeys = 32;  // that a warp holds in its registers
-constexpr int kHeadStep = 16;   // heads that it multiplies them by at a time
+constexpr int kWarpTileKeys = 32;  // the keys that a warp holds in its registers
+constexpr int kHeadStep = 16;      // the heads that a warp multiplies its keys by at a time
 
-struct PortableIndexerConfig {
+struct IndexerConfig {
     DType values = DType::kE4M3;    // or kE2M1
     DType operands = DType::kE4M3;  // of the mma. FP8 may be widened to FP16, and FP4 is always scaled into BF16
     int head_size = 128;            // 64, 128 or 256. Smaller heads are padded with zeros
     bool paged = false;
     int warps = 8;
+    GEMMSMITH_FIELDS(values, operands, head_size, paged, warps)
 
-    constexpr bool operator==(const PortableIndexerConfig&) const = default;
+    constexpr bool operator==(const IndexerConfig&) const = default;
 
     [[nodiscard]] constexpr bool is_fp4() const { return values == DType::kE2M1; }
     // A head or a key takes this many vectors of 16 bytes as it is given, and as an operand.
@@ -26,19 +28,19 @@ struct PortableIndexerConfig {
     [[nodiscard]] constexpr int threads() const { return 32 * warps; }
 };
 
-// Where things lie in a block's shared memory, in bytes. It starts with the stages' keys, which need alignment most.
-struct PortableIndexerLayout {
-    static constexpr int kMostQueries = 8;
-    static constexpr int kMostWarps = 8;
+// Byte offsets in a CTA's shared memory. The pipeline stages' keys come first, since they need the most alignment.
+struct IndexerLayout {
+    static constexpr int kMaxQueries = 8;
+    static constexpr int kMaxWarps = 8;
 
     struct Control {
-        QueryOutput outputs[kMostQueries];
-        i64 warp_costs[kMostWarps];
+        QueryOutput outputs[kMaxQueries];
+        i64 warp_costs[kMaxWarps];
         ListPosition bounds[2];
     };
 
-    int queries = 1;  // that a block holds at once
-    int stages = 1;   // of each warp: 1 or 2
+    int queries = 1;  // that a CTA holds at once
+    int stages = 1;   // of each warp's key pipeline: 1 or 2
     int heads = 0;    // a multiple of kHeadStep. Those that do not exist are zeros
     int key_scales = 0;
     int operands = 0;  // [query, 8 heads, vector, head], so that ldmatrix reads 512 neighbouring bytes
@@ -46,9 +48,9 @@ struct PortableIndexerLayout {
     int control = 0;
     int bytes = 0;
 
-    static constexpr PortableIndexerLayout of(const PortableIndexerConfig& config, int heads, int queries, int stages) {
-        PortableIndexerLayout layout{.queries = queries, .stages = stages, .heads = round_up(heads, kHeadStep)};
-        const int keys = config.warps * stages * kStripKeys;
+    static constexpr IndexerLayout of(const IndexerConfig& config, int heads, int queries, int stages) {
+        IndexerLayout layout{.queries = queries, .stages = stages, .heads = round_up(heads, kHeadStep)};
+        const int keys = config.warps * stages * kWarpTileKeys;
         layout.key_scales = keys * 16 * config.vectors();
         layout.operands = layout.key_scales + 4 * keys;
         layout.weights = layout.operands + queries * layout.heads * 16 * config.operand_vectors();
@@ -59,7 +61,7 @@ struct PortableIndexerLayout {
 };
 
 // Strides count bytes.
-struct PortableIndexerParams : IndexerCall {
+struct IndexerParams : IndexerCommonParams {
     const u8* queries;
     i64 query_stride;
     i64 head_stride;
@@ -67,9 +69,9 @@ struct PortableIndexerParams : IndexerCall {
     const u8* keys;             // if they are flat
     i64 key_stride;
     int head_bytes;
-    bool pages_in_vectors;  // they are aligned to 16 bytes, and not just to 4
+    bool pages_in_vectors;  // pages are aligned to 16 bytes, and not just to 4
     DType logit_type;
-    PortableIndexerLayout layout;
+    IndexerLayout layout;
 };
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::portable

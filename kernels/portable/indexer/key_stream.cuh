@@ -1,4 +1,4 @@
-// A warp's own pipeline of keys: from the page table, through one or two stages, into its registers.
+// A warp's own cp.async pipeline of keys: through the page table, into one or two stages, and then into registers.
 #pragma once
 
 #include "kernels/portable/indexer/shared.cuh"
@@ -6,29 +6,29 @@
 
 namespace gemmsmith::portable::indexer {
 
-// A strip of keys as the left operand of `mma`: two fragments of 16 keys.
-template <const PortableIndexerConfig& config>
-struct Strip {
+// A warp's tile of keys as the A operand of `mma`: two fragments of 16 keys.
+template <const IndexerConfig& config>
+struct WarpTile {
     static constexpr int kSteps = config.operand_vectors() / 2;
 
     u32 fragments[2][kSteps][4];
     float scale;  // of the key whose logit this lane stores
 };
 
-// Of a strip's keys, lane 4g + q stores the logit of this one.
+// Of a warp tile's keys, lane 4g + q stores the logit of this one.
 DEVICE_INLINE int own_key() {
     return lane_index() / 4 + 8 * (lane_index() % 4);
 }
 
-// The warps of a block take a job's strips in turn. Keys are counted without sign, since the one after the last may
-// pass 2^31. Where a strip reaches past the job's last key it repeats that, so no later page is ever looked up.
-template <const PortableIndexerConfig& config>
+// The warps of a CTA take a segment's warp tiles round-robin. Key indices are unsigned, since the one after the last
+// may pass 2^31. A tile that reaches past the segment's last key repeats that key, so no later page is ever looked up.
+template <const IndexerConfig& config>
 class KeyStream {
 public:
-    static constexpr u32 kTurnKeys = config.warps * kStripKeys;
+    static constexpr u32 kCtaKeys = config.warps * kWarpTileKeys;
 
     // Starts to fill the stages.
-    DEVICE_INLINE KeyStream(const PortableIndexerParams& params, int request, u32 first_key, u32 end_key)
+    DEVICE_INLINE KeyStream(const IndexerParams& params, int request, u32 first_key, u32 end_key)
         : params_(params), request_(request), next_key_(first_key), end_key_(end_key) {
         look_up();
 #pragma unroll 1
@@ -38,14 +38,14 @@ public:
     }
 
     // Blocks until the oldest stage has landed. It is then refilled at once, so the registers act as one more stage.
-    DEVICE_INLINE void take(Strip<config>& strip) {
+    DEVICE_INLINE void take(WarpTile<config>& tile) {
         if (params_.layout.stages == 1) {
             ptx::wait_for_copy_groups<0>();
         } else {
             ptx::wait_for_copy_groups<1>();
         }
         __syncwarp();
-        read(strip);
+        read(tile);
         __syncwarp();
         refill();
     }
@@ -53,7 +53,7 @@ public:
 private:
     static constexpr int kVectors = config.vectors();
 
-    // The vectors of a row change places, so that the same one of eight neighbouring rows lies in different banks.
+    // An XOR swizzle, which puts the same vector of eight neighbouring rows in different banks.
     DEVICE_INLINE static u32 offset(u32 row, u32 vector) {
         constexpr int kSwapped = smaller(kVectors, 8);
         return 16 * (row * kVectors + (vector ^ row / (8 / kSwapped) % kSwapped));
@@ -61,7 +61,7 @@ private:
 
     // The stage's first row, among those of all warps and stages.
     [[nodiscard]] DEVICE_INLINE u32 first_row() const {
-        return stage_ * kTurnKeys + threadIdx.x / 32 * kStripKeys;
+        return stage_ * kCtaKeys + threadIdx.x / 32 * kWarpTileKeys;
     }
     [[nodiscard]] DEVICE_INLINE u32 keys() const {
         return shared_address(indexer_memory) + 16 * kVectors * first_row();
@@ -73,7 +73,7 @@ private:
         return smaller(next_key_ + lane_index(), end_key_ - 1);
     }
 
-    // This runs a turn ahead of the copies, so that they do not wait for the table.
+    // Reads the page table one tile ahead of the copies, so that they do not wait for it.
     DEVICE_INLINE void look_up() {
         if constexpr (config.paged) {
             const PageParams& pages = params_.pages;
@@ -95,7 +95,7 @@ private:
                 copy(params_.keys + lanes_key() * params_.key_stride,
                      params_.key_scales + lanes_key() * params_.key_scale_stride);
             }
-            next_key_ += kTurnKeys;
+            next_key_ += kCtaKeys;
             look_up();
         }
         ptx::close_copy_group();
@@ -119,7 +119,7 @@ private:
     DEVICE_INLINE void copy_vectors(const u8* key) const {
         const int vector = lane_index() % kVectors;
 #pragma unroll
-        for (int first = 0; first < kStripKeys; first += 32 / kVectors) {
+        for (int first = 0; first < kWarpTileKeys; first += 32 / kVectors) {
             const int row = first + lane_index() / kVectors;
             const u8* from = key_of_lane(key, row) + 16 * vector;
             if (16 * vector < params_.head_bytes) {
@@ -130,7 +130,7 @@ private:
 
     DEVICE_INLINE void copy_words(const u8* key) const {
 #pragma unroll 1
-        for (int index = lane_index(); index < kStripKeys * 4 * kVectors; index += 32) {
+        for (int index = lane_index(); index < kWarpTileKeys * 4 * kVectors; index += 32) {
             const int row = index / (4 * kVectors);
             const int byte = index % (4 * kVectors) * 4;
             const u8* from = key_of_lane(key, row) + byte;
@@ -140,8 +140,8 @@ private:
         }
     }
 
-    DEVICE_INLINE void read(Strip<config>& strip) const {
-        strip.scale = config.is_fp4() ? 1 : __uint_as_float(scales()[own_key()]);
+    DEVICE_INLINE void read(WarpTile<config>& tile) const {
+        tile.scale = config.is_fp4() ? 1 : __uint_as_float(scales()[own_key()]);
 #pragma unroll
         for (int fragment = 0; fragment < 2; ++fragment) {
 #pragma unroll
@@ -151,14 +151,14 @@ private:
                                    keys() + offset(16 * fragment + lane_index() % 16, 2 * pair + lane_index() / 16));
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    widen(strip.fragments[fragment], words[i], 16 * fragment + 8 * (i % 2), 2 * pair + i / 2);
+                    widen(tile.fragments[fragment], words[i], 16 * fragment + 8 * (i % 2), 2 * pair + i / 2);
                 }
             }
         }
     }
 
     // `word` is this lane's part of one vector of the eight keys from `row`.
-    DEVICE_INLINE void widen(u32 (&steps)[Strip<config>::kSteps][4], u32 word, int row, int vector) const {
+    DEVICE_INLINE void widen(u32 (&steps)[WarpTile<config>::kSteps][4], u32 word, int row, int vector) const {
         const u32 scale =
             config.is_fp4() ? scale_pair(scales()[row + lane_index() / 4], vector, params_.head_bytes) : 0;
         unrolled<config.widening()>([&](auto part) {
@@ -167,12 +167,12 @@ private:
         });
     }
 
-    const PortableIndexerParams& params_;
+    const IndexerParams& params_;
     int request_;
     u32 next_key_;  // the first that is yet to be copied
     u32 end_key_;
     u32 stage_ = 0;
-    u32 page_ = 0;  // of this lane's key in that strip, as the table has it
+    u32 page_ = 0;  // of this lane's key in the next tile, not yet clamped
     u32 slot_ = 0;
 };
 

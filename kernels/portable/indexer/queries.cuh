@@ -1,14 +1,14 @@
-// Puts a job's queries into shared memory, as operands, with their weights and where their logits go.
+// Puts a segment's queries into shared memory, as operands, with their weights and where their logits go.
 #pragma once
 
-#include "kernels/portable/indexer/bounds.cuh"
+#include "kernels/generic/indexer/work_range.cuh"
 #include "kernels/portable/indexer/shared.cuh"
 
 namespace gemmsmith::portable::indexer {
 
-// A thread takes a vector at a time, in the order of the layout. It has several loads in flight.
-template <const PortableIndexerConfig& config>
-DEVICE_INLINE void load_query_values(const PortableIndexerParams& params, int first_row, int queries) {
+// Each thread loads 16-byte vectors, in the order of the shared-memory layout, with several loads in flight.
+template <const IndexerConfig& config>
+DEVICE_INLINE void load_query_values(const IndexerParams& params, int first_row, int queries) {
     constexpr int kAtOnce = config.is_fp4() ? 2 : 4;
     constexpr int kVectors = config.vectors();
     const int total = queries * params.layout.heads * kVectors;
@@ -49,10 +49,10 @@ DEVICE_INLINE void load_query_values(const PortableIndexerParams& params, int fi
 }
 
 // All threads call it. Nothing is visible before the next barrier.
-template <const PortableIndexerConfig& config>
-DEVICE_INLINE void load_queries(const PortableIndexerParams& params, const Item& job, int queries) {
+template <const IndexerConfig& config>
+DEVICE_INLINE void load_queries(const IndexerParams& params, const Item& segment, int queries) {
     const int thread = static_cast<int>(threadIdx.x);
-    const int first_row = job.request * params.windows.tokens + job.first_token;
+    const int first_row = segment.request * params.windows.tokens + segment.first_token;
     load_query_values<config>(params, first_row, queries);
 
     const WeightParams& weights = params.weights;
@@ -64,7 +64,8 @@ DEVICE_INLINE void load_queries(const PortableIndexerParams& params, const Item&
         shared_at<float>(params.layout.weights)[index] = ptx::to_float(bits, weights.type);
     }
     if (thread < queries) {
-        const Span window = window_of(params.windows, job.request, job.first_token + thread, GlobalLoad<>{});
+        const Span window =
+            window_of(params.windows, segment.request, segment.first_token + thread, generic::indexer::GlobalLoad<>{});
         control_of(params).outputs[thread] = output_of(params.logits, params.logit_type, first_row + thread, window);
     }
 }

@@ -1,4 +1,4 @@
-// A portable indexer block's shared memory, and the form that queries and keys take in the tensor cores.
+// A portable indexer CTA's shared memory, and the form that queries and keys take in the tensor cores.
 #pragma once
 
 #include "kernels/common/ue8m0.h"
@@ -15,18 +15,18 @@ DEVICE_INLINE T* shared_at(int offset) {
     return reinterpret_cast<T*>(indexer_memory + offset);
 }
 
-DEVICE_INLINE PortableIndexerLayout::Control& control_of(const PortableIndexerParams& params) {
-    return *shared_at<PortableIndexerLayout::Control>(params.layout.control);
+DEVICE_INLINE IndexerLayout::Control& control_of(const IndexerParams& params) {
+    return *shared_at<IndexerLayout::Control>(params.layout.control);
 }
 
-// The scale of a vector of FP4, twice over in BF16. A vector of padding gets 0, whatever its byte holds.
+// The scale of 16 bytes of FP4, as a pair of equal BF16 values. A vector of padding gets 0, whatever its byte holds.
 DEVICE_INLINE u32 scale_pair(u32 scales, int vector, int head_bytes) {
     return 16 * vector < head_bytes ? ptx::permute_bytes(unpacked_scale(scales, vector), 0, 0x3232) : 0;
 }
 
-// Word `part` of those that a word of values becomes as an operand. It is exact. The elements change places, which does
-// no harm as long as queries and keys agree.
-template <const PortableIndexerConfig& config, int kPart>
+// Converts a word of FP4 or FP8 values exactly to the mma's operand type, and returns word kPart of the result. It
+// permutes the elements, which leaves the dot products as they are, since queries and keys are permuted alike.
+template <const IndexerConfig& config, int kPart>
 DEVICE_INLINE u32 operand_word(u32 word, u32 scale) {
     if constexpr (config.is_fp4()) {
         // One multiplication puts a copy of a code under the sign bit, and another around the last bit of the exponent.

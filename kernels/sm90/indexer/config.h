@@ -1,43 +1,42 @@
-// What an indexer kernel is specialised on, and its shared memory.
+// What Hopper's indexer kernel is specialised on, its shared memory and its parameters.
 //
-// `wgmma` multiplies a tile of 64 keys by a *query group*: every head of 1, 2 or 4 queries. Each of four neighbouring
-// lanes gets two of every eight columns of the result. The heads are dealt to the columns so that a lane's all belong
-// to one query, and it can sum them without the other lanes.
+// `wgmma` multiplies a tile of 64 keys by a *query group*: every head of 1, 2 or 4 queries. Each lane of a quad gets
+// two of every eight columns of the accumulator. The heads are assigned to the columns so that all of a lane's belong
+// to one query, and the lane can sum them without shuffles.
 #pragma once
 
-#include "kernels/common/arithmetic.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/fields.h"
 #include "kernels/common/indexer/params.h"
-#include "kernels/common/integers.h"
+#include "kernels/common/indexer/schedule.h"
+#include "kernels/common/tensor_map.h"
 #include "kernels/sm90/registers.h"
 
-namespace gemmsmith {
-
-constexpr int kTileKeys = 64;
+namespace gemmsmith::sm90 {
 
 enum class KeySource : unsigned char {
     kFlat,
-    kPages,       // aligned to 16 bytes, and a multiple of 8 keys each, so the copy engine can load them
+    kPages,       // aligned to 16 bytes, and a multiple of 8 keys each, so TMA can load them
     kSmallPages,  // any others, which are copied a word at a time
 };
 
 struct IndexerTiling {
     int warpgroups = 2;
-    bool splits_keys = false;  // warpgroups take tiles in turn for one query group, or else each has its own group
-    int lanes = 1;             // that share a query's heads: 1, 2 or 4
+    bool splits_keys = false;  // warpgroups share one query group and alternate key tiles, or each has a group
+    int lanes = 1;             // of a quad that share a query's heads: 1, 2 or 4
     int max_ctas_per_sm = 1;   // with 2, the next kernel can set up while this one runs
+    GEMMSMITH_FIELDS(warpgroups, splits_keys, lanes, max_ctas_per_sm)
 
     constexpr bool operator==(const IndexerTiling&) const = default;
 
     [[nodiscard]] constexpr int group_queries() const { return 4 / lanes; }
     [[nodiscard]] constexpr int groups() const { return splits_keys ? 1 : warpgroups; }
     [[nodiscard]] constexpr int cta_queries() const { return groups() * group_queries(); }
-    [[nodiscard]] constexpr int turns() const { return splits_keys ? warpgroups : 1; }
+    [[nodiscard]] constexpr int key_splits() const { return splits_keys ? warpgroups : 1; }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1); }
     [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
 
-    // The head of a lane's weight `index`. `quad` is the lane's place among its four, and its query is quad / lanes.
+    // The head of a lane's weight `index`. `quad` is the lane's index in its quad, and its query is quad / lanes.
     [[nodiscard]] constexpr int head_of(int quad, int index) const {
         return (index / 2 * lanes + quad % lanes) * 2 + index % 2;
     }
@@ -47,8 +46,9 @@ struct IndexerConfig {
     IndexerTiling tiling;
     KeySource source = KeySource::kFlat;
     DType logits = DType::kFP32;
-    int lane_heads = 8;  // that a lane sums, a multiple of 8. Those that do not exist are zeros
+    int lane_heads = 8;  // the heads that a lane sums, a multiple of 8. Those that do not exist are zeros
     int steps = 1;       // wgmmas for a tile, each of 32 elements of a head
+    GEMMSMITH_FIELDS(tiling, source, logits, lane_heads, steps)
 
     constexpr bool operator==(const IndexerConfig&) const = default;
 
@@ -68,15 +68,15 @@ struct IndexerConfig {
     }
 };
 
-// What comes with the queries of a job, apart from their values.
+// What comes with the queries of a segment, apart from their values.
 template <int kGroups, int kLaneHeads>
 struct alignas(16) QueryHeader {
-    float weights[kGroups][kLaneHeads / 4][4][4];  // halved. A lane reads [group][i][its quad] at once
+    float weights[kGroups][kLaneHeads / 4][4][4];  // halved, see add_heads. A lane reads [group][i][its quad] at once
     QueryOutput outputs[kGroups][4];               // for each lane of a quad
     u64 full;
     u64 empty;
     int first_key;
-    int tiles;  // 0 after the last job
+    int tiles;  // 0 after the last segment
 };
 
 struct alignas(16) KeyHeader {
@@ -85,6 +85,7 @@ struct alignas(16) KeyHeader {
     u64 empty;
 };
 
+// How many query buffers and key stages fit in shared memory.
 // The values come first, since the swizzle needs them aligned to 1024 bytes. Headers and control take the rest.
 struct IndexerBuffering {
     int query_buffers = 2;
@@ -93,10 +94,10 @@ struct IndexerBuffering {
 
     constexpr explicit IndexerBuffering(const IndexerConfig& config) {
         constexpr int kSmBytes = 228 * 1024;
-        constexpr int kReservedBytes = 1024;  // by the driver, for each block
+        constexpr int kReservedBytes = 1024;  // by the driver, for each CTA
         constexpr int kControlBytes = 256;
         constexpr int kEnoughStages = 6;
-        constexpr int kMostStages = 24;
+        constexpr int kMaxStages = 24;
         const IndexerTiling& tiling = config.tiling;
         const int budget = kSmBytes / tiling.max_ctas_per_sm - kReservedBytes - kControlBytes;
         const int query_bytes =
@@ -105,11 +106,20 @@ struct IndexerBuffering {
         if (2 * query_bytes + kEnoughStages * stage_bytes > budget) {
             query_buffers = 1;
         }
-        // Warpgroups that take turns each keep to their own stages, so none is ever two phases behind a barrier.
-        stages = smaller(kMostStages, (budget - query_buffers * query_bytes) / stage_bytes);
-        stages -= stages % tiling.turns();
+        // Warpgroups that alternate key tiles each keep to their own stages, so none is ever two phases behind a
+        // barrier.
+        stages = smaller(kMaxStages, (budget - query_buffers * query_bytes) / stage_bytes);
+        stages -= stages % tiling.key_splits();
         bytes = query_buffers * query_bytes + stages * stage_bytes + kControlBytes;
     }
 };
 
-}  // namespace gemmsmith
+struct IndexerParams : IndexerCommonParams {
+    TensorMap queries;  // [query, head, element], in boxes of eight columns of a query group
+    TensorMap keys;     // [page, key, element]; flat keys are one page
+    CachePolicy key_policy = CachePolicy::kNormal;
+    int early_tiles;  // that each CTA prefetches into L2 before its PDL wait
+    int watchdog_ms;
+};
+
+}  // namespace gemmsmith::sm90

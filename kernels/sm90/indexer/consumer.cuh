@@ -1,9 +1,9 @@
 // A consumer warp: multiplies tiles of keys by its query group, and sums the heads.
 //
-// The sum takes two instructions for each product, and the tensor cores idle unless another wgmma is queued meanwhile.
-// Everything else is kept out of the loop: the weights stay in registers, and a lane needs no other lane's products.
-// Two warpgroups with one wgmma of 256 columns each cover each other best. On an H100, half-width wgmmas were 1% to 5%
-// slower, whether in three or four warpgroups or with two sets of accumulators.
+// The sum takes two instructions for each accumulator, and the tensor cores idle unless another wgmma is queued
+// meanwhile. Everything else is kept out of the loop: the weights stay in registers, and a lane needs no other lane's
+// accumulators. Two warpgroups with one wgmma of 256 columns each overlap best. On an H100, half-width wgmmas were 1%
+// to 5% slower, whether in three or four warpgroups or with two sets of accumulators.
 #pragma once
 
 #include "kernels/ptx/convert.cuh"
@@ -18,25 +18,25 @@ public:
     DEVICE_INLINE explicit Consumer(int warp)
         : group_(kTiling.splits_keys ? 0 : warp / 4),
           row_(warp % 4 * 16 + lane_index() / 4),
-          turn_(kTiling.splits_keys ? warp / 4 : 0),
-          keys_(turn_) {}
+          tile_offset_(kTiling.splits_keys ? warp / 4 : 0),
+          keys_(tile_offset_) {}
 
     DEVICE_INLINE void run() {
         auto& shared = Shared<config>::get();
         for (QueryPosition<config> queries;; queries.advance()) {
             const auto& header = shared.query_headers[queries.slot];
             barrier_at(header.full).wait(queries.parity);
-            int tiles = uniform(header.tiles) - turn_;
-            if (tiles + turn_ == 0) {
+            int tiles = uniform(header.tiles) - tile_offset_;
+            if (tiles + tile_offset_ == 0) {
                 return;
             }
-            open_job(header);
+            open_segment(header);
             const u32 group = ptx::tile_handle(shared_address(shared.queries[queries.slot][group_]));
 #pragma unroll 1
-            for (; tiles > 0; tiles -= kTurns) {
+            for (; tiles > 0; tiles -= kKeySplits) {
                 score_tile(group);
             }
-            turn_ = -tiles;
+            tile_offset_ = -tiles;
             __syncwarp();
             barrier_at(header.empty).arrive_once();
         }
@@ -44,34 +44,34 @@ public:
 
 private:
     static constexpr IndexerTiling kTiling = config.tiling;
-    static constexpr int kTurns = kTiling.turns();
+    static constexpr int kKeySplits = kTiling.key_splits();
     static constexpr int kAccumulators = config.columns() / 2;
     static constexpr int kBytes = bytes_of(config.logits);
 
-    // A lane has the products of two keys, 8 apart. Lanes that share a query each finish one of them.
+    // A lane has the accumulators of two keys, 8 apart. Lanes that share a query each finish one of them.
     static constexpr int kOwnKeys = kTiling.lanes == 1 ? 2 : 1;
     [[nodiscard]] DEVICE_INLINE int own_row() const {
         return row_ + (kOwnKeys == 1 ? lane_index() % 2 * 8 : 0);
     }
 
     template <typename Header>
-    DEVICE_INLINE void open_job(const Header& header) {
+    DEVICE_INLINE void open_segment(const Header& header) {
         const int quad = lane_index() % 4;
 #pragma unroll
         for (int i = 0; i < config.lane_heads; i += 4) {
             ptx::load_shared<4>(weights_ + i, shared_address(header.weights[group_][i / 4][quad]));
         }
         const QueryOutput& output = header.outputs[group_][quad];
-        const int key = header.first_key + turn_ * kTileKeys + own_row();
+        const int key = header.first_key + tile_offset_ * kTileKeys + own_row();
         logit_ = output.logits + i64{key} * kBytes;
         place_in_window_ = key - output.first;
         window_length_ = kTiling.lanes == 4 && quad >= 2 ? 0 : output.length;
     }
 
     DEVICE_INLINE void score_tile(u32 group) {
-        float products[kAccumulators];
+        float dots[kAccumulators];
         const auto stage = keys_.acquire();
-        multiply(products, stage.handle, group);
+        multiply(dots, stage.handle, group);
         float scales[kOwnKeys];
 #pragma unroll
         for (int i = 0; i < kOwnKeys; ++i) {
@@ -80,21 +80,21 @@ private:
         keys_.look_ahead();
         keys_.finish_reading();
         ptx::wgmma_wait<0>();
-        ptx::pin(products);
+        ptx::pin(dots);
         keys_.release(stage);
 
         float sums[4];  // for each key, of the even and of the odd heads
-        add_heads(sums, products);
+        add_heads(sums, dots);
         store(sums, scales);
     }
 
-    DEVICE_INLINE static void multiply(float (&products)[kAccumulators], u32 keys, u32 group) {
+    DEVICE_INLINE static void multiply(float (&dots)[kAccumulators], u32 keys, u32 group) {
         constexpr int kRowBytes = config.chunk_bytes();
-        ptx::pin(products);
+        ptx::pin(dots);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < config.steps; ++step) {
-            Mma::run(products, ptx::descriptor_at<kRowBytes>(keys, config.offset_in_tile(kTileKeys, 0, 32 * step)),
+            Mma::run(dots, ptx::descriptor_at<kRowBytes>(keys, config.offset_in_tile(kTileKeys, 0, 32 * step)),
                      ptx::descriptor_at<kRowBytes>(group, config.offset_in_tile(config.columns(), 0, 32 * step)),
                      step > 0);
         }
@@ -103,10 +103,10 @@ private:
     }
 
     // x + |x| is twice relu(x), and the weights are halved. That is 2.5% faster on an H100 than a maximum.
-    DEVICE_INLINE void add_heads(float (&sums)[4], const float (&products)[kAccumulators]) const {
+    DEVICE_INLINE void add_heads(float (&sums)[4], const float (&dots)[kAccumulators]) const {
 #pragma unroll
         for (int i = 0; i < kAccumulators; ++i) {
-            const float rectified = products[i] + fabsf(products[i]);
+            const float rectified = dots[i] + fabsf(dots[i]);
             sums[i % 4] = fmaf(rectified, weights_[i / 4 * 2 + i % 2], i < 4 ? 0.0F : sums[i % 4]);
         }
     }
@@ -125,13 +125,13 @@ private:
             ptx::store_element_if<config.logits>(place_in_window_ + 8 * i < window_length_, logit_ + 8 * i * kBytes,
                                                  totals[i] * scales[i]);
         }
-        logit_ += kTurns * kTileKeys * kBytes;
-        place_in_window_ += kTurns * kTileKeys;
+        logit_ += kKeySplits * kTileKeys * kBytes;
+        place_in_window_ += kKeySplits * kTileKeys;
     }
 
     int group_;
-    int row_;   // of a tile: this lane's first key
-    int turn_;  // tiles that other warpgroups take before this one's next
+    int row_;          // of a tile: this lane's first key
+    int tile_offset_;  // tiles that other warpgroups take before this one's next
     KeyReader<config> keys_;
 
     float weights_[config.lane_heads];

@@ -2,17 +2,17 @@
 //
 //     logits[query, key] = scale[key] * sum over heads of weight[query, head] * relu(dot(query[head], key))
 //
-// A block is persistent. It first finds its stretch of the work (kernels/common/indexer/schedule.h), and then has:
+// CTAs are persistent. Each first finds its range of the work (kernels/common/indexer/schedule.h). Its warps are:
 //
-//     query loader   fills a ring of one or two buffers with each job's queries and weights
-//     key loader     fills a ring of stages with the job's tiles of keys; two warps for small pages
+//     query loader   fills a ring of one or two buffers with each segment's queries and weights
+//     key loader     fills a ring of stages with the segment's tiles of keys; two warps for small pages
 //     cleaners       the other producer warps, which write -inf outside the windows. The last is also the watchdog
 //     consumers      multiply, sum the heads and store
 //
-// In both rings `full` ends when a slot has landed, and `empty` when every warp that reads it has done so.
+// In both rings a slot's `full` mbarrier completes when its data has landed, and `empty` when all its readers are done.
 #pragma once
 
-#include "kernels/portable/indexer/cleaner.cuh"
+#include "kernels/generic/indexer/clean_logits.cuh"
 #include "kernels/sm90/indexer/consumer.cuh"
 #include "kernels/sm90/indexer/key_loader.cuh"
 #include "kernels/sm90/indexer/query_loader.cuh"
@@ -27,7 +27,7 @@ DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
     auto& shared = Shared<config>::get();
     for (int stage = warp; stage < kBuffering.stages; stage += kTiling.threads() / 32) {
         barrier_at(shared.key_headers[stage].full).init(KeyLoader<config>::kArrivals);
-        barrier_at(shared.key_headers[stage].empty).init(kTiling.consumer_warps() / kTiling.turns());
+        barrier_at(shared.key_headers[stage].empty).init(kTiling.consumer_warps() / kTiling.key_splits());
     }
     if (warp < kBuffering.query_buffers) {
         barrier_at(shared.query_headers[warp].full).init(1);
@@ -45,18 +45,18 @@ DEVICE_INLINE void set_up(const IndexerParams& params, int warp) {
     ptx::publish_barriers();
 }
 
-// Waits for the previous kernel, and leaves the block's bounds in shared memory.
+// Does the PDL wait, and leaves the CTA's bounds in shared memory.
 //
 // A decoding step would spend its first microseconds on a chain of loads: lengths, pages, keys. So it follows that
-// chain while the previous kernel still runs, and has L2 fetch what it finds. That kernel may yet change any of it,
+// chain while the previous kernel still runs, and prefetches into L2. That kernel may yet change any of it,
 // which is safe, since every value is clamped. Only the bounds are kept, and only if every item's cost still holds.
 template <const IndexerConfig& config>
-DEVICE_INLINE void find_stretch(const IndexerParams& params, int warp) {
+DEVICE_INLINE void find_work_range(const IndexerParams& params, int warp) {
     constexpr int kThreads = config.tiling.threads();
     auto& shared = Shared<config>::get();
     const auto items = items_of<config>(params);
     const auto find_bounds = [&] {
-        return portable::indexer::find_bounds<kThreads>(params, items, warp, shared.warp_costs, shared.bounds);
+        return generic::indexer::find_bounds<kThreads>(params, items, warp, shared.warp_costs, shared.bounds);
     };
     if (config.source == KeySource::kPages && params.early_tiles > 0 && items.size() <= kThreads) {
         const i64 early_cost = find_bounds();
@@ -86,9 +86,9 @@ DEVICE_INLINE void produce(const IndexerParams& params, int role, const Watchdog
     } else if (role < kLoaders) {
         KeyLoader<config>(params, role - 1).run();
     } else if (params.logits.cleans) {
-        const int blocks = static_cast<int>(gridDim.x);
-        portable::indexer::clean<config.logits>(params, (role - kLoaders) * blocks + static_cast<int>(blockIdx.x),
-                                                kCleaners * blocks);
+        const int ctas = static_cast<int>(gridDim.x);
+        generic::indexer::clean<config.logits>(params, (role - kLoaders) * ctas + static_cast<int>(blockIdx.x),
+                                               kCleaners * ctas);
     }
     if (role == 3) {
         watchdog.watch();
@@ -103,7 +103,7 @@ DEVICE_INLINE void compute_logits(const IndexerParams& params) {
         set_up<config>(params, warp);
     }
     __syncwarp();
-    find_stretch<config>(params, warp);
+    find_work_range<config>(params, warp);
 
     const Watchdog watchdog{barrier_at(Shared<config>::get().finished), params.watchdog_ms};
     if (warp < kTiling.consumer_warps()) {

@@ -12,42 +12,43 @@ template <const IndexerConfig& config>
 class KeyLoader {
 public:
     static constexpr int kWarps = config.source == KeySource::kSmallPages ? 2 : 1;
-    // On a stage's `full`: each lane that copies words, and one for the copy engine.
+    // Arrivals on a stage's `full` barrier: one for each lane that uses cp.async, and one for TMA.
     static constexpr int kArrivals =
         (config.source == KeySource::kPages ? 0 : 32 * kWarps) + (config.source == KeySource::kSmallPages ? 0 : 1);
 
     DEVICE_INLINE KeyLoader(const IndexerParams& params, int warp) : params_(params), warp_(warp) {}
 
     DEVICE_INLINE void run() {
-        for_each_job<config>(params_, [&](const Item& job) {
+        for_each_segment<config>(params_, [&](const Item& segment) {
             if constexpr (config.source == KeySource::kFlat) {
-                load_flat(job);
+                load_flat(segment);
             } else if constexpr (config.source == KeySource::kPages) {
-                load_pages(job);
+                load_pages(segment);
             } else {
-                load_small_pages(job);
+                load_small_pages(segment);
             }
         });
         ptx::wait_for_word_copies();
     }
 
-    // Has L2 fetch the block's first tiles of pages.
+    // Prefetches the CTA's first tiles of paged keys into L2.
     DEVICE_INLINE void prefetch() const {
-        // A stale page number only wastes a prefetch. After a relaxed load here, ptxas takes all warps for diverged.
-        using WeakLoad = portable::indexer::GlobalLoad<>;
+        // A stale page number only wastes a prefetch. After a relaxed load here, ptxas treats all warps as divergent.
+        using WeakLoad = generic::indexer::GlobalLoad<>;
         const int shift = params_.pages.box_shift;
         int tiles_left = params_.early_tiles;
-        for_each_job<config>(params_, [&](const Item& job) {
-            const int tiles = smaller(job.tiles, tiles_left);
-            const int keys = job.end_key == 0 ? 0 : smaller(tiles * kTileKeys, job.end_key - job.first_key);
+        for_each_segment<config>(params_, [&](const Item& segment) {
+            const int tiles = smaller(segment.tiles, tiles_left);
+            const int keys = segment.end_key == 0 ? 0 : smaller(tiles * kTileKeys, segment.end_key - segment.first_key);
             tiles_left -= tiles;
 #pragma unroll 1
             for (int offset = lane_index() << shift; offset < keys; offset += 32 << shift) {
-                const Place place = clamped(look_up<WeakLoad>(job, (job.first_key + offset) >> shift << shift));
+                const PageSlot place =
+                    clamped(look_up<WeakLoad>(segment, (segment.first_key + offset) >> shift << shift));
                 ptx::prefetch_bytes(key_at(place), params_.head_size << shift);
                 ptx::prefetch_bytes(scale_at(place), 4 << shift);
             }
-            __syncwarp();  // or ptxas takes the consumers, too, for diverged from here on
+            __syncwarp();  // or ptxas treats the consumers, too, as divergent from here on
         });
     }
 
@@ -58,7 +59,7 @@ private:
         ptx::Barrier full;
     };
 
-    struct Place {
+    struct PageSlot {
         int page;
         int slot;
     };
@@ -74,7 +75,7 @@ private:
         return stage;
     }
 
-    DEVICE_INLINE void tma_load(const Stage& stage, int row, Place from) const {
+    DEVICE_INLINE void tma_load(const Stage& stage, int row, PageSlot from) const {
 #pragma unroll
         for (int byte = 0; byte < config.tile_bytes(1); byte += config.chunk_bytes()) {
             ptx::tma_load(stage.keys + config.offset_in_tile(kTileKeys, row, byte), params_.keys,
@@ -82,31 +83,31 @@ private:
         }
     }
 
-    // The page number is as the table has it, so that nothing waits for the load until `clamped`.
+    // The page number is not clamped yet, so that nothing waits for its load until `clamped` is called.
     template <typename PageLoad = Load<config>>
-    [[nodiscard]] DEVICE_INLINE Place look_up(const Item& job, int key) const {
+    [[nodiscard]] DEVICE_INLINE PageSlot look_up(const Item& segment, int key) const {
         const PageParams& pages = params_.pages;
         const int entry = key / pages.size;
-        const u8* from = pages.table + job.request * pages.table_request_stride + entry * pages.table_entry_stride;
+        const u8* from = pages.table + segment.request * pages.table_request_stride + entry * pages.table_entry_stride;
         return {PageLoad{}(*reinterpret_cast<const int*>(from)), key - entry * pages.size};
     }
 
-    [[nodiscard]] DEVICE_INLINE Place clamped(Place place) const {
+    [[nodiscard]] DEVICE_INLINE PageSlot clamped(PageSlot place) const {
         return {clamp_page(place.page, params_.pages.count), place.slot};
     }
 
-    [[nodiscard]] DEVICE_INLINE const u8* key_at(Place place) const {
+    [[nodiscard]] DEVICE_INLINE const u8* key_at(PageSlot place) const {
         return params_.pages.data + place.page * params_.pages.stride + i64{place.slot} * params_.head_size;
     }
 
-    [[nodiscard]] DEVICE_INLINE const u8* scale_at(Place place) const {
+    [[nodiscard]] DEVICE_INLINE const u8* scale_at(PageSlot place) const {
         return key_at({place.page, params_.pages.size}) + i64{place.slot} * 4;
     }
 
-    DEVICE_INLINE void load_flat(const Item& job) {
+    DEVICE_INLINE void load_flat(const Item& segment) {
 #pragma unroll 1
-        for (int tile = 0; tile < job.tiles; ++tile) {
-            const int first = job.first_key + tile * kTileKeys;
+        for (int tile = 0; tile < segment.tiles; ++tile) {
+            const int first = segment.first_key + tile * kTileKeys;
             const Stage stage = acquire();
             if (ptx::elect_one()) {
                 tma_load(stage, 0, {0, first});
@@ -116,24 +117,24 @@ private:
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const int row = 32 * half + lane_index();
-                const int key = smaller(first + row, job.end_key - 1);
+                const int key = smaller(first + row, segment.end_key - 1);
                 ptx::copy_word_async(stage.scales + 4 * row, params_.key_scales + key * params_.key_scale_stride);
             }
             stage.full.arrive_after_copies();
         }
     }
 
-    // Each lane looks up one of the next 32 boxes, and loads it when its tile's turn comes.
-    DEVICE_INLINE void load_pages(const Item& job) {
+    // Each lane looks up one of the next 32 boxes, and loads it once its tile has a stage.
+    DEVICE_INLINE void load_pages(const Item& segment) {
         const int shift = params_.pages.box_shift;
         const int offset = lane_index() << shift;
-        const int wave_tiles = (32 << shift) / kTileKeys;
+        const int batch_tiles = (32 << shift) / kTileKeys;
 #pragma unroll 1
-        for (int first_tile = 0; first_tile < job.tiles; first_tile += wave_tiles) {
-            const int key = smaller(job.first_key + first_tile * kTileKeys + offset, job.end_key - 1);
-            const Place place = clamped(look_up(job, key >> shift << shift));
+        for (int first_tile = 0; first_tile < segment.tiles; first_tile += batch_tiles) {
+            const int key = smaller(segment.first_key + first_tile * kTileKeys + offset, segment.end_key - 1);
+            const PageSlot place = clamped(look_up(segment, key >> shift << shift));
             const u8* scales = scale_at(place);
-            const int tiles = smaller(wave_tiles, job.tiles - first_tile);
+            const int tiles = smaller(batch_tiles, segment.tiles - first_tile);
 #pragma unroll 1
             for (int tile = 0; tile < tiles; ++tile) {
                 const Stage stage = acquire();
@@ -151,15 +152,15 @@ private:
     }
 
     // Each lane looks up one key of its warp's half of the tile, a tile ahead. The warp then copies them one by one.
-    DEVICE_INLINE void load_small_pages(const Item& job) {
+    DEVICE_INLINE void load_small_pages(const Item& segment) {
         const int first_row = 32 * warp_;
-        int key = job.first_key + first_row + lane_index();
-        Place next = look_up(job, smaller(key, job.end_key - 1));
+        int key = segment.first_key + first_row + lane_index();
+        PageSlot next = look_up(segment, smaller(key, segment.end_key - 1));
 #pragma unroll 1
-        for (int tile = 0; tile < job.tiles; ++tile) {
-            const Place place = clamped(next);
+        for (int tile = 0; tile < segment.tiles; ++tile) {
+            const PageSlot place = clamped(next);
             key += kTileKeys;
-            next = look_up(job, smaller(key, job.end_key - 1));
+            next = look_up(segment, smaller(key, segment.end_key - 1));
             const Stage stage = acquire();
             ptx::copy_word_async(stage.scales + 4 * (first_row + lane_index()), scale_at(place));
             const u64 own_key = reinterpret_cast<u64>(key_at(place));

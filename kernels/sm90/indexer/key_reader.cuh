@@ -6,7 +6,8 @@
 
 namespace gemmsmith::sm90::indexer {
 
-// A consumer warp's side of the ring of keys. It keeps addresses, so that nothing stands between a wait and a wgmma.
+// A consumer warp's side of the ring of keys. It precomputes addresses, so that no arithmetic stands between a wait and
+// a wgmma.
 template <const IndexerConfig& config>
 class KeyReader {
 public:
@@ -32,10 +33,10 @@ public:
             ptx::fence_proxy_async();
         }
         const bool wraps = --left_ == 0;
-        const int steps = wraps ? kTurns - kStages : kTurns;
+        const int steps = wraps ? kKeySplits - kStages : kKeySplits;
         next_.handle += steps * (config.tile_bytes(kTileKeys) / 16);
         next_.scales += steps * static_cast<int>(sizeof(KeyHeader));
-        left_ = wraps ? kStages / kTurns : left_;
+        left_ = wraps ? kStages / kKeySplits : left_;
         parity_ ^= wraps ? 1 : 0;
         landed_ = false;
         return stage;
@@ -44,8 +45,8 @@ public:
     // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
     DEVICE_INLINE void look_ahead() { landed_ = uniform(next_.full().test(parity_)); }
 
-    // Comes between a stage's last read and its release, while a wgmma hides it. Only pages' scales need it: the copy
-    // engine overwrites them, and an mbarrier alone does not order that after an ordinary load.
+    // Comes between a stage's last read and its release, while a wgmma hides it. Only the scales of pages need
+    // it: TMA overwrites them, and an mbarrier alone does not order that after an ordinary load.
     DEVICE_INLINE static void finish_reading() {
         if constexpr (config.source == KeySource::kPages) {
             ptx::fence_proxy_async();
@@ -58,11 +59,11 @@ public:
     }
 
 private:
-    static constexpr int kTurns = config.tiling.turns();
+    static constexpr int kKeySplits = config.tiling.key_splits();
     static constexpr int kStages = IndexerBuffering(config).stages;
 
     Stage next_;
-    int left_ = kStages / kTurns;  // of this warpgroup's stages, before it starts again at its first
+    int left_ = kStages / kKeySplits;  // of this warpgroup's stages, before it starts again at its first
     u32 parity_ = 0;
     bool landed_ = false;
 };

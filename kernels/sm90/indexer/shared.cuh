@@ -1,9 +1,9 @@
-// An indexer block's shared memory, and a warp's place in its two rings.
+// An indexer CTA's shared memory, and a warp's position in its rings of queries and of keys.
 #pragma once
 
 #include "kernels/common/indexer/params.h"
 #include "kernels/common/indexer/schedule.h"
-#include "kernels/portable/indexer/bounds.cuh"
+#include "kernels/generic/indexer/work_range.cuh"
 #include "kernels/sm90/shared_memory.cuh"
 
 namespace gemmsmith::sm90::indexer {
@@ -18,12 +18,12 @@ struct Shared {
     QueryHeader<kGroups, config.lane_heads> query_headers[kBuffering.query_buffers];
     KeyHeader key_headers[kBuffering.stages];
     i64 warp_costs[config.tiling.threads() / 32];
-    ListPosition bounds[2];  // of this block's stretch of the list
+    ListPosition bounds[2];  // of this CTA's range of the list
     u64 finished;
 
     DEVICE_INLINE static Shared& get() {
         static_assert(sizeof(Shared) <= kBuffering.bytes);
-        static_assert(kBuffering.stages >= 2 * config.tiling.turns());
+        static_assert(kBuffering.stages >= 2 * config.tiling.key_splits());
         return *reinterpret_cast<Shared*>(shared_memory);
     }
 };
@@ -47,9 +47,9 @@ using QueryPosition = RingPosition<IndexerBuffering(config).query_buffers>;
 template <const IndexerConfig& config>
 using KeyPosition = RingPosition<IndexerBuffering(config).stages>;
 
-// Of lengths and page numbers. The kernel for pages also reads them before its wait: see find_stretch.
+// How lengths and page numbers are loaded. The paged kernel also reads them before its PDL wait: see find_work_range.
 template <const IndexerConfig& config>
-using Load = portable::indexer::GlobalLoad<config.source == KeySource::kPages>;
+using Load = generic::indexer::GlobalLoad<config.source == KeySource::kPages>;
 
 template <const IndexerConfig& config>
 DEVICE_INLINE ItemList<Load<config>> items_of(const IndexerParams& params) {
@@ -57,9 +57,9 @@ DEVICE_INLINE ItemList<Load<config>> items_of(const IndexerParams& params) {
 }
 
 template <const IndexerConfig& config, typename Visit>
-DEVICE_INLINE void for_each_job(const IndexerParams& params, const Visit& visit) {
+DEVICE_INLINE void for_each_segment(const IndexerParams& params, const Visit& visit) {
     const auto& bounds = Shared<config>::get().bounds;
-    items_of<config>(params).for_each_job(bounds[0], bounds[1], visit);
+    items_of<config>(params).for_each_segment(bounds[0], bounds[1], visit);
 }
 
 }  // namespace gemmsmith::sm90::indexer

@@ -1,25 +1,53 @@
 #include "backends/sm90/indexer.h"
 
-#include <bit>
-#include <cstdio>
-#include <numeric>
+#include <algorithm>
 
-#include "backends/sm90/indexer_plan.h"
-#include "core/error.h"
-#include "core/settings.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
+#include "backends/generic/indexer.h"
+#include "backends/sm90/mma_source.h"
 #include "cuda/tensor_map.h"
-#include "kernels/common/indexer/params.h"
-#include "launch/diagnostics.h"
-#include "launch/gpu_state.h"
-#include "launch/looping_grid.h"
-#include "launch/tuning.h"
+#include "launch/entry_point.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::sm90 {
 namespace {
 
-// Stacks of rows of FP8 values. Strides count bytes.
+constexpr int kMaxLaneHeads = 64;  // their weights and accumulators fill a thread's registers
+constexpr int kMaxTokens = 12;     // that a CTA holds at once
+
+KeySource source_of_keys(const IndexerProblem& problem) {
+    const auto* pages = std::get_if<Pages>(&problem.keys);
+    if (pages == nullptr) {
+        return KeySource::kFlat;
+    }
+    const bool strides_fit =
+        pages->count == 1 || (pages->stride > 0 && pages->stride % 16 == 0 && pages->stride < (std::int64_t{1} << 40));
+    const bool aligned = reinterpret_cast<std::uintptr_t>(pages->data) % 16 == 0 && strides_fit;
+    return aligned && pages->size % 8 == 0 ? KeySource::kPages : KeySource::kSmallPages;
+}
+
+int lane_heads(const IndexerRequest& request, int lanes) {
+    return round_up(ceil_div(request.heads, lanes), 8);
+}
+
+IndexerTiling tiling_for(const IndexerRequest& request) {
+    IndexerTiling tiling{.lanes = request.heads > kMaxLaneHeads ? 2 : 1};
+    const bool paged = request.source != KeySource::kFlat;
+    tiling.splits_keys = paged && request.tokens <= tiling.group_queries();
+    while (tiling.splits_keys && 2 * request.tokens <= tiling.group_queries()) {
+        tiling.lanes *= 2;
+    }
+    const int heads = lane_heads(request, tiling.lanes);
+    const bool two_hold_all = paged && !tiling.splits_keys && request.tokens <= 2 * tiling.group_queries();
+    tiling.warpgroups = heads > kMaxLaneHeads / 2 || two_hold_all ? 2 : 3;
+    tiling.max_ctas_per_sm = tiling.splits_keys && heads <= 16 && request.head_size <= 128 ? 2 : 1;
+    return tiling;
+}
+
+bool is_for_serving(const IndexerRequest& request) {
+    return request.source != KeySource::kSmallPages && (request.heads == 32 || request.heads == 64) &&
+           request.head_size == 128 && request.tokens <= 8;
+}
+
+// FP8 rows in equal stacks: the heads of each query, or the keys of each page. Strides count bytes.
 struct Stacks {
     const void* data;
     std::int64_t count;
@@ -38,45 +66,6 @@ TensorMap tensor_map(const Stacks& stacks, int head_size, const IndexerConfig& c
          .byte_strides = {wide(stacks.row_stride), wide(stacks.count == 1 ? stacks.row_stride : stacks.stride)},
          .box = {narrow(config.chunk_bytes()), narrow(box_rows), narrow(box_stacks)},
          .swizzle_bytes = config.chunk_bytes()});
-}
-
-PageParams page_params(const Pages& pages) {
-    return {.data = static_cast<const u8*>(pages.data),
-            .stride = pages.stride,
-            .table = static_cast<const u8*>(pages.table.data),
-            .table_request_stride = 4 * pages.table.row_stride,
-            .table_entry_stride = 4 * pages.table.column_stride,
-            .count = pages.count,
-            .size = pages.size,
-            .box_shift = std::countr_zero(static_cast<unsigned>(std::gcd(pages.size, kTileKeys)))};
-}
-
-WeightParams per_head_params(const Matrix& matrix) {
-    return {.data = static_cast<const u8*>(matrix.data),
-            .query_stride = matrix.row_stride * bytes_of(matrix.dtype),
-            .head_stride = matrix.column_stride * bytes_of(matrix.dtype),
-            .type = matrix.dtype};
-}
-
-IndexerCall bind_call(const IndexerProblem& problem, const LoopingGrid& grid) {
-    IndexerCall call{.windows = problem.windows,
-                     .weights = per_head_params(problem.weights),
-                     .logits = {.data = static_cast<u8*>(problem.logits.data),
-                                .stride = problem.logits.row_stride * bytes_of(problem.logits.dtype),
-                                .columns = problem.columns,
-                                .compressed = problem.compressed,
-                                .cleans = problem.cleans},
-                     .heads = problem.heads,
-                     .head_size = problem.head_size,
-                     .blocks_reciprocal = ~u64{0} / grid.blocks,
-                     .pdl_trigger = grid.pdl_trigger};
-    if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
-        call.key_scales = static_cast<const u8*>(flat->scales.data);
-        call.key_scale_stride = 4 * flat->scales.column_stride;
-    } else {
-        call.pages = page_params(std::get<Pages>(problem.keys));
-    }
-    return call;
 }
 
 void bind_maps(IndexerParams& params, const IndexerProblem& problem, const IndexerConfig& config) {
@@ -100,88 +89,91 @@ void bind_maps(IndexerParams& params, const IndexerProblem& problem, const Index
     }
 }
 
-void log_once(const IndexerProblem& problem, const std::string& name, int stages, const LoadedKernel& kernel,
-              const cuda::LaunchShape& launch) {
-    const std::string text = concat("gemmsmith: ", problem.call, " for ", problem.heads, " heads of ",
-                                    problem.head_size, " on ", problem.device, "\n  kernel    ", name, "\n  stages    ",
-                                    stages, "\n  launch    ", launch, "\n  cache     ", kernel.cache_file, "\n");
-    if (is_first_log_of(text)) {
-        std::fputs(text.c_str(), stderr);
+}  // namespace
+
+IndexerConfig indexer_config(const IndexerRequest& request, std::string_view forced) {
+    IndexerTiling tiling = tiling_for(request);
+    if (!forced.empty()) [[unlikely]] {
+        launch::read_fields(forced, tiling);
     }
+    return {.tiling = tiling,
+            .source = request.source,
+            .logits = request.logits,
+            .lane_heads = lane_heads(request, tiling.lanes),
+            .steps = ceil_div(request.head_size, 32)};
 }
 
-void launch_on_hopper(const IndexerProblem& problem, const cuda::DeviceScope& scope) {
-    constexpr int kEarlyTiles = 2;  // gains up to 6% on an H100, where ten lose as much
-    static const int watchdog = watchdog_ms();
-    static const bool logs = is_logging();
-    const int device = problem.device.ordinal;
-    const plan::IndexerRequest request = plan::request_for(problem);
-    const std::string& forced = thread_tuning().forced;
-    const IndexerConfig config = forced.empty() ? plan::indexer_config(request) : plan::indexer_config(request, forced);
-    const LoadedKernel& kernel = kernel_for(config, device);
+std::vector<IndexerConfig> indexer_catalogue(bool serving_only) {
+    std::vector<IndexerConfig> configs;
+    for (const KeySource source : {KeySource::kFlat, KeySource::kPages, KeySource::kSmallPages}) {
+        for (const DType logits : {DType::kFP32, DType::kBF16}) {
+            for (int head_size = 32; head_size <= kMaxHeadSize; head_size += 32) {
+                const auto first = std::ssize(configs);
+                for (int heads = 8; heads <= kMaxHeads; heads += 8) {
+                    for (int tokens = 1; tokens <= kMaxTokens; ++tokens) {
+                        const IndexerRequest request{source, logits, heads, head_size, tokens};
+                        const IndexerConfig config = indexer_config(request);
+                        const bool is_new = std::find(configs.begin() + first, configs.end(), config) == configs.end();
+                        if (is_new && (!serving_only || is_for_serving(request))) {
+                            configs.push_back(config);
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return configs;
+}
 
-    const LoopingGrid grid = looping_grid(scope, 1);
+std::vector<jit::KernelSource> indexer_kernels(bool serving_only) {
+    std::vector<jit::KernelSource> sources;
+    for (const IndexerConfig& config : indexer_catalogue(serving_only)) {
+        sources.push_back(source_of(config));
+    }
+    return sources;
+}
+
+jit::KernelSource source_of(const IndexerConfig& config) {
+    constexpr std::array kSources = {"", "paged_", "small_paged_"};
+    const IndexerTiling& tiling = config.tiling;
+    return launch::write_source(
+        {.name = concat("fp8_", kSources.at(static_cast<std::size_t>(config.source)), "mqa_logits_",
+                        tiling.cta_queries(), "x", config.lane_heads * tiling.lanes, "x", 32 * config.steps, "_to_",
+                        launch::ptx_name(config.logits)),
+         .header = "kernels/sm90/indexer/indexer.cuh",
+         .definitions = launch::define_config(config) +
+                        mma_source({.width = config.columns(), .left = DType::kE4M3, .right = DType::kE4M3}),
+         .function = "sm90::indexer::compute_logits<kConfig, Mma>",
+         .params = "sm90::IndexerParams",
+         .threads = tiling.threads(),
+         .ctas_per_sm = tiling.max_ctas_per_sm,
+         .has_dynamic_shared_memory = true,
+         .entry_registers = tiling.registers().entry});
+}
+
+void run_indexer(const IndexerProblem& problem, const launch::GpuCall& call) {
+    constexpr int kEarlyTiles = 2;  // gains up to 6% on an H100, where ten lose as much
+    static const int watchdog_ms = launch::watchdog_ms();
+    const IndexerRequest request{.source = source_of_keys(problem),
+                                 .logits = problem.logits.dtype,
+                                 .heads = problem.heads,
+                                 .head_size = problem.head_size,
+                                 .tokens = problem.windows.tokens};
+    const IndexerConfig config = indexer_config(request, launch::thread_tuning().forced);
     const IndexerBuffering buffering(config);
-    const cuda::LaunchShape launch{.blocks = grid.blocks,
-                                   .threads = config.tiling.threads(),
-                                   .shared_bytes = buffering.bytes,
-                                   .dependent = settings.pdl};
-    IndexerParams params{bind_call(problem, grid)};
-    params.watchdog_ms = watchdog;
+    const launch::LoopingGrid grid = call.looping_grid(1);
+
+    IndexerParams params{generic::bind_indexer(problem, grid)};
+    params.watchdog_ms = watchdog_ms;
     if (problem.windows.keys > 0) {
         params.early_tiles = settings.pdl ? kEarlyTiles : 0;
         bind_maps(params, problem, config);
     }
-    if (logs) [[unlikely]] {
-        log_once(problem, plan::name_of(config), buffering.stages, kernel, launch);
-    }
-    kernel.kernel.launch(launch, &params, scope.stream());
+    const cuda::LaunchShape shape{.ctas = grid.ctas,
+                                  .threads = config.tiling.threads(),
+                                  .shared_bytes = buffering.bytes,
+                                  .dependent = settings.pdl};
+    generic::launch_indexer(problem, call, config, buffering.stages, shape, params);
 }
 
-void launch_portable(const IndexerProblem& problem, const cuda::DeviceScope& scope) {
-    static const bool logs = is_logging();
-    const int device = problem.device.ordinal;
-    const plan::PortableIndexerPlan plan =
-        plan::plan_portable_indexer(problem, cuda::backend_of(device).instructions,
-                                    cuda::describe(device).shared_bytes_per_cta, thread_tuning().forced);
-    const LoadedKernel& kernel = kernel_for(plan.config, device);
-
-    const LoopingGrid grid = looping_grid(scope, plan.max_ctas_per_sm);
-    const cuda::LaunchShape launch{.blocks = grid.blocks,
-                                   .threads = plan.config.threads(),
-                                   .shared_bytes = plan.layout.bytes,
-                                   .dependent = settings.pdl};
-    PortableIndexerParams params{bind_call(problem, grid)};
-    params.queries = static_cast<const u8*>(problem.queries.data);
-    params.query_stride = problem.queries.group_stride;
-    params.head_stride = problem.queries.row_stride;
-    params.query_scales = per_head_params(problem.query_scales);
-    if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
-        params.keys = static_cast<const u8*>(flat->values.data);
-        params.key_stride = flat->values.row_stride;
-    }
-    params.head_bytes = problem.head_bytes();
-    params.pages_in_vectors =
-        reinterpret_cast<std::uintptr_t>(params.pages.data) % 16 == 0 && params.pages.stride % 16 == 0;
-    params.logit_type = problem.logits.dtype;
-    params.layout = plan.layout;
-    if (logs) [[unlikely]] {
-        log_once(problem, source_of(plan.config).name, plan.layout.stages, kernel, launch);
-    }
-    kernel.kernel.launch(launch, &params, scope.stream());
-}
-
-}  // namespace
-
-void run_indexer(const IndexerProblem& problem, const CallContext& context) try {
-    const cuda::DeviceScope scope(problem.device.ordinal, context.stream);
-    if (problem.is_fp4() || cuda::backend_of(problem.device.ordinal).portable) {
-        launch_portable(problem, scope);
-    } else {
-        launch_on_hopper(problem, scope);
-    }
-} catch (const Error& error) {
-    fail(error.kind(), problem.call, ": ", error.what());
-}
-
-}  // namespace gemmsmith::engine
+}  // namespace gemmsmith::sm90

@@ -1,11 +1,32 @@
+// Plans and launches Hopper's FP8 indexer. Key lengths do not enter the plan, since only the device knows them.
 #pragma once
 
-#include "core/call_context.h"
+#include <string_view>
+#include <vector>
+
 #include "core/problems/indexer.h"
+#include "kernels/sm90/indexer/config.h"
+#include "launch/launch.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::sm90 {
 
-// Plans the call for its GPU, finds or compiles the kernel and queues it on the caller's stream.
-void run_indexer(const IndexerProblem& problem, const CallContext& context);
+struct IndexerRequest {
+    KeySource source = KeySource::kFlat;
+    DType logits = DType::kFP32;
+    int heads = 1;
+    int head_size = kHeadSizeStep;
+    int tokens = 1;  // of a request
+};
 
-}  // namespace gemmsmith::engine
+// `forced` replaces fields of the planner's tiling (launch/fields.h). It is for sweeps: that kernel may not compile.
+IndexerConfig indexer_config(const IndexerRequest& request, std::string_view forced = {});
+
+// Every kernel that a request can get; or those for 32 and 64 heads of 128, in flat keys or pages of the usual sizes.
+std::vector<IndexerConfig> indexer_catalogue(bool serving_only);
+std::vector<jit::KernelSource> indexer_kernels(bool serving_only);
+
+jit::KernelSource source_of(const IndexerConfig& config);
+
+void run_indexer(const IndexerProblem& problem, const launch::GpuCall& call);
+
+}  // namespace gemmsmith::sm90

@@ -1,5 +1,5 @@
 // The indexer's planner, and the schedule that its kernels walk.
-#include "backends/sm90/indexer_plan.h"
+#include "backends/sm90/indexer.h"
 
 #include <gtest/gtest.h>
 
@@ -8,38 +8,43 @@
 #include <set>
 #include <vector>
 
+#include "backends/portable/indexer.h"
 #include "kernels/common/indexer/schedule.h"
+#include "launch/fields.h"
 #include "support.h"
 
 namespace gemmsmith::testing {
 namespace {
 
+using sm90::IndexerConfig;
+using sm90::KeySource;
+
 struct PlainLoad {
     int operator()(const int& from) const { return from; }
 };
 
-constexpr int kBlockQueries = 4;
+constexpr int kCtaQueries = 4;
 using Items = ItemList<PlainLoad>;
 
-// For each query and key, how many jobs have it in a tile.
-std::vector<std::vector<int>> visits_of(const Windows& windows, int blocks) {
-    const Items items(windows, kBlockQueries);
+// For each query and key, how many segments have it in a tile.
+std::vector<std::vector<int>> visits_of(const Windows& windows, int ctas) {
+    const Items items(windows, kCtaQueries);
     const i64 total = items.cost_of(0, items.size());
-    const i64 share = total / blocks + 1;
-    const auto position = [&](int block) {
-        return share * block < total ? items.position_after(0, items.size(), share * block) : items.end();
+    const i64 share = total / ctas + 1;
+    const auto position = [&](int cta) {
+        return share * cta < total ? items.position_after(0, items.size(), share * cta) : items.end();
     };
     std::vector visits(static_cast<std::size_t>(windows.requests) * windows.tokens, std::vector<int>(windows.keys));
-    for (int block = 0; block < blocks; ++block) {
+    for (int cta = 0; cta < ctas; ++cta) {
         i64 tiles = 0;
-        items.for_each_job(position(block), position(block + 1), [&](const Item& job) {
-            tiles += job.tiles;
-            EXPECT_LT(job.first_key + (job.tiles - 1) * kTileKeys, job.end_key);
-            const int end_key = std::min(job.end_key, job.first_key + job.tiles * kTileKeys);
-            for (int token = job.first_token; token < std::min(job.first_token + kBlockQueries, windows.tokens);
+        items.for_each_segment(position(cta), position(cta + 1), [&](const Item& segment) {
+            tiles += segment.tiles;
+            EXPECT_LT(segment.first_key + (segment.tiles - 1) * kTileKeys, segment.end_key);
+            const int end_key = std::min(segment.end_key, segment.first_key + segment.tiles * kTileKeys);
+            for (int token = segment.first_token; token < std::min(segment.first_token + kCtaQueries, windows.tokens);
                  ++token) {
-                for (int key = job.first_key; key < end_key; ++key) {
-                    ++visits.at(job.request * windows.tokens + token).at(key);
+                for (int key = segment.first_key; key < end_key; ++key) {
+                    ++visits.at(segment.request * windows.tokens + token).at(key);
                 }
             }
         });
@@ -50,14 +55,14 @@ std::vector<std::vector<int>> visits_of(const Windows& windows, int blocks) {
 
 TEST(IndexerSchedule, VisitsEveryKeyOfEveryWindowOnceWhateverTheBounds) {
     Random random(1);
-    for (int blocks = 1; blocks <= 144; ++blocks) {
-        const bool paged = blocks % 2 == 0;
+    for (int ctas = 1; ctas <= 144; ++ctas) {
+        const bool paged = ctas % 2 == 0;
         Windows windows{.start_stride = 1,
                         .end_token_stride = 1,
                         .requests = paged ? random.size(20) : 1,
                         .tokens = random.size(paged ? 9 : 60),
                         .keys = random.size(2000),
-                        .causal = blocks % 4 == 0};
+                        .causal = ctas % 4 == 0};
         windows.end_request_stride = windows.tokens;
         windows.longest = random.one_of({windows.keys, random.size(windows.keys)});
         const auto bound = [&] {
@@ -71,28 +76,27 @@ TEST(IndexerSchedule, VisitsEveryKeyOfEveryWindowOnceWhateverTheBounds) {
         windows.starts = paged ? nullptr : starts.data();
         windows.ends = ends.data();
 
-        const auto visits = visits_of(windows, blocks);
+        const auto visits = visits_of(windows, ctas);
         for (int query = 0; query < std::ssize(visits); ++query) {
             const Span window = window_of(windows, query / windows.tokens, query % windows.tokens, PlainLoad{});
             const auto first = visits[query].begin() + window.first;
-            ASSERT_EQ(std::count(first, first + window.length, 1), window.length)
-                << blocks << " blocks, query " << query;
+            ASSERT_EQ(std::count(first, first + window.length, 1), window.length) << ctas << " ctas, query " << query;
         }
     }
 }
 
 TEST(IndexerPlanner, EveryRequestGetsAKernelOfTheCatalogueThatHoldsItsHeads) {
-    const std::vector<IndexerConfig> catalogue = plan::indexer_catalogue(false);
+    const std::vector<IndexerConfig> catalogue = sm90::indexer_catalogue(false);
     Random random(2);
     for (int round = 0; round < 2000; ++round) {
-        const plan::IndexerRequest request{
+        const sm90::IndexerRequest request{
             .source = random.one_of({KeySource::kFlat, KeySource::kPages, KeySource::kSmallPages}),
             .logits = random.one_of({DType::kFP32, DType::kBF16}),
             .heads = random.between(1, kMaxHeads),
             .head_size = kHeadSizeStep * random.between(1, kMaxHeadSize / kHeadSizeStep),
             .tokens = random.size(40)};
-        const IndexerConfig config = plan::indexer_config(request);
-        SCOPED_TRACE(plan::name_of(config));
+        const IndexerConfig config = sm90::indexer_config(request);
+        SCOPED_TRACE(launch::fields_text(config));
         ASSERT_NE(std::ranges::find(catalogue, config), catalogue.end());
         ASSERT_GE(32 * config.steps, request.head_size);
 
@@ -109,12 +113,12 @@ TEST(IndexerPlanner, EveryRequestGetsAKernelOfTheCatalogueThatHoldsItsHeads) {
 
 TEST(IndexerPlanner, EveryKernelFitsOnAnSm) {
     const Gpu gpu = gpu_with(132);
-    for (const IndexerConfig& config : plan::indexer_catalogue(false)) {
-        SCOPED_TRACE(plan::name_of(config));
-        const IndexerTiling& tiling = config.tiling;
-        const IndexerBuffering buffering(config);
+    for (const IndexerConfig& config : sm90::indexer_catalogue(false)) {
+        SCOPED_TRACE(launch::fields_text(config));
+        const sm90::IndexerTiling& tiling = config.tiling;
+        const sm90::IndexerBuffering buffering(config);
         ASSERT_LE(buffering.bytes * tiling.max_ctas_per_sm, gpu.shared_bytes_per_cta);
-        ASSERT_GE(buffering.stages, 2 * tiling.turns());
+        ASSERT_GE(buffering.stages, 2 * tiling.key_splits());
         const auto [entry, producer, consumer] = tiling.registers();
         ASSERT_LE(producer + tiling.warpgroups * consumer, (tiling.warpgroups + 1) * entry);
         ASSERT_LT(config.lane_heads + config.columns() / 2, consumer);
@@ -132,9 +136,9 @@ TEST(IndexerPlanner, EveryPortablePlanFitsOnAnSm) {
             .queries = {.dtype = fp4 ? DType::kE2M1 : DType::kE4M3}};
         const int shared_bytes = 1024 * random.one_of({99, 163, 227});
         const auto [config, layout, max_ctas_per_sm] =
-            plan::plan_portable_indexer(problem, random.one_of({80, 89}), shared_bytes);
+            portable::plan_indexer(problem, random.one_of({80, 89}), shared_bytes);
         ASSERT_GE(config.head_size, problem.head_size);
-        ASSERT_LE(layout.queries, PortableIndexerLayout::kMostQueries);
+        ASSERT_LE(layout.queries, portable::IndexerLayout::kMaxQueries);
         ASSERT_LE(layout.bytes * max_ctas_per_sm + 1024 * (max_ctas_per_sm - 1), shared_bytes);
     }
 }

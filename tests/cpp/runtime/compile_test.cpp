@@ -75,7 +75,7 @@ NVRTC_TEST(Compile, ExplainsAFailureAndWorksAfterIt) {
     EXPECT_TRUE(jit::find_or_compile(tiny_kernel(), kTarget).compiled);
 }
 
-TEST(OldNvrtc, IsNamedWithTheVersionThatTheCardNeeds) {
+TEST(OldNvrtc, IsNamedWithTheVersionThatTheGpuNeeds) {
     jit::Nvrtc compiler;
     compiler.version = {.major = 12, .minor = 8};
     EXPECT_NO_THROW(jit::require_knowledge_of("sm_120a", compiler));
@@ -95,7 +95,7 @@ TEST(OldNvrtc, MustEditTensorMapsForHopperOnly) {
 
 NVRTC_TEST(Compile, NeverStoresAKernelThatStartsWithTooFewRegisters) {
     jit::KernelSource source = tiny_kernel();
-    source.text = jit::entry_registers_line(168) + source.text;
+    source.entry_registers = 168;
     expect_error(ErrorKind::kUnavailable, {"tiny", "168", "hang", "GEMMSMITH_NVRTC"},
                  [&] { jit::find_or_compile(source, kTarget); });
     EXPECT_TRUE(fs::is_empty(sandbox() / "cache"));

@@ -46,7 +46,7 @@ ISOLATED_TEST(Driver, NamesEachProblemAndWorksOnceItIsGone) {
     expect_problem({.driver_version = 0}, "is a stub", "LD_LIBRARY_PATH");
     expect_problem({.driver_version = 11080}, "CUDA 11.8", "525");
     expect_problem({.missing_function = "cuLaunchKernelEx"}, "lacks cuLaunchKernelEx", "525");
-    expect_problem({.cards = {}}, "sees no GPU", "CUDA_VISIBLE_DEVICES");
+    expect_problem({.gpus = {}}, "sees no GPU", "CUDA_VISIBLE_DEVICES");
     machine() = {.driver_version = 12000};
     EXPECT_EQ(cuda::device_count(), 2);
 }
@@ -112,9 +112,9 @@ ISOLATED_TEST(Device, EachHasItsOwnDescription) {
 }
 
 ISOLATED_TEST(Device, TheTargetFollowsTheCapabilityAndNotTheName) {
-    machine().cards = {{.name = "NVIDIA L20X"},
-                       {.name = "NVIDIA H100", .major = 8, .minor = 9},
-                       {.name = "", .major = 12, .minor = 0}};
+    machine().gpus = {{.name = "NVIDIA L20X"},
+                      {.name = "NVIDIA H100", .major = 8, .minor = 9},
+                      {.name = "", .major = 12, .minor = 0}};
     EXPECT_EQ(cuda::describe(0).name, "NVIDIA L20X");
     EXPECT_EQ(cuda::target_of(0), "sm_90a");
     EXPECT_EQ(cuda::target_of(1), "sm_89");
@@ -122,7 +122,7 @@ ISOLATED_TEST(Device, TheTargetFollowsTheCapabilityAndNotTheName) {
 }
 
 ISOLATED_TEST(Device, TheVariableOverridesTheTargetAndIsChecked) {
-    machine().cards = {{.major = 8, .minor = 9}};
+    machine().gpus = {{.major = 8, .minor = 9}};
     set_variable("GEMMSMITH_ARCH", "9.0");
     expect_error(ErrorKind::kInvalidArgument, {"GEMMSMITH_ARCH", "'9.0'", "sm_90a"}, [] { cuda::target_of(0); });
     set_variable("GEMMSMITH_ARCH", "sm_90a");
@@ -146,16 +146,13 @@ NVRTC_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
     for (const int device : {0, 1}) {
         const cuda::DeviceScope scope(device);
         void* stream = stand_in::create_stream(device);
-        load_tiny(device).launch({.blocks = 6,
-                                  .threads = 256,
-                                  .cluster = device + 1,
-                                  .shared_bytes = kSharedBytes,
-                                  .dependent = device == 1},
-                                 &kParameters, stream);
+        load_tiny(device).launch(
+            {.ctas = 6, .threads = 256, .cluster = device + 1, .shared_bytes = kSharedBytes, .dependent = device == 1},
+            &kParameters, stream);
         const stand_in::Launch& launch = record().launches.at(device);
         EXPECT_EQ(launch.device, device);
         EXPECT_EQ(launch.stream, stream);
-        EXPECT_EQ(launch.blocks, 6);
+        EXPECT_EQ(launch.ctas, 6);
         EXPECT_EQ(launch.threads, 256);
         EXPECT_EQ(launch.cluster, device + 1);
         EXPECT_EQ(launch.shared_bytes, kSharedBytes);
@@ -213,7 +210,7 @@ NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
         expect_error(ErrorKind::kInternal, {error, "tiny", concat(shape)},
                      [&] { kernel.launch(shape, &kParameters, nullptr); });
     };
-    expect_refusal({.blocks = 5, .cluster = 2}, "CUDA_ERROR_INVALID_CLUSTER_SIZE");
+    expect_refusal({.ctas = 5, .cluster = 2}, "CUDA_ERROR_INVALID_CLUSTER_SIZE");
     expect_refusal({.shared_bytes = kSharedBytes + 1}, "CUDA_ERROR_INVALID_VALUE");
     expect_refusal({.threads = 257}, "CUDA_ERROR_INVALID_VALUE");
     const cuda::DeviceScope other(1);

@@ -91,9 +91,9 @@ State state;  // NOLINT(bugprone-throwing-static-initialization)
 thread_local std::vector<Context*> context_stack;
 thread_local int capture_mode = 0;
 
-const Card* card_of(int handle) {
+const GpuModel* gpu_of(int handle) {
     const auto index = static_cast<std::size_t>(handle - kFirstHandle);
-    return index < state.machine.cards.size() ? &state.machine.cards[index] : nullptr;
+    return index < state.machine.gpus.size() ? &state.machine.gpus[index] : nullptr;
 }
 
 Context* primary_context(int device) {
@@ -139,7 +139,7 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
               .device = function.device,
               .stream = config.stream,
               .context = context_of(config.stream),
-              .blocks = config.grid[0] * config.grid[1] * config.grid[2],
+              .ctas = config.grid[0] * config.grid[1] * config.grid[2],
               .threads = config.block[0] * config.block[1] * config.block[2],
               .shared_bytes = config.shared_bytes};
     for (unsigned i = 0; i < config.attribute_count; ++i) {
@@ -152,12 +152,12 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
             return kInvalidValue;
         }
     }
-    if (launch.blocks == 0 || launch.blocks >= 1U << 31 || launch.threads == 0 ||
+    if (launch.ctas == 0 || launch.ctas >= 1U << 31 || launch.threads == 0 ||
         launch.threads > function.info.max_threads || launch.shared_bytes > function.max_shared_bytes) {
         return kInvalidValue;
     }
-    if (launch.cluster == 0 || launch.cluster > state.machine.cards[launch.device].largest_cluster ||
-        launch.blocks % launch.cluster != 0) {
+    if (launch.cluster == 0 || launch.cluster > state.machine.gpus[launch.device].largest_cluster ||
+        launch.ctas % launch.cluster != 0) {
         return kInvalidClusterSize;
     }
     return kSuccess;
@@ -189,7 +189,7 @@ bool is_valid(const Map& map) {
 // ---- The driver's functions. They run one at a time, through `enter` below.
 
 Result cuInit(unsigned /*flags*/) {
-    if (state.machine.cards.empty()) {
+    if (state.machine.gpus.empty()) {
         return kNoDevice;
     }
     if (state.initialised_by == 0) {
@@ -220,34 +220,34 @@ Result cuGetErrorString(Result /*result*/, const char** text) {
 }
 
 Result cuDeviceGetCount(int* count) {
-    *count = static_cast<int>(state.machine.cards.size());
+    *count = static_cast<int>(state.machine.gpus.size());
     return kSuccess;
 }
 
 Result cuDeviceGet(int* device, int ordinal) {
     *device = kFirstHandle + ordinal;
-    return card_of(*device) == nullptr ? Result{kInvalidDevice} : kSuccess;
+    return gpu_of(*device) == nullptr ? Result{kInvalidDevice} : kSuccess;
 }
 
 Result cuDeviceGetName(char* name, int capacity, int device) {
-    if (card_of(device) == nullptr) {
+    if (gpu_of(device) == nullptr) {
         return kInvalidDevice;
     }
-    std::snprintf(name, capacity, "%s", card_of(device)->name.c_str());
+    std::snprintf(name, capacity, "%s", gpu_of(device)->name.c_str());
     return kSuccess;
 }
 
 Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
-    const Card* card = card_of(device);
-    if (card == nullptr) {
+    const GpuModel* gpu = gpu_of(device);
+    if (gpu == nullptr) {
         return kInvalidDevice;
     }
-    const std::map<int, int> values = {{kMultiprocessorCount, card->sms},
-                                       {kMemoryClockKilohertz, card->memory_kilohertz},
+    const std::map<int, int> values = {{kMultiprocessorCount, gpu->sms},
+                                       {kMemoryClockKilohertz, gpu->memory_kilohertz},
                                        {kMemoryBusBits, 5120},
                                        {kL2Bytes, 50 << 20},
-                                       {kCapabilityMajor, card->major},
-                                       {kCapabilityMinor, card->minor},
+                                       {kCapabilityMajor, gpu->major},
+                                       {kCapabilityMinor, gpu->minor},
                                        {kMaxSharedBytesPerBlock, kSharedBytesPerBlock}};
     if (!values.contains(attribute)) {
         return kInvalidValue;
@@ -257,7 +257,7 @@ Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
 }
 
 Result cuDevicePrimaryCtxRetain(Handle* context, int device) {
-    if (card_of(device) == nullptr) {
+    if (gpu_of(device) == nullptr) {
         return kInvalidDevice;
     }
     *context = primary_context(device - kFirstHandle);
@@ -302,8 +302,8 @@ Result cuModuleLoadData(Handle* module, const void* image) {
     if (!cubin) {
         return kInvalidImage;
     }
-    const Card& card = state.machine.cards[thread_device()];
-    if (cubin->capability / 10 != (card.disguised ? 9 : card.major)) {
+    const GpuModel& gpu = state.machine.gpus[thread_device()];
+    if (cubin->capability / 10 != (gpu.disguised ? 9 : gpu.major)) {
         return kNoBinaryForGpu;
     }
     *module = &state.modules.emplace_back(Module{thread_device(), *cubin});
@@ -352,7 +352,7 @@ Result cuOccupancyMaxActiveClusters(int* clusters, Handle function, const Launch
     }
     // Pairs of SMs are dealt out among the GPCs, and a cluster must fit in one GPC.
     const int green_sms = context_of(config->stream)->green_sms;
-    const int pairs = (green_sms > 0 ? green_sms : state.machine.cards[launch.device].sms) / 2;
+    const int pairs = (green_sms > 0 ? green_sms : state.machine.gpus[launch.device].sms) / 2;
     *clusters = 0;
     for (int gpc = 0; gpc < kGpcs; ++gpc) {
         const int sms = 2 * ((pairs + gpc) / kGpcs);
@@ -452,7 +452,7 @@ Result cuMemcpyDtoHAsync(void* to, DevicePointer from, std::size_t bytes, Handle
 
 Result cuMemPoolCreate(Handle* pool, const PoolProperties* properties) {
     if (properties->allocation_type != kAllocationPinned || properties->location_type != kLocationDevice ||
-        card_of(kFirstHandle + properties->device) == nullptr) {
+        gpu_of(kFirstHandle + properties->device) == nullptr) {
         return kInvalidValue;
     }
     *pool = &state.pools.emplace_back(Pool{properties->device});

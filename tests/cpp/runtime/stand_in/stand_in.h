@@ -12,20 +12,20 @@
 #pragma GCC visibility push(default)
 namespace stand_in {
 
-struct Card {
+struct GpuModel {
     std::string name = "Stand-in GPU";
     int major = 9;
     int minor = 0;
     int sms = 132;
     int memory_kilohertz = 2619000;
     unsigned largest_cluster = 8;
-    bool disguised = false;  // it is a Hopper card, whatever capability it reports
+    bool disguised = false;  // it is a Hopper GPU, whatever capability it reports
 };
 
 // Change it before the first use of the driver.
 struct Machine {
     int driver_version = 13000;  // 0 acts as the toolkit's link-time stub
-    std::vector<Card> cards = {{}, {.sms = 114}};
+    std::vector<GpuModel> gpus = {{}, {.sms = 114}};
     std::size_t largest_allocation = std::size_t{1} << 30;
     std::string missing_function;
 };
@@ -35,7 +35,7 @@ struct Launch {
     int device = 0;
     void* stream = nullptr;
     void* context = nullptr;  // the stream's
-    unsigned blocks = 0;
+    unsigned ctas = 0;
     unsigned threads = 0;
     unsigned cluster = 1;
     unsigned shared_bytes = 0;

@@ -1,4 +1,4 @@
-#include "jit/yields.h"
+#include "backends/sm90/cubin_patch.h"
 
 #include <elf.h>
 
@@ -9,20 +9,16 @@
 
 #include "core/error.h"
 #include "core/os/environment.h"
-#include "jit/number_after.h"
 
-namespace gemmsmith::jit {
+namespace gemmsmith::sm90 {
 namespace {
 
-// The cache's key holds this line and not the code below, so reword it when that changes.
-constexpr std::string_view kRequest = "// Multiply-adds from one yield to the next: ";
+constexpr std::array<jit::CompilerVersion, 3> kTestedCompilers = {{{12, 8}, {13, 0}, {13, 2}}};
 
-constexpr std::array kTestedCompilers = {CompilerVersion{12, 8}, CompilerVersion{13, 0}, CompilerVersion{13, 2}};
-
-// In the high word.
+// The scheduling flags, in an instruction's high word.
 constexpr int kStallShift = 41;  // four bits: the cycles until the next instruction may issue
 constexpr std::uint64_t kDoesNotYield = std::uint64_t{1} << 45;
-constexpr int kKeepShift = 58;  // a bit for each source, which the disassembler prints as .reuse
+constexpr int kReuseShift = 58;  // a bit for each source, which the disassembler prints as .reuse
 
 constexpr std::uint8_t kZeroRegister = 255;
 
@@ -31,7 +27,7 @@ bool is_fp8_wgmma(const Instruction& instruction) {
 }
 
 // An FFMA of three registers, with no predicate.
-bool is_multiply_add(const Instruction& instruction) {
+bool is_ffma(const Instruction& instruction) {
     return (instruction.low & 0xffff) == 0x7223;
 }
 
@@ -48,14 +44,14 @@ std::array<std::uint8_t, 3> sources_of(const Instruction& instruction) {
             static_cast<std::uint8_t>(instruction.high)};
 }
 
-// A source that the instruction overwrites would be stale in the cache.
-std::uint64_t keep_flags(const Instruction& instruction, const Instruction& next) {
+// A source that the instruction overwrites would be stale in the reuse cache.
+std::uint64_t reuse_flags(const Instruction& instruction, const Instruction& next) {
     const auto sources = sources_of(instruction);
     std::uint64_t flags = 0;
     for (std::size_t slot = 0; slot < sources.size(); ++slot) {
         const std::uint8_t source = sources.at(slot);
         if (source == sources_of(next).at(slot) && source != target_of(instruction) && source != kZeroRegister) {
-            flags |= std::uint64_t{1} << (kKeepShift + slot);
+            flags |= std::uint64_t{1} << (kReuseShift + slot);
         }
     }
     return flags;
@@ -75,40 +71,7 @@ Header header_at(std::string& cubin, std::size_t offset) {
     return header;
 }
 
-}  // namespace
-
-void space_yields(std::span<Instruction> code, int period) {
-    int count = 0;
-    for (std::size_t index = 0; index + 1 < code.size(); ++index) {
-        Instruction& instruction = code[index];
-        const Instruction& next = code[index + 1];
-        if (is_fp8_wgmma(instruction)) {
-            count = 0;
-        } else if (is_multiply_add(instruction) && is_multiply_add(next) && issues_at_once(instruction)) {
-            instruction.high &= ~(kDoesNotYield | std::uint64_t{0b111} << kKeepShift);
-            if (++count % period != 0) {
-                instruction.high |= kDoesNotYield | keep_flags(instruction, next);
-            }
-        }
-    }
-}
-
-std::string yield_request(int period) {
-    return concat(kRequest, period, "\n");
-}
-
-int yield_period(std::string_view source) {
-    return environment_flag("GEMMSMITH_NO_CUBIN_PATCH") ? 0 : number_after(kRequest, source);
-}
-
-bool knows_encoding_of(CompilerVersion compiler) {
-    return std::ranges::find(kTestedCompilers, compiler) != kTestedCompilers.end();
-}
-
 void patch_yields(std::string& cubin, int period) {
-    if (period <= 0) {
-        return;
-    }
     const auto file = header_at<Elf64_Ehdr>(cubin, 0);
     for (std::size_t index = 0; index < file.e_shnum; ++index) {
         const auto section = header_at<Elf64_Shdr>(cubin, file.e_shoff + index * file.e_shentsize);
@@ -123,4 +86,35 @@ void patch_yields(std::string& cubin, int period) {
     }
 }
 
-}  // namespace gemmsmith::jit
+}  // namespace
+
+void space_yields(std::span<Instruction> code, int period) {
+    int count = 0;
+    for (std::size_t index = 0; index + 1 < code.size(); ++index) {
+        Instruction& instruction = code[index];
+        const Instruction& next = code[index + 1];
+        if (is_fp8_wgmma(instruction)) {
+            count = 0;
+        } else if (is_ffma(instruction) && is_ffma(next) && issues_at_once(instruction)) {
+            instruction.high &= ~(kDoesNotYield | std::uint64_t{0b111} << kReuseShift);
+            if (++count % period != 0) {
+                instruction.high |= kDoesNotYield | reuse_flags(instruction, next);
+            }
+        }
+    }
+}
+
+jit::CubinPatch yield_patch(int period) {
+    if (period == 0 || environment_flag("GEMMSMITH_NO_CUBIN_PATCH")) {
+        return {};
+    }
+    // The build defines the macro as the hash of this file, so no cubin of an older patcher is found in the cache.
+    return {.key = concat(GEMMSMITH_PATCHER_HASH, " period ", period),
+            .apply = [period](std::string& cubin, jit::CompilerVersion compiler) {
+                if (std::ranges::find(kTestedCompilers, compiler) != kTestedCompilers.end()) {
+                    patch_yields(cubin, period);
+                }
+            }};
+}
+
+}  // namespace gemmsmith::sm90

@@ -1,22 +1,24 @@
 // The scheduling flags that are set in a cubin.
-#include "jit/yields.h"
+#include "backends/sm90/cubin_patch.h"
 
 #include <cstring>
+#include <set>
 #include <vector>
 
 #include "backends/sm90/source.h"
+#include "jit/cache.h"
 #include "jit/files.h"
 #include "support.h"
 
 namespace gemmsmith::test {
 namespace {
 
-using jit::Instruction;
+using sm90::Instruction;
 
 constexpr std::uint64_t kStallOfOne = std::uint64_t{1} << 41;
 constexpr std::uint64_t kDoesNotYield = std::uint64_t{1} << 45;
-constexpr int kKeepShift = 58;
-constexpr std::uint64_t kFlags = kDoesNotYield | std::uint64_t{0b111} << kKeepShift;
+constexpr int kReuseShift = 58;
+constexpr std::uint64_t kFlags = kDoesNotYield | std::uint64_t{0b111} << kReuseShift;
 constexpr Instruction kWgmma{0x79f3, kStallOfOne};
 
 Instruction multiply_add(std::uint64_t target, std::uint64_t a, std::uint64_t b, std::uint64_t c) {
@@ -25,10 +27,10 @@ Instruction multiply_add(std::uint64_t target, std::uint64_t a, std::uint64_t b,
 
 // For each instruction, Y if it yields and keeps nothing, and otherwise the bits of the sources that it keeps.
 std::string flags_after(std::vector<Instruction> code, int period) {
-    jit::space_yields(code, period);
+    sm90::space_yields(code, period);
     std::string text;
     for (const Instruction& instruction : code) {
-        text += (instruction.high & kFlags) == 0 ? "Y" : std::to_string(instruction.high >> kKeepShift);
+        text += (instruction.high & kFlags) == 0 ? "Y" : std::to_string(instruction.high >> kReuseShift);
     }
     return text;
 }
@@ -65,24 +67,39 @@ TEST(Yields, LeaveStallsAndPredicatesAlone) {
     predicated.low &= ~std::uint64_t{0x7000};
     const std::vector<Instruction> before = {stalling, multiply_add(9, 1, 2, 3), predicated, multiply_add(9, 1, 2, 3)};
     std::vector<Instruction> after = before;
-    jit::space_yields(after, 8);
+    sm90::space_yields(after, 8);
     EXPECT_EQ(after, before);
 }
 
-TEST(Yields, AreLeftAloneInTheCubinsOfAnUntestedCompiler) {
-    EXPECT_TRUE(jit::knows_encoding_of({13, 0}));
+TEST(YieldPatch, LeavesTheCubinsOfAnUntestedCompilerAlone) {
+    const jit::CubinPatch patch = sm90::yield_patch(8);
+    std::string cubin = "not a cubin, which only a patcher that reads it would notice";
+    EXPECT_THROW(patch.apply(cubin, {13, 0}), Error);
     for (const jit::CompilerVersion version : {jit::CompilerVersion{12, 3}, {13, 99}, {14, 0}}) {
-        EXPECT_FALSE(jit::knows_encoding_of(version)) << version;
+        EXPECT_NO_THROW(patch.apply(cubin, version)) << version;
     }
 }
 
-NVRTC_TEST(YieldRequest, ChangesOnlyTheFlagsOfMultiplyAdds) {
-    const jit::KernelSource source = plan::source_of(GemmConfig{.tiling = {.warpgroups = 2, .width = 128}});
-    const std::string requested = jit::find_or_compile(source, kTarget).cubin;
+TEST(YieldPatch, PutsItsPeriodAndTheHashOfItsCodeInTheCacheKey) {
+    jit::KernelSource source = tiny_kernel();
+    std::set<std::string> stems;
+    for (const int period : {0, 4, 8}) {
+        source.patch = sm90::yield_patch(period);
+        stems.insert(jit::entry_stem(source, kTarget));
+    }
+    EXPECT_EQ(stems.size(), 3);
+    EXPECT_EQ(source.patch.key.find_first_not_of("0123456789abcdef"), 64) << "no SHA-256 in " << source.patch.key;
+}
+
+NVRTC_TEST(YieldPatch, ChangesOnlyTheFlagsOfMultiplyAdds) {
+    const sm90::GemmConfig config{.tiling = {.warpgroups = 2, .width = 128}};
+    const std::string requested = jit::find_or_compile(source_of(config), kTarget).cubin;
+    std::string patched_anyway = requested;
+    sm90::yield_patch(3).apply(patched_anyway, jit::nvrtc().version);
     set_variable("GEMMSMITH_NO_CUBIN_PATCH", "1");
-    const std::string plain = jit::find_or_compile(source, kTarget).cubin;
+    const std::string plain = jit::find_or_compile(source_of(config), kTarget).cubin;
     EXPECT_EQ(jit::file_names_in(sandbox() / "cache").size(), 2);
-    if (!jit::knows_encoding_of(jit::nvrtc().version)) {
+    if (jit::nvrtc().version != jit::CompilerVersion{13, 0} && patched_anyway == requested) {  // an untested NVRTC
         EXPECT_EQ(requested, plain);
         return;
     }
@@ -99,7 +116,7 @@ NVRTC_TEST(YieldRequest, ChangesOnlyTheFlagsOfMultiplyAdds) {
         EXPECT_EQ((before.high ^ after.high) & (may_change ? ~kFlags : ~std::uint64_t{0}), 0) << offset;
         changed += before == after ? 0 : 1;
     }
-    EXPECT_GE(changed, 7) << "a block's 64 multiply-adds were not found";
+    EXPECT_GE(changed, 7) << "a K block's 64 multiply-adds were not found";
 }
 
 }  // namespace
