@@ -4,7 +4,10 @@
 
 namespace gemmsmith {
 
-// The product's columns are heads of left + right. In d, each head has `mid` more between those, which are left alone.
+// Vectors can be stored around gaps only if tiles and gaps start at multiples of this many columns.
+constexpr int kGapColumns = 64;
+
+// The GEMM's columns are heads of left + right. In d, each head has `mid` more between those, which are left alone.
 struct ColumnGaps {
     int left = 0;
     int mid = 0;  // 0 for no gaps, and then the other two mean nothing

@@ -1,9 +1,13 @@
 // The portable GEMM's configuration, shared memory and parameter.
 #pragma once
 
-#include "kernels/sm90/gemm/params.h"
+#include "kernels/common/epilogue.h"
+#include "kernels/common/format.h"
+#include "kernels/common/matrix_view.h"
+#include "kernels/common/schedule/k_groups.h"
+#include "kernels/common/schedule/schedule.h"
 
-namespace gemmsmith {
+namespace gemmsmith::portable {
 
 // b always takes the 16-row side of the tensor-core instruction, so few rows of a waste little.
 struct PortableTiling {
@@ -14,6 +18,7 @@ struct PortableTiling {
     int slices = 1;  // sets of warps that take the blocks of K in turn, and add their sums up at the end
     int max_ctas_per_sm = 1;
 
+    GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm)
     constexpr bool operator==(const PortableTiling&) const = default;
 
     [[nodiscard]] constexpr int threads() const { return 32 * warps_m * warps_n * slices; }
@@ -27,29 +32,38 @@ struct PortableTiling {
 //     a [slice][row][128 bytes]    b [slice][row][128 bytes, or 64 of FP4]    scales of a, of b [slice][span][row]
 struct PortableConfig {
     PortableTiling tiling;
-    DType a = DType::kE4M3;
-    DType b = DType::kE4M3;
-    bool fine_scales = false;  // a span of K that shares its scales is 32 elements, and not the whole block
-    bool sums_terms = false;   // for Grouping::kSummed
+    OperandFormat a = kFp8Rows;
+    OperandFormat b = kFp8Rows;
+    EpilogueConfig epilogue;
+    bool sums_terms = false;  // for Grouping::kSummed
 
+    GEMMSMITH_FIELDS(tiling, a, b, epilogue, sums_terms)
     constexpr bool operator==(const PortableConfig&) const = default;
+
+    // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel. The
+    // loader gives every row of a and b an FP32 scale for each span of K, whatever their formats in global memory.
+    [[nodiscard]] constexpr PortableConfig canonical() const {
+        PortableConfig config = *this;
+        if (scaled()) {
+            const int span = b.is_fp4() || a.has_mx_blocks() || b.has_mx_blocks() ? kMxScaleBlock : kScaleBlock;
+            config.a = {.element = a.element, .scale = ScaleType::kFP32, .block_k = span};
+            config.b = config.a.with_element(b.element);
+        }
+        config.epilogue = {};
+        return config;
+    }
 
     static constexpr int kRowBytes = 128;
     static constexpr int kControlBytes = 256;
     static constexpr int kMaxStages = 6;
     static constexpr int kSumsPadding = 4;  // floats after each row of sums, against bank conflicts
 
-    [[nodiscard]] constexpr bool scaled() const { return is_fp8(a); }
-    [[nodiscard]] constexpr bool has_fp4() const { return b == DType::kE2M1; }
+    [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
+    [[nodiscard]] constexpr bool has_fp4() const { return b.is_fp4(); }
     [[nodiscard]] constexpr bool can_mirror() const { return !scaled() && tiling.m == tiling.n; }
-    [[nodiscard]] constexpr int block_elements() const { return kRowBytes / bytes_of(a); }
+    [[nodiscard]] constexpr int block_elements() const { return kRowBytes / bytes_of(a.element); }
     [[nodiscard]] constexpr int b_row_bytes() const { return has_fp4() ? kRowBytes / 2 : kRowBytes; }
-    [[nodiscard]] constexpr int spans() const {
-        if (!scaled()) {
-            return 0;
-        }
-        return fine_scales ? kScaleBlock / kMxScaleBlock : 1;
-    }
+    [[nodiscard]] constexpr int spans() const { return scaled() ? kScaleBlock / a.block_k : 0; }
 
     [[nodiscard]] constexpr int b_offset() const { return tiling.slices * tiling.m * kRowBytes; }
     [[nodiscard]] constexpr int a_scales_offset() const {
@@ -77,7 +91,7 @@ struct PortableOperand {
     bool packed;
     bool packed_scales;  // a word holds those of a whole block of K
     bool shuffled_scales;
-    ScaleParams scales;
+    MatrixView scales;
     int scale_row_shift;  // log2 of the rows that share a scale
     int scale_k_shift;    // log2 of the spans that share one, or that share a word
 };
@@ -97,4 +111,4 @@ struct PortableGemmParams {
     int stages;
 };
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::portable

@@ -124,7 +124,7 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
                 ptx::load_shared<kCount>(more, staged + slice * kTiling.m * kSumsPitch<config>);
                 unrolled<kCount>([&](auto e) { row[e] += more[e]; });
             }
-            unrolled<kCount>([&](auto e) { row[e] = fmaf(row[e], output.alpha, bias[e]); });
+            unrolled<kCount>([&](auto e) { row[e] = epilogue_value(row[e], output.alpha, bias[e]); });
             staged += kDown * kSumsPitch<config>;
         }
         if (output.c != nullptr) {
@@ -137,8 +137,9 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
             }
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                unrolled<kCount>(
-                    [&](auto e) { values[i][e] = fmaf(addends[i].value(e, type), output.beta, values[i][e]); });
+                unrolled<kCount>([&](auto e) {
+                    values[i][e] = with_residual(values[i][e], addends[i].value(e, type), output.beta);
+                });
             }
         }
 #pragma unroll

@@ -141,7 +141,7 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumu
         unrolled<kBlockSteps>([&](auto step) {
             auto& a_now = a[step % 2];
             auto& b_now = b[step % 2];
-            if constexpr (config.a == DType::kFP32) {
+            if constexpr (config.a.element == DType::kFP32) {
                 const auto round = [](auto& fragments) {
 #pragma unroll
                     for (auto& fragment : fragments) {
@@ -162,7 +162,7 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumu
             for (int i = 0; i < Part::kBFragments; ++i) {
 #pragma unroll
                 for (int j = 0; j < Part::kAFragments; ++j) {
-                    ptx::multiply<config.a>(target[i][j], b_now[i], a_now[j]);
+                    ptx::multiply<config.a.element>(target[i][j], b_now[i], a_now[j]);
                 }
             }
             if constexpr (step == 0) {
@@ -183,7 +183,7 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Accumulator& accum
                                    bool packed_scales) {
     using Part = WarpPart<config>;
     constexpr int kSpanSteps = kBlockSteps / config.spans();
-    constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : DType{config.b};  // NVRTC 12.4 needs the copy
+    constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : DType{config.b.element};  // NVRTC 12.4 needs the copy
     const StageReader<config> reader;
 #pragma unroll 1
     for (int left = pipeline.steps(); left > 0; --left) {
@@ -210,7 +210,7 @@ DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Accumulator& accum
                     reader.load_b(b, stage, i, span + step);
 #pragma unroll
                     for (int j = 0; j < Part::kAFragments; ++j) {
-                        ptx::multiply<kWidenedB, config.a>(partials[j], b, a[step][j]);
+                        ptx::multiply<kWidenedB, config.a.element>(partials[j], b, a[step][j]);
                     }
                 }
 #pragma unroll

@@ -37,14 +37,14 @@ public:
         from_ = operand_.data + work.tile.group * operand_.group_stride + work.span.first * operand_.stride_of_first +
                 work.span.first_block * operand_.stride_of_block + (first_row + row) * row_stride_ + 16 * chunk;
         if constexpr (config.scaled()) {
-            const ScaleParams& scales = operand_.scales;
+            const MatrixView& scales = operand_.scales;
             const int scale_row = static_cast<int>(threadIdx.x % kRows);
             const int span = static_cast<int>(threadIdx.x / kRows);
             span_start_ = kept(scale_row < rows && span < kSpans ? span * kSpanElements : kNever);
             const int place = first_row + scale_row >> operand_.scale_row_shift;
             scales_ = scales.data + work.tile.group * scales.group_stride +
                       (kIsB && operand_.shuffled_scales ? shuffled_row(place) : place) * scales.row_stride +
-                      work.span.first_block * scales.block_stride + scale_offset(span);
+                      work.span.first_block * scales.column_stride + scale_offset(span);
         }
     }
 
@@ -92,7 +92,7 @@ private:
     static constexpr int kChunks = config.tiling.slices * kRowChunks;  // of a row, over all slices
     static constexpr int kRowsPerPass = kThreads / kChunks;
     static constexpr int kSpans = config.tiling.slices * config.spans();
-    static constexpr int kSpanElements = config.fine_scales ? kMxScaleBlock : kScaleBlock;
+    static constexpr int kSpanElements = config.a.block_k;
     static constexpr int kNever = 0x7fffffff;
 
     static DEVICE_INLINE int kept(int value) {
@@ -108,7 +108,7 @@ private:
     }
 
     [[nodiscard]] DEVICE_INLINE i64 scale_offset(int spans) const {
-        return (config.fine_scales ? spans >> operand_.scale_k_shift : spans) * operand_.scales.block_stride;
+        return (config.a.has_mx_blocks() ? spans >> operand_.scale_k_shift : spans) * operand_.scales.column_stride;
     }
 
     // Each row and span gets its own copy of its scale, so that one main loop serves every recipe.

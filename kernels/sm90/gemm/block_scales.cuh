@@ -152,7 +152,7 @@ private:
 template <const GemmConfig& config>
 DEVICE_INLINE auto make_block_scales() {
     static_assert(config.tiling.left_parts == 1 || config.tiling.right_parts == 1);
-    if constexpr (config.b_row_scales) {
+    if constexpr (config.b_row_scales()) {
         return OuterScales<config>{};
     } else if constexpr (config.tiling.swap_ab()) {
         return SwapABScales<config>{};

@@ -5,17 +5,16 @@
 #pragma once
 
 #include "kernels/common/arithmetic.h"
-#include "kernels/common/dtype.h"
+#include "kernels/common/epilogue.h"
+#include "kernels/common/format.h"
 #include "kernels/sm90/registers.h"
 
-namespace gemmsmith {
+namespace gemmsmith::sm90 {
 
 constexpr int kMmaRows = 64;
 constexpr int kWarpRows = 16;     // of a wgmma's 64
 constexpr int kBlockBytes = 128;  // of K, in one row of one stage
 constexpr int kFp4RowBytes = kBlockBytes / 2;
-constexpr int kGapColumns =
-    64;  // vectors are stored around gaps in d only if tiles and gaps start at multiples of this
 
 enum class Family : unsigned char { kWide, kSwapAB };
 
@@ -33,6 +32,8 @@ struct Tiling {
     bool rotated = false;  // the loop's branch lies where a wgmma is in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
 
+    GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
+                     max_ctas_per_sm, rotated, dequant_warpgroups)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool swap_ab() const { return family == Family::kSwapAB; }
@@ -50,35 +51,42 @@ struct Tiling {
     }
 };
 
-// How results leave the SM. Two kernels compile much faster than one that holds both ways.
-enum class Store : unsigned char {
-    kVectors,   // d is aligned to 16 bytes, and c is absent or is an FP32 d
-    kElements,  // any d and any c
-};
-
 enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups, kBatch, kSymmetric, kSummed };
 
 struct GemmConfig {
     Tiling tiling;
-    DType a = DType::kE4M3;
-    DType b = DType::kE4M3;
-    DType d = DType::kBF16;
+    OperandFormat a = kFp8Rows;
+    OperandFormat b = kFp8Blocks;
+    EpilogueConfig epilogue;
     Store store = Store::kVectors;
     Schedule schedule = Schedule::kDense;
-    bool b_row_scales = false;  // b has a scale for each row, as in a weight gradient
     bool a_transposed = false;  // its columns are contiguous, which only the 16-bit wgmma can read
     bool b_transposed = false;
-    bool has_gaps = false;         // d has columns that are left alone (kernels/common/column_gaps.h)
-    bool b_packed_scales = false;  // those of an FP4 b are UE8M0 words, and not floats
-    bool swiglu = false;  // b holds gate and up, and the epilogue is that of kernels/sm90/gemm/swiglu_epilogue.cuh
 
+    GEMMSMITH_FIELDS(tiling, a, b, epilogue, store, schedule, a_transposed, b_transposed)
     constexpr bool operator==(const GemmConfig&) const = default;
 
-    [[nodiscard]] constexpr bool scaled() const { return is_fp8(a); }
-    [[nodiscard]] constexpr bool fp4() const { return b == DType::kE2M1; }
+    // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
+    [[nodiscard]] constexpr GemmConfig canonical() const {
+        GemmConfig config = *this;
+        if (fp4()) {
+            config.b = kMxFp4.with_scale(b.scale);
+        }
+        if (epilogue.is_gated()) {
+            config.epilogue.gate = Gate::kSwiglu;
+        }
+        return config;
+    }
+
+    [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
+    [[nodiscard]] constexpr bool fp4() const { return b.is_fp4(); }
+    [[nodiscard]] constexpr bool swiglu() const { return epilogue.is_gated(); }
+    [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
+    // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
+    [[nodiscard]] constexpr bool b_row_scales() const { return b.has_row_scales() && !fp4(); }
     [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.swap_ab() && tiling.width > 16; }
     [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
-    [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a); }
+    [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a.element); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.swap_ab() ? b_transposed : a_transposed; }
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.swap_ab() ? a_transposed : b_transposed; }
 
@@ -89,11 +97,11 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_one_output() const {
         return schedule == Schedule::kDense || schedule == Schedule::kSummed;
     }
-    [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu; }
+    [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu(); }
     [[nodiscard]] constexpr bool can_split_k() const { return !tiling.overlaps_epilogue && has_one_output(); }
 
     // Whether the epilogue is that of kernels/sm90/gemm/pipelined_epilogue.cuh.
-    [[nodiscard]] constexpr bool pipelines_epilogue() const { return tiling.rotated && bytes_of(d) == 2 && !swiglu; }
+    [[nodiscard]] constexpr bool pipelines_epilogue() const { return tiling.rotated && d_bytes() == 2 && !swiglu(); }
     [[nodiscard]] constexpr int least_store_buffers() const { return pipelines_epilogue() ? 2 : 1; }
 
     // Whether two blocks can each compute and store one piece of a tile (TailWave in
@@ -101,7 +109,7 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool can_split_tail() const {
         const bool whole_epi_tiles = tiling.right_parts == 1 || tiling.width % epi_tile_width() == 0;
         // A thread needs both pieces for SwiGLU, and the other kernels for groups have no register to spare.
-        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales && bytes_of(d) == 2 && !swiglu;
+        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2 && !swiglu();
         return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && store == Store::kVectors &&
                (schedule == Schedule::kDense || plain_groups);
     }
@@ -110,7 +118,8 @@ struct GemmConfig {
 
     // Whether the copy engine can add the product to d.
     [[nodiscard]] constexpr bool can_accumulate() const {
-        return !tiling.swap_ab() && store == Store::kVectors && d == DType::kFP32 && schedule != Schedule::kRowGroups;
+        return !tiling.swap_ab() && store == Store::kVectors && epilogue.d == DType::kFP32 &&
+               schedule != Schedule::kRowGroups;
     }
 
     [[nodiscard]] constexpr bool can_multicast() const { return schedule != Schedule::kSymmetric; }
@@ -136,7 +145,7 @@ struct GemmConfig {
             return tiling.n();
         }
         const int lowest_set_bit = tiling.n() & -tiling.n();
-        return b_row_scales ? 1 : smaller(lowest_set_bit, kScaleRows);
+        return b_row_scales() ? 1 : smaller(lowest_set_bit, kScaleRows);
     }
     [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
 
@@ -149,7 +158,7 @@ struct GemmConfig {
 
     // A slab is what one warp stores at once: its 16 rows of the left operand by this many of the right one.
     [[nodiscard]] constexpr int epi_tile_width() const {
-        return smaller(tiling.swap_ab() ? 16 : kBlockBytes / bytes_of(d), tiling.right_rows());
+        return smaller(tiling.swap_ab() ? 16 : kBlockBytes / d_bytes(), tiling.right_rows());
     }
     [[nodiscard]] constexpr int epi_tiles_per_part() const { return ceil_div(tiling.right_rows(), epi_tile_width()); }
     [[nodiscard]] constexpr int epi_tiles_per_warp() const { return tiling.left_parts * epi_tiles_per_part(); }
@@ -158,4 +167,4 @@ struct GemmConfig {
     }
 };
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::sm90

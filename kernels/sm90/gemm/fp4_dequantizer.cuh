@@ -46,7 +46,7 @@ private:
     static constexpr int kNan = 0xff;
     static constexpr u32 kEachByte = 0x01010101;
     static constexpr StageLayout kLayout{config};
-    static_assert(kRows <= kThreads && config.b_packed_scales && kMostShift == 11);
+    static_assert(kRows <= kThreads && config.b.has_packed_scales() && kMostShift == 11);
 
     struct Row {
         uint4 codes[kSteps];

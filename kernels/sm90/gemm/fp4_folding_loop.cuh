@@ -53,7 +53,7 @@ private:
     static constexpr StageLayout kLayout{config};
     static constexpr int kRows = 2;  // of b that a thread holds, 8 apart
     static constexpr int kAccumulators = kTiling.width / 2;
-    static constexpr int kScaleBytes = config.b_packed_scales ? 1 : 4;
+    static constexpr int kScaleBytes = config.b.has_packed_scales() ? 1 : 4;
     static_assert(kTiling.swap_ab() && kTiling.subtiles() == 1);
 
     DEVICE_INLINE void add_block(Accumulator<config>& accumulator) {
@@ -94,7 +94,7 @@ private:
         for (int row = 0; row < kRows; ++row) {
             const u32 scale = header + key_ + 4 * kScaleBytes * 8 * row;
             chunks[row].key =
-                config.b_packed_scales ? ptx::load_shared_8(scale) : key_of_float(ptx::load_shared_32(scale));
+                config.b.has_packed_scales() ? ptx::load_shared_8(scale) : key_of_float(ptx::load_shared_32(scale));
         }
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
@@ -164,7 +164,7 @@ private:
     }
 
     StageReader<config>& stages_;
-    ExponentRange<config.b_packed_scales> ranges_[kRows];
+    ExponentRange<config.b.has_packed_scales()> ranges_[kRows];
     int barrier_;
     u32 copy_;  // of a's tile, reordered
     u32 both_copies_;

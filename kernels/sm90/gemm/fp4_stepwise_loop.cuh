@@ -104,7 +104,7 @@ private:
     // Where the four FP32 scales of this thread's first row are. The lanes that share a row each unpack one of them.
     [[nodiscard]] DEVICE_INLINE u32 prepare_scales(u32 header) const {
         const u32 row_offset = 4 * kSteps * (lane_index() / 4);
-        if constexpr (config.b_packed_scales) {
+        if constexpr (config.b.has_packed_scales()) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const u32 byte =

@@ -79,8 +79,8 @@ DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     if (params.b_edge.bytes > 0) {
         ptx::prefetch_map(params.b_short);
     }
-    if constexpr (!config.tiling.swap_ab() && config.store == Store::kVectors && !config.swiglu) {
-        constexpr int kRowBytes = config.tiling.n() * bytes_of(config.d);
+    if constexpr (!config.tiling.swap_ab() && config.store == Store::kVectors && !config.swiglu()) {
+        constexpr int kRowBytes = config.tiling.n() * config.d_bytes();
         if constexpr (kRowBytes >= kBlockBytes) {
             ptx::prefetch_map(params.d);
         }
@@ -144,7 +144,7 @@ template <const GemmConfig& config>
 DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
     if constexpr (config.tiling.swap_ab()) {
         return SwapABEpilogue<config>(params, warp, params.layout.staging);
-    } else if constexpr (config.swiglu) {
+    } else if constexpr (config.swiglu()) {
         return SwigluEpilogue<config>(params, warp);
     } else if constexpr (config.pipelines_epilogue()) {
         return PipelinedEpilogue<config>(params, warp);
@@ -205,7 +205,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
                 epilogue.store(accumulator, queue.front(), owned);
             }
             take_next_job();
-        } else if constexpr (kTiling.overlaps_epilogue && !config.swiglu) {
+        } else if constexpr (kTiling.overlaps_epilogue && !config.swiglu()) {
             main_loop.run(accumulator, job.blocks, epilogue, [&] {
                 epilogue.aim_at(queue.front());
                 take_next_job();

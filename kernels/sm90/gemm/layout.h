@@ -12,7 +12,7 @@
 #include "kernels/common/schedule/tile.h"
 #include "kernels/sm90/gemm/config.h"
 
-namespace gemmsmith {
+namespace gemmsmith::sm90 {
 
 constexpr int kMaxConsumerWarps = 12;
 constexpr int kTileQueueDepth = 4;
@@ -52,7 +52,7 @@ struct StageLayout {
           fp4_scales(a_scales + 4 * config.tiling.m()),
           header_bytes(config.scaled() ? fp4_scales : b_scales) {
         if (config.fp4()) {
-            header_bytes += config.tiling.n() * (config.b_packed_scales ? 4 : 16);
+            header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
         }
     }
 };
@@ -119,4 +119,4 @@ constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffer
     return layout;
 }
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::sm90

@@ -9,14 +9,14 @@ namespace gemmsmith::sm90 {
 
 template <const GemmConfig& config>
 DEVICE_INLINE void clear_row(u8* row, int columns) {
-    constexpr int kStep = config.store == Store::kVectors ? 16 : bytes_of(config.d);
-    const u8* end = row + i64{columns} * bytes_of(config.d);
+    constexpr int kStep = config.store == Store::kVectors ? 16 : config.d_bytes();
+    const u8* end = row + i64{columns} * config.d_bytes();
 #pragma unroll 4
     for (u8* to = row + kStep * lane_index(); to < end; to += 32 * kStep) {
         if constexpr (config.store == Store::kVectors) {
             ptx::clear_global_128(to, CachePolicy::kEvictFirst);
         } else {
-            ptx::store_element<config.d>(to, 0);
+            ptx::store_element<config.epilogue.d>(to, 0);
         }
     }
 }

@@ -1,44 +1,13 @@
 // The one parameter of every GEMM kernel.
 #pragma once
 
-#include "kernels/common/column_gaps.h"
+#include "kernels/common/matrix_view.h"
 #include "kernels/common/schedule/k_groups.h"
 #include "kernels/common/schedule/schedule.h"
 #include "kernels/common/tensor_map.h"
 #include "kernels/sm90/gemm/layout.h"
 
-namespace gemmsmith {
-
-// Strides count bytes.
-struct ScaleParams {
-    const u8* data;
-    i64 row_stride;
-    i64 block_stride;
-    i64 group_stride;
-};
-
-struct OutputParams {
-    u8* d;
-    const u8* c;     // may be null
-    const u8* bias;  // may be null
-    i64 d_stride;    // in bytes, like the next four
-    i64 d_group_stride;
-    i64 c_stride;
-    i64 c_group_stride;
-    i64 bias_stride;
-    float alpha;
-    float beta;
-    ColumnGaps gaps;
-    DType bias_type;
-    bool affine;       // there is a bias, or alpha is not 1
-    bool accumulates;  // c is d, and the copy engine adds to it
-    CachePolicy policy = CachePolicy::kNormal;
-
-    [[nodiscard]] constexpr u8* d_row(int group, int row) const { return d + group * d_group_stride + row * d_stride; }
-    [[nodiscard]] constexpr const u8* c_row(int group, int row) const {
-        return c + group * c_group_stride + row * c_stride;
-    }
-};
+namespace gemmsmith::sm90 {
 
 // An operand's last tile, where it is cut short, and any tile past it that only keeps a pair in step.
 struct Edge {
@@ -47,20 +16,41 @@ struct Edge {
     int bytes = 0;  // of the short box; 0 when there is none
 };
 
+// With SwiGLU, a tile of b is one scale block of gate rows and the same block of up rows. They give one block of d.
+constexpr int kSwigluTileColumns = 2 * kScaleBlock;
+
+// As in Swiglu (src/core/problems/gemm.h). If interleaved, b's map has a matrix for each run of gate and up rows.
+struct SwigluOutput {
+    u8* scales;
+    i64 scale_row_stride;  // in bytes, like the next
+    i64 scale_column_stride;
+    const float* row_weights;
+    float clamp;
+    bool interleaved;
+    bool ue8m0;
+
+    [[nodiscard]] constexpr u8* scale_at(i64 row, i64 block) const {
+        return scales + row * scale_row_stride + block * scale_column_stride;
+    }
+};
+
 struct GemmParams {
     TensorMap a;
     TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
     TensorMap b;
-    TensorMap b_short;  // for b_edge
-    TensorMap d;        // wide only: a slab of 128-byte rows, swizzled
-    TensorMap d_tail;   // wide only: the tile's last slab if it is narrower, not swizzled
-    TensorMap d_rows;   // prefetch_rows rows of a tile
+    TensorMap b_short;     // for b_edge
+    TensorMap d;           // wide only: a slab of 128-byte rows, swizzled
+    TensorMap d_tail;      // wide only: the tile's last slab if it is narrower, not swizzled
+    union {                // overlaid, since every byte of a kernel's parameter adds to its launch's latency
+        TensorMap d_rows;  // for prefetching: its box is prefetch_rows rows of a tile
+        SwigluOutput swiglu;
+    };
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
     const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
     SharedLayout layout;
-    ScaleParams a_scales;
-    ScaleParams b_scales;
+    MatrixView a_scales;
+    MatrixView b_scales;
     i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
     int last_steps;     // of 32 along K that exist in the last block of FP4
     OutputParams output;
@@ -86,4 +76,4 @@ struct GemmParams {
     }
 };
 
-}  // namespace gemmsmith
+}  // namespace gemmsmith::sm90

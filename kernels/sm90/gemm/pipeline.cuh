@@ -15,7 +15,7 @@ DEVICE_INLINE Control& control_of(const GemmParams& params) {
 // A column past the product's last lands past d's last.
 template <const GemmConfig& config>
 DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
-    if constexpr (config.has_gaps) {
+    if constexpr (config.epilogue.has_gaps) {
         return params.output.gaps.place(smaller(column, params.schedule.n));
     } else {
         return column;

@@ -26,7 +26,7 @@ public:
         aim_at(tile);
         unrolled<2>([&](auto subtile) {
             if ((owned >> 2 * subtile & 1) != 0) {
-                Wide::template apply_alpha_and_bias<subtile * kWidth, kWidth>(accumulator);
+                Wide::template apply_epilogue<subtile * kWidth, kWidth>(accumulator);
                 stage<subtile>(accumulator);
                 send<subtile>();
             }
@@ -34,9 +34,9 @@ public:
     }
 
     DEVICE_INLINE void store_or_defer(Accumulator<config>& accumulator, bool main_loop_follows) {
-        Wide::template apply_alpha_and_bias<0, kWidth>(accumulator);
+        Wide::template apply_epilogue<0, kWidth>(accumulator);
         stage<0>(accumulator);
-        Wide::template apply_alpha_and_bias<kWidth, kWidth>(accumulator);
+        Wide::template apply_epilogue<kWidth, kWidth>(accumulator);
         this->deferred_ = main_loop_follows;
         if (!main_loop_follows) {
             send<0>();

@@ -30,10 +30,10 @@ constexpr int row_of_scale_slot(const Tiling& tiling, bool left, int slot) {
 template <int kCount>
 class ScaleStream {
 public:
-    DEVICE_INLINE ScaleStream(const ScaleParams& scales, const Tile& tile, int row, int rows_left)
+    DEVICE_INLINE ScaleStream(const MatrixView& scales, const Tile& tile, int row, int rows_left)
         : scales_(scales),
           from_(scales.data + tile.group * scales.group_stride + row * scales.row_stride +
-                tile.first_block * scales.block_stride),
+                tile.first_block * scales.column_stride),
           rows_left_(rows_left) {}
 
     DEVICE_INLINE void copy_block(u32 to) {
@@ -45,11 +45,11 @@ public:
             }
             from += 32 * scales_.row_stride;
         }
-        from_ += scales_.block_stride;
+        from_ += scales_.column_stride;
     }
 
 private:
-    const ScaleParams& scales_;
+    const MatrixView& scales_;
     const u8* from_;
     int rows_left_;
 };
@@ -63,13 +63,13 @@ public:
         : params_(params),
           from_(params.b_scales.data + tile.group * params.b_scales.group_stride +
                 (tile.column + lane_index() / kLanes) * params.b_scales.row_stride +
-                tile.first_block * params.b_scales.block_stride + lane_index() % kLanes * params.b_step_stride),
+                tile.first_block * params.b_scales.column_stride + lane_index() % kLanes * params.b_step_stride),
           rows_left_(rows - lane_index() / kLanes),
           blocks_left_(params.schedule.k_blocks - tile.first_block) {}
 
     DEVICE_INLINE void copy_block(u32 to) {
         const int steps = --blocks_left_ == 0 ? params_.last_steps : 4;
-        const int bytes = config.b_packed_scales ? steps : (lane_index() % kLanes < steps ? 4 : 0);
+        const int bytes = config.b.has_packed_scales() ? steps : (lane_index() % kLanes < steps ? 4 : 0);
         const u8* from = from_;
 #pragma unroll
         for (int first = 0; first < config.tiling.n(); first += 32 / kLanes) {
@@ -78,11 +78,11 @@ public:
             }
             from += 32 / kLanes * params_.b_scales.row_stride;
         }
-        from_ += params_.b_scales.block_stride;
+        from_ += params_.b_scales.column_stride;
     }
 
 private:
-    static constexpr int kLanes = config.b_packed_scales ? 1 : 4;  // for a row
+    static constexpr int kLanes = config.b.has_packed_scales() ? 1 : 4;  // for a row
 
     const GemmParams& params_;
     const u8* from_;
@@ -95,11 +95,11 @@ DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
     const int columns = smaller(config.tiling.n(), params.schedule.n - tile.column);
     if constexpr (config.fp4()) {
         return Fp4ScaleStream<config>(params, tile, columns);
-    } else if constexpr (config.swiglu) {
+    } else if constexpr (config.swiglu()) {
         const int up_blocks = params.schedule.n / config.tiling.n();  // lane 0 has gate's scale, and lane 1 up's
         const int row = tile.column / config.tiling.n() + lane_index() * up_blocks;
         return ScaleStream<1>(params.b_scales, tile, row, columns - lane_index() * kScaleRows);
-    } else if constexpr (config.b_row_scales) {
+    } else if constexpr (config.b_row_scales()) {
         const int row = row_of_scale_slot(config.tiling, false, lane_index());
         return ScaleStream<config.tiling.n()>(params.b_scales, tile, tile.column + row, columns - row);
     } else {

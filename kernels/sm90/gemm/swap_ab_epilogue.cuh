@@ -15,7 +15,7 @@ public:
     DEVICE_INLINE SwapABEpilogue(const GemmParams& params, int warp, const int& buffers)
         : params_(params), buffers_(buffers), warp_(warp) {}
 
-    DEVICE_INLINE void apply_alpha_and_bias(Accumulator<config>& accumulator, const Tile& tile) const {
+    DEVICE_INLINE void apply_epilogue(Accumulator<config>& accumulator, const Tile& tile) const {
         const OutputParams& output = params_.output;
 #pragma unroll
         for (int part = 0; part < kTiling.left_parts; ++part) {
@@ -31,7 +31,8 @@ public:
                                      ptx::to_float(bits[1], output.bias_type)};
 #pragma unroll
             for (int i = 0; i < kTiling.m() / 2; ++i) {
-                accumulator.values[part][i] = fmaf(accumulator.values[part][i], output.alpha, biases[i / 2 % 2]);
+                accumulator.values[part][i] =
+                    epilogue_value(accumulator.values[part][i], output.alpha, biases[i / 2 % 2]);
             }
         }
     }
@@ -43,7 +44,7 @@ public:
     DEVICE_INLINE void store(Accumulator<config>& accumulator, const Tile& queued, u32 owned) const {
         const Tile tile = queued;
         if (params_.output.affine) {
-            apply_alpha_and_bias(accumulator, tile);
+            apply_epilogue(accumulator, tile);
         }
         store_as_they_are(accumulator, tile, owned);
     }
@@ -65,7 +66,8 @@ public:
 
 private:
     static constexpr Tiling kTiling = config.tiling;
-    static constexpr int kBytes = bytes_of(config.d);
+    static constexpr DType kType = config.epilogue.d;
+    static constexpr int kBytes = config.d_bytes();
 
     static constexpr int first_row(int epi_tile) {
         return epi_tile % config.epi_tiles_per_part() * config.epi_tile_width();
@@ -84,7 +86,7 @@ private:
         u32 blocks[kBlocks];
 #pragma unroll
         for (int i = 0; i < kBlocks; ++i) {
-            blocks[i] = ptx::pack_pair<config.d>(values[2 * i], values[2 * i + 1]);
+            blocks[i] = ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
         }
         __syncwarp();
         ptx::store_matrices_transposed(line, blocks);
@@ -119,12 +121,12 @@ private:
         u32 addends[kValues] = {};
         if (output.c != nullptr) {
             for_each_element([&](int i, int at_row, i64 offset) {
-                addends[i] = ptx::load_bits(output.c_row(tile.group, at_row) + offset, config.d);
+                addends[i] = ptx::load_bits(output.c_row(tile.group, at_row) + offset, kType);
             });
         }
         for_each_element([&](int i, int at_row, i64 offset) {
-            const float value = fmaf(ptx::to_float(addends[i], config.d), output.beta, values[i]);
-            ptx::store_element<config.d>(output.d_row(tile.group, at_row) + offset, value);
+            const float value = with_residual(values[i], ptx::to_float(addends[i], kType), output.beta);
+            ptx::store_element<kType>(output.d_row(tile.group, at_row) + offset, value);
         });
     }
 

@@ -6,13 +6,8 @@
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/accumulator.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
-#include "kernels/sm90/gemm/swiglu_params.h"
 
 namespace gemmsmith::sm90 {
-
-DEVICE_INLINE const Gating& gating_of(const GemmParams& params) {
-    return static_cast<const SwigluParams&>(params).gating;
-}
 
 // A tile of b as two boxes, of which each block of a pair loads one. The copy engine undoes any interleaving.
 template <int kOffset>
@@ -22,7 +17,7 @@ struct GateUpSource {
 
     DEVICE_INLINE GateUpSource(const GemmParams& params, const Tile& tile)
         : params_(params), row_(tile.column / 2), up_rows_(params.schedule.n / 2), matrix_(tile.group) {
-        if (gating_of(params).interleaved) {
+        if (params.swiglu.interleaved) {
             matrix_ = tile.group * (up_rows_ / kInterleavedRun) + row_ / kInterleavedRun;
             row_ = 0;
             up_rows_ = kInterleavedRun;
@@ -56,7 +51,7 @@ template <const GemmConfig& config>
 class SwigluEpilogue {
 public:
     DEVICE_INLINE SwigluEpilogue(const GemmParams& params, int warp)
-        : gating_(gating_of(params)),
+        : params_(params),
           first_row_(first_left_row(kTiling, warp)),
           buffer_(shared_base() + params.layout.staging + warp * store_buffer_bytes(config)) {}
 
@@ -70,14 +65,14 @@ public:
         float weights[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float* weight = gating_.row_weights + row + smaller(lane_index() / 4 + 8 * half, rows - 1);
+            const float* weight = params_.swiglu.row_weights + row + smaller(lane_index() / 4 + 8 * half, rows - 1);
             weights[half] = __uint_as_float(ptx::load_global_32(weight));
         }
         float h[kValues];
-        if (isinf(gating_.clamp)) {
-            activate(h, accumulator);
+        if (isinf(params_.swiglu.clamp)) {
+            apply_gate(h, accumulator);
         } else {
-            activate(h, accumulator, gating_.clamp);
+            apply_gate(h, accumulator, params_.swiglu.clamp);
         }
         __syncwarp();
 #pragma unroll
@@ -85,10 +80,10 @@ public:
             const int own_row = lane_index() / 4 + 8 * half;
             const float scale = stage_row(h + 2 * half, weights[half], own_row);
             ptx::store_element_if<DType::kFP32>(own_row < rows && lane_index() % 4 == 0,
-                                                gating_.h.scales.at(row + own_row, block), scale);
+                                                params_.swiglu.scale_at(row + own_row, block), scale);
         }
         __syncwarp();
-        copy_rows(gating_.h.values.at(row, block * kScaleBlock), rows);
+        copy_rows(params_.output.d_row(0, row) + i64{block} * kScaleBlock, rows);
     }
 
     // Both pieces are needed at once, so nothing is left to the next main loop.
@@ -103,7 +98,7 @@ private:
     static_assert(kTiling.left_parts == 1 && kTiling.right_parts == 2 && kTiling.n() == kSwigluTileColumns);
 
     // The tensor cores wait for this, and a clamp is a third of it.
-    DEVICE_INLINE static void activate(float (&h)[kValues], Accumulator<config>& accumulator, auto... clamp) {
+    DEVICE_INLINE static void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator, auto... clamp) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
             const u32 rounded = ptx::pack_pair<DType::kBF16>(accumulator.subtile(0)[i], accumulator.subtile(1)[i]);
@@ -119,7 +114,7 @@ private:
             values[i] = h[i / 2 * 4 + i % 2] * weight;
         }
         u32 codes[kValues / 8];
-        const float scale = ptx::quantize_block<4>(values, codes, gating_.h.ue8m0);
+        const float scale = ptx::quantize_block<4>(values, codes, params_.swiglu.ue8m0);
 #pragma unroll
         for (int chunk = 0; chunk < kValues / 8; ++chunk) {
             const u32 to = chunk_address(row, chunk) + 2 * (lane_index() % 4);
@@ -136,7 +131,7 @@ private:
             const int row = first + lane_index() / 8;
             const uint4 codes = ptx::load_shared_128(chunk_address(row, chunk));
             if (row < rows) {
-                ptx::store_global_128(to + row * gating_.h.values.row_stride + 16 * chunk, codes);
+                ptx::store_global_128(to + row * params_.output.d_stride + 16 * chunk, codes);
             }
         }
     }
@@ -145,7 +140,7 @@ private:
         return buffer_ + row * kBlockBytes + 16 * (chunk ^ row % 8);
     }
 
-    const Gating& gating_;
+    const GemmParams& params_;
     int first_row_;
     u32 buffer_;
 };

@@ -82,7 +82,7 @@ public:
     DEVICE_INLINE void run() {
         TileQueue queue(params_);
         Tile tile = queue.copy_front();
-        if constexpr (config.schedule == Schedule::kDense || (kRowGroups && !config.swiglu)) {
+        if constexpr (config.schedule == Schedule::kDense || (kRowGroups && !config.swiglu())) {
             start_early(tile);
         } else {
             ptx::pdl_wait_then_trigger(params_.pdl_trigger);
@@ -151,11 +151,11 @@ private:
         return a;
     }
 
-    [[nodiscard]] DEVICE_INLINE GateUpSource<kLayout.b> b_of(const Tile& tile) const requires(config.swiglu) {
+    [[nodiscard]] DEVICE_INLINE GateUpSource<kLayout.b> b_of(const Tile& tile) const requires(config.swiglu()) {
         return {params_, tile};
     }
 
-    [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const requires(!config.swiglu) {
+    [[nodiscard]] DEVICE_INLINE SourceB b_of(const Tile& tile) const requires(!config.swiglu()) {
         SourceB b{kKGroups ? &params_.k_groups[tile.group].b : &params_.b,
                   tile.column,
                   kBatch || kRowGroups ? tile.group : 0,

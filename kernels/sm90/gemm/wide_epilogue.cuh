@@ -19,7 +19,7 @@ public:
             store_elements(accumulator, tile, owned);
         } else {
             aim_at(tile);
-            apply_alpha_and_bias(accumulator);
+            apply_epilogue(accumulator);
             store_epi_tiles(accumulator, owned);
         }
     }
@@ -38,7 +38,7 @@ public:
 
     // Leaves the tile that was aimed at to the next main loop, if there is one.
     DEVICE_INLINE void store_or_defer(Accumulator<config>& accumulator, bool main_loop_follows) {
-        apply_alpha_and_bias(accumulator);
+        apply_epilogue(accumulator);
         deferred_ = main_loop_follows;
         if constexpr (kHolds) {
             unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
@@ -87,13 +87,14 @@ public:
 
 protected:
     static constexpr Tiling kTiling = config.tiling;
-    static constexpr int kBytes = bytes_of(config.d);
+    static constexpr DType kType = config.epilogue.d;
+    static constexpr int kBytes = config.d_bytes();
     static constexpr bool kRagged = config.schedule == Schedule::kRowGroups;  // a tile may end inside d
     static constexpr bool kHolds = kTiling.overlaps_epilogue && !config.scaled();
     using Pairs = u32[config.epi_tile_width() / 4];
 
     template <int kFirstColumn = 0, int kColumns = kTiling.n()>
-    DEVICE_INLINE void apply_alpha_and_bias(Accumulator<config>& accumulator) const {
+    DEVICE_INLINE void apply_epilogue(Accumulator<config>& accumulator) const {
         constexpr int kRuns = ceil_div(kColumns, 32);
         const OutputParams& output = params_.output;
         if (!output.affine) [[likely]] {
@@ -116,8 +117,8 @@ protected:
 #pragma unroll
                 for (auto& part : accumulator.values) {
                     float* values = part + kFirstColumn / 2 + i + j;
-                    values[0] = fmaf(values[0], output.alpha, bias);
-                    values[2] = fmaf(values[2], output.alpha, bias);
+                    values[0] = epilogue_value(values[0], output.alpha, bias);
+                    values[2] = epilogue_value(values[2], output.alpha, bias);
                 }
             }
         }
@@ -151,7 +152,7 @@ protected:
     DEVICE_INLINE static void pack(Pairs& pairs, const float* values) {
 #pragma unroll
         for (int i = 0; i < kColumns / 4; ++i) {
-            pairs[i] = ptx::pack_pair<config.d>(values[2 * i], values[2 * i + 1]);
+            pairs[i] = ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
         }
     }
 
@@ -281,7 +282,7 @@ protected:
 #pragma unroll
                 for (int i = 0; i < kWarpRows; ++i) {
                     if (i < rows) {
-                        addends[i] = ptx::load_bits(from, config.d);
+                        addends[i] = ptx::load_bits(from, kType);
                     }
                     from += output.c_stride;
                 }
@@ -293,8 +294,8 @@ protected:
                 float value = 0;
                 ptx::load_shared<1>(&value, buffer + chunk_offset<kBlockBytes>(i, lane / 4) + lane % 4 * 4);
                 if (i < rows) {
-                    const float product = fmaf(value, output.alpha, bias);
-                    ptx::store_element<config.d>(to, fmaf(ptx::to_float(addends[i], config.d), output.beta, product));
+                    value = epilogue_value(value, output.alpha, bias);
+                    ptx::store_element<kType>(to, with_residual(value, ptx::to_float(addends[i], kType), output.beta));
                 }
                 to += output.d_stride;
             }

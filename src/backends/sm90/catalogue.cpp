@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <span>
 
-#include "backends/portable/plan.h"
-#include "backends/sm90/indexer_plan.h"
 #include "backends/sm90/tilings.h"
+#include "kernels/sm90/gemm/params.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 namespace {
 
 std::span<const Tiling> list_for(const GemmConfig& variant) {
@@ -24,40 +23,39 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     if (!variant.scaled()) {
         return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;
     }
-    if (variant.b_row_scales) {
+    if (variant.b_row_scales()) {
         return kRowScaledTilings;
     }
     return dense ? std::span<const Tiling>(kScaledTilings) : kScaledGroupTilings;
 }
 
-// The largest tiles with a scale for each row of b, or with an expander, have no register for a costlier epilogue.
+// The largest tiles with a scale for each row of b, or with a dequant warpgroup, would spill with a costlier epilogue.
 int most_accumulators(const GemmConfig& variant) {
-    if (variant.b_row_scales && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
+    if (variant.b_row_scales() && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
         return 256 * 96;
     }
-    return variant.fp4() && variant.d == DType::kFP32 ? 256 * 112 : 256 * 256;
-}
-
-void add_tilings(std::vector<Kernel>& kernels, GemmConfig variant) {
-    for (const Tiling& tiling : tilings_for(variant)) {
-        variant.tiling = tiling;
-        kernels.emplace_back(variant);
-    }
+    return variant.fp4() && variant.epilogue.d == DType::kFP32 ? 256 * 112 : 256 * 256;
 }
 
 bool is_for_serving(const GemmConfig& variant) {
-    const bool is_served = variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups ||
-                           (variant.schedule == Schedule::kBatch && variant.store == Store::kVectors);
+    const bool vectors = variant.store == Store::kVectors;
+    const bool row_groups = variant.schedule == Schedule::kRowGroups;
+    const bool dense_or_row_groups = variant.schedule == Schedule::kDense || row_groups;
+    if (variant.epilogue != EpilogueConfig{} || variant.a_transposed || variant.b_transposed) {
+        return false;
+    }
     if (variant.fp4()) {
-        return variant.schedule != Schedule::kBatch && is_served && variant.b_packed_scales &&
-               variant.d == DType::kBF16 && variant.store == Store::kVectors;
+        return dense_or_row_groups && vectors && variant.b.has_packed_scales();
+    }
+    const DType type = variant.a.element;
+    if ((type != DType::kE4M3 && type != DType::kBF16) || variant.b.element != type) {
+        return false;
     }
     // Experts have a scale for each row where a tensor-parallel shard cuts their blocks.
-    const bool has_served_scales =
-        !variant.b_row_scales || (variant.schedule == Schedule::kRowGroups && variant.store == Store::kVectors);
-    return is_served && (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a &&
-           variant.d == DType::kBF16 && has_served_scales && !variant.a_transposed && !variant.b_transposed &&
-           !variant.has_gaps;
+    if (variant.b_row_scales()) {
+        return row_groups && vectors;
+    }
+    return dense_or_row_groups || (variant.schedule == Schedule::kBatch && vectors);
 }
 
 // Whether some call takes these operands with this schedule.
@@ -65,71 +63,82 @@ bool exists(const GemmConfig& variant) {
     if (variant.fp4()) {
         return variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups;
     }
-    if (variant.has_gaps) {
+    if (variant.epilogue.has_gaps) {
         return variant.schedule == Schedule::kDense;
     }
     if (variant.schedule == Schedule::kSymmetric) {
         return !variant.scaled() && variant.a_transposed == variant.b_transposed;
     }
     return variant.schedule == Schedule::kSummed ? !variant.scaled()
-                                                 : variant.has_known_tiles() || variant.a != DType::kFP32;
+                                                 : variant.has_known_tiles() || variant.a.element != DType::kFP32;
 }
 
-// Every way to read the operands.
+// Every way to read the operands, and FP8 with gaps in d.
 std::vector<GemmConfig> input_variants() {
-    std::vector<GemmConfig> variants = {{.a = DType::kFP32, .b = DType::kFP32}};
+    std::vector<GemmConfig> variants = {{.a = {DType::kFP32}, .b = {DType::kFP32}}};
     for (const bool first : {false, true}) {
-        variants.push_back({.b = DType::kE2M1, .b_packed_scales = first});
+        variants.push_back({.b = kMxFp4.with_scale(first ? ScaleType::kUE8M0 : ScaleType::kFP32)});
         for (const bool second : {false, true}) {
-            const DType a = first ? DType::kE5M2 : DType::kE4M3;
-            const DType b = second ? DType::kE5M2 : DType::kE4M3;
+            const OperandFormat a = kFp8Rows.with_element(first ? DType::kE5M2 : DType::kE4M3);
             for (const bool has_gaps : {false, true}) {
-                variants.push_back({.a = a, .b = b, .has_gaps = has_gaps});
-                variants.push_back({.a = a, .b = b, .b_row_scales = true, .has_gaps = has_gaps});
+                for (const OperandFormat& b : {kFp8Blocks, kFp8Rows}) {
+                    variants.push_back({.a = a,
+                                        .b = b.with_element(second ? DType::kE5M2 : DType::kE4M3),
+                                        .epilogue = {.has_gaps = has_gaps}});
+                }
             }
             for (const DType type : {DType::kBF16, DType::kFP16}) {
-                variants.push_back({.a = type, .b = type, .a_transposed = first, .b_transposed = second});
+                variants.push_back({.a = {type}, .b = {type}, .a_transposed = first, .b_transposed = second});
             }
         }
     }
     return variants;
 }
 
-std::vector<Kernel> helpers(bool serving_only, bool for_hopper) {
-    std::vector<Kernel> kernels = {ProbeConfig{}};
-    for (const int bytes : {1, 2, 4}) {
-        kernels.emplace_back(RepackConfig{.element_bytes = bytes});
-        kernels.emplace_back(RepackConfig{.element_bytes = bytes, .transposes = true});
-    }
-    if (!serving_only) {
-        kernels.emplace_back(KTableConfig{.has_maps = false});
-    }
-    if (!serving_only && for_hopper) {
-        kernels.emplace_back(KTableConfig{});
-    }
-    return kernels;
-}
+}  // namespace
 
-std::vector<Kernel> catalogue(bool serving_only) {
-    std::vector<Kernel> kernels = helpers(serving_only, true);
-    for (const PortableConfig& config : portable_gemms(false)) {
-        if (!serving_only && config.scaled()) {
-            kernels.emplace_back(config);
+std::vector<Tiling> tilings_for(const GemmConfig& variant) {
+    std::vector<Tiling> tilings;
+    for (Tiling tiling : list_for(variant)) {
+        // Only TMA stores are worth overlapping, and an empty group along K has no mainloop to hide them.
+        tiling.overlaps_epilogue &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
+        // The plain mainloop holds the previous tile as 16-bit pairs, in half as many registers as the accumulator.
+        tiling.overlaps_epilogue &= variant.scaled() || variant.d_bytes() == 2;
+        tiling.rotated &= tiling.overlaps_epilogue;
+        const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
+                                 (!variant.b_transposed || tiling.n() % kMmaRows == 0);
+        const bool fits_gaps =
+            !variant.epilogue.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
+        const bool fits_registers = tiling.m() * tiling.n() <= most_accumulators(variant);
+        const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
+        const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns);
+        if (whole_boxes && fits_gaps && fits_gate && fits_scales && fits_registers &&
+            std::ranges::find(tilings, tiling) == tilings.end()) {
+            tilings.push_back(tiling);
         }
     }
-    for (const IndexerConfig& config : indexer_catalogue(serving_only)) {
-        kernels.emplace_back(config);
-    }
+    return tilings;
+}
+
+std::vector<GemmConfig> gemm_kernels(bool serving_only) {
+    std::vector<GemmConfig> kernels;
+    const auto add = [&](GemmConfig variant) {
+        for (const Tiling& tiling : tilings_for(variant)) {
+            variant.tiling = tiling;
+            kernels.push_back(variant);
+        }
+    };
+    add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = Schedule::kRowGroups});
     for (GemmConfig variant : input_variants()) {
         for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
             for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups,
                                             Schedule::kBatch, Schedule::kSymmetric, Schedule::kSummed}) {
                 for (const Store store : {Store::kVectors, Store::kElements}) {
-                    variant.d = output;
+                    variant.epilogue.d = output;
                     variant.schedule = schedule;
                     variant.store = store;
                     if (serving_only ? is_for_serving(variant) : exists(variant)) {
-                        add_tilings(kernels, variant);
+                        add(variant);
                     }
                 }
             }
@@ -138,43 +147,4 @@ std::vector<Kernel> catalogue(bool serving_only) {
     return kernels;
 }
 
-}  // namespace
-
-std::vector<Tiling> tilings_for(const GemmConfig& variant) {
-    std::vector<Tiling> tilings;
-    for (Tiling tiling : list_for(variant)) {
-        // Only the copy engine's stores are worth deferring, and an empty group along K has no main loop to hide them.
-        tiling.overlaps_epilogue &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
-        tiling.overlaps_epilogue &=
-            variant.scaled() || bytes_of(variant.d) == 2;  // a plain one is held in half the registers
-        tiling.rotated &= tiling.overlaps_epilogue;
-        const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
-                                 (!variant.b_transposed || tiling.n() % kMmaRows == 0);
-        const bool fits_gaps = !variant.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
-        const bool fits_registers = tiling.m() * tiling.n() <= most_accumulators(variant);
-        const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b_packed_scales;
-        if (whole_boxes && fits_gaps && fits_scales && fits_registers &&
-            std::ranges::find(tilings, tiling) == tilings.end()) {
-            tilings.push_back(tiling);
-        }
-    }
-    return tilings;
-}
-
-std::vector<Kernel> serving_catalogue() {
-    return catalogue(true);
-}
-
-std::vector<Kernel> portable_catalogue(bool serving_only) {
-    std::vector<Kernel> kernels = helpers(serving_only, false);
-    for (const PortableConfig& config : portable_gemms(serving_only)) {
-        kernels.emplace_back(config);
-    }
-    return kernels;
-}
-
-std::vector<Kernel> whole_catalogue() {
-    return catalogue(false);
-}
-
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -1,22 +1,16 @@
-// The finite set of kernels that plans are made of.
+// The finite set of Hopper GEMM kernels that plans are made of.
 #pragma once
 
 #include <vector>
 
-#include "backends/sm90/source.h"
+#include "kernels/sm90/gemm/config.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
-// The tilings that exist for a variant, which is a kernel's configuration but for its tiling.
+// The tilings that exist for a variant, which is a canonical config whose own tiling is ignored.
 std::vector<Tiling> tilings_for(const GemmConfig& variant);
 
-// What inference needs: E4M3 or BF16 operands along K with BF16 output, dense, batched or in groups of rows, and the
-// indexer's usual forms. `warmup` compiles these, and the prenorm and scale kernels.
-std::vector<Kernel> serving_catalogue();
+// For serving: E4M3 or BF16 operands, or FP4 weights, K-major, with BF16 output; dense, batched or in groups of rows.
+std::vector<GemmConfig> gemm_kernels(bool serving_only);
 
-std::vector<Kernel> whole_catalogue();
-
-// Those two are Hopper's. This is the portable backend's.
-std::vector<Kernel> portable_catalogue(bool serving_only);
-
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -1,10 +1,8 @@
 #include "backends/sm90/mma_source.h"
 
-#include <array>
+#include "launch/entry_point.h"
 
-#include "core/error.h"
-
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 namespace {
 
 // "%first, %first + 1, ...", as an asm statement names its operands.
@@ -17,7 +15,7 @@ std::string operand_list(int first, int count) {
 }
 
 const char* operand_name(DType type) {
-    return type == DType::kFP32 ? "tf32" : ptx_name(type);
+    return type == DType::kFP32 ? "tf32" : launch::ptx_name(type);
 }
 
 std::string accumulator_list(int count, const char* constraint) {
@@ -46,16 +44,6 @@ std::string source_for_fp4(const MmaShape& shape) {
 
 }  // namespace
 
-const char* ptx_name(DType type) {
-    constexpr std::array kNames = {"e4m3", "e5m2", "bf16", "f16", "f32"};
-    return kNames.at(static_cast<std::size_t>(type));
-}
-
-std::string enumerator_name(DType type) {
-    constexpr std::array kNames = {"kE4M3", "kE5M2", "kBF16", "kFP16", "kFP32", "kInt32", "kUInt8", "kInt8", "kE2M1"};
-    return concat("DType::", kNames.at(static_cast<std::size_t>(type)));
-}
-
 std::string mma_source(const MmaShape& shape) {
     if (shape.left == DType::kE2M1) {
         return source_for_fp4(shape);
@@ -78,4 +66,4 @@ std::string mma_source(const MmaShape& shape) {
                   "    }\n};\n");
 }
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

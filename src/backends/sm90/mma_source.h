@@ -4,8 +4,9 @@
 
 #include "kernels/common/dtype.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
+// A wgmma multiplies 64 rows of its left operand by `width` rows of its right one.
 struct MmaShape {
     int width;
     DType left;
@@ -14,10 +15,7 @@ struct MmaShape {
     bool right_transposed = false;
 };
 
-// The struct that kernels/ptx/wgmma.cuh describes.
+// The source of `struct Mma`, which issues one wgmma of this shape (see kernels/ptx/wgmma.cuh).
 std::string mma_source(const MmaShape& shape);
 
-const char* ptx_name(DType type);         // "bf16"
-std::string enumerator_name(DType type);  // "DType::kBF16"
-
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

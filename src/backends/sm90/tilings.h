@@ -5,100 +5,101 @@
 
 #include "kernels/sm90/gemm/config.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
-// One warpgroup for 64 rows of b. Two blocks fit on an SM.
-constexpr Tiling swap_ab(int m, int partials) {
-    return {.family = Family::kSwapAB, .width = m, .partials = partials, .unroll = partials, .max_ctas_per_sm = 2};
+// Spells a Tiling as the size of its tile, m x n, and then what sets it apart. See Tiling for each field.
+struct TilingBuilder : Tiling {
+    // Two warpgroups, with two MMA subtiles each: side by side for m = 128, and one above the other for m = 256.
+    [[nodiscard]] constexpr TilingBuilder two_subtiles() const {
+        const int left = m() / 128;
+        return {{.warpgroups = 2, .left_parts = left, .right_parts = 2 / left, .width = n() * left / 2}};
+    }
+    [[nodiscard]] constexpr TilingBuilder unroll_k(int blocks) const {
+        return with(&Tiling::unroll, blocks).with(&Tiling::partials, 2);
+    }
+    [[nodiscard]] constexpr TilingBuilder ctas_per_sm(int ctas) const { return with(&Tiling::max_ctas_per_sm, ctas); }
+    [[nodiscard]] constexpr TilingBuilder overlap_epilogue() const { return with(&Tiling::overlaps_epilogue, true); }
+    [[nodiscard]] constexpr TilingBuilder rotate_loop() const { return with(&Tiling::rotated, true); }
+    [[nodiscard]] constexpr TilingBuilder dequant_warpgroup() const { return with(&Tiling::dequant_warpgroups, 1); }
+
+    template <typename Field>
+    [[nodiscard]] constexpr TilingBuilder with(Field Tiling::*field, Field value) const {
+        TilingBuilder copy = *this;
+        copy.*field = value;
+        return copy;
+    }
+};
+
+// A consumer warpgroup for each 64 rows of a.
+constexpr TilingBuilder wide(int m, int n) {
+    return {{.warpgroups = m / kMmaRows, .width = n}};
 }
 
-// A warpgroup for each 64 rows of b. Its height fits a few hundred rows of a more closely than a multiple of 64 does.
-constexpr Tiling swap_ab_tall(int m, int n) {
-    return {.family = Family::kSwapAB, .warpgroups = n / kMmaRows, .width = m};
-}
-
-// One warpgroup for 64 rows of a. Two blocks fit on an SM.
-constexpr Tiling low(int n, int unroll) {
-    return {.width = n, .partials = unroll > 1 ? 2 : 1, .unroll = unroll, .max_ctas_per_sm = 2};
-}
-
-// A warpgroup for each 64 rows of a.
-constexpr Tiling tall(int m, int n, int unroll = 1) {
-    return {.warpgroups = m / kMmaRows, .width = n, .partials = unroll > 1 ? 2 : 1, .unroll = unroll};
-}
-
-// Two warpgroups with two pieces each.
-constexpr Tiling doubled(int m, int n) {
-    return {.warpgroups = 2, .left_parts = m / 128, .right_parts = 256 / m, .width = n * m / 256};
-}
-
-constexpr Tiling deferring(Tiling tiling) {
-    tiling.overlaps_epilogue = true;
-    return tiling;
-}
-
-constexpr Tiling rotating(Tiling tiling) {
-    tiling.rotated = true;
-    return deferring(tiling);
-}
-
-// Skinny, for FP4 weights, whose expansion needs several warpgroups on an SM to keep up with the memory.
-constexpr Tiling swap_ab_fp4(int m, int n, int max_ctas_per_sm) {
-    return {.family = Family::kSwapAB, .warpgroups = n / kMmaRows, .width = m, .max_ctas_per_sm = max_ctas_per_sm};
-}
-
-constexpr Tiling expanding(Tiling tiling) {
-    tiling.dequant_warpgroups = 1;
-    return tiling;
+// A consumer warpgroup for each 64 rows of b, so that m can be any multiple of 8.
+constexpr TilingBuilder swap_ab(int m, int n) {
+    return {{.family = Family::kSwapAB, .warpgroups = n / kMmaRows, .width = m}};
 }
 
 // clang-format off
-// FP8 with 128 x 128 blocks of b. A tiling that defers its store cannot split K, so some are here in both forms.
-constexpr std::array kScaledTilings = {
-    swap_ab(8, 2), swap_ab(16, 2), swap_ab(32, 2), swap_ab(48, 2),
-    low(32, 4), low(48, 4), low(64, 4), low(96, 2),
-    tall(128, 64, 4), tall(128, 80, 4), tall(128, 96, 4), tall(128, 112, 4), tall(128, 128, 4), tall(192, 96),
-    deferring(tall(128, 160)), deferring(tall(128, 192)),
-    deferring(tall(192, 96)), deferring(tall(192, 112)), deferring(tall(192, 128)),
-    deferring(doubled(128, 224)), rotating(doubled(128, 256)),
-};
+// FP8 with 128 x 128 blocks of b. A tiling that overlaps its epilogue cannot split K, so some are here in both forms.
+constexpr auto kScaledTilings = std::to_array<Tiling>({
+    swap_ab(8, 64).unroll_k(2).ctas_per_sm(2), swap_ab(16, 64).unroll_k(2).ctas_per_sm(2),
+    swap_ab(32, 64).unroll_k(2).ctas_per_sm(2), swap_ab(48, 64).unroll_k(2).ctas_per_sm(2),
+    wide(64, 32).unroll_k(4).ctas_per_sm(2), wide(64, 48).unroll_k(4).ctas_per_sm(2),
+    wide(64, 64).unroll_k(4).ctas_per_sm(2), wide(64, 96).unroll_k(2).ctas_per_sm(2),
+    wide(128, 64).unroll_k(4), wide(128, 80).unroll_k(4), wide(128, 96).unroll_k(4), wide(128, 112).unroll_k(4),
+    wide(128, 128).unroll_k(4), wide(192, 96), wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
+    wide(192, 96).overlap_epilogue(), wide(192, 112).overlap_epilogue(), wide(192, 128).overlap_epilogue(),
+    wide(128, 224).two_subtiles().overlap_epilogue(), wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop(),
+});
 
-constexpr std::array kScaledGroupTilings = {
-    swap_ab(16, 2), swap_ab(32, 2), low(64, 4), low(128, 2),
-    deferring(tall(128, 128, 4)), deferring(tall(128, 192)), deferring(tall(192, 128)), rotating(doubled(128, 256)),
-};
+constexpr auto kScaledGroupTilings = std::to_array<Tiling>({
+    swap_ab(16, 64).unroll_k(2).ctas_per_sm(2), swap_ab(32, 64).unroll_k(2).ctas_per_sm(2),
+    wide(64, 64).unroll_k(4).ctas_per_sm(2), wide(64, 128).unroll_k(2).ctas_per_sm(2),
+    wide(128, 128).unroll_k(4).overlap_epilogue(), wide(128, 192).overlap_epilogue(), wide(192, 128).overlap_epilogue(),
+    wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop(),
+});
 
-// FP8 with a scale for each row of b, whose registers rule out the widest pieces.
-constexpr std::array kRowScaledTilings = {
-    low(64, 2), low(96, 1), tall(128, 96, 2), tall(128, 128), deferring(tall(128, 160)),
-    doubled(256, 96), deferring(doubled(256, 96)), deferring(doubled(256, 112)), doubled(256, 128),
-};
+// FP8 with a scale for each row of b. The registers for those rule out the widest MMA subtiles.
+constexpr auto kRowScaledTilings = std::to_array<Tiling>({
+    wide(64, 64).unroll_k(2).ctas_per_sm(2), wide(64, 96).ctas_per_sm(2),
+    wide(128, 96).unroll_k(2), wide(128, 128), wide(128, 160).overlap_epilogue(),
+    wide(256, 96).two_subtiles(), wide(256, 96).two_subtiles().overlap_epilogue(),
+    wide(256, 112).two_subtiles().overlap_epilogue(), wide(256, 128).two_subtiles(),
+});
 
-// FP4 weights. An expander needs packed scales.
-constexpr std::array kFp4Tilings = {
-    swap_ab_fp4(8, 64, 2), swap_ab_fp4(8, 128, 2), swap_ab_fp4(16, 64, 2), swap_ab_fp4(16, 128, 2), swap_ab_fp4(16, 192, 1),
-    swap_ab_fp4(24, 128, 2), swap_ab_fp4(32, 128, 2), swap_ab_fp4(32, 192, 1), swap_ab_fp4(64, 64, 2), swap_ab_fp4(64, 192, 1),
-    expanding(tall(128, 128)), expanding(deferring(tall(128, 128))),
-    expanding(deferring(doubled(256, 112))), expanding(deferring(doubled(256, 128))),
-};
+// FP4 weights. Dequantising them in registers keeps up with memory only if an SM has several warpgroups.
+constexpr auto kFp4Tilings = std::to_array<Tiling>({
+    swap_ab(8, 64).ctas_per_sm(2), swap_ab(8, 128).ctas_per_sm(2),
+    swap_ab(16, 64).ctas_per_sm(2), swap_ab(16, 128).ctas_per_sm(2), swap_ab(16, 192), swap_ab(24, 128).ctas_per_sm(2),
+    swap_ab(32, 128).ctas_per_sm(2), swap_ab(32, 192), swap_ab(64, 64).ctas_per_sm(2), swap_ab(64, 192),
+    wide(128, 128).dequant_warpgroup(), wide(128, 128).dequant_warpgroup().overlap_epilogue(),
+    wide(256, 112).two_subtiles().dequant_warpgroup().overlap_epilogue(),
+    wide(256, 128).two_subtiles().dequant_warpgroup().overlap_epilogue(),
+});
 
-// BF16, FP16 and TF32.
-constexpr std::array kPlainTilings = {
-    swap_ab(8, 1), swap_ab(16, 1), swap_ab(32, 1), swap_ab(48, 1), low(64, 1), low(128, 1),
-    swap_ab_tall(80, 128), swap_ab_tall(144, 128), swap_ab_tall(160, 128),
-    tall(128, 48), tall(128, 64), tall(128, 96), tall(128, 112), tall(128, 128), tall(128, 144), tall(128, 176),
-    tall(128, 192), tall(128, 224), tall(192, 128), tall(192, 192),
-    deferring(tall(128, 192)), deferring(tall(128, 256)), deferring(tall(192, 176)),
-};
+// BF16, FP16 and TF32. The large swap-AB tiles fit a few hundred rows of a more closely than a multiple of 64 does.
+constexpr auto kPlainTilings = std::to_array<Tiling>({
+    swap_ab(8, 64).ctas_per_sm(2), swap_ab(16, 64).ctas_per_sm(2), swap_ab(32, 64).ctas_per_sm(2),
+    swap_ab(48, 64).ctas_per_sm(2), wide(64, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2),
+    swap_ab(80, 128), swap_ab(144, 128), swap_ab(160, 128),
+    wide(128, 48), wide(128, 64), wide(128, 96), wide(128, 112), wide(128, 128), wide(128, 144), wide(128, 176),
+    wide(128, 192), wide(128, 224), wide(192, 128), wide(192, 192),
+    wide(128, 192).overlap_epilogue(), wide(128, 256).overlap_epilogue(), wide(192, 176).overlap_epilogue(),
+});
 
-constexpr std::array kPlainGroupTilings = {
-    swap_ab(16, 1), swap_ab(32, 1), low(128, 1), tall(128, 128), deferring(tall(128, 256)), tall(192, 192),
-};
+constexpr auto kPlainGroupTilings = std::to_array<Tiling>({
+    swap_ab(16, 64).ctas_per_sm(2), swap_ab(32, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2),
+    wide(128, 128), wide(128, 256).overlap_epilogue(), wide(192, 192),
+});
 
-// These leave registers for a second set of sums.
-constexpr std::array kSummedTilings = {swap_ab(16, 1), swap_ab(32, 1), low(32, 1), low(64, 1), low(128, 1), tall(128, 128)};
+// These leave registers for a second accumulator.
+constexpr auto kSummedTilings = std::to_array<Tiling>({
+    swap_ab(16, 64).ctas_per_sm(2), swap_ab(32, 64).ctas_per_sm(2),
+    wide(64, 32).ctas_per_sm(2), wide(64, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2), wide(128, 128),
+});
 
-constexpr std::array kSymmetricTilings = {low(64, 1), tall(128, 128), tall(192, 192)};
+constexpr auto kSymmetricTilings = std::to_array<Tiling>({wide(64, 64).ctas_per_sm(2), wide(128, 128), wide(192, 192)});
 // clang-format on
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

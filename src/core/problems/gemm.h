@@ -1,14 +1,16 @@
-// The one description of a matrix product that every GEMM call becomes, and every backend takes:
+// The one description of a GEMM, which every call is turned into and every backend takes:
 //
-//     d[i, j] = beta * c[i, j] + alpha * sum_k a[i, k] * b[j, k] + bias[j]
+//     d[i, j] = epilogue(sum_k a[i, k] * b[j, k])
 //
 // It has been checked, so a backend trusts it. Only the values behind `Groups::layout` may be anything.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "core/tensor.h"
-#include "kernels/common/column_gaps.h"
+#include "kernels/common/epilogue.h"
+#include "kernels/common/format.h"
 #include "kernels/common/schedule/grouping.h"
 
 namespace gemmsmith {
@@ -29,21 +31,47 @@ struct Matrix {
     std::int64_t group_stride = 0;  // only for a matrix that the grouping gives to each group
 };
 
-// Element [i, k] stands for values[i, k] * scales[i / rows_per_scale, k / k_per_scale].
-//
-// On a GPU the values are both quantised, of any kinds, or of one type. FP32 values are rounded to TF32.
+// On a GPU, a and b are both quantised (in any formats) or have one type. FP32 values are rounded to TF32.
 // Quantised values have scales, except in cuBLASLt, and are never kSymmetric or kSummed.
 //
-// ops::run leaves a GPU only one kind of FP4: a b that is paired along K, with column stride 1, whose data and other
-// strides are multiples of 16 bytes, and not in groups along K. It leaves scales packed only for such a b in blocks of
-// 1 x 32, so that a word covers 128 of K. Its unused bytes mean nothing. All other scales are FP32 by then.
+// The GEMM kernels read FP4 only as a b that is paired along K, with column stride 1, whose address and other strides
+// are multiples of 16 bytes, and not in groups along K. They read packed scales only for such a b in blocks of 1 x 32,
+// where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first.
 struct Operand {
-    Matrix values;
-    Matrix scales;                  // FP32, or packed UE8M0
-    int rows_per_scale = 1;         // 1 for a; 1, 32 or 128 for b
-    int k_per_scale = kScaleBlock;  // or kMxScaleBlock
-    bool pairs_rows = false;        // a byte of FP4 holds two rows, not two columns. No backend sees that
-    bool shuffled_scales = false;   // see shuffled_row; only for a b with scales for each row, in whole runs of 128
+    Matrix values;            // of format.element
+    Matrix scales;            // FP32, or int32 if they are packed
+    OperandFormat format;     // block_rows is 1 for a, and 1, 32 or 128 for b; block_k is 32 or 128
+    bool pairs_rows = false;  // a byte of FP4 holds two rows, not two columns
+};
+
+// Makes a GEMM the first half of an expert. With gate and up rounded to BF16, and all else in FP32:
+//
+//     d = quantize(silu(min(gate, clamp)) * min(max(up, -clamp), clamp) * row_weight)
+//
+// d is then E4M3 [m, n / 2] in blocks of 1 x 128, and its rows start on 16-byte boundaries.
+struct Swiglu {
+    Matrix d_scales;                     // FP32
+    const float* row_weights = nullptr;  // [m]
+    float clamp = 0;                     // infinite for none
+    bool interleaved = false;            // see Gate
+    bool ue8m0 = false;                  // d's scales are rounded up to powers of two
+};
+
+// The terms of the formula in kernels/common/epilogue.h.
+struct Epilogue {
+    float alpha = 1;
+    float beta = 1;   // never 0: c is then absent
+    Matrix bias;      // absent, or one row of n; BF16, FP16 or FP32. Not with groups
+    Matrix c;         // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
+    ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
+    std::optional<Swiglu> swiglu;  // only with groups of rows, and with none of the above
+
+    [[nodiscard]] EpilogueConfig config(DType d) const {
+        if (swiglu) {
+            return {.d = DType::kBF16, .gate = swiglu->interleaved ? Gate::kInterleavedSwiglu : Gate::kSwiglu};
+        }
+        return {.d = d, .has_gaps = gaps.mid > 0};
+    }
 };
 
 // kernels/common/schedule/grouping.h says what each kind means.
@@ -59,6 +87,7 @@ struct Groups {
     bool packed = false;               // each group is its own row-major matrix, and the values' strides mean nothing
     std::int64_t scale_blocks = 0;     // the scales' size along K; 0 without scales
     std::int64_t scale_alignment = 1;  // see blocks_of_group
+    std::int64_t scale_words = 0;      // the size along K of packed scales
     bool lengths_fit_16 = false;       // the caller's host copy of the lengths says that all are multiples of 16
 };
 
@@ -71,13 +100,18 @@ struct GemmProblem {
     Operand a;           // [m, k]
     Operand b;           // [n, k]
     Matrix d;            // [m, n], column stride 1
-    Matrix c;            // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
-    Matrix bias;         // absent, or one row of n; BF16, FP16 or FP32. Not with groups
-    float alpha = 1;
-    float beta = 1;   // never 0: c is then absent
-    ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
+    Epilogue epilogue;
     bool constant_weights = false;  // no earlier kernel still writes b or its scales
     Groups groups;
 };
+
+// For logs and messages.
+inline std::ostream& operator<<(std::ostream& out, const OperandFormat& format) {
+    return out << format.element;
+}
+
+inline std::ostream& operator<<(std::ostream& out, const EpilogueConfig& epilogue) {
+    return out << epilogue.d;
+}
 
 }  // namespace gemmsmith

@@ -1,0 +1,79 @@
+// What a GEMM does with a finished FP32 accumulator:
+//
+//     d[i, j] = alpha * accumulator[i, j] + bias[j] + beta * c[i, j]
+//
+// The arithmetic is here, for the kernels and the CPU backend alike. Each kernel's own epilogue only moves the data.
+#pragma once
+
+#ifndef __CUDACC_RTC__
+#include <cmath>
+#endif
+
+#include "kernels/common/column_gaps.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/fields.h"
+#include "kernels/common/tensor_map.h"
+
+namespace gemmsmith {
+
+constexpr int kInterleavedRun = 8;
+
+// With a gate, b holds an expert's gate and up weights, and d is half as wide (see Swiglu in core/problems/gemm.h).
+enum class Gate : unsigned char {
+    kNone,
+    kSwiglu,             // all gate rows, then all up rows
+    kInterleavedSwiglu,  // runs of kInterleavedRun gate rows alternate with as many up rows
+};
+
+// How results leave the SM. Two kernels compile much faster than one that holds both ways.
+enum class Store : unsigned char {
+    kVectors,   // d is aligned to 16 bytes, and c is absent or is an FP32 d
+    kElements,  // any d and any c
+};
+
+// The part of an epilogue that selects a kernel. Requests and kernel configs copy it whole.
+struct EpilogueConfig {
+    DType d = DType::kBF16;  // with a gate: the type that gate and up are rounded to
+    Gate gate = Gate::kNone;
+    bool has_gaps = false;  // see ColumnGaps
+
+    GEMMSMITH_FIELDS(d, gate, has_gaps)
+    constexpr bool operator==(const EpilogueConfig&) const = default;
+
+    [[nodiscard]] constexpr bool is_gated() const { return gate != Gate::kNone; }
+};
+
+// The part that a kernel reads at run time, with the place of d. Strides count bytes.
+struct OutputParams {
+    u8* d;
+    const u8* c;     // may be null
+    const u8* bias;  // may be null
+    i64 d_stride;
+    i64 d_group_stride;
+    i64 c_stride;
+    i64 c_group_stride;
+    i64 bias_stride;
+    float alpha;
+    float beta;
+    ColumnGaps gaps;
+    DType bias_type;
+    bool affine;       // there is a bias, or alpha is not 1
+    bool accumulates;  // c is d, and a TMA reduction adds the result to it
+    CachePolicy policy = CachePolicy::kNormal;
+
+    [[nodiscard]] constexpr u8* d_row(int group, int row) const { return d + group * d_group_stride + row * d_stride; }
+    [[nodiscard]] constexpr const u8* c_row(int group, int row) const {
+        return c + group * c_group_stride + row * c_stride;
+    }
+};
+
+// The formula has two steps, since c is loaded, or added by TMA, only where d is stored.
+inline float epilogue_value(float accumulator, float alpha, float bias) {
+    return fmaf(accumulator, alpha, bias);
+}
+
+inline float with_residual(float value, float c, float beta) {
+    return fmaf(c, beta, value);
+}
+
+}  // namespace gemmsmith

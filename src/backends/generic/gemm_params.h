@@ -1,0 +1,37 @@
+// The parts of a GEMM kernel's parameters that are the same in every backend.
+#pragma once
+
+#include "core/view_of.h"
+#include "launch/request.h"
+
+namespace gemmsmith::generic {
+
+// Kernels multiply the group stride by each tile's group, so it is 0 where all groups share one matrix.
+inline MatrixView grouped_view(const Matrix& matrix, int matrices) {
+    MatrixView view = view_of(matrix);
+    view.group_stride = matrices == 1 ? 0 : view.group_stride;
+    return view;
+}
+
+inline OutputParams output_params(const GemmProblem& problem) {
+    const Epilogue& epilogue = problem.epilogue;
+    const int matrices = launch::d_matrices(problem.groups.kind, problem.groups.count);
+    const MatrixView d = grouped_view(problem.d, matrices);
+    const MatrixView c = grouped_view(epilogue.c, matrices);
+    const TypedView bias = view_of(epilogue.bias);
+    return {.d = d.data,
+            .c = c.data,
+            .bias = bias.data,
+            .d_stride = d.row_stride,
+            .d_group_stride = d.group_stride,
+            .c_stride = c.row_stride,
+            .c_group_stride = c.group_stride,
+            .bias_stride = bias.column_stride,
+            .alpha = epilogue.alpha,
+            .beta = epilogue.beta,
+            .gaps = epilogue.gaps,
+            .bias_type = bias.type,
+            .affine = bias.data != nullptr || epilogue.alpha != 1};
+}
+
+}  // namespace gemmsmith::generic
