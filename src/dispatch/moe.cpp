@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/gemm.h"
 #include "backends/cpu/matrix_io.h"
 #include "core/view_of.h"
 #include "dispatch/operations.h"
@@ -96,19 +97,37 @@ GemmProblem expert_gemm(const MoeProblem& problem, const Matrix& ends, const Ope
                        .constant_layout = true}};
 }
 
-// The first GEMM. Without a buffer for gate and up, it writes h through the SwiGLU epilogue.
-GemmProblem gate_up_gemm(const MoeProblem& problem, const Layout& layout, std::byte* workspace) {
+// The first GEMM with SwiGLU as its epilogue, which writes h.
+GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byte* workspace) {
     GemmProblem gemm = expert_gemm(problem, layout.ends.in(workspace), layout.x.in(workspace), problem.w_gate_up,
-                                   i64{2} * problem.intermediate, problem.x.columns, layout.gate_up.in(workspace));
-    if (layout.gate_up.offset < 0) {
-        gemm.d = layout.h.values.in(workspace);
-        gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace),
-                                .row_weights = static_cast<const float*>(layout.row_weights.in(workspace).data),
-                                .clamp = problem.clamp,
-                                .interleaved = problem.interleaved,
-                                .ue8m0 = problem.x.ue8m0};
-    }
+                                   i64{2} * problem.intermediate, problem.x.columns, layout.h.values.in(workspace));
+    gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace),
+                            .row_weights = static_cast<const float*>(layout.row_weights.in(workspace).data),
+                            .clamp = problem.clamp,
+                            .interleaved = problem.interleaved,
+                            .ue8m0 = problem.x.ue8m0};
     return gemm;
+}
+
+// Runs a gated GEMM as a plain GEMM and an activation kernel.
+void run_unfused(const GemmProblem& gated, const Layout& layout, std::byte* workspace, const CallContext& context) {
+    GemmProblem gemm = gated;
+    gemm.d = layout.gate_up.in(workspace);
+    gemm.epilogue = {};
+    if (const Matrix spread = layout.spread_scales.in(workspace); spread.data != nullptr) {
+        const ScaleSpreading spreading{.source = view_of(gemm.b.scales),
+                                       .target = static_cast<u32*>(spread.data),
+                                       .experts = static_cast<int>(gemm.groups.count),
+                                       .rows = static_cast<int>(gemm.n),
+                                       .columns = cpu::scale_columns(gemm.b, static_cast<int>(gemm.k))};
+        run_step(gemm.call, gemm.device, spreading, context);
+        gemm.b.scales = spread;
+        gemm.b.format.block_rows = 1;
+        gemm.constant_weights = gemm.groups.constant_layout = false;  // the kernel just before it writes these scales
+    }
+    run(gemm, context);
+    const int* rows = gemm.groups.layout + gemm.groups.count - 1;
+    run_step(gemm.call, gemm.device, cpu::swiglu_step_of(gated, gemm.d, rows), context);
 }
 
 Layout lay_out(const MoeProblem& problem, const CallContext& context) {
@@ -123,7 +142,7 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     Arena overlay = arena;
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
     layout.x = arena.take_activations(problem, problem.x.columns);
-    if (!layout.h.format.has_scales() || !fuses_gating(gate_up_gemm(problem, layout, nullptr), context)) {
+    if (!layout.h.format.has_scales() || !fuses_gating(gated_gemm(problem, layout, nullptr), context)) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
@@ -146,14 +165,6 @@ void run(const MoeProblem& problem, const CallContext& context) {
     const Layout layout = lay_out(problem, context);
     Workspace allocation(problem.call, "scratch", layout.bytes, problem.device, context);
     std::byte* workspace = allocation.data();
-    const auto step = [&](const auto& parameters) { run_step(problem.call, problem.device, parameters, context); };
-    const auto activations = [&](const OperandBuffer& buffer, int columns) {
-        return Activations{.values = view_of(buffer.values.in(workspace)),
-                           .scales = view_of(buffer.scales.in(workspace)),
-                           .columns = columns,
-                           .block = problem.x.block,
-                           .ue8m0 = problem.x.ue8m0};
-    };
     const int hidden = problem.x.columns;
 
     Routing routing = problem.routing;
@@ -161,45 +172,28 @@ void run(const MoeProblem& problem, const CallContext& context) {
     routing.places = static_cast<int*>(layout.places.in(workspace).data);
     routing.slot_rows = static_cast<int*>(layout.slot_rows.in(workspace).data);
     routing.row_weights = static_cast<float*>(layout.row_weights.in(workspace).data);
-    step(Gather{.routing = routing, .tokens = problem.x, .rows = activations(layout.x, hidden)});
+    const Operand x = layout.x.in(workspace);
+    const Activations rows{view_of(x.values), view_of(x.scales), hidden, problem.x.block, problem.x.ue8m0};
+    run_step(problem.call, problem.device, Gather{.routing = routing, .tokens = problem.x, .rows = rows}, context);
 
-    GemmProblem gate_up = gate_up_gemm(problem, layout, workspace);
-    if (const Matrix spread = layout.spread_scales.in(workspace); spread.data != nullptr) {
-        step(ScaleSpreading{.source = view_of(gate_up.b.scales),
-                            .target = static_cast<u32*>(spread.data),
-                            .experts = routing.experts,
-                            .rows = static_cast<int>(gate_up.n),
-                            .columns = cpu::scale_columns(problem.w_gate_up, hidden)});
-        gate_up.b.scales = spread;
-        gate_up.b.format.block_rows = 1;
-        gate_up.constant_weights = gate_up.groups.constant_layout = false;  // it must wait for that kernel
+    if (const GemmProblem gated = gated_gemm(problem, layout, workspace); layout.gate_up.offset < 0) {
+        run(gated, context);
+    } else {
+        run_unfused(gated, layout, workspace, context);
     }
-    run(gate_up, context);
-    if (!gate_up.epilogue.swiglu) {
-        const int first_up = problem.interleaved ? kInterleavedRun : problem.intermediate;
-        step(SwigluStep{.gating = {.h = activations(layout.h, problem.intermediate),
-                                   .row_weights = routing.row_weights,
-                                   .clamp = problem.clamp,
-                                   .interleaved = problem.interleaved},
-                        .gate = view_of(gate_up.d),
-                        .up = view_of(cpu::shifted(gate_up.d, 0, 0, first_up)),
-                        .rows = routing.ends + routing.experts - 1,
-                        .most_rows = routing.slots()});
-    }
-
     const Matrix down = layout.down.in(workspace);
     run(expert_gemm(problem, layout.ends.in(workspace), layout.h.in(workspace), problem.w_down, hidden,
                     problem.intermediate, down),
         context);
-    step(Combination{
-        .source = view_of(down),
-        .slot_rows = view_of(
-            {.data = routing.slot_rows, .dtype = DType::kInt32, .row_stride = routing.top_k, .column_stride = 1}),
-        .target = problem.out,
-        .tokens = routing.tokens,
-        .top_k = routing.top_k,
-        .rows = routing.slots(),
-        .columns = hidden});
+
+    const Combination combination{.source = view_of(down),
+                                  .slot_rows = view_of({routing.slot_rows, DType::kInt32, routing.top_k, 1}),
+                                  .target = problem.out,
+                                  .tokens = routing.tokens,
+                                  .top_k = routing.top_k,
+                                  .rows = routing.slots(),
+                                  .columns = hidden};
+    run_step(problem.call, problem.device, combination, context);
 }
 
 }  // namespace gemmsmith::dispatch

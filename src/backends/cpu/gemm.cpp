@@ -77,26 +77,14 @@ void mainloop(const GemmProblem& problem, const Subproblem& subproblem, std::int
     }
 }
 
-// Stores one row of a tile, in runs of columns that no gap of d divides.
-void store_around_gaps(const GemmProblem& problem, const Window& row, const float* values) {
-    const ColumnGaps& gaps = problem.epilogue.gaps;
-    const auto place = [&](int column) { return gaps.place(static_cast<int>(row.column) + column); };
-    for (int first = 0, end = 0; first < row.columns; first = end) {
-        end = gaps.mid == 0 ? row.columns : first + 1;
-        while (end < row.columns && place(end) == place(end - 1) + 1) {
-            ++end;
-        }
-        store_row(values + first, end - first, problem.d, row.row, place(first));
-    }
-}
-
 // Runs the epilogue in FP32, and rounds its result to d's type.
 void store_tile(const GemmProblem& problem, const Window& tile, const TileBuffers& buffers) {
     const Epilogue& epilogue = problem.epilogue;
-    // The rows of an absent term stay -0, which changes no sum, not even the sign of a zero.
+    // An absent bias or c counts as -0, which changes no sum, not even the sign of a zero.
     std::array<float, kMaxTileColumns> bias;
     bias.fill(-0.0F);
     std::array<float, kMaxTileColumns> c = bias;
+    const float beta = epilogue.c.data != nullptr ? epilogue.beta : 1;
     if (epilogue.bias.data != nullptr) {
         load(epilogue.bias, {.column = tile.column, .rows = 1, .columns = tile.columns}, bias.data(), 0, 1);
     }
@@ -109,9 +97,12 @@ void store_tile(const GemmProblem& problem, const Window& tile, const TileBuffer
         for (int j = 0; j < tile.columns; ++j) {
             const float accumulator =
                 buffers.accumulator[(j / kStripWidth * tile.rows + row) * kStripWidth + j % kStripWidth];
-            values[j] = epilogue.alpha * accumulator + epilogue.beta * c[j] + bias[j];
+            values[j] = with_residual(epilogue_value(accumulator, epilogue.alpha, bias[j]), c[j], beta);
         }
-        store_around_gaps(problem, line, values.data());
+        const int run = epilogue.gaps.mid == 0 ? tile.columns : 1;  // columns that are certainly neighbours in d
+        for (int j = 0; j < tile.columns; j += run) {
+            store_row(&values[j], run, problem.d, line.row, epilogue.gaps.place(static_cast<int>(tile.column) + j));
+        }
     }
 }
 
@@ -123,129 +114,79 @@ double cost_of(const Subproblem& subproblem, const GemmProblem& problem) {
     return m * n * k + kDecodeCost * (m * k + n * k + m * n);
 }
 
-// Cuts an m x n output into tiles of about equal size, as large as they can be while every thread gets one.
-class Tiling {
-public:
-    Tiling(std::int64_t m, std::int64_t n, int threads) : m_(m), n_(n) {
-        const std::int64_t down = ceil_div(m, kMaxTileRows);
-        const std::int64_t across = round_up(ceil_div(n, kMaxTileColumns), ceil_div<std::int64_t>(threads, down));
-        rows_ = ceil_div(m, down);
-        columns_ = round_up(ceil_div(n, across), kStripWidth);
-    }
-
-    [[nodiscard]] std::int64_t count() const { return ceil_div(m_, rows_) * ceil_div(n_, columns_); }
-
-    [[nodiscard]] Window tile(std::int64_t index) const {
-        const std::int64_t down = ceil_div(m_, rows_);
-        const std::int64_t row = index % down * rows_;
-        const std::int64_t column = index / down * columns_;
-        return {.row = row,
-                .column = column,
-                .rows = static_cast<int>(std::min(rows_, m_ - row)),
-                .columns = static_cast<int>(std::min(columns_, n_ - column))};
-    }
-
-private:
-    std::int64_t m_;
-    std::int64_t n_;
-    std::int64_t rows_;
-    std::int64_t columns_;
+struct Task {
+    const Subproblem* subproblem;
+    Window tile;
 };
 
-// The tiles of all subproblems in one list, so that threads start only once however many small groups there are.
-class Schedule {
-public:
-    explicit Schedule(const GemmProblem& problem) {
-        const std::vector<Subproblem> subproblems = subproblems_of(problem);
-        double cost = 0;
-        for (const Subproblem& subproblem : subproblems) {
-            cost += cost_of(subproblem, problem);
-        }
-        threads_ = threads_for(cost);
-        entries_.reserve(subproblems.size());
-        for (const Subproblem& subproblem : subproblems) {
-            const auto share = static_cast<int>(std::ceil(cost_of(subproblem, problem) / cost * threads_));
-            const Tiling tiling(subproblem.rows.length, problem.n, share);
-            entries_.push_back({.subproblem = subproblem, .tiling = tiling, .first_tile = tiles_});
-            tiles_ += tiling.count();
+// Cuts a subproblem into tiles of about equal size, as large as they can be while each of `threads` gets one.
+void add_tasks(std::vector<Task>& tasks, const Subproblem& subproblem, std::int64_t n, std::int64_t threads) {
+    const std::int64_t m = subproblem.rows.length;
+    const std::int64_t tiles_m = ceil_div(m, kMaxTileRows);
+    const std::int64_t tiles_n = round_up(ceil_div(n, kMaxTileColumns), ceil_div(threads, tiles_m));
+    const std::int64_t rows = ceil_div(m, tiles_m);
+    const std::int64_t columns = round_up(ceil_div(n, tiles_n), kStripWidth);
+    for (std::int64_t column = 0; column < n; column += columns) {
+        for (std::int64_t row = 0; row < m; row += rows) {
+            tasks.push_back({&subproblem,
+                             {subproblem.rows.first + row, column, static_cast<int>(std::min(rows, m - row)),
+                              static_cast<int>(std::min(columns, n - column))}});
         }
     }
-
-    [[nodiscard]] std::int64_t tiles() const { return tiles_; }
-    [[nodiscard]] int threads() const { return static_cast<int>(std::min<std::int64_t>(threads_, tiles_)); }
-
-    [[nodiscard]] std::pair<Subproblem, Window> tile(std::int64_t index) const {
-        const Entry& entry = *std::prev(std::ranges::upper_bound(entries_, index, {}, &Entry::first_tile));
-        Window tile = entry.tiling.tile(index - entry.first_tile);
-        tile.row += entry.subproblem.rows.first;
-        return {entry.subproblem, tile};
-    }
-
-private:
-    struct Entry {
-        Subproblem subproblem;
-        Tiling tiling;
-        std::int64_t first_tile;
-    };
-
-    std::vector<Entry> entries_;
-    std::int64_t tiles_ = 0;
-    int threads_ = 1;
-};
+}
 
 }  // namespace
 
 void compute_ungated(const GemmProblem& problem) {
-    const Schedule schedule(problem);
-    // Allocated first, so that running out of memory leaves the output untouched.
-    std::vector<std::unique_ptr<TileBuffers>> thread_buffers(schedule.threads());
-    for (auto& buffers : thread_buffers) {
-        buffers = std::make_unique_for_overwrite<TileBuffers>();
+    // All subproblems share one list of tiles, so that threads start only once however many small groups there are.
+    const std::vector<Subproblem> subproblems = subproblems_of(problem);
+    double cost = 0;
+    for (const Subproblem& subproblem : subproblems) {
+        cost += cost_of(subproblem, problem);
     }
-    parallel_for(schedule.tiles(), schedule.threads(), [&](int worker, std::int64_t index) {
-        const auto [subproblem, tile] = schedule.tile(index);
-        const GemmProblem plain = plain_problem(problem, subproblem);
-        TileBuffers& buffers = *thread_buffers[worker];
+    const int threads = threads_for(cost);
+    std::vector<Task> tasks;
+    for (const Subproblem& subproblem : subproblems) {
+        add_tasks(tasks, subproblem, problem.n,
+                  static_cast<int>(std::ceil(cost_of(subproblem, problem) / cost * threads)));
+    }
+    const int workers = clamp_to(std::ssize(tasks), threads);
+    // Allocated first, so that running out of memory leaves the output untouched.
+    const auto worker_buffers = std::make_unique_for_overwrite<TileBuffers[]>(workers);  // NOLINT(*-avoid-c-arrays)
+    parallel_for(std::ssize(tasks), workers, [&](int worker, std::int64_t index) {
+        const auto& [subproblem, tile] = tasks[index];
+        const GemmProblem plain = plain_problem(problem, *subproblem);
+        TileBuffers& buffers = worker_buffers[worker];
         std::fill_n(buffers.accumulator.begin(), tile.rows * round_up(tile.columns, kStripWidth), 0.0F);
         for (std::int64_t group = 0; group < plain.groups.count; ++group) {
-            mainloop(plain, subproblem, group, tile, buffers);
+            mainloop(plain, *subproblem, group, tile, buffers);
         }
         store_tile(plain, tile, buffers);
     });
 }
 
-void compute(const GemmProblem& problem) {
-    if (!problem.epilogue.swiglu) {
-        compute_ungated(problem);
-        return;
-    }
-    // A gated GEMM is defined to give the bits of a BF16 GEMM followed by the SwiGLU step.
-    const Swiglu& swiglu = *problem.epilogue.swiglu;
-    std::vector<u16> gate_and_up(problem.m * problem.n);
-    GemmProblem ungated = problem;
-    ungated.d = {.data = gate_and_up.data(), .dtype = DType::kBF16, .row_stride = problem.n, .column_stride = 1};
-    compute_ungated(ungated);
-    const auto columns = static_cast<int>(problem.n / 2);
-    for (const Subproblem& subproblem : subproblems_of(problem)) {
-        const Span& rows = subproblem.rows;
-        const auto from = [&](const Matrix& matrix, int column = 0) {
-            return view_of(shifted(matrix, 0, rows.first, column));
-        };
-        run(SwigluStep{.gating = {.h = {.values = from(problem.d),
-                                        .scales = from(swiglu.d_scales),
-                                        .columns = columns,
-                                        .ue8m0 = swiglu.ue8m0},
-                                  .row_weights = swiglu.row_weights + rows.first,
-                                  .clamp = swiglu.clamp,
-                                  .interleaved = swiglu.interleaved},
-                       .gate = from(ungated.d),
-                       .up = from(ungated.d, swiglu.interleaved ? kInterleavedRun : columns),
-                       .rows = &rows.length});
-    }
+SwigluStep swiglu_step_of(const GemmProblem& gated, const Matrix& gate_and_up, const int* rows) {
+    const Swiglu& swiglu = gated.epilogue.swiglu.value();
+    const auto columns = static_cast<int>(gated.n / 2);
+    const Activations h{view_of(gated.d), view_of(swiglu.d_scales), columns, gated.a.format.block_k, swiglu.ue8m0};
+    return {.gating = {h, swiglu.row_weights, swiglu.clamp, swiglu.interleaved},
+            .gate = view_of(gate_and_up),
+            .up = view_of(shifted(gate_and_up, 0, 0, swiglu.interleaved ? kInterleavedRun : columns)),
+            .rows = rows,
+            .most_rows = static_cast<int>(gated.m)};
 }
 
 void run_gemm(const GemmProblem& problem) {
-    compute(problem);
+    if (problem.epilogue.swiglu) {
+        std::vector<u16> gate_and_up(problem.m * problem.n);
+        GemmProblem ungated = problem;
+        ungated.d = {.data = gate_and_up.data(), .dtype = DType::kBF16, .row_stride = problem.n, .column_stride = 1};
+        compute_ungated(ungated);
+        const int rows = clamp_to(problem.groups.layout[problem.groups.count - 1], static_cast<int>(problem.m));
+        run(swiglu_step_of(problem, ungated.d, &rows));
+    } else {
+        compute_ungated(problem);
+    }
     ++counters.cpu_calls;
 }
 

@@ -173,11 +173,7 @@ void compute_logits(const IndexerProblem& problem) {
     const std::int64_t panels = ceil_div<std::int64_t>(problem.columns, kPanelColumns);
     const int threads = threads_for(cost_of(problem, queries));
     // Allocated first, so that running out of memory leaves the output untouched.
-    std::vector<Worker> workers;
-    workers.reserve(threads);
-    for (int thread = 0; thread < threads; ++thread) {
-        workers.emplace_back(problem);
-    }
+    std::vector<Worker> workers(threads, Worker(problem));
     parallel_for(queries * panels, threads, [&](int worker, std::int64_t task) {
         workers[worker].compute_panel(static_cast<int>(task / panels), static_cast<int>(task % panels * kPanelColumns));
     });

@@ -47,12 +47,6 @@ void add_rows_to_ends(std::vector<Subproblem>& subproblems, const GemmProblem& p
     }
 }
 
-void add_masked_rows(std::vector<Subproblem>& subproblems, const GemmProblem& problem) {
-    for (int group = 0; group < problem.groups.count; ++group) {
-        add_rows(subproblems, problem, group, 0, clamp_to(problem.groups.layout[group], static_cast<int>(problem.m)));
-    }
-}
-
 void add_groups_along_k(std::vector<Subproblem>& subproblems, const GemmProblem& problem) {
     const Groups& groups = problem.groups;
     const auto extent = static_cast<int>(problem.k);
@@ -106,30 +100,19 @@ Operand operand_of(Operand operand, std::int64_t rows, const Groups& groups, int
 
 std::vector<Subproblem> subproblems_of(const GemmProblem& problem) {
     std::vector<Subproblem> subproblems;
-    switch (problem.groups.kind) {
-        case Grouping::kNone:
-        case Grouping::kSummed:
-            add_rows(subproblems, problem, 0, 0, static_cast<int>(problem.m));
-            break;
-        case Grouping::kBatch:
-        case Grouping::kSymmetric:
-            for (int group = 0; group < problem.groups.count; ++group) {
-                add_rows(subproblems, problem, group, 0, static_cast<int>(problem.m));
-            }
-            break;
-        case Grouping::kRowIndices:
-            add_runs_of_rows(subproblems, problem);
-            break;
-        case Grouping::kRowEnds:
-            add_rows_to_ends(subproblems, problem);
-            break;
-        case Grouping::kMasked:
-            add_masked_rows(subproblems, problem);
-            break;
-        case Grouping::kKLengths:
-        case Grouping::kKEnds:
-            add_groups_along_k(subproblems, problem);
-            break;
+    const Grouping kind = problem.groups.kind;
+    const auto m = static_cast<int>(problem.m);
+    if (kind == Grouping::kRowIndices) {
+        add_runs_of_rows(subproblems, problem);
+    } else if (kind == Grouping::kRowEnds) {
+        add_rows_to_ends(subproblems, problem);
+    } else if (groups_k(kind)) {
+        add_groups_along_k(subproblems, problem);
+    } else {  // one for each d
+        for (int group = 0; group < (kind == Grouping::kSummed ? 1 : problem.groups.count); ++group) {
+            add_rows(subproblems, problem, group, 0,
+                     kind == Grouping::kMasked ? clamp_to(problem.groups.layout[group], m) : m);
+        }
     }
     return subproblems;
 }

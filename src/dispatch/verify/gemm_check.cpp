@@ -146,8 +146,7 @@ std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Sw
         const Expected& gate = gate_and_up[step.source_column(column)];
         const Expected& up = gate_and_up[step.source_column(column) + (swiglu.interleaved ? kInterleavedRun : columns)];
         const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.clamp);
-        const double silu =
-            std::abs(cpu::swiglu(std::min(gate.value, swiglu.clamp), 1, std::numeric_limits<float>::infinity()));
+        const double silu = std::abs(cpu::swiglu(std::min(gate.value, swiglu.clamp), 1, INFINITY));
         row.push_back({.value = cpu::swiglu(gate.value, up.value, swiglu.clamp) * weight,
                        .allowance = (kSiluSlope * gate.allowance * most_up + silu * up.allowance) * std::abs(weight) +
                                     std::numeric_limits<float>::min()});
@@ -216,14 +215,14 @@ std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader&
 // The row of d as it is now, without the gaps between its columns, and dequantised if it has scales.
 std::vector<float> read_row(const Epilogue& epilogue, const ExpectedRow& expected, const Reader& reader) {
     const auto columns = static_cast<int>(expected.elements.size());
-    const int width = epilogue.gaps.place(columns - 1) + 1;
-    std::vector<float> values = HostMatrix::copy(expected.place, 1, width, reader).row(0, width);
-    const int blocks = ceil_div(columns, kScaleBlock);
-    const std::vector<float> scales =
-        epilogue.swiglu
-            ? HostMatrix::copy(cpu::shifted(epilogue.swiglu->d_scales, 0, expected.row, 0), 1, blocks, reader)
-                  .row(0, blocks)
-            : std::vector(blocks, 1.0F);
+    const auto read = [&](const Matrix& row, int width) {
+        return HostMatrix::copy(row, 1, width, reader).row(0, width);
+    };
+    std::vector<float> values = read(expected.place, epilogue.gaps.place(columns - 1) + 1);
+    std::vector<float> scales(ceil_div(columns, kScaleBlock), 1);
+    if (epilogue.swiglu) {
+        scales = read(cpu::shifted(epilogue.swiglu->d_scales, 0, expected.row, 0), static_cast<int>(scales.size()));
+    }
     for (int column = 0; column < columns; ++column) {
         values[column] = values[epilogue.gaps.place(column)] * scales[column / kScaleBlock];
     }
@@ -244,8 +243,7 @@ void require_row_matches(const GemmProblem& problem, const ExpectedRow& expected
         }
         const double distance =
             std::abs(comparable(found[column], problem.d.dtype) - comparable(value, problem.d.dtype));
-        const double error =
-            std::isnan(distance) ? std::numeric_limits<double>::infinity() : std::max(distance - quantization, 0.0);
+        const double error = std::isnan(distance) ? HUGE_VAL : std::max(distance - quantization, 0.0);
         squared_errors += error * error;
         squared_allowances += allowance * allowance;
         if (error / allowance > worst_excess) {

@@ -66,68 +66,56 @@ void require_valid_requests(const IndexerProblem& problem, const Pages& pages) {
     }
 }
 
-// One query and some keys of its window, as a problem of their own on the host.
-class Sample {
-public:
-    Sample(const IndexerProblem& problem, int query, const std::vector<int>& keys, const Reader& reader)
-        : heads_(problem.heads),
-          head_size_(problem.head_size),
-          count_(static_cast<int>(keys.size())),
-          query_(HostMatrix::copy(cpu::shifted(problem.queries, query, 0, 0), heads_, problem.head_bytes(), reader)),
-          query_scales_(HostMatrix::copy(cpu::shifted(problem.query_scales, 0, query, 0), 1, heads_, reader)),
-          weights_(HostMatrix::copy(cpu::shifted(problem.weights, 0, query, 0), 1, heads_, reader)),
-          keys_(problem.queries.dtype, count_, problem.head_bytes()),
-          scales_(problem.is_fp4() ? DType::kInt32 : DType::kFP32, 1, count_) {
-        for (int index = 0; index < count_; ++index) {
-            const cpu::Key key = cpu::find_key(problem, query, keys[index]);
-            reader.read(cpu::shifted(keys_.view(), 0, index, 0).data, key.values, problem.head_bytes());
-            reader.read(cpu::shifted(scales_.view(), 0, 0, index).data, key.scale, sizeof(float));
-        }
-    }
-
-    std::vector<float> compute() {
-        HostMatrix logits(DType::kFP32, 1, count_);
-        cpu::compute_logits({.heads = heads_,
-                             .head_size = head_size_,
-                             .windows = {.ends = &count_, .keys = count_, .longest = count_},
-                             .queries = query_.view(),
-                             .query_scales = query_scales_.view(),
-                             .weights = weights_.view(),
-                             .keys = FlatKeys{.values = keys_.view(), .scales = scales_.view()},
-                             .logits = logits.view(),
-                             .columns = count_});
-        return logits.row(0, count_);
-    }
-
-    // How far each right logit may be from the CPU's. This drops the sample's signs, so call it last.
-    std::vector<float> allowances() {
-        // Tensor cores truncate as they add. That builds up where a head's terms have one sign, and its score is then
-        // large too. This share also covers rounding to BF16.
-        weights_.drop_signs();
-        if (scales_.view().dtype == DType::kFP32) {
-            scales_.drop_signs();
-        }
-        std::vector<float> result = compute();
-        // Where the terms' signs differ, the truncation errors mostly cancel.
-        query_.drop_signs();
-        keys_.drop_signs();
-        const std::vector<float> term_sizes = compute();
-        for (int index = 0; index < count_; ++index) {
-            result[index] = 0x1p-6F * result[index] + 0x1p-10F * term_sizes[index] + std::numeric_limits<float>::min();
-        }
-        return result;
-    }
-
-private:
-    int heads_;
-    int head_size_;
-    int count_;
-    HostMatrix query_;
-    HostMatrix query_scales_;
-    HostMatrix weights_;
-    HostMatrix keys_;
-    HostMatrix scales_;
+struct ExpectedLogits {
+    std::vector<float> values;
+    std::vector<float> allowances;  // how far each right logit may be from its value
 };
+
+// Copies one query and some keys of its window to the host, and computes them as a problem of their own.
+ExpectedLogits expected_logits(const IndexerProblem& problem, int query, const std::vector<int>& sampled,
+                               const Reader& reader) {
+    const auto count = static_cast<int>(sampled.size());
+    const int heads = problem.heads;
+    HostMatrix queries =
+        HostMatrix::copy(cpu::shifted(problem.queries, query, 0, 0), heads, problem.head_bytes(), reader);
+    HostMatrix query_scales = HostMatrix::copy(cpu::shifted(problem.query_scales, 0, query, 0), 1, heads, reader);
+    HostMatrix weights = HostMatrix::copy(cpu::shifted(problem.weights, 0, query, 0), 1, heads, reader);
+    HostMatrix keys(problem.queries.dtype, count, problem.head_bytes());
+    HostMatrix scales(problem.is_fp4() ? DType::kInt32 : DType::kFP32, 1, count);
+    for (int index = 0; index < count; ++index) {
+        const cpu::Key key = cpu::find_key(problem, query, sampled[index]);
+        reader.read(cpu::shifted(keys.view(), 0, index, 0).data, key.values, problem.head_bytes());
+        reader.read(cpu::shifted(scales.view(), 0, 0, index).data, key.scale, sizeof(float));
+    }
+    const auto compute = [&] {
+        std::vector<float> logits(count);
+        cpu::compute_logits({.heads = heads,
+                             .head_size = problem.head_size,
+                             .windows = {.ends = &count, .keys = count, .longest = count},
+                             .queries = queries.view(),
+                             .query_scales = query_scales.view(),
+                             .weights = weights.view(),
+                             .keys = FlatKeys{.values = keys.view(), .scales = scales.view()},
+                             .logits = {.data = logits.data(), .column_stride = 1},
+                             .columns = count});
+        return logits;
+    };
+    const std::vector<float> values = compute();
+    // Tensor cores truncate as they add. That builds up where a head's terms have one sign, and its score is then large
+    // too. This share of the allowance also covers rounding to BF16.
+    weights.drop_signs();
+    scales.drop_signs();
+    std::vector<float> allowances = compute();
+    // Where the terms' signs differ, the truncation errors mostly cancel.
+    queries.drop_signs();
+    keys.drop_signs();
+    const std::vector<float> term_sizes = compute();
+    for (int index = 0; index < count; ++index) {
+        allowances[index] =
+            0x1p-6F * allowances[index] + 0x1p-10F * term_sizes[index] + std::numeric_limits<float>::min();
+    }
+    return {values, allowances};
+}
 
 // Checks all of the query's cleaned columns, and a sample of its logits.
 void require_row_matches(const IndexerProblem& problem, int query, const Reader& reader) {
@@ -150,9 +138,7 @@ void require_row_matches(const IndexerProblem& problem, int query, const Reader&
     }
 
     const std::vector<int> keys = sample_indices(window.first, window.length, kSampledKeys);
-    Sample sample(problem, query, keys, reader);
-    const std::vector<float> expected = sample.compute();
-    const std::vector<float> allowances = sample.allowances();
+    const auto [expected, allowances] = expected_logits(problem, query, keys, reader);
     for (int index = 0; index < std::ssize(keys); ++index) {
         const int column = first_column + (keys[index] - window.first);
         const bool is_close = std::abs(found[column] - expected[index]) <= allowances[index];

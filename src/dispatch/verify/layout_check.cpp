@@ -11,22 +11,6 @@ template <typename... Parts>
     refuse(problem.call, name, "[", index, "] is ", problem.groups.layout[index], ", but ", reason...);
 }
 
-void require_valid_indices(const GemmProblem& problem) {
-    for (std::int64_t row = 0; row < problem.m; ++row) {
-        if (const int group = problem.groups.layout[row]; group < -1 || group >= problem.groups.count) {
-            refuse_entry(problem, row, "must be a group from 0 to ", problem.groups.count - 1, ", or -1 for padding.");
-        }
-    }
-}
-
-void require_valid_counts(const GemmProblem& problem) {
-    for (std::int64_t group = 0; group < problem.groups.count; ++group) {
-        if (const int rows = problem.groups.layout[group]; rows < 0 || rows > problem.m) {
-            refuse_entry(problem, group, "must be from 0 to ", problem.m, ", the rows that a group has room for.");
-        }
-    }
-}
-
 // A group's length in a layout of end offsets. The entries before its own have been checked.
 std::int64_t checked_length_to_end(const GemmProblem& problem, std::int64_t group, const char* extent_name,
                                    std::int64_t extent) {
@@ -88,16 +72,20 @@ void require_valid_groups_along_k(const GemmProblem& problem, std::span<const st
 }  // namespace
 
 void require_valid_layout(const GemmProblem& problem, std::span<const std::int64_t> ks_cpu) {
-    if (problem.groups.kind == Grouping::kRowIndices) {
-        require_valid_indices(problem);
-    } else if (problem.groups.kind == Grouping::kMasked) {
-        require_valid_counts(problem);
-    } else if (problem.groups.kind == Grouping::kRowEnds) {
-        for (std::int64_t group = 0; group < problem.groups.count; ++group) {
-            checked_length_to_end(problem, group, "M", problem.m);
-        }
-    } else {
+    const Groups& groups = problem.groups;
+    if (groups_k(groups.kind)) {
         require_valid_groups_along_k(problem, ks_cpu);
+        return;
+    }
+    for (std::int64_t index = 0; index < (groups.kind == Grouping::kRowIndices ? problem.m : groups.count); ++index) {
+        const int entry = groups.layout[index];
+        if (groups.kind == Grouping::kRowEnds) {
+            checked_length_to_end(problem, index, "M", problem.m);
+        } else if (groups.kind == Grouping::kRowIndices && (entry < -1 || entry >= groups.count)) {
+            refuse_entry(problem, index, "must be a group from 0 to ", groups.count - 1, ", or -1 for padding.");
+        } else if (groups.kind == Grouping::kMasked && (entry < 0 || entry > problem.m)) {
+            refuse_entry(problem, index, "must be from 0 to ", problem.m, ", the rows that a group has room for.");
+        }
     }
 }
 

@@ -113,7 +113,7 @@ void check_gated(
     dispatch::run_checked(problem, {.stream = stand_in::create_stream(0)}, {}, level,
                           [&](GemmProblem given, const CallContext& /*context*/) {
                               before(given);
-                              cpu::compute(given);
+                              cpu::run_gemm(given);
                               after();
                           });
 }
