@@ -5,6 +5,7 @@
 #include "backends/cpu/operations.h"
 #include "backends/cublaslt/cublaslt.h"
 #include "backends/generic/kernels.h"
+#include "core/problems/nvfp4.h"
 #include "dispatch/run.h"
 
 namespace gemmsmith::dispatch {
@@ -67,14 +68,6 @@ void run(const PrenormProblem& problem, const CallContext& context) {
     run_on_device(problem.call, problem.device, problem, context);
 }
 
-void run(const Nvfp4Problem& problem, const CallContext& context) {
-    if (problem.product.device.kind == Device::Kind::kCpu) {
-        cpu::run(problem);
-    } else {
-        cublaslt::run(problem, context);
-    }
-}
-
 bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t k) {
     return cublaslt::can_address(operand, rows, k);
 }
@@ -82,6 +75,10 @@ bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t
 void run_in_cublaslt(const GemmProblem& problem, const CallContext& context) {
     if (problem.device.kind != Device::Kind::kCpu) {
         cublaslt::run(problem, context);
+        return;
+    }
+    if (problem.a.format == kNvfp4) {
+        cpu::run_nvfp4_gemm(problem);
         return;
     }
     GemmProblem scaled = problem;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/call_context.h"
-#include "core/problems/nvfp4.h"
 #include "core/problems/prenorm.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
@@ -18,12 +17,12 @@ template <typename Step>
 void run_step(const char* call, Device device, const Step& step, const CallContext& context);
 
 void run(const PrenormProblem& problem, const CallContext& context);
-void run(const Nvfp4Problem& problem, const CallContext& context);
 
 // Whether an operand is contiguous along K or along its rows, and no two of its elements overlap.
 bool cublaslt_can_address(const Matrix& operand, std::int64_t rows, std::int64_t k);
 
-// Runs a GEMM without scales in cuBLASLt, which can address its operands. For CPU tensors the CPU backend stands in.
+// Runs a GEMM in cuBLASLt: one without scales whose operands it can address, or one in NVFP4. For CPU tensors the CPU
+// backend stands in.
 void run_in_cublaslt(const GemmProblem& problem, const CallContext& context);
 
 }  // namespace gemmsmith::dispatch

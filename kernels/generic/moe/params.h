@@ -5,13 +5,13 @@
 #pragma once
 
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/epilogue.h"
 #include "kernels/common/matrix_view.h"
 #include "kernels/generic/step_params.h"
 
 namespace gemmsmith {
 
-constexpr int kMaxExperts = 8192;   // so that their counters fit in a CTA's shared memory
-constexpr int kInterleavedRun = 8;  // gate rows that alternate with as many up rows
+constexpr int kMaxExperts = 8192;  // so that their counters fit in a CTA's shared memory
 
 constexpr int kRouteThreads = 1024;
 constexpr int kMoeThreads = 256;
@@ -90,6 +90,12 @@ struct Combination {
     int columns = 0;
 };
 
+// Where a row of interleaved weights was before: among all gate rows followed by all up rows, `rows` in total.
+constexpr int deinterleaved_row(int row, int rows) {
+    const int run = row / kInterleavedRun;
+    return run % 2 * (rows / 2) + run / 2 * kInterleavedRun + row % kInterleavedRun;
+}
+
 // Gives each row of interleaved weights a scale of its own, from blocks of kScaleRows in the original order.
 struct ScaleSpreading {
     MatrixView source;      // 32-bit scales or packed words, with a group for each expert
@@ -106,9 +112,7 @@ struct ScaleSpreading {
     }
 
     [[nodiscard]] constexpr i64 source_offset(int row) const {
-        const int run = row / kInterleavedRun;
-        const int original = run % 2 * (rows / 2) + run / 2 * kInterleavedRun + row % kInterleavedRun;
-        return original / kScaleRows * source.row_stride;
+        return deinterleaved_row(row, rows) / kScaleRows * source.row_stride;
     }
 };
 

@@ -56,28 +56,25 @@ struct PrenormConfig {
     [[nodiscard]] constexpr int totals() const { return rows * totals_pitch(); }
 };
 
-// Strides count floats. The columns of d are contiguous.
-struct PrenormOutput {
-    float* data;
-    i64 split_stride;
-    i64 row_stride;
+struct PrenormGrid {
+    int tiles_across = 1;
+    int tiles = 1;      // of all splits
+    int clusters = 1;   // in the launch
+    int cluster = 1;    // the CTAs that share a tile's K, from 1 to 8
+    int k_per_cta = 0;  // the most of K that one of them takes, in whole stages
+    bool pdl_trigger = true;
 };
 
 struct PrenormParams {
-    TypedView a;  // BF16
-    TypedView b;  // FP32
+    TypedView a;         // BF16 [m, k]
+    TypedView b;         // FP32 [n, k]
+    MatrixView d;        // FP32 [splits, m, n], with contiguous rows
+    MatrixView squares;  // FP32 [splits, m]
     int m;
     int n;
-    PrenormOutput d;
-    PrenormOutput squares;
+    int splits;
     SplitRuns split_runs;
-    u32 splits;
-    u32 tiles_across;
-    u32 tiles;         // of all splits
-    u32 clusters;      // in the launch
-    int cluster;       // the CTAs that share a tile's K, from 1 to 8
-    int k_per_cta;     // the most of K that one of them takes, in whole stages
-    bool pdl_trigger;  // as in StepParams
+    PrenormGrid grid;
 };
 
 }  // namespace gemmsmith

@@ -10,8 +10,8 @@
 #include "kernels/generic/prenorm/params.h"
 #include "kernels/generic/prenorm/staged_rows.cuh"
 #include "kernels/ptx/control.cuh"
+#include "kernels/ptx/mma.cuh"
 #include "kernels/ptx/staging.cuh"
-#include "kernels/ptx/tf32.cuh"
 
 namespace gemmsmith::generic {
 
@@ -118,7 +118,7 @@ private:
         float partials[4] = {};
 #pragma unroll
         for (int pair = 0; pair < 4; ++pair) {
-            ptx::multiply_tf32(partials, a[pair], {b[2 * pair], b[2 * pair + 1]});
+            ptx::multiply<DType::kFP32>(partials, a[pair], {b[2 * pair], b[2 * pair + 1]});
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -180,10 +180,10 @@ DEVICE_INLINE void store_total(const PrenormParams& params, const PrenormTile& t
     const int column = index % config.totals_pitch();
     if (column == config.columns) {
         if (tile.column == 0) {
-            params.squares.data[tile.split * params.squares.split_stride + row * params.squares.row_stride] = total;
+            *reinterpret_cast<float*>(params.squares.at(tile.split, row)) = total;
         }
     } else if (tile.column + column < params.n) {
-        params.d.data[tile.split * params.d.split_stride + row * params.d.row_stride + tile.column + column] = total;
+        reinterpret_cast<float*>(params.d.at(tile.split, row, 0))[tile.column + column] = total;
     }
 }
 
@@ -210,8 +210,8 @@ DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const Preno
     __syncwarp();
     ptx::publish_to_cluster();
 #pragma unroll 1
-    for (int index = ptx::cluster_rank() * kThreads + thread; index < count; index += params.cluster * kThreads) {
-        store_total<config>(params, tile, index, sum_over_cluster(prenorm_memory[index], params.cluster));
+    for (int index = ptx::cluster_rank() * kThreads + thread; index < count; index += params.grid.cluster * kThreads) {
+        store_total<config>(params, tile, index, sum_over_cluster(prenorm_memory[index], params.grid.cluster));
     }
     __syncwarp();
     ptx::cluster_arrive();
@@ -231,14 +231,14 @@ DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTi
         for (int part = 0; part < config.warps_along_k(); ++part) {
             total += prenorm_memory[part * config.totals() + index];
         }
-        if (!config.has_clusters || params.cluster == 1) {
+        if (!config.has_clusters || params.grid.cluster == 1) {
             store_total<config>(params, tile, index, total);
         } else {
             prenorm_memory[index] = total;
         }
     }
     if constexpr (config.has_clusters) {
-        if (params.cluster > 1) {
+        if (params.grid.cluster > 1) {
             store_cluster_totals<config>(params, tile, thread, count);
             return;
         }
@@ -249,7 +249,7 @@ DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTi
 template <const PrenormConfig& config>
 DEVICE_INLINE void prenorm(const PrenormParams& params) {
     static_assert(config.stages() >= 3 && 4 * config.warps_along_k() * config.totals() <= config.shared_bytes());
-    ptx::pdl_wait_then_trigger(params.pdl_trigger);
+    ptx::pdl_wait_then_trigger(params.grid.pdl_trigger);
     u32 cluster = blockIdx.x;
     int rank = 0;
     if constexpr (config.has_clusters) {
@@ -257,14 +257,14 @@ DEVICE_INLINE void prenorm(const PrenormParams& params) {
         rank = ptx::cluster_rank();
     }
     // Tiles that read the same rows of a have consecutive indices, so that a hits in L2.
-    for (u32 index = cluster; index < params.tiles; index += params.clusters) {
-        const u32 line = index / params.tiles_across;
+    for (u32 index = cluster; index < static_cast<u32>(params.grid.tiles); index += params.grid.clusters) {
+        const u32 line = index / params.grid.tiles_across;
         const PrenormTile tile{.row = static_cast<int>(line / params.splits) * config.rows,
-                               .column = static_cast<int>(index % params.tiles_across) * config.columns,
+                               .column = static_cast<int>(index % params.grid.tiles_across) * config.columns,
                                .split = static_cast<int>(line % params.splits)};
         const Span split = params.split_runs.of(tile.split);
-        const int skipped = smaller(rank * params.k_per_cta, split.length);
-        mainloop<config>(params, tile, {split.first + skipped, smaller(params.k_per_cta, split.length - skipped)});
+        const int skipped = smaller(rank * params.grid.k_per_cta, split.length);
+        mainloop<config>(params, tile, {split.first + skipped, smaller(params.grid.k_per_cta, split.length - skipped)});
         reduce_and_store<config>(params, tile);
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/arithmetic.h"
+#include "kernels/common/fields.h"
 #include "kernels/common/integers.h"
 #include "kernels/common/schedule/k_groups.h"
 
@@ -11,6 +12,7 @@ struct RepackConfig {
     int element_bytes = 1;
     bool transposes = false;  // the source is MN-major
 
+    GEMMSMITH_FIELDS(element_bytes, transposes)
     constexpr bool operator==(const RepackConfig&) const = default;
 
     static constexpr int kThreads = 256;

@@ -4,43 +4,42 @@
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/operations.h"
+#include "core/problems/nvfp4.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {
 namespace {
 
-// A tile of scales is [32, 4, 4]: the row within its quarter, the quarter, and the block.
-float scale_of(const Nvfp4Operand& operand, std::int64_t row, std::int64_t block, std::int64_t blocks) {
-    constexpr int kRows = Nvfp4Operand::kTileRows;
-    constexpr int kBlocks = Nvfp4Operand::kTileBlocks;
-    const std::int64_t tile = row / kRows * ceil_div(blocks, kBlocks) + block / kBlocks;
-    const std::int64_t line = row % 32 * 4 + row % kRows / 32;
-    return from_e4m3(operand.scales[(tile * kRows + line) * kBlocks + block % kBlocks] & 0x7FU);
+// A tile of scales is [32, 4, 4]: the row within its quarter of the tile, the quarter, and the block.
+float tiled_scale(const u8* scales, std::int64_t row, std::int64_t block, std::int64_t blocks) {
+    const std::int64_t tile = row / kNvfp4TileRows * ceil_div(blocks, kNvfp4TileBlocks) + block / kNvfp4TileBlocks;
+    const std::int64_t line = row % 32 * 4 + row % kNvfp4TileRows / 32;
+    return from_e4m3(scales[(tile * kNvfp4TileRows + line) * kNvfp4TileBlocks + block % kNvfp4TileBlocks] & 0x7FU);
 }
 
-std::vector<std::uint16_t> decoded(const Nvfp4Operand& operand, std::int64_t rows, std::int64_t k) {
-    std::vector<std::uint16_t> values(rows * k);
-    const std::int64_t blocks = k / Nvfp4Operand::kBlock;
+// Points the operand at its decoded values, which the result owns.
+std::vector<u16> decode(Operand& operand, std::int64_t rows, std::int64_t k) {
+    std::vector<u16> values(rows * k);
+    const auto* codes = static_cast<const u8*>(operand.values.data);
+    const std::int64_t blocks = k / kNvfp4.block_k;
     for (std::int64_t block = 0; block < rows * blocks; ++block) {
-        const float scale = scale_of(operand, block / blocks, block % blocks, blocks);
-        for (std::int64_t i = block * Nvfp4Operand::kBlock; i < (block + 1) * Nvfp4Operand::kBlock; ++i) {
-            const std::uint32_t code = (operand.values[i / 2] >> (i % 2 * 4)) & 0xFU;
-            values[i] = to_bf16(finite_value<2, 1>(code) * scale);
+        const float scale =
+            tiled_scale(static_cast<const u8*>(operand.scales.data), block / blocks, block % blocks, blocks);
+        for (std::int64_t i = block * kNvfp4.block_k; i < (block + 1) * kNvfp4.block_k; ++i) {
+            values[i] = to_bf16(finite_value<2, 1>((codes[i / 2] >> (i % 2 * 4)) & 0xFU) * scale);
         }
     }
+    operand = {.values = {.data = values.data(), .dtype = DType::kBF16, .row_stride = k, .column_stride = 1},
+               .format = {.element = DType::kBF16}};
     return values;
 }
 
 }  // namespace
 
-void run(const Nvfp4Problem& problem) {
-    GemmProblem gemm = problem.product;
-    std::vector<std::uint16_t> a = decoded(problem.a, gemm.m, gemm.k);
-    std::vector<std::uint16_t> b = decoded(problem.b, gemm.n, gemm.k);
-    gemm.a.values = {.data = a.data(), .dtype = DType::kBF16, .row_stride = gemm.k, .column_stride = 1};
-    gemm.b.values = {.data = b.data(), .dtype = DType::kBF16, .row_stride = gemm.k, .column_stride = 1};
-    gemm.a.format = gemm.b.format = {.element = DType::kBF16};
-    run_gemm(gemm);
+void run_nvfp4_gemm(GemmProblem problem) {
+    const std::vector<u16> a = decode(problem.a, problem.m, problem.k);
+    const std::vector<u16> b = decode(problem.b, problem.n, problem.k);
+    run_gemm(problem);
 }
 
 }  // namespace gemmsmith::cpu

@@ -1,7 +1,6 @@
 // The operations other than GEMMs and the indexer, on the CPU. Each has finished when it returns.
 #pragma once
 
-#include "core/problems/nvfp4.h"
 #include "core/problems/prenorm.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
@@ -21,6 +20,6 @@ void run(const SwigluStep& step);
 void run(const Combination& step);
 
 void run(const PrenormProblem& problem);
-void run(const Nvfp4Problem& problem);
+void run_nvfp4_gemm(GemmProblem problem);
 
 }  // namespace gemmsmith::cpu

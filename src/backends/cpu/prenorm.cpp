@@ -1,6 +1,7 @@
 // tf32_hc_prenorm_gemm: for each split, a plain GEMM and a sum of squares.
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/matrix_io.h"
 #include "backends/cpu/operations.h"
 #include "core/settings.h"
 #include "kernels/generic/prenorm/params.h"
@@ -8,22 +9,14 @@
 namespace gemmsmith::cpu {
 namespace {
 
-Matrix advanced(Matrix matrix, std::int64_t elements) {
-    matrix.data = static_cast<std::byte*>(matrix.data) + elements * bytes_of(matrix.dtype);
-    return matrix;
-}
-
 void multiply(const PrenormProblem& problem, int split, Span k) {
-    GemmProblem gemm{.call = problem.call,
-                     .m = problem.m,
-                     .n = problem.n,
-                     .k = k.length,
-                     .d = advanced(problem.d, split * problem.d.group_stride)};
+    GemmProblem gemm{
+        .call = problem.call, .m = problem.m, .n = problem.n, .k = k.length, .d = shifted(problem.d, split, 0, 0)};
     if (k.length > 0) {
-        gemm.a = {.values = advanced(problem.a, k.first * problem.a.column_stride), .format = {DType::kBF16}};
-        gemm.b = {.values = advanced(problem.b, k.first * problem.b.column_stride), .format = {DType::kFP32}};
+        gemm.a = {.values = shifted(problem.a, 0, 0, k.first), .format = {DType::kBF16}};
+        gemm.b = {.values = shifted(problem.b, 0, 0, k.first), .format = {DType::kFP32}};
     }
-    compute(gemm);
+    compute_ungated(gemm);
 }
 
 void sum_squares(const PrenormProblem& problem, int split, Span k) {

@@ -5,17 +5,14 @@
 
 #include "core/call_context.h"
 #include "core/problems/gemm.h"
-#include "core/problems/nvfp4.h"
 
 namespace gemmsmith::cublaslt {
 
 // Whether an operand is contiguous along K or along its rows, and no two of its elements overlap.
 bool can_address(const Matrix& operand, std::int64_t rows, std::int64_t k);
 
-// The problem has no scales, and can_address() holds for both operands.
+// The operands have no scales and can_address() holds for both, or they are NVFP4, which throws Error on a GPU that has
+// no FP4 tensor cores. The GEMM keeps within the SM limit.
 void run(const GemmProblem& problem, const CallContext& context);
-
-// Throws Error on a GPU that has no FP4 tensor cores.
-void run(const Nvfp4Problem& problem, const CallContext& context);
 
 }  // namespace gemmsmith::cublaslt

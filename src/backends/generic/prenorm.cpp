@@ -43,21 +43,22 @@ PrenormPlan plan_with(const PrenormConfig& config, int cluster, int most_cluster
     const int across = std::max(1, ceil_div(problem.n, config.columns));  // the squares are summed even if N is 0
     const int tiles = ceil_div(problem.m, config.rows) * across * problem.splits;
     const int longest_split = SplitRuns(problem.k, problem.splits).of(0).length;
-    return {.config = config,
-            .tiles_across = across,
-            .tiles = tiles,
-            .clusters = std::min(tiles, most_clusters),
-            .cluster = cluster,
-            .steps = ceil_div(longest_split, config.depth() * cluster)};
+    return {config,
+            {.tiles_across = across,
+             .tiles = tiles,
+             .clusters = std::min(tiles, most_clusters),
+             .cluster = cluster,
+             .k_per_cta = ceil_div(longest_split, config.depth() * cluster) * config.depth()}};
 }
 
 double cost_of(const PrenormPlan& plan, const Gpu& gpu) {
-    const double tile =
-        1.0 * plan.steps * plan.config.stage_bytes() + kTileCost + (plan.cluster > 1 ? kClusterCost : 0);
-    const int capacity = gpu.cluster_capacity.at(plan.cluster);
-    const int at_once = std::min(plan.clusters, plan.config.max_ctas_per_sm() * capacity);
-    const double longest_cta = ceil_div(plan.tiles, at_once) * tile * (at_once > capacity ? kSharedSmSlowdown : 1);
-    const double share_of_l2 = tile * plan.tiles * plan.cluster / gpu.sms;
+    const auto& [config, grid] = plan;
+    const int stages = grid.k_per_cta / config.depth();
+    const double tile = 1.0 * stages * config.stage_bytes() + kTileCost + (grid.cluster > 1 ? kClusterCost : 0);
+    const int capacity = gpu.cluster_capacity.at(grid.cluster);
+    const int at_once = std::min(grid.clusters, config.max_ctas_per_sm() * capacity);
+    const double longest_cta = ceil_div(grid.tiles, at_once) * tile * (at_once > capacity ? kSharedSmSlowdown : 1);
+    const double share_of_l2 = tile * grid.tiles * grid.cluster / gpu.sms;
     return std::max(longest_cta, share_of_l2);
 }
 
@@ -91,37 +92,28 @@ PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, int sm_l
             }
         }
     }
-    best.pdl_trigger = !limited;
+    best.grid.pdl_trigger = !limited;
     return best;
 }
 
 void run(const PrenormProblem& problem, const launch::GpuCall& call) {
-    const PrenormPlan plan =
+    const auto [config, grid] =
         plan_prenorm(problem, launch::measured_gpu(call), settings.sm_limit, settings.deterministic);
     const PrenormParams params{.a = input_of(problem.a, problem.m),
                                .b = input_of(problem.b, problem.n),
+                               .d = view_of(problem.d),
+                               .squares = view_of(problem.squares),
                                .m = problem.m,
                                .n = problem.n,
-                               .d = {.data = static_cast<float*>(problem.d.data),
-                                     .split_stride = problem.d.group_stride,
-                                     .row_stride = problem.d.row_stride},
-                               .squares = {.data = static_cast<float*>(problem.squares.data),
-                                           .split_stride = problem.squares.row_stride,
-                                           .row_stride = problem.squares.column_stride},
+                               .splits = problem.splits,
                                .split_runs = {problem.k, problem.splits},
-                               .splits = static_cast<u32>(problem.splits),
-                               .tiles_across = static_cast<u32>(plan.tiles_across),
-                               .tiles = static_cast<u32>(plan.tiles),
-                               .clusters = static_cast<u32>(plan.clusters),
-                               .cluster = plan.cluster,
-                               .k_per_cta = plan.steps * plan.config.depth(),
-                               .pdl_trigger = plan.pdl_trigger};
-    const cuda::LaunchShape shape{.ctas = plan.clusters * plan.cluster,
+                               .grid = grid};
+    const cuda::LaunchShape shape{.ctas = grid.clusters * grid.cluster,
                                   .threads = PrenormConfig::kThreads,
-                                  .cluster = plan.cluster,
-                                  .shared_bytes = plan.config.shared_bytes(),
+                                  .cluster = grid.cluster,
+                                  .shared_bytes = config.shared_bytes(),
                                   .dependent = settings.pdl};
-    call.launch(plan.config, shape, params);
+    call.launch(config, shape, params);
 }
 
 std::vector<jit::KernelSource> prenorm_sources(bool has_clusters) {

@@ -12,12 +12,7 @@ namespace gemmsmith::generic {
 
 struct PrenormPlan {
     PrenormConfig config;
-    int tiles_across = 1;
-    int tiles = 1;     // of all splits
-    int clusters = 1;  // in the launch
-    int cluster = 1;   // the CTAs that share a tile's K
-    int steps = 0;     // the most stages that one of them takes for a tile
-    bool pdl_trigger = true;
+    PrenormGrid grid;
 };
 
 // Reads only the problem's sizes. An `sm_limit` of 0 means every SM.

@@ -1,26 +1,17 @@
-// A product of NVFP4 operands: E2M1 values, two to a byte, with one unsigned E4M3 scale for each 16 along K.
+// NVFP4: E2M1 values, with an unsigned E4M3 scale for each 16 along K. Only dispatch::run_in_cublaslt takes it.
+//
+// An operand's values are contiguous [rows, k / 2] bytes, with the even element in the low nibble, and K is a multiple
+// of 32. Its scales are contiguous too, padded to whole tiles that follow each other along K first.
 #pragma once
 
-#include <cstdint>
-
-#include "core/problems/gemm.h"
+#include "kernels/common/format.h"
 
 namespace gemmsmith {
 
-struct Nvfp4Operand {
-    static constexpr int kBlock = 16;  // elements that share a scale
-    // The scales are padded to whole tiles, which follow each other along K first.
-    static constexpr int kTileRows = 128;
-    static constexpr int kTileBlocks = 4;
+constexpr OperandFormat kNvfp4{.element = DType::kE2M1, .scale = ScaleType::kE4M3, .block_k = 16};
 
-    const std::uint8_t* values = nullptr;  // contiguous [rows, k / 2]. The even element is the low nibble
-    const std::uint8_t* scales = nullptr;
-};
-
-struct Nvfp4Problem {
-    GemmProblem product;  // all but its operands. K is a multiple of 32
-    Nvfp4Operand a;
-    Nvfp4Operand b;
-};
+// The size of a tile of scales.
+constexpr int kNvfp4TileRows = 128;
+constexpr int kNvfp4TileBlocks = 4;
 
 }  // namespace gemmsmith

@@ -1,11 +1,10 @@
 // What the wrappers tell cuBLASLt, against stand-ins for it and for the driver.
-#include "ops/gemm/cublaslt.h"
-
 #include <array>
 #include <numeric>
 #include <vector>
 
 #include "cuda/cublaslt_api.h"
+#include "dispatch/operations.h"
 #include "gemmsmith/cublaslt.h"
 #include "stand_in.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
@@ -24,7 +23,7 @@ gemmsmith_tensor matrix_at(std::uintptr_t gigabytes, gemmsmith_dtype dtype, std:
     return gemmsmith_matrix(reinterpret_cast<void*>(gigabytes << 30), dtype, 0, rows, columns);
 }
 
-struct Product {
+struct Gemm {
     gemmsmith_tensor a = matrix_at(1, GEMMSMITH_BFLOAT16, 16, 64);
     gemmsmith_tensor b = matrix_at(2, GEMMSMITH_BFLOAT16, 32, 64);
     gemmsmith_tensor d = matrix_at(3, GEMMSMITH_BFLOAT16, 16, 32);
@@ -52,21 +51,22 @@ ISOLATED_TEST(CublasLt, BatchesInEveryOrderMatchTheCpu) {
         for (int orders = 0; orders < 4; ++orders) {
             std::vector<float> result(160);
             std::vector<float> expected(160);
-            GemmProblem problem{.device = kGpu,
-                                .m = m,
-                                .n = n,
-                                .k = k,
-                                .a = {.values = padded(inputs, m, k, orders % 2 == 0)},
-                                .b = {.values = padded(inputs, n, k, orders / 2 == 0)},
-                                .d = {.data = result.data(), .row_stride = 5, .column_stride = 1, .group_stride = 40},
-                                .c = {.data = inputs.data(), .row_stride = 9, .column_stride = 1, .group_stride = 30},
-                                .alpha = 2,
-                                .beta = -3,
-                                .groups = {.kind = Grouping::kBatch, .count = 3}};
-            ops::run_in_cublaslt(problem, {});
+            GemmProblem problem{
+                .device = kGpu,
+                .m = m,
+                .n = n,
+                .k = k,
+                .a = {.values = padded(inputs, m, k, orders % 2 == 0), .format = {DType::kFP32}},
+                .b = {.values = padded(inputs, n, k, orders / 2 == 0), .format = {DType::kFP32}},
+                .d = {.data = result.data(), .row_stride = 5, .column_stride = 1, .group_stride = 40},
+                .epilogue = {.alpha = 2,
+                             .beta = -3,
+                             .c = {.data = inputs.data(), .row_stride = 9, .column_stride = 1, .group_stride = 30}},
+                .groups = {.kind = Grouping::kBatch, .count = 3}};
+            dispatch::run_in_cublaslt(problem, {});
             problem.device = {};
             problem.d.data = expected.data();
-            ops::run_in_cublaslt(problem, {});
+            dispatch::run_in_cublaslt(problem, {});
             EXPECT_EQ(result, expected) << m << " x " << n << " x " << k << " in orders " << orders;
         }
     }
@@ -74,18 +74,18 @@ ISOLATED_TEST(CublasLt, BatchesInEveryOrderMatchTheCpu) {
 }
 
 ISOLATED_TEST(CublasLt, SearchesOnceForEachAlignmentSmLimitAndDevice) {
-    Product product;
+    Gemm gemm;
     const auto searches_of_two_calls = [&] {
         record().searches = 0;
-        EXPECT_EQ(product.run(), GEMMSMITH_OK);
-        EXPECT_EQ(product.run(), GEMMSMITH_OK);
+        EXPECT_EQ(gemm.run(), GEMMSMITH_OK);
+        EXPECT_EQ(gemm.run(), GEMMSMITH_OK);
         return record().searches;
     };
     EXPECT_EQ(searches_of_two_calls(), 1);
-    product.a = matrix_at(4, GEMMSMITH_BFLOAT16, 16, 64);
+    gemm.a = matrix_at(4, GEMMSMITH_BFLOAT16, 16, 64);
     EXPECT_EQ(searches_of_two_calls(), 0);
 
-    product.a.data = static_cast<char*>(product.a.data) + 8;
+    gemm.a.data = static_cast<char*>(gemm.a.data) + 8;
     EXPECT_EQ(searches_of_two_calls(), 1);
     EXPECT_EQ(record().preference.attributes[api::kAlignmentOfB], 8);
     EXPECT_EQ(record().preference.attributes[api::kAlignmentOfA], 256);
@@ -94,17 +94,17 @@ ISOLATED_TEST(CublasLt, SearchesOnceForEachAlignmentSmLimitAndDevice) {
     EXPECT_EQ(searches_of_two_calls(), 1);
     EXPECT_EQ(record().calls.back().operation.attributes[api::kSmCountTarget], 100);
 
-    product.a.device = product.b.device = product.d.device = 1;
+    gemm.a.device = gemm.b.device = gemm.d.device = 1;
     EXPECT_EQ(searches_of_two_calls(), 1);
     EXPECT_NE(record().calls.back().handle, record().calls.front().handle);
 }
 
 ISOLATED_TEST(CublasLt, EachCallHasAWorkspaceOnItsStreamEvenInACapture) {
-    Product product;
+    Gemm gemm;
     for (std::size_t call = 0; call < 2; ++call) {
-        void* stream = product.context.stream = stand_in::create_stream(0);
+        void* stream = gemm.context.stream = stand_in::create_stream(0);
         stand_in::begin_capture(stream);
-        ASSERT_EQ(product.run(), GEMMSMITH_OK);
+        ASSERT_EQ(gemm.run(), GEMMSMITH_OK);
         EXPECT_TRUE(stand_in::end_capture(stream));
         EXPECT_EQ(record().calls.at(call).stream, stream);
         EXPECT_NE(record().calls.at(call).workspace, nullptr);
@@ -116,39 +116,39 @@ ISOLATED_TEST(CublasLt, EachCallHasAWorkspaceOnItsStreamEvenInACapture) {
 }
 
 ISOLATED_TEST(CublasLt, RejectionsKeepNoDescriptor) {
-    Product product;
-    product.d.dtype = GEMMSMITH_FLOAT16;
+    Gemm gemm;
+    gemm.d.dtype = GEMMSMITH_FLOAT16;
     for (int call = 0; call < 20000; ++call) {
-        ASSERT_EQ(product.run(), GEMMSMITH_INVALID_ARGUMENT);
+        ASSERT_EQ(gemm.run(), GEMMSMITH_INVALID_ARGUMENT);
     }
     expect_last_error_has("cublaslt_gemm_nt: cuBLASLt has no algorithm on cuda:0 for a in bfloat16");
     EXPECT_EQ(record().searches, 20000);
     EXPECT_EQ(record().live_descriptors, 0);
-    EXPECT_EQ(Product{}.run(), GEMMSMITH_OK);
+    EXPECT_EQ(Gemm{}.run(), GEMMSMITH_OK);
 }
 
 ISOLATED_TEST(CublasLt, KeepsABoundedNumberOfChoices) {
-    Product product;
-    ASSERT_EQ(product.run(), GEMMSMITH_OK);
+    Gemm gemm;
+    ASSERT_EQ(gemm.run(), GEMMSMITH_OK);
     const int descriptors_of_one = record().live_descriptors;
     for (int m = 1; m <= 5000; ++m) {
-        product.a.shape[0] = product.d.shape[0] = m;
-        ASSERT_EQ(product.run(), GEMMSMITH_OK);
+        gemm.a.shape[0] = gemm.d.shape[0] = m;
+        ASSERT_EQ(gemm.run(), GEMMSMITH_OK);
     }
     EXPECT_LE(record().live_descriptors, 4096 * descriptors_of_one);
 }
 
 ISOLATED_TEST(CublasLt, AMissingLibraryIsNamedWithTheFix) {
     set_variable("GEMMSMITH_CUBLASLT", sandbox());
-    EXPECT_EQ(Product{}.run(), GEMMSMITH_UNAVAILABLE);
+    EXPECT_EQ(Gemm{}.run(), GEMMSMITH_UNAVAILABLE);
     expect_last_error_has("no usable cuBLASLt");
     expect_last_error_has("pip install nvidia-cublas");
     set_variable("GEMMSMITH_CUBLASLT", "");
-    EXPECT_EQ(Product{}.run(), GEMMSMITH_OK);
+    EXPECT_EQ(Gemm{}.run(), GEMMSMITH_OK);
 }
 
 ISOLATED_TEST(CublasLt, Nvfp4NeedsBlackwellAndFollowsItsScales) {
-    stand_in::machine().cards = {{}, {.major = 10}};
+    stand_in::machine().gpus = {{}, {.major = 10}};
     const auto multiply = [](gemmsmith_device device, std::uintptr_t scales_at) {
         const auto scales = [&](std::uintptr_t gigabytes) {
             return gemmsmith_tensor{reinterpret_cast<void*>(gigabytes << 30),
@@ -158,12 +158,11 @@ ISOLATED_TEST(CublasLt, Nvfp4NeedsBlackwellAndFollowsItsScales) {
                                     {1, 2, 32, 4, 4},
                                     {1024, 512, 16, 4, 1}};
         };
-        Product product{.a = matrix_at(1, GEMMSMITH_INT8, 16, 64), .b = matrix_at(2, GEMMSMITH_INT8, 32, 64)};
-        product.a.device = product.b.device = product.d.device = device;
+        Gemm gemm{.a = matrix_at(1, GEMMSMITH_INT8, 16, 64), .b = matrix_at(2, GEMMSMITH_INT8, 32, 64)};
+        gemm.a.device = gemm.b.device = gemm.d.device = device;
         const gemmsmith_tensor a_scales = scales(scales_at);
         const gemmsmith_tensor b_scales = scales(scales_at + 1);
-        return gemmsmith_cublaslt_nvfp4_gemm_nt(&product.a, &a_scales, &product.b, &b_scales, &product.d, nullptr,
-                                                nullptr);
+        return gemmsmith_cublaslt_nvfp4_gemm_nt(&gemm.a, &a_scales, &gemm.b, &b_scales, &gemm.d, nullptr, nullptr);
     };
     EXPECT_EQ(multiply(0, 4), GEMMSMITH_UNAVAILABLE);
     expect_last_error_has("compute capability 9.0");

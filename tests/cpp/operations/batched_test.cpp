@@ -62,7 +62,7 @@ TEST_F(Batched, EinsumAppliesItsOptions) {
         refused(gemmsmith_fp8_einsum("mk,nk", &fp8, &scales, &fp8, &scales, &d, &cublaslt, nullptr), "use_cublaslt"));
 }
 
-TEST_F(Batched, SymmetricProductsApplyTheirOptions) {
+TEST_F(Batched, SymmetricGemmsApplyTheirOptions) {
     const double alpha = 2;
     const double beta = -1;
     const gemmsmith_symmetric_options options{.size = sizeof(options), .c = &c, .alpha = &alpha, .beta = &beta};
@@ -94,7 +94,7 @@ TEST_F(Batched, CheckFindsAWrongElement) {
     const auto check = [&](const GemmProblem& problem, std::string_view place) {
         float error = 0;
         const auto run = [&] {
-            ops::run_checked(problem, {}, {}, ops::CheckLevel::kResults, [&](const GemmProblem&, const CallContext&) {
+            dispatch::run_checked(problem, {}, {}, CheckLevel::kResults, [&](const GemmProblem&, const CallContext&) {
                 cpu::run_gemm(problem);
                 result.back() += error;
             });
@@ -103,7 +103,8 @@ TEST_F(Batched, CheckFindsAWrongElement) {
         error = 1;
         expect_error(ErrorKind::kInternal, {place}, run);
     };
-    const Operand rows{.values = {.data = values.data(), .row_stride = 1, .column_stride = 1, .group_stride = 2}};
+    const Operand rows{.values = {.data = values.data(), .row_stride = 1, .column_stride = 1, .group_stride = 2},
+                       .format = {.element = DType::kFP32}};
     GemmProblem problem{.m = 2,
                         .n = 2,
                         .k = 1,
@@ -119,7 +120,7 @@ TEST_F(Batched, CheckFindsAWrongElement) {
     check(problem, "row 0, column 1 of group 1");
 
     problem.groups = {};
-    problem.gaps = {.left = 1, .mid = 2, .right = 1};
+    problem.epilogue.gaps = {.left = 1, .mid = 2, .right = 1};
     check(problem, "row 0, column 3");
 }
 

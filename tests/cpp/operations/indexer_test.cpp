@@ -5,8 +5,7 @@
 #include <string>
 
 #include "backends/cpu/indexer.h"
-#include "dispatch/verify/indexer_bounds.h"
-#include "dispatch/verify/indexer_result_check.h"
+#include "dispatch/verify/checked_run.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
 
@@ -156,12 +155,8 @@ TEST(Indexer, RefusesBadLogitsAndOptions) {
 ISOLATED_TEST(Indexer, CheckModeReadsThroughTheDriver) {
     Case call;
     const IndexerProblem problem = call.paged_problem({.kind = Device::Kind::kCuda, .ordinal = 1});
-    const ops::Reader reader(problem.call, problem.device, stand_in::create_stream(1));
-    const auto check = [&] {
-        const ops::HostBounds bounds(problem, reader);
-        ops::require_valid_bounds(bounds.problem());
-        ops::require_sampled_logits_match(bounds.problem(), reader);
-    };
+    const CallContext context{.stream = stand_in::create_stream(1)};
+    const auto check = [&] { dispatch::run_checked(problem, context, CheckLevel::kResults, [](auto&, auto&) {}); };
     cpu::compute_logits(problem);
     check();
     EXPECT_GT(stand_in::record().calls["cuStreamSynchronize"], 0);

@@ -17,16 +17,16 @@ TEST(Prenorm, SplitsOnTheCpuFromC) {
     constexpr std::uint16_t kTwoInBf16 = 0x4000;
     const std::vector<std::uint16_t> a_values(130, kTwoInBf16);
     const std::vector<float> b_values(130, 3);
-    std::array<float, 2> products{};
+    std::array<float, 2> results{};
     std::array<float, 2> squares{};
     const gemmsmith_tensor a = gemmsmith_matrix(a_values.data(), GEMMSMITH_BFLOAT16, GEMMSMITH_CPU, 1, 130);
     const gemmsmith_tensor b = gemmsmith_matrix(b_values.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 1, 130);
-    const gemmsmith_tensor d = gemmsmith_matrices(products.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1, 1);
+    const gemmsmith_tensor d = gemmsmith_matrices(results.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1, 1);
     const gemmsmith_tensor sqr_sum = gemmsmith_matrix(squares.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1);
     EXPECT_EQ(gemmsmith_tf32_hc_prenorm_gemm(&a, &b, &d, &sqr_sum, nullptr, nullptr), GEMMSMITH_INVALID_ARGUMENT);
     const gemmsmith_prenorm_options options{.size = sizeof(options), .num_splits = 2};
     ASSERT_EQ(gemmsmith_tf32_hc_prenorm_gemm(&a, &b, &d, &sqr_sum, &options, nullptr), GEMMSMITH_OK);
-    EXPECT_EQ(products, (std::array<float, 2>{128 * 6, 2 * 6}));
+    EXPECT_EQ(results, (std::array<float, 2>{128 * 6, 2 * 6}));
     EXPECT_EQ(squares, (std::array<float, 2>{128 * 4, 2 * 4}));
 }
 
@@ -45,13 +45,13 @@ TEST(Prenorm, PlansCoverTheProblemWithinEverySmLimit) {
         for (int limit = 0; limit < gpu.sms; ++limit) {
             const auto plan = generic::plan_prenorm(problem, gpu, limit, false);
             kernels.emplace(plan.config.rows, plan.config.columns);
-            EXPECT_TRUE(plan.clusters > 0 && (limit == 0 || plan.clusters * plan.cluster <= limit));
-            EXPECT_EQ(plan.pdl_trigger, limit == 0);
-            EXPECT_GE(plan.steps * plan.config.depth() * plan.cluster, SplitRuns(k, splits).of(0).length);
+            EXPECT_TRUE(plan.grid.clusters > 0 && (limit == 0 || plan.grid.clusters * plan.grid.cluster <= limit));
+            EXPECT_EQ(plan.grid.pdl_trigger, limit == 0);
+            EXPECT_GE(plan.grid.k_per_cta * plan.grid.cluster, SplitRuns(k, splits).of(0).length);
             EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_cta);
         }
         const auto portable = generic::plan_prenorm(problem, without_clusters, 0, false);
-        EXPECT_EQ(portable.cluster, 1);
+        EXPECT_EQ(portable.grid.cluster, 1);
         EXPECT_LE(portable.config.shared_bytes(), 99 * 1024);
     }
     EXPECT_EQ(kernels.size(), generic::prenorm_sources(true).size());
@@ -77,12 +77,12 @@ NVRTC_TEST(Prenorm, IsOneLaunchEvenInACapture) {
     PrenormParams params{.split_runs = {0, 1}};
     ASSERT_EQ(launch.parameters.size(), sizeof(params));
     std::memcpy(&params, launch.parameters.data(), sizeof(params));
-    EXPECT_EQ(launch.cluster, params.cluster);
-    EXPECT_EQ(launch.blocks, params.clusters * params.cluster);
-    EXPECT_GE(params.k_per_cta * params.cluster, 7168);
+    EXPECT_EQ(launch.cluster, params.grid.cluster);
+    EXPECT_EQ(launch.ctas, params.grid.clusters * params.grid.cluster);
+    EXPECT_GE(params.grid.k_per_cta * params.grid.cluster, 7168);
     EXPECT_TRUE(params.a.has_vectors);
     EXPECT_FALSE(params.b.has_vectors);
-    EXPECT_EQ(params.squares.row_stride, 1);
+    EXPECT_EQ(params.squares.column_stride, sizeof(float));
 }
 
 }  // namespace

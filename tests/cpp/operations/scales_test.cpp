@@ -154,7 +154,7 @@ NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
         const stand_in::Launch& launch = record().launches[index];
         EXPECT_EQ(launch.kernel, names.at(index));
         EXPECT_EQ(launch.parameters.size(), sizes.at(index));
-        EXPECT_EQ(launch.blocks, 7);
+        EXPECT_EQ(launch.ctas, 7);
         EXPECT_EQ(launch.stream, context.stream);
     }
 }
