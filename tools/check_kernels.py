@@ -6,8 +6,8 @@
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. Three faults that ptxas does not report are read from the cubin: a config that is
-loaded at run time, descriptors of `wgmma` outside uniform registers, and sums in the register bank of their partial
-sums. GEMMSMITH_NVRTC chooses the compiler.
+loaded at run time, descriptors of `wgmma` outside uniform registers, and accumulators in the same register bank as
+the partial sums promoted into them. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -35,8 +35,8 @@ LOAD_CONSTANT = (0xB82, 0xAB9)  # the first 12 bits of LDC and ULDC
 BANK_OF_ADDRESSES = 4  # the constant bank that holds the addresses of global variables
 TEMPLATE_ARGUMENT_IN_MEMORY = b"_ZTA"  # how the symbol of a struct that is a template argument begins
 MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
-# Wide FP8 tiles with a scale for each block of b. In the others a multiply-add reads three registers in any case.
-BOUND_BY_BANKS = re.compile(r"kWide.*\.dequant_warpgroups = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
+# Wide FP8 tiles with a scale for each 128 x 128 block of b. In the others an FFMA reads three registers in any case.
+BOUND_BY_BANKS = re.compile(r"kWide.*\.b = \{\.element = DType::kE[45]M[^}]*\.block_rows = 128", re.DOTALL)
 
 
 def unpack_instructions(layout: str, cubin: bytes) -> Iterator[tuple[int, ...]]:
@@ -58,7 +58,7 @@ def bank_faults(cubin: bytes) -> list[str]:
 
 
 def descriptor_faults(cubin: bytes) -> list[str]:
-    """Moving descriptors between the wgmmas of a run costs a large product up to 17%."""
+    """Moving descriptors between the wgmmas of a run costs a large GEMM up to 17%."""
     operations = [word % 512 for (word,) in unpack_instructions("<H14x", cubin)]
     wgmmas = [place for place, operation in enumerate(operations) if operation in WGMMA_OPERATIONS]
     if not wgmmas:
@@ -144,7 +144,7 @@ def main() -> int:
     began = time.monotonic()
     failed = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        outcomes = pool.map(lambda job: faults_of(*job, may_be_slow=arguments.may_be_slow), sources)
+        outcomes = pool.map(lambda chosen: faults_of(*chosen, may_be_slow=arguments.may_be_slow), sources)
         for (source, target), faults in zip(sources, outcomes, strict=True):
             if faults:
                 failed += 1

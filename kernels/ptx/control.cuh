@@ -1,5 +1,4 @@
-// Control instructions: warp election, named barriers, register reallocation, clusters and programmatic dependent
-// launch (PDL).
+// Lane election, named barriers, register reallocation, clusters and programmatic dependent launch (PDL).
 #pragma once
 
 #include "kernels/ptx/base.cuh"

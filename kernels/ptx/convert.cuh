@@ -6,8 +6,7 @@
 
 namespace gemmsmith::ptx {
 
-// Byte i of the result is the byte of (high, low) that nibble i of `selector` names, or its sign if the nibble has
-// bit 3.
+// Byte i of the result is the byte of (high, low) that nibble i of `selector` names, or its sign if bit 3 is set.
 DEVICE_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     u32 bytes = 0;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));

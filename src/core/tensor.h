@@ -2,7 +2,7 @@
 
 #include <array>
 #include <cstdint>
-#include <iosfwd>
+#include <ostream>
 
 #include "kernels/common/dtype.h"
 
@@ -27,7 +27,22 @@ struct Tensor {
     std::array<std::int64_t, kMaxRank> strides{};
 };
 
-std::ostream& operator<<(std::ostream& out, DType dtype);    // as PyTorch spells it: "bfloat16"
-std::ostream& operator<<(std::ostream& out, Device device);  // "cpu", "cuda:1"
+// The most memory that one tensor may reach over. Sums of a few byte offsets then stay far from overflow.
+constexpr std::int64_t kMaxSpanBytes = std::int64_t{1} << 48;
+
+// As PyTorch spells it.
+inline std::ostream& operator<<(std::ostream& out, DType dtype) {
+    constexpr std::array kNames = {"float8_e4m3fn",    "float8_e5m2", "bfloat16",      "float16",
+                                   "float32",          "int32",       "uint8",         "int8",
+                                   "float4_e2m1fn_x2", "int64",       "float8_e8m0fnu"};
+    return out << kNames.at(static_cast<std::size_t>(dtype));
+}
+
+inline std::ostream& operator<<(std::ostream& out, Device device) {
+    if (device.kind == Device::Kind::kCpu) {
+        return out << "cpu";
+    }
+    return out << "cuda:" << device.ordinal;
+}
 
 }  // namespace gemmsmith

@@ -54,12 +54,6 @@ int limited_shared_bytes(const Gpu& gpu) {
     return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_cta, std::int64_t{1024} * kilobytes));
 }
 
-// Some virtual and integrated GPUs report no memory clock or bus. The planner then assumes an H100's 25 GB/s for each
-// SM.
-double typical_bytes_per_us(const Gpu& gpu) {
-    return 25e3 * gpu.sms;
-}
-
 Gpu read_description(int device) {
     const int handle = handle_of(device);
     const auto attribute = [&](api::DeviceAttribute which) {
@@ -79,7 +73,8 @@ Gpu read_description(int device) {
             .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
     gpu.shared_bytes_per_cta = limited_shared_bytes(gpu);
     if (gpu.memory_bytes_per_us <= 0) {
-        gpu.memory_bytes_per_us = typical_bytes_per_us(gpu);
+        // Some virtual and integrated GPUs report no memory clock or bus, so assume an H100's 25 GB/s for each SM.
+        gpu.memory_bytes_per_us = 25e3 * gpu.sms;
     }
     return gpu;
 }

@@ -74,11 +74,11 @@ std::string error_text(const api::Functions& functions, api::Result result) {
 }  // namespace
 
 int driver_version() {
-    return version_of(SharedLibrary::open(kLibraryName));
+    return version_of(SharedLibrary(kLibraryName));
 }
 
 DriverReport driver_report() {
-    const SharedLibrary library = SharedLibrary::open(kLibraryName);
+    const SharedLibrary library(kLibraryName);
     const auto report = [&](const std::string& problem, const char* fix) {
         return DriverReport{.path = library.path(), .version = version_of(library), .problem = problem, .fix = fix};
     };

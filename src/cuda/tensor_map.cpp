@@ -10,14 +10,10 @@ namespace gemmsmith::cuda {
 namespace {
 
 api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
+    if (bytes_of(dtype) == 1) {
+        return api::kUint8;
+    }
     switch (dtype) {
-        case DType::kE4M3:
-        case DType::kE5M2:
-        case DType::kUInt8:
-        case DType::kInt8:
-        case DType::kE2M1:
-        case DType::kUE8M0:
-            return api::kUint8;
         case DType::kBF16:
             return api::kBfloat16;
         case DType::kFP16:
@@ -26,10 +22,9 @@ api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
             return rounds_to_tf32 ? api::kTensorFloat32 : api::kFloat32;
         case DType::kInt32:
             return api::kInt32;
-        case DType::kInt64:
-            break;
+        default:
+            fail(ErrorKind::kInternal, "no tensor map holds element type ", static_cast<int>(dtype));
     }
-    fail(ErrorKind::kInternal, "no tensor map holds element type ", static_cast<int>(dtype));
 }
 
 // The driver numbers both swizzles and L2 promotions 0 for none, then 1, 2 and 3 as the width doubles.

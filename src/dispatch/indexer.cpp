@@ -13,7 +13,7 @@ void run_unchecked(const IndexerProblem& problem, const CallContext& context) {
         return;
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const launch::GpuCall& call) {
-        backend_for(problem, cuda::instruction_set_of(call.device())).run(problem, call);
+        backend_for(problem, cuda::instruction_set_of(call.device()))->run(problem, call);
     });
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "core/error.h"
+#include "core/settings.h"
 #include "jit/compile.h"
 #include "jit/embedded.h"
 
@@ -103,6 +104,7 @@ std::optional<Binary> read_entry(const std::vector<Folder>& folders, const Entry
         }
         std::string cubin = bytes->substr(0, bytes->size() - kHashDigits);
         if (bytes->ends_with(checksum(file_name, cubin))) {
+            ++counters.cache_hits;
             return Binary{.cubin = std::move(cubin), .file = concat(folder.path, '/', file_name)};
         }
     }

@@ -27,7 +27,7 @@ struct EntryName {
 
 std::string entry_stem(const KernelSource& source, std::string_view target);
 
-// The first intact copy in any of the folders.
+// The first intact copy in any of the folders. Finding one counts as a cache hit.
 std::optional<Binary> read_entry(const std::vector<Folder>& folders, const EntryName& name);
 
 // Writes to the first folder that takes it. Returns the file's path, or "" when none does.

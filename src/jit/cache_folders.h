@@ -25,7 +25,7 @@ struct CacheFolder {
     bool trusted = true;    // false for a private folder that is left out, since another user can write to it
 };
 
-// Creates nothing.
+// What each folder holds. It creates no folder.
 std::vector<CacheFolder> list_cache();
 
 // Removes our files, and no others, from every writable folder. Returns what was removed from each folder.

@@ -26,9 +26,8 @@ struct Folder {
 // This user or root.
 bool is_trusted(uid_t user);
 
-// Nothing unless it is a regular file, of a size that a kernel can have. In a private folder it must be a trusted
-// user's, and beyond other users' reach. Where anybody may create files, it must be a trusted user's or the folder
-// owner's.
+// Reads only a regular file of a size that a kernel can have. In a private folder a trusted user must own it, and no
+// other may write to it. Where anybody may create files, a trusted user or the folder's owner must own it.
 std::optional<std::string> read_file(const Folder& folder, const std::string& name);
 
 // Readers see the old file or the whole new one.

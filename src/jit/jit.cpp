@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/os/environment.h"
 #include "core/os/fork_safe.h"
-#include "core/settings.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"
 #include "jit/compile.h"
@@ -22,11 +21,6 @@ using Folders = std::vector<Folder>;
 constexpr std::chrono::milliseconds kPollInterval{10};
 // A compile takes about a second. After this long its process is taken to be stopped, and we compile too.
 constexpr std::chrono::seconds kLongestWait{10};
-
-Binary count_hit(Binary binary) {
-    ++counters.cache_hits;
-    return binary;
-}
 
 Binary compile_and_store(const KernelSource& source, std::string_view target, const Folders& folders,
                          const EntryName& name) {
@@ -47,7 +41,7 @@ Binary compile_once(const KernelSource& source, std::string_view target, const F
         const DelayFork delay;
         const FileLock lock(writable->path + '/' + name.file_name());
         if (std::optional<Binary> binary = read_entry(folders, name)) {
-            return count_hit(std::move(*binary));
+            return std::move(*binary);
         }
         if (!lock.held_by_another() || std::chrono::steady_clock::now() > deadline) {
             return compile_and_store(source, target, folders, name);
@@ -64,7 +58,7 @@ Binary find_from_any_compiler(const KernelSource& source, std::string_view targe
             passed_over = concat(" The copy from NVRTC ", version,
                                  " is too new for this driver: warm up with an older NVRTC, or update the driver.");
         } else if (std::optional<Binary> binary = read_entry(folders, {.stem = stem, .compiler = version})) {
-            return count_hit(std::move(*binary));
+            return std::move(*binary);
         } else {
             passed_over = concat(" The copy from NVRTC ", version, " is damaged, unreadable or another user's.");
         }
@@ -94,7 +88,7 @@ Binary find_or_compile(const KernelSource& source, std::string_view target) {
     }
     const EntryName name = {.stem = stem, .compiler = compiler.version};
     if (std::optional<Binary> binary = read_entry(folders, name)) {
-        return count_hit(std::move(*binary));
+        return std::move(*binary);
     }
     return compile_once(source, target, folders, name);
 }

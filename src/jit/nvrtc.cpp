@@ -1,9 +1,7 @@
 #include "jit/nvrtc.h"
 
-#include <algorithm>
 #include <filesystem>
 #include <optional>
-#include <vector>
 
 #include "core/error.h"
 #include "core/os/environment.h"
@@ -19,23 +17,15 @@ namespace fs = std::filesystem;
 // 12.0 aborts the process on a template argument of class type.
 constexpr CompilerVersion kOldest = {.major = 12, .minor = 1};
 
-struct State {
-    ForkSafeMutex mutex;
-    std::vector<std::string> folders;
-    std::optional<Nvrtc> found;
-};
-
-State& state() {
-    static constinit Lazy<State> value;
-    return value.get([] { return State{}; });
-}
+constinit LibrarySearch search;
+constinit Lazy<Nvrtc> found_compiler;
 
 // NVRTC opens its builtins by name at its first compile, and the loader may not know their folder.
 void load_builtins(const Nvrtc& compiler) {
     const std::string name = concat("libnvrtc-builtins.so.", compiler.version);
     std::error_code ignored;
     for (const fs::path& path : {fs::path(compiler.path), fs::canonical(compiler.path, ignored)}) {
-        if (SharedLibrary::open(path.parent_path() / name).is_open()) {
+        if (SharedLibrary(path.parent_path() / name).is_open()) {
             return;
         }
     }
@@ -63,15 +53,29 @@ std::string adopt(const SharedLibrary& library, std::optional<Nvrtc>& found) {
     return "";
 }
 
-NvrtcReport report_failure(const std::string& chosen, const std::string& details) {
-    const char* package = driver_accepts({.major = 13}) ? "nvidia-cuda-nvrtc" : "nvidia-cuda-nvrtc-cu12";
-    if (!chosen.empty()) {
-        return {.problem = concat("GEMMSMITH_NVRTC is '", chosen, "', which gives no usable NVRTC", details),
-                .fix = concat("Set it to the path of libnvrtc.so, which `pip install ", package,
-                              "` provides, or unset it.")};
+// Throws Error with the problem alone.
+Nvrtc find() {
+    const std::string chosen = environment_path("GEMMSMITH_NVRTC");
+    std::optional<Nvrtc> found;
+    const std::string details = search.find(
+        {.names = {"libnvrtc.so.13", "libnvrtc.so.12"}, .chosen = chosen, .adopt = [&](const SharedLibrary& library) {
+             return adopt(library, found);
+         }});
+    if (found) {
+        return *found;
     }
-    return {.problem = concat("no usable NVRTC, the compiler for the GPU kernels, was found", details),
-            .fix = concat("Run `pip install ", package, "`, or set GEMMSMITH_NVRTC to the path of libnvrtc.so.")};
+    if (!chosen.empty()) {
+        fail(ErrorKind::kUnavailable, "GEMMSMITH_NVRTC is '", chosen, "', which gives no usable NVRTC", details);
+    }
+    fail(ErrorKind::kUnavailable, "no usable NVRTC, the compiler for the GPU kernels, was found", details);
+}
+
+std::string fix() {
+    const char* package = driver_accepts({.major = 13}) ? "nvidia-cuda-nvrtc" : "nvidia-cuda-nvrtc-cu12";
+    if (environment_text("GEMMSMITH_NVRTC").empty()) {
+        return concat("Run `pip install ", package, "`, or set GEMMSMITH_NVRTC to the path of libnvrtc.so.");
+    }
+    return concat("Set it to the path of libnvrtc.so, which `pip install ", package, "` provides, or unset it.");
 }
 
 }  // namespace
@@ -87,42 +91,18 @@ bool driver_accepts(CompilerVersion version) {
 }
 
 void add_search_folder(const std::string& folder) {
-    State& shared = state();
-    const std::lock_guard lock(shared.mutex);
-    if (!folder.empty() && std::ranges::find(shared.folders, folder) == shared.folders.end()) {
-        shared.folders.push_back(folder);
-    }
+    search.add_folder(folder);
 }
 
-NvrtcReport nvrtc_report() {
-    State& shared = state();
-    const std::lock_guard lock(shared.mutex);
-    if (!shared.found) {
-        const std::string chosen = environment_path("GEMMSMITH_NVRTC");
-        LibrarySearch search({"libnvrtc.so.13", "libnvrtc.so.12"},
-                             [&](const SharedLibrary& library) { return adopt(library, shared.found); });
-        if (chosen.empty()) {
-            for (const std::string& folder : shared.folders) {
-                search.try_folder(folder);
-            }
-            search.try_loaded();
-            search.try_system();
-        } else {
-            search.try_file_or_folder(chosen);
-        }
-        if (!shared.found) {
-            return report_failure(chosen, search.details());
-        }
-    }
-    return {.path = shared.found->path, .version = shared.found->version};
+NvrtcReport nvrtc_report() try {
+    const Nvrtc& compiler = found_compiler.get(find);
+    return {.path = compiler.path, .version = compiler.version};
+} catch (const Error& error) {
+    return {.problem = error.what(), .fix = fix()};
 }
 
-const Nvrtc& nvrtc() {
-    const NvrtcReport report = nvrtc_report();
-    if (!report.problem.empty()) {
-        fail(ErrorKind::kUnavailable, report.problem, ". ", report.fix);
-    }
-    return *state().found;
+const Nvrtc& nvrtc() try { return found_compiler.get(find); } catch (const Error& error) {
+    fail(error.kind(), error.what(), ". ", fix());
 }
 
 }  // namespace gemmsmith::jit

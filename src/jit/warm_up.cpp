@@ -1,6 +1,7 @@
 #include "jit/warm_up.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -15,15 +16,37 @@ namespace {
 
 constexpr std::chrono::milliseconds kCallbackInterval{50};
 
-// What the workers and the calling thread share.
-class Queue {
+// Threads that take the kernels in order, and compile those that are not in the cache.
+class Workers {
 public:
-    Queue(std::span<const KernelSource> sources, std::string_view target)
+    Workers(std::span<const KernelSource> sources, std::string_view target)
         : sources_(sources), target_(target), progress_{.total = static_cast<int>(sources.size())} {}
+    ~Workers() { stop(); }
 
-    void work(const std::stop_token& stop) {
+    void add() {
+        threads_.emplace_back([this] { work(); });
+    }
+
+    // Waits for the compiles in flight, and starts no more.
+    void stop() {
+        stopped_ = true;
+        threads_.clear();
+    }
+
+    // Waits a short while for more than `done` kernels to be done. Throws a worker's error.
+    WarmUpProgress progress_after(int done) {
         std::unique_lock lock(mutex_);
-        while (next_ < sources_.size() && !error_ && !stop.stop_requested()) {
+        changed_.wait_for(lock, kCallbackInterval, [&] { return progress_.done > done || error_; });
+        if (error_) {
+            std::rethrow_exception(error_);
+        }
+        return progress_;
+    }
+
+private:
+    void work() {
+        std::unique_lock lock(mutex_);
+        while (next_ < sources_.size() && !error_ && !stopped_) {
             const KernelSource& source = sources_[next_++];
             lock.unlock();
             try {
@@ -40,17 +63,6 @@ public:
         }
     }
 
-    // Waits a short while for more than `done` kernels to be done. Throws a worker's error.
-    WarmUpProgress progress_after(int done) {
-        std::unique_lock lock(mutex_);
-        changed_.wait_for(lock, kCallbackInterval, [&] { return progress_.done > done || error_; });
-        if (error_) {
-            std::rethrow_exception(error_);
-        }
-        return progress_;
-    }
-
-private:
     std::span<const KernelSource> sources_;
     std::string_view target_;
     std::mutex mutex_;
@@ -58,22 +70,7 @@ private:
     std::size_t next_ = 0;
     WarmUpProgress progress_;
     std::exception_ptr error_;
-};
-
-// Stops all of its threads before it waits for any.
-class Workers {
-public:
-    Workers() = default;
-    ~Workers() { stop_.request_stop(); }
-    Workers(const Workers&) = delete;
-    Workers& operator=(const Workers&) = delete;
-
-    void add(Queue& queue) {
-        threads_.emplace_back([&queue, stop = stop_.get_token()] { queue.work(stop); });
-    }
-
-private:
-    std::stop_source stop_;
+    std::atomic<bool> stopped_ = false;
     std::vector<std::jthread> threads_;
 };
 
@@ -86,18 +83,16 @@ WarmUpProgress warm_up(std::span<const KernelSource> sources, std::string_view t
     if (!go_on(progress) || sources.empty()) {
         return progress;
     }
-    Queue queue(sources, target);
-    {
-        Workers workers;
-        const int count = std::min(threads > 0 ? threads : usable_cores(), progress.total);
-        for (int i = 0; i < count; ++i) {
-            workers.add(queue);
-        }
-        do {
-            progress = queue.progress_after(progress.done);
-        } while (go_on(progress) && progress.done < progress.total);
+    Workers workers(sources, target);
+    const int count = std::min(threads > 0 ? threads : usable_cores(), progress.total);
+    for (int i = 0; i < count; ++i) {
+        workers.add();
     }
-    return queue.progress_after(-1);  // with the compiles that were in flight
+    do {
+        progress = workers.progress_after(progress.done);
+    } while (go_on(progress) && progress.done < progress.total);
+    workers.stop();
+    return workers.progress_after(-1);  // with the compiles that were in flight
 }
 
 }  // namespace gemmsmith::jit

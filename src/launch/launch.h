@@ -1,11 +1,9 @@
 // The one way to launch a kernel.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
+#include <type_traits>
 
 #include "core/error.h"
-#include "core/settings.h"
 #include "cuda/device.h"
 #include "cuda/kernel.h"
 #include "launch/gpu_state.h"
@@ -50,24 +48,6 @@ auto on_gpu(const char* name, int device, void* stream, const Body& body) try {
     return body(GpuCall(name, device, stream));
 } catch (const Error& error) {
     fail(error.kind(), name, ": ", error.what());
-}
-
-struct LoopingShape {
-    int threads;
-    int ctas_per_sm;
-    std::int64_t useful_ctas;  // more would find no work
-};
-
-// A whole call of one kernel on a looping grid. It sets `params.pdl_trigger`.
-template <typename Config, typename Params>
-void launch_looping(const char* name, int device, void* stream, const Config& config, const LoopingShape& shape,
-                    Params params) {
-    on_gpu(name, device, stream, [&](const GpuCall& call) {
-        const LoopingGrid grid = call.looping_grid(shape.ctas_per_sm);
-        const int ctas = static_cast<int>(std::min<std::int64_t>(shape.useful_ctas, grid.ctas));
-        params.pdl_trigger = grid.pdl_trigger;
-        call.launch(config, {.ctas = ctas, .threads = shape.threads, .dependent = settings.pdl}, params);
-    });
 }
 
 }  // namespace gemmsmith::launch

@@ -106,8 +106,7 @@ struct IndexerBuffering {
         if (2 * query_bytes + kEnoughStages * stage_bytes > budget) {
             query_buffers = 1;
         }
-        // Warpgroups that alternate key tiles each keep to their own stages, so none is ever two phases behind a
-        // barrier.
+        // Warpgroups that alternate key tiles keep to their own stages, so none is ever two phases behind a barrier.
         stages = smaller(kMaxStages, (budget - query_buffers * query_bytes) / stage_bytes);
         stages -= stages % tiling.key_splits();
         bytes = query_buffers * query_bytes + stages * stage_bytes + kControlBytes;

@@ -6,8 +6,7 @@
 
 namespace gemmsmith::sm90::indexer {
 
-// A consumer warp's side of the ring of keys. It precomputes addresses, so that no arithmetic stands between a wait and
-// a wgmma.
+// A consumer warp's side of the ring of keys. It keeps addresses ready, so that a wgmma directly follows each wait.
 template <const IndexerConfig& config>
 class KeyReader {
 public:

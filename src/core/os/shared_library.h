@@ -1,5 +1,8 @@
 #pragma once
 
+#include <dlfcn.h>
+#include <link.h>
+
 #include <string>
 
 namespace gemmsmith {
@@ -8,25 +11,30 @@ namespace gemmsmith {
 class SharedLibrary {
 public:
     // `name` is a path, or a file name for the loader to search for. Failure is reported by `is_open` and `problem`.
-    static SharedLibrary open(const std::string& name);
-    // The same, but only if the process has it already.
-    static SharedLibrary find_loaded(const std::string& name);
+    explicit SharedLibrary(const std::string& name, bool only_if_loaded = false)
+        : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL | (only_if_loaded ? RTLD_NOLOAD : 0))) {
+        if (handle_ == nullptr) {
+            const char* problem = dlerror();
+            problem_ = problem == nullptr ? name + " is not loaded" : problem;
+        }
+    }
 
     [[nodiscard]] bool is_open() const { return handle_ != nullptr; }
     [[nodiscard]] const std::string& problem() const { return problem_; }  // in the loader's words
-    [[nodiscard]] std::string path() const;
+
+    [[nodiscard]] std::string path() const {
+        const link_map* map = nullptr;
+        return is_open() && dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
+    }
 
     // False when the library has no such symbol.
     template <typename Function>
     bool bind(Function*& function, const char* name) const {
-        function = reinterpret_cast<Function*>(symbol(name));
+        function = reinterpret_cast<Function*>(is_open() ? dlsym(handle_, name) : nullptr);
         return function != nullptr;
     }
 
 private:
-    SharedLibrary(const std::string& name, int flags);
-    [[nodiscard]] void* symbol(const char* name) const;
-
     void* handle_;
     std::string problem_;
 };
