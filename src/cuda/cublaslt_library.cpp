@@ -21,23 +21,8 @@ struct Found {
     std::string path;
 };
 
-struct Folders {
-    ForkSafeMutex mutex;
-    std::vector<std::string> paths;
-};
-
+constinit LibrarySearch search;
 constinit Lazy<Found> found_library;
-
-Folders& folders() {
-    static constinit Lazy<Folders> value;
-    return value.get([] { return Folders{}; });
-}
-
-std::vector<std::string> added_folders() {
-    Folders& shared = folders();
-    const std::lock_guard lock(shared.mutex);
-    return shared.paths;
-}
 
 // A driver runs the libraries of its own major version and of older ones.
 int newest_usable_major() {
@@ -70,20 +55,14 @@ std::string adopt(const SharedLibrary& candidate, std::optional<Found>& found) {
 Found find() {
     const std::string chosen = environment_path("GEMMSMITH_CUBLASLT");
     std::optional<Found> found;
-    LibrarySearch search(usable_names(), [&](const SharedLibrary& candidate) { return adopt(candidate, found); });
-    if (chosen.empty()) {
-        search.try_loaded();
-        for (const std::string& folder : added_folders()) {
-            search.try_folder(folder);
-        }
-        search.try_system();
-    } else {
-        search.try_file_or_folder(chosen);
-    }
+    const std::string details =
+        search.find({.names = usable_names(),
+                     .chosen = chosen,
+                     .prefers_loaded = true,
+                     .adopt = [&](const SharedLibrary& candidate) { return adopt(candidate, found); }});
     if (found) {
         return *found;
     }
-    const std::string details = search.details();
     if (!chosen.empty()) {
         fail(ErrorKind::kUnavailable, "GEMMSMITH_CUBLASLT is '", chosen, "', which gives no usable cuBLASLt", details);
     }
@@ -98,11 +77,7 @@ std::string fix() {
 }  // namespace
 
 void add_search_folder(const std::string& folder) {
-    Folders& shared = folders();
-    const std::lock_guard lock(shared.mutex);
-    if (!folder.empty() && std::ranges::find(shared.paths, folder) == shared.paths.end()) {
-        shared.paths.push_back(folder);
-    }
+    search.add_folder(folder);
 }
 
 const api::Functions& library() {

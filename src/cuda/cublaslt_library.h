@@ -1,4 +1,4 @@
-// Finds cuBLASLt on first use. The search ends at the first library that the driver, if there is one, can run:
+// Finds and loads cuBLASLt on first use. It takes the first of these that the driver, if there is one, can run:
 //
 //   1. GEMMSMITH_CUBLASLT, a file or a folder. When it is set, nothing else is tried.
 //   2. A library that the process has loaded. A second copy would cost hundreds of megabytes.

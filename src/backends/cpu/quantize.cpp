@@ -9,13 +9,11 @@
 #include "backends/cpu/operations.h"
 #include "backends/cpu/swiglu.h"
 #include "backends/cpu/threads.h"
-#include "core/os/cores.h"
 
 namespace gemmsmith::cpu {
 namespace {
 
 constexpr int kTileElements = kQuantizeTile * kQuantizeTile;
-constexpr i64 kElementsPerThread = 1 << 18;  // fewer do not pay for starting a thread
 
 struct Tile {
     int matrix;
@@ -102,10 +100,7 @@ void run(const Quantization& step) {
     for (int group = 0; group < groups.count; ++group) {
         groups.padded_lengths[group] = round_up(groups.rows_of<OneLane>(group, step.rows).length, kQuantizeTile);
     }
-    const i64 elements = i64{step.matrices} * step.rows * step.columns;
-    const int threads = elements < 2 * kElementsPerThread
-                            ? 1
-                            : static_cast<int>(std::min<i64>(elements / kElementsPerThread, usable_cores()));
+    const int threads = threads_for(2 * kDecodeCost * step.matrices * step.rows * step.columns);  // decode and encode
     std::vector<float> values(std::size_t{2} * kTileElements * threads);
     const int down = step.tiles_down(kQuantizeTile);
     const int across = step.tiles_across();

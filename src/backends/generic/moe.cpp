@@ -15,7 +15,7 @@ constexpr StepKernel kCombineFloats{"moe_combine_f32", "moe/combine.cuh", "moe::
                                     "Combination",     kMoeThreads,       3};
 
 // A warp for each chunk of each row.
-i64 threads_for(int rows, int columns) {
+i64 chunk_threads(int rows, int columns) {
     return i64{32} * rows * ceil_div(columns, kWarpColumns);
 }
 
@@ -23,20 +23,20 @@ i64 threads_for(int rows, int columns) {
 
 void run(const Gather& step, const launch::GpuCall& call) {
     launch_step({kRoute, kRouteThreads}, step.routing, call);
-    launch_step({kGather, threads_for(step.routing.tokens, step.tokens.columns)}, step, call);
+    launch_step({kGather, chunk_threads(step.routing.tokens, step.tokens.columns)}, step, call);
 }
 
 void run(const ScaleSpreading& step, const launch::GpuCall& call) {
-    launch_step({kSpread, threads_for(step.lines(), step.rows)}, step, call);
+    launch_step({kSpread, chunk_threads(step.lines(), step.rows)}, step, call);
 }
 
 void run(const SwigluStep& step, const launch::GpuCall& call) {
-    launch_step({kSwiglu, threads_for(step.most_rows, step.gating.h.columns)}, step, call);
+    launch_step({kSwiglu, chunk_threads(step.most_rows, step.gating.h.columns)}, step, call);
 }
 
 void run(const Combination& step, const launch::GpuCall& call) {
     const bool reads_floats = step.rows > 0 && step.source.type == DType::kFP32;
-    launch_step({reads_floats ? kCombineFloats : kCombine, threads_for(step.tokens, step.columns)}, step, call);
+    launch_step({reads_floats ? kCombineFloats : kCombine, chunk_threads(step.tokens, step.columns)}, step, call);
 }
 
 std::vector<jit::KernelSource> moe_sources() {
