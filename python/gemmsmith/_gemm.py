@@ -7,7 +7,7 @@ from gemmsmith._arguments import Pair, Tensor
 from gemmsmith._tracing import operator
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def fp8_gemm_nt(
     a: Pair,
     b: Pair,
@@ -69,7 +69,7 @@ def fp8_gemm_nt(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def fp8_gemm_nn(
     a: Pair,
     b: Pair,
@@ -103,7 +103,7 @@ def fp8_gemm_nn(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def fp8_gemm_tn(
     a: Pair,
     b: Pair,
@@ -137,7 +137,7 @@ def fp8_gemm_tn(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def fp8_gemm_tt(
     a: Pair,
     b: Pair,
@@ -171,7 +171,7 @@ def fp8_gemm_tt(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def bf16_gemm_nt(
     a: Tensor,
     b: Tensor,
@@ -194,7 +194,7 @@ def bf16_gemm_nt(
     _binding.plain_dense("bf16_gemm_nt", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def bf16_gemm_nn(
     a: Tensor,
     b: Tensor,
@@ -210,7 +210,7 @@ def bf16_gemm_nn(
     _binding.plain_dense("bf16_gemm_nn", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def bf16_gemm_tn(
     a: Tensor,
     b: Tensor,
@@ -226,7 +226,7 @@ def bf16_gemm_tn(
     _binding.plain_dense("bf16_gemm_tn", a, b, d, c, compiled_dims, alpha, bias, constant_weights)
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def bf16_gemm_tt(
     a: Tensor,
     b: Tensor,

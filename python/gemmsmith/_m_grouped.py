@@ -7,7 +7,7 @@ from gemmsmith._arguments import Pair, Tensor
 from gemmsmith._tracing import operator
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_fp8_gemm_nt_contiguous(
     a: Pair,
     b: Pair,
@@ -59,7 +59,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_fp8_gemm_nn_contiguous(
     a: Pair,
     b: Pair,
@@ -93,7 +93,7 @@ def m_grouped_fp8_gemm_nn_contiguous(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_bf16_gemm_nt_contiguous(
     a: Tensor,
     b: Tensor,
@@ -122,7 +122,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_bf16_gemm_nn_contiguous(
     a: Tensor,
     b: Tensor,
@@ -150,7 +150,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     )
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_fp8_gemm_nt_masked(
     a: Pair,
     b: Pair,
@@ -185,7 +185,7 @@ def m_grouped_fp8_gemm_nt_masked(
     _binding.masked(call, operands, d, masked_m, expected_m, compiled_dims, alpha, constant_weights)
 
 
-@operator(writes="d")
+@operator(writes="d", direct=True)
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor,
     b: Tensor,

@@ -62,7 +62,12 @@ DECLARED: dict[str, Declaration] = {}
 
 
 def operator(
-    *, writes: str = "", fake: Callable[..., Any] | None = None, learns: str = "", public_name: str = ""
+    *,
+    writes: str = "",
+    fake: Callable[..., Any] | None = None,
+    learns: str = "",
+    public_name: str = "",
+    direct: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Makes a function of plain tensors behave as one of PyTorch's, and declares `torch.ops.gemmsmith.NAME`.
 
@@ -76,6 +81,8 @@ def operator(
             A function in plain PyTorch needs none.
         learns: The arguments in which an `nn.Parameter` expects a gradient. In any other it is a constant.
         public_name: The function that users call, if this one is a part of it.
+        direct: The function only hands its tensors to one call of the library. The wrapper then leaves their addresses
+            for the library to check, which is quicker, and takes the long way if that refuses one.
     """
 
     def declare(function: _Function) -> _Function:
@@ -86,7 +93,8 @@ def operator(
             for key, parameter in signature.parameters.items()
         ]
         made: dict[str, Any] = {}
-        exec(compile(wrapper_source(name, signature, parameters), f"<wrapper of {name}>", "exec"), globals(), made)
+        source = wrapper_source(name, signature, parameters, direct=direct)
+        exec(compile(source, f"<wrapper of {name}>", "exec"), globals(), made)
         wrapper, is_plain = made["make"](function)
         wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
 
