@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gemmsmith import _eager, _gradients
+from gemmsmith._quantize import WEIGHT_BLOCK
 from gemmsmith._refusal import no_derivative, refuse_derivative, refuse_derivative_in_place
 from gemmsmith._tracing import Declaration
 
 _functorch: Any = torch._C._functorch
 
-# Rounding is flat wherever it has a slope, so these functions' results are constants.
-_CONSTANT = ("quantize", "quantize_with_transpose", "swiglu_quantize", "quantize_in_pytorch", "quantize_groups")
+_QUANTIZERS = ("quantize", "quantize_with_transpose", "swiglu_quantize", "quantize_in_pytorch", "quantize_groups")
 
 
 def is_needed(declaration: Declaration, values: Sequence[Any]) -> bool:
@@ -30,7 +30,7 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
     detached = _eager.map_tensors(
         declaration.parameters, values, lambda parameter, tensor: tensor if parameter.is_written else tensor.detach()
     )
-    if name in _CONSTANT:
+    if name in _QUANTIZERS and _quantizes_weight(declaration.named(values)):
         return _eager.call_below_autograd(declaration, detached)
     if name == "dequantize":  # whose steps are PyTorch's own
         return declaration.function(*values)
@@ -58,3 +58,9 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
     if isinstance(result, Tensor):
         return refuse_derivative(message, result, sources)
     return None if result is None else tuple(refuse_derivative(message, part, sources) for part in result)
+
+
+def _quantizes_weight(arguments: dict[str, Any]) -> bool:
+    """A weight's pair is a constant. An activation's is not, or a residual would hide that the gradient was cut."""
+    x = next(iter(arguments.values()))
+    return isinstance(x._base, torch.nn.Parameter) or tuple(arguments.get("block", ())) == WEIGHT_BLOCK

@@ -330,3 +330,29 @@ def test_a_result_with_no_derivative_may_be_changed_in_place(device, tracer):
     assert torch.equal(result, moe(x.detach()) + x.detach())
     with pytest.raises(RuntimeError, match=NO_DERIVATIVE):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("quantizer", ["quantize", "quantize_with_transpose", "swiglu_quantize"])
+def test_a_residual_does_not_hide_that_a_quantiser_cuts_the_gradient(device, tracer, quantizer):
+    make = Samples(device)
+    x, weight = make.plain(M, K).requires_grad_(), make.blocks(K, K)
+
+    def block(x):
+        rows = torch.cat([x, x], 1) if quantizer == "swiglu_quantize" else x
+        d = x.new_empty(M, K)
+        result = getattr(gemmsmith, quantizer)(rows)
+        gemmsmith.fp8_gemm_nt(result[0] if quantizer == "quantize_with_transpose" else result, weight, d)
+        return x + d
+
+    y = TRACERS[tracer](block, (x,))(x)
+    with torch.no_grad():
+        assert torch.equal(y, block(x))
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        y.sum().backward()
+
+
+def test_a_quantised_weight_is_a_constant(device):
+    weight = torch.nn.Parameter(Samples(device).plain(N, K))
+    for values, block in ((weight, (1, 128)), (weight.T, (1, 128)), (weight.float(), (128, 128))):
+        assert not any(part.requires_grad for part in gemmsmith.quantize(values, block))

@@ -367,3 +367,17 @@ def test_pytorchs_transformer_layers(device):
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert_near(model(x, src_key_padding_mask=padding)[~padding], exact[~padding])
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("hold", [lambda weight: weight.data, torch.Tensor.detach])
+def test_assigning_data_leaves_the_old_values_to_their_holder(device, hold, mode):
+    first, second = frozen(device), frozen(device)
+    second.weight.mul_(2)
+    second.bias = first.bias
+    x = torch.randn(4, first.in_features, device=device)
+    expected = second(x), first(x)
+    with mode():
+        first.weight.data, second.weight.data = hold(second.weight), hold(first.weight)
+    for layer, product in zip((first, second), expected, strict=True):
+        assert torch.equal(layer(x), product)

@@ -113,7 +113,8 @@ class QuantizedWeight(Tensor):
 
     def _like(self, layout: Tensor, pair: tuple[Tensor, Tensor] | None = None) -> "QuantizedWeight":
         view = layout.shape, layout.stride(), layout.storage_offset()
-        result = QuantizedWeight(*pair or (self._data, self._scales), self.dtype, view)
+        # Aliases, so that a view keeps its memory when the weight's `.data` is assigned.
+        result = QuantizedWeight(*pair or (self._data.detach(), self._scales.detach()), self.dtype, view)
         result._origin = self._origin
         return result
 
@@ -157,7 +158,21 @@ class QuantizedWeight(Tensor):
                 f"{_CALL}: the new data is {list(values.shape)} on {values.device}, but the weight is "
                 f"{list(self.shape)} on {self.device}. Move the layer with .to(), or make a new one."
             )
-        self.detach().copy_(values.detach())
+        if torch.compiler.is_compiling() or not self._is_whole() or self._shares_memory_with(values):
+            self.detach().copy_(values.detach())
+            return
+        # As in PyTorch, the old memory is left to those who hold it, such as `backup = weight.data`.
+        with torch.inference_mode(self._data.is_inference()):
+            new = self._like(self, (self._data.clone(), self._scales.clone()))
+            new.copy_(values.detach())
+            self._data.data, self._scales.data = new.pair
+        torch.autograd.graph.increment_version((self, self._data, self._scales))
+
+    def _shares_memory_with(self, other: Tensor) -> bool:
+        return isinstance(other, QuantizedWeight) and other._memory() == self._memory()
+
+    def _memory(self) -> tuple[int, int]:
+        return self._data.untyped_storage()._cdata, int(self._data.storage_offset())
 
     def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
         if mode:
@@ -298,16 +313,16 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     outputs = [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
     written = [tensor for tensor in tree_leaves(outputs) if isinstance(tensor, QuantizedWeight)]
     # Views of one weight share one draft, since a foreach operator may write several.
-    drafts: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+    drafts: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
     stand_ins = {}
     is_from_fp32 = operator is _aten.copy_.default and getattr(args[1], "dtype", None) == torch.float32
     for weight in written:
         whole = weight._data, weight._scales, int(weight.storage_offset())
         data, scales, offset = weight._spanned() if len(written) == 1 else whole
-        if id(weight._data) not in drafts:
+        if weight._memory() not in drafts:
             values = dequantize((data, scales), WEIGHT_BLOCK)
-            drafts[id(weight._data)] = values if is_from_fp32 else values.to(weight.dtype), data, scales
-        stand_ins[id(weight)] = drafts[id(weight._data)][0].as_strided(weight.shape, weight.stride(), offset)
+            drafts[weight._memory()] = values if is_from_fp32 else values.to(weight.dtype), data, scales
+        stand_ins[id(weight)] = drafts[weight._memory()][0].as_strided(weight.shape, weight.stride(), offset)
 
     def values_of(weight: QuantizedWeight) -> Tensor:
         return stand_ins[id(weight)] if id(weight) in stand_ins else weight.dequantize()
