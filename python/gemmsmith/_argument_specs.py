@@ -28,7 +28,10 @@ class ArgumentSpec(NamedTuple):
         text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
         outer = re.sub(r"(Sequence|tuple)\[[^]]*Tensor[^]]*\]", "Pair", text)
         is_optional = "None" in outer or "Optional" in outer
-        return cls(parameter.name, text, "Tensor" in outer, "Pair" in outer, is_optional, is_written, learns)
+        takes_pair = "Pair" in outer
+        return cls(
+            parameter.name, text, "Tensor" in outer, takes_pair, is_optional, is_written, learns or not takes_pair
+        )
 
     def items(self, value: Any) -> list[tuple[str, Any]]:
         """What stands in each place for a tensor, with its name in messages."""

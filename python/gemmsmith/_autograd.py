@@ -63,4 +63,5 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
 def _quantizes_weight(arguments: dict[str, Any]) -> bool:
     """A weight's pair is a constant. An activation's is not, or a residual would hide that the gradient was cut."""
     x = next(iter(arguments.values()))
-    return isinstance(x._base, torch.nn.Parameter) or tuple(arguments.get("block", ())) == WEIGHT_BLOCK
+    is_parameter = isinstance(x, torch.nn.Parameter) or isinstance(x._base, torch.nn.Parameter)
+    return is_parameter or tuple(arguments.get("block", ())) == WEIGHT_BLOCK

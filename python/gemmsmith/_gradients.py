@@ -93,7 +93,7 @@ def _empty_linear_results(x: Tensor, weight: Tensor, **_: object) -> tuple[Tenso
     return x.new_empty((*x.shape[:-1], weight.shape[0])), *columns
 
 
-@operator(fake=_empty_linear_results, learns="x weight bias", public_name="nn.Linear")
+@operator(fake=_empty_linear_results, public_name="nn.Linear")
 def linear_keeping_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """`trainable_linear`, and the pair of the transpose of `x`."""
     rows, columns = quantize_with_transpose(_as_rows(x), aligned=True)
@@ -104,7 +104,7 @@ def _empty_grouped_results(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor
     return a.new_empty((a.shape[0], b_t.shape[2])), *empty_groups(a, offs)[2:4]
 
 
-@operator(fake=_empty_grouped_results, learns="a b_t", public_name="grouped_mm")
+@operator(fake=_empty_grouped_results, public_name="grouped_mm")
 def grouped_mm_keeping_input(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`grouped_mm`, and the pair of the transpose of `a`. Blocks along the rows start anew with each group."""
     results = quantize_groups(a, offs)

@@ -71,7 +71,7 @@ def _empty_result(a: torch.Tensor, b_t: torch.Tensor, **_: object) -> torch.Tens
     return a.new_empty((a.shape[0], b_t.shape[2]))
 
 
-@operator(fake=_empty_result, learns="a b_t")
+@operator(fake=_empty_result)
 def _grouped_mm(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     result = _empty_result(a, b_t)
     weights = quantize(b_t.mT, WEIGHT_BLOCK, aligned=True)

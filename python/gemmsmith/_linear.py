@@ -21,7 +21,7 @@ def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], *data.shape[:1]))
 
 
-@operator(fake=_empty_result, learns="x bias")
+@operator(fake=_empty_result)
 def linear(
     x: torch.Tensor, weight: Pair, bias: torch.Tensor | None = None, *, constant_weights: bool = False
 ) -> torch.Tensor:
@@ -51,7 +51,7 @@ def linear(
     return result
 
 
-@operator(fake=_empty_result, learns="x weight bias", public_name="nn.Linear")
+@operator(fake=_empty_result, public_name="nn.Linear")
 def trainable_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`linear`, for a weight that is not quantised yet. It is differentiable in all three."""
     return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)

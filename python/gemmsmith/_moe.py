@@ -11,7 +11,7 @@ from gemmsmith._tracing import DECLARED, operator
 if TYPE_CHECKING:
     import torch
 
-LEARNS = "x w_gate_up w_down topk_weights"
+LEARNS = "w_gate_up w_down"
 _MAP_WITH_GROUP = (
     "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
 )

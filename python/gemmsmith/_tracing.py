@@ -79,7 +79,7 @@ def operator(
         fake: For a function that returns tensors. It gets every argument by name, and returns empty tensors with the
             results' shapes, strides and dtypes. Sizes may be symbolic, and there is no data to hand to the library.
             A function in plain PyTorch needs none.
-        learns: The arguments in which an `nn.Parameter` expects a gradient. In any other it is a constant.
+        learns: The pairs in which an `nn.Parameter` expects a gradient. In any other pair it is a frozen weight.
         public_name: The function that users call, if this one is a part of it.
         direct: The function only hands its tensors to one call of the library. The wrapper then leaves their addresses
             for the library to check, which is quicker, and takes the long way if that refuses one.

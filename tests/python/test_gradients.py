@@ -264,19 +264,34 @@ def test_the_indexer_refuses_a_backward_pass(device):
 
 
 @pytest.mark.parametrize("tracer", ["eager", "compile"])
-def test_parameters_are_constants_to_a_product_and_in_a_pair(device, tracer):
+def test_parameters_in_a_pair_are_constants(device, tracer):
     make = Samples(device)
-    weight, pair = torch.nn.Parameter(make.plain(N, K)), [torch.nn.Parameter(part) for part in make.blocks(N, K)]
+    rows, pair = gemmsmith.quantize(make.plain(M, K)), [torch.nn.Parameter(part) for part in make.blocks(N, K)]
 
     def products(x):
         d = x.new_empty(M, N)
-        gemmsmith.bf16_gemm_nt(x.detach(), weight, d)
+        gemmsmith.fp8_gemm_nt(rows, pair, d)
         return d, gemmsmith.linear(x, pair)
 
     x = make.plain(M, K).requires_grad_()
     d, y = TRACERS[tracer](products, None)(x)
     y.sum().backward()
     assert (d.requires_grad, x.grad is None) == (False, False)
+
+
+@pytest.mark.parametrize("tracer", ["eager", "compile"])
+def test_a_parameter_never_gets_part_of_its_gradient(device, tracer):
+    make = Samples(device)
+    weight = torch.nn.Parameter(make.plain(N, K))
+
+    def loss(x):
+        d = x.new_empty(M, N)
+        gemmsmith.bf16_gemm_nt(x, weight, d)
+        return d.sum() + weight.square().sum()
+
+    value = TRACERS[tracer](loss, None)(make.plain(M, K))
+    with pytest.raises(RuntimeError, match=f"bf16_gemm_nt: {NO_DERIVATIVE}"):
+        value.backward()
 
 
 def test_products_serve_inside_an_autograd_function(device):
