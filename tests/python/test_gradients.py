@@ -264,19 +264,34 @@ def test_the_indexer_refuses_a_backward_pass(device):
 
 
 @pytest.mark.parametrize("tracer", ["eager", "compile"])
-def test_parameters_are_constants_to_a_product_and_in_a_pair(device, tracer):
+def test_parameters_in_a_pair_are_constants(device, tracer):
     make = Samples(device)
-    weight, pair = torch.nn.Parameter(make.plain(N, K)), [torch.nn.Parameter(part) for part in make.blocks(N, K)]
+    rows, pair = gemmsmith.quantize(make.plain(M, K)), [torch.nn.Parameter(part) for part in make.blocks(N, K)]
 
     def products(x):
         d = x.new_empty(M, N)
-        gemmsmith.bf16_gemm_nt(x.detach(), weight, d)
+        gemmsmith.fp8_gemm_nt(rows, pair, d)
         return d, gemmsmith.linear(x, pair)
 
     x = make.plain(M, K).requires_grad_()
     d, y = TRACERS[tracer](products, None)(x)
     y.sum().backward()
     assert (d.requires_grad, x.grad is None) == (False, False)
+
+
+@pytest.mark.parametrize("tracer", ["eager", "compile"])
+def test_a_parameter_never_gets_part_of_its_gradient(device, tracer):
+    make = Samples(device)
+    weight = torch.nn.Parameter(make.plain(N, K))
+
+    def loss(x):
+        d = x.new_empty(M, N)
+        gemmsmith.bf16_gemm_nt(x, weight, d)
+        return d.sum() + weight.square().sum()
+
+    value = TRACERS[tracer](loss, None)(make.plain(M, K))
+    with pytest.raises(RuntimeError, match=f"bf16_gemm_nt: {NO_DERIVATIVE}"):
+        value.backward()
 
 
 def test_products_serve_inside_an_autograd_function(device):
@@ -330,3 +345,29 @@ def test_a_result_with_no_derivative_may_be_changed_in_place(device, tracer):
     assert torch.equal(result, moe(x.detach()) + x.detach())
     with pytest.raises(RuntimeError, match=NO_DERIVATIVE):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("quantizer", ["quantize", "quantize_with_transpose", "swiglu_quantize"])
+def test_a_residual_does_not_hide_that_a_quantiser_cuts_the_gradient(device, tracer, quantizer):
+    make = Samples(device)
+    x, weight = make.plain(M, K).requires_grad_(), make.blocks(K, K)
+
+    def block(x):
+        rows = torch.cat([x, x], 1) if quantizer == "swiglu_quantize" else x
+        d = x.new_empty(M, K)
+        result = getattr(gemmsmith, quantizer)(rows)
+        gemmsmith.fp8_gemm_nt(result[0] if quantizer == "quantize_with_transpose" else result, weight, d)
+        return x + d
+
+    y = TRACERS[tracer](block, (x,))(x)
+    with torch.no_grad():
+        assert torch.equal(y, block(x))
+    with pytest.raises(RuntimeError, match="has no derivative"):
+        y.sum().backward()
+
+
+def test_a_quantised_weight_is_a_constant(device):
+    weight = torch.nn.Parameter(Samples(device).plain(N, K))
+    for values, block in ((weight, (1, 128)), (weight.T, (1, 128)), (weight.float(), (128, 128))):
+        assert not any(part.requires_grad for part in gemmsmith.quantize(values, block))
