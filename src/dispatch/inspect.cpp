@@ -1,103 +1,110 @@
 #include "dispatch/inspect.h"
 
 #include <algorithm>
-#include <iterator>
 
-#include "backends/generic/moe_kernels.h"
-#include "backends/generic/prenorm_plan.h"
-#include "backends/generic/quantize_kernels.h"
-#include "backends/generic/scale_kernels.h"
-#include "backends/portable/plan.h"
-#include "backends/sm90/catalogue.h"
-#include "backends/sm90/cost_model.h"
-#include "backends/sm90/indexer_plan.h"
-#include "backends/sm90/plan_text.h"
-#include "core/error.h"
-#include "cuda/backend.h"
-#include "cuda/device.h"
-#include "launch/gpu_state.h"
+#include "backends/generic/conversions.h"
+#include "backends/generic/kernels.h"
+#include "backends/generic/repack.h"
+#include "dispatch/backends.h"
 #include "launch/known_gpus.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::dispatch {
 namespace {
 
-Gpu gpu_named(std::string_view name) {
-    if (!name.empty() || cuda::device_count() == 0) {
-        return plan::known_gpu(name.empty() ? "h100" : name);
-    }
-    return measured_gpu(cuda::DeviceScope(cuda::current_device()));
+std::string headline_of(const launch::Summary& summary) {
+    return concat(summary.tile, summary.split_k > 1 ? concat(", K split ", summary.split_k, " ways") : "",
+                  summary.multicast);
 }
 
-std::vector<Explanation::Part> parts_of(const plan::Estimate& estimate) {
-    using plan::Estimate;
-    std::vector<Explanation::Part> parts;
-    for (const auto part :
-         {&Estimate::fixed, &Estimate::sm, &Estimate::latency, &Estimate::memory, &Estimate::l2, &Estimate::power}) {
-        Estimate alone{};  // whose limit is this part's name
-        alone.*part = 1;
-        parts.push_back({std::string(alone.limit()), estimate.*part});
-    }
-    return parts;
+std::vector<Explanation::Part> parts_of(const launch::Estimate& estimate) {
+    return {{estimate.fixed, "start-up"},
+            {estimate.sm, "the busiest SM"},
+            {estimate.latency, "one block's latency"},
+            {estimate.memory, "memory"},
+            {estimate.l2, "L2"},
+            {estimate.power, "power"}};
 }
 
-template <typename Plan>
-Explanation explanation_of(const std::vector<Plan>& plans, const Gpu& gpu) {
-    Explanation explanation{.request = concat(plans.front().request),
-                            .gpu = gpu.name,
-                            .plan = concat(plans.front()),
-                            .plans = std::ssize(plans),
-                            .parts = parts_of(plan::estimate(plans.front(), gpu))};
+}  // namespace
+
+std::string plan_text(const launch::Plan& plan, const launch::Summary& summary) {
+    const ScheduleShape& shape = summary.schedule;
+    const launch::Launch& gemm = plan.launches.back();
+    std::ostringstream out;
+    out << "  plan      " << headline_of(summary) << "\n";
+    for (const launch::Launch& step : plan.launches) {
+        if (step.purpose != nullptr) {
+            out << "  first     " << step.source().name << " " << step.purpose << "\n";
+        }
+    }
+    out << "  kernel    " << gemm.source().name << "\n";
+    if (shape.grouping == Grouping::kNone) {
+        out << "  tiles     " << ceil_div(shape.m, shape.tile_m) << " x " << ceil_div(shape.n, shape.tile_n)
+            << ", up to " << ceil_div(shape.cluster_tiles, shape.clusters) << " for a block, each "
+            << ceil_div(shape.k_blocks, summary.split_k) << " steps of K\n";
+    }
+    if (shape.splits_tail) {
+        out << "  last      a round that fills at most half the blocks has its tiles halved\n";
+    }
+    out << "  stages    " << summary.stages << "\n"
+        << "  launch    " << gemm.shape << "\n"
+        << "  scratch   " << plan.workspace_bytes << " bytes\n";
+    return out.str();
+}
+
+Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
+    const bool is_here = gpu_name.empty() && cuda::device_count() > 0;
+    const Gpu gpu = is_here ? launch::measured_gpu(cuda::DeviceScope(cuda::current_device()))
+                            : launch::known_gpu(gpu_name.empty() ? "h100" : gpu_name);
+    const std::string target = is_here ? cuda::target_of(cuda::current_device()) : cuda::target_for(gpu);
+    const generic::Conversions conversions(problem);
+    const launch::Request request = launch::request_for(conversions.problem());
+    const Backend& backend = *backend_for(conversions.problem(), cuda::instruction_set_for(target));
+
+    Explanation explanation{.request = concat(request), .gpu = gpu.name};
     std::vector<Explanation::Contender>& ranking = explanation.ranking;
-    for (const Plan& plan : plans) {
-        const std::string headline = plan::headline_of(plan);
+    for (const launch::Choice& choice : backend.choices(request, gpu)) {
+        launch::Plan plan = backend.plan(choice, request, gpu);
+        const launch::Summary summary = backend.summary(plan, gpu);
+        const std::vector<Explanation::Part> parts = parts_of(summary.estimate);
+        if (++explanation.plans == 1) {
+            conversions.add_to(plan, request, gpu);
+            explanation.plan = plan_text(plan, summary);
+            explanation.parts = parts;
+        }
+        const std::string headline = headline_of(summary);
         if (std::ranges::find(ranking, headline, &Explanation::Contender::headline) == ranking.end()) {
-            ranking.push_back({headline, plan.estimated_us, std::string(plan::estimate(plan, gpu).limit())});
+            ranking.push_back({headline, summary.estimate.total(), std::ranges::max(parts).name});
         }
     }
     return explanation;
 }
 
-}  // namespace
-
-Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
-    const plan::Request request = plan::request_for(problem);
-    const Gpu gpu = gpu_named(gpu_name);
-    const bool is_here = gpu_name.empty() && cuda::device_count() > 0;
-    const cuda::Backend backend =
-        cuda::backend_for(is_here ? cuda::target_of(cuda::current_device()) : cuda::target_for(gpu));
-    if (backend.portable || plan::needs_portable_gemm(problem)) {
-        return explanation_of(plan::ranked_portable_plans(request, gpu), gpu);
-    }
-    return explanation_of(plan::ranked_plans(request, gpu), gpu);
-}
-
-std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target) {
-    require_kernels_for(target);
-    std::vector<jit::KernelSource> sources = plan::scale_kernel_sources();
-    const auto add = [&](const std::vector<jit::KernelSource>& more) {
-        std::ranges::copy(more, std::back_inserter(sources));
-    };
-    const cuda::Backend backend = cuda::backend_for(target);
-    const bool serving_only = catalogue == Catalogue::kServing;
-    add(plan::moe_kernel_sources());
-    add(plan::quantize_sources());
-    add(plan::prenorm_sources(backend.portable));
-    add(plan::portable_indexer_sources(DType::kE2M1, backend.instructions, serving_only));
-    if (backend.portable) {
-        add(plan::portable_indexer_sources(DType::kE4M3, backend.instructions, serving_only));
-        for (const plan::Kernel& kernel : plan::portable_catalogue(serving_only)) {
-            sources.push_back(plan::source_of(kernel));
+std::vector<jit::KernelSource> kernel_sources(std::string_view target, bool serving_only) {
+    launch::require_kernels_for(target);
+    Catalogue catalogue{cuda::instruction_set_for(target), serving_only};
+    std::vector<jit::KernelSource> sources = generic::kernel_sources(catalogue.instructions.has_wgmma);
+    sources.push_back(launch::probe_source());
+    for (const int bytes : {1, 2, 4}) {
+        for (const bool transposes : {false, true}) {
+            sources.push_back(source_of(RepackConfig{.element_bytes = bytes, .transposes = transposes}));
         }
-        return sources;
     }
-    for (const GemmConfig& config : plan::swiglu_catalogue()) {
-        sources.push_back(plan::source_of(config));
-    }
-    for (const plan::Kernel& kernel :
-         catalogue == Catalogue::kServing ? plan::serving_catalogue() : plan::whole_catalogue()) {
-        sources.push_back(plan::source_of(kernel));
+    const auto shared = std::ssize(sources);
+    for (const Backend* backend : kBackends) {
+        if (backend->runs_on(catalogue.instructions)) {
+            const std::vector<jit::KernelSource> own = backend->kernels(catalogue);
+            sources.insert(sources.begin() + shared, own.begin(), own.end());
+            catalogue.is_fallback = true;
+        }
     }
     return sources;
 }
 
-}  // namespace gemmsmith::engine
+std::string backend_name(int device) {
+    const cuda::InstructionSet& instructions = cuda::instruction_set_of(device);
+    const auto runs = [&](const Backend* backend) { return backend->runs_on(instructions); };
+    return (*std::ranges::find_if(kBackends, runs))->name(instructions);
+}
+
+}  // namespace gemmsmith::dispatch

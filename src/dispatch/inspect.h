@@ -1,4 +1,4 @@
-// What the command line asks of the planner. None of it needs a GPU.
+// What the command line and the log show of plans and kernels. None of it launches anything.
 #pragma once
 
 #include <cstdint>
@@ -6,15 +6,17 @@
 #include <string_view>
 #include <vector>
 
-#include "core/problems/gemm.h"
-#include "jit/jit.h"
+#include "launch/plan.h"
+#include "launch/planning.h"
 
-namespace gemmsmith::engine {
+namespace gemmsmith::dispatch {
 
 struct Explanation {
     struct Part {
-        std::string name;
         double time_us;
+        std::string name;
+
+        auto operator<=>(const Part&) const = default;
     };
     struct Contender {
         std::string headline;
@@ -34,12 +36,13 @@ struct Explanation {
 // with none. The problem's data is not read.
 Explanation explain(const GemmProblem& problem, std::string_view gpu);
 
-enum class Catalogue {
-    kServing,  // what `warmup` compiles
-    kAll,
-};
+// In several indented lines.
+std::string plan_text(const launch::Plan& plan, const launch::Summary& summary);
 
-// The kernels for a target such as "sm_90a". Throws Error for a target that has none.
-std::vector<jit::KernelSource> kernel_sources(Catalogue catalogue, std::string_view target);
+// All the kernels for a target such as "sm_90a", or those that `warmup` compiles. Throws Error if it has none.
+std::vector<jit::KernelSource> kernel_sources(std::string_view target, bool serving_only);
 
-}  // namespace gemmsmith::engine
+// The preferred backend of a GPU: "sm90", or such as "portable-sm89".
+std::string backend_name(int device);
+
+}  // namespace gemmsmith::dispatch

@@ -1,3 +1,4 @@
+// Runs GEMMs on the CPU or a GPU.
 #pragma once
 
 #include <cstdint>
@@ -6,13 +7,14 @@
 #include "core/call_context.h"
 #include "core/problems/gemm.h"
 
-namespace gemmsmith::ops {
+namespace gemmsmith::dispatch {
 
-// Hands the problem to the backend of its device, with the checks that GEMMSMITH_CHECK asks for.
-// It may have any FP4, and any scales may be UE8M0 words or bytes. What the backend does not take is converted first.
-// For groups along K, `ks_cpu` is the caller's host copy of the lengths, if there is one, and `k_group_words` is the
-// size along K of packed scales.
-void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu = {},
-         std::int64_t k_group_words = 0);
+// On a GPU it plans the GEMM, finds or compiles the kernels and queues them on the caller's stream. It also makes the
+// checks that GEMMSMITH_CHECK asks for. For groups along K, `ks_cpu` is the caller's host copy of the lengths, if any.
+void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu = {});
 
-}  // namespace gemmsmith::ops
+// For a GEMM with a gated epilogue: whether its GPU has a kernel for it, which also beats a plain GEMM and an
+// activation kernel. Only then may it be run there. False on the CPU. Of the addresses, only those of b matter.
+bool fuses_gating(const GemmProblem& problem, const CallContext& context);
+
+}  // namespace gemmsmith::dispatch

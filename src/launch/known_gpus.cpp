@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::launch {
 namespace {
 
 Gpu without_clusters(Gpu gpu) {
@@ -38,4 +38,4 @@ Gpu known_gpu(std::string_view name) {
     return gpu;
 }
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::launch

@@ -1,43 +1,39 @@
+// The part of a GEMM that its plan depends on.
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 #include <utility>
 
 #include "core/problems/gemm.h"
-#include "kernels/sm90/gemm/config.h"
+#include "kernels/common/fields.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::launch {
 
-// How an operand lies in memory, as far as the copy engine cares.
+// How an operand lies in memory, which decides whether a kernel can read it in place.
 enum class Access : std::uint8_t {
-    kDirect,
-    kTransposed,        // its columns are contiguous, and wgmma can read it so
+    kDirect,            // K-major, with rows that start on 16-byte boundaries
+    kTransposed,        // MN-major, aligned, and of a 16-bit type
     kRepack,            // its rows are misaligned, overlap or are strided
-    kRepackTransposed,  // its columns are contiguous, and it is misaligned or not a 16-bit type
+    kRepackTransposed,  // MN-major, and either misaligned or not of a 16-bit type
 };
 
-// All that a plan depends on, apart from the GPU. It holds no address, so equal requests share a plan.
+// With the GPU, it determines the plan. It holds no address, so equal requests share one.
 struct Request {
     int m = 1;
     int n = 1;
     int k = 0;
-    DType a = DType::kE4M3;
-    DType b = DType::kE4M3;
-    DType d = DType::kBF16;
+    OperandFormat a = kFp8Rows;
+    OperandFormat b = kFp8Blocks;
+    EpilogueConfig epilogue;
     Access a_access = Access::kDirect;
     Access b_access = Access::kDirect;
     Store store = Store::kVectors;
-    bool b_row_scales = false;
-    int a_scale_k = kScaleBlock;  // elements of K that share a scale
-    int b_scale_k = kScaleBlock;
-    bool b_packed_scales = false;
-    bool has_gaps = false;
-    bool swiglu = false;
     Grouping grouping = Grouping::kNone;
     int groups = 1;
     int alignment = 1;
     int expected_rows = 0;   // of a group; 0 when unknown
-    int k_group_blocks = 0;  // the most blocks of a_scale_k that groups along K can have in all
+    int k_group_blocks = 0;  // the most blocks of a.block_k that groups along K can have in all
     bool deterministic = false;
     bool constant_weights = false;
     bool constant_layout = false;
@@ -46,23 +42,37 @@ struct Request {
     int tile_multiple_m = 1;
     int tile_multiple_n = 1;
 
+    // Those that bench/sweeps/ records.
+    GEMMSMITH_FIELDS(m, n, k, a, b, epilogue, a_access, b_access, store, grouping, groups, alignment, expected_rows,
+                     sm_limit)
+
     bool operator==(const Request&) const = default;
 
     [[nodiscard]] int usable_sms(int sms) const { return sm_limit > 0 ? smaller(sm_limit, sms) : sms; }
+    // Not under an SM limit: the next kernel would wait on the SMs that the limit keeps free.
+    [[nodiscard]] bool pdl_trigger(int sms) const { return usable_sms(sms) == sms; }
+    // How many GEMMs are added up into one d.
     [[nodiscard]] int terms() const { return grouping == Grouping::kSummed ? groups : 1; }
-    [[nodiscard]] int k_blocks() const { return terms() * ceil_div(k, kBlockBytes / bytes_of(a)); }
+    // The steps of a mainloop that takes 128 bytes of each row of a at a time.
+    [[nodiscard]] int k_blocks() const { return terms() * ceil_div(k, 128 / bytes_of(a.element)); }
 
-    // Of a product, or of a group of rows. With no hint, the groups are taken to fill what room they have.
+    // Of the GEMM, or of one group of rows. With no hint, the groups are assumed to fill all their rows.
     [[nodiscard]] int mean_rows() const {
         if (expected_rows > 0) {
             return expected_rows;
         }
         return groups_rows(grouping) && grouping != Grouping::kMasked ? (m - 1) / groups + 1 : m;
     }
-
-    // The kernel for this request with the given tiling.
-    [[nodiscard]] GemmConfig config(const Tiling& tiling) const;
 };
+
+// Reads the process's settings too.
+Request request_for(const GemmProblem& problem);
+
+// In prose, for logs and messages.
+std::ostream& operator<<(std::ostream& out, const Request& request);
+
+// Whether the epilogue adds the result to d with a reducing store, in place of loading c.
+bool accumulates_in_place(const GemmProblem& problem);
 
 inline Matrix transposed(Matrix matrix) {
     std::swap(matrix.row_stride, matrix.column_stride);
@@ -82,10 +92,4 @@ constexpr int d_matrices(Grouping kind, std::int64_t groups) {
     return kind == Grouping::kMasked || groups_k(kind) || is_batch(kind) ? static_cast<int>(groups) : 1;
 }
 
-// Reads the process's settings too.
-Request request_for(const GemmProblem& problem);
-
-// Whether the copy engine adds the product to d, in place of c being loaded.
-bool accumulates_in_place(const GemmProblem& problem);
-
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::launch

@@ -4,23 +4,33 @@
 #include <string>
 #include <vector>
 
-namespace gemmsmith::engine {
+#include "core/settings.h"
+#include "jit/jit.h"
+
+namespace gemmsmith::launch {
 
 struct Tuning {
-    std::string forced;       // the fields of a plan (backends/sm90/plan_text.h) to run in place of the planner's
-    bool lists = false;       // a call launches nothing, and leaves its candidates here, the planner's choice first
-    std::string kernel_name;  // an identifier that a product's kernel gets in place of its own, for profilers
+    std::string forced;  // the fields of a plan (Summary::fields) to run in place of the planner's
+    bool lists = false;  // a call launches nothing, and each of its GEMMs appends its candidates, the fastest first
+    std::string kernel_name;  // an identifier that the GEMM kernel gets in place of its own, for profilers
 
     struct Candidate {
         std::string request;
         std::string fields;
-        std::string kernel_name;
-        std::string kernel_source;
+        jit::KernelSource kernel;
         double estimated_us;
     };
     std::vector<Candidate> candidates;
 };
 
-Tuning& thread_tuning();
+inline Tuning& thread_tuning() {
+    thread_local Tuning tuning;
+    return tuning;
+}
 
-}  // namespace gemmsmith::engine
+// Whether this thread's GPU calls only compile kernels or list plans. Their tensors may then hold anything.
+inline bool launches_nothing() {
+    return settings.compiles_only || thread_tuning().lists;
+}
+
+}  // namespace gemmsmith::launch

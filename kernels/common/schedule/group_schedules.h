@@ -1,5 +1,5 @@
-// Schedules whose tiles depend on a layout in device memory. Whatever it holds, they stay inside the tensors, and the
-// blocks of a cluster take the same steps.
+// Tile schedulers that depend on a group layout in GPU memory. Whatever it holds, they stay inside the tensors, and the
+// CTAs of a cluster take the same number of steps.
 //
 // `Lanes` reads the layout with a whole warp on the GPU (kernels/ptx/lanes.cuh), and with a loop in the host's tests.
 #pragma once
@@ -11,20 +11,20 @@ namespace gemmsmith {
 
 constexpr int kMaxRasterGroup = 32;  // a row of tiles for each lane
 
-// With Sharing::kEither, two patches of a group that lie one above the other make a square of four tiles. They take its
-// columns in place of its rows. `lower` is 0 for the upper patch, and 1 for the lower.
+// With Multicast::kEither, two cluster tiles of a group that lie one above the other make a square of four tiles. Each
+// cluster then takes a column of the square, and multicasts b. `lower` is 0 for the upper cluster tile, and else 1.
 constexpr Tile stacked_tile(const ScheduleShape& shape, int m, ClusterTilePosition cluster_tile, int lower, int rank) {
     Tile tile = tile_at(shape, m, {cluster_tile.row - lower + rank, cluster_tile.column}, lower);
     tile.stacked = true;
     return tile;
 }
 
-// Whether both blocks of the pair are past the last column.
+// Whether both CTAs of the cluster are past the last column.
 constexpr bool is_needless(const Tile& tile, const ScheduleShape& shape) {
     return tile.stacked && tile.column >= shape.n;
 }
 
-// For a group number in each row. It cuts the tiles of a dense product, its *windows*, wherever the number changes and
+// For a group number in each row. It takes the tiles of a dense GEMM, cuts each into runs of rows of one group, and
 // drops the padding. So it is right for any layout, and loses nothing when the groups are aligned to the tiles.
 template <typename Lanes>
 class RowIndexSchedule {
@@ -39,7 +39,7 @@ public:
                 if (cursor_.cluster_tile() >= shape_.cluster_tiles) {
                     return {};
                 }
-                stacked = open_window();
+                stacked = open_dense_tile();
             }
             Tile tile = first_run(rest_);
             rest_.row += tile.rows;
@@ -62,9 +62,8 @@ private:
         return tile;
     }
 
-    // The rows of windows that are walked together with this one. A band also ends where the group changes. The tiles
-    // that read the same weights are then neighbours in the list, and run at the same time, so those weights come from
-    // memory once.
+    // The rows of dense tiles in the raster group of this one. A raster group also ends where the expert changes. Tiles
+    // that read the same weights then run in the same wave, so those weights come from memory once.
     [[nodiscard]] constexpr Span raster_group_around(int row) const {
         int top = row / shape_.raster_group * shape_.raster_group;
         int end = smaller(top + shape_.raster_group, ceil_div(shape_.m, shape_.tile_m));
@@ -82,9 +81,9 @@ private:
         return {top, end - top};
     }
 
-    // The windows of a band begin with the same group, so their first runs can be stacked. Returns the tile whose first
-    // run then stands in for this window's.
-    constexpr Tile open_window() {
+    // The dense tiles of a raster group begin with the same expert, so their first runs can be stacked. If they are,
+    // this returns the tile whose first run replaces that of the opened one.
+    constexpr Tile open_dense_tile() {
         const u32 index = cursor_.cluster_tile();
         const Span raster_group = raster_group_around(static_cast<int>(index / shape_.cluster_tile_columns));
         const u32 within = index - raster_group.first * shape_.cluster_tile_columns;
@@ -102,7 +101,7 @@ private:
     const int* layout_;
     ListCursor cursor_;
     int rank_;
-    Tile rest_;  // of the open window
+    Tile rest_;  // the rows of the open dense tile that are still to be handed out
 };
 
 struct Skipped {
@@ -110,7 +109,7 @@ struct Skipped {
     u32 sum;
 };
 
-// For end offsets and masks. The groups' patches form one list, which the clusters take in turn.
+// For end offsets and masks. The groups' cluster tiles form one list, which the clusters take in turn.
 template <typename Lanes>
 class RowSpanSchedule {
 public:
@@ -173,11 +172,11 @@ private:
     const int* layout_;
     ListCursor cursor_;
     int group_ = 0;
-    u32 earlier_cluster_tiles_ = 0;  // than those of group_. It may wrap round, like the cursor
+    u32 earlier_cluster_tiles_ = 0;  // of the groups before group_. It may wrap around, like the cursor
     int rank_;
 };
 
-// For groups along K, which all have the same patches.
+// For groups along K, which all have the same cluster tiles.
 template <typename Lanes>
 class KGroupSchedule {
 public:

@@ -1,5 +1,5 @@
-// The ways in which one call holds several products, and the one reading of their layouts that every backend shares.
-// A layout lives on the device and may hold anything, so each function here clamps it to the tensors.
+// The ways in which one call holds several GEMMs, and the one reading of their layouts that every backend shares.
+// A layout is in GPU memory and may hold anything, so each function here clamps it to the tensors.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
@@ -21,8 +21,8 @@ enum class Grouping : unsigned char {
 
     // Groups of one size, with no layout. Each has its own a and b.
     kBatch,      // and its own c and d
-    kSymmetric,  // the same, and b is a, so only one triangle of each product is computed
-    kSummed,     // the products are added up into one d
+    kSymmetric,  // the same, and b is a, so only one triangle of each result is computed
+    kSummed,     // the results are added up into one d
 };
 
 constexpr bool is_batch(Grouping kind) {

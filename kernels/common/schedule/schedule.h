@@ -1,4 +1,7 @@
-// Which tiles each block computes, and the schedules that need no layout. Tests on the host walk the same code.
+// The persistent tile schedulers that need no group layout. Tests on the host run the same code.
+//
+// A *cluster tile* is what a cluster computes at once: one tile, or two that multicast an operand. All cluster tiles
+// form one list, in raster order, and each *wave* hands the next `clusters` of them to the clusters.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
@@ -8,7 +11,7 @@
 
 namespace gemmsmith {
 
-// The operand that the two blocks of a cluster have in common. Each loads half of it for both.
+// The operand that the two CTAs of a cluster have in common. Each loads half of it, and TMA multicasts that to both.
 enum class Multicast : unsigned char {
     kNone,
     kA,
@@ -16,7 +19,7 @@ enum class Multicast : unsigned char {
     kEither,  // for groups of rows: b where a group has two tiles one above the other, and a elsewhere
 };
 
-// A cluster either splits K or shares an operand. A cluster that splits K takes at most one tile.
+// A cluster uses either split-K or multicast. With split-K it computes at most one tile.
 struct ScheduleShape {
     int m = 0;
     int n = 0;
@@ -24,14 +27,14 @@ struct ScheduleShape {
     int tile_m = 0;
     int tile_n = 0;
     int split_k = 1;
-    int split_reciprocal = 1 << 16;  // 65536 / split rounded up, which divides small numbers by a multiplication
+    int split_reciprocal = 1 << 16;  // ceil(65536 / split_k), to divide small numbers with a multiplication
     Multicast multicast = Multicast::kNone;
     bool splits_tail = false;  // see TailWave
     int cluster_tile_columns = 0;
-    u32 cluster_tiles = 0;  // of one product with m rows
+    u32 cluster_tiles = 0;  // of one GEMM with m rows
     int clusters = 1;
-    int wave_rotation = 0;  // of a Seat in each round, from 0 to `clusters`
-    int raster_group = 1;   // rows of patches that are walked together, so that the running tiles share operands in L2
+    int wave_rotation = 0;  // see WaveRotation; from 0 to `clusters`
+    int raster_group = 1;   // rows of cluster tiles that are walked together, so that a wave shares operands in L2
     Grouping grouping = Grouping::kNone;
     int groups = 1;
     int alignment = 1;
@@ -45,31 +48,30 @@ struct ScheduleShape {
         return multicast == Multicast::kB || multicast == Multicast::kEither;
     }
 
-    // A patch is what a cluster computes in one step: one tile, or two that share an operand.
     [[nodiscard]] constexpr int cluster_tile_m() const { return multicast == Multicast::kB ? 2 * tile_m : tile_m; }
     [[nodiscard]] constexpr int cluster_tile_n() const { return may_multicast_a() ? 2 * tile_n : tile_n; }
 };
 
-// A cluster's place in each round of the list of patches. A short patch recurs in that list with every column. If the
-// places were fixed, some clusters could get all the short ones, end early, and drift out of the others' reach in L2.
+// Rotates a cluster's slot in each wave. A partial tile recurs in the list with every column. If the slots were fixed,
+// some clusters could get all the partial tiles, run ahead, and no longer share the others' operands in L2.
 class WaveRotation {
 public:
-    constexpr explicit WaveRotation(int cluster) : place_(cluster) {}
+    constexpr explicit WaveRotation(int cluster) : slot_(cluster) {}
 
-    // Moves on to the next round, and returns how far down the list that is.
+    // Moves on to the next wave, and returns how far down the list that takes the cluster.
     constexpr u32 advance(const ScheduleShape& shape) {
         const int moved =
-            place_ + shape.wave_rotation < shape.clusters ? shape.wave_rotation : shape.wave_rotation - shape.clusters;
-        place_ += moved;
+            slot_ + shape.wave_rotation < shape.clusters ? shape.wave_rotation : shape.wave_rotation - shape.clusters;
+        slot_ += moved;
         return shape.clusters + moved;
     }
 
 private:
-    int place_;
+    int slot_;
 };
 
-// If the last round of the list would leave at least half the clusters idle, two of them take each of its patches, and
-// compute one piece each. That shortens the round, with no scratch and no change in any sum.
+// If the last wave would leave at least half the clusters idle, each of its cluster tiles goes to two clusters, which
+// compute one MMA subtile each. That shortens the wave, needs no workspace, and changes no result.
 class TailWave {
 public:
     constexpr TailWave(const ScheduleShape& shape, i64 cluster_tiles) {
@@ -81,15 +83,15 @@ public:
 
     [[nodiscard]] constexpr bool is_split() const { return first_ != kNever; }
 
-    // For a cluster that has come to this place in the list.
-    [[nodiscard]] constexpr u32 cluster_tile_at(u32 place) const {
-        return place > first_ ? first_ + (place - first_) / 2 : place;
+    // `position` counts along the list, with each split cluster tile counted twice.
+    [[nodiscard]] constexpr u32 cluster_tile_at(u32 position) const {
+        return position > first_ ? first_ + (position - first_) / 2 : position;
     }
-    [[nodiscard]] constexpr Part part_at(u32 place) const {
-        if (!is_split() || place < first_) {
+    [[nodiscard]] constexpr Part part_at(u32 position) const {
+        if (!is_split() || position < first_) {
             return Part::kWhole;
         }
-        return (place - first_) % 2 == 0 ? Part::kFirstSubtile : Part::kSecondSubtile;
+        return (position - first_) % 2 == 0 ? Part::kFirstSubtile : Part::kSecondSubtile;
     }
 
 private:
@@ -98,19 +100,19 @@ private:
     u32 first_ = kNever;
 };
 
-// A cluster's way down a list of `patches` patches.
+// A cluster's position in a list of `cluster_tiles` cluster tiles.
 class ListCursor {
 public:
     constexpr ListCursor(const ScheduleShape& shape, i64 cluster_tiles, int cluster)
-        : tail_wave_(shape, cluster_tiles), place_(cluster), rotation_(cluster) {}
+        : tail_wave_(shape, cluster_tiles), position_(cluster), rotation_(cluster) {}
 
-    [[nodiscard]] constexpr u32 cluster_tile() const { return tail_wave_.cluster_tile_at(place_); }
-    [[nodiscard]] constexpr Part part() const { return tail_wave_.part_at(place_); }
-    constexpr void advance(const ScheduleShape& shape) { place_ += rotation_.advance(shape); }
+    [[nodiscard]] constexpr u32 cluster_tile() const { return tail_wave_.cluster_tile_at(position_); }
+    [[nodiscard]] constexpr Part part() const { return tail_wave_.part_at(position_); }
+    constexpr void advance(const ScheduleShape& shape) { position_ += rotation_.advance(shape); }
 
 private:
     TailWave tail_wave_;
-    u32 place_;
+    u32 position_;
     WaveRotation rotation_;
 };
 
@@ -119,7 +121,7 @@ struct ClusterTilePosition {
     int column;
 };
 
-// Walks each band column by column. Odd bands run backwards, so they begin with the columns that L2 still holds.
+// Walks each raster group column by column. Odd ones run backwards, so they begin with the columns that L2 still holds.
 constexpr ClusterTilePosition locate_cluster_tile(u32 index, u32 rows, u32 columns, u32 raster_group) {
     const u32 raster_index = index / (raster_group * columns);
     const u32 top = raster_index * raster_group;
@@ -130,7 +132,7 @@ constexpr ClusterTilePosition locate_cluster_tile(u32 index, u32 rows, u32 colum
             static_cast<int>(raster_index % 2 == 0 ? column : columns - 1 - column)};
 }
 
-// Block `rank`'s tile of a patch, in a product with m rows.
+// The tile that CTA `rank` computes of a cluster tile, in a GEMM with m rows.
 constexpr Tile tile_at(const ScheduleShape& shape, int m, ClusterTilePosition cluster_tile, int rank) {
     Tile tile;
     tile.row = cluster_tile.row * shape.cluster_tile_m() + (shape.multicast == Multicast::kB ? rank * shape.tile_m : 0);
@@ -147,8 +149,8 @@ constexpr Tile tile_of_cta(const ScheduleShape& shape, int m, u32 index, int ran
         rank);
 }
 
-// A symmetric product's square tiles, on and below the diagonal. The triangle's upper rows are turned round to fill the
-// gaps beside its lower ones, which makes a rectangle that can be walked in bands like any other.
+// A symmetric GEMM's square tiles, on and below the diagonal. The triangle's upper rows are rotated by 180 degrees to
+// fill the gaps beside its lower ones, which makes a rectangle that can be rasterised like any other.
 struct Triangle {
     int side;  // in tiles
 
@@ -170,12 +172,12 @@ constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
     return tile_at(shape, shape.m, triangle.unfold(folded), 0);
 }
 
-// A cluster's place in one list that holds the same patches for each group in turn.
+// A cluster's position in a list that holds the same cluster tiles for each group in turn.
 class GroupCursor {
 public:
     constexpr explicit GroupCursor(int cluster) : cluster_tile_(cluster), rotation_(cluster) {}
 
-    // Must come before group() and patch() in each round. Returns false past the last group.
+    // Must come before group() and cluster_tile() in each wave. Returns false past the last group.
     constexpr bool find_group(const ScheduleShape& shape) {
         group_ += static_cast<int>(cluster_tile_ / shape.cluster_tiles);
         cluster_tile_ %= shape.cluster_tiles;

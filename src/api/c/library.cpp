@@ -24,7 +24,7 @@ gemmsmith_status gemmsmith_warmup(const char* target) {
         }
         const std::string chosen = target != nullptr ? target : cuda::target_of(cuda::current_device());
         const jit::WarmUpProgress result =
-            jit::warm_up(engine::kernel_sources(engine::Catalogue::kServing, chosen), chosen);
+            jit::warm_up(dispatch::kernel_sources(chosen, /*serving_only=*/true), chosen);
         if (result.unsaved > 0) {
             fail(ErrorKind::kUnavailable, "warmup: ", result.unsaved, " kernels were compiled but could not be saved. ",
                  "Set GEMMSMITH_CACHE_DIR to a folder that can be written.");
@@ -40,7 +40,7 @@ gemmsmith_status gemmsmith_get_stats(gemmsmith_stats* stats) {
                                    .cache_hits = counters.cache_hits,
                                    .loaded = counters.loaded,
                                    .launches = counters.launches,
-                                   .workspace_bytes = counters.workspace_bytes,
+                                   .scratch_bytes = counters.workspace_bytes,
                                    .cpu_calls = counters.cpu_calls};
         std::memset(stats, 0, ours.size);
         std::memcpy(stats, &ours, std::min(sizeof(ours), ours.size));

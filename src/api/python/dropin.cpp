@@ -6,6 +6,6 @@
 namespace gemmsmith::python {
 
 GEMMSMITH_EXPORT(add_deep_gemm_cache_folder, jit::add_deep_gemm_cache_folder)
-GEMMSMITH_EXPORT(ask_for_portable_notice, engine::ask_for_portable_notice)
+GEMMSMITH_EXPORT(ask_for_portable_notice, launch::ask_for_portable_notice)
 
 }  // namespace gemmsmith::python

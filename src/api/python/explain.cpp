@@ -118,13 +118,13 @@ Record explain(const std::string& family, bool fp8, bool fp4, std::int64_t m, st
     if (!problem) {
         fail(ErrorKind::kInvalidArgument, "explain: the output is empty, so there is no plan. Pass positive sizes.");
     }
-    const engine::Explanation explanation = engine::explain(*problem, gpu);
+    const dispatch::Explanation explanation = dispatch::explain(*problem, gpu);
     tvm::ffi::Array<Record> parts;
-    for (const engine::Explanation::Part& part : explanation.parts) {
+    for (const dispatch::Explanation::Part& part : explanation.parts) {
         parts.push_back({{"name", part.name}, {"time_us", part.time_us}});
     }
     tvm::ffi::Array<Record> ranking;
-    for (const engine::Explanation::Contender& plan : explanation.ranking) {
+    for (const dispatch::Explanation::Contender& plan : explanation.ranking) {
         ranking.push_back({{"headline", plan.headline}, {"time_us", plan.time_us}, {"limit", plan.limit}});
     }
     return {{"request", explanation.request},

@@ -8,8 +8,8 @@
 
 #include "api/python/export.h"
 #include "backends/sm90/correction.h"
-#include "backends/sm90/cost_model.h"
-#include "backends/sm90/plan_text.h"
+#include "backends/sm90/cost_constants.h"
+#include "launch/fields.h"
 #include "launch/known_gpus.h"
 
 namespace gemmsmith::python {
@@ -19,38 +19,40 @@ using tvm::ffi::String;
 using Constant = tvm::ffi::Tuple<String, double>;
 
 struct Sample {
-    plan::Plan plan;
+    sm90::GemmPlan plan;
     Gpu gpu;
-    plan::Workload work;
+    sm90::Workload work;
 };
 
 thread_local std::vector<Sample> samples;
 
 tvm::ffi::Array<Constant> cost_constants() {
     tvm::ffi::Array<Constant> values;
-    for (const auto& [name, member] : plan::kConstantNames) {
-        values.push_back(Constant(String(std::string(name)), plan::fitted_constants().*member));
-    }
+    sm90::CostConstants constants = sm90::kFittedConstants;
+    launch::for_each_field(constants,
+                           [&](const std::string& name, double value) { values.push_back(Constant(name, value)); });
     return values;
 }
 
 // Returns whether the planner offers that plan for the request.
-bool add_cost_sample(const String& gpu_name, const String& request, const String& fields) {
-    const Gpu gpu = plan::known_gpu(std::string(gpu_name));
-    const plan::Choice choice = plan::choice_from_fields(std::string(fields));
-    const std::vector<plan::Plan> plans = plan::ranked_plans(plan::request_from_fields(std::string(request)), gpu);
-    const auto found = std::ranges::find(plans, choice, &plan::Plan::choice);
+bool add_cost_sample(const std::string& gpu_name, const std::string& request_fields, const std::string& choice_fields) {
+    const Gpu gpu = launch::known_gpu(gpu_name);
+    launch::Request request;
+    sm90::Choice choice;
+    launch::read_fields(request_fields, request);
+    launch::read_fields(choice_fields, choice.tiling, choice);
+    const std::vector<sm90::GemmPlan> plans = sm90::ranked_plans(request, gpu);
+    const auto found = std::ranges::find(plans, choice, &sm90::GemmPlan::choice);
     if (found != plans.end()) {
-        samples.push_back({*found, gpu, plan::workload_of(*found, gpu)});
+        samples.push_back({*found, gpu, sm90::workload_of(*found, gpu)});
     }
     return found != plans.end();
 }
 
-plan::CostConstants constants_from(const tvm::ffi::Array<double>& values) {
-    plan::CostConstants constants{};
-    for (std::size_t i = 0; i < plan::kConstantNames.size(); ++i) {
-        constants.*plan::kConstantNames.at(i).member = values[static_cast<std::int64_t>(i)];
-    }
+sm90::CostConstants constants_from(const tvm::ffi::Array<double>& values) {
+    sm90::CostConstants constants{};
+    std::int64_t index = 0;
+    constants.apply_to_fields([&](auto&... fields) { ((fields = values[index++]), ...); });
     return constants;
 }
 
@@ -64,19 +66,19 @@ double* results_in(DLTensor* results, int each) {
 }
 
 void estimate_cost_samples(const tvm::ffi::Array<double>& values, DLTensor* times) {
-    const plan::CostConstants constants = constants_from(values);
+    const sm90::CostConstants constants = constants_from(values);
     double* time = results_in(times, 1);
     for (const auto& [plan, gpu, work] : samples) {
-        *time++ = plan::uncorrected_estimate(plan, gpu, work, constants).total();
+        *time++ = sm90::uncorrected_estimate(plan, gpu, work, constants).total();
     }
 }
 
 void describe_cost_samples(const tvm::ffi::Array<double>& values, DLTensor* features) {
-    const plan::CostConstants constants = constants_from(values);
-    double* feature = results_in(features, plan::kFeatureCount);
+    const sm90::CostConstants constants = constants_from(values);
+    double* feature = results_in(features, sm90::kFeatureCount);
     for (const auto& [plan, gpu, work] : samples) {
-        const plan::Estimate parts = plan::uncorrected_estimate(plan, gpu, work, constants);
-        feature = std::ranges::copy(plan::features_of(plan, gpu, work, parts), feature).out;
+        const launch::Estimate parts = sm90::uncorrected_estimate(plan, gpu, work, constants);
+        feature = std::ranges::copy(sm90::features_of(plan, gpu, work, parts), feature).out;
     }
 }
 
@@ -87,7 +89,7 @@ void planned_cost_samples(DLTensor* times) {
 }
 
 tvm::ffi::Tuple<int, int, double> correction_shape() {
-    return tvm::ffi::Tuple<int, int, double>(plan::kFeatureCount, plan::kUnitCount, plan::kMostCorrection);
+    return tvm::ffi::Tuple<int, int, double>(sm90::kFeatureCount, sm90::kUnitCount, sm90::kMostCorrection);
 }
 
 }  // namespace

@@ -1,27 +1,21 @@
 // What the command line and CI ask of the library. python/gemmsmith/_tools.py gives the results their types.
-#include <tvm/ffi/any.h>
 #include <tvm/ffi/container/array.h>
-#include <tvm/ffi/container/map.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/string.h>
 
 #include <string>
 #include <vector>
 
 #include "api/python/export.h"
-#include "cuda/backend.h"
+#include "api/python/kernel_source.h"
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "dispatch/inspect.h"
 #include "jit/cache_folders.h"
-#include "jit/compile.h"
 #include "jit/nvrtc.h"
 #include "jit/warm_up.h"
 
 namespace gemmsmith::python {
 namespace {
 
-using Record = tvm::ffi::Map<tvm::ffi::String, tvm::ffi::Any>;
 using Records = tvm::ffi::Array<Record>;
 
 // Text that is or may quote a path, which need not be UTF-8.
@@ -30,17 +24,16 @@ tvm::ffi::Bytes raw(const std::string& text) {
 }
 
 Records kernel_sources(bool serving_only, const std::string& target) {
-    const auto catalogue = serving_only ? engine::Catalogue::kServing : engine::Catalogue::kAll;
     Records records;
-    for (const jit::KernelSource& source : engine::kernel_sources(catalogue, target)) {
-        records.push_back({{"name", source.name}, {"text", source.text}});
+    for (const jit::KernelSource& source : dispatch::kernel_sources(target, serving_only)) {
+        records.push_back(to_record(source));
     }
     return records;
 }
 
-Record compile_kernel(const std::string& name, const std::string& text, const std::string& target) {
-    const jit::Compilation compilation = jit::compile({.name = name, .text = text}, target);
-    return {{"cubin", tvm::ffi::Bytes(compilation.cubin)}, {"log", compilation.log}};
+// For a hand-written kernel.
+Record kernel_source(const std::string& name, const std::string& text) {
+    return to_record(jit::KernelSource{.name = name, .text = text});
 }
 
 Record to_record(const jit::WarmUpProgress& progress) {
@@ -51,7 +44,7 @@ Record to_record(const jit::WarmUpProgress& progress) {
 }
 
 Record warm_up(const std::string& target, const tvm::ffi::Function& callback) {
-    const auto sources = engine::kernel_sources(engine::Catalogue::kServing, target);
+    const auto sources = dispatch::kernel_sources(target, /*serving_only=*/true);
     const auto report = [&](const jit::WarmUpProgress& progress) { return callback(to_record(progress)).cast<bool>(); };
     return to_record(jit::warm_up(sources, target, report));
 }
@@ -100,7 +93,7 @@ Records gpus() {
                            {"capability", concat(gpu.major, ".", gpu.minor)},
                            {"sms", gpu.sms},
                            {"target", cuda::target_of(device)},
-                           {"backend", cuda::backend_of(device).name()}});
+                           {"backend", dispatch::backend_name(device)}});
     }
     return records;
 }
@@ -108,7 +101,7 @@ Records gpus() {
 }  // namespace
 
 GEMMSMITH_EXPORT(kernel_sources, kernel_sources)
-GEMMSMITH_EXPORT(compile_kernel, compile_kernel)
+GEMMSMITH_EXPORT(kernel_source, kernel_source)
 GEMMSMITH_EXPORT(warm_up, warm_up)
 GEMMSMITH_EXPORT(list_cache, list_cache)
 GEMMSMITH_EXPORT(clear_cache, clear_cache)

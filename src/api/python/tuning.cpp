@@ -5,21 +5,20 @@
 #include <tvm/ffi/string.h>
 
 #include "api/python/export.h"
-#include "core/settings.h"
-#include "jit/jit.h"
+#include "api/python/kernel_source.h"
 
 namespace gemmsmith::python {
 namespace {
 
 using tvm::ffi::String;
-using Candidate = tvm::ffi::Tuple<String, String, String, String, double>;
+using Candidate = tvm::ffi::Tuple<String, String, Record, double>;
 
 void set_tuning(const String& forced, bool lists) {
-    engine::thread_tuning() = {.forced = forced, .lists = lists};
+    launch::thread_tuning() = {.forced = forced, .lists = lists};
 }
 
 void set_kernel_name(const String& name) {
-    engine::thread_tuning().kernel_name = name;
+    launch::thread_tuning().kernel_name = name;
 }
 
 void set_compiles_only(bool flag) {
@@ -28,16 +27,11 @@ void set_compiles_only(bool flag) {
 
 tvm::ffi::Array<Candidate> listed_candidates() {
     tvm::ffi::Array<Candidate> candidates;
-    for (const auto& candidate : engine::thread_tuning().candidates) {
-        candidates.push_back(Candidate(String(candidate.request), String(candidate.fields),
-                                       String(candidate.kernel_name), String(candidate.kernel_source),
+    for (const auto& candidate : launch::thread_tuning().candidates) {
+        candidates.push_back(Candidate(String(candidate.request), String(candidate.fields), to_record(candidate.kernel),
                                        candidate.estimated_us));
     }
     return candidates;
-}
-
-void cache_kernel(const String& name, const String& source, const String& target) {
-    jit::find_or_compile({name, source}, std::string(target));
 }
 
 }  // namespace
@@ -46,6 +40,5 @@ GEMMSMITH_EXPORT(set_tuning, set_tuning)
 GEMMSMITH_EXPORT(set_kernel_name, set_kernel_name)
 GEMMSMITH_EXPORT(set_compiles_only, set_compiles_only)
 GEMMSMITH_EXPORT(listed_candidates, listed_candidates)
-GEMMSMITH_EXPORT(cache_kernel, cache_kernel)
 
 }  // namespace gemmsmith::python

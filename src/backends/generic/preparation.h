@@ -1,12 +1,50 @@
-// The launches that come before a product's own kernel, and their scratch memory.
+// Plans the launches that every backend needs before its GEMM kernel: the table of groups along K, and the repacks of
+// operands that cannot be read in place. backends/generic/repack.h binds them.
 #pragma once
 
-#include "backends/portable/plan.h"
-#include "backends/sm90/plan.h"
+#include <optional>
 
-namespace gemmsmith::plan {
+#include "core/gpu.h"
+#include "kernels/generic/repack/params.h"
+#include "launch/plan.h"
 
-void add_preparation(Plan& plan, const Gpu& gpu);
-void add_preparation(PortablePlan& plan, const Gpu& gpu);
+namespace gemmsmith::generic {
 
-}  // namespace gemmsmith::plan
+// Copies an operand into aligned K-major rows in the workspace.
+struct RepackStep {
+    RepackConfig config;
+    cuda::LaunchShape launch;
+    std::size_t workspace_offset = 0;
+    std::int64_t row_bytes = 0;
+    int matrices = 1;
+};
+
+// The steps are launched in this order.
+struct Preparation {
+    std::optional<cuda::LaunchShape> k_table;  // writes its table at the start of the workspace
+    std::optional<RepackStep> repack_a;
+    std::optional<RepackStep> repack_b;
+    std::size_t workspace_bytes = 0;
+};
+
+Preparation preparation_for(const launch::Request& request, const Gpu& gpu);
+
+// Lists the launches of a backend's own plan, which becomes the details. `k_table` is that backend's kernel for it.
+template <typename GemmPlan, typename KTable>
+launch::Plan plan_of(const GemmPlan& gemm, const KTable& k_table) {
+    const Preparation& steps = gemm.preparation;
+    launch::Plan plan{.workspace_bytes = steps.workspace_bytes, .details = gemm};
+    if (steps.k_table) {
+        plan.launches.emplace_back(k_table, *steps.k_table);
+    }
+    if (steps.repack_a) {
+        plan.launches.emplace_back(steps.repack_a->config, steps.repack_a->launch, "copies a into aligned rows");
+    }
+    if (steps.repack_b) {
+        plan.launches.emplace_back(steps.repack_b->config, steps.repack_b->launch, "copies b into aligned rows");
+    }
+    plan.launches.emplace_back(gemm.config, gemm.launch);
+    return plan;
+}
+
+}  // namespace gemmsmith::generic

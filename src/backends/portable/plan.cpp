@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/generic/preparation.h"
-#include "launch/grid.h"
-
-namespace gemmsmith::plan {
+namespace gemmsmith::portable {
 namespace {
+
+using launch::Access;
+using launch::Request;
 
 constexpr PortableTiling kNarrow{.m = 16, .n = 16, .slices = 8, .max_ctas_per_sm = 2};
 constexpr PortableTiling kFewRows{.m = 16, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2};
@@ -20,10 +20,10 @@ constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_
 
 bool is_for_serving(const PortableConfig& variant) {
     if (variant.has_fp4()) {
-        return variant.a == DType::kE4M3;
+        return variant.a.element == DType::kE4M3;
     }
-    return (variant.a == DType::kE4M3 || variant.a == DType::kBF16) && variant.b == variant.a && !variant.fine_scales &&
-           !variant.sums_terms;
+    return (variant.a.element == DType::kE4M3 || variant.a.element == DType::kBF16) && variant.b == variant.a &&
+           !variant.a.has_mx_blocks() && !variant.sums_terms;
 }
 
 std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
@@ -42,16 +42,16 @@ std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
 }
 
 PortableConfig config_for(const Request& request, const PortableTiling& tiling) {
-    return {.tiling = tiling,
-            .a = request.a,
-            .b = request.b,
-            .fine_scales = is_fp8(request.a) && (request.b == DType::kE2M1 || request.a_scale_k == kMxScaleBlock ||
-                                                 request.b_scale_k == kMxScaleBlock),
-            .sums_terms = request.grouping == Grouping::kSummed};
+    return PortableConfig{.tiling = tiling,
+                          .a = request.a,
+                          .b = request.b,
+                          .epilogue = request.epilogue,
+                          .sums_terms = request.grouping == Grouping::kSummed}
+        .canonical();
 }
 
-// The kernel reads only rows along K.
-Request along_k(Request request) {
+// The kernel reads only K-major operands.
+Request k_major(Request request) {
     for (Access* access : {&request.a_access, &request.b_access}) {
         *access = *access == Access::kTransposed ? Access::kRepackTransposed : *access;
     }
@@ -59,7 +59,7 @@ Request along_k(Request request) {
 }
 
 int stages_that_fit(const PortableConfig& config, int ctas_per_sm, const Gpu& gpu) {
-    constexpr int kReservedBytes = 1024;  // by the driver, for each block
+    constexpr int kReservedBytes = 1024;  // by the driver, for each resident CTA
     const int room = (gpu.shared_bytes_per_cta + kReservedBytes) / ctas_per_sm - kReservedBytes;
     int stages = PortableConfig::kMaxStages;
     while (stages > 0 && config.shared_bytes(stages) > room) {
@@ -68,8 +68,8 @@ int stages_that_fit(const PortableConfig& config, int ctas_per_sm, const Gpu& gp
     return stages;
 }
 
-// The tiles that hold results, where the device decides how many there are.
-double expected_tiles(const PortablePlan& plan) {
+// The tiles that hold results, which for groups of rows only the GPU knows.
+double expected_tiles(const GemmPlan& plan) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
     if (request.grouping == Grouping::kMasked) {
@@ -80,7 +80,7 @@ double expected_tiles(const PortablePlan& plan) {
         return shape.cluster_tiles +
                1.0 * std::min(request.groups, request.m / request.alignment) * shape.cluster_tile_columns;
     }
-    return 1.0 * shape.cluster_tiles * d_matrices(request.grouping, request.groups);
+    return 1.0 * shape.cluster_tiles * launch::d_matrices(request.grouping, request.groups);
 }
 
 // The time of one m16n8k16 on one SM, by NVIDIA's peak rates. Only Hopper's is measured.
@@ -93,30 +93,12 @@ double mma_us(const Gpu& gpu) {
 
 }  // namespace
 
-bool needs_portable_gemm(const GemmProblem& problem) {
-    const Operand& a = problem.a;
-    const Operand& b = problem.b;
-    if (problem.k == 0 || !is_fp8(a.values.dtype)) {
-        return false;
-    }
-    if (a.k_per_scale != kScaleBlock || b.shuffled_scales) {
-        return true;
-    }
-    if (b.values.dtype != DType::kE2M1) {
-        return b.k_per_scale != kScaleBlock || b.rows_per_scale == kMxScaleBlock;
-    }
-    const Grouping grouping = problem.groups.kind;
-    const bool is_tuned = a.values.dtype == DType::kE4M3 && b.rows_per_scale == 1 && problem.gaps.mid == 0 &&
-                          (grouping == Grouping::kNone || groups_rows(grouping));
-    return !is_tuned;
-}
-
 // The constants are from an H100.
-Estimate estimate(const PortablePlan& plan, const Gpu& gpu) {
+launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kLaunchUs = 2.5;
     constexpr double kLoadUs = 0.8;
     constexpr double kTileUs = 0.6;
-    constexpr double kStoreUsPerSum = 1.2e-4;
+    constexpr double kStoreUsPerElement = 1.2e-4;
     constexpr double kStageUs = 0.12;
     constexpr double kSharedBytesPerUs = 2e5;  // of one SM, like the next
     constexpr double kL2BytesPerUs = 4.5e4;
@@ -125,7 +107,7 @@ Estimate estimate(const PortablePlan& plan, const Gpu& gpu) {
     const PortableConfig& config = plan.config;
     const PortableTiling& tiling = config.tiling;
     const double tiles = expected_tiles(plan);
-    const double sms = resident_clusters(1, 1, request, gpu);
+    const double sms = launch::resident_clusters(1, 1, request, gpu);
     const double tile_k = request.k / (groups_k(request.grouping) ? 1.0 * request.groups : 1.0);
     const double blocks = request.terms() * std::ceil(tile_k / config.block_elements());
     const double steps = request.terms() * std::ceil(tile_k / (tiling.slices * config.block_elements()));
@@ -134,22 +116,22 @@ Estimate estimate(const PortablePlan& plan, const Gpu& gpu) {
     const double mmas = tiling.slices * tiling.m * tiling.n / 32.0 * (config.scaled() ? 2.6 : 1);
     const double shared_bytes = config.stage_bytes() + warps * (tiling.warp_m() + tiling.warp_n()) * 128;
     const double step_us = std::hypot(mmas * mma_us(gpu), shared_bytes / kSharedBytesPerUs);
-    const double store_us = kStoreUsPerSum * tiling.m * tiling.n;
+    const double store_us = kStoreUsPerElement * tiling.m * tiling.n;
     const int rows = std::min(tiling.m, request.expected_rows > 0 ? request.expected_rows : request.m);
     const double tile_bytes = blocks * (128.0 * rows + config.b_row_bytes() * tiling.n);
     const double tiles_of_sm = std::ceil(tiles / sms);
     const double lone_step_us = std::max(kStageUs + step_us, kLoadUs / (plan.choice.stages - 1));
-    const double weights = 1.0 * b_matrices(request.grouping, request.groups) * request.n * request.k;
+    const double weights = 1.0 * launch::b_matrices(request.grouping, request.groups) * request.n * request.k;
     return {.fixed = kLaunchUs,
             .sm = tiles_of_sm * (steps * step_us + store_us / 2),
-            .latency = std::ceil(tiles / plan.launch.blocks) * (kLoadUs + steps * lone_step_us + kTileUs + store_us),
+            .latency = std::ceil(tiles / plan.launch.ctas) * (kLoadUs + steps * lone_step_us + kTileUs + store_us),
             .memory = weights * config.b_row_bytes() / config.block_elements() / gpu.memory_bytes_per_us,
             .l2 = tiles_of_sm * tile_bytes / kL2BytesPerUs};
 }
 
-std::optional<PortablePlan> plan_with(const PortableChoice& choice, const Request& request, const Gpu& gpu) {
+std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
     const PortableTiling& tiling = choice.tiling;
-    PortablePlan plan{.request = along_k(request), .choice = choice, .config = config_for(request, tiling)};
+    GemmPlan plan{.request = k_major(request), .choice = choice, .config = config_for(request, tiling)};
     const int most_stages = stages_that_fit(plan.config, choice.ctas_per_sm, gpu);
     plan.choice.stages = choice.stages > 0 ? choice.stages : most_stages;
     // A plain batch adds in ascending K, so that an einsum rounds as PyTorch's does.
@@ -159,51 +141,51 @@ std::optional<PortablePlan> plan_with(const PortableChoice& choice, const Reques
         return std::nullopt;
     }
     const std::optional<ScheduleShape> schedule =
-        schedule_for({.tile_m = tiling.m, .tile_n = tiling.n}, choice.ctas_per_sm, request, gpu);
+        launch::schedule_for({.tile_m = tiling.m, .tile_n = tiling.n}, choice.ctas_per_sm, request, gpu);
     if (!schedule) {
         return std::nullopt;
     }
     plan.schedule = *schedule;
-    plan.schedule.groups /= request.terms();  // they share their tiles
-    plan.launch = {.blocks = schedule->clusters,
+    plan.schedule.groups /= request.terms();  // summed GEMMs share their tiles
+    plan.launch = {.ctas = schedule->clusters,
                    .threads = tiling.threads(),
                    .shared_bytes = plan.config.shared_bytes(plan.choice.stages),
                    .dependent = request.pdl};
-    plan.pdl_trigger = resident_clusters(1, 1, request, gpu) == gpu.sms;
-    add_preparation(plan, gpu);
+    plan.pdl_trigger = request.pdl_trigger(gpu.sms);
+    plan.preparation = generic::preparation_for(plan.request, gpu);
     plan.estimated_us = estimate(plan, gpu).total();
     return plan;
 }
 
-std::vector<PortablePlan> ranked_portable_plans(const Request& request, const Gpu& gpu) {
-    std::vector<PortablePlan> plans;
+std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
+    std::vector<GemmPlan> plans;
     for (const PortableTiling& tiling : tilings_for(config_for(request, {}))) {
         for (int ctas_per_sm = 1; ctas_per_sm <= tiling.max_ctas_per_sm; ++ctas_per_sm) {
-            if (const auto plan =
-                    plan_with(PortableChoice{.tiling = tiling, .ctas_per_sm = ctas_per_sm}, request, gpu)) {
+            if (const auto plan = plan_with({.tiling = tiling, .ctas_per_sm = ctas_per_sm}, request, gpu)) {
                 plans.push_back(*plan);
             }
         }
     }
-    rank(plans);
+    launch::rank(plans);
     return plans;
 }
 
-std::vector<PortableConfig> portable_gemms(bool serving_only) {
+std::vector<PortableConfig> gemm_kernels(bool serving_only) {
     std::vector<PortableConfig> variants;
     for (const DType a : {DType::kE4M3, DType::kE5M2}) {
         for (const DType b : {DType::kE4M3, DType::kE5M2}) {
-            variants.push_back({.a = a, .b = b});
-            variants.push_back({.a = a, .b = b, .fine_scales = true});
+            variants.push_back({.a = kFp8Rows.with_element(a), .b = kFp8Rows.with_element(b)});
+            variants.push_back({.a = kFp8Rows.with_element(a), .b = kMxFp4.with_element(b)});
         }
-        variants.push_back({.a = a, .b = DType::kE2M1, .fine_scales = true});
+        variants.push_back({.a = kFp8Rows.with_element(a), .b = kMxFp4});
     }
     for (const DType type : {DType::kBF16, DType::kFP16, DType::kFP32}) {
-        variants.push_back({.a = type, .b = type});
-        variants.push_back({.a = type, .b = type, .sums_terms = true});
+        variants.push_back({.a = {type}, .b = {type}});
+        variants.push_back({.a = {type}, .b = {type}, .sums_terms = true});
     }
     std::vector<PortableConfig> configs;
-    for (PortableConfig config : variants) {
+    for (const PortableConfig& variant : variants) {
+        PortableConfig config = variant.canonical();
         if (!serving_only || is_for_serving(config)) {
             for (const PortableTiling& tiling : tilings_for(config)) {
                 config.tiling = tiling;
@@ -214,4 +196,4 @@ std::vector<PortableConfig> portable_gemms(bool serving_only) {
     return configs;
 }
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::portable

@@ -5,13 +5,19 @@
 
 #include "backends/sm90/correction_weights.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 namespace {
 
-bool is_swept(const Request& request, const Gpu& gpu) {
-    const bool is_gradient = request.b_row_scales && request.b != DType::kE2M1;
-    return request.usable_sms(gpu.sms) == gpu.sms && request.k > 0 && request.grouping != Grouping::kSymmetric &&
-           request.grouping != Grouping::kSummed && is_gradient == (request.d == DType::kFP32);
+// Element types of one size count as one, since they run the same instructions. So does a gated epilogue, whose
+// estimate is compared with that of the plain one.
+bool is_swept(const GemmPlan& plan, const Gpu& gpu) {
+    const GemmConfig& config = plan.config;
+    const bool has_swept_inputs = config.fp4() ? config.b == kMxFp4 : bytes_of(config.a.element) <= 2;
+    const bool has_swept_output = config.store == Store::kVectors && !config.epilogue.has_gaps &&
+                                  config.b_row_scales() == (config.epilogue.d == DType::kFP32);
+    return has_swept_inputs && has_swept_output && !config.a_transposed && !config.b_transposed &&
+           config.schedule != Schedule::kSymmetric && config.schedule != Schedule::kSummed && plan.request.k > 0 &&
+           plan.request.usable_sms(gpu.sms) == gpu.sms;
 }
 
 double flag(bool holds) {
@@ -29,8 +35,8 @@ double squash(double value) {
 
 }  // namespace
 
-Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected) {
-    const Request& request = plan.request;
+Features features_of(const GemmPlan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected) {
+    const launch::Request& request = plan.request;
     const Tiling& tiling = plan.config.tiling;
     const double time = uncorrected.total();
     const bool indexed = request.grouping == Grouping::kRowIndices;
@@ -43,10 +49,10 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
         uncorrected.memory / time,
         uncorrected.l2 / time,
         uncorrected.power / time,
-        // The kind of product and of card.
+        // The kind of GEMM and of GPU.
         flag(!plan.config.scaled()),
         flag(plan.config.fp4()),
-        flag(request.b_row_scales),
+        flag(plan.config.b.has_row_scales()),
         flag(indexed),
         flag(groups_rows(request.grouping) && !indexed),
         flag(groups_k(request.grouping)),
@@ -70,7 +76,7 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
         1.0 / plan.layout.buffering.stages,
         flag(plan.prefetch_blocks > 0),
         flag(plan.b_policy == CachePolicy::kEvictFirst),
-        // How the one fits the other.
+        // How the plan fits the GEMM.
         log_within(1.0 * request.mean_rows() / tiling.m(), 1.0 / 128, 128),
         log_within(1.0 * request.n / tiling.n(), 1, 1024),
         log_within(work.k_blocks, 1, 512),
@@ -86,8 +92,8 @@ Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, con
     });
 }
 
-double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected) {
-    if (!is_swept(plan.request, gpu)) {
+double correction(const GemmPlan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected) {
+    if (!is_swept(plan, gpu)) {
         return 1;
     }
     const Features features = features_of(plan, gpu, work, uncorrected);
@@ -105,4 +111,4 @@ double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const 
     return std::exp(kMostCorrection * squash(sum));
 }
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -1,5 +1,5 @@
 // What the cost model misses, learned from the same sweeps by a network of one small layer. It sees how a plan fits its
-// product and the card, never the sizes themselves, and moves an estimate by about a fifth at most.
+// GEMM and the GPU, never the sizes themselves, and moves an estimate by about a fifth at most.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/workload.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
 constexpr int kFeatureCount = 44;
 constexpr int kUnitCount = 48;
@@ -22,10 +22,9 @@ struct CorrectionWeights {
     Units outputs;
 };
 
-Features features_of(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
+Features features_of(const GemmPlan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
 
-// A factor for the estimate. It is 1 where bench/sweep.py times nothing alike: under an SM limit, for symmetric and
-// summed products, and for an output that is FP32 but no weight gradient, or the reverse.
-double correction(const Plan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
+// A factor for the estimate. It is 1 under an SM limit, and for the kernel variants that bench/sweep.py does not time.
+double correction(const GemmPlan& plan, const Gpu& gpu, const Workload& work, const Estimate& uncorrected);
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -3,7 +3,7 @@
 
 #include "backends/sm90/correction.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
 constexpr CorrectionWeights kFittedWeights{
     .inputs = {{
@@ -240,4 +240,4 @@ constexpr CorrectionWeights kFittedWeights{
                 -0.2728F, -0.3154F, 0.2792F,  -0.2488F, 0.2532F,  -0.2520F, -0.2506F, -0.2260F},
 };
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -3,13 +3,13 @@
 
 #include "backends/sm90/cost_model.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
 constexpr CostConstants kFittedConstants{
     .launch = 1.273,
     .cold_start = 0.388,
     .second_cta = 0.0896,
-    .pair = 0.1069,
+    .multicast = 0.1069,
     .split_k = 0.2205,
     .split_rank = 0.02206,
     .split_kilobyte = 0.03821,
@@ -23,7 +23,7 @@ constexpr CostConstants kFittedConstants{
     .scaling_instruction = 0.00164,
     .scaling_overlap = 0.000143,
     .rotated_slowness = 0.9778,
-    .deferring_slowness = 0.9614,
+    .overlap_slowness = 0.9614,
     .stage = 0.02228,
     .crowded_slowness = 0.3146,
     .step = 0.1038,
@@ -34,7 +34,7 @@ constexpr CostConstants kFittedConstants{
     .tile = 0.3483,
     .rotated_tile = 0.003802,
     .store_kilobyte = 0.01157,
-    .deferred_store_kilobyte = 0.01095,
+    .overlapped_store_kilobyte = 0.01095,
     .swap_ab_store_kilobyte = 0.02058,
     .float_store_kilobyte = 0.0001494,
     .memory_slowness = 1.068,
@@ -68,4 +68,4 @@ constexpr CostConstants kFittedConstants{
     .multicast_stream_slowness = 0.02476,
 };
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -2,22 +2,39 @@
 
 #include <algorithm>
 
-#include "backends/generic/preparation.h"
-#include "backends/sm90/buffering.h"
 #include "backends/sm90/catalogue.h"
 #include "backends/sm90/cost_model.h"
-#include "launch/grid.h"
+#include "launch/fields.h"
+#include "launch/planning.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 namespace {
 
-bool is_possible(const Choice& choice, const Request& request) {
+using launch::Request;
+
+constexpr int kFewRows = 32;  // up to this m, a GEMM's time is that of streaming its weights
+
+Schedule schedule_of(Grouping kind) {
+    switch (kind) {
+        case Grouping::kNone:
+            return Schedule::kDense;
+        case Grouping::kBatch:
+            return Schedule::kBatch;
+        case Grouping::kSymmetric:
+            return Schedule::kSymmetric;
+        case Grouping::kSummed:
+            return Schedule::kSummed;
+        default:
+            return groups_k(kind) ? Schedule::kKGroups : Schedule::kRowGroups;
+    }
+}
+
+bool is_possible(const Choice& choice, const GemmConfig& config, const Request& request) {
     const Tiling& tiling = choice.tiling;
-    const GemmConfig config = request.config(tiling);
     if (choice.ctas_per_sm > tiling.max_ctas_per_sm) {
         return false;
     }
-    // Each main loop for FP4 rounds in its own way.
+    // The FP4 mainloops round differently, so a deterministic call may use only one of them.
     if (config.fp4() && request.deterministic && !config.folds_in_registers()) {
         return false;
     }
@@ -41,22 +58,70 @@ bool is_possible(const Choice& choice, const Request& request) {
            request.m >= tiling.m() && request.n > tiling.n();
 }
 
-// The next kernel's blocks may crowd onto the first SMs that are free. What that costs grows with a block's work.
-bool can_trigger_late(const Plan& plan) {
-    constexpr double kMostBlockBytes = 288 * 1024;  // from sweeps on an H200
+// For groups of rows, this only allows the kernel to split its last wave.
+bool gains_by_tail_split(ScheduleShape shape) {
+    constexpr int kLeastKBlocks = 4;  // the fewest that were measured to gain
+    shape.splits_tail = shape.k_blocks >= kLeastKBlocks;
+    return groups_rows(shape.grouping) ? shape.splits_tail : TailWave(shape, shape.cluster_tiles).is_split();
+}
+
+// Spends a CTA's shared memory on stages first, and the rest on store buffers. Nothing if two stages do not fit.
+std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleShape& shape, const Gpu& gpu) {
+    constexpr int kMaxStages = 24;
+    constexpr int kReservedSharedBytes = 1024;  // by the driver, for each resident CTA
+    // Leave room for the next kernel's CTAs, unless they will find idle SMs.
+    const int ctas =
+        2 * shape.clusters <= gpu.cluster_capacity.at(shape.cluster_size()) ? 1 : config.tiling.max_ctas_per_sm;
+    const int budget = (gpu.shared_bytes_per_cta + kReservedSharedBytes) / ctas - kReservedSharedBytes;
+    const bool one_tile = shape.grouping == Grouping::kNone && shape.cluster_tiles == static_cast<u32>(shape.clusters);
+    const int useful = one_tile ? std::clamp(ceil_div(shape.k_blocks, shape.split_k), 2, kMaxStages) : kMaxStages;
+    const auto deepest = [&](Buffering buffering) {
+        buffering.stages = std::min(useful, budget / StageLayout(config).tile_bytes);
+        while (buffering.stages > 0 && lay_out(config, buffering, shape.split_k).bytes > budget) {
+            --buffering.stages;
+        }
+        return buffering;
+    };
+    Buffering buffering = deepest({.store_buffers = config.least_store_buffers()});
+    if (shape.split_k > 1) {
+        const Buffering aliased = deepest({.reduction_aliases_tiles = true});
+        // A reduction buffer that aliases the stages needs one more cluster barrier. With few stages, another one gains
+        // more.
+        if (buffering.stages < std::min(aliased.stages, std::max(aliased.stages - 1, 6))) {
+            buffering = aliased;
+        }
+    }
+    while (!config.tiling.swap_ab() && buffering.store_buffers < 4) {
+        Buffering more = buffering;
+        more.store_buffers *= 2;
+        if (lay_out(config, more, shape.split_k).bytes > budget) {
+            break;
+        }
+        buffering = more;
+    }
+    if (buffering.stages < 2) {
+        return std::nullopt;
+    }
+    return lay_out(config, buffering, shape.split_k);
+}
+
+// After a late PDL trigger, the next kernel's CTAs crowd onto the first SMs that are free. What that costs grows with
+// the work of a CTA.
+bool can_trigger_late(const GemmPlan& plan) {
+    constexpr double kMostCtaBytes = 288 * 1024;  // from sweeps on an H200
     const ScheduleShape& shape = plan.schedule;
     const int tiles = ceil_div(shape.cluster_tiles, shape.clusters);
     const double bytes =
         1.0 * tiles * shape.tile_n * ceil_div(shape.k_blocks, shape.split_k) * plan.config.b_row_bytes();
     if (tiles > 1) {
-        return bytes <= kMostBlockBytes / 2;  // blocks then also end at different times
+        return bytes <= kMostCtaBytes / 2;  // CTAs then also finish at different times
     }
-    return plan.choice.ctas_per_sm == plan.config.tiling.max_ctas_per_sm || bytes <= kMostBlockBytes;
+    return plan.choice.ctas_per_sm == plan.config.tiling.max_ctas_per_sm || bytes <= kMostCtaBytes;
 }
 
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
 // loads, and so does any prefetch where the SMs are the limit, as with many rows.
-void add_early_loads(Plan& plan, const Gpu& gpu) {
+void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
     constexpr double kGapUs = 1.5;
     const Request& request = plan.request;
@@ -65,9 +130,10 @@ void add_early_loads(Plan& plan, const Gpu& gpu) {
     const bool streams = request.m <= 2 * kMmaRows && !plan.config.fp4();
     const bool late = streams && !fits_gap && can_trigger_late(plan);
     plan.preload_blocks = request.constant_weights ? plan.layout.buffering.stages : 0;
-    // The estimate counts on this, so it follows no setting that must leave the choice, and with it the bits, alone.
+    // The estimate depends on this, so it must ignore PDL and constant_weights: neither may change the choice, and so
+    // the bits.
     plan.prefetch_blocks = fits_gap || late || (streams && request.m <= kFewRows) ? kPrefetchedRowBytes / row_bytes : 0;
-    // FP4 is expanded more slowly than it arrives, so only its first loads gain. The counts are from an H200.
+    // FP4 is dequantised more slowly than it arrives, so only its first loads gain. The counts are from an H200.
     if (plan.config.fp4() && request.m <= kFewRows && plan.config.tiling.max_ctas_per_sm > 1) {
         plan.prefetch_blocks = fits_gap || plan.choice.ctas_per_sm > 1 ? 2 : 4;
     }
@@ -75,23 +141,24 @@ void add_early_loads(Plan& plan, const Gpu& gpu) {
 }
 
 // None of these changes a result.
-void add_memory_hints(Plan& plan, const Gpu& gpu) {
+void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
-    if (!plan.repack_b && shape.grouping == Grouping::kNone && shape.multicast == Multicast::kNone) {
+    if (!plan.preparation.repack_b && shape.grouping == Grouping::kNone && shape.multicast == Multicast::kNone) {
         add_early_loads(plan, gpu);
     }
     // With a constant layout, groups too know their first tile before the previous kernel has ended.
-    if (!plan.repack_b && request.constant_layout && request.constant_weights && shape.multicast == Multicast::kNone) {
+    if (!plan.preparation.repack_b && request.constant_layout && request.constant_weights &&
+        shape.multicast == Multicast::kNone) {
         plan.preload_blocks = plan.layout.buffering.stages;
     }
     if (plan.config.can_accumulate()) {
-        // Over the later half of K, so that the rows wait in L2 for less time.
+        // Prefetch d during the second half of the mainloop, so that it spends less time in L2.
         const int blocks = std::max(1, shape.k_blocks / (groups_k(shape.grouping) ? shape.groups : 1) / shape.split_k);
         plan.prefetch_rows = smaller(shape.tile_m, round_up(ceil_div(2 * shape.tile_m, blocks), kWarpRows));
     }
 
-    // With so short a K, writing d is the limit. Zeros that are written meanwhile then cost 8% more on an H100.
+    // With so short a K, writing d is the limit. Clearing the padding meanwhile then costs 8% more on an H100.
     plan.clears_padding_last = plan.config.has_padding() && shape.k_blocks <= 4;
 
     // Weights that are read once, and an output that cannot stay in L2, should not push out what is read again.
@@ -100,36 +167,51 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
         plan.b_policy = CachePolicy::kEvictFirst;
     }
     const int outputs = groups_k(request.grouping) || is_batch(request.grouping) ? request.groups : 1;
-    if (std::int64_t{request.m} * request.n * outputs * bytes_of(request.d) > gpu.l2_bytes) {
+    if (std::int64_t{request.m} * request.n * outputs * plan.config.d_bytes() > gpu.l2_bytes) {
         plan.d_policy = CachePolicy::kEvictFirst;
     }
 }
 
 }  // namespace
 
-std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
-    if (!is_possible(choice, request)) {
+GemmConfig config_for(const Request& request, const Tiling& tiling) {
+    return GemmConfig{.tiling = tiling,
+                      .a = request.a,
+                      .b = request.b,
+                      .epilogue = request.epilogue,
+                      .store = request.store,
+                      .schedule = schedule_of(request.grouping),
+                      .a_transposed = request.a_access == launch::Access::kTransposed,
+                      .b_transposed = request.b_access == launch::Access::kTransposed}
+        .canonical();
+}
+
+std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
+    const GemmConfig config = config_for(request, choice.tiling);
+    if (!is_possible(choice, config, request)) {
         return std::nullopt;
     }
-    const std::optional<ScheduleShape> schedule = schedule_for(choice, request, gpu);
+    const std::optional<ScheduleShape> schedule =
+        launch::schedule_for({.tile_m = choice.tiling.m(),
+                              .tile_n = choice.tiling.n(),
+                              .split_k = choice.split_k,
+                              .split_reciprocal = ceil_div(1 << 16, choice.split_k),
+                              .multicast = choice.multicast},
+                             choice.ctas_per_sm, request, gpu);
     if (!schedule) {
         return std::nullopt;
     }
-    Plan plan;
-    plan.request = request;
-    plan.choice = choice;
-    plan.config = request.config(choice.tiling);
-    plan.schedule = *schedule;
+    GemmPlan plan{.request = request, .choice = choice, .config = config, .schedule = *schedule};
     plan.schedule.splits_tail = plan.config.can_split_tail() && gains_by_tail_split(plan.schedule);
     const std::optional<SharedLayout> layout = layout_for(plan.config, plan.schedule, gpu);
     if (!layout) {
         return std::nullopt;
     }
     plan.layout = *layout;
-    plan.pdl_trigger = request.usable_sms(gpu.sms) == gpu.sms;
-    add_preparation(plan, gpu);
+    plan.pdl_trigger = request.pdl_trigger(gpu.sms);
+    plan.preparation = generic::preparation_for(request, gpu);
     add_memory_hints(plan, gpu);
-    plan.launch = {.blocks = schedule->clusters * schedule->cluster_size(),
+    plan.launch = {.ctas = schedule->clusters * schedule->cluster_size(),
                    .threads = choice.tiling.threads(),
                    .cluster = schedule->cluster_size(),
                    .shared_bytes = layout->bytes,
@@ -138,14 +220,14 @@ std::optional<Plan> plan_with(const Choice& choice, const Request& request, cons
     return plan;
 }
 
-std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
-    std::vector<Plan> plans;
+std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
+    std::vector<GemmPlan> plans;
     const auto consider = [&](const Choice& choice) {
-        if (const std::optional<Plan> plan = plan_with(choice, request, gpu)) {
+        if (const std::optional<GemmPlan> plan = plan_with(choice, request, gpu)) {
             plans.push_back(*plan);
         }
     };
-    for (const Tiling& tiling : tilings_for(request.config({}))) {
+    for (const Tiling& tiling : tilings_for(config_for(request, {}))) {
         for (int ctas_per_sm = 1; ctas_per_sm <= tiling.max_ctas_per_sm; ++ctas_per_sm) {
             for (int split_k = 1; split_k <= kMaxClusterSize; ++split_k) {
                 consider({.tiling = tiling, .ctas_per_sm = ctas_per_sm, .split_k = split_k});
@@ -155,8 +237,47 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
             }
         }
     }
-    rank(plans);
+    launch::rank(plans);
     return plans;
 }
 
-}  // namespace gemmsmith::plan
+GemmPlan plan_from_fields(std::string_view fields, const Request& request, const Gpu& gpu) {
+    launch::FieldReader read(fields);
+    Choice choice;
+    launch::for_each_field(choice.tiling, read);
+    launch::for_each_field(choice, read);
+    std::optional<GemmPlan> plan = plan_with(choice, request, gpu);
+    // Any tiling may be tried with a plain epilogue, but a gate needs particular columns in one thread.
+    if (!plan || (plan->config.swiglu() && std::ranges::count(tilings_for(plan->config), choice.tiling) == 0)) {
+        launch::refuse_fields(fields, request);
+    }
+    ScheduleShape& shape = plan->schedule;
+    Buffering buffering = plan->layout.buffering;
+    read("wave_rotation", shape.wave_rotation);
+    read("splits_tail", shape.splits_tail);
+    read("raster_group", shape.raster_group);
+    read("stages", buffering.stages);
+    read("store_buffers", buffering.store_buffers);
+    read("reduction_aliases_tiles", buffering.reduction_aliases_tiles);
+    read("prefetch_blocks", plan->prefetch_blocks);
+    read("pdl_trigger_late", plan->pdl_trigger_late);
+    read("clears_padding_last", plan->clears_padding_last);
+    read("prefetch_rows", plan->prefetch_rows);
+    read("b_policy", plan->b_policy);
+    read("d_policy", plan->d_policy);
+    read.require_all_read();
+    if (buffering.store_buffers < plan->config.least_store_buffers() || shape.wave_rotation < 0 ||
+        shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail())) {
+        launch::refuse_fields(fields, request);
+    }
+    plan->layout = lay_out(plan->config, buffering, choice.split_k);
+    plan->preload_blocks = smaller(plan->preload_blocks, buffering.stages);
+    plan->launch.shared_bytes = plan->layout.bytes;
+    if (plan->layout.bytes > gpu.shared_bytes_per_cta) {
+        fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,
+             " bytes of shared memory. Use fewer stages.");
+    }
+    return *plan;
+}
+
+}  // namespace gemmsmith::sm90

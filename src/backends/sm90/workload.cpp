@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 namespace {
 
 // Sums over one column of tiles.
@@ -14,29 +14,29 @@ struct Column {
     double rows = 0;
     double busy_warpgroups = 0;
     double loaded_rows = 0;
-    double stackable = 0;  // patches that have a neighbour in their group to be stacked with
+    double stackable = 0;  // tiles that can pair up with the next one of their group, and multicast b
 
-    // Adds `count` products of this many rows.
-    void add(const Plan& plan, int product_rows, double count) {
+    // Adds `count` GEMMs of this many rows.
+    void add(const GemmPlan& plan, int gemm_rows, double count) {
         const Tiling& tiling = plan.config.tiling;
-        const int whole_tiles = product_rows / tiling.m();
-        const int rest = product_rows % tiling.m();
+        const int whole_tiles = gemm_rows / tiling.m();
+        const int rest = gemm_rows % tiling.m();
         const int warpgroup_rows = tiling.swap_ab() ? tiling.m() : tiling.m() / tiling.warpgroups;
         const int short_rows = plan.config.short_box_rows();
         const int box_rows = plan.config.has_known_tiles() ? 1 : (short_rows > 0 ? short_rows : tiling.m());
-        cluster_tiles += count * ceil_div(product_rows, plan.schedule.cluster_tile_m());
-        stackable += count * (ceil_div(product_rows, tiling.m()) & ~1);
-        rows += count * product_rows;
-        busy_warpgroups += count * ceil_div(product_rows, warpgroup_rows) * (tiling.swap_ab() ? tiling.warpgroups : 1);
+        cluster_tiles += count * ceil_div(gemm_rows, plan.schedule.cluster_tile_m());
+        stackable += count * (ceil_div(gemm_rows, tiling.m()) & ~1);
+        rows += count * gemm_rows;
+        busy_warpgroups += count * ceil_div(gemm_rows, warpgroup_rows) * (tiling.swap_ab() ? tiling.warpgroups : 1);
         loaded_rows += count * (whole_tiles * tiling.m() + std::min(tiling.m(), round_up(rest, box_rows)));
     }
 };
 
-Column column_of(const Plan& plan) {
-    const Request& request = plan.request;
+Column column_of(const GemmPlan& plan) {
+    const launch::Request& request = plan.request;
     Column column;
     if (!groups_rows(request.grouping)) {
-        column.add(plan, request.m, d_matrices(request.grouping, request.groups));
+        column.add(plan, request.m, launch::d_matrices(request.grouping, request.groups));
         return column;
     }
     if (request.grouping == Grouping::kRowIndices) {
@@ -60,7 +60,7 @@ Column column_of(const Plan& plan) {
     return column;
 }
 
-// The most that one worker gets, averaged over the counts within a share of `doubt` around `items`.
+// The most that one worker gets, averaged over the counts within a share of `tile_count_spread` around `items`.
 double waves(double items, double workers, double tile_count_spread) {
     const double share = items / workers;
     const auto integral_of_ceil = [](double end) { return std::ceil(end) * (end - std::ceil(end) / 2 + 0.5); };
@@ -71,7 +71,7 @@ double waves(double items, double workers, double tile_count_spread) {
            (2 * tile_count_spread * share);
 }
 
-// A halved round takes a little over half as long.
+// A tail wave whose tiles are split in two takes a little over half as long.
 double waves_with_tail_split(double items, double workers, double tile_count_spread) {
     constexpr double kSavedShare = 0.85;
     const double in_halves = waves(2 * items, workers, tile_count_spread) / 2;
@@ -80,8 +80,8 @@ double waves_with_tail_split(double items, double workers, double tile_count_spr
 
 }  // namespace
 
-Workload workload_of(const Plan& plan, const Gpu& gpu) {
-    const Request& request = plan.request;
+Workload workload_of(const GemmPlan& plan, const Gpu& gpu) {
+    const launch::Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
     const Column column = column_of(plan);
     const bool certain = !groups_rows(request.grouping) ||
@@ -105,7 +105,7 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
                            : waves(cluster_tiles, gpu.cluster_capacity.at(shape.cluster_size()), tile_count_spread);
     work.k_blocks = std::ceil(std::ceil(k / plan.config.block_elements()) / shape.split_k);
 
-    // When every block has one tile, the fullest decides.
+    // When every CTA has one tile, the fullest decides.
     const bool fullest = work.tiles_per_cta == 1 && !groups_rows(request.grouping) && request.m >= shape.tile_m;
     work.busy_warpgroups = fullest ? plan.config.tiling.warpgroups : column.busy_warpgroups / row_tiles;
     work.loaded_rows = fullest ? shape.tile_m : column.loaded_rows / row_tiles;
@@ -114,26 +114,26 @@ Workload workload_of(const Plan& plan, const Gpu& gpu) {
     work.multicast_a = shape.may_multicast_a() ? 1 - stacked : 0;
     work.multicast_b = shape.multicast == Multicast::kB ? 1 : stacked;
     const double fetched_a = column.loaded_rows / row_tiles * (1 - work.multicast_a / 2);
-    work.b_share = plan.config.fp4() ? (kFp4RowBytes + (request.b_packed_scales ? 4.0 : 16.0)) / kBlockBytes : 1;
+    work.b_share =
+        plan.config.fp4() ? (kFp4RowBytes + (plan.config.b.has_packed_scales() ? 4.0 : 16.0)) / kBlockBytes : 1;
     const double fetched_b = work.b_share * shape.tile_n * (1 - work.multicast_b / 2);
     work.fetched_rows = fetched_a + fetched_b;
 
-    const double products = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.cluster_tiles);
-    const double b_rows = work.b_share * products * request.n;
-    const double row_bytes = k * bytes_of(request.a);
+    const double gemms = std::min<double>(request.terms() > 1 ? 1 : request.groups, column.cluster_tiles);
+    const double b_rows = work.b_share * gemms * request.n;
+    const double row_bytes = k * bytes_of(request.a.element);
     const double whole_tiles = work.tiles / shape.split_k;
     const double refetched =
         b_rows > column.rows ? whole_tiles * fetched_b - b_rows : whole_tiles * fetched_a - column.rows;
     work.refetched_bytes = std::clamp(refetched, 0.0, std::max(b_rows, column.rows)) * row_bytes;
-    // Blocks drift apart when some tiles are cut short. L2 must then hold all the weights that they are walking
-    // through.
+    // CTAs drift apart when some tiles are partial. L2 must then hold all the weights that they are reading.
     const bool uneven = groups_rows(request.grouping) || request.m % shape.cluster_tile_m() != 0;
-    const double drift = uneven ? std::min(1.0, 2 * products / column.cluster_tiles) * (1 - 1 / work.tiles_per_cta) : 0;
-    const double in_use = plan.launch.blocks * fetched_b * row_bytes / static_cast<double>(gpu.l2_bytes);
+    const double drift = uneven ? std::min(1.0, 2 * gemms / column.cluster_tiles) * (1 - 1 / work.tiles_per_cta) : 0;
+    const double in_use = plan.launch.ctas * fetched_b * row_bytes / static_cast<double>(gpu.l2_bytes);
     work.missed_bytes = b_rows > column.rows ? work.refetched_bytes * drift * std::min(1.0, in_use) : 0;
     work.read_bytes = (column.rows + (symmetric ? 0 : b_rows)) * row_bytes;
-    work.written_bytes = column.rows * request.n * bytes_of(request.d);
+    work.written_bytes = column.rows * request.n * plan.config.d_bytes();
     return work;
 }
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

@@ -1,16 +1,16 @@
-// How much work a plan is. For groups, whose sizes only the device knows, these are expected values.
+// How much work a plan is. For groups, whose sizes only the GPU knows, these are expected values.
 #pragma once
 
 #include "backends/sm90/plan.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::sm90 {
 
 struct Workload {
-    double tiles;          // over all blocks; each part of a split K counts
-    double tiles_per_cta;  // of the busiest
+    double tiles;          // over all CTAs; with split-K, each slice counts
+    double tiles_per_cta;  // of the busiest CTA
     double tiles_on_sm;
     double ctas_on_sm;
-    double multicast_a;  // the share of the tiles whose pair loads it once
+    double multicast_a;  // the share of the tiles that receive a by multicast
     double multicast_b;
 
     double b_share;  // the bytes of a row of b over those of a row of a
@@ -19,7 +19,7 @@ struct Workload {
     double k_blocks;
     double busy_warpgroups;
     double loaded_rows;   // of a
-    double fetched_rows;  // of a and b that its block asks L2 for
+    double fetched_rows;  // of a and b that its CTA asks L2 for
     double stored_rows;
 
     double refetched_bytes;  // of the larger operand, beyond its size
@@ -28,6 +28,6 @@ struct Workload {
     double written_bytes;
 };
 
-Workload workload_of(const Plan& plan, const Gpu& gpu);
+Workload workload_of(const GemmPlan& plan, const Gpu& gpu);
 
-}  // namespace gemmsmith::plan
+}  // namespace gemmsmith::sm90

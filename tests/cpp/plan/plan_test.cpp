@@ -1,26 +1,26 @@
-// What must hold of every plan, over seeded random requests on cards of every size.
+// What must hold of every plan, over seeded random requests on GPUs of every size.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <functional>
-#include <map>
 #include <set>
 
-#include "backends/generic/moe_kernels.h"
 #include "backends/portable/plan.h"
 #include "backends/sm90/catalogue.h"
 #include "backends/sm90/correction.h"
-#include "backends/sm90/cost_model.h"
-#include "backends/sm90/plan_text.h"
-#include "core/error.h"
+#include "backends/sm90/cost_constants.h"
+#include "backends/sm90/source.h"
+#include "dispatch/backends.h"
+#include "dispatch/inspect.h"
+#include "launch/fields.h"
 #include "tests/cpp/plan/support.h"
 
 namespace gemmsmith::testing {
 namespace {
 
-using plan::Access;
-using plan::Plan;
-using plan::Request;
+using namespace sm90;
+using launch::Access;
+using launch::Request;
 
 constexpr int kMostSms = 144;
 constexpr int kRequestsForEachCount = 12;
@@ -40,26 +40,26 @@ Access random_access(Random& random, DType type, bool may_read_transposed) {
 }
 
 void choose_operands(Request& request, Random& random) {
-    request.a = random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
+    DType a = random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
     if (request.grouping == Grouping::kSymmetric || request.grouping == Grouping::kSummed) {
-        request.a = random.one_of({DType::kBF16, DType::kFP16, DType::kFP32});
+        a = random.one_of({DType::kBF16, DType::kFP16, DType::kFP32});
     }
-    request.b = is_fp8(request.a) ? random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2}) : request.a;
-    request.b_row_scales = is_fp8(request.a) && random.between(0, 3) == 0;
-    request.has_gaps = is_fp8(request.a) && request.grouping == Grouping::kNone && random.between(0, 5) == 0;
+    request.a = request.b = {a};
+    if (is_fp8(a)) {
+        const DType b = random.one_of({DType::kE4M3, DType::kE4M3, DType::kE5M2});
+        request.a = kFp8Rows.with_element(a);
+        request.b = (random.between(0, 3) == 0 ? kFp8Rows : kFp8Blocks).with_element(b);
+        request.epilogue.has_gaps = request.grouping == Grouping::kNone && random.between(0, 5) == 0;
+    }
     const bool contiguous = groups_rows(request.grouping) && request.grouping != Grouping::kMasked;
-    request.a_access = random_access(random, request.a, !contiguous);
-    request.b_access =
-        request.grouping == Grouping::kSymmetric ? request.a_access : random_access(random, request.b, true);
+    request.a_access = random_access(random, a, !contiguous);
+    request.b_access = request.grouping == Grouping::kSymmetric ? request.a_access : random_access(random, a, true);
     request.k_group_blocks = groups_k(request.grouping) ? ceil_div(request.k, kScaleBlock) + request.groups : 0;
-    const bool takes_fp4 = request.a == DType::kE4M3 && !request.has_gaps && request.k % kMxScaleBlock == 0 &&
+    const bool takes_fp4 = a == DType::kE4M3 && !request.epilogue.has_gaps && request.k % kMxScaleBlock == 0 &&
                            (request.grouping == Grouping::kNone || groups_rows(request.grouping));
     if (takes_fp4) {
-        request.b = DType::kE2M1;
+        request.b = kMxFp4.with_scale(random.one_of({ScaleType::kFP32, ScaleType::kUE8M0}));
         request.b_access = Access::kDirect;
-        request.b_row_scales = true;
-        request.b_scale_k = kMxScaleBlock;
-        request.b_packed_scales = random.between(0, 1) == 1;
     }
 }
 
@@ -73,7 +73,7 @@ Request random_request(Random& random, int sms) {
         request.groups = random.one_of({random.size(64), random.size(kMaxGroups), static_cast<int>(kMaxGroups)});
         request.alignment = random.one_of({128, 128, random.size(512), random_extent(random, kMaxExtent)});
     }
-    const std::int64_t most_elements = kMaxOutputElements / plan::d_matrices(request.grouping, request.groups);
+    const std::int64_t most_elements = kMaxOutputElements / launch::d_matrices(request.grouping, request.groups);
     request.m = random_extent(random, most_elements);
     request.n = random_extent(random, most_elements / request.m);
     if (random.between(0, 1) == 1) {
@@ -91,7 +91,7 @@ Request random_request(Random& random, int sms) {
     if (request.grouping == Grouping::kMasked || request.grouping == Grouping::kRowEnds) {
         request.expected_rows = random.one_of({0, random.size(request.m)});
     }
-    request.d = random.one_of({DType::kBF16, DType::kBF16, DType::kFP16, DType::kFP32});
+    request.epilogue.d = random.one_of({DType::kBF16, DType::kBF16, DType::kFP16, DType::kFP32});
     request.store = random.one_of({Store::kVectors, Store::kElements});
     request.deterministic = random.between(0, 3) == 0;
     request.constant_weights = random.between(0, 1) == 1;
@@ -100,9 +100,13 @@ Request random_request(Random& random, int sms) {
     return request;
 }
 
+std::string fields_of(const Choice& choice) {
+    return launch::fields_text(choice.tiling, choice);
+}
+
 using RequestCheck = std::function<void(const Request&, const Gpu&)>;
 
-// Each count is both a card's number of SMs, and a limit on a full card. Stops at the first request that fails.
+// Each count is both a GPU's number of SMs, and a limit on a full GPU. Stops at the first request that fails.
 void for_random_requests(unsigned seed, const RequestCheck& check) {
     Random random(seed);
     for (int sms = 1; sms <= kMostSms; ++sms) {
@@ -111,98 +115,77 @@ void for_random_requests(unsigned seed, const RequestCheck& check) {
             const Gpu gpu = gpu_with(limited ? kMostSms : sms);
             Request request = random_request(random, sms);
             request.sm_limit = limited ? sms : request.sm_limit;
-            SCOPED_TRACE(concat(gpu.sms, " SMs, ", plan::fields_of(request)));
+            SCOPED_TRACE(concat(gpu.sms, " SMs, ", launch::fields_text(request)));
             check(request, gpu);
         }
     }
 }
 
-void for_random_plans(unsigned seed, const std::function<void(const Plan&, const Gpu&)>& check) {
+void for_random_plans(unsigned seed, const std::function<void(const GemmPlan&, const Gpu&)>& check) {
     for_random_requests(seed, [&](const Request& request, const Gpu& gpu) {
-        const std::vector<Plan> plans = plan::ranked_plans(request, gpu);
+        const std::vector<GemmPlan> plans = ranked_plans(request, gpu);
         ASSERT_FALSE(plans.empty());
-        for (const Plan& plan : plans) {
+        for (const GemmPlan& plan : plans) {
             check(plan, gpu);
-            ASSERT_FALSE(::testing::Test::HasFailure()) << plan;
+            ASSERT_FALSE(::testing::Test::HasFailure()) << fields_of(plan.choice);
         }
     });
 }
 
-std::vector<plan::Kernel> kernels_of(const Plan& plan) {
-    std::vector<plan::Kernel> kernels = {plan::ProbeConfig{}, plan.config};
-    if (plan.k_table) {
-        kernels.emplace_back(plan::KTableConfig{});
+// The texts of a target's kernels.
+std::set<std::string> catalogue_of(const char* target, bool serving_only) {
+    std::set<std::string> texts;
+    for (const jit::KernelSource& source : dispatch::kernel_sources(target, serving_only)) {
+        EXPECT_TRUE(texts.insert(source.text).second) << source.name << " is listed twice";
     }
-    for (const auto& step : {plan.repack_a, plan.repack_b}) {
-        if (step) {
-            kernels.emplace_back(step->config);
-        }
-    }
-    return kernels;
+    return texts;
 }
-
-// Kernels by name, which is much faster to search than a list of thousands.
-class Catalogue {
-public:
-    explicit Catalogue(const std::vector<plan::Kernel>& kernels) {
-        for (const plan::Kernel& kernel : kernels) {
-            kernels_.emplace(plan::name_of(kernel), kernel);
-        }
-    }
-
-    [[nodiscard]] bool has(const plan::Kernel& kernel) const {
-        const auto [first, last] = kernels_.equal_range(plan::name_of(kernel));
-        return std::any_of(first, last, [&](const auto& entry) { return entry.second == kernel; });
-    }
-
-private:
-    std::multimap<std::string, plan::Kernel> kernels_;
-};
 
 bool is_for_serving(const Request& request) {
     const bool is_served = request.grouping == Grouping::kNone || groups_rows(request.grouping) ||
                            (request.grouping == Grouping::kBatch && request.store == Store::kVectors);
-    return is_served && (request.a == DType::kE4M3 || request.a == DType::kBF16) && request.b == request.a &&
-           request.d == DType::kBF16 && !request.has_gaps && !request.b_row_scales &&
-           request.a_access != Access::kTransposed && request.b_access != Access::kTransposed;
+    return is_served && (request.a.element == DType::kE4M3 || request.a.element == DType::kBF16) &&
+           request.b.element == request.a.element && request.epilogue.d == DType::kBF16 && !request.epilogue.has_gaps &&
+           !request.b.has_row_scales() && request.a_access != Access::kTransposed &&
+           request.b_access != Access::kTransposed;
 }
 
 void expect_launchable(const cuda::LaunchShape& launch, const Request& request, const Gpu& gpu) {
-    EXPECT_GE(launch.blocks, 1);
+    EXPECT_GE(launch.ctas, 1);
     EXPECT_GE(launch.threads, 32);
     EXPECT_LE(launch.threads, 1024);
     ASSERT_GE(launch.cluster, 1);
     ASSERT_LE(launch.cluster, kMaxClusterSize);
-    EXPECT_EQ(launch.blocks % launch.cluster, 0);
+    EXPECT_EQ(launch.ctas % launch.cluster, 0);
     EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_per_cta);
     EXPECT_EQ(launch.dependent, request.pdl);
     if (request.sm_limit > 0 && request.sm_limit < gpu.sms) {
-        EXPECT_LE(launch.blocks, request.sm_limit);
+        EXPECT_LE(launch.ctas, request.sm_limit);
     }
 }
 
-std::vector<std::string> choices_of(const std::vector<Plan>& plans) {
+std::vector<std::string> choices_of(const std::vector<GemmPlan>& plans) {
     std::vector<std::string> choices(plans.size());
-    std::ranges::transform(plans, choices.begin(), [](const Plan& plan) { return plan::fields_of(plan.choice); });
+    std::ranges::transform(plans, choices.begin(), [](const GemmPlan& plan) { return fields_of(plan.choice); });
     return choices;
 }
 
-TEST(PortablePlans, FitEachCardAndComeFromTheCatalogue) {
-    const Catalogue catalogue(plan::portable_catalogue(false));
+TEST(PortablePlans, FitEachGpuAndComeFromTheCatalogue) {
+    const std::vector<portable::PortableConfig> catalogue = portable::gemm_kernels(false);
     Random random(5);
     for (int index = 0; index < 600 && !HasFailure(); ++index) {
-        const Gpu gpu = plan::known_gpu(random.one_of({"a100", "l40s", "h100"}));
+        const Gpu gpu = launch::known_gpu(random.one_of({"a100", "l40s", "h100"}));
         Request request = random_request(random, gpu.sms);
-        if (is_fp8(request.a) && random.between(0, 1) == 1) {
-            request.a_scale_k = kMxScaleBlock;
-            request.b = random.one_of({request.b, DType::kE2M1});
+        if (request.a.is_fp8() && random.between(0, 1) == 1) {
+            request.a.block_k = kMxScaleBlock;
+            request.b = random.one_of({request.b, kMxFp4});
         }
-        SCOPED_TRACE(concat(gpu.name, ", ", plan::fields_of(request)));
-        const std::vector<plan::PortablePlan> plans = plan::ranked_portable_plans(request, gpu);
+        SCOPED_TRACE(concat(gpu.name, ", ", launch::fields_text(request)));
+        const std::vector<portable::GemmPlan> plans = portable::ranked_plans(request, gpu);
         ASSERT_FALSE(plans.empty());
-        for (const plan::PortablePlan& plan : plans) {
+        for (const portable::GemmPlan& plan : plans) {
             expect_launchable(plan.launch, request, gpu);
-            EXPECT_TRUE(catalogue.has(plan.config));
+            EXPECT_EQ(std::ranges::count(catalogue, plan.config), 1);
             EXPECT_TRUE(std::isfinite(plan.estimated_us));
             EXPECT_GE(plan.choice.stages, 2);
             EXPECT_TRUE(plan.config.tiling.slices == 1 || !request.deterministic);
@@ -211,54 +194,46 @@ TEST(PortablePlans, FitEachCardAndComeFromTheCatalogue) {
 }
 
 TEST(Catalogue, ServingIsSmallAndHasNoKernelTwice) {
-    const std::vector<plan::Kernel> serving = plan::serving_catalogue();
-    const Catalogue whole(plan::whole_catalogue());
-    EXPECT_LE(serving.size(), 400);
-    std::set<std::string> sources;
-    for (const plan::Kernel& kernel : serving) {
-        EXPECT_TRUE(sources.insert(plan::source_of(kernel).text).second) << plan::name_of(kernel);
-        EXPECT_TRUE(whole.has(kernel)) << plan::name_of(kernel);
+    for (const char* target : {"sm_90a", "sm_80"}) {
+        const std::set<std::string> serving = catalogue_of(target, true);
+        EXPECT_LE(serving.size(), 400);
+        EXPECT_TRUE(std::ranges::includes(catalogue_of(target, false), serving)) << target;
     }
 }
 
 // A tiling that never wins only lengthens the warm-up, so remove any that a refit leaves unpicked.
-TEST(Catalogue, EveryTilingIsPickedForSomeProduct) {
-    const Request fp4{.b = DType::kE2M1, .b_row_scales = true, .b_scale_k = kMxScaleBlock, .b_packed_scales = true};
-    const Request plain{.a = DType::kBF16, .b = DType::kBF16};
-    const Request gradient{.d = DType::kFP32, .b_row_scales = true};
+TEST(Catalogue, EveryTilingIsPickedForSomeGemm) {
+    const Request fp4{.b = kMxFp4};
+    const Request plain{.a = {DType::kBF16}, .b = {DType::kBF16}};
+    const Request gradient{.b = kFp8Rows, .epilogue = {DType::kFP32}};
     const std::vector<std::pair<Request, Grouping>> kinds = {
         {{}, Grouping::kNone},      {{}, Grouping::kMasked},       {fp4, Grouping::kNone},
         {fp4, Grouping::kMasked},   {plain, Grouping::kNone},      {plain, Grouping::kMasked},
         {plain, Grouping::kSummed}, {plain, Grouping::kSymmetric}, {gradient, Grouping::kNone}};
-    const Gpu gpu = plan::known_gpu("h200");
+    const Gpu gpu = launch::known_gpu("h200");
     Random random(8);
     for (auto [request, grouping] : kinds) {
         request.grouping = grouping;
-        std::vector<Tiling> unpicked = plan::tilings_for(request.config({}));
+        std::vector<Tiling> unpicked = tilings_for(config_for(request, {}));
         for (int attempt = 0; attempt < 5000 && !unpicked.empty(); ++attempt) {
             request.m = random.size(8192);
             request.n = grouping == Grouping::kSymmetric ? request.m : 64 * random.size(512);
             request.k = 128 * random.size(128);
             request.groups = grouping == Grouping::kNone ? 1 : random.size(256);
-            std::erase(unpicked, plan::ranked_plans(request, gpu).front().choice.tiling);
+            std::erase(unpicked, ranked_plans(request, gpu).front().choice.tiling);
         }
         for (const Tiling& tiling : unpicked) {
-            ADD_FAILURE() << plan::name_of(request.config(tiling)) << ": "
-                          << plan::fields_of(plan::Choice{.tiling = tiling});
+            ADD_FAILURE() << name_of(config_for(request, tiling)) << ": " << fields_of(Choice{.tiling = tiling});
         }
     }
 }
 
 // A warpgroup that asks for more registers than the others gave up would wait for ever.
 TEST(Catalogue, RegisterBudgetsAddUp) {
-    for (const plan::Kernel& kernel : plan::whole_catalogue()) {
-        const auto* config = std::get_if<GemmConfig>(&kernel);
-        if (config == nullptr) {
-            continue;
-        }
-        const Tiling& tiling = config->tiling;
+    for (const GemmConfig& config : gemm_kernels(false)) {
+        const Tiling& tiling = config.tiling;
         const auto [entry, producer, consumer] = tiling.registers();
-        SCOPED_TRACE(plan::name_of(kernel));
+        SCOPED_TRACE(name_of(config));
         for (const int registers : {entry, producer, consumer}) {
             ASSERT_TRUE(registers >= 24 && registers <= 256 && registers % 8 == 0) << registers;
         }
@@ -266,45 +241,52 @@ TEST(Catalogue, RegisterBudgetsAddUp) {
         ASSERT_LE(producer, entry);
         ASSERT_GE(consumer, entry);
         ASSERT_LE(128 * (producer + tiling.warpgroups * consumer), tiling.threads() * entry);
-        ASSERT_LT(tiling.subtiles() * tiling.width / 2, consumer) << "the sums alone fill the registers";
+        ASSERT_LT(tiling.subtiles() * tiling.width / 2, consumer) << "the accumulators alone fill the registers";
     }
 }
 
 TEST(Planner, UsesOnlyKernelsOfTheCatalogue) {
-    const Catalogue whole(plan::whole_catalogue());
-    const Catalogue serving(plan::serving_catalogue());
+    const std::set<std::string> whole = catalogue_of("sm_90a", false);
+    const std::set<std::string> serving = catalogue_of("sm_90a", true);
     int serving_plans = 0;
-    for_random_plans(1, [&](const Plan& plan, const Gpu& /*gpu*/) {
-        const bool serves = is_for_serving(plan.request);
-        serving_plans += serves ? 1 : 0;
-        for (const plan::Kernel& kernel : kernels_of(plan)) {
-            EXPECT_TRUE(whole.has(kernel)) << plan::name_of(kernel);
-            EXPECT_TRUE(!serves || serving.has(kernel)) << plan::name_of(kernel);
+    for_random_requests(1, [&](const Request& request, const Gpu& gpu) {
+        const bool serves = is_for_serving(request);
+        std::vector<Tiling> seen;  // plans of one tiling have the same kernels
+        for (const GemmPlan& plan : ranked_plans(request, gpu)) {
+            serving_plans += serves ? 1 : 0;
+            if (std::ranges::count(seen, plan.choice.tiling) > 0) {
+                continue;
+            }
+            seen.push_back(plan.choice.tiling);
+            for (const launch::Launch& step : kBackend.plan(launch::Choice(plan.choice), request, gpu).launches) {
+                const jit::KernelSource source = step.source();
+                EXPECT_TRUE((serves ? serving : whole).contains(source.text)) << source.name;
+            }
         }
     });
     EXPECT_GT(serving_plans, 1000);
 }
 
 TEST(Planner, LaunchesAreWithinTheDriversLimits) {
-    static constexpr int kReservedBytes = 1024;  // for each resident block
+    static constexpr int kReservedBytes = 1024;  // for each resident CTA
     static constexpr int kLongestBoxSide = 256;
-    for_random_plans(2, [](const Plan& plan, const Gpu& gpu) {
+    for_random_plans(2, [](const GemmPlan& plan, const Gpu& gpu) {
         const cuda::LaunchShape& launch = plan.launch;
         const ScheduleShape& shape = plan.schedule;
         const int ctas_per_sm = plan.choice.ctas_per_sm;
         expect_launchable(launch, plan.request, gpu);
         EXPECT_EQ(launch.shared_bytes, plan.layout.bytes);
         EXPECT_LE(ctas_per_sm * (launch.shared_bytes + kReservedBytes), gpu.shared_bytes_per_cta + kReservedBytes);
-        EXPECT_LE(launch.blocks / launch.cluster, ctas_per_sm * gpu.cluster_capacity.at(launch.cluster));
+        EXPECT_LE(launch.ctas / launch.cluster, ctas_per_sm * gpu.cluster_capacity.at(launch.cluster));
         EXPECT_LE(shape.tile_m / (shape.may_multicast_a() ? 2 : 1), kLongestBoxSide);
         EXPECT_LE(shape.tile_n / (shape.may_multicast_b() ? 2 : 1), kLongestBoxSide);
         if (shape.split_k > 1) {
             EXPECT_EQ(shape.cluster_tiles, shape.clusters) << "a cluster that splits K takes one tile";
         }
-        if (plan.k_table) {
-            expect_launchable(*plan.k_table, plan.request, gpu);
+        if (plan.preparation.k_table) {
+            expect_launchable(*plan.preparation.k_table, plan.request, gpu);
         }
-        for (const auto& step : {plan.repack_a, plan.repack_b}) {
+        for (const auto& step : {plan.preparation.repack_a, plan.preparation.repack_b}) {
             if (step) {
                 expect_launchable(step->launch, plan.request, gpu);
             }
@@ -319,7 +301,7 @@ TEST(Planner, SharedMemoryRegionsAreAlignedAndApart) {
         int bytes;
         int alignment;
     };
-    for_random_plans(3, [](const Plan& plan, const Gpu& /*gpu*/) {
+    for_random_plans(3, [](const GemmPlan& plan, const Gpu& /*gpu*/) {
         const GemmConfig& config = plan.config;
         const SharedLayout& layout = plan.layout;
         const Buffering& buffering = layout.buffering;
@@ -331,7 +313,7 @@ TEST(Planner, SharedMemoryRegionsAreAlignedAndApart) {
 
         const int store_buffers = config.tiling.consumer_warps() * buffering.store_buffers;
         const Region tiles{"tiles", 0, buffering.stages * stage.tile_bytes, 1024};
-        const Region reduction_buffer{"inbox", layout.reduction_buffer,
+        const Region reduction_buffer{"reduction buffer", layout.reduction_buffer,
                                       reduction_buffer_bytes(config, plan.schedule.split_k) + mirror_bytes(config), 16};
         const Region staging{"staging", layout.staging, store_buffers * store_buffer_bytes(config), 1024};
         const Region headers{"headers", layout.headers, buffering.stages * stage.header_bytes, 16};
@@ -355,7 +337,7 @@ TEST(Planner, SharedMemoryRegionsAreAlignedAndApart) {
 
 TEST(Planner, DeterministicModeNeverSplitsK) {
     int splits_otherwise = 0;
-    for_random_plans(4, [&](const Plan& plan, const Gpu& /*gpu*/) {
+    for_random_plans(4, [&](const GemmPlan& plan, const Gpu& /*gpu*/) {
         if (plan.request.deterministic) {
             EXPECT_EQ(plan.schedule.split_k, 1);
         } else if (plan.schedule.split_k > 1) {
@@ -365,20 +347,22 @@ TEST(Planner, DeterministicModeNeverSplitsK) {
     EXPECT_GT(splits_otherwise, 100);
 }
 
-TEST(Planner, AlignedDenseInputsNeedNoScratch) {
+TEST(Planner, AlignedDenseInputsNeedNoWorkspace) {
     Random random(5);
     for (int sms = 1; sms <= kMostSms; ++sms) {
         const DType type = random.one_of({DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
         GemmProblem problem{
             .m = random.size(40000), .n = random.size(40000), .k = std::int64_t{16} * random.size(4000)};
         problem.a.values = {.dtype = type, .row_stride = problem.k, .column_stride = 1};
-        problem.b = {.values = problem.a.values, .rows_per_scale = random.one_of({1, kScaleRows})};
+        problem.a.format = is_fp8(type) ? kFp8Rows.with_element(type) : OperandFormat{type};
+        problem.b = problem.a;
+        problem.b.format.block_rows = is_fp8(type) ? random.one_of({1, kScaleRows}) : 1;
         problem.d = {.dtype = DType::kBF16, .row_stride = problem.n, .column_stride = 1};
-        const Request request = plan::request_for(problem);
-        const std::vector<Plan> plans = plan::ranked_plans(request, gpu_with(sms));
+        const Request request = launch::request_for(problem);
+        const std::vector<GemmPlan> plans = ranked_plans(request, gpu_with(sms));
         ASSERT_FALSE(plans.empty()) << request;
-        for (const Plan& plan : plans) {
-            ASSERT_EQ(plan.workspace_bytes, 0) << request << "\n" << plan;
+        for (const GemmPlan& plan : plans) {
+            ASSERT_EQ(plan.preparation.workspace_bytes, 0) << request << "\n" << fields_of(plan.choice);
         }
     }
 }
@@ -386,11 +370,11 @@ TEST(Planner, AlignedDenseInputsNeedNoScratch) {
 // Another plan could give other bits, and neither setting may change a result.
 TEST(Planner, TheChoiceIgnoresPdlAndConstantWeights) {
     for_random_requests(6, [](const Request& request, const Gpu& gpu) {
-        const std::string choice = plan::fields_of(plan::ranked_plans(request, gpu).at(0).choice);
+        const std::string choice = fields_of(ranked_plans(request, gpu).at(0).choice);
         for (const auto flag : {&Request::pdl, &Request::constant_weights}) {
             Request other = request;
             other.*flag = !(request.*flag);
-            EXPECT_EQ(plan::fields_of(plan::ranked_plans(other, gpu).at(0).choice), choice);
+            EXPECT_EQ(fields_of(ranked_plans(other, gpu).at(0).choice), choice);
         }
     });
 }
@@ -399,39 +383,70 @@ TEST(Planner, TheChoiceIgnoresPdlAndConstantWeights) {
 TEST(Planner, ALimitOfAllTheSmsIsNoLimit) {
     for_random_requests(10, [](Request request, const Gpu& gpu) {
         request.sm_limit = 0;
-        const std::vector<std::string> choices = choices_of(plan::ranked_plans(request, gpu));
+        const std::vector<std::string> choices = choices_of(ranked_plans(request, gpu));
         request.sm_limit = gpu.sms;
-        EXPECT_EQ(choices_of(plan::ranked_plans(request, gpu)), choices);
+        EXPECT_EQ(choices_of(ranked_plans(request, gpu)), choices);
     });
 }
 
 TEST(Planner, RefusesForcedFieldsThatTheKernelCannotRun) {
     const auto force = [](const char* field) {
         const char* tiling = "warpgroups=2 right_parts=2 width=128 overlaps_epilogue=1 rotated=1 ";
-        plan::plan_from_fields(concat(tiling, field), {.m = 4000, .n = 4096, .k = 512}, gpu_with(132));
+        plan_from_fields(concat(tiling, field), {.m = 4000, .n = 4096, .k = 512}, gpu_with(132));
     };
     EXPECT_NO_THROW(force("wave_rotation=132 store_buffers=2"));
-    for (const char* field : {"wave_rotation=133", "shift=-1", "store_buffers=1"}) {
+    for (const char* field : {"wave_rotation=133", "wave_rotation=-1", "store_buffers=1"}) {
         EXPECT_THROW(force(field), Error) << field;
     }
 }
 
-TEST(Planner, SwigluIsNeitherHalvedNorEstimatedAsIfItWere) {
-    const Gpu gpu = plan::known_gpu("h200");
+TEST(Planner, SwigluIsNeitherTailSplitNorEstimatedAsIfItWere) {
+    const Gpu gpu = launch::known_gpu("h200");
     const Request request{
         .m = 1024, .n = 2048, .k = 7168, .grouping = Grouping::kMasked, .groups = 4, .expected_rows = 512};
-    const Plan plan = plan::plan_swiglu(request, gpu, true).value();
+    Request gated = request;
+    gated.epilogue.gate = Gate::kSwiglu;
+    const GemmPlan plan = ranked_plans(gated, gpu).front();
     EXPECT_FALSE(plan.schedule.splits_tail);
-    EXPECT_EQ(plan.estimated_us, plan::estimate(plan, gpu).total());
-    EXPECT_TRUE(plan::plan_with(plan.choice, request, gpu).value().schedule.splits_tail);
+    EXPECT_EQ(plan.estimated_us, estimate(plan, gpu).total());
+    EXPECT_TRUE(plan_with(plan.choice, request, gpu).value().schedule.splits_tail);
+}
+
+TEST(Planner, FusesSwigluOnlyWhereThatIsFaster) {
+    const auto gains = [](Gate gate, int rows) {
+        return kBackend.gains_by_fusing({.m = 32 * rows,
+                                         .n = 4096,
+                                         .k = 7168,
+                                         .epilogue = {.gate = gate},
+                                         .grouping = Grouping::kRowEnds,
+                                         .groups = 32,
+                                         .expected_rows = rows},
+                                        launch::known_gpu("h200"));
+    };
+    EXPECT_TRUE(gains(Gate::kSwiglu, 2048));
+    EXPECT_FALSE(gains(Gate::kSwiglu, 1));
+    EXPECT_TRUE(gains(Gate::kInterleavedSwiglu, 1));
+}
+
+TEST(Backends, TheFirstThatSupportsAGemmGetsIt) {
+    const cuda::InstructionSet hopper{.generation = 90, .has_wgmma = true};
+    const cuda::InstructionSet ampere{.generation = 80};
+    GemmProblem problem{.m = 128, .n = 256, .k = 128, .a = {.format = kFp8Rows}, .b = {.format = kFp8Blocks}};
+    problem.b.values = {.dtype = DType::kE4M3, .row_stride = 128, .column_stride = 1};
+    EXPECT_EQ(dispatch::backend_for(problem, hopper), &sm90::kBackend);
+    EXPECT_EQ(dispatch::backend_for(problem, ampere), &portable::kBackend);
+    problem.epilogue.swiglu.emplace();
+    EXPECT_EQ(dispatch::backend_for(problem, hopper), &sm90::kBackend);
+    EXPECT_EQ(dispatch::backend_for(problem, ampere), nullptr);
+    problem.epilogue = {};
+    problem.a.format.block_k = kMxScaleBlock;
+    EXPECT_EQ(dispatch::backend_for(problem, hopper), &portable::kBackend);
 }
 
 TEST(Planner, AMaskWithNoHintIsPlannedAsIfItWereFull) {
     Request request{.m = 96, .n = 2048, .k = 2048, .grouping = Grouping::kMasked, .groups = 32};
     const auto estimate = [&] {
-        return plan::plan_with({.tiling = {.warpgroups = 2, .width = 128}}, request, gpu_with(132))
-            .value()
-            .estimated_us;
+        return plan_with({.tiling = {.warpgroups = 2, .width = 128}}, request, gpu_with(132)).value().estimated_us;
     };
     const double unhinted = estimate();
     request.expected_rows = request.m;
@@ -445,12 +460,12 @@ TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {
         Request request = free;
         request.tile_multiple_m = random.one_of({1, 16, 64, 128, 256, 7});
         request.tile_multiple_n = random.one_of({1, 32, 48, 128, 256});
-        const auto meets = [&](const Plan& plan) {
+        const auto meets = [&](const GemmPlan& plan) {
             return plan.config.tiling.m() % request.tile_multiple_m == 0 &&
                    plan.config.tiling.n() % request.tile_multiple_n == 0;
         };
-        const std::vector<Plan> unconstrained = plan::ranked_plans(free, gpu);
-        const std::vector<Plan> plans = plan::ranked_plans(request, gpu);
+        const std::vector<GemmPlan> unconstrained = ranked_plans(free, gpu);
+        const std::vector<GemmPlan> plans = ranked_plans(request, gpu);
         const bool can_be_met = std::ranges::any_of(unconstrained, meets);
         ++unmet_and_met.at(can_be_met ? 1 : 0);
         ASSERT_FALSE(plans.empty());
@@ -464,30 +479,34 @@ TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {
 }
 
 TEST(Planner, CorrectsWhatTheSweepsCoverAndNothingElse) {
-    const Gpu gpu = plan::known_gpu("h200");
+    const Gpu gpu = launch::known_gpu("h200");
     const auto is_corrected = [&](Request request) {
         request.m = 300;
         request.n = 4096;
         request.k = 2048;
-        const Plan plan = plan::ranked_plans(request, gpu).front();
-        const plan::Workload work = plan::workload_of(plan, gpu);
-        return plan.estimated_us != plan::uncorrected_estimate(plan, gpu, work, plan::fitted_constants()).total();
+        const GemmPlan plan = ranked_plans(request, gpu).front();
+        const Workload work = workload_of(plan, gpu);
+        return plan.estimated_us != uncorrected_estimate(plan, gpu, work, kFittedConstants).total();
     };
     EXPECT_TRUE(is_corrected({}));
-    EXPECT_TRUE(is_corrected({.d = DType::kFP32, .b_row_scales = true}));
-    EXPECT_TRUE(is_corrected({.b = DType::kE2M1, .b_row_scales = true, .b_scale_k = 32, .b_packed_scales = true}));
-    EXPECT_FALSE(is_corrected({.d = DType::kFP32}));
+    EXPECT_TRUE(is_corrected({.b = kFp8Rows, .epilogue = {DType::kFP32}}));
+    EXPECT_TRUE(is_corrected({.b = kMxFp4}));
+    EXPECT_FALSE(is_corrected({.epilogue = {DType::kFP32}}));
+    EXPECT_FALSE(is_corrected({.store = Store::kElements}));
+    EXPECT_FALSE(is_corrected({.a = {DType::kBF16}, .b = {DType::kBF16}, .b_access = Access::kTransposed}));
     EXPECT_FALSE(is_corrected({.sm_limit = 112}));
 }
 
 TEST(Planner, EstimatesAreFinitePositiveAndInOrder) {
     for_random_requests(9, [](const Request& request, const Gpu& gpu) {
-        const std::vector<Plan> plans = plan::ranked_plans(request, gpu);
-        EXPECT_TRUE(std::ranges::is_sorted(plans, {}, &Plan::estimated_us));
-        for (const Plan& plan : plans) {
-            const plan::Estimate parts = plan::estimate(plan, gpu);
-            ASSERT_TRUE(std::isfinite(plan.estimated_us) && plan.estimated_us > 0) << plan.estimated_us << "\n" << plan;
-            ASSERT_GE(std::min({parts.fixed, parts.sm, parts.latency, parts.memory, parts.l2, parts.power}), 0) << plan;
+        const std::vector<GemmPlan> plans = ranked_plans(request, gpu);
+        EXPECT_TRUE(std::ranges::is_sorted(plans, {}, &GemmPlan::estimated_us));
+        for (const GemmPlan& plan : plans) {
+            const Estimate parts = estimate(plan, gpu);
+            ASSERT_TRUE(std::isfinite(plan.estimated_us) && plan.estimated_us > 0) << plan.estimated_us << "\n"
+                                                                                   << fields_of(plan.choice);
+            ASSERT_GE(std::min({parts.fixed, parts.sm, parts.latency, parts.memory, parts.l2, parts.power}), 0)
+                << fields_of(plan.choice);
         }
     });
 }

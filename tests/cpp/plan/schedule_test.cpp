@@ -9,30 +9,31 @@
 #include <set>
 #include <vector>
 
-#include "backends/sm90/plan_text.h"
+#include "backends/sm90/plan.h"
+#include "launch/fields.h"
 #include "support.h"
 
 namespace gemmsmith::testing {
 namespace {
 
-// The tiles of all blocks. Fails unless the blocks of a cluster can keep step.
+// The tiles of all CTAs. Fails unless the CTAs of a cluster can stay in step.
 template <typename MakeSchedule>
 std::vector<Tile> walk(const ScheduleShape& shape, const MakeSchedule& make_schedule) {
     std::vector<Tile> all;
     for (int cluster = 0; cluster < shape.clusters; ++cluster) {
-        std::vector<std::vector<Tile>> blocks(shape.cluster_size());
+        std::vector<std::vector<Tile>> ctas(shape.cluster_size());
         for (int rank = 0; rank < shape.cluster_size(); ++rank) {
             auto schedule = make_schedule(cluster, rank);
             for (Tile tile = schedule.next(); tile.exists(); tile = schedule.next()) {
-                blocks[rank].push_back(tile);
+                ctas[rank].push_back(tile);
                 all.push_back(tile);
             }
-            EXPECT_EQ(blocks[rank].size(), blocks[0].size());
-            EXPECT_TRUE(shape.split_k == 1 || blocks[rank].size() == 1);
+            EXPECT_EQ(ctas[rank].size(), ctas[0].size());
+            EXPECT_TRUE(shape.split_k == 1 || ctas[rank].size() == 1);
         }
-        for (std::size_t step = 0; shape.multicast != Multicast::kNone && step < blocks[0].size(); ++step) {
-            const Tile& first = blocks[0][step];
-            const Tile& second = blocks[1].at(step);
+        for (std::size_t step = 0; shape.multicast != Multicast::kNone && step < ctas[0].size(); ++step) {
+            const Tile& first = ctas[0][step];
+            const Tile& second = ctas[1].at(step);
             EXPECT_EQ(first.blocks, second.blocks);
             EXPECT_EQ(first.group, second.group);
             EXPECT_EQ(first.part, second.part);
@@ -45,7 +46,8 @@ std::vector<Tile> walk(const ScheduleShape& shape, const MakeSchedule& make_sche
     return all;
 }
 
-// For each (group, row) that has a result, how many (column tile, piece, block of K) were summed. Fails on a repeat.
+// For each (group, row) that has a result, how many (column tile, MMA subtile, block of K) were summed. Fails on a
+// repeat.
 using Coverage = std::map<std::pair<int, int>, int>;
 
 Coverage coverage_of(const std::vector<Tile>& tiles, const ScheduleShape& shape) {
@@ -78,14 +80,14 @@ template <typename Check>
 void for_random_plans(Grouping grouping, const Check& check) {
     Random random(static_cast<unsigned>(grouping));
     for (int sms = 1; sms <= 144; ++sms) {
-        const plan::Request request{.m = random.size(grouping == Grouping::kNone ? 1500 : 500),
-                                    .n = random.size(3000),
-                                    .k = random.size(4096),
-                                    .grouping = grouping,
-                                    .groups = grouping == Grouping::kNone ? 1 : random.size(40),
-                                    .alignment = random.one_of({1, 16, 50, 128}),
-                                    .sm_limit = sms};
-        const std::vector<plan::Plan> plans = plan::ranked_plans(request, gpu_with(144));
+        const launch::Request request{.m = random.size(grouping == Grouping::kNone ? 1500 : 500),
+                                      .n = random.size(3000),
+                                      .k = random.size(4096),
+                                      .grouping = grouping,
+                                      .groups = grouping == Grouping::kNone ? 1 : random.size(40),
+                                      .alignment = random.one_of({1, 16, 50, 128}),
+                                      .sm_limit = sms};
+        const std::vector<sm90::GemmPlan> plans = sm90::ranked_plans(request, gpu_with(144));
         std::vector<std::ptrdiff_t> chosen = {0, random.between(0, static_cast<int>(plans.size()) - 1)};
         const auto paired =
             std::ranges::find(plans, Multicast::kEither, [](const auto& plan) { return plan.choice.multicast; });
@@ -95,8 +97,9 @@ void for_random_plans(Grouping grouping, const Check& check) {
         for (const std::ptrdiff_t index : chosen) {
             ScheduleShape shape = plans[index].schedule;
             shape.splits_tail |=
-                random.between(0, 1) == 1;  // few tilings have two pieces, but the schedules do not care
-            SCOPED_TRACE(::testing::Message() << request << ", halves " << shape.splits_tail << "\n" << plans[index]);
+                random.between(0, 1) == 1;  // few tilings have two MMA subtiles, but the schedules do not care
+            SCOPED_TRACE(::testing::Message() << request << ", splits the tail " << shape.splits_tail << "\n"
+                                              << launch::fields_text(plans[index].choice.tiling, plans[index].choice));
             check(shape, random);
         }
     }
@@ -115,7 +118,7 @@ TEST(Schedule, DenseSumsEveryBlockOfEveryTileOnce) {
     });
 }
 
-TEST(Schedule, BatchesCoverEveryProductOnce) {
+TEST(Schedule, BatchesCoverEveryGemmOnce) {
     for_random_plans(Grouping::kBatch, [](const ScheduleShape& shape, Random& /*random*/) {
         Coverage expected;
         for (int group = 0; group < shape.groups; ++group) {
@@ -127,19 +130,19 @@ TEST(Schedule, BatchesCoverEveryProductOnce) {
     });
 }
 
-TEST(Schedule, SymmetricProductsCoverTheLowerTriangleOnce) {
+TEST(Schedule, SymmetricGemmsCoverTheLowerTriangleOnce) {
     Random random(11);
     for (int sms = 1; sms <= 144; ++sms) {
         const int m = random.size(5000);
-        const plan::Request request{.m = m,
-                                    .n = m,
-                                    .k = 64,
-                                    .a = DType::kBF16,
-                                    .b = DType::kBF16,
-                                    .grouping = Grouping::kSymmetric,
-                                    .groups = random.size(5),
-                                    .sm_limit = sms};
-        for (const plan::Plan& plan : plan::ranked_plans(request, gpu_with(144))) {
+        const launch::Request request{.m = m,
+                                      .n = m,
+                                      .k = 64,
+                                      .a = {DType::kBF16},
+                                      .b = {DType::kBF16},
+                                      .grouping = Grouping::kSymmetric,
+                                      .groups = random.size(5),
+                                      .sm_limit = sms};
+        for (const sm90::GemmPlan& plan : sm90::ranked_plans(request, gpu_with(144))) {
             const ScheduleShape& shape = plan.schedule;
             std::multiset<std::array<int, 4>> expected;
             for (int group = 0; group < shape.groups; ++group) {
@@ -154,7 +157,7 @@ TEST(Schedule, SymmetricProductsCoverTheLowerTriangleOnce) {
                  walk(shape, [&](int cluster, int rank) { return BatchSchedule<true>(shape, cluster, rank); })) {
                 found.insert({tile.group, tile.row, tile.column, tile.rows});
             }
-            ASSERT_EQ(found, expected) << request << "\n" << plan;
+            ASSERT_EQ(found, expected) << request << "\n" << launch::fields_text(plan.choice.tiling, plan.choice);
         }
     }
 }
@@ -207,12 +210,13 @@ Coverage span_coverage(const ScheduleShape& shape, const std::vector<int>& layou
     return coverage_of(tiles, shape);
 }
 
-TEST(Schedule, ShortTilesAreSpreadOverTheBlocks) {
+TEST(Schedule, PartialTilesAreSpreadOverTheCtas) {
     constexpr int kGroups = 64;
     for (const int row_tiles : {2, 3, 4, 6}) {
-        const plan::Request request{.m = 1024, .n = 8192, .k = 1024, .grouping = Grouping::kMasked, .groups = kGroups};
-        const Tiling tiling{.warpgroups = 2, .width = 128};
-        const ScheduleShape shape = plan::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
+        const launch::Request request{
+            .m = 1024, .n = 8192, .k = 1024, .grouping = Grouping::kMasked, .groups = kGroups};
+        const sm90::Tiling tiling{.warpgroups = 2, .width = 128};
+        const ScheduleShape shape = sm90::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
         const std::vector<int> layout(kGroups, (row_tiles - 1) * tiling.m() + 1);
         for (int cluster = 0; cluster < shape.clusters; ++cluster) {
             RowSpanSchedule<LoopLanes> schedule(shape, layout.data(), cluster, 0);
@@ -222,12 +226,12 @@ TEST(Schedule, ShortTilesAreSpreadOverTheBlocks) {
                 tiles += 1;
                 short_tiles += tile.rows == 1 ? 1 : 0;
             }
-            ASSERT_NEAR(short_tiles / tiles, 1.0 / row_tiles, 0.03) << row_tiles << " rows, block " << cluster;
+            ASSERT_NEAR(short_tiles / tiles, 1.0 / row_tiles, 0.03) << row_tiles << " rows, CTA " << cluster;
         }
     }
 }
 
-TEST(Schedule, PairsShareTheWeightsWhereAGroupHasTwoTiles) {
+TEST(Schedule, ClustersMulticastTheWeightsWhereAGroupHasTwoTiles) {
     ScheduleShape shape{.m = 4 * 128,
                         .n = 3 * 128,
                         .tile_m = 128,
@@ -259,11 +263,11 @@ TEST(Schedule, PairsShareTheWeightsWhereAGroupHasTwoTiles) {
               "bbabaaa");
 }
 
-TEST(Schedule, ALastRoundThatFillsHalfTheBlocksIsHalved) {
+TEST(Schedule, ATailWaveThatFillsHalfTheCtasIsSplit) {
     const auto longest_walk = [](int cluster_tiles) {
-        const plan::Request request{.m = 128, .n = 256 * cluster_tiles, .k = 2048};
-        const Tiling tiling{.warpgroups = 2, .right_parts = 2, .width = 128};
-        const ScheduleShape shape = plan::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
+        const launch::Request request{.m = 128, .n = 256 * cluster_tiles, .k = 2048};
+        const sm90::Tiling tiling{.warpgroups = 2, .right_parts = 2, .width = 128};
+        const ScheduleShape shape = sm90::plan_with({.tiling = tiling}, request, gpu_with(132)).value().schedule;
         int most = 0;
         for (int cluster = 0; cluster < shape.clusters; ++cluster) {
             DenseSchedule schedule(shape, cluster, 0);
@@ -368,13 +372,13 @@ TEST(Schedule, BadLayoutsAlongKStayInsideTheTensors) {
     }
 }
 
-TEST(Schedule, ReachesTheLastTileOfTheLargestProducts) {
+TEST(Schedule, ReachesTheLastTileOfTheLargestGemms) {
     const int longest = static_cast<int>(kMaxExtent);
     for (const auto& [m, n] : {std::pair{longest, 128}, {128, longest}, {1 << 19, 1 << 19}, {longest, 1}}) {
-        for (const plan::Plan& plan : plan::ranked_plans({.m = m, .n = n, .k = longest}, gpu_with(132))) {
+        for (const sm90::GemmPlan& plan : sm90::ranked_plans({.m = m, .n = n, .k = longest}, gpu_with(132))) {
             const ScheduleShape& shape = plan.schedule;
-            const int halved = shape.splits_tail ? static_cast<int>(shape.cluster_tiles) % shape.clusters : 0;
-            const Tile last = DenseSchedule(shape, static_cast<int>(shape.cluster_tiles) + halved - 1, 0).next();
+            const int split_tiles = shape.splits_tail ? static_cast<int>(shape.cluster_tiles) % shape.clusters : 0;
+            const Tile last = DenseSchedule(shape, static_cast<int>(shape.cluster_tiles) + split_tiles - 1, 0).next();
             EXPECT_LT(last.row, m);
             EXPECT_LE(m - last.row, shape.cluster_tile_m());
             EXPECT_TRUE(last.column == 0 || n - last.column <= shape.cluster_tile_n());

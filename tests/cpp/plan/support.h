@@ -5,7 +5,6 @@
 #include <initializer_list>
 #include <random>
 
-#include "backends/sm90/plan.h"
 #include "kernels/common/schedule/group_schedules.h"
 #include "launch/known_gpus.h"
 
@@ -78,9 +77,9 @@ private:
     std::mt19937 engine_;
 };
 
-// A Hopper card with this many SMs, in GPCs of up to 18.
+// A Hopper GPU with this many SMs, in GPCs of up to 18.
 inline Gpu gpu_with(int sms) {
-    Gpu gpu = plan::known_gpu("h100");
+    Gpu gpu = launch::known_gpu("h100");
     gpu.sms = sms;
     for (int size = 1; size <= kMaxClusterSize; ++size) {
         gpu.cluster_capacity.at(size) = sms / 18 * (18 / size) + sms % 18 / size;

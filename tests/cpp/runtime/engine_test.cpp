@@ -3,9 +3,11 @@
 #include <thread>
 
 #include "core/settings.h"
+#include "dispatch/run.h"
 #include "jit/nvrtc.h"
 #include "launch/diagnostics.h"
 #include "launch/gpu_state.h"
+#include "launch/tuning.h"
 #include "ops/gemm/gemm.h"
 #include "stand_in/stand_in.h"
 #include "support.h"
@@ -16,7 +18,7 @@ namespace {
 using stand_in::machine;
 using stand_in::record;
 
-// An FP8 product whose tensors have addresses but no memory, since the stand-in runs nothing.
+// An FP8 GEMM whose tensors have addresses but no memory, since the stand-in runs nothing.
 void multiply(int device, void* stream, std::int64_t m, std::int64_t n, std::int64_t k) {
     std::uintptr_t address = 0;
     const auto matrix = [&](DType dtype, std::int64_t rows, std::int64_t columns) {
@@ -53,9 +55,8 @@ NVRTC_TEST(Engine, OneShapeRunsOnEachGpuWithAGridThatFitsIt) {
         const stand_in::Launch& launch = record().launches[0];
         EXPECT_EQ(launch.device, device);
         EXPECT_EQ(launch.stream, streams.at(device));
-        const unsigned sms = machine().cards.at(device).sms;
-        EXPECT_TRUE(launch.blocks == sms || launch.blocks == 2 * sms)
-            << launch.blocks << " blocks on " << sms << " SMs";
+        const unsigned sms = machine().gpus.at(device).sms;
+        EXPECT_TRUE(launch.ctas == sms || launch.ctas == 2 * sms) << launch.ctas << " CTAs on " << sms << " SMs";
         EXPECT_GE(record().maps.size(), 2);
         EXPECT_TRUE(std::ranges::all_of(record().maps, [&](const auto& map) { return map.device == device; }));
         EXPECT_EQ(stand_in::thread_device(), 0);
@@ -85,9 +86,9 @@ NVRTC_TEST(Engine, ACurrentGreenContextKeepsItsStreamAndItsSms) {
     void* green = stand_in::create_context(0, 32);
     stand_in::set_thread_context(green);
     EXPECT_EQ(multiply_large(nullptr).context, green);
-    EXPECT_EQ(record().launches.back().blocks, 32);
-    EXPECT_EQ(multiply_large(stand_in::create_stream(0)).blocks, 132);
-    EXPECT_EQ(engine::measured_gpu(cuda::DeviceScope(0, stand_in::create_stream(0))).cluster_capacity.at(2), 66);
+    EXPECT_EQ(record().launches.back().ctas, 32);
+    EXPECT_EQ(multiply_large(stand_in::create_stream(0)).ctas, 132);
+    EXPECT_EQ(launch::measured_gpu(cuda::DeviceScope(0, stand_in::create_stream(0))).cluster_capacity.at(2), 66);
     multiply_small(1);
     EXPECT_EQ(record().launches.back().device, 1);
     EXPECT_EQ(stand_in::thread_context(), green);
@@ -101,7 +102,7 @@ NVRTC_TEST(Engine, OneShapeIsPlannedForEachStreamsOwnSms) {
             stand_in::set_thread_device(0);
             for (const int sms : {32, 132, 96, 32}) {
                 void* stream = sms == 132 ? nullptr : stand_in::create_stream_in(stand_in::create_context(0, sms));
-                EXPECT_EQ(multiply_large(stream).blocks, sms);
+                EXPECT_EQ(multiply_large(stream).ctas, sms);
             }
         });
     }
@@ -140,35 +141,35 @@ NVRTC_TEST(Engine, AWarmCallOnTheNullStreamAsksOnlyForTheContext) {
 }
 
 NVRTC_TEST(Engine, ClusterSizesThatTheDriverRefusesAreNotUsed) {
-    machine().cards = {{.largest_cluster = 2}, {.largest_cluster = 1}};
+    machine().gpus = {{.largest_cluster = 2}, {.largest_cluster = 1}};
     for (const int device : {0, 1}) {
         multiply(device, nullptr, 4, 256, 16384);
-        EXPECT_EQ(engine::measured_gpu(cuda::DeviceScope(device)).cluster_capacity.at(4), 0);
+        EXPECT_EQ(launch::measured_gpu(cuda::DeviceScope(device)).cluster_capacity.at(4), 0);
     }
     EXPECT_EQ(record().launches.size(), 2);
 }
 
-ISOLATED_TEST(Engine, ACardWithNoMemoryClockIsGivenATypicalBandwidth) {
-    machine().cards = {{}, {.memory_kilohertz = 0}};
+ISOLATED_TEST(Engine, AGpuWithNoMemoryClockIsGivenATypicalBandwidth) {
+    machine().gpus = {{}, {.memory_kilohertz = 0}};
     EXPECT_NEAR(cuda::describe(1).memory_bytes_per_us, cuda::describe(0).memory_bytes_per_us, 0.1e6);
 }
 
-// Some clouds rename a Hopper card, and have it report an older capability.
-stand_in::Card disguised_hopper() {
+// Some clouds rename a Hopper GPU, and have it report an older capability.
+stand_in::GpuModel disguised_hopper() {
     return {.name = "L20X", .major = 8, .minor = 9, .disguised = true};
 }
 
-ISOLATED_TEST(Engine, ACardWithNoKernelsGetsAClearError) {
-    machine().cards = {{.name = "T4", .major = 7, .minor = 5}};
+ISOLATED_TEST(Engine, AGpuWithNoKernelsGetsAClearError) {
+    machine().gpus = {{.name = "T4", .major = 7, .minor = 5}};
     expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "sm_75", "sm_80 and later", "Use an A100"},
                  [] { multiply_small(0); });
     EXPECT_TRUE(record().launches.empty());
     EXPECT_EQ(counters.compiled, 0);
 }
 
-ISOLATED_TEST(Engine, ADriverThatIsOlderThanTheCardGetsAClearError) {
+ISOLATED_TEST(Engine, ADriverThatIsOlderThanTheGpuGetsAClearError) {
     machine().driver_version = 12080;
-    machine().cards = {{.major = 12, .minor = 1}};
+    machine().gpus = {{.major = 12, .minor = 1}};
     expect_error(ErrorKind::kUnavailable, {"fp8_gemm_nt: ", "CUDA 12.8", "sm_121a needs 12.9", "Update the driver"},
                  [] { multiply_small(0); });
 }
@@ -183,8 +184,8 @@ ISOLATED_TEST(Engine, WrongOverridesGetClearErrors) {
     EXPECT_TRUE(record().launches.empty());
 }
 
-NVRTC_TEST(Engine, AnOlderCardGetsALaunchThatItKnows) {
-    machine().cards = {{.major = 8, .minor = 6}};
+NVRTC_TEST(Engine, AnOlderGpuGetsALaunchThatItKnows) {
+    machine().gpus = {{.major = 8, .minor = 6}};
     set_variable("GEMMSMITH_SHARED_MEMORY_KB", "99");
     multiply(0, nullptr, 4, 256, 8192);
     ASSERT_EQ(record().launches.size(), 1);
@@ -199,18 +200,18 @@ NVRTC_TEST(Engine, AnOlderCardGetsALaunchThatItKnows) {
 ISOLATED_TEST(Engine, TheDropInSaysOnceThatBlackwellRunsPortableKernels) {
     const auto notice = [](const char* target) {
         ::testing::internal::CaptureStderr();
-        engine::give_portable_notice(target);
+        launch::give_portable_notice(target);
         return ::testing::internal::GetCapturedStderr();
     };
     EXPECT_EQ(notice("sm_100a"), "");
-    engine::ask_for_portable_notice();
+    launch::ask_for_portable_notice();
     EXPECT_EQ(notice("sm_120a"), "");
     EXPECT_NE(notice("sm_103a").find("portable kernels"), std::string::npos);
     EXPECT_EQ(notice("sm_100a"), "");
 }
 
-NVRTC_TEST(Engine, ADisguisedCardWorksOnceItsTargetIsGiven) {
-    machine().cards = {disguised_hopper()};
+NVRTC_TEST(Engine, ADisguisedGpuWorksOnceItsTargetIsGiven) {
+    machine().gpus = {disguised_hopper()};
     set_variable("GEMMSMITH_ARCH", "sm_90a");
     multiply_small(0);
     EXPECT_EQ(record().launches.size(), 1);
@@ -219,13 +220,55 @@ NVRTC_TEST(Engine, ADisguisedCardWorksOnceItsTargetIsGiven) {
 NVRTC_TEST(Engine, AFirstCallKeepsACaptureValid) {
     void* stream = stand_in::create_stream(0);
     stand_in::begin_capture(stream);
-    multiply(0, stream, 4, 256, 200);  // its rows are misaligned, so it needs scratch and a second kernel too
+    multiply(0, stream, 4, 256, 200);  // its rows are misaligned, so it needs a workspace and two repacks too
     EXPECT_TRUE(stand_in::end_capture(stream));
     EXPECT_GT(counters.compiled, 0);
     ASSERT_EQ(record().launches.size(), 3);
     EXPECT_TRUE(std::ranges::all_of(record().launches, [&](const auto& launch) { return launch.stream == stream; }));
     ASSERT_EQ(record().allocations.size(), 1);
     EXPECT_TRUE(record().allocations[0].freed);
+}
+
+// FP4 activations and packed scales, which no GEMM kernel reads as they are. A row stride of 0 broadcasts b.
+void multiply_converted(std::int64_t b_row_stride) {
+    const auto matrix = [](std::uintptr_t terabytes, DType dtype, std::int64_t row_stride) {
+        return Matrix{reinterpret_cast<void*>(terabytes << 40), dtype, row_stride, 1};
+    };
+    dispatch::run({.call = "test",
+                   .device = {.kind = Device::Kind::kCuda},
+                   .m = 4,
+                   .n = 256,
+                   .k = 512,
+                   .a = {matrix(1, DType::kE2M1, 256), matrix(2, DType::kInt32, 4), kMxFp4},
+                   .b = {matrix(3, DType::kE2M1, b_row_stride), matrix(4, DType::kInt32, 4), kMxFp4},
+                   .d = matrix(5, DType::kBF16, 256)},
+                  {});
+}
+
+NVRTC_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
+    stand_in::set_thread_device(0);
+    for (const int b_row_stride : {256, 0, 256}) {
+        record().launches.clear();
+        record().allocations.clear();
+        multiply_converted(b_row_stride);
+        const std::size_t expansions = b_row_stride == 0 ? 2 : 1;
+        ASSERT_EQ(record().launches.size(), expansions + 2);
+        EXPECT_EQ(record().launches[expansions - 1].kernel, "expand_fp4_to_e4m3");
+        EXPECT_EQ(record().launches[expansions].kernel, "unpack_ue8m0_scales");
+        EXPECT_NE(record().launches.back().kernel.find("gemm"), std::string::npos);
+        ASSERT_EQ(record().allocations.size(), 1);
+        const std::size_t a_bytes = 4 * 512 + 8 * 16 * sizeof(float);
+        EXPECT_EQ(record().allocations[0].bytes, a_bytes + (expansions - 1) * 256 * (512 + 16 * sizeof(float)));
+    }
+}
+
+NVRTC_TEST(Engine, ListingPlansLaunchesAndAllocatesNothing) {
+    stand_in::set_thread_device(0);
+    launch::thread_tuning().lists = true;
+    multiply_converted(256);
+    EXPECT_GT(launch::thread_tuning().candidates.size(), 1);
+    EXPECT_TRUE(record().launches.empty());
+    EXPECT_TRUE(record().allocations.empty());
 }
 
 NVRTC_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
@@ -236,8 +279,8 @@ NVRTC_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
     multiply_small(0);
     const stand_in::Launch& first = record().launches.front();
     const stand_in::Launch& last = record().launches.back();
-    EXPECT_EQ(std::tie(last.kernel, last.blocks, last.cluster, last.shared_bytes),
-              std::tie(first.kernel, first.blocks, first.cluster, first.shared_bytes));
+    EXPECT_EQ(std::tie(last.kernel, last.ctas, last.cluster, last.shared_bytes),
+              std::tie(first.kernel, first.ctas, first.cluster, first.shared_bytes));
 }
 
 NVRTC_TEST(Engine, TheLogPrintsEachProblemOnce) {

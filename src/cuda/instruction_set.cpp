@@ -1,4 +1,4 @@
-#include "cuda/backend.h"
+#include "cuda/instruction_set.h"
 
 #include <algorithm>
 #include <climits>
@@ -11,17 +11,17 @@
 namespace gemmsmith::cuda {
 namespace {
 
-constinit Lazy<Backend> requested;
-constinit PerDevice<Backend> backends;
+constinit Lazy<InstructionSet> allowed;
+constinit PerDevice<InstructionSet> device_sets;
 
-Backend read_request() {
+InstructionSet read_allowed() {
     const std::string name = environment_text("GEMMSMITH_BACKEND");
     if (name.empty() || name == "portable") {
-        return {.portable = !name.empty(), .instructions = INT_MAX};
+        return {.generation = INT_MAX, .has_wgmma = name.empty()};
     }
-    for (const int instructions : {80, 89}) {
-        if (const Backend backend{.portable = true, .instructions = instructions}; backend.name() == name) {
-            return backend;
+    for (const int generation : {80, 89}) {
+        if (name == concat("portable-sm", generation)) {
+            return {.generation = generation};
         }
     }
     fail(ErrorKind::kInvalidArgument, "GEMMSMITH_BACKEND is '", name,
@@ -30,10 +30,6 @@ Backend read_request() {
 
 }  // namespace
 
-std::string Backend::name() const {
-    return portable ? concat("portable-sm", instructions) : "sm90";
-}
-
 int capability_of(std::string_view target) {
     if (!is_target(target)) {
         fail(ErrorKind::kInvalidArgument, "'", target, "' is not a compiler target. Use one such as sm_90a.");
@@ -41,14 +37,14 @@ int capability_of(std::string_view target) {
     return std::stoi(std::string(target.substr(3)));
 }
 
-Backend backend_for(std::string_view target) {
-    const Backend& request = requested.get(read_request);
-    return {.portable = request.portable || target != "sm_90a",
-            .instructions = std::min(request.instructions, capability_of(target))};
+InstructionSet instruction_set_for(std::string_view target) {
+    const InstructionSet& limit = allowed.get(read_allowed);
+    return {.generation = std::min(limit.generation, capability_of(target)),
+            .has_wgmma = limit.has_wgmma && target == "sm_90a"};
 }
 
-const Backend& backend_of(int device) {
-    return backends.get(device, [&] { return backend_for(target_of(device)); });
+const InstructionSet& instruction_set_of(int device) {
+    return device_sets.get(device, [&] { return instruction_set_for(target_of(device)); });
 }
 
 int first_release_for(std::string_view target) {

@@ -1,27 +1,28 @@
-#include "launch/grid.h"
+#include "launch/planning.h"
 
-#include <algorithm>
+#include <cmath>
 
+#include "core/error.h"
 #include "kernels/common/schedule/group_schedules.h"
 
-namespace gemmsmith::plan {
+namespace gemmsmith::launch {
 namespace {
 
-// An upper bound, where the device decides.
+// An upper bound, since the sizes of groups are in GPU memory.
 std::int64_t most_cluster_tiles(const ScheduleShape& shape) {
     const std::int64_t partial_rows = shape.grouping == Grouping::kRowEnds ? shape.groups : 0;
     return (shape.cluster_tiles + partial_rows * shape.cluster_tile_columns) * d_matrices(shape.grouping, shape.groups);
 }
 
-// Bands of about 2048 rows make the running tiles a near square.
+// With raster groups of about 2048 rows, the tiles of one wave form nearly a square, and share most in L2.
 int raster_group_for(const ScheduleShape& shape, int cluster_tile_rows) {
     const int most = std::max(1, 2048 / shape.cluster_tile_m());
     if (shape.grouping != Grouping::kRowIndices) {
         const int raster_group = ceil_div(cluster_tile_rows, ceil_div(cluster_tile_rows, most));
-        return shape.multicast == Multicast::kEither ? round_up(raster_group, 2)
-                                                     : raster_group;  // which keeps stacked tiles in one band
+        // An even count keeps the two tiles of a cluster that multicasts b in one raster group.
+        return shape.multicast == Multicast::kEither ? round_up(raster_group, 2) : raster_group;
     }
-    // Finding a band costs a look at the layout, which is wasted when all tiles run at once.
+    // Here a raster group must be looked up in the layout, which is wasted when there is only one wave.
     return shape.cluster_tiles <= static_cast<u32>(shape.clusters) ? 1 : std::min(most, kMaxRasterGroup);
 }
 
@@ -34,7 +35,8 @@ bool is_prime(int number) {
     return true;
 }
 
-// With a prime stride through the list, a cluster meets every row of a band in turn.
+// Partial tiles are cheaper than full ones. With a prime stride through the tiles, each cluster visits every row of a
+// raster group in turn, and so gets its share of them.
 int wave_rotation_for(const ScheduleShape& shape) {
     if (!groups_rows(shape.grouping) && shape.m % shape.cluster_tile_m() == 0) {
         return 0;
@@ -48,27 +50,17 @@ int wave_rotation_for(const ScheduleShape& shape) {
 
 }  // namespace
 
-// Under an SM limit there are no more blocks than SMs, because the hardware spreads blocks over all that it has.
-int resident_clusters(int size, int max_ctas_per_sm, const Request& request, const Gpu& gpu) {
+// Under an SM limit there are no more CTAs than SMs, because the hardware spreads CTAs over all the SMs it has.
+int resident_clusters(int size, int ctas_per_sm, const Request& request, const Gpu& gpu) {
     const int sms = request.usable_sms(gpu.sms);
     const int capacity = gpu.cluster_capacity.at(size);
-    return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * max_ctas_per_sm;
+    return sms < gpu.sms ? std::min(capacity, sms / size) : capacity * ctas_per_sm;
 }
 
-bool gains_by_tail_split(ScheduleShape shape) {
-    constexpr int kLeastBlocks = 4;  // the fewest that were measured to gain
-    shape.splits_tail = shape.k_blocks >= kLeastBlocks;
-    return groups_rows(shape.grouping) ? shape.splits_tail : TailWave(shape, shape.cluster_tiles).is_split();
-}
-
-std::optional<ScheduleShape> schedule_for(const Choice& choice, const Request& request, const Gpu& gpu) {
-    const Tiling& tiling = choice.tiling;
-    return schedule_for({.tile_m = tiling.m(),
-                         .tile_n = tiling.n(),
-                         .split_k = choice.split_k,
-                         .split_reciprocal = ceil_div(1 << 16, choice.split_k),
-                         .multicast = choice.multicast},
-                        choice.ctas_per_sm, request, gpu);
+cuda::LaunchShape looping_shape(std::int64_t useful_ctas, int threads, int ctas_per_sm, const Request& request,
+                                const Gpu& gpu) {
+    const std::int64_t resident = resident_clusters(1, ctas_per_sm, request, gpu);
+    return {.ctas = static_cast<int>(std::min(useful_ctas, resident)), .threads = threads, .dependent = request.pdl};
 }
 
 std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int ctas_per_sm, const Request& request,
@@ -89,12 +81,12 @@ std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int ctas_per_sm, 
         return std::nullopt;
     }
     shape.cluster_tiles = static_cast<u32>(cluster_tiles);
-    // More residents must mean more blocks, or it is the same plan again.
+    // More CTAs per SM must mean a larger grid, or it is the same plan again.
     if (ctas_per_sm > 1 && resident_clusters(shape.cluster_size(), ctas_per_sm - 1, request, gpu) >=
                                std::min<std::int64_t>(most_cluster_tiles(shape), resident)) {
         return std::nullopt;
     }
-    // A split that doubles up on only a few SMs has the others wait for those.
+    // If split-K puts a second CTA on only a few SMs, all the others wait for those.
     if (ctas_per_sm > 1 && shape.split_k > 1 && 3 * cluster_tiles < std::int64_t{2} * resident) {
         return std::nullopt;
     }
@@ -104,4 +96,17 @@ std::optional<ScheduleShape> schedule_for(ScheduleShape shape, int ctas_per_sm, 
     return shape;
 }
 
-}  // namespace gemmsmith::plan
+double smooth_max(std::initializer_list<double> values) {
+    double sum = 0;
+    for (const double value : values) {
+        const double square = value * value;
+        sum += square * square * square;
+    }
+    return std::cbrt(std::sqrt(sum));
+}
+
+void refuse_fields(std::string_view fields, const Request& request) {
+    fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' cannot run ", request, ". Force another.");
+}
+
+}  // namespace gemmsmith::launch

@@ -1,0 +1,129 @@
+#include "backends/sm90/backend.h"
+
+#include <array>
+
+#include "backends/generic/repack.h"
+#include "backends/sm90/bind.h"
+#include "backends/sm90/catalogue.h"
+#include "backends/sm90/cost_model.h"
+#include "backends/sm90/indexer.h"
+#include "backends/sm90/source.h"
+#include "launch/diagnostics.h"
+#include "launch/fields.h"
+
+namespace gemmsmith::sm90 {
+namespace {
+
+using launch::Request;
+
+bool supports_gate(const GemmProblem& problem) {
+    const Request request = launch::request_for(problem);
+    const Matrix& b = problem.b.values;
+    // One tensor map walks the interleaved runs of all the experts, so those must be evenly spaced.
+    const bool has_even_runs = (problem.groups.count == 1 || b.group_stride == problem.n * b.row_stride) &&
+                               problem.groups.count * problem.n <= kMaxExtent;
+    return request.k > 0 && request.a == kFp8Rows && request.b == kFp8Blocks &&
+           request.b_access == launch::Access::kDirect && request.n % kSwigluTileColumns == 0 &&
+           (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
+}
+
+launch::Plan plan_of(GemmPlan gemm) {
+    gemm.watchdog_ms = launch::watchdog_ms();
+    return generic::plan_of(gemm, KTableConfig{});
+}
+
+class Sm90Backend final : public Backend {
+public:
+    bool runs_on(const cuda::InstructionSet& instructions) const override { return instructions.has_wgmma; }
+
+    std::string name(const cuda::InstructionSet& /*instructions*/) const override { return "sm90"; }
+
+    std::vector<jit::KernelSource> kernels(const Catalogue& catalogue) const override {
+        std::vector<jit::KernelSource> sources = indexer_kernels(catalogue.serving_only);
+        if (!catalogue.serving_only) {
+            sources.push_back(source_of(KTableConfig{}));
+        }
+        for (const GemmConfig& config : gemm_kernels(catalogue.serving_only)) {
+            sources.push_back(source_of(config));
+        }
+        return sources;
+    }
+
+    bool supports(const GemmProblem& problem) const override {
+        const OperandFormat& a = problem.a.format;
+        const OperandFormat& b = problem.b.format;
+        if (problem.epilogue.swiglu) {
+            return supports_gate(problem);
+        }
+        if (problem.k == 0 || !a.is_fp8()) {
+            return true;
+        }
+        if (a.has_mx_blocks() || b.has_shuffled_scales()) {
+            return false;
+        }
+        if (!b.is_fp4()) {
+            return !b.has_mx_blocks() && b.block_rows != kMxScaleBlock;
+        }
+        const Grouping grouping = problem.groups.kind;
+        return a.element == DType::kE4M3 && b.has_row_scales() && problem.epilogue.gaps.mid == 0 &&
+               (grouping == Grouping::kNone || groups_rows(grouping));
+    }
+
+    std::vector<launch::Choice> choices(const Request& request, const Gpu& gpu) const override {
+        return launch::choices_of(ranked_plans(request, gpu));
+    }
+
+    launch::Plan plan(const launch::Choice& choice, const Request& request, const Gpu& gpu) const override {
+        return plan_of(plan_with(choice.as<Choice>(), request, gpu).value());
+    }
+
+    launch::Plan forced_plan(std::string_view fields, const Request& request, const Gpu& gpu) const override {
+        return plan_of(plan_from_fields(fields, request, gpu));
+    }
+
+    launch::Summary summary(const launch::Plan& plan, const Gpu& gpu) const override {
+        constexpr std::array kMulticast = {"", ", pairs share a", ", pairs share b", ", pairs share a or b"};
+        const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
+        const Choice& choice = gemm.choice;
+        return {
+            .tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n()),
+            .split_k = choice.split_k,
+            .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
+            .fields = launch::fields_text(choice.tiling, choice),
+            .schedule = gemm.schedule,
+            .stages = gemm.layout.buffering.stages,
+            .estimate = estimate(gemm, gpu)};
+    }
+
+    void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const override {
+        sm90::bind(std::any_cast<const GemmPlan&>(plan.details), problem, binding);
+    }
+
+    bool gains_by_fusing(const Request& request, const Gpu& gpu) const override {
+        // A plain GEMM of interleaved weights needs a scale for each row of b, which is slower with any m.
+        if (request.epilogue.gate == Gate::kInterleavedSwiglu) {
+            return true;
+        }
+        Request plain = request;
+        plain.epilogue.gate = Gate::kNone;
+        // The activation kernel costs a launch, reads gate and up, and writes half as many FP8 values.
+        constexpr double kLaunchUs = 2;
+        const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.expected_rows);
+        const double bytes = rows * request.n * (bytes_of(plain.epilogue.d) + 0.5);
+        const double activation_us = kLaunchUs + bytes / gpu.memory_bytes_per_us;
+        return ranked_plans(request, gpu).front().estimated_us <=
+               ranked_plans(plain, gpu).front().estimated_us + activation_us;
+    }
+
+    bool supports(const IndexerProblem& problem) const override { return !problem.is_fp4(); }
+
+    void run(const IndexerProblem& problem, const launch::GpuCall& call) const override { run_indexer(problem, call); }
+};
+
+constexpr Sm90Backend kInstance;
+
+}  // namespace
+
+constinit const Backend& kBackend = kInstance;
+
+}  // namespace gemmsmith::sm90
