@@ -1,14 +1,12 @@
 // What a GEMM does with a finished FP32 accumulator:
 //
-//     d[i, j] = alpha * accumulator[i, j] + bias[j] + beta * c[i, j]
+//     d[i, j] = activation(alpha * column_scale[j] * accumulator[i, j] + bias[j]) + beta * c[i, j]
 //
+// The column scale is b's own, where b has one for each row and a backend leaves that out of its mainloop.
 // The arithmetic is here, for the kernels and the CPU backend alike. Each kernel's own epilogue only moves the data.
 #pragma once
 
-#ifndef __CUDACC_RTC__
-#include <cmath>
-#endif
-
+#include "kernels/common/activation.h"
 #include "kernels/common/column_gaps.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/fields.h"
@@ -36,8 +34,9 @@ struct EpilogueConfig {
     DType d = DType::kBF16;  // with a gate: the type that gate and up are rounded to
     Gate gate = Gate::kNone;
     bool has_gaps = false;  // see ColumnGaps
+    Activation activation = Activation::kNone;
 
-    GEMMSMITH_FIELDS(d, gate, has_gaps)
+    GEMMSMITH_FIELDS(d, gate, has_gaps, activation)
     constexpr bool operator==(const EpilogueConfig&) const = default;
 
     [[nodiscard]] constexpr bool is_gated() const { return gate != Gate::kNone; }
@@ -68,8 +67,10 @@ struct OutputParams {
 };
 
 // The formula has two steps, since c is loaded, or added by TMA, only where d is stored.
-inline float epilogue_value(float accumulator, float alpha, float bias) {
-    return fmaf(accumulator, alpha, bias);
+// `factor` is alpha, times the column scale if there is one.
+__attribute__((always_inline)) inline float epilogue_value(float accumulator, float factor, float bias,
+                                                           Activation activation = Activation::kNone) {
+    return activate(activation, fmaf(accumulator, factor, bias));
 }
 
 inline float with_residual(float value, float c, float beta) {

@@ -40,6 +40,8 @@ struct OperandFormat {
     [[nodiscard]] constexpr bool has_shuffled_scales() const { return layout == ScaleLayout::kShuffled; }
     // Each row has its own scale in every block of K.
     [[nodiscard]] constexpr bool has_row_scales() const { return has_block_scales() && block_rows == 1; }
+    // Each row has one scale for all of K. Of a weight, that is a scale for each output channel.
+    [[nodiscard]] constexpr bool has_channel_scales() const { return block_rows == 1 && block_k == kWholeExtent; }
     // A scale covers 32 elements of K, as in MXFP8 and MXFP4.
     [[nodiscard]] constexpr bool has_mx_blocks() const { return block_k == kMxScaleBlock; }
 
@@ -59,6 +61,7 @@ struct OperandFormat {
 constexpr OperandFormat kFp8Rows{.scale = ScaleType::kFP32};
 constexpr OperandFormat kFp8Blocks{.scale = ScaleType::kFP32, .block_rows = kScaleRows};
 
+constexpr OperandFormat kFp8Channels{.scale = ScaleType::kFP32, .block_k = kWholeExtent};
 constexpr OperandFormat kMxFp4{.element = DType::kE2M1, .scale = ScaleType::kUE8M0, .block_k = kMxScaleBlock};
 
 }  // namespace gemmsmith

@@ -49,7 +49,7 @@ struct PortableConfig {
             config.a = {.element = a.element, .scale = ScaleType::kFP32, .block_k = span};
             config.b = config.a.with_element(b.element);
         }
-        config.epilogue = {};
+        config.epilogue = {.activation = epilogue.activation};
         return config;
     }
 

@@ -124,7 +124,8 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
                 ptx::load_shared<kCount>(more, staged + slice * kTiling.m * kSumsPitch<config>);
                 unrolled<kCount>([&](auto e) { row[e] += more[e]; });
             }
-            unrolled<kCount>([&](auto e) { row[e] = epilogue_value(row[e], output.alpha, bias[e]); });
+            unrolled<kCount>(
+                [&](auto e) { row[e] = epilogue_value(row[e], output.alpha, bias[e], config.epilogue.activation); });
             staged += kDown * kSumsPitch<config>;
         }
         if (output.c != nullptr) {

@@ -42,7 +42,9 @@ class WideScales {
 public:
     template <int kSubtile>
     DEVICE_INLINE void read(u32 header, int warp_row) {
-        if constexpr (kSubtile == 0) {
+        if constexpr (config.has_column_scale()) {
+            segments_[0] = 1;
+        } else if constexpr (kSubtile == 0) {
 #pragma unroll
             for (int i = 0; i < config.segments(); i += kVector) {
                 ptx::load_shared<kVector>(segments_ + i, header + kLayout.b_scales + 4 * i);
@@ -88,7 +90,11 @@ class SwapABScales {
 public:
     template <int kSubtile>
     DEVICE_INLINE void read(u32 header, int warp_row) {
-        ptx::load_shared<1>(&weight_, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
+        if constexpr (config.has_column_scale()) {
+            weight_ = 1;
+        } else {
+            ptx::load_shared<1>(&weight_, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
+        }
         read_right_scales<kTiling>(factors_, header + kLayout.a_scales, 0);
     }
 

@@ -71,6 +71,11 @@ struct GemmConfig {
         GemmConfig config = *this;
         if (fp4()) {
             config.b = kMxFp4.with_scale(b.scale);
+        } else if (scaled() && !b.has_row_scales() && !b.has_channel_scales()) {
+            config.b = kFp8Blocks.with_element(b.element);  // a scale that spans more is read with a stride of 0
+        }
+        if (scaled()) {
+            config.a = kFp8Rows.with_element(a.element);
         }
         if (epilogue.is_gated()) {
             config.epilogue.gate = Gate::kSwiglu;
@@ -84,6 +89,12 @@ struct GemmConfig {
     [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
     // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
     [[nodiscard]] constexpr bool b_row_scales() const { return b.has_row_scales() && !fp4(); }
+    // The scales of b are applied once, by the epilogue. The mainloop promotes with those of a alone.
+    [[nodiscard]] constexpr bool has_column_scale() const { return b.has_channel_scales(); }
+    // Whether the epilogue changes the accumulator even without alpha and a bias.
+    [[nodiscard]] constexpr bool always_applies_epilogue() const {
+        return has_column_scale() || epilogue.activation != Activation::kNone;
+    }
     [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.swap_ab() && tiling.width > 16; }
     [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a.element); }
@@ -141,7 +152,7 @@ struct GemmConfig {
 
     // Tiles start at multiples of their width, so a run of this many columns never crosses into the next scale of b.
     [[nodiscard]] constexpr int segment_columns() const {
-        if (fp4()) {
+        if (fp4() || has_column_scale()) {
             return tiling.n();
         }
         const int lowest_set_bit = tiling.n() & -tiling.n();

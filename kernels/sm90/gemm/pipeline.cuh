@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/ptx/control.cuh"
+#include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/gemm/params.h"
 #include "kernels/sm90/shared_memory.cuh"
@@ -19,6 +20,17 @@ DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
         return params.output.gaps.place(smaller(column, params.schedule.n));
     } else {
         return column;
+    }
+}
+
+// What the epilogue multiplies a column's accumulators by. A column past the GEMM's last gets the factor of that one.
+template <const GemmConfig& config>
+DEVICE_INLINE float column_factor(const GemmParams& params, int group, int column) {
+    if constexpr (config.has_column_scale()) {
+        const u8* scale = params.b_scales.at(group, smaller(column, params.schedule.n - 1), 0);
+        return params.output.alpha * __uint_as_float(ptx::load_global_32(scale));
+    } else {
+        return params.output.alpha;
     }
 }
 

@@ -120,14 +120,21 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
     for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
         queue.pop();
         ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
-        auto b = stream_b_scales<config>(params, tile);
+        [[maybe_unused]] auto b = stream_b_scales<config>(params, tile);
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
             ring.wait_until_empty();
-            b.copy_block(ring.header() + (config.fp4() ? kLayout.fp4_scales : kLayout.b_scales));
+            if constexpr (!config.has_column_scale()) {
+                b.copy_block(ring.header() + (config.fp4() ? kLayout.fp4_scales : kLayout.b_scales));
+            }
             a.copy_block(ring.header() + kLayout.a_scales);
             ring.full().arrive_after_copies();
             ring.advance();
+        }
+        // The epilogue loads these a few stages later, while the tensor cores may be idle.
+        if constexpr (config.has_column_scale()) {
+            const int column = tile.column + lane_index() * (config.tiling.n() - 1) / 31;
+            ptx::prefetch_line_to_l1(params.b_scales.at(tile.group, smaller(column, params.schedule.n - 1), 0));
         }
     }
     ptx::wait_for_word_copies();

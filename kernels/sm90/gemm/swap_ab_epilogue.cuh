@@ -20,9 +20,11 @@ public:
 #pragma unroll
         for (int part = 0; part < kTiling.left_parts; ++part) {
             u32 bits[2] = {};
+            float factors[2];
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const int column = first_column(tile, part) + lane_index() / 4 + 8 * half;
+                factors[half] = column_factor<config>(params_, tile.group, column);
                 if (output.bias != nullptr && column < params_.schedule.n) {
                     bits[half] = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
                 }
@@ -31,8 +33,8 @@ public:
                                      ptx::to_float(bits[1], output.bias_type)};
 #pragma unroll
             for (int i = 0; i < kTiling.m() / 2; ++i) {
-                accumulator.values[part][i] =
-                    epilogue_value(accumulator.values[part][i], output.alpha, biases[i / 2 % 2]);
+                accumulator.values[part][i] = epilogue_value(accumulator.values[part][i], factors[i / 2 % 2],
+                                                             biases[i / 2 % 2], config.epilogue.activation);
             }
         }
     }
@@ -43,7 +45,7 @@ public:
 
     DEVICE_INLINE void store(Accumulator<config>& accumulator, const Tile& queued, u32 owned) const {
         const Tile tile = queued;
-        if (params_.output.affine) {
+        if (config.always_applies_epilogue() || params_.output.affine) {
             apply_epilogue(accumulator, tile);
         }
         store_as_they_are(accumulator, tile, owned);

@@ -34,6 +34,9 @@ public:
         if constexpr (kRagged) {
             rows_ = uniform(tile.rows) - first_row;
         }
+        if constexpr (config.has_column_scale() && !config.has_one_output()) {
+            group_ = uniform(tile.group);
+        }
     }
 
     // Leaves the tile that was aimed at to the next main loop, if there is one.
@@ -97,8 +100,13 @@ protected:
     DEVICE_INLINE void apply_epilogue(Accumulator<config>& accumulator) const {
         constexpr int kRuns = ceil_div(kColumns, 32);
         const OutputParams& output = params_.output;
-        if (!output.affine) [[likely]] {
+        if (!config.always_applies_epilogue() && !output.affine) [[likely]] {
             return;
+        }
+        float factors[kRuns];
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            factors[run] = column_factor<config>(params_, group_, origin_.x + kFirstColumn + 32 * run + lane_index());
         }
         u32 bits[kRuns] = {};
 #pragma unroll
@@ -113,12 +121,15 @@ protected:
             const float biases = ptx::to_float(bits[i / 16], output.bias_type);
 #pragma unroll
             for (int j = 0; j < 2; ++j) {
-                const float bias = __shfl_sync(kAllLanes, biases, 2 * (i % 16 + lane_index() % 4) + j);
+                const int lane = 2 * (i % 16 + lane_index() % 4) + j;
+                const float bias = __shfl_sync(kAllLanes, biases, lane);
+                const float factor =
+                    config.has_column_scale() ? __shfl_sync(kAllLanes, factors[i / 16], lane) : output.alpha;
 #pragma unroll
                 for (auto& part : accumulator.values) {
                     float* values = part + kFirstColumn / 2 + i + j;
-                    values[0] = epilogue_value(values[0], output.alpha, bias);
-                    values[2] = epilogue_value(values[2], output.alpha, bias);
+                    values[0] = epilogue_value(values[0], factor, bias, config.epilogue.activation);
+                    values[2] = epilogue_value(values[2], factor, bias, config.epilogue.activation);
                 }
             }
         }
@@ -272,6 +283,7 @@ protected:
             const int column = tile.column + first_column + lane;
             const bool inside = first_column + lane < kTiling.n() && column < params_.schedule.n;
             const int rows = inside ? tile.rows - first_row : 0;
+            const float factor = column_factor<config>(params_, tile.group, column);
             u32 bias_bits = 0;
             if (output.bias != nullptr && inside) {
                 bias_bits = ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type);
@@ -294,7 +306,7 @@ protected:
                 float value = 0;
                 ptx::load_shared<1>(&value, buffer + chunk_offset<kBlockBytes>(i, lane / 4) + lane % 4 * 4);
                 if (i < rows) {
-                    value = epilogue_value(value, output.alpha, bias);
+                    value = epilogue_value(value, factor, bias, config.epilogue.activation);
                     ptx::store_element<kType>(to, with_residual(value, ptx::to_float(addends[i], kType), output.beta));
                 }
                 to += output.d_stride;
@@ -310,6 +322,7 @@ protected:
     int next_held_ = config.epi_tiles_per_warp();
     ptx::BoxOrigin origin_{};  // of this warp's rows
     int rows_ = 0;             // from there to the tile's last
+    int group_ = 0;            // for the column scale
 };
 
 }  // namespace gemmsmith::sm90

@@ -1,4 +1,4 @@
-// The parts of a GEMM kernel's parameters that are the same in every backend.
+// The parts of a GEMM kernel's parameters and name that are the same in every backend.
 #pragma once
 
 #include "core/view_of.h"
@@ -10,6 +10,14 @@ namespace gemmsmith::generic {
 inline MatrixView grouped_view(const Matrix& matrix, int matrices) {
     MatrixView view = view_of(matrix);
     view.group_stride = matrices == 1 ? 0 : view.group_stride;
+    return view;
+}
+
+// A scale that spans all rows or all of K is read again for each block of them, with a stride of 0.
+inline MatrixView scale_view(const Operand& operand, int matrices) {
+    MatrixView view = grouped_view(operand.scales, matrices);
+    view.row_stride = operand.format.block_rows == kWholeExtent ? 0 : view.row_stride;
+    view.column_stride = operand.format.block_k == kWholeExtent ? 0 : view.column_stride;
     return view;
 }
 
@@ -32,6 +40,10 @@ inline OutputParams output_params(const GemmProblem& problem) {
             .gaps = epilogue.gaps,
             .bias_type = bias.type,
             .affine = bias.data != nullptr || epilogue.alpha != 1};
+}
+
+inline std::string name_suffix(Activation activation) {
+    return activation == Activation::kNone ? "" : std::string("_") + name_of(activation);
 }
 
 }  // namespace gemmsmith::generic

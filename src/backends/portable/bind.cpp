@@ -20,8 +20,8 @@ PortableOperand operand_params(const generic::Input& input, const Operand& opera
             .packed = input.groups.packed,
             .packed_scales = format.has_packed_scales(),
             .shuffled_scales = format.has_shuffled_scales(),
-            .scales = generic::grouped_view(operand.scales, input.matrices),
-            .scale_row_shift = std::countr_zero(static_cast<unsigned>(format.block_rows)),
+            .scales = generic::scale_view(operand, input.matrices),
+            .scale_row_shift = std::countr_zero(static_cast<unsigned>(larger(format.block_rows, 1))),
             .scale_k_shift = config.a.has_mx_blocks() && word_covers_block ? 2 : 0};
 }
 

@@ -150,8 +150,8 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
 }
 
 void bind_scales(GemmParams& gemm, const GemmProblem& problem, const generic::Inputs& inputs) {
-    gemm.a_scales = generic::grouped_view(problem.a.scales, inputs.a.matrices);
-    gemm.b_scales = generic::grouped_view(problem.b.scales, inputs.b.matrices);
+    gemm.a_scales = generic::scale_view(problem.a, inputs.a.matrices);
+    gemm.b_scales = generic::scale_view(problem.b, inputs.b.matrices);
     const OperandFormat& format = problem.b.format;
     if (format.is_fp4()) {
         gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);

@@ -34,6 +34,9 @@ int most_accumulators(const GemmConfig& variant) {
     if (variant.b_row_scales() && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
         return 256 * 96;
     }
+    if (variant.epilogue.activation != Activation::kNone && (variant.b_row_scales() || variant.fp4())) {
+        return 256 * 112;
+    }
     return variant.fp4() && variant.epilogue.d == DType::kFP32 ? 256 * 112 : 256 * 256;
 }
 
@@ -41,7 +44,8 @@ bool is_for_serving(const GemmConfig& variant) {
     const bool vectors = variant.store == Store::kVectors;
     const bool row_groups = variant.schedule == Schedule::kRowGroups;
     const bool dense_or_row_groups = variant.schedule == Schedule::kDense || row_groups;
-    if (variant.epilogue != EpilogueConfig{} || variant.a_transposed || variant.b_transposed) {
+    if (variant.epilogue != EpilogueConfig{} || variant.has_column_scale() || variant.a_transposed ||
+        variant.b_transposed) {
         return false;
     }
     if (variant.fp4()) {
@@ -60,6 +64,9 @@ bool is_for_serving(const GemmConfig& variant) {
 
 // Whether some call takes these operands with this schedule.
 bool exists(const GemmConfig& variant) {
+    if (variant.has_column_scale() && variant.schedule == Schedule::kKGroups) {
+        return false;
+    }
     if (variant.fp4()) {
         return variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups;
     }
@@ -81,7 +88,7 @@ std::vector<GemmConfig> input_variants() {
         for (const bool second : {false, true}) {
             const OperandFormat a = kFp8Rows.with_element(first ? DType::kE5M2 : DType::kE4M3);
             for (const bool has_gaps : {false, true}) {
-                for (const OperandFormat& b : {kFp8Blocks, kFp8Rows}) {
+                for (const OperandFormat& b : {kFp8Blocks, kFp8Rows, kFp8Channels}) {
                     variants.push_back({.a = a,
                                         .b = b.with_element(second ? DType::kE5M2 : DType::kE4M3),
                                         .epilogue = {.has_gaps = has_gaps}});
@@ -111,7 +118,8 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
             !variant.epilogue.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
         const bool fits_registers = tiling.m() * tiling.n() <= most_accumulators(variant);
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
-        const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns);
+        const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
+                                                     !variant.has_column_scale());
         if (whole_boxes && fits_gaps && fits_gate && fits_scales && fits_registers &&
             std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
@@ -128,6 +136,12 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
             kernels.push_back(variant);
         }
     };
+    const auto add_with_each_activation = [&](GemmConfig variant) {
+        for (const Activation activation : kActivations) {
+            variant.epilogue.activation = activation;
+            add(variant);
+        }
+    };
     add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = Schedule::kRowGroups});
     for (GemmConfig variant : input_variants()) {
         for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
@@ -139,6 +153,9 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
                     variant.store = store;
                     if (serving_only ? is_for_serving(variant) : exists(variant)) {
                         add(variant);
+                        if (!serving_only && schedule == Schedule::kDense && !variant.epilogue.has_gaps) {
+                            add_with_each_activation(variant);
+                        }
                     }
                 }
             }

@@ -1,5 +1,6 @@
 #include "backends/sm90/source.h"
 
+#include "backends/generic/gemm_params.h"
 #include "backends/sm90/cubin_patch.h"
 #include "backends/sm90/mma_source.h"
 #include "launch/entry_point.h"
@@ -37,7 +38,8 @@ std::string name_of(const GemmConfig& config) {
                   config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
                   tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
                   config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  config.store == Store::kElements ? "_elements" : "");
+                  config.store == Store::kElements ? "_elements" : "", config.has_column_scale() ? "_per_channel" : "",
+                  generic::name_suffix(config.epilogue.activation));
 }
 
 jit::KernelSource source_of(const GemmConfig& config) {

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <ostream>
 
 #include "core/tensor.h"
 #include "kernels/common/epilogue.h"
@@ -37,6 +38,8 @@ struct Matrix {
 // The GEMM kernels read FP4 only as a b that is paired along K, with column stride 1, whose address and other strides
 // are multiples of 16 bytes, and not in groups along K. They read packed scales only for such a b in blocks of 1 x 32,
 // where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first.
+//
+// FP32 scales may also span all rows, all of K, or both (kWholeExtent), except in groups along K.
 struct Operand {
     Matrix values;            // of format.element
     Matrix scales;            // FP32, or int32 if they are packed
@@ -64,13 +67,14 @@ struct Epilogue {
     Matrix bias;      // absent, or one row of n; BF16, FP16 or FP32. Not with groups
     Matrix c;         // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
     ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
-    std::optional<Swiglu> swiglu;  // only with groups of rows, and with none of the above
+    Activation activation = Activation::kNone;  // not with groups or gaps
+    std::optional<Swiglu> swiglu;               // only with groups of rows, and with none of the above
 
     [[nodiscard]] EpilogueConfig config(DType d) const {
         if (swiglu) {
             return {.d = DType::kBF16, .gate = swiglu->interleaved ? Gate::kInterleavedSwiglu : Gate::kSwiglu};
         }
-        return {.d = d, .has_gaps = gaps.mid > 0};
+        return {.d = d, .has_gaps = gaps.mid > 0, .activation = activation};
     }
 };
 
@@ -107,11 +111,16 @@ struct GemmProblem {
 
 // For logs and messages.
 inline std::ostream& operator<<(std::ostream& out, const OperandFormat& format) {
-    return out << format.element;
+    out << format.element;
+    if (format.block_k == kWholeExtent && format.block_rows <= 1) {
+        out << (format.has_channel_scales() ? " per row" : " per tensor");
+    }
+    return out;
 }
 
 inline std::ostream& operator<<(std::ostream& out, const EpilogueConfig& epilogue) {
-    return out << epilogue.d;
+    out << epilogue.d;
+    return epilogue.activation == Activation::kNone ? out : out << " with " << name_of(epilogue.activation);
 }
 
 }  // namespace gemmsmith
