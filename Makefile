@@ -2,10 +2,11 @@
 #
 #   make run      set up .venv, build, and run `gemmsmith bench $(ARGS)`
 #   make test     run the C++ tests and pytest, with the GPU tests where there is a GPU
+#   make test-gpu run the GPU tests on each backend, and fail if there is no GPU
 #   make test-servers  run vLLM's and SGLang's own layers through the plug-ins and the drop-in
 #   make lint     clang-format, clang-tidy, ruff and mypy
 #   make format   rewrite the sources in the project's style
-#   make release  build the wheel and the source distribution into dist/, and check them
+#   make release  run the GPU tests, then build the wheel and the source distribution into dist/ and check them
 
 PYTHON ?= python3
 SANITIZE ?= OFF
@@ -24,11 +25,12 @@ TOOLKIT := $(VENV)/toolkit/nvidia/cu13
 # One optimised build serves the editable install, the wheel and the C library.
 IN_PLACE := --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/python \
 	--config-settings=cmake.define.GEMMSMITH_C_WITH_PYTHON=ON
+GPU_TESTS = .venv/bin/python -m pytest -m gpu --require-gpu $(ARGS)
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python test-portable test-servers servers lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
+.PHONY: run test test-cpp test-python test-gpu test-servers servers lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -36,12 +38,13 @@ run: install
 test: test-cpp test-python
 
 test-cpp: build-tests
-	.venv/bin/ctest --test-dir build/tests --parallel $(CORES) --output-on-failure --no-tests=error
+	GEMMSMITH_NVRTC=$(TOOLKIT)/lib .venv/bin/ctest --test-dir build/tests --parallel $(CORES) --output-on-failure --no-tests=error
 
-# The GPU tests with the kernels of older generations, on any card.
-test-portable: install
-	GEMMSMITH_BACKEND=portable-sm80 GEMMSMITH_SHARED_MEMORY_KB=99 .venv/bin/python -m pytest -m gpu $(ARGS)
-	GEMMSMITH_BACKEND=portable-sm89 .venv/bin/python -m pytest -m gpu $(ARGS)
+# The GPU's own backend first. The portable one can then be held to the instructions of each older generation.
+test-gpu: install
+	GEMMSMITH_BACKEND= $(GPU_TESTS)
+	GEMMSMITH_BACKEND=portable-sm80 GEMMSMITH_SHARED_MEMORY_KB=99 $(GPU_TESTS)
+	GEMMSMITH_BACKEND=portable-sm89 $(GPU_TESTS)
 
 test-python: install
 	.venv/bin/python -m pytest $(ARGS)
@@ -68,6 +71,7 @@ wheel: install
 	.venv/bin/python -m pip wheel $(IN_PLACE) --wheel-dir build/wheel .
 
 release: tools
+	$(MAKE) test-gpu ARGS=
 	.venv/bin/python tools/release.py $(ARGS)
 
 clean:
@@ -80,10 +84,10 @@ linters: .venv/linters.done
 toolkit: .venv/toolkit.done
 servers: .venv/servers/vllm.done .venv/servers/sglang.done
 
-configure-tests: .venv/tools.done
+configure-tests: .venv/toolkit.done
 	.venv/bin/cmake -S . -B build/tests -G Ninja --log-level=WARNING -DGEMMSMITH_TESTS=ON \
 		-DGEMMSMITH_SANITIZE=$(SANITIZE) -DGEMMSMITH_PRECOMPILE=ON -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
-		-DCMAKE_PROJECT_gemmsmith_INCLUDE="$(CURDIR)/tools/googletest.cmake"
+		-DGEMMSMITH_CUDA_HEADERS="$(TOOLKIT)/include" -DCMAKE_PROJECT_gemmsmith_INCLUDE="$(CURDIR)/tools/googletest.cmake"
 
 build-tests: configure-tests
 	.venv/bin/cmake --build build/tests --parallel $(CORES)
@@ -104,10 +108,10 @@ build-tests: configure-tests
 	.venv/bin/python -m pip install --quiet mypy ruff $(CLANG_TOOLS)
 	@touch $@
 
-# Only for checking CUDA code: the library itself needs no toolkit.
-.venv/toolkit.done: .venv/tools.done
+# Only for the C++ tests and for checking CUDA code: the library itself needs no toolkit.
+.venv/toolkit.done: .venv/tools.done Makefile
 	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/toolkit \
-		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand]==13.0.*'
+		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand,nvrtc,cublas]==13.0.*'
 	@touch $@
 
 .venv/servers/%.done: tests/servers/%.txt .venv/tools.done

@@ -100,8 +100,8 @@ def release(oldest: str, newest: str, work: Path) -> bool:
     ]
     print(f"\n{wheel.name} needs {system_needs(wheel, work)}.")
     tag = wheel.stem.split("-", 2)[2]
-    if tag not in (ROOT / "docs" / "releasing.md").read_text():
-        print(f"Before you publish it, state that in docs/releasing.md, which does not list {tag}.")
+    if tag not in (ROOT / "docs" / "internals" / "releasing.md").read_text():
+        print(f"Before you publish it, state that in docs/internals/releasing.md, which does not list {tag}.")
     for setting, passed in results:
         print(f"{'Passed' if passed else 'FAILED'} under {setting}.")
     if not all(passed for _, passed in results):

@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
+# Our declarations of the driver, NVRTC and cuBLASLt are compared with NVIDIA's. `make test` gets those from pip.
+find_path(GEMMSMITH_CUDA_HEADERS nvrtc.h REQUIRED
+          HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
 
 # A program has other flags than a library, so the tests' headers are precompiled for an empty one.
 if(GEMMSMITH_PRECOMPILE)

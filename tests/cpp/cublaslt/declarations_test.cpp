@@ -1,4 +1,4 @@
-// Compares our declarations of cuBLASLt with the toolkit's. Built only where its header exists.
+// Compares our declarations of cuBLASLt with the toolkit's.
 #include <cublasLt.h>
 #include <gtest/gtest.h>
 

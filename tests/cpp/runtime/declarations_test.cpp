@@ -1,4 +1,4 @@
-// Compares our declarations of the driver and NVRTC with the toolkit's. Built only where its headers exist.
+// Compares our declarations of the driver and NVRTC with the toolkit's.
 #include <cuda.h>
 #include <gtest/gtest.h>
 #include <nvrtc.h>
