@@ -41,7 +41,7 @@ add_subdirectory(src/jit)
 add_subdirectory(src/api)
 
 # Fusing a multiply with an add is free where the product is exact. Elsewhere the bits would depend on the machine.
-set_property(SOURCE src/backends/cpu/block_product.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
+set_property(SOURCE src/backends/cpu/microkernel.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=fast)
 set_property(SOURCE src/backends/cpu/gemm.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=off)
 
 if(GEMMSMITH_SANITIZE)
