@@ -1,4 +1,4 @@
-/* Einsums, symmetric products, and a product that leaves gaps in its output. gemmsmith.h has the conventions. */
+/* Einsums, symmetric GEMMs, and a GEMM that leaves gaps in its output. gemmsmith.h has the conventions. */
 #ifndef GEMMSMITH_BATCHED_H
 #define GEMMSMITH_BATCHED_H
 
@@ -33,7 +33,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemm
                                                     const gemmsmith_einsum_options* options,
                                                     const gemmsmith_context* context);
 
-/* As the fp8 nt product, without c or bias. `head_splits` is {left, mid, right}: the N columns of the product are H
+/* As the fp8 nt GEMM, without c or bias. `head_splits` is {left, mid, right}: the N columns of the result are H
  * heads of left + right, and d is [M, N + H * mid]. The mid columns between each head's two parts are left alone. */
 GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(
     const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,

@@ -1,4 +1,4 @@
-/* Products that run in cuBLASLt, which is opened on first use. They need no Hopper GPU, and tensors on the CPU are
+/* GEMMs that run in cuBLASLt, which is opened on first use. They need no Hopper GPU, and tensors on the CPU are
  * multiplied there. The conventions are those of gemmsmith.h. */
 #ifndef GEMMSMITH_CUBLASLT_H
 #define GEMMSMITH_CUBLASLT_H
@@ -36,7 +36,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_cublaslt_gemm_tt(const gemmsmith_tensor
                                                           const gemmsmith_cublaslt_options* options,
                                                           const gemmsmith_context* context);
 
-/* The nt product of NVFP4 operands. A GPU before Blackwell gives GEMMSMITH_UNAVAILABLE. All four are contiguous bytes:
+/* The nt GEMM of NVFP4 operands. A GPU before Blackwell gives GEMMSMITH_UNAVAILABLE. All four are contiguous bytes:
  *
  *   a  [M, K / 2]    a_scales  [ceil(M / 128), ceil(K / 64), 32, 4, 4]
  *   b  [N, K / 2]    b_scales  [ceil(N / 128), ceil(K / 64), 32, 4, 4]

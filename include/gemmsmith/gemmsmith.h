@@ -83,7 +83,7 @@ GEMMSMITH_API gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtyp
 
 /* ---- Operations ---- */
 
-/* Where a GPU call runs and gets its scratch memory. Calls on the CPU do not use it. */
+/* Where a GPU call runs and gets its workspace. Calls on the CPU do not use it. */
 typedef struct gemmsmith_context {
     size_t size;
     void* stream; /* a cudaStream_t or CUstream of the tensors' device; NULL is the default stream */
@@ -115,7 +115,7 @@ typedef struct gemmsmith_gemm_options {
     int64_t use_padded_sf_layout;
 } gemmsmith_gemm_options;
 
-/* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
+/* Every GEMM below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
  * the CPU it returns with the result. `options` and `context` may be NULL.
  *
  * In an fp8 call, a and b are each E4M3, E5M2 or FP4, whose two values in a byte are neighbours along the dimension
@@ -218,7 +218,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_set_num_sms(int64_t count);
 /* The limit, or else the current GPU's SMs, or with no GPU the CPU's threads. */
 GEMMSMITH_API gemmsmith_status gemmsmith_get_num_sms(int64_t* count);
 
-/* Programmatic dependent launch, which is on by default and never changes a result. */
+/* Programmatic dependent launch (PDL), which is on by default and never changes a result. */
 GEMMSMITH_API gemmsmith_status gemmsmith_set_pdl(int enabled);
 GEMMSMITH_API gemmsmith_status gemmsmith_get_pdl(int* enabled);
 
@@ -251,8 +251,8 @@ typedef struct gemmsmith_stats {
     int64_t cache_hits;    /* kernels read from the disk cache */
     int64_t loaded;        /* kernels handed to the driver */
     int64_t launches;      /* kernels queued */
-    int64_t scratch_bytes; /* requested in all */
-    int64_t cpu_calls;     /* products computed on the CPU */
+    int64_t scratch_bytes; /* workspace requested in all */
+    int64_t cpu_calls;     /* GEMMs computed on the CPU */
 } gemmsmith_stats;
 
 /* Fills the first `stats->size` bytes with this process's counters, and with 0 for any that it does not know. */

@@ -1,4 +1,4 @@
-/* The product that comes before a hyper-connection's normalisation. The conventions are those of gemmsmith.h. */
+/* The GEMM that comes before a hyper-connection's normalisation. The conventions are those of gemmsmith.h. */
 #ifndef GEMMSMITH_PRENORM_H
 #define GEMMSMITH_PRENORM_H
 

@@ -1,4 +1,4 @@
-/* Quantising to block-scaled FP8, alone or ahead of a product. The conventions are those of gemmsmith.h. */
+/* Quantising to block-scaled FP8, alone or ahead of a GEMM. The conventions are those of gemmsmith.h. */
 #ifndef GEMMSMITH_QUANTIZE_H
 #define GEMMSMITH_QUANTIZE_H
 
@@ -42,7 +42,7 @@ typedef struct gemmsmith_linear_options {
     int64_t constant_weights;     /* not 0: a promise that no earlier kernel still writes the weight or its scales */
 } gemmsmith_linear_options;
 
-/* out = x * transpose(weight) + bias, with x quantised into scratch in blocks of 1 x 128.
+/* out = x * transpose(weight) + bias, with x quantised into a workspace in blocks of 1 x 128.
  *
  *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
  *   weight  [N, K]    FP8 with scales for blocks of 128 x 128; or [N, K / 2], FP4 with scales for blocks of 1 x 32

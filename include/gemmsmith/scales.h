@@ -5,7 +5,7 @@
  *
  * A packed INT32 holds the exponents (bits 23 to 30) of four scales along K, the first in its lowest byte. Nothing is
  * rounded: a scale that is neither zero nor a power of two becomes 255, which is NaN. Unused bytes are 0. Every fp8
- * product takes packed scales in place of FP32 ones.
+ * GEMM takes packed scales in place of FP32 ones.
  */
 #ifndef GEMMSMITH_SCALES_H
 #define GEMMSMITH_SCALES_H

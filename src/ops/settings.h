@@ -22,9 +22,4 @@ void set_mk_alignment_for_contiguous_layout(std::int64_t alignment);
 int get_mk_alignment_for_contiguous_layout();
 int get_theoretical_mk_alignment_for_contiguous_layout(std::optional<std::int64_t> expected_m);
 
-enum class CheckLevel : std::uint8_t { kNone, kLayouts, kResults };
-
-// GEMMSMITH_CHECK, as it was at the first product.
-CheckLevel check_level();
-
 }  // namespace gemmsmith::ops

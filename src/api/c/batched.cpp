@@ -1,6 +1,5 @@
 #include "gemmsmith/batched.h"
 
-#include "api/c/convert.h"
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 #include "ops/einsum/einsum.h"
@@ -19,7 +18,7 @@ gemmsmith_status contract(const ops::EinsumCall& call, const char* expr, const G
         const gemmsmith_gemm_options shared{.c = given.c,
                                             .recipe_a = {given.recipe_a[0], given.recipe_a[1]},
                                             .recipe_b = {given.recipe_b[0], given.recipe_b[1]}};
-        ops::einsum(call, &required(call.name, "expr", expr), to_arguments(call, tensors, shared),
+        ops::einsum(call, &required(call.name, "expr", expr), to_arguments(call.name, tensors, shared),
                     given.use_cublaslt != 0, to_context(call.name, context));
     });
 }
@@ -28,8 +27,8 @@ ops::ScaledOutput to_output(const char* call, const gemmsmith_tensor* d, const g
     const gemmsmith_symmetric_options given = read_tagged(call, "options", options);
     return {.d = to_tensor(call, "d", d),
             .c = to_optional_tensor(call, "c", given.c),
-            .alpha = given.alpha != nullptr ? *given.alpha : 1,
-            .beta = given.beta != nullptr ? *given.beta : 1};
+            .alpha = to_optional(given.alpha).value_or(1),
+            .beta = to_optional(given.beta).value_or(1)};
 }
 
 }  // namespace
@@ -44,8 +43,7 @@ gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemmsmith_tensor* 
                                       const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                       const gemmsmith_tensor* d, const gemmsmith_einsum_options* options,
                                       const gemmsmith_context* context) {
-    return contract(ops::kFp8Einsum, expr, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d},
-                    options, context);
+    return contract(ops::kFp8Einsum, expr, {a, a_scales, b, b_scales, d}, options, context);
 }
 
 gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
@@ -58,8 +56,8 @@ gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(const gemmsmith_tensor* a, 
         const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
         require_no_groups(call, given);
         required(call.name, "head_splits", head_splits);
-        const GemmTensors tensors{.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d};
-        ops::gemm_skipping_head_mid(to_arguments(call, tensors, given),
+        const GemmTensors tensors{a, a_scales, b, b_scales, d};
+        ops::gemm_skipping_head_mid(to_arguments(call.name, tensors, given),
                                     {head_splits[0], head_splits[1], head_splits[2]}, to_context(call.name, context));
     });
 }

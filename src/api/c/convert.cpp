@@ -1,6 +1,7 @@
 #include "api/c/convert.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace gemmsmith::c_api {
@@ -10,33 +11,15 @@ namespace {
 constexpr std::size_t kMaxTaggedSize = 4096;
 
 DType to_dtype(const char* call, const char* name, gemmsmith_dtype dtype) {
-    switch (dtype) {
-        case GEMMSMITH_FLOAT32:
-            return DType::kFP32;
-        case GEMMSMITH_FLOAT16:
-            return DType::kFP16;
-        case GEMMSMITH_BFLOAT16:
-            return DType::kBF16;
-        case GEMMSMITH_FLOAT8_E4M3:
-            return DType::kE4M3;
-        case GEMMSMITH_FLOAT8_E5M2:
-            return DType::kE5M2;
-        case GEMMSMITH_INT32:
-            return DType::kInt32;
-        case GEMMSMITH_UINT8:
-            return DType::kUInt8;
-        case GEMMSMITH_INT8:
-            return DType::kInt8;
-        case GEMMSMITH_INT64:
-            return DType::kInt64;
-        case GEMMSMITH_FLOAT4_E2M1_X2:
-            return DType::kE2M1;
-        case GEMMSMITH_FLOAT8_E8M0:
-            return DType::kUE8M0;
-        default:
-            ops::refuse(call, name, " has dtype ", dtype, ", which is no gemmsmith_dtype. Use a constant such as ",
-                        "GEMMSMITH_BFLOAT16.");
+    // In the order of the constants, whose values never change.
+    constexpr std::array kTypes = {DType::kFP32,  DType::kFP16,  DType::kBF16,  DType::kE4M3,
+                                   DType::kE5M2,  DType::kInt32, DType::kUInt8, DType::kInt8,
+                                   DType::kInt64, DType::kE2M1,  DType::kUE8M0};
+    if (dtype < GEMMSMITH_FLOAT32 || dtype > GEMMSMITH_FLOAT8_E8M0) {
+        refuse(call, name, " has dtype ", dtype,
+               ", which is no gemmsmith_dtype. Use a constant such as GEMMSMITH_BFLOAT16.");
     }
+    return kTypes[dtype - GEMMSMITH_FLOAT32];
 }
 
 Device to_device(const char* call, const char* name, gemmsmith_device device) {
@@ -44,7 +27,7 @@ Device to_device(const char* call, const char* name, gemmsmith_device device) {
         return {};
     }
     if (device < 0) {
-        ops::refuse(call, name, " has device ", device, ", but must have a GPU's ordinal or GEMMSMITH_CPU.");
+        refuse(call, name, " has device ", device, ", but must have a GPU's ordinal or GEMMSMITH_CPU.");
     }
     return {.kind = Device::Kind::kCuda, .ordinal = device};
 }
@@ -54,8 +37,7 @@ Device to_device(const char* call, const char* name, gemmsmith_device device) {
 Tensor to_tensor(const char* call, const char* name, const gemmsmith_tensor* tensor) {
     const gemmsmith_tensor& given = required(call, name, tensor);
     if (given.rank < 0 || given.rank > Tensor::kMaxRank) {
-        ops::refuse(call, name, " has rank ", given.rank, ", but must have from 0 to ", Tensor::kMaxRank,
-                    " dimensions.");
+        refuse(call, name, " has rank ", given.rank, ", but must have from 0 to ", Tensor::kMaxRank, " dimensions.");
     }
     Tensor view{.data = given.data,
                 .dtype = to_dtype(call, name, given.dtype),
@@ -76,9 +58,9 @@ std::optional<Tensor> to_optional_tensor(const char* call, const char* name, con
 CallContext to_context(const char* call, const gemmsmith_context* context) {
     const gemmsmith_context given = read_tagged(call, "context", context);
     if ((given.allocate == nullptr) != (given.release == nullptr)) {
-        ops::refuse(call, "context has ",
-                    given.allocate != nullptr ? "allocate without release" : "release without allocate",
-                    ". Give both callbacks or neither.");
+        refuse(call, "context has ",
+               given.allocate != nullptr ? "allocate without release" : "release without allocate",
+               ". Give both callbacks or neither.");
     }
     return {.stream = given.stream,
             .allocator = {.allocate = given.allocate, .release = given.release, .user = given.user}};
@@ -88,7 +70,7 @@ std::size_t tagged_size(const char* call, const char* name, const void* theirs) 
     std::size_t size = 0;
     std::memcpy(&size, theirs, sizeof(size));
     if (size == 0 || size % sizeof(size) != 0 || size > kMaxTaggedSize) {
-        ops::refuse(call, name, "->size is ", size, ". Zero the struct, then set size to its sizeof.");
+        refuse(call, name, "->size is ", size, ". Zero the struct, then set size to its sizeof.");
     }
     return size;
 }
@@ -98,8 +80,8 @@ void copy_tagged(const char* call, const char* name, const void* theirs, void* o
     const auto* bytes = static_cast<const unsigned char*>(theirs);
     for (std::size_t offset = our_size; offset < their_size; ++offset) {
         if (bytes[offset] != 0) {
-            ops::refuse(call, name, " sets a field at byte ", offset, ", which gemmsmith ", gemmsmith_version(),
-                        " does not have. Upgrade the library, or leave the field 0.");
+            refuse(call, name, " sets a field at byte ", offset, ", which gemmsmith ", gemmsmith_version(),
+                   " does not have. Upgrade the library, or leave the field 0.");
         }
     }
     std::memcpy(ours, theirs, std::min(our_size, their_size));

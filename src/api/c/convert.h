@@ -6,18 +6,29 @@
 #include <type_traits>
 
 #include "core/call_context.h"
+#include "core/error.h"
 #include "core/tensor.h"
 #include "gemmsmith/gemmsmith.h"
-#include "ops/args/argument.h"
 
 namespace gemmsmith::c_api {
 
 template <typename T>
 T& required(const char* call, const char* name, T* pointer) {
     if (pointer == nullptr) {
-        ops::refuse(call, name, " is NULL, but it is required.");
+        refuse(call, name, " is NULL, but it is required.");
     }
     return *pointer;
+}
+
+// An option that is passed by pointer, where NULL means none.
+template <typename T>
+std::optional<T> to_optional(const T* pointer) {
+    return pointer != nullptr ? std::optional(*pointer) : std::nullopt;
+}
+
+// An option for which 0 means none.
+inline std::optional<std::int64_t> unless_zero(std::int64_t value) {
+    return value != 0 ? std::optional(value) : std::nullopt;
 }
 
 Tensor to_tensor(const char* call, const char* name, const gemmsmith_tensor* tensor);

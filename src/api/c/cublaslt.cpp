@@ -1,27 +1,18 @@
 #include "gemmsmith/cublaslt.h"
 
-#include "api/c/convert.h"
+#include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 #include "ops/gemm/cublaslt.h"
-#include "ops/gemm/nvfp4.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
 
 namespace {
 
-ops::CublasLtArguments to_arguments(const char* call, const gemmsmith_tensor* a, const gemmsmith_tensor* b,
-                                    const gemmsmith_tensor* d, const gemmsmith_cublaslt_options* options) {
-    return {.a = to_tensor(call, "a", a),
-            .b = to_tensor(call, "b", b),
-            .d = to_tensor(call, "d", d),
-            .c = to_optional_tensor(call, "c", read_tagged(call, "options", options).c)};
-}
-
 ops::TiledScales to_tiled_scales(const char* call, const char* name, const gemmsmith_tensor* scales) {
     gemmsmith_tensor start = required(call, name, scales);
     if (start.rank < 0 || start.rank > GEMMSMITH_MAX_RANK) {
-        ops::refuse(call, name, " has rank ", start.rank, ", but must have 5 dimensions, or 1.");
+        refuse(call, name, " has rank ", start.rank, ", but must have 5 dimensions, or 1.");
     }
     const auto rank = static_cast<std::size_t>(start.rank);
     start.rank = 0;
@@ -31,8 +22,11 @@ ops::TiledScales to_tiled_scales(const char* call, const char* name, const gemms
 gemmsmith_status multiply(const ops::CublasLtCall& call, const gemmsmith_tensor* a, const gemmsmith_tensor* b,
                           const gemmsmith_tensor* d, const gemmsmith_cublaslt_options* options,
                           const gemmsmith_context* context) {
-    return guarded(
-        [&] { ops::cublaslt_gemm(call, to_arguments(call.name, a, b, d, options), to_context(call.name, context)); });
+    return guarded([&] {
+        const gemmsmith_gemm_options shared{.c = read_tagged(call.name, "options", options).c};
+        ops::cublaslt_gemm(call, to_arguments(call.name, {.a = a, .b = b, .d = d}, shared),
+                           to_context(call.name, context));
+    });
 }
 
 }  // namespace
@@ -67,7 +61,9 @@ gemmsmith_status gemmsmith_cublaslt_nvfp4_gemm_nt(const gemmsmith_tensor* a, con
                                                   const gemmsmith_context* context) {
     return guarded([&] {
         const char* call = ops::kNvfp4GemmName;
-        ops::cublaslt_nvfp4_gemm_nt(to_arguments(call, a, b, d, options), to_tiled_scales(call, "a_scales", a_scales),
+        const gemmsmith_gemm_options shared{.c = read_tagged(call, "options", options).c};
+        ops::cublaslt_nvfp4_gemm_nt(to_arguments(call, {.a = a, .b = b, .d = d}, shared),
+                                    to_tiled_scales(call, "a_scales", a_scales),
                                     to_tiled_scales(call, "b_scales", b_scales), to_context(call, context));
     });
 }

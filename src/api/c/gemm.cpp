@@ -1,4 +1,3 @@
-#include "api/c/convert.h"
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 
@@ -12,7 +11,7 @@ gemmsmith_status multiply(const Call& call, const GemmTensors& tensors, const ge
                           const gemmsmith_context* context) {
     return guarded([&] {
         const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
-        const ops::GemmArguments arguments = to_arguments(call, tensors, given);
+        const ops::GemmArguments arguments = to_arguments(call.name, tensors, given);
         if constexpr (std::is_same_v<Call, ops::DenseCall>) {
             require_no_groups(call, given);
             ops::gemm(call, arguments, to_context(call.name, context));
@@ -28,32 +27,28 @@ gemmsmith_status gemmsmith_fp8_gemm_nt(const gemmsmith_tensor* a, const gemmsmit
                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                        const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                        const gemmsmith_context* context) {
-    return multiply(ops::kFp8GemmNt, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
-                    context);
+    return multiply(ops::kFp8GemmNt, {a, a_scales, b, b_scales, d}, options, context);
 }
 
 gemmsmith_status gemmsmith_fp8_gemm_nn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                        const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                        const gemmsmith_context* context) {
-    return multiply(ops::kFp8GemmNn, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
-                    context);
+    return multiply(ops::kFp8GemmNn, {a, a_scales, b, b_scales, d}, options, context);
 }
 
 gemmsmith_status gemmsmith_fp8_gemm_tn(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                        const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                        const gemmsmith_context* context) {
-    return multiply(ops::kFp8GemmTn, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
-                    context);
+    return multiply(ops::kFp8GemmTn, {a, a_scales, b, b_scales, d}, options, context);
 }
 
 gemmsmith_status gemmsmith_fp8_gemm_tt(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
                                        const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
                                        const gemmsmith_tensor* d, const gemmsmith_gemm_options* options,
                                        const gemmsmith_context* context) {
-    return multiply(ops::kFp8GemmTt, {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d}, options,
-                    context);
+    return multiply(ops::kFp8GemmTt, {a, a_scales, b, b_scales, d}, options, context);
 }
 
 gemmsmith_status gemmsmith_bf16_gemm_nt(const gemmsmith_tensor* a, const gemmsmith_tensor* b, const gemmsmith_tensor* d,
@@ -82,9 +77,7 @@ gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_contiguous(const gemmsmith_tens
                                                             const gemmsmith_tensor* grouped_layout,
                                                             const gemmsmith_gemm_options* options,
                                                             const gemmsmith_context* context) {
-    return multiply(ops::kFp8ContiguousNt,
-                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
-                    options, context);
+    return multiply(ops::kFp8ContiguousNt, {a, a_scales, b, b_scales, d, grouped_layout}, options, context);
 }
 
 gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
@@ -93,9 +86,7 @@ gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nn_contiguous(const gemmsmith_tens
                                                             const gemmsmith_tensor* grouped_layout,
                                                             const gemmsmith_gemm_options* options,
                                                             const gemmsmith_context* context) {
-    return multiply(ops::kFp8ContiguousNn,
-                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
-                    options, context);
+    return multiply(ops::kFp8ContiguousNn, {a, a_scales, b, b_scales, d, grouped_layout}, options, context);
 }
 
 gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
@@ -119,9 +110,7 @@ gemmsmith_status gemmsmith_m_grouped_fp8_gemm_nt_masked(const gemmsmith_tensor* 
                                                         const gemmsmith_tensor* d, const gemmsmith_tensor* masked_m,
                                                         const gemmsmith_gemm_options* options,
                                                         const gemmsmith_context* context) {
-    return multiply(ops::kFp8MaskedNt,
-                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = masked_m}, options,
-                    context);
+    return multiply(ops::kFp8MaskedNt, {a, a_scales, b, b_scales, d, masked_m}, options, context);
 }
 
 gemmsmith_status gemmsmith_m_grouped_bf16_gemm_nt_masked(const gemmsmith_tensor* a, const gemmsmith_tensor* b,
@@ -137,9 +126,7 @@ gemmsmith_status gemmsmith_k_grouped_fp8_gemm_nt_contiguous(const gemmsmith_tens
                                                             const gemmsmith_tensor* grouped_layout,
                                                             const gemmsmith_gemm_options* options,
                                                             const gemmsmith_context* context) {
-    return multiply(ops::kFp8KGroupedNt,
-                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
-                    options, context);
+    return multiply(ops::kFp8KGroupedNt, {a, a_scales, b, b_scales, d, grouped_layout}, options, context);
 }
 
 gemmsmith_status gemmsmith_k_grouped_fp8_gemm_tn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
@@ -148,9 +135,7 @@ gemmsmith_status gemmsmith_k_grouped_fp8_gemm_tn_contiguous(const gemmsmith_tens
                                                             const gemmsmith_tensor* grouped_layout,
                                                             const gemmsmith_gemm_options* options,
                                                             const gemmsmith_context* context) {
-    return multiply(ops::kFp8KGroupedTn,
-                    {.a = a, .a_scales = a_scales, .b = b, .b_scales = b_scales, .d = d, .layout = grouped_layout},
-                    options, context);
+    return multiply(ops::kFp8KGroupedTn, {a, a_scales, b, b_scales, d, grouped_layout}, options, context);
 }
 
 gemmsmith_status gemmsmith_k_grouped_bf16_gemm_tn_contiguous(const gemmsmith_tensor* a, const gemmsmith_tensor* b,

@@ -2,6 +2,7 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
+#include "ops/args/argument.h"
 #include "ops/indexer/indexer.h"
 
 using namespace gemmsmith;
@@ -19,12 +20,6 @@ ops::IndexerArguments to_indexer_arguments(const char* call, const gemmsmith_ten
             .clean_logits = options.clean_logits != 0};
 }
 
-void require_not_given(const char* call, const char* option, bool given) {
-    if (given) {
-        ops::refuse(call, option, " was given, but this call takes none. Leave it out.");
-    }
-}
-
 }  // namespace
 
 gemmsmith_status gemmsmith_fp8_mqa_logits(const gemmsmith_tensor* q, const gemmsmith_tensor* kv,
@@ -36,7 +31,7 @@ gemmsmith_status gemmsmith_fp8_mqa_logits(const gemmsmith_tensor* q, const gemms
     return guarded([&] {
         const char* call = "fp8_mqa_logits";
         const gemmsmith_mqa_logits_options given = read_tagged(call, "options", options);
-        require_not_given(call, "indices", given.indices != nullptr);
+        ops::require_absent(call, "indices", given.indices != nullptr);
         const ops::IndexerArguments arguments = to_indexer_arguments(call, q, weights, logits, given);
         const ops::UnpagedKeys keys{.kv = to_tensor(call, "kv", kv),
                                     .kv_scales = to_tensor(call, "kv_scales", kv_scales),
@@ -55,7 +50,7 @@ gemmsmith_status gemmsmith_fp8_paged_mqa_logits(const gemmsmith_tensor* q, const
     return guarded([&] {
         const char* call = "fp8_paged_mqa_logits";
         const gemmsmith_mqa_logits_options given = read_tagged(call, "options", options);
-        require_not_given(call, "max_seqlen_k", given.max_seqlen_k != 0);
+        ops::require_absent(call, "max_seqlen_k", given.max_seqlen_k != 0);
         const ops::IndexerArguments arguments = to_indexer_arguments(call, q, weights, logits, given);
         const ops::PagedKeys keys{.kv_cache = to_tensor(call, "kv_cache", kv_cache),
                                   .context_lens = to_tensor(call, "context_lens", context_lens),

@@ -24,8 +24,7 @@ gemmsmith_status gemmsmith_moe(const gemmsmith_tensor* x, const gemmsmith_tensor
             .topk_weights = to_tensor(call, "topk_weights", topk_weights),
             .out = to_tensor(call, "out", out),
             .expert_map = to_optional_tensor(call, "expert_map", given.expert_map),
-            .activation_clamp =
-                given.activation_clamp != nullptr ? std::optional(*given.activation_clamp) : std::nullopt};
+            .activation_clamp = to_optional(given.activation_clamp)};
         ops::moe(arguments, to_context(call, context));
     });
 }

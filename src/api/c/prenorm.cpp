@@ -18,7 +18,7 @@ gemmsmith_status gemmsmith_tf32_hc_prenorm_gemm(const gemmsmith_tensor* a, const
                                               .b = to_tensor(call, "b", b),
                                               .d = to_tensor(call, "d", d),
                                               .sqr_sum = to_tensor(call, "sqr_sum", sqr_sum),
-                                              .num_splits = splits != 0 ? std::optional(splits) : std::nullopt};
+                                              .num_splits = unless_zero(splits)};
         ops::tf32_hc_prenorm_gemm(arguments, to_context(call, context));
     });
 }

@@ -26,9 +26,7 @@ gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_t
         if (given.block[0] != 0 || given.block[1] != 0) {
             arguments.block = {given.block[0], given.block[1]};
         }
-        if (given.activation_clamp != nullptr) {
-            arguments.activation_clamp = *given.activation_clamp;
-        }
+        arguments.activation_clamp = to_optional(given.activation_clamp);
         ops::quantize(call, arguments, to_context(call, context));
     });
 }

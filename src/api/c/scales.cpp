@@ -1,25 +1,12 @@
 #include "gemmsmith/scales.h"
 
-#include "api/c/convert.h"
+#include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 #include "ops/quantize/scale_layouts.h"
 #include "ops/settings.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
-
-namespace {
-
-std::span<const std::int64_t> lengths_in(const char* call, const gemmsmith_k_grouped_packing_options& options) {
-    if (options.ks_cpu_count < 0 || (options.ks_cpu == nullptr) != (options.ks_cpu_count == 0)) {
-        ops::refuse(call, "ks_cpu_count is ", options.ks_cpu_count, " and ks_cpu is ",
-                    options.ks_cpu == nullptr ? "NULL" : "not NULL",
-                    ". Give the lengths and the number of groups, or neither.");
-    }
-    return {options.ks_cpu, static_cast<std::size_t>(options.ks_cpu_count)};
-}
-
-}  // namespace
 
 gemmsmith_status gemmsmith_get_tma_aligned_size(int64_t x, int64_t element_size, int64_t* size) {
     return guarded(
@@ -53,14 +40,9 @@ gemmsmith_status gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tenso
         const gemmsmith_k_grouped_packing_options given = read_tagged(call, "options", options);
         const ops::KGroupedScales scales{
             .sf = to_tensor(call, "sf", sf),
-            .groups = {.grouped_layout = to_tensor(call, "grouped_layout", grouped_layout),
-                       .ks_cpu = lengths_in(call, given),
-                       .use_psum_layout = given.use_psum_layout != 0,
-                       .use_padded_sf_layout = given.use_padded_sf_layout != 0
-                                                   ? std::optional(given.use_padded_sf_layout > 0)
-                                                   : std::nullopt},
-            .gran_k = given.gran_k != 0 ? given.gran_k : kScaleBlock,
-            .k_alignment = given.k_alignment != 0 ? given.k_alignment : ops::get_mk_alignment_for_contiguous_layout()};
+            .groups = to_k_groups(call, grouped_layout, given),
+            .gran_k = unless_zero(given.gran_k).value_or(kScaleBlock),
+            .k_alignment = unless_zero(given.k_alignment).value_or(ops::get_mk_alignment_for_contiguous_layout())};
         ops::pack_k_grouped_scales(scales, to_tensor(call, "out", out), to_context(call, context));
     });
 }

@@ -1,35 +1,14 @@
-#include <tvm/ffi/container/tuple.h>
 #include <tvm/ffi/string.h>
-
-#include <cstdint>
 
 #include "api/python/export.h"
 #include "api/python/framework.h"
-#include "api/python/tensor.h"
+#include "api/python/gemm_arguments.h"
 #include "ops/einsum/einsum.h"
 #include "ops/gemm/skip_head_mid.h"
 #include "ops/gemm/symmetric.h"
 
 namespace gemmsmith::python {
 namespace {
-
-using OptionalNumber = tvm::ffi::Optional<double>;
-using Triple = tvm::ffi::Tuple<std::int64_t, std::int64_t, std::int64_t>;
-using OptionalTriple = tvm::ffi::Optional<Triple>;
-
-ops::GemmArguments to_arguments(const char* call, DLTensor* a, const OptionalTensor& a_scales, DLTensor* b,
-                                const OptionalTensor& b_scales, DLTensor* d, const OptionalTriple& recipe) {
-    ops::GemmArguments arguments{.a = to_tensor(a, call, "a"),
-                                 .a_scales = to_tensor(a_scales, call, "a's scales"),
-                                 .b = to_tensor(b, call, "b"),
-                                 .b_scales = to_tensor(b_scales, call, "b's scales"),
-                                 .d = to_tensor(d, call, "d")};
-    if (recipe.has_value()) {
-        const auto sizes = *recipe;
-        arguments.recipe.both = {sizes.get<0>(), sizes.get<1>(), sizes.get<2>()};
-    }
-    return arguments;
-}
 
 ops::ScaledOutput to_output(const char* call, DLTensor* d, const OptionalTensor& c, const OptionalNumber& alpha,
                             const OptionalNumber& beta) {
@@ -43,24 +22,23 @@ template <const ops::EinsumCall& kCall>
 void einsum(const tvm::ffi::String& text, DLTensor* a, const OptionalTensor& a_scales, DLTensor* b,
             const OptionalTensor& b_scales, DLTensor* d, const OptionalTensor& c, const OptionalTriple& recipe,
             bool use_cublaslt) {
-    ops::GemmArguments arguments = to_arguments(kCall.name, a, a_scales, b, b_scales, d, recipe);
+    ops::GemmArguments arguments = to_arguments(kCall.name, a, a_scales, b, b_scales, d, to_recipe(recipe));
     arguments.c = to_tensor(c, kCall.name, "c");
-    Framework framework(arguments.d.device);
-    ops::einsum(kCall, {text.data(), text.size()}, arguments, use_cublaslt, framework.context());
+    ops::einsum(kCall, {text.data(), text.size()}, arguments, use_cublaslt, Framework(arguments.d.device).context());
 }
 
 void skip_head_mid(DLTensor* a, const OptionalTensor& a_scales, DLTensor* b, const OptionalTensor& b_scales,
                    DLTensor* d, const Triple& splits, const OptionalTriple& recipe) {
-    const ops::GemmArguments arguments = to_arguments(ops::kSkipHeadMid.name, a, a_scales, b, b_scales, d, recipe);
-    Framework framework(arguments.d.device);
-    ops::gemm_skipping_head_mid(arguments, {splits.get<0>(), splits.get<1>(), splits.get<2>()}, framework.context());
+    const ops::GemmArguments arguments =
+        to_arguments(ops::kSkipHeadMid.name, a, a_scales, b, b_scales, d, to_recipe(recipe));
+    ops::gemm_skipping_head_mid(arguments, {splits.get<0>(), splits.get<1>(), splits.get<2>()},
+                                Framework(arguments.d.device).context());
 }
 
 void syrk(DLTensor* a, DLTensor* d, const OptionalTensor& c, const OptionalNumber& alpha, const OptionalNumber& beta) {
     const Tensor factor = to_tensor(a, ops::kBatchedSyrk, "a");
     const ops::ScaledOutput output = to_output(ops::kBatchedSyrk, d, c, alpha, beta);
-    Framework framework(output.d.device);
-    ops::batched_syrk(factor, output, framework.context());
+    ops::batched_syrk(factor, output, Framework(output.d.device).context());
 }
 
 void symm(DLTensor* a, DLTensor* b, DLTensor* d, const OptionalTensor& c, const OptionalNumber& alpha,
@@ -68,8 +46,7 @@ void symm(DLTensor* a, DLTensor* b, DLTensor* d, const OptionalTensor& c, const 
     const Tensor left = to_tensor(a, ops::kBatchedSymm, "a");
     const Tensor right = to_tensor(b, ops::kBatchedSymm, "b");
     const ops::ScaledOutput output = to_output(ops::kBatchedSymm, d, c, alpha, beta);
-    Framework framework(output.d.device);
-    ops::batched_symm(left, right, output, framework.context());
+    ops::batched_symm(left, right, output, Framework(output.d.device).context());
 }
 
 }  // namespace

@@ -5,19 +5,11 @@
 
 #include "api/python/export.h"
 #include "api/python/framework.h"
-#include "api/python/tensor.h"
+#include "api/python/gemm_arguments.h"
 #include "cuda/cublaslt_library.h"
-#include "ops/gemm/nvfp4.h"
 
 namespace gemmsmith::python {
 namespace {
-
-ops::CublasLtArguments to_arguments(const char* call, DLTensor* a, DLTensor* b, DLTensor* d, const OptionalTensor& c) {
-    return {.a = to_tensor(a, call, "a"),
-            .b = to_tensor(b, call, "b"),
-            .d = to_tensor(d, call, "d"),
-            .c = to_tensor(c, call, "c")};
-}
 
 ops::TiledScales to_tiled_scales(const DLTensor* scales, const char* name) {
     DLTensor start = *scales;
@@ -30,17 +22,17 @@ ops::TiledScales to_tiled_scales(const DLTensor* scales, const char* name) {
 
 template <const ops::CublasLtCall& kCall>
 void gemm(DLTensor* a, DLTensor* b, DLTensor* d, const OptionalTensor& c) {
-    const ops::CublasLtArguments arguments = to_arguments(kCall.name, a, b, d, c);
-    Framework framework(arguments.d.device);
-    ops::cublaslt_gemm(kCall, arguments, framework.context());
+    ops::GemmArguments arguments = to_arguments(kCall.name, a, {}, b, {}, d);
+    arguments.c = to_tensor(c, kCall.name, "c");
+    ops::cublaslt_gemm(kCall, arguments, Framework(arguments.d.device).context());
 }
 
 void nvfp4_gemm(DLTensor* a, DLTensor* a_scales, DLTensor* b, DLTensor* b_scales, DLTensor* d,
                 const OptionalTensor& c) {
-    const ops::CublasLtArguments arguments = to_arguments(ops::kNvfp4GemmName, a, b, d, c);
-    Framework framework(arguments.d.device);
+    ops::GemmArguments arguments = to_arguments(ops::kNvfp4GemmName, a, {}, b, {}, d);
+    arguments.c = to_tensor(c, ops::kNvfp4GemmName, "c");
     ops::cublaslt_nvfp4_gemm_nt(arguments, to_tiled_scales(a_scales, "a's scales"),
-                                to_tiled_scales(b_scales, "b's scales"), framework.context());
+                                to_tiled_scales(b_scales, "b's scales"), Framework(arguments.d.device).context());
 }
 
 // Paths cross as bytes, since they need not be UTF-8.

@@ -12,7 +12,8 @@
 namespace gemmsmith::python {
 
 // The calling framework's current stream and its allocator, which tvm-ffi sets on this thread for one call.
-// Where the framework lends no allocator, the context has none and scratch comes from the driver.
+// Where the framework lends no allocator, the context has none and workspaces come from the driver.
+// A temporary lives long enough: `ops::gemm(call, arguments, Framework(device).context())`.
 class Framework {
 public:
     explicit Framework(Device device);

@@ -33,8 +33,7 @@ void unpaged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLT
                                 .starts = to_tensor(starts, kCall, "cu_seq_len_k_start"),
                                 .ends = to_tensor(ends, kCall, "cu_seq_len_k_end"),
                                 .max_seqlen_k = max_seqlen_k};
-    Framework framework(arguments.q.device);
-    ops::mqa_logits(kCall, arguments, keys, framework.context());
+    ops::mqa_logits(kCall, arguments, keys, Framework(arguments.q.device).context());
 }
 
 template <const char* kCall>
@@ -48,8 +47,7 @@ void paged(DLTensor* q, const OptionalTensor& q_scales, DLTensor* weights, DLTen
                               .schedule_meta = to_tensor(schedule_meta, kCall, "schedule_meta"),
                               .max_context_len = max_context_len,
                               .indices = to_tensor(indices, kCall, "indices")};
-    Framework framework(arguments.q.device);
-    ops::mqa_logits(kCall, arguments, keys, framework.context());
+    ops::mqa_logits(kCall, arguments, keys, Framework(arguments.q.device).context());
 }
 
 void check_metadata(DLTensor* context_lens, std::int64_t block_kv, std::int64_t num_sms,

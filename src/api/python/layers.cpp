@@ -3,7 +3,7 @@
 
 #include "api/python/export.h"
 #include "api/python/framework.h"
-#include "api/python/tensor.h"
+#include "api/python/gemm_arguments.h"
 #include "ops/gemm/grouped_mm.h"
 #include "ops/gemm/linear.h"
 #include "ops/quantize/quantize.h"
@@ -17,19 +17,18 @@ ops::QuantizedPair to_pair(DLTensor* data, DLTensor* scales, const char* call) {
 
 void quantize(const tvm::ffi::String& name, DLTensor* x, DLTensor* data, DLTensor* scales,
               const OptionalTensor& transposed_data, const OptionalTensor& transposed_scales, std::int64_t block_rows,
-              std::int64_t block_columns, bool ue8m0, bool swiglu, const tvm::ffi::Optional<double>& clamp) {
+              std::int64_t block_columns, bool ue8m0, bool swiglu, const Optional<double>& clamp) {
     const char* call = name.c_str();
     ops::QuantizeArguments arguments{.x = to_tensor(x, call, "x"),
                                      .result = to_pair(data, scales, call),
                                      .block = {block_rows, block_columns},
                                      .ue8m0 = ue8m0,
                                      .swiglu = swiglu,
-                                     .activation_clamp = clamp.has_value() ? std::optional(*clamp) : std::nullopt};
+                                     .activation_clamp = to_optional(clamp)};
     if (transposed_data.has_value() && transposed_scales.has_value()) {
         arguments.transposed = to_pair(*transposed_data, *transposed_scales, call);
     }
-    Framework framework(arguments.x.device);
-    ops::quantize(call, arguments, framework.context());
+    ops::quantize(call, arguments, Framework(arguments.x.device).context());
 }
 
 void linear(DLTensor* x, DLTensor* weight, DLTensor* scales, const OptionalTensor& bias, DLTensor* out,
@@ -41,8 +40,7 @@ void linear(DLTensor* x, DLTensor* weight, DLTensor* scales, const OptionalTenso
                                          .bias = to_tensor(bias, call, "bias"),
                                          .out = to_tensor(out, call, "out"),
                                          .constant_weights = constant_weights};
-    Framework framework(arguments.x.device);
-    ops::linear(arguments, framework.context());
+    ops::linear(arguments, Framework(arguments.x.device).context());
 }
 
 void quantize_groups(DLTensor* x, DLTensor* offs, DLTensor* data, DLTensor* scales, DLTensor* transposed_data,
@@ -51,21 +49,15 @@ void quantize_groups(DLTensor* x, DLTensor* offs, DLTensor* data, DLTensor* scal
     const ops::QuantizeArguments arguments{.x = to_tensor(x, call, "x"),
                                            .result = to_pair(data, scales, call),
                                            .transposed = to_pair(transposed_data, transposed_scales, call)};
-    Framework framework(arguments.x.device);
     ops::quantize_groups(call, arguments, to_tensor(offs, call, "offs"),
-                         to_tensor(padded_lengths, call, "padded_lengths"), framework.context());
+                         to_tensor(padded_lengths, call, "padded_lengths"), Framework(arguments.x.device).context());
 }
 
 template <auto multiply>
 void multiply_groups(DLTensor* a, DLTensor* a_scales, DLTensor* b, DLTensor* b_scales, DLTensor* d, DLTensor* layout) {
     const char* call = ops::kGroupedMmName;
-    const ops::GemmArguments arguments{.a = to_tensor(a, call, "a"),
-                                       .a_scales = to_tensor(a_scales, call, "a's scales"),
-                                       .b = to_tensor(b, call, "b"),
-                                       .b_scales = to_tensor(b_scales, call, "b's scales"),
-                                       .d = to_tensor(d, call, "d")};
-    Framework framework(arguments.d.device);
-    multiply(arguments, to_tensor(layout, call, "offs"), framework.context());
+    const ops::GemmArguments arguments = to_arguments(call, a, a_scales, b, b_scales, d);
+    multiply(arguments, to_tensor(layout, call, "offs"), Framework(arguments.d.device).context());
 }
 
 }  // namespace

@@ -12,8 +12,8 @@ namespace {
 void moe(const std::string& name, DLTensor* out, DLTensor* x, const OptionalTensor& x_scales, DLTensor* gate_up,
          const OptionalTensor& gate_up_scales, DLTensor* down, const OptionalTensor& down_scales, DLTensor* topk_idx,
          DLTensor* topk_weights, const OptionalTensor& expert_map, const OptionalTensor& counts,
-         const tvm::ffi::Optional<double>& clamp, std::int64_t scale_block, std::int64_t expected_m, bool ue8m0,
-         bool interleaved, bool shuffled_scales) {
+         const Optional<double>& clamp, std::int64_t scale_block, std::int64_t expected_m, bool ue8m0, bool interleaved,
+         bool shuffled_scales) {
     const char* call = name.c_str();
     const ops::MoeArguments arguments{
         .call = call,
@@ -25,23 +25,21 @@ void moe(const std::string& name, DLTensor* out, DLTensor* x, const OptionalTens
         .out = to_tensor(out, call, "out"),
         .expert_map = to_tensor(expert_map, call, "expert_map"),
         .counts = to_tensor(counts, call, "counts"),
-        .activation_clamp = clamp.has_value() ? std::optional(*clamp) : std::nullopt,
+        .activation_clamp = to_optional(clamp),
         .scale_block = scale_block,
         .expected_m = expected_m,
         .ue8m0 = ue8m0,
         .interleaved = interleaved,
         .shuffled_scales = shuffled_scales,
     };
-    Framework framework(arguments.out.device);
-    ops::moe(arguments, framework.context());
+    ops::moe(arguments, Framework(arguments.out.device).context());
 }
 
 void combine(DLTensor* out, DLTensor* rows, DLTensor* positions) {
     const char* call = ops::kMoeName;
     const Tensor target = to_tensor(out, call, "out");
-    Framework framework(target.device);
     ops::moe_combine(target, to_tensor(rows, call, "rows"), to_tensor(positions, call, "positions"),
-                     framework.context());
+                     Framework(target.device).context());
 }
 
 }  // namespace

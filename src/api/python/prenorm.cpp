@@ -7,18 +7,16 @@
 namespace gemmsmith::python {
 namespace {
 
-void prenorm(DLTensor* a, DLTensor* b, DLTensor* d, DLTensor* sqr_sum,
-             const tvm::ffi::Optional<std::int64_t>& num_splits) {
+void prenorm(DLTensor* a, DLTensor* b, DLTensor* d, DLTensor* sqr_sum, const Optional<std::int64_t>& num_splits) {
     const char* call = ops::kPrenormName;
     const ops::PrenormArguments arguments{
         .a = to_tensor(a, call, "a"),
         .b = to_tensor(b, call, "b"),
         .d = to_tensor(d, call, "d"),
         .sqr_sum = to_tensor(sqr_sum, call, "sqr_sum"),
-        .num_splits = num_splits.has_value() ? std::optional(*num_splits) : std::nullopt,
+        .num_splits = to_optional(num_splits),
     };
-    Framework framework(arguments.d.device);
-    ops::tf32_hc_prenorm_gemm(arguments, framework.context());
+    ops::tf32_hc_prenorm_gemm(arguments, Framework(arguments.d.device).context());
 }
 
 }  // namespace

@@ -1,31 +1,16 @@
 // Python allocates each result, between a function that checks the arguments and one that fills it.
 #include "ops/quantize/scale_layouts.h"
 
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/string.h>
-
-#include <cstdint>
-#include <vector>
 
 #include "api/python/export.h"
 #include "api/python/framework.h"
 #include "api/python/tensor.h"
-#include "ops/quantize/scale_transform.h"
 
 namespace gemmsmith::python {
 namespace {
 
-using Integers = tvm::ffi::Array<std::int64_t>;
-using tvm::ffi::Optional;
 using tvm::ffi::String;
-
-std::vector<std::int64_t> to_vector(const Optional<Integers>& given) {
-    if (!given.has_value()) {
-        return {};
-    }
-    const auto integers = *given;
-    return {integers.begin(), integers.end()};
-}
 
 void check_plain_scales(const String& call, DLTensor* sf) {
     ops::check_plain_scales(call.c_str(), to_tensor(sf, call.c_str(), "sf"));
@@ -33,15 +18,14 @@ void check_plain_scales(const String& call, DLTensor* sf) {
 
 void transpose_scales(const String& call, DLTensor* sf, DLTensor* out) {
     const Tensor source = to_tensor(sf, call.c_str(), "sf");
-    Framework framework(source.device);
-    ops::transpose_scales(call.c_str(), source, to_tensor(out, call.c_str(), "out"), framework.context());
+    ops::transpose_scales(call.c_str(), source, to_tensor(out, call.c_str(), "out"),
+                          Framework(source.device).context());
 }
 
 void pack_scales(const String& call, DLTensor* sf, const OptionalTensor& psum_layout, DLTensor* out) {
     const Tensor source = to_tensor(sf, call.c_str(), "sf");
-    Framework framework(source.device);
     ops::pack_scales(call.c_str(), source, to_tensor(psum_layout, call.c_str(), "psum_layout"),
-                     to_tensor(out, call.c_str(), "out"), framework.context());
+                     to_tensor(out, call.c_str(), "out"), Framework(source.device).context());
 }
 
 ops::KGroupedScales to_k_grouped(DLTensor* sf, DLTensor* grouped_layout, std::span<const std::int64_t> ks_cpu,
@@ -51,7 +35,7 @@ ops::KGroupedScales to_k_grouped(DLTensor* sf, DLTensor* grouped_layout, std::sp
             .groups = {.grouped_layout = to_tensor(grouped_layout, ops::kPackKGroupedScales, "grouped_layout"),
                        .ks_cpu = ks_cpu,
                        .use_psum_layout = use_psum_layout,
-                       .use_padded_sf_layout = padded.has_value() ? std::optional(*padded) : std::nullopt},
+                       .use_padded_sf_layout = to_optional(padded)},
             .gran_k = gran_k,
             .k_alignment = k_alignment};
 }
@@ -70,8 +54,8 @@ void pack_k_grouped_scales(DLTensor* sf, DLTensor* grouped_layout, const Optiona
     const std::vector<std::int64_t> lengths = to_vector(ks_cpu);
     const ops::KGroupedScales scales =
         to_k_grouped(sf, grouped_layout, lengths, gran_k, k_alignment, use_psum_layout, padded);
-    Framework framework(scales.sf.device);
-    ops::pack_k_grouped_scales(scales, to_tensor(out, ops::kPackKGroupedScales, "out"), framework.context());
+    ops::pack_k_grouped_scales(scales, to_tensor(out, ops::kPackKGroupedScales, "out"),
+                               Framework(scales.sf.device).context());
 }
 
 // The layout is only converted, so that its type is checked whether or not the scales are packed.
@@ -84,8 +68,8 @@ int required_scale_transform(DLTensor* sf, std::int64_t mn, std::int64_t k, cons
         .mn = mn,
         .k = k,
         .recipe = sizes,
-        .num_groups = num_groups.has_value() ? std::optional(*num_groups) : std::nullopt,
-        .is_sfa = is_sfa.has_value() ? std::optional(*is_sfa) : std::nullopt,
+        .num_groups = to_optional(num_groups),
+        .is_sfa = to_optional(is_sfa),
         .may_pack = may_pack,
     }));
 }

@@ -1,20 +1,19 @@
 #include "ops/settings.h"
 
 #include <tvm/ffi/container/map.h>
-#include <tvm/ffi/optional.h>
 #include <tvm/ffi/string.h>
 
 #include <cstdint>
 
 #include "api/python/export.h"
+#include "api/python/tensor.h"
 #include "core/settings.h"
 
 namespace gemmsmith::python {
 namespace {
 
-int theoretical_alignment(const tvm::ffi::Optional<std::int64_t>& expected_m) {
-    return ops::get_theoretical_mk_alignment_for_contiguous_layout(expected_m.has_value() ? std::optional(*expected_m)
-                                                                                          : std::nullopt);
+int theoretical_alignment(const Optional<std::int64_t>& expected_m) {
+    return ops::get_theoretical_mk_alignment_for_contiguous_layout(to_optional(expected_m));
 }
 
 tvm::ffi::Map<tvm::ffi::String, std::int64_t> stats() {

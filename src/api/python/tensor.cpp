@@ -39,9 +39,9 @@ DType to_dtype(DLDataType type, const char* call, const char* argument) {
     if (type.code == kDLFloat4_e2m1fn && type.bits * type.lanes == 8) {
         return DType::kE2M1;
     }
-    fail(ErrorKind::kInvalidArgument, call, ": the dtype of ", argument, " is ", name_of(type),
-         ", which gemmsmith does not take. Use float8_e4m3fn for quantised data, float32 for scales, int32 for "
-         "layouts, and bfloat16, float16 or float32 for the rest.");
+    refuse(call, "the dtype of ", argument, " is ", name_of(type),
+           ", which gemmsmith does not take. Use float8_e4m3fn for quantised data, float32 for scales, int32 for "
+           "layouts, and bfloat16, float16 or float32 for the rest.");
 }
 
 Device to_device(DLDevice device, const char* call, const char* argument) {
@@ -53,8 +53,8 @@ Device to_device(DLDevice device, const char* call, const char* argument) {
         case kDLCUDAManaged:
             return {Device::Kind::kCuda, device.device_id};
         default:
-            fail(ErrorKind::kInvalidArgument, call, ": the device of ", argument, " has DLPack type ",
-                 static_cast<int>(device.device_type), ". Move the tensor to the CPU or to a CUDA GPU.");
+            refuse(call, "the device of ", argument, " has DLPack type ", static_cast<int>(device.device_type),
+                   ". Move the tensor to the CPU or to a CUDA GPU.");
     }
 }
 
@@ -62,8 +62,8 @@ Device to_device(DLDevice device, const char* call, const char* argument) {
 
 Tensor to_tensor(const DLTensor* tensor, const char* call, const char* argument) {
     if (tensor->ndim > Tensor::kMaxRank) {
-        fail(ErrorKind::kInvalidArgument, call, ": there are ", tensor->ndim, " dimensions in ", argument,
-             ", and no call takes more than ", Tensor::kMaxRank, ". Flatten the leading ones.");
+        refuse(call, "there are ", tensor->ndim, " dimensions in ", argument, ", and no call takes more than ",
+               Tensor::kMaxRank, ". Flatten the leading ones.");
     }
     Tensor view{.dtype = to_dtype(tensor->dtype, call, argument),
                 .device = to_device(tensor->device, call, argument),

@@ -1,6 +1,8 @@
 #include "ops/args/argument.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 #include <ostream>
 #include <string>
 
@@ -21,6 +23,31 @@ std::string alternatives(std::initializer_list<DType> dtypes) {
 
 }  // namespace
 
+void require_absent(const char* call, const char* name, bool given) {
+    if (given) {
+        refuse(call, name, " was given, but this call takes none. Leave it out.");
+    }
+}
+
+int checked_int(const char* call, const char* name, std::int64_t value, std::int64_t least, std::int64_t most,
+                const char* fix) {
+    if (value < least || value > most) {
+        refuse(call, name, " is ", value, ", but must be from ", least, " to ", most, ".", fix);
+    }
+    return static_cast<int>(value);
+}
+
+float checked_factor(const char* call, const char* name, double value) {
+    if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+        refuse(call, name, " is ", value, ", but must be finite as a float32.");
+    }
+    return static_cast<float>(value);
+}
+
+std::ostream& operator<<(std::ostream& out, Name name) {
+    return out << name.base << name.suffix;
+}
+
 std::ostream& operator<<(std::ostream& out, List list) {
     out << '[';
     const char* separator = "";
@@ -29,6 +56,15 @@ std::ostream& operator<<(std::ostream& out, List list) {
         separator = ", ";
     }
     return out << ']';
+}
+
+Argument Argument::scales(const std::optional<Tensor>& given) const {
+    if (!given) {
+        refuse(call_, name_, " has no scales. Pass the FP8 data together with its float32 scales.");
+    }
+    Argument scales(call_, name_.base, *given, transposed_);
+    scales.name_.suffix = "'s scale tensor";
+    return scales;
 }
 
 Shape Argument::shape_for(std::int64_t groups, std::int64_t rows, std::int64_t columns) const {
@@ -70,6 +106,20 @@ void Argument::require_device_of(const Argument& other) const {
     }
 }
 
+void Argument::require(int rank, const char* form, std::initializer_list<DType> dtypes, const Argument& neighbour,
+                       const char* fix) const {
+    require_rank(rank, form);
+    require_dtype(dtypes, fix);
+    require_device_of(neighbour);
+}
+
+void Argument::require_output_shape(List needed, const Argument& source) const {
+    if (!has_shape(needed)) {
+        refuse(call_, name_, " has shape ", shape(), ", but ", source.name_, " is ", source.shape(), ", which needs ",
+               needed, ". Pass an output of that shape.");
+    }
+}
+
 void Argument::require_addressable() const {
     if (tensor_.data == nullptr) {
         refuse(call_, name_, " has shape ", shape(), ", but its data pointer is null. Pass a tensor that has memory.");
@@ -97,7 +147,8 @@ void Argument::require_contiguous_rows() const {
     }
 }
 
-void Argument::require_distinct_elements() const {
+void Argument::require_writable() const {
+    require_addressable();
     // Each dimension must step over all that the dimensions with smaller strides cover.
     for (int outer = 0; outer < tensor_.rank; ++outer) {
         if (tensor_.shape[outer] == 1) {
@@ -116,19 +167,41 @@ void Argument::require_distinct_elements() const {
     }
 }
 
-void Argument::require_apart_from(const Argument& input) const {
-    if (overlap(tensor_, input.tensor_)) {
-        refuse(call_, name_, " (at ", tensor_.data, ") overlaps ", input.name_, " (at ", input.tensor_.data,
-               "), which is still being read while ", name_, " is written. Give ", name_, " memory of its own.");
-    }
-}
-
 Matrix Argument::matrix() const {
     return {.data = tensor_.data,
             .dtype = pairs_ == Pairs::kNone ? tensor_.dtype : DType::kE2M1,
             .row_stride = stored_rows() > 1 ? tensor_.strides[row_dimension()] : stored_columns(),
             .column_stride = stored_columns() > 1 ? tensor_.strides[column_dimension()] : 1,
             .group_stride = groups() > 1 ? tensor_.strides[0] : 0};
+}
+
+Matrix Outputs::add(const Argument& output) {
+    if (!output.has_elements()) {
+        return {};
+    }
+    output.require_writable();
+    for (const auto& earlier : std::span(outputs_).first(count_)) {
+        if (overlap(earlier->tensor(), output.tensor())) {
+            refuse(output.call(), earlier->name(), " (at ", earlier->tensor().data, ") overlaps ", output.name(),
+                   " (at ", output.tensor().data, "). Give each output memory of its own.");
+        }
+    }
+    return outputs_.at(count_++).emplace(output).matrix();
+}
+
+Matrix Outputs::input(const Argument& input) const {
+    if (!input.has_elements()) {
+        return {};
+    }
+    input.require_addressable();
+    for (const auto& output : std::span(outputs_).first(count_)) {
+        if (overlap(output->tensor(), input.tensor())) {
+            refuse(input.call(), output->name(), " (at ", output->tensor().data, ") overlaps ", input.name(), " (at ",
+                   input.tensor().data, "), which is still being read while ", output->name(), " is written. Give ",
+                   output->name(), " memory of its own.");
+        }
+    }
+    return input.matrix();
 }
 
 }  // namespace gemmsmith::ops

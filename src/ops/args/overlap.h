@@ -7,16 +7,13 @@
 
 namespace gemmsmith::ops {
 
-// The most memory that one tensor may reach over. Sums of a few byte offsets then stay far from overflow.
-constexpr std::int64_t kMaxSpanBytes = std::int64_t{1} << 48;
-
 // The bytes from a tensor's first element to the end of its last, or more than kMaxSpanBytes if they are too many.
 // The tensor has elements, and no negative stride in a dimension longer than 1.
 std::int64_t span_bytes(const Tensor& tensor);
 
 // Whether a byte belongs to an element of each. Views that interleave, such as two column slices of one buffer, do
 // not overlap. Views so entangled that millions of steps cannot tell them apart count as overlapping.
-// Both are as span_bytes() needs them, and within kMaxSpanBytes.
+// Both tensors must meet span_bytes()'s conditions and lie within kMaxSpanBytes.
 bool overlap(const Tensor& first, const Tensor& second);
 
 }  // namespace gemmsmith::ops

@@ -4,10 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "core/settings.h"
 #include "dispatch/verify/host_copy.h"
 #include "kernels/common/arithmetic.h"
-#include "launch/tuning.h"
+#include "ops/args/overlap.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -32,9 +31,9 @@ public:
     }
 
     [[nodiscard]] bool matter() const { return matter_; }
-    // 0 and NaN: no quantiser gives those to finite values.
+    // They are all 0 or NaN, which no quantiser gives to finite values.
     [[nodiscard]] bool are_no_scales() const { return are_no_scales_; }
-    // Those, or 1.0, with which packers fill unused bytes too.
+    // They are all 0, NaN or 1.0, with which packers fill unused bytes.
     [[nodiscard]] bool may_be_filler() const { return may_be_filler_; }
 
 private:
@@ -57,65 +56,52 @@ void add_words(LaterBytes& bytes, const u32* words, const Tensor& layout, int ax
     }
 }
 
-// In elements, from the first to the last. 0 if there are none.
-std::int64_t reach_of(const Tensor& tensor) {
-    std::int64_t reach = 1;
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-        if (tensor.shape[axis] == 0) {
-            return 0;
-        }
-        reach += (tensor.shape[axis] - 1) * tensor.strides[axis];
-    }
-    return reach;
-}
-
 // Empty if the shape leaves no doubt, if both blocks give the same scales, or if nothing can be read.
 std::optional<LaterBytes> deciding_bytes(const char* call, const std::optional<Tensor>& scales, std::int64_t k,
                                          const CallContext& context) {
-    if (!scales || !fits_both_blocks(scales, k) || settings.compiles_only || engine::thread_tuning().lists) {
+    if (!scales || !fits_both_blocks(scales, k)) {
         return std::nullopt;
     }
-    const Reader reader(call, scales->device, context.stream);
-    const std::int64_t reach = reach_of(*scales);
-    if (reach == 0 || !reader.can_read()) {
+    const dispatch::Reader reader(call, scales->device, context.stream);
+    if (!Argument(call, "", *scales).has_elements() || !reader.can_read()) {
         return std::nullopt;
     }
-    std::vector<u32> words(reach);
+    std::vector<u32> words(span_bytes(*scales) / sizeof(u32));
     reader.read(words.data(), scales->data, std::span(words).size_bytes());
     LaterBytes bytes(k);
     add_words(bytes, words.data(), *scales, 0);
     return bytes.matter() ? std::optional(bytes) : std::nullopt;
 }
 
-[[noreturn]] void refuse_default(const char* call, const char* name, std::int64_t k, int block, const char* fix) {
+[[noreturn]] void refuse_default(const char* call, Name name, std::int64_t k, int block, const char* fix) {
     refuse(call, name, "'s scales are one packed word for ", k, " elements of K, which fits blocks of ", kMxScaleBlock,
            " and of ", kScaleBlock, ", and its bytes do not show the default of ", block, ". ", fix);
 }
 
 }  // namespace
 
-void require_words_show_block(const char* call, const char* name, const std::optional<Tensor>& scales, std::int64_t k,
-                              int block, const char* fix, const CallContext& context) {
-    const std::optional<LaterBytes> bytes = deciding_bytes(call, scales, k, context);
+void require_words_show_block(const Argument& weight, const std::optional<Tensor>& scales, int block, const char* fix,
+                              const CallContext& context) {
+    const std::optional<LaterBytes> bytes = deciding_bytes(weight.call(), scales, weight.columns(), context);
     if (bytes && bytes->may_be_filler() != (block == kScaleBlock)) {
-        refuse_default(call, name, k, block, fix);
+        refuse_default(weight.call(), weight.name(), weight.columns(), block, fix);
     }
 }
 
 void require_words_show_default(const char* call, const GemmArguments& arguments, std::int64_t k,
                                 const CallContext& context) {
-    if (k > kScaleBlock || arguments.recipe.both || arguments.recipe.a) {
+    if (k > kScaleBlock || arguments.recipe.is_given()) {
         return;
     }
-    const auto require = [&](const char* name, const std::optional<Tensor>& scales) {
+    const auto require = [&](Name name, const std::optional<Tensor>& scales) {
         const std::optional<LaterBytes> bytes = deciding_bytes(call, scales, k, context);
         if (bytes && !bytes->are_no_scales()) {
             refuse_default(call, name, k, kScaleBlock,
                            "Say which with a recipe, as in recipe=(1, 1, 32), or with recipe_a and recipe_b.");
         }
     };
-    require("a", arguments.a_scales);
-    require("b", arguments.b_scales);
+    require({"a"}, arguments.a_scales);
+    require({"b"}, arguments.b_scales);
 }
 
 }  // namespace gemmsmith::ops

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/args/argument.h"
-#include "ops/args/gemm_parts.h"
-
 namespace gemmsmith::ops {
 namespace {
 
@@ -16,6 +13,24 @@ ScaleBlock block_of(std::int64_t rows, std::int64_t k) {
     return {static_cast<int>(rows), static_cast<int>(k)};
 }
 
+// `named` if the scales fit it, or else the first `known` block that they fit.
+std::optional<ScaleBlock> suggested_block(const ScaledArgument& operand, ScaleBlock named,
+                                          std::span<const ScaleBlock> known) {
+    const auto fitting = [&](std::span<const ScaleBlock> blocks) {
+        return fitting_block(operand.values, operand.scales, {blocks, operand.grouped_extents});
+    };
+    return fitting({&named, 1}) ? named : fitting(known);
+}
+
+std::string suggest_recipe(std::optional<ScaleBlock> a, std::optional<ScaleBlock> b) {
+    if (!a || !b) {
+        return "";
+    }
+    return concat("They fit another recipe: pass ",
+                  a->k == b->k ? concat("recipe=(1, ", b->rows, ", ", b->k, ").")
+                               : concat("recipe_a=(1, ", a->k, ") and recipe_b=(", b->rows, ", ", b->k, ")."));
+}
+
 }  // namespace
 
 bool is_scale_block(std::int64_t rows, std::int64_t k) {
@@ -24,18 +39,12 @@ bool is_scale_block(std::int64_t rows, std::int64_t k) {
 
 Granularity default_granularity(const GemmArguments& arguments) {
     const auto block_for = [](const std::optional<Tensor>& scales, int rows) {
-        if (scales && is_scale_byte(scales->dtype)) {
+        if (scales && holds_bytes(*scales)) {
             return ScaleBlock{.k = kMxScaleBlock};
         }
         return ScaleBlock{.rows = holds_words(scales) ? 1 : rows};
     };
     return {block_for(arguments.a_scales, 1), block_for(arguments.b_scales, kScaleRows)};
-}
-
-std::string spelling_of(const Granularity& granularity) {
-    const auto& [a, b] = granularity;
-    return a.k == b.k ? concat("recipe=(1, ", b.rows, ", ", b.k, ")")
-                      : concat("recipe_a=(1, ", a.k, ") and recipe_b=(", b.rows, ", ", b.k, ")");
 }
 
 Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback) {
@@ -70,6 +79,16 @@ Granularity granularity_of(const char* call, const Recipe& recipe, Granularity f
         refuse(call, "recipe_b is (", n, ", ", b_k, kRule, "(128, 128), (1, 128) or (1, 32).");
     }
     return {block_of(m, a_k), block_of(n, b_k)};
+}
+
+void set_operands(GemmProblem& problem, const ScaledArgument& a, const ScaledArgument& b, const Granularity& blocks,
+                  const Outputs& outputs) {
+    const auto advice = [&] {
+        return suggest_recipe(suggested_block(a, blocks.a, kRowBlocks), suggested_block(b, blocks.b, kScaleBlocks));
+    };
+    // A std::function that holds a reference does not allocate.
+    problem.a = checked_operand(a.values, a.scales, {{&blocks.a, 1}, a.grouped_extents, std::cref(advice)}, outputs);
+    problem.b = checked_operand(b.values, b.scales, {{&blocks.b, 1}, b.grouped_extents, std::cref(advice)}, outputs);
 }
 
 }  // namespace gemmsmith::ops

@@ -1,27 +1,22 @@
+// A GEMM's `recipe` arguments, which name the scale blocks of its two operands.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <string>
+#include <optional>
 
+#include "ops/args/operand.h"
 #include "ops/gemm/gemm.h"
 
 namespace gemmsmith::ops {
-
-// The elements of an operand that share a scale.
-struct ScaleBlock {
-    int rows = 1;
-    int k = kScaleBlock;
-
-    bool operator==(const ScaleBlock&) const = default;
-};
 
 struct Granularity {
     ScaleBlock a;
     ScaleBlock b{.rows = kScaleRows};
 };
 
-// Every block that b may have. Those of one row are for a too.
+// The blocks that a may have, and those that b may have.
+constexpr std::array<ScaleBlock, 2> kRowBlocks = {{{1, kScaleBlock}, {1, kMxScaleBlock}}};
 constexpr std::array<ScaleBlock, 6> kScaleBlocks = {{{kScaleRows, kScaleBlock},
                                                      {1, kScaleBlock},
                                                      {1, kMxScaleBlock},
@@ -31,13 +26,20 @@ constexpr std::array<ScaleBlock, 6> kScaleBlocks = {{{kScaleRows, kScaleBlock},
 
 bool is_scale_block(std::int64_t rows, std::int64_t k);
 
-// What the scales' dtypes say when there is no recipe. Their shapes never count.
+// The blocks of a call without a recipe. They follow from the scales' dtypes, never from their shapes.
 Granularity default_granularity(const GemmArguments& arguments);
 
-// Checks how the recipe is spelled, and that it is supported. An empty one gives `fallback`.
+// Checks the recipe, and gives `fallback` if there is none.
 Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback);
 
-// As a caller would pass it: "recipe=(1, 1, 32)".
-std::string spelling_of(const Granularity& granularity);
+struct ScaledArgument {
+    const Argument& values;
+    Argument scales;                                             // from checked_scales()
+    std::optional<std::array<std::int64_t, 2>> grouped_extents;  // as in ScaleRule
+};
+
+// Checks both operands of a quantised GEMM. If scales have the wrong shape, the message names a recipe that fits.
+void set_operands(GemmProblem& problem, const ScaledArgument& a, const ScaledArgument& b, const Granularity& blocks,
+                  const Outputs& outputs);
 
 }  // namespace gemmsmith::ops

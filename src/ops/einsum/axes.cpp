@@ -45,9 +45,9 @@ void add_merging(Axes& axes, const Axis& axis) {
     axes.add(axis);
 }
 
-// As in "bmk,bnk->mn": two summed indices with the rows of a between them. This is a sum of products whatever the sizes
+// As in "bmk,bnk->mn": two summed indices with the rows of a between them. This is a sum of GEMMs whatever the sizes
 // and strides, so that the expression always runs the same kind of kernel.
-bool sums_products(const Expression& expression) {
+bool sums_gemms(const Expression& expression) {
     const Term& a = expression.a;
     return a.rank == 3 && expression.d.has(a.letters[1]) && !expression.b.has(a.letters[1]) &&
            !expression.d.has(a.letters[0]) && !expression.d.has(a.letters[2]);
@@ -101,13 +101,13 @@ const Axis* find_contiguous_in_d(const Axes& axes) {
     return std::ranges::find(axes, 1, &Axis::d);
 }
 
-// One that is contiguous in an operand, which then needs no copy, or else the longest.
+// Takes an axis that is contiguous in an operand, which then needs no repack, or else the longest.
 Axis take_best(Axes& axes) {
     const auto merit = [](const Axis& axis) { return std::pair(axis.a == 1 || axis.b == 1, axis.size); };
     return axes.take(std::ranges::max_element(axes, {}, merit));
 }
 
-// The product's columns must be contiguous in d, unless there is only one.
+// The GEMM's columns must be contiguous in d, unless there is only one.
 bool must_swap(const char* call, const Expression& expression, const Argument& d, const Classes& classes,
                bool blocks_b) {
     if (find_contiguous_in_d(classes.of_b) != classes.of_b.end()) {
@@ -176,7 +176,7 @@ EinsumAxes arrange_axes(const char* call, const Expression& expression, const Ge
             axes.loops.add(axis);
         }
     }
-    if (classes.summed.count() > 0 || (facts.multiplies && sums_products(expression))) {
+    if (classes.summed.count() > 0 || (facts.multiplies && sums_gemms(expression))) {
         axes.kind = Grouping::kSummed;
         axes.groups = take_best(classes.summed);
         require_summable(call, expression, arguments, axes, classes.summed.count());

@@ -1,4 +1,4 @@
-// Gives each index of an einsum its part in a batched matrix product.
+// Gives each index of an einsum its role in a batched GEMM.
 #pragma once
 
 #include <array>
@@ -38,12 +38,12 @@ private:
 
 struct EinsumAxes {
     Grouping kind = Grouping::kNone;  // or kBatch or kSummed
-    bool swapped = false;             // the caller's b is the product's a, so `rows` steps through b
+    bool swapped = false;             // the caller's b is the GEMM's a, so `rows` steps through b
     Axis groups;
     Axis rows;
     Axis columns;  // of size 1, or with stride 1 in c and d
-    Axis depth;
-    Axes loops;  // each step along these is a problem of its own
+    Axis depth;    // K
+    Axes loops;    // each step along these is a problem of its own
 };
 
 // For checked arguments whose d has elements. Throws Error if their strides fit no problem.

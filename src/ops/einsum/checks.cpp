@@ -2,11 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/common/arithmetic.h"
-#include "kernels/common/ue8m0.h"
-#include "ops/args/gemm_parts.h"
-#include "ops/args/overlap.h"
-#include "ops/args/recipe.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -19,27 +15,23 @@ struct Labelled {
     [[nodiscard]] std::int64_t size_of(char letter) const { return argument.tensor().shape[term.dimension_of(letter)]; }
 };
 
-bool has_elements(const Argument& argument) {
-    return std::ranges::count(argument.shape().values, 0) == 0;
-}
-
-// The dtypes and devices of a GEMM, whose checks are given matrices of one element.
+// Applies a GEMM's checks of dtypes and devices, by showing them matrices of one element.
 void require_types(const GemmCall& call, GemmArguments arguments) {
     for (Tensor* tensor : {&arguments.a, &arguments.b, &arguments.d}) {
         tensor->rank = 2;
         tensor->shape = {1, 1};
     }
-    const auto [a, b, d] = checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2});
+    const auto [a, b, d, scaled] = checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2});
     for (const Argument& operand : {a, b}) {
         if (operand.pairs() != Pairs::kNone) {
-            refuse(call.name, operand.name(), " has dtype ", operand.tensor().dtype,
+            refuse(call.name, operand.name(), " has dtype ", operand.dtype(),
                    ", which holds FP4, but an einsum takes only FP8. Use fp8_fp4_gemm_nt, or its masked form.");
         }
     }
 }
 
-void require_rank(const Argument& argument, const Term& term) {
-    // Written as "[b, h, r]".
+// The letters as "[b, h, r]".
+auto form_of(const Term& term) {
     std::array<char, 3 * Tensor::kMaxRank + 1> form{'['};
     std::size_t length = 1;
     for (const char letter : term.text()) {
@@ -50,7 +42,7 @@ void require_rank(const Argument& argument, const Term& term) {
         form[length++] = letter;
     }
     form[length] = ']';
-    argument.require_rank(term.rank, form.data());
+    return form;
 }
 
 void require_same_sizes(const Expression& expression, const Labelled& first, const Labelled& second) {
@@ -61,30 +53,6 @@ void require_same_sizes(const Expression& expression, const Labelled& first, con
                    expression, " is both ", second.size_of(letter), " and ", first.size_of(letter),
                    ". Give it one size.");
         }
-    }
-}
-
-void require_addend_fits(const Argument& c, const Labelled& output) {
-    const Argument& d = output.argument;
-    require_rank(c, output.term);
-    c.require_device_of(d);
-    c.require_dtype({d.tensor().dtype}, "Convert c to d's dtype.");
-    if (!std::ranges::equal(c.shape().values, d.shape().values)) {
-        refuse(c.call(), "c has shape ", c.shape(), ", but d has ", d.shape(), ". Pass a c of d's shape.");
-    }
-}
-
-void require_in_place_or_apart(const Argument& c, const Argument& d) {
-    c.require_addressable();
-    const Tensor& addend = c.tensor();
-    const Tensor& output = d.tensor();
-    bool in_place = addend.data == output.data;
-    for (int dimension = 0; dimension < output.rank; ++dimension) {
-        in_place = in_place && (output.shape[dimension] == 1 || addend.strides[dimension] == output.strides[dimension]);
-    }
-    if (!in_place && overlap(addend, output)) {
-        refuse(c.call(), "c (at ", addend.data, ", strides ", c.strides(), ") partly overlaps d (at ", output.data,
-               ", strides ", d.strides(), "). Pass d itself to accumulate in place, or a c that lies apart from it.");
     }
 }
 
@@ -101,48 +69,39 @@ void require_plain_blocks(const char* call, const Expression& expression, bool b
     }
 }
 
-void require_scales(const Expression& expression, const Labelled& operand, const char* name,
-                    const std::optional<Tensor>& given, ScaleBlock block, const Argument& d) {
+// An einsum's scales have their operand's dimensions, in any order. checked_operand() later sees them as matrices.
+void require_scales(const Expression& expression, const Labelled& operand, const std::optional<Tensor>& given,
+                    ScaleBlock block, const Outputs& outputs) {
     const Argument& values = operand.argument;
-    if (!given) {
-        refuse(values.call(), values.name(), " has no scales. Pass the FP8 data together with its float32 scales.");
-    }
-    const Argument scales(values.call(), name, *given);
-    require_rank(scales, operand.term);
-    scales.require_device_of(values);
-    scales.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
+    const Argument scales = values.scales(given);
+    scales.require(operand.term.rank, form_of(operand.term).data(), kScaleTypes, values);
 
     std::array<std::int64_t, Tensor::kMaxRank> sizes = values.tensor().shape;
     for (int dimension = 0; dimension < operand.term.rank; ++dimension) {
         const char letter = operand.term.letters[dimension];
         if (!expression.d.has(letter)) {
-            sizes[dimension] = scales_along(sizes[dimension], *given, block);
+            sizes[dimension] = block.scale_columns(sizes[dimension], *given);
         } else if (expression.a.has(letter) != expression.b.has(letter)) {
-            sizes[dimension] = ceil_div(sizes[dimension], block.rows);
+            sizes[dimension] = block.scale_rows(sizes[dimension]);
         }
     }
     const List needed{std::span(sizes).first(operand.term.rank)};
-    if (!std::ranges::equal(scales.shape().values, needed.values)) {
+    if (!scales.has_shape(needed)) {
         refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
                values.shape(), " in ", block.rows, "x", block.k, " blocks, which for ", expression, " needs ", needed,
                ". Pass one scale for each block, with the dimensions in the order of the data.");
     }
-    scales.require_addressable();
-    d.require_apart_from(scales);
+    outputs.input(scales);
 }
 
 }  // namespace
-
-std::int64_t scales_along(std::int64_t depth, const Tensor& scales, ScaleBlock block) {
-    return ceil_div(depth, holds_words(scales) ? kScalesPerWord * block.k : block.k);
-}
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments) {
     const Labelled a{{call.name, "a", arguments.a}, expression.a};
     const Labelled b{{call.name, "b", arguments.b}, expression.b};
     const Labelled d{{call.name, "d", arguments.d}, expression.d};
     for (const Labelled* tensor : {&a, &b, &d}) {
-        require_rank(tensor->argument, tensor->term);
+        tensor->argument.require_rank(tensor->term.rank, form_of(tensor->term).data());
     }
     require_types(call, arguments);
     require_same_sizes(expression, a, b);
@@ -150,13 +109,13 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
     require_same_sizes(expression, b, d);
     std::optional<Argument> c;
     if (arguments.c) {
-        require_addend_fits(c.emplace(call.name, "c", *arguments.c), d);
+        require_addend_fits(c.emplace(call.name, "c", *arguments.c), d.argument, form_of(d.term).data());
     }
 
     const bool scaled = call.inputs == Inputs::kFP8;
     const Granularity granularity = granularity_of(call.name, arguments.recipe, default_granularity(arguments));
-    const EinsumFacts facts{.writes = has_elements(d.argument),
-                            .multiplies = has_elements(a.argument) && has_elements(b.argument),
+    const EinsumFacts facts{.writes = d.argument.has_elements(),
+                            .multiplies = a.argument.has_elements() && b.argument.has_elements(),
                             .blocks_b = scaled && granularity.b.rows != granularity.a.rows,
                             .granularity = granularity};
     if (scaled) {
@@ -165,21 +124,19 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
     if (!facts.writes) {
         return facts;
     }
-    d.argument.require_addressable();
-    d.argument.require_distinct_elements();
+    const Outputs outputs = d.argument;
+    d.argument.require_writable();
     if (c) {
         require_in_place_or_apart(*c, d.argument);
     }
     if (!facts.multiplies) {
         return facts;
     }
-    for (const Labelled* operand : {&a, &b}) {
-        operand->argument.require_addressable();
-        d.argument.require_apart_from(operand->argument);
-    }
+    outputs.input(a.argument);
+    outputs.input(b.argument);
     if (scaled) {
-        require_scales(expression, a, "a's scale tensor", arguments.a_scales, granularity.a, d.argument);
-        require_scales(expression, b, "b's scale tensor", arguments.b_scales, granularity.b, d.argument);
+        require_scales(expression, a, arguments.a_scales, granularity.a, outputs);
+        require_scales(expression, b, arguments.b_scales, granularity.b, outputs);
     }
     return facts;
 }

@@ -14,9 +14,6 @@ struct EinsumFacts {
     Granularity granularity;
 };
 
-// The size that scales of this dtype have along a summed index of size `depth`.
-std::int64_t scales_along(std::int64_t depth, const Tensor& scales, ScaleBlock block);
-
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments);
 
 }  // namespace gemmsmith::ops

@@ -5,12 +5,11 @@
 #include <span>
 #include <utility>
 
-#include "backends/cublaslt/cublaslt.h"
+#include "dispatch/operations.h"
 #include "dispatch/run.h"
-#include "ops/args/gemm_parts.h"
 #include "ops/args/packed_block.h"
 #include "ops/einsum/axes.h"
-#include "ops/gemm/cublaslt.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -38,8 +37,8 @@ Tensor output_view(const Tensor& tensor, Stride stride, const EinsumAxes& axes) 
 
 Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, ScaleBlock block) {
     Tensor view = view_of(scales, stride, axes.groups, rows, axes.depth);
-    view.shape[1] = ceil_div(rows.size, block.rows);
-    view.shape[2] = scales_along(axes.depth.size, scales, block);
+    view.shape[1] = block.scale_rows(rows.size);
+    view.shape[2] = block.scale_columns(axes.depth.size, scales);
     return view;
 }
 
@@ -65,12 +64,12 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
             views.recipe = {.a = {{1, granularity.b.k}}, .b = {{1, granularity.a.k}}};
         }
     }
-    GemmProblem problem = *checked_product(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);
+    GemmProblem problem = *describe_gemm(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);
     problem.groups = {.kind = axes.kind, .count = views.a.shape[0]};
     return problem;
 }
 
-// The operands are checked here too, where it is known which of the caller's each one is.
+// `swapped` says that the problem's a is the caller's b, which messages must name.
 void require_fit_for_cublaslt(const GemmProblem& problem, const Expression& expression, const GemmArguments& arguments,
                               bool swapped) {
     if (problem.groups.kind == Grouping::kSummed) {
@@ -78,7 +77,7 @@ void require_fit_for_cublaslt(const GemmProblem& problem, const Expression& expr
                " adds up several matrix products, which cuBLASLt cannot do. Turn it off.");
     }
     const auto require_readable = [&](const Argument& given, const Matrix& values, std::int64_t rows) {
-        if (problem.k > 0 && !engine::cublaslt_can_address(values, rows, problem.k)) {
+        if (problem.k > 0 && !dispatch::cublaslt_can_address(values, rows, problem.k)) {
             refuse(problem.call, given.name(), " has strides ", given.strides(), ", but for ", expression,
                    " cuBLASLt needs matrices that are contiguous along rows or columns. Turn use_cublaslt off.");
         }
@@ -102,7 +101,7 @@ GemmProblem moved_along(GemmProblem problem, const Axis& axis, std::int64_t step
     advance(a.scales, steps * axis.a_scales);
     advance(b.values, steps * axis.b);
     advance(b.scales, steps * axis.b_scales);
-    advance(problem.c, steps * axis.c);
+    advance(problem.epilogue.c, steps * axis.c);
     advance(problem.d, steps * axis.d);
     return problem;
 }
@@ -128,7 +127,7 @@ void for_each_problem(const GemmProblem& first, const EinsumAxes& axes, std::spa
 
 void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& arguments, bool use_cublaslt,
             const CallContext& context) {
-    require_absent(call, "use_cublaslt", use_cublaslt && call.inputs == Inputs::kFP8);
+    require_absent(call.name, "use_cublaslt", use_cublaslt && call.inputs == Inputs::kFP8);
     const Expression expression = parse_expression(call.name, text);
     const EinsumFacts facts = check_einsum(call, expression, arguments);
     if (!facts.writes) {
@@ -142,9 +141,9 @@ void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& 
     require_words_show_default(call.name, arguments, first.k, context);
     for_each_problem(first, axes, axes.loops, [&](const GemmProblem& problem) {
         if (use_cublaslt) {
-            run_in_cublaslt(problem, context);
+            dispatch::run_in_cublaslt(problem, context);
         } else {
-            run(problem, context);
+            dispatch::run(problem, context);
         }
     });
 }

@@ -38,7 +38,7 @@ struct Expression {
 std::ostream& operator<<(std::ostream& out, const Expression& expression);
 
 // Skips white space. With no arrow, the output has the letters that appear once, in alphabetical order.
-// Throws Error for anything that is not a batch of matrix products.
+// Throws Error for anything that is not a batch of GEMMs.
 Expression parse_expression(const char* call, std::string_view text);
 
 }  // namespace gemmsmith::ops

@@ -1,4 +1,4 @@
-// The public GEMM calls. Those of one family differ only in what is said here.
+// The public GEMM calls. Those of one family differ only in their name, input types and suffix.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,7 @@ namespace gemmsmith::ops {
 enum class Inputs : std::uint8_t {
     kFP8,    // E4M3 or E5M2, each with its scales
     k16Bit,  // both BF16 or both FP16, without scales
+    kAny,    // both of one floating-point type, or both FP8, without scales
 };
 
 // The shapes that a call takes. The order in memory is read from the strides, whatever the suffix.

@@ -1,37 +1,33 @@
-// The calls that hand their product to cuBLASLt. Tensors on the CPU go to the CPU backend.
+// The calls that hand their GEMM to cuBLASLt. Tensors on the CPU go to the CPU backend.
 #pragma once
 
-#include <optional>
+#include <cstdint>
+#include <span>
 
-#include "core/call_context.h"
-#include "core/problems/gemm.h"
-#include "core/tensor.h"
-#include "ops/gemm/calls.h"
+#include "ops/gemm/gemm.h"
 
 namespace gemmsmith::ops {
 
-// Takes Grouping::kNone and kBatch, with alpha and beta, but no scales (not for FP8 either), bias or gaps.
-// Throws Error, before any write, for an operand that is contiguous in neither dimension, and for what cuBLASLt
-// rejects.
-void run_in_cublaslt(const GemmProblem& problem, const CallContext& context);
+struct CublasLtCall : GemmCall {};
 
-struct CublasLtCall {
-    const char* name;
-    Suffix suffix;
+inline constexpr CublasLtCall kCublasLtGemmNt{{"cublaslt_gemm_nt", Inputs::kAny, Suffix::kNT}};
+inline constexpr CublasLtCall kCublasLtGemmNn{{"cublaslt_gemm_nn", Inputs::kAny, Suffix::kNN}};
+inline constexpr CublasLtCall kCublasLtGemmTn{{"cublaslt_gemm_tn", Inputs::kAny, Suffix::kTN}};
+inline constexpr CublasLtCall kCublasLtGemmTt{{"cublaslt_gemm_tt", Inputs::kAny, Suffix::kTT}};
+
+// Of the arguments, these calls take a, b, d and c.
+void cublaslt_gemm(const CublasLtCall& call, const GemmArguments& arguments, const CallContext& context);
+
+inline constexpr const char* kNvfp4GemmName = "cublaslt_nvfp4_gemm_nt";
+
+// A caller's tensor of scales, which has more dimensions than a Tensor holds.
+struct TiledScales {
+    Tensor start;  // of rank 0
+    std::span<const std::int64_t> shape;
+    std::span<const std::int64_t> strides;  // empty when it is known to be contiguous
 };
 
-inline constexpr CublasLtCall kCublasLtGemmNt{"cublaslt_gemm_nt", Suffix::kNT};
-inline constexpr CublasLtCall kCublasLtGemmNn{"cublaslt_gemm_nn", Suffix::kNN};
-inline constexpr CublasLtCall kCublasLtGemmTn{"cublaslt_gemm_tn", Suffix::kTN};
-inline constexpr CublasLtCall kCublasLtGemmTt{"cublaslt_gemm_tt", Suffix::kTT};
-
-struct CublasLtArguments {
-    Tensor a;
-    Tensor b;
-    Tensor d;
-    std::optional<Tensor> c;
-};
-
-void cublaslt_gemm(const CublasLtCall& call, const CublasLtArguments& arguments, const CallContext& context);
+void cublaslt_nvfp4_gemm_nt(const GemmArguments& arguments, const TiledScales& a_scales, const TiledScales& b_scales,
+                            const CallContext& context);
 
 }  // namespace gemmsmith::ops

@@ -17,6 +17,8 @@ struct Recipe {
     std::optional<std::array<std::int64_t, 3>> both;  // (m, n, k)
     std::optional<std::array<std::int64_t, 2>> a;     // (m, k)
     std::optional<std::array<std::int64_t, 2>> b;     // (n, k)
+
+    [[nodiscard]] bool is_given() const { return both || a || b; }
 };
 
 // Tensors are as the caller passed them, never transposed by a binding. What a call does not take must be absent.
@@ -58,7 +60,7 @@ std::optional<GemmProblem> describe(const ContiguousCall& call, const GemmArgume
 std::optional<GemmProblem> describe(const MaskedCall& call, const GemmArguments& arguments, const MaskedGroups& groups);
 std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups);
 
-// Each checks the arguments, then runs the product on their device. Bad arguments throw Error before any write.
+// Each checks the arguments, then runs the GEMM on their device. Bad arguments throw Error before any write.
 void gemm(const DenseCall& call, const GemmArguments& arguments, const CallContext& context);
 void gemm(const ContiguousCall& call, const GemmArguments& arguments, const ContiguousGroups& groups,
           const CallContext& context);

@@ -1,9 +1,8 @@
 #include "ops/gemm/grouped_mm.h"
 
-#include "backends/cpu/quantize.h"
-#include "backends/generic/quantize.h"
+#include "core/view_of.h"
+#include "dispatch/operations.h"
 #include "dispatch/run.h"
-#include "ops/quantize/quantize.h"
 
 namespace gemmsmith::ops {
 
@@ -16,23 +15,19 @@ void multiply_row_groups(const GemmArguments& arguments, const Tensor& ends, con
     Groups& groups = problem->groups;
     groups.alignment = 1;
     groups.expected_rows = ceil_div(problem->m, groups.count);
-    run(*problem, context);
-    const TailClearing clearing{.target = byte_matrix(problem->d),
+    dispatch::run(*problem, context);
+    const TailClearing clearing{.target = view_of(problem->d),
                                 .end = groups.layout + groups.count - 1,
                                 .rows = static_cast<int>(problem->m),
                                 .row_bytes = problem->n * bytes_of(problem->d.dtype)};
-    if (problem->device.kind == Device::Kind::kCpu) {
-        cpu::clear_tail(clearing);
-    } else {
-        engine::clear_tail(kGroupedMmName, clearing, problem->device.ordinal, context.stream);
-    }
+    dispatch::run_step(kGroupedMmName, problem->device, clearing, context);
 }
 
 void multiply_padded_groups(const GemmArguments& arguments, const Tensor& padded_lengths, const CallContext& context) {
     constexpr KGroupedCall kCall{{kGroupedMmName, Inputs::kFP8, Suffix::kTN}};
     if (std::optional<GemmProblem> problem = describe(kCall, arguments, {.grouped_layout = padded_lengths})) {
         problem->groups.lengths_fit_16 = true;
-        run(*problem, context);
+        dispatch::run(*problem, context);
     }
 }
 

@@ -1,4 +1,4 @@
-// The products behind grouped_mm, whose groups have no alignment, whatever the setting says.
+// The GEMMs behind grouped_mm. Its groups start at any row, whatever the alignment setting says.
 #pragma once
 
 #include "ops/gemm/gemm.h"

@@ -1,21 +1,19 @@
+// The GEMMs whose groups lie along K, as for weight gradients.
 #include <algorithm>
 
 #include "core/settings.h"
 #include "dispatch/run.h"
-#include "kernels/common/arithmetic.h"
-#include "kernels/common/ue8m0.h"
-#include "ops/args/gemm_parts.h"
-#include "ops/args/host_lengths.h"
+#include "ops/args/group_layout.h"
 #include "ops/args/packed_block.h"
 #include "ops/args/recipe.h"
-#include "ops/gemm/gemm.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
 
 // The K of all groups together, from the sizes of 1-D operands.
 std::int64_t checked_packed_k(const GemmTensors& tensors) {
-    const auto& [a, b, d] = tensors;
+    const auto& [a, b, d, scaled] = tensors;
     const std::int64_t k = (a.columns() + b.columns()) / std::max<std::int64_t>(d.rows() + d.columns(), 1);
     if (a.columns() != k * d.rows() || b.columns() != k * d.columns()) {
         refuse(a.call(), "a is ", a.shape(), " and b is ", b.shape(), ", but d is ", d.shape(), ", which needs [K * ",
@@ -30,11 +28,7 @@ std::int64_t checked_packed_k(const GemmTensors& tensors) {
     return k;
 }
 
-const char* unit_of(const Argument& scales) {
-    return holds_words(scales.tensor()) ? " words" : " blocks";
-}
-
-// The size that is not `rows`, so that scales passed transposed are reported with the shape that they should have.
+// The scales' size along K. If they were passed transposed it is the other size, so that the message can say so.
 std::int64_t size_along_k(const Argument& scales, std::int64_t rows) {
     return scales.rows() != rows && scales.columns() == rows ? scales.rows() : scales.columns();
 }
@@ -48,30 +42,12 @@ void require_size_fits_lengths(const Argument& scales, const Argument& values, c
     if (!allowed.hold(scales.columns())) {
         const Shape usual = scales.shape_for(1, scales.rows(), packed ? lengths.words.most : lengths.blocks.most);
         refuse(scales.call(), values.name(), "'s scales have shape ", scales.shape(),
-               ", but the lengths in ks_cpu need ", allowed, unit_of(scales), " along K, as in ", usual.list(),
+               ", but the lengths in ks_cpu need ", allowed, packed ? " words" : " blocks", " along K, as in ", usual,
                ". Start a new block of ", block_size, packed ? ", and a new word," : "", " with each group.");
     }
 }
 
-// `other_recipe` is the rows to a scale that another recipe would give these values.
-void require_scale_rows(const Argument& scales, const Argument& values, std::int64_t extent, ScaleBlock block,
-                        std::optional<int> other_recipe, std::int64_t blocks, const Argument& d) {
-    const std::int64_t rows = ceil_div(extent, block.rows);
-    const Shape needed = scales.shape_for(1, rows, blocks);
-    if (scales.has_shape(needed)) {
-        return;
-    }
-    std::string fix = "Pass one scale for each block of the recipe.";
-    if (other_recipe && scales.has_shape(scales.shape_for(1, ceil_div(extent, *other_recipe), blocks))) {
-        fix = concat("They fit another recipe: pass recipe=(1, ", *other_recipe, ", ", block.k, ").");
-    } else if (scales.has_shape(scales.shape_for(1, blocks, rows))) {
-        fix = "They look transposed: pass scales.t().";
-    }
-    refuse(d.call(), values.name(), "'s scales have shape ", scales.shape(), ", but d is ", d.shape(),
-           " and the groups have ", blocks, unit_of(scales), " along K, which needs ", needed.list(), ". ", fix);
-}
-
-// The blocks along K that the product has room for. Each group may leave some of its last word unused.
+// The blocks along K that the GEMM has room for. Each group may leave some of its last word unused.
 std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales, const GemmProblem& problem,
                              const std::optional<HostLengths>& lengths) {
     if (!holds_words(a_scales.tensor())) {
@@ -81,7 +57,7 @@ std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales,
         return b_scales.columns();
     }
     const std::int64_t most =
-        lengths ? lengths->blocks.most : ceil_div(problem.k, problem.a.k_per_scale) + problem.groups.count;
+        lengths ? lengths->blocks.most : ceil_div(problem.k, problem.a.format.block_k) + problem.groups.count;
     return std::min(most, a_scales.columns() * kScalesPerWord);
 }
 
@@ -106,7 +82,7 @@ bool is_padded(const Argument& scales, const KGroups& groups, const GemmProblem&
                const std::optional<HostLengths>& lengths) {
     const char* call = problem.call;
     const KAlignment alignment = alignment_setting();
-    const std::int64_t block_size = problem.a.k_per_scale;
+    const std::int64_t block_size = problem.a.format.block_k;
     const bool packed = holds_words(scales.tensor());
     if (said_to_be_padded(call, groups, alignment, block_size)) {
         if (const std::int64_t blocks = ceil_div(problem.k, block_size); !packed && scales.columns() < blocks) {
@@ -132,61 +108,52 @@ bool is_padded(const Argument& scales, const KGroups& groups, const GemmProblem&
     return false;
 }
 
-void add_scales(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments, const KGroups& groups,
-                Granularity granularity, const std::optional<HostLengths>& lengths) {
-    const auto& [a, b, d] = tensors;
-    const Argument a_scales = checked_scales(a, "a's scale tensor", arguments.a_scales, true);
-    const Argument b_scales = checked_scales(b, "b's scale tensor", arguments.b_scales, true);
+void set_scaled_operands(GemmProblem& problem, const GemmTensors& tensors, const GemmArguments& arguments,
+                         const KGroups& groups, const Granularity& blocks, const std::optional<HostLengths>& lengths) {
+    const auto& [a, b, d, scaled] = tensors;
+    const Argument a_scales = checked_scales(a, arguments.a_scales);
+    const Argument b_scales = checked_scales(b, arguments.b_scales);
     const bool alike = holds_words(a_scales.tensor()) == holds_words(b_scales.tensor());
     const std::int64_t a_size = size_along_k(a_scales, problem.m);
-    const std::int64_t b_size = alike ? a_size : size_along_k(b_scales, ceil_div(problem.n, granularity.b.rows));
-    require_scale_rows(a_scales, a, problem.m, granularity.a, std::nullopt, a_size, d);
-    if (lengths) {
-        require_size_fits_lengths(a_scales, a, *lengths, d.groups(), granularity.a.k);
+    const std::int64_t b_size = alike ? a_size : size_along_k(b_scales, blocks.b.scale_rows(problem.n));
+    if (lengths && a_scales.rows() == problem.m) {  // before b's scales are held to the size of a's
+        require_size_fits_lengths(a_scales, a, *lengths, d.groups(), blocks.a.k);
     }
-    require_scale_rows(b_scales, b, problem.n, granularity.b, granularity.b.rows == 1 ? kScaleRows : 1, b_size, d);
+    set_operands(problem, {a, a_scales, {{problem.m, a_size}}}, {b, b_scales, {{problem.n, b_size}}}, blocks, d);
     if (lengths) {
-        require_size_fits_lengths(b_scales, b, *lengths, d.groups(), granularity.a.k);
-    }
-    if (!lengths && !arguments.recipe.both && !arguments.recipe.a) {
+        require_size_fits_lengths(b_scales, b, *lengths, d.groups(), blocks.a.k);
+    } else if (!arguments.recipe.is_given()) {
         require_no_smaller_blocks(a_scales, problem);
         require_no_smaller_blocks(b_scales, problem);
     }
     if (a_size == 0 || b_size == 0) {  // every group is cut off at its start
         problem.k = 0;
+        problem.a = problem.b = {};
         return;
     }
-    problem.a.scales = checked_input(a_scales, d);
-    problem.b.scales = checked_input(b_scales, d);
-    problem.b.rows_per_scale = granularity.b.rows;
-    problem.a.k_per_scale = granularity.a.k;
-    problem.b.k_per_scale = granularity.b.k;
+    if (holds_words(a_scales.tensor()) || holds_words(b_scales.tensor())) {
+        problem.groups.scale_words = holds_words(a_scales.tensor()) ? a_size : b_size;
+    }
     problem.groups.scale_blocks = room_for_blocks(a_scales, b_scales, problem, lengths);
     if (is_padded(holds_words(a_scales.tensor()) ? b_scales : a_scales, groups, problem, lengths)) {
         problem.groups.scale_alignment = problem.groups.alignment;
     }
 }
 
-// The size along K of whichever scales are packed, or 0.
-std::int64_t words_along_k(const KGroupedCall& call, const GemmArguments& arguments) {
-    const std::optional<Tensor>& scales = holds_words(arguments.a_scales) ? arguments.a_scales : arguments.b_scales;
-    return scales && holds_words(*scales) ? scales->shape[call.suffix == Suffix::kTN ? 0 : 1] : 0;
-}
-
 }  // namespace
 
 std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups) {
     const bool packed = call.suffix == Suffix::kNT;
-    require_absent(call, "bias", arguments.bias.has_value());
+    require_absent(call.name, "bias", arguments.bias.has_value());
     if (packed && groups.use_psum_layout) {
         refuse(call.name, "use_psum_layout is on, but packed groups have no gaps. Pass lengths, or use ",
                kFp8KGroupedTn.name, ".");
     }
     const int rank = packed ? 1 : 2;
     const GemmTensors tensors = checked_tensors(call, arguments, {.a = rank, .b = rank, .d = 3});
-    const auto& [a, b, d] = tensors;
+    const auto& [a, b, d, scaled] = tensors;
     if (!packed) {
-        require_product(tensors);
+        require_matching_sizes(tensors);
     }
     const std::int64_t k = packed ? checked_packed_k(tensors) : a.columns();
     const Granularity granularity = granularity_of(call.name, arguments.recipe, {.b = {.rows = 1}});
@@ -199,7 +166,7 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
     const std::optional<HostLengths> lengths =
         checked_lengths(groups, d.groups(), d, alignment_setting(), granularity.a.k);
 
-    std::optional<GemmProblem> problem = checked_output(tensors, arguments, k);
+    std::optional<GemmProblem> problem = describe_output(d, arguments, k);
     if (!problem) {
         return problem;
     }
@@ -211,12 +178,11 @@ std::optional<GemmProblem> describe(const KGroupedCall& call, const GemmArgument
     problem->groups = checked_groups(kind, d.groups(), layout, d);
     problem->groups.packed = packed;
     problem->groups.lengths_fit_16 = lengths && lengths->fit_16;
-    if (k > 0) {
-        problem->a = checked_values(a, d);
-        problem->b = checked_values(b, d);
-        if (call.inputs == Inputs::kFP8) {
-            add_scales(*problem, tensors, arguments, groups, granularity, lengths);
-        }
+    if (k > 0 && scaled) {
+        set_scaled_operands(*problem, tensors, arguments, groups, granularity, lengths);
+    } else if (k > 0) {
+        problem->a = checked_operand(a, d);
+        problem->b = checked_operand(b, d);
     }
     return problem;
 }
@@ -227,7 +193,7 @@ void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroup
             const std::int64_t longest = groups.ks_cpu.empty() ? problem->k : std::ranges::max(groups.ks_cpu);
             require_words_show_default(call.name, arguments, longest, context);
         }
-        run(*problem, context, groups.ks_cpu, words_along_k(call, arguments));
+        dispatch::run(*problem, context, groups.ks_cpu);
     }
 }
 

@@ -3,18 +3,15 @@
 #include <algorithm>
 #include <optional>
 
-#include "dispatch/call_memory.h"
+#include "core/view_of.h"
+#include "dispatch/operations.h"
 #include "dispatch/run.h"
-#include "kernels/common/ue8m0.h"
-#include "launch/tuning.h"
-#include "ops/args/gemm_parts.h"
+#include "dispatch/workspace.h"
 #include "ops/args/packed_block.h"
-#include "ops/quantize/quantize.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
-
-constexpr DenseCall kProduct{{kLinearName, Inputs::kFP8, Suffix::kNT}};
 
 // The tensor as a matrix, with all dimensions but the last as its rows.
 Tensor as_matrix(const Argument& argument) {
@@ -53,127 +50,97 @@ Tensor as_matrix(const Argument& argument) {
     return matrix;
 }
 
-// The rows and the elements of K that share one of the weight's scales.
-std::array<std::int64_t, 2> checked_block(const Argument& weight, const Argument& scales, const Argument& x) {
-    weight.require_rank(2, "[N, K]");
-    weight.require_dtype({DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1},
-                         "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
-    weight.require_device_of(x);
-    scales.require_rank(2, "[row blocks, K blocks]");
-    const bool fp4 = is_fp4(weight.tensor().dtype);
-    if (fp4) {
-        scales.require_dtype({DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0});
-    } else {
-        scales.require_dtype({DType::kFP32, DType::kInt32},
-                             "Convert it to float32, or give the pair to nn.Linear.from_pair.");
-    }
-    scales.require_device_of(x);
-    const std::int64_t k = weight.columns() * (fp4 ? 2 : 1);
-    if (const std::int64_t features = x.shape().values.back(); k != features) {
-        refuse(kLinearName, "x is ", x.shape(), " and weight is ", weight.shape(), ", but they must be [..., K] and ",
+// The weight, with FP4 counted in values.
+Argument checked_weight(const Argument& given, const Argument& x) {
+    given.require(2, "[N, K]", kQuantizedTypes, x, "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
+    const bool fp4 = holds_fp4(given);
+    if (const std::int64_t features = x.shape().values.back(); given.columns() * (fp4 ? 2 : 1) != features) {
+        refuse(kLinearName, "x is ", x.shape(), " and weight is ", given.shape(), ", but they must be [..., K] and ",
                fp4 ? "[N, K / 2]. " : "[N, K]. ",
-               !fp4 && weight.rows() == features ? "weight looks transposed: pass weight.t() and scales.t()."
-                                                 : "Pass operands with the same K.");
+               !fp4 && given.rows() == features ? "weight looks transposed: pass weight.t() and scales.t()."
+                                                : "Pass operands with the same K.");
     }
-    const bool packed = holds_words(scales.tensor());
-    const std::array<std::int64_t, 2> block = {fp4 || packed ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock};
-    const std::int64_t rows = ceil_div(weight.rows(), block[0]);
-    const std::int64_t columns = ceil_div(k, block[1] * (packed ? kScalesPerWord : 1));
-    if (const Shape needed = scales.shape_for(1, rows, columns); !scales.has_shape(needed)) {
-        refuse(kLinearName, "weight's scales have shape ", scales.shape(), ", but weight is ", weight.shape(), " in ",
-               block[0], "x", block[1], " blocks, which needs ", needed.list(), ". ",
-               scales.has_shape(scales.shape_for(1, columns, rows)) ? "They look transposed: pass scales.t()."
-                                                                    : "Quantise it in such blocks.");
-    }
-    return block;
+    return paired_along_k(given);
 }
 
-void require_results_fit(const LinearArguments& arguments, const Argument& x, const Argument& weight,
-                         const Argument& out) {
-    Tensor needed = arguments.x;
-    needed.shape[needed.rank - 1] = weight.rows();
-    if (const List shape = Argument(kLinearName, "out", needed).shape();
-        !std::ranges::equal(out.shape().values, shape.values)) {
+// The dtypes decide the block: 1 x 32 for FP4, and for FP8 128 x 128, or 1 x 128 if its scales are packed.
+Operand weight_operand(const Argument& weight, const std::optional<Tensor>& given, const Outputs& outputs) {
+    const bool fp4 = holds_fp4(weight);
+    const Argument scales = fp4 ? checked_scales(weight, given)
+                                : checked_scales(weight, given, {DType::kFP32, DType::kInt32},
+                                                 "Convert it to float32, or give the pair to nn.Linear.from_pair.");
+    const ScaleBlock block{fp4 || holds_words(given) ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock};
+    return checked_operand(weight, scales,
+                           {.blocks = {&block, 1}, .advice = [] { return "Quantise it in such blocks."; }}, outputs);
+}
+
+void require_out_fits(const Argument& out, const Argument& x, const Argument& weight) {
+    std::array needed = x.tensor().shape;
+    needed[x.rank() - 1] = weight.rows();
+    if (const List shape{std::span(needed).first(x.rank())}; !out.has_shape(shape)) {
         refuse(kLinearName, "out has shape ", out.shape(), ", but x is ", x.shape(), " and weight is ", weight.shape(),
                ", which needs ", shape, ". Pass an output of that shape.");
     }
-    out.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
+    out.require_dtype(kFloatTypes);
     out.require_device_of(x);
-    if (!arguments.bias) {
-        return;
-    }
-    const Argument bias(kLinearName, "bias", *arguments.bias);
-    bias.require_rank(1, "[N]");
-    bias.require_device_of(x);
-    if (bias.columns() != weight.rows()) {
-        refuse(kLinearName, "bias has shape ", bias.shape(), ", but weight is ", weight.shape(), ", which needs [",
-               weight.rows(), "]. Pass one value for each of its rows.");
-    }
 }
 
-// Scratch for x in FP8, laid out as the products read fastest: aligned rows, and scales column by column.
-class QuantizedInput {
-public:
-    QuantizedInput(const Tensor& x, const CallContext& context) {
-        const std::int64_t rows = x.shape[0];
-        const std::int64_t blocks = ceil_div(x.shape[1], kScaleBlock);
-        const std::int64_t pitch = blocks * kScaleBlock;
-        const std::int64_t scale_pitch = round_up(rows, 4);
-        const std::int64_t bytes = rows * pitch + blocks * scale_pitch * bytes_of(DType::kFP32);
-        std::byte* memory = memory_.emplace(kLinearName, "x in FP8", bytes, x.device, context).data();
-        pair_ = {.data = {memory, DType::kE4M3, x.device, 2, x.shape, {pitch, 1}},
-                 .scales = {memory + rows * pitch, DType::kFP32, x.device, 2, {rows, blocks}, {1, scale_pitch}}};
-    }
-
-    [[nodiscard]] const QuantizedPair& pair() const { return pair_; }
-
-private:
-    std::optional<CallMemory> memory_;
-    QuantizedPair pair_;
-};
-
-ByteMatrix bytes_in(const Tensor& tensor) {
-    return byte_matrix(Argument(kLinearName, "x", tensor).matrix());
+// Quantises x into a workspace, laid out as the GEMM reads it fastest: aligned rows, and scales column by column.
+void quantize_and_multiply(GemmProblem& problem, const Argument& x, bool constant_weights, const CallContext& context) {
+    const std::int64_t blocks = ceil_div(problem.k, kScaleBlock);
+    const std::int64_t pitch = blocks * kScaleBlock;
+    const std::int64_t scale_pitch = round_up(problem.m, 4);
+    const std::int64_t bytes = problem.m * pitch + blocks * scale_pitch * bytes_of(DType::kFP32);
+    dispatch::Workspace workspace(kLinearName, "x in FP8", bytes, problem.device, context);
+    const auto matrix = [&](std::int64_t offset, DType dtype, std::int64_t columns,
+                            std::array<std::int64_t, 4> strides) {
+        const Tensor tensor{workspace.data() + offset, dtype, problem.device, 2, {problem.m, columns}, strides};
+        return Argument(kLinearName, "x", tensor).matrix();
+    };
+    problem.a = {.values = matrix(0, DType::kE4M3, problem.k, {pitch, 1}),
+                 .scales = matrix(problem.m * pitch, DType::kFP32, blocks, {1, scale_pitch}),
+                 .format = kFp8Rows};
+    const Quantization step{.config = {.type = x.dtype(), .plain = ScaleSpan::kAlongRow},
+                            .source = view_of(x.matrix()),
+                            .plain = {view_of(problem.a.values), view_of(problem.a.scales)},
+                            .rows = static_cast<int>(problem.m),
+                            .columns = static_cast<int>(problem.k),
+                            .pdl_trigger_early = constant_weights};
+    dispatch::run_step(kLinearName, problem.device, step, context);
+    dispatch::run(problem, context);
 }
 
 }  // namespace
 
 void linear(const LinearArguments& arguments, const CallContext& context) {
     const Argument x(kLinearName, "x", arguments.x);
-    const Argument weight(kLinearName, "weight", arguments.weight);
     const Argument out(kLinearName, "out", arguments.out);
-    const Tensor rows = as_matrix(x);
-    const Tensor results = as_matrix(out);
-    x.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
-    const auto block = checked_block(weight, {kLinearName, "weight's scale tensor", arguments.weight_scales}, x);
-    require_results_fit(arguments, x, weight, out);
-
-    const QuantizedInput input(rows, context);
-    // The quantiser lets the product in only once every earlier kernel has finished, so its weights are constant.
-    const std::optional<GemmProblem> problem = describe(kProduct, {.a = input.pair().data,
-                                                                   .a_scales = input.pair().scales,
-                                                                   .b = arguments.weight,
-                                                                   .b_scales = arguments.weight_scales,
-                                                                   .d = results,
-                                                                   .bias = arguments.bias,
-                                                                   .recipe = {.a = {{1, kScaleBlock}}, .b = block},
-                                                                   .constant_weights = true});
+    const Tensor x_rows = as_matrix(x);
+    const Tensor out_rows = as_matrix(out);
+    x.require_dtype(kFloatTypes);
+    const Argument weight = checked_weight({kLinearName, "weight", arguments.weight}, x);
+    require_out_fits(out, x, weight);
+    const Argument d(kLinearName, "out", out_rows);
+    require_output_within_limit(d);
+    // The GEMM may always prefetch its weights: unless the caller has promised that they are constant, the quantiser
+    // triggers PDL only after every earlier kernel has finished.
+    std::optional<GemmProblem> problem =
+        describe_output(d, {.bias = arguments.bias, .constant_weights = true}, weight.columns());
+    const std::optional<Tensor> scales = arguments.weight_scales;
+    const Operand b = weight_operand(weight, scales, d);
     if (!problem) {
         return;
     }
-    require_words_show_block(kLinearName, "weight", arguments.weight_scales, problem->k, static_cast<int>(block[1]),
+    if (problem->k == 0) {
+        dispatch::run(*problem, context);
+        return;
+    }
+    require_words_show_block(weight, scales, b.format.block_k,
                              "Pass MXFP4's scales as plain bytes, and pack FP8's for blocks of 1x128 with "
                              "get_mn_major_tma_aligned_packed_ue8m0_tensor. fp8_gemm_nt takes other blocks.",
                              context);
-    if (problem->k > 0 && !engine::thread_tuning().lists) {
-        const QuantizeJob job{.config = {.type = rows.dtype, .plain = ScaleSpan::kAlongRow},
-                              .source = bytes_in(rows),
-                              .plain = {bytes_in(input.pair().data), bytes_in(input.pair().scales)},
-                              .rows = static_cast<int>(problem->m),
-                              .columns = static_cast<int>(problem->k)};
-        run(kLinearName, job, rows.device, context, arguments.constant_weights);
-    }
-    run(*problem, context);
+    problem->b = b;
+    quantize_and_multiply(*problem, {kLinearName, "x", x_rows}, arguments.constant_weights, context);
 }
 
 }  // namespace gemmsmith::ops

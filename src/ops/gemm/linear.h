@@ -1,3 +1,4 @@
+// A linear layer: quantises its input, and multiplies it by a quantised weight.
 #pragma once
 
 #include <optional>
@@ -18,7 +19,7 @@ struct LinearArguments {
     bool constant_weights = false;
 };
 
-// Checks the arguments, quantises x into scratch, and multiplies. Bad arguments throw Error before any write.
+// Checks the arguments, quantises x into a workspace, and multiplies. Bad arguments throw Error before any write.
 void linear(const LinearArguments& arguments, const CallContext& context);
 
 }  // namespace gemmsmith::ops

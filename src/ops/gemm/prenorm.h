@@ -1,3 +1,4 @@
+// The GEMM before a hyper-connection's normalisation, which also sums the squares of each row of a.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A dense FP8 product whose columns are heads, with a gap left in each head of d.
+// A dense FP8 GEMM whose columns are heads, with a gap left in each head of d.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ struct HeadSplits {
     std::int64_t right = 0;
 };
 
-// Checks the arguments, then runs the product on their device. Bad arguments throw Error before any write.
+// Checks the arguments, then runs the GEMM on their device. Bad arguments throw Error before any write.
 void gemm_skipping_head_mid(const GemmArguments& arguments, const HeadSplits& splits, const CallContext& context);
 
 }  // namespace gemmsmith::ops

@@ -1,20 +1,18 @@
 #include "ops/gemm/symmetric.h"
 
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "dispatch/run.h"
-#include "ops/args/gemm_parts.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
 
 // The first operand decides whether the call is for a batch. `single` and `batch` name its dimensions either way.
 void require_leading_operand(const Argument& a, const char* single, const char* batch) {
-    const bool is_single = a.tensor().rank <= 2;
+    const bool is_single = a.rank() <= 2;
     a.require_rank(is_single ? 2 : 3, is_single ? single : batch);
-    a.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
+    a.require_dtype(kFloatTypes);
     if (a.groups() > kMaxGroups) {
         refuse(a.call(), "a has shape ", a.shape(), ", but the largest batch is ", kMaxGroups,
                ". Split the call into smaller ones.");
@@ -22,42 +20,25 @@ void require_leading_operand(const Argument& a, const char* single, const char* 
 }
 
 void require_like(const Argument& other, const Argument& a, const char* single, const char* batch) {
-    other.require_rank(a.tensor().rank, a.tensor().rank == 2 ? single : batch);
+    other.require_rank(a.rank(), a.rank() == 2 ? single : batch);
     other.require_device_of(a);
-}
-
-float checked_beta(const char* call, double beta) {
-    if (std::isnan(beta) || std::abs(beta) > std::numeric_limits<float>::max()) {
-        refuse(call, "beta is ", beta, ", but must be finite as a float32.");
-    }
-    return static_cast<float>(beta);
 }
 
 // For operands that fit each other. Empty when d has no elements.
 std::optional<GemmProblem> checked_problem(const GemmTensors& tensors, const ScaledOutput& output, Grouping kind) {
-    const auto& [a, b, d] = tensors;
-    d.require_dtype({DType::kBF16, DType::kFP16, DType::kFP32});
-    if (const Shape needed = d.shape_for(a.groups(), a.rows(), b.rows()); !d.has_shape(needed)) {
-        refuse(d.call(), "d has shape ", d.shape(), ", but ", b.name(), " is ", b.shape(), ", which needs ",
-               needed.list(), ". Pass an output of that shape.");
-    }
-    if (d.groups() > 0 && d.rows() * d.columns() > kMaxOutputElements / d.groups()) {
-        refuse(d.call(), "d has shape ", d.shape(), ", but the largest output has ", kMaxOutputElements,
-               " elements. Split the call into smaller ones.");
-    }
-    const float beta = checked_beta(d.call(), output.beta);
-    std::optional<GemmProblem> problem = checked_output(tensors, {.c = output.c, .alpha = output.alpha}, a.columns());
+    const auto& [a, b, d, scaled] = tensors;
+    d.require_dtype(kFloatTypes);
+    d.require_output_shape(d.shape_for(a.groups(), a.rows(), b.rows()), b);
+    require_output_within_limit(d);
+    const float beta = checked_factor(d.call(), "beta", output.beta);
+    std::optional<GemmProblem> problem = describe_gemm(tensors, {.c = output.c, .alpha = output.alpha});
     if (!problem) {
         return problem;
     }
     if (beta == 0) {
-        problem->c = {};  // so that a NaN in it has no effect
+        problem->epilogue.c = {};  // so that a NaN in it has no effect
     } else if (output.c) {
-        problem->beta = beta;
-    }
-    if (problem->k > 0) {
-        problem->a.values = checked_input(a, d);
-        problem->b.values = checked_input(b, d);
+        problem->epilogue.beta = beta;
     }
     problem->groups = {.kind = kind, .count = a.groups()};
     return problem;
@@ -71,7 +52,7 @@ void batched_syrk(const Tensor& a, const ScaledOutput& output, const CallContext
     require_leading_operand(factor, "[M, K]", "[batch, M, K]");
     require_like(d, factor, "[M, M]", "[batch, M, M]");
     if (const auto problem = checked_problem({factor, factor, d}, output, Grouping::kSymmetric)) {
-        run(*problem, context);
+        dispatch::run(*problem, context);
     }
 }
 
@@ -87,8 +68,8 @@ void batched_symm(const Tensor& a, const Tensor& b, const ScaledOutput& output, 
         refuse(kBatchedSymm, "a has shape ", left.shape(), ", but must be square. Pass the whole symmetric matrix.");
     }
     if (const Shape needed = right.shape_for(left.groups(), right.rows(), left.rows()); !right.has_shape(needed)) {
-        refuse(kBatchedSymm, "b has shape ", right.shape(), ", but a is ", left.shape(), ", which needs ",
-               needed.list(), ". Pass a b with a's batch and M.");
+        refuse(kBatchedSymm, "b has shape ", right.shape(), ", but a is ", left.shape(), ", which needs ", needed,
+               ". Pass a b with a's batch and M.");
     }
     auto problem = checked_problem({left, right, d}, output, a.rank == 2 ? Grouping::kNone : Grouping::kBatch);
     if (!problem) {
@@ -97,7 +78,7 @@ void batched_symm(const Tensor& a, const Tensor& b, const ScaledOutput& output, 
     if (Matrix& values = problem->a.values; values.row_stride == 1) {
         std::swap(values.row_stride, values.column_stride);  // it equals its transpose, which is contiguous along K
     }
-    run(*problem, context);
+    dispatch::run(*problem, context);
 }
 
 }  // namespace gemmsmith::ops

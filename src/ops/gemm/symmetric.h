@@ -1,4 +1,4 @@
-// Products whose result or first factor is symmetric, for one matrix or a batch.
+// GEMMs whose result or first operand is symmetric, for one matrix or a batch.
 #pragma once
 
 #include <optional>
@@ -19,7 +19,7 @@ struct ScaledOutput {
     double beta = 1;
 };
 
-// Each checks the arguments, then runs the product on their device. Bad arguments throw Error before any write.
+// Each checks the arguments, then runs the GEMM on their device. Bad arguments throw Error before any write.
 
 // The product is a * transpose(a).
 void batched_syrk(const Tensor& a, const ScaledOutput& output, const CallContext& context);

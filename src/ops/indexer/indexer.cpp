@@ -11,12 +11,6 @@ namespace {
 constexpr int kRowAlignment = 16;  // what TMA needs of an address and of a stride
 constexpr int kScaleBytes = sizeof(float);
 
-void require_in_range(const char* call, const char* name, std::int64_t value, std::int64_t least) {
-    if (value < least || value > kMaxExtent) {
-        refuse(call, name, " is ", value, ", but must be from ", least, " to ", kMaxExtent, ".");
-    }
-}
-
 bool starts_at_multiple(const Argument& argument, int bytes) {
     return reinterpret_cast<std::uintptr_t>(argument.tensor().data) % bytes == 0;
 }
@@ -43,9 +37,7 @@ void require_aligned_rows(const Argument& values) {
 void require_one_for_each(const Argument& vector, DType dtype, const char* form, std::int64_t size,
                           const Argument& source) {
     const Tensor& tensor = vector.tensor();
-    vector.require_rank(tensor.rank == 2 && tensor.shape[1] == 1 ? 2 : 1, form);
-    vector.require_dtype({dtype});
-    vector.require_device_of(source);
+    vector.require(tensor.rank == 2 && tensor.shape[1] == 1 ? 2 : 1, form, {dtype}, source);
     if (tensor.shape[0] != size) {
         refuse(vector.call(), vector.name(), " has shape ", vector.shape(), ", but must be ", form, ", and ",
                source.name(), " is ", source.shape(), ". Pass ", size, " entries.");
@@ -53,7 +45,7 @@ void require_one_for_each(const Argument& vector, DType dtype, const char* form,
 }
 
 void require_lengths(const Argument& lengths) {
-    lengths.require_rank(lengths.tensor().rank == 1 ? 1 : 2, "[B, next_n], or 1-D: [B]");
+    lengths.require_rank(lengths.rank() == 1 ? 1 : 2, "[B, next_n], or 1-D: [B]");
     lengths.require_dtype({DType::kInt32});
 }
 
@@ -64,7 +56,7 @@ void require_indices(const std::optional<Tensor>& indices, const Argument& lengt
     }
 }
 
-// 0 where the stride means nothing, so that no product with it can overflow.
+// 0 for a dimension of size 1, whose stride may be anything and could overflow a multiplication.
 std::int64_t stride_of(const Argument& argument, int dimension) {
     const Tensor& tensor = argument.tensor();
     return dimension < tensor.rank && tensor.shape[dimension] > 1 ? tensor.strides[dimension] : 0;
@@ -112,7 +104,7 @@ public:
     [[nodiscard]] std::int64_t tokens() const { return tokens_; }
     [[nodiscard]] std::int64_t count() const { return requests_ * tokens_; }
     [[nodiscard]] std::int64_t head_bytes() const { return head_bytes_; }
-    [[nodiscard]] bool is_fp4() const { return q_.tensor().dtype == DType::kInt8; }
+    [[nodiscard]] bool is_fp4() const { return q_.dtype() == DType::kInt8; }
     [[nodiscard]] DType value_type() const { return is_fp4() ? DType::kE2M1 : DType::kE4M3; }
     [[nodiscard]] DType key_scale_type() const { return is_fp4() ? DType::kInt32 : DType::kFP32; }
 
@@ -122,9 +114,8 @@ public:
         if (count() == 0 || columns == 0 || (keys == 0 && !cleans_)) {
             return std::nullopt;
         }
-        logits_.require_addressable();
         logits_.require_contiguous_rows();
-        logits_.require_distinct_elements();
+        logits_.require_writable();
         require_readable(q_);
         require_readable(weights_);
         return IndexerProblem{.call = q_.call(),
@@ -144,10 +135,7 @@ public:
     }
 
     // For an input that has elements, once problem() has given one.
-    void require_readable(const Argument& input) const {
-        input.require_addressable();
-        logits_.require_apart_from(input);
-    }
+    void require_readable(const Argument& input) const { Outputs(logits_).input(input); }
 
 private:
     [[nodiscard]] std::int64_t head_size() const { return is_fp4() ? 2 * head_bytes_ : head_bytes_; }
@@ -164,11 +152,10 @@ private:
             refuse(q_.call(), "q has dtype int8, which stands for FP4, but has no scales. Pass (q, q_scales) to ",
                    paged_ ? "fp8_fp4_paged_mqa_logits" : "fp8_fp4_mqa_logits", ", or in C set the option q_scales.");
         }
-        const List wanted{q_.shape().values.first(q_.tensor().rank - 1)};
-        scales_->require_rank(q_.tensor().rank - 1, paged_ ? "[B, next_n, H]" : "[Q, H]");
-        scales_->require_dtype({DType::kInt32}, "Pack the UE8M0 scales of each head into one word.");
-        scales_->require_device_of(q_);
-        if (!std::ranges::equal(scales_->shape().values, wanted.values)) {
+        const List wanted{q_.shape().values.first(q_.rank() - 1)};
+        scales_->require(q_.rank() - 1, paged_ ? "[B, next_n, H]" : "[Q, H]", {DType::kInt32}, q_,
+                         "Pack the UE8M0 scales of each head into one word.");
+        if (!scales_->has_shape(wanted)) {
             refuse(q_.call(), scales_->name(), " has shape ", scales_->shape(), ", but q is ", q_.shape(),
                    ", which needs ", wanted, ". Pass one word for each head of each query.");
         }
@@ -193,9 +180,7 @@ private:
     }
 
     void require_weights_fit() const {
-        weights_.require_rank(2, "[queries, H]");
-        weights_.require_dtype({DType::kFP32, DType::kBF16, DType::kFP16});
-        weights_.require_device_of(q_);
+        weights_.require(2, "[queries, H]", {DType::kFP32, DType::kBF16, DType::kFP16}, q_);
         if (weights_.rows() != count() || weights_.columns() != heads_) {
             refuse(q_.call(), "weights has shape ", weights_.shape(), ", but q is ", q_.shape(), ", which needs [",
                    count(), ", ", heads_, "]. Pass one weight for each head of each query.");
@@ -207,9 +192,7 @@ private:
             refuse(q_.call(), "the logits would have shape [", count(), ", ", columns, "], but the largest output has ",
                    kMaxOutputElements, " elements. Split the call into smaller ones.");
         }
-        logits_.require_rank(2, "[queries, columns]");
-        logits_.require_dtype({DType::kFP32, DType::kBF16});
-        logits_.require_device_of(q_);
+        logits_.require(2, "[queries, columns]", {DType::kFP32, DType::kBF16}, q_);
         if (logits_.rows() != count() || logits_.columns() != columns) {
             refuse(q_.call(), "logits has shape ", logits_.shape(), ", but the other arguments need [", count(), ", ",
                    columns, "]. Pass an output of that shape.");
@@ -237,7 +220,7 @@ private:
         return {.data = scales_->tensor().data,
                 .dtype = DType::kInt32,
                 .row_stride = query_stride(*scales_, paged_, 0),
-                .column_stride = stride_of(*scales_, scales_->tensor().rank - 1)};
+                .column_stride = stride_of(*scales_, scales_->rank() - 1)};
     }
 
     Argument q_;
@@ -253,9 +236,8 @@ private:
 };
 
 void require_keys_fit(const Argument& kv, const Queries& queries) {
-    kv.require_rank(2, "[L, D]");
-    kv.require_dtype({queries.q().tensor().dtype}, "Quantise keys and queries alike: both to FP8, or both to FP4.");
-    kv.require_device_of(queries.q());
+    kv.require(2, "[L, D]", {queries.q().dtype()}, queries.q(),
+               "Quantise keys and queries alike: both to FP8, or both to FP4.");
     if (kv.columns() != queries.head_bytes()) {
         refuse(kv.call(), "kv has shape ", kv.shape(), ", but q is ", queries.q().shape(),
                ". Pass keys and queries of one head size.");
@@ -275,9 +257,8 @@ FlatKeys checked_keys(const Argument& kv, const Argument& scales, const Queries&
 }
 
 void require_cache_fits(const Argument& cache, const Queries& queries) {
-    cache.require_rank(4, queries.is_fp4() ? "[pages, block_kv, 1, D / 2 + 4]" : "[pages, block_kv, 1, D + 4]");
-    cache.require_dtype({DType::kUInt8}, "View it as bytes.");
-    cache.require_device_of(queries.q());
+    cache.require(4, queries.is_fp4() ? "[pages, block_kv, 1, D / 2 + 4]" : "[pages, block_kv, 1, D + 4]",
+                  {DType::kUInt8}, queries.q(), "View it as bytes.");
     const auto& shape = cache.tensor().shape;
     const std::int64_t key_bytes = queries.head_bytes() + kScaleBytes;
     if (shape[1] < 1 || shape[2] != 1 || shape[3] != key_bytes) {
@@ -297,20 +278,16 @@ void require_requests_fit(const Argument& lengths, const Argument& table, const 
                ", which needs [", queries.requests(), ", ", queries.tokens(), "] or [", queries.requests(),
                "]. Pass one length for each token, or for each request.");
     }
-    table.require_rank(2, "[B, max_pages]");
-    table.require_dtype({DType::kInt32});
-    table.require_device_of(queries.q());
+    table.require(2, "[B, max_pages]", {DType::kInt32}, queries.q());
     if (table.rows() != queries.requests()) {
         refuse(table.call(), "block_table has shape ", table.shape(), ", but q is ", queries.q().shape(),
                ". Pass one row for each of the ", queries.requests(), " requests.");
     }
 }
 
-// It is never read. This only catches arguments in the wrong order.
+// The metadata is never read. This only catches arguments in the wrong order.
 void require_metadata(const Argument& metadata, const Argument& q) {
-    metadata.require_rank(2, "[num_sms + 1, 2]");
-    metadata.require_dtype({DType::kInt32}, "Pass what get_paged_mqa_logits_metadata returns.");
-    metadata.require_device_of(q);
+    metadata.require(2, "[num_sms + 1, 2]", {DType::kInt32}, q, "Pass what get_paged_mqa_logits_metadata returns.");
     if (metadata.columns() != 2) {
         refuse(metadata.call(), "schedule_meta has shape ", metadata.shape(),
                ", but must be [num_sms + 1, 2]. Pass what get_paged_mqa_logits_metadata returns.");
@@ -360,7 +337,7 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Unpag
     require_one_for_each(scales, queries.key_scale_type(), "[L]", kv.rows(), kv);
     require_one_for_each(starts, DType::kInt32, "[Q]", queries.count(), queries.q());
     require_one_for_each(ends, DType::kInt32, "[Q]", queries.count(), queries.q());
-    require_in_range(call, "max_seqlen_k", keys.max_seqlen_k, 0);
+    checked_int(call, "max_seqlen_k", keys.max_seqlen_k, 0);
     const bool compressed = keys.max_seqlen_k > 0;
     if (compressed && arguments.clean_logits) {
         refuse(call, "max_seqlen_k is ", keys.max_seqlen_k,
@@ -377,7 +354,7 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Unpag
     problem->windows.start_stride = stride_of(starts, 0);
     problem->windows.end_token_stride = stride_of(ends, 0);
     problem->keys = kv.rows() > 0 ? checked_keys(kv, scales, queries) : FlatKeys{};
-    run(*problem, context);
+    dispatch::run(*problem, context);
 }
 
 void mqa_logits(const char* call, const IndexerArguments& arguments, const PagedKeys& keys,
@@ -391,7 +368,7 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Paged
     if (keys.schedule_meta) {
         require_metadata(Argument(call, "schedule_meta", *keys.schedule_meta), queries.q());
     }
-    require_in_range(call, "max_context_len", keys.max_context_len, 0);
+    checked_int(call, "max_context_len", keys.max_context_len, 0);
     require_indices(keys.indices, lengths);
 
     const std::int64_t covered = keys.kv_cache.shape[0] > 0 ? table.columns() * keys.kv_cache.shape[1] : 0;
@@ -407,15 +384,15 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Paged
     Pages pages = covered > 0 ? checked_pages(cache, table, queries) : Pages{};
     pages.are_shared = keys.indices.has_value();
     problem->keys = pages;
-    run(*problem, context);
+    dispatch::run(*problem, context);
 }
 
 void check_metadata_arguments(const char* call, const Tensor& context_lens, std::int64_t block_kv, std::int64_t num_sms,
                               const std::optional<Tensor>& indices) {
     const Argument lengths(call, "context_lens", context_lens);
     require_lengths(lengths);
-    require_in_range(call, "block_kv", block_kv, 1);
-    require_in_range(call, "num_sms", num_sms, 1);
+    checked_int(call, "block_kv", block_kv, 1);
+    checked_int(call, "num_sms", num_sms, 1);
     require_indices(indices, lengths);
 }
 

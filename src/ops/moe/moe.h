@@ -1,3 +1,4 @@
+// A whole mixture-of-experts layer.
 #pragma once
 
 #include <cstdint>

@@ -6,9 +6,8 @@
 #include <optional>
 
 #include "core/call_context.h"
-#include "core/problems/gemm.h"
 #include "core/tensor.h"
-#include "kernels/generic/quantize/params.h"
+#include "kernels/common/dtype.h"
 
 namespace gemmsmith::ops {
 
@@ -30,16 +29,10 @@ struct QuantizeArguments {
 // Checks the arguments, then runs on their device. Bad arguments throw Error before any write.
 void quantize(const char* call, const QuantizeArguments& arguments, const CallContext& context);
 
-// The same for both pairs in blocks of 1 x 128, where the int32 `ends` cut x into groups as RowGroups says. The
-// transposed pair is as long as the caller likes, in whole tiles.
+// The same for both pairs in blocks of 1 x 128, where the int32 `ends` cut x into groups as RowGroups says
+// (kernels/generic/quantize/params.h). The transposed pair may have any number of whole tiles.
 void quantize_groups(const char* call, const QuantizeArguments& arguments, const Tensor& ends,
                      const Tensor& padded_lengths, const CallContext& context);
-
-ByteMatrix byte_matrix(const Matrix& matrix);
-
-// Hands a job that has elements to the backend of its device. `pdl_trigger_early` is as in QuantizeParams.
-void run(const char* call, const QuantizeJob& job, Device device, const CallContext& context,
-         bool pdl_trigger_early = false);
 
 // SwiGLU's limit, which is infinite if there is none.
 float checked_clamp(const char* call, std::optional<double> activation_clamp);

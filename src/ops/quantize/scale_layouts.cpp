@@ -4,15 +4,13 @@
 #include <limits>
 #include <string_view>
 
-#include "backends/cpu/scales.h"
-#include "backends/cpu/subproblems.h"
-#include "backends/generic/scales.h"
+#include "core/check_level.h"
 #include "core/settings.h"
+#include "core/view_of.h"
+#include "dispatch/operations.h"
 #include "dispatch/verify/host_copy.h"
-#include "ops/args/argument.h"
-#include "ops/args/gemm_parts.h"
-#include "ops/args/host_lengths.h"
-#include "ops/settings.h"
+#include "ops/args/group_layout.h"
+#include "ops/args/operand.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -30,68 +28,35 @@ Argument checked_plain_scales(const char* call, const Tensor& tensor) {
     return sf;
 }
 
-void require_group_layout(const Argument& layout, const Argument& sf) {
-    layout.require_rank(1, "[G]");
-    layout.require_dtype({DType::kInt32});
-    layout.require_device_of(sf);
-}
-
-void require_positive(const char* call, const char* name, std::int64_t value) {
-    if (value < 1 || value > kMaxExtent) {
-        refuse(call, name, " is ", value, ", but must be from 1 to ", kMaxExtent, ". It is usually 128.");
-    }
-}
-
-bool has_elements(const Argument& argument) {
-    return argument.groups() > 0 && argument.rows() > 0 && argument.columns() > 0;
-}
-
-// An input with no elements is never read, and need not have memory.
-Matrix checked_if_read(const Argument& input, const Argument& out) {
-    return has_elements(input) ? checked_input(input, out) : Matrix{};
-}
-
-const int* checked_layout_values(const Argument& layout, const Argument& out) {
-    layout.require_contiguous_rows();
-    return static_cast<const int*>(checked_if_read(layout, out).data);
-}
-
-ScaleMatrix scale_matrix(const Matrix& matrix, std::int64_t columns) {
-    return {.data = static_cast<u32*>(matrix.data),
-            .group_stride = matrix.group_stride,
-            .row_stride = matrix.row_stride,
-            .column_stride = matrix.column_stride,
-            .columns = static_cast<int>(columns)};
-}
-
 // `out` must be like `sf`, but for its dtype and its columns along K. Empty when it has no elements.
 std::optional<ScaleCopy> checked_copy(const Argument& sf, const Argument& out, DType dtype, std::int64_t columns) {
-    out.require_rank(sf.tensor().rank, "of the rank of sf");
-    out.require_dtype({dtype}, "Pass an output of that dtype.");
-    out.require_device_of(sf);
+    out.require(sf.rank(), "of the rank of sf", {dtype}, sf, "Pass an output of that dtype.");
     if (const Shape needed = out.shape_for(sf.groups(), sf.rows(), columns); !out.has_shape(needed)) {
-        refuse(sf.call(), "out has shape ", out.shape(), ", but sf is ", sf.shape(), ", and the result is ",
-               needed.list(), ". Pass an output of that shape.");
+        refuse(sf.call(), "out has shape ", out.shape(), ", but sf is ", sf.shape(), ", and the result is ", needed,
+               ". Pass an output of that shape.");
     }
-    if (!has_elements(out)) {
+    if (!out.has_elements()) {
         return std::nullopt;
     }
-    out.require_addressable();
-    out.require_distinct_elements();
-    return ScaleCopy{.source = scale_matrix(checked_if_read(sf, out), sf.columns()),
-                     .target = scale_matrix(out.matrix(), columns),
+    out.require_writable();
+    return ScaleCopy{.source = view_of(Outputs(out).input(sf)),
+                     .target = view_of(out.matrix()),
                      .groups = static_cast<int>(sf.groups()),
-                     .rows = static_cast<int>(sf.rows())};
+                     .rows = static_cast<int>(sf.rows()),
+                     .source_columns = static_cast<int>(sf.columns()),
+                     .target_columns = static_cast<int>(columns)};
 }
 
 // For GEMMSMITH_CHECK. Rows between groups may hold anything, so scales with a psum_layout are not examined.
 void require_powers_of_two(const Argument& sf, const CallContext& context) {
-    const Reader reader(sf.call(), sf.tensor().device, context.stream);
-    if (check_level() == CheckLevel::kNone || settings.compiles_only || !reader.can_read()) {
+    const dispatch::Reader reader(sf.call(), sf.tensor().device, context.stream);
+    if (check_level() == CheckLevel::kNone || !reader.can_read()) {
         return;
     }
     for (std::int64_t group = 0; group < sf.groups(); ++group) {
-        HostMatrix scales = HostMatrix::copy(cpu::shifted(sf.matrix(), group, 0, 0), sf.rows(), sf.columns(), reader);
+        Matrix matrix = sf.matrix();
+        matrix.data = static_cast<float*>(matrix.data) + group * matrix.group_stride;
+        auto scales = dispatch::HostMatrix::copy(matrix, sf.rows(), sf.columns(), reader);
         for (std::int64_t row = 0; row < sf.rows(); ++row) {
             for (const float scale : scales.row(row, sf.columns())) {
                 if (!packs_exactly(std::bit_cast<u32>(scale))) {
@@ -101,32 +66,6 @@ void require_powers_of_two(const Argument& sf, const CallContext& context) {
                 }
             }
         }
-    }
-}
-
-ByteScaleCopy byte_packing(const ScaleConversion& conversion) {
-    const auto& [source, target, groups, rows] = conversion.copy;
-    return {.source = {.data = reinterpret_cast<const unsigned char*>(source.data),
-                       .group_stride = source.group_stride,
-                       .line_stride = source.row_stride,
-                       .step = source.column_stride,
-                       .groups = groups,
-                       .lines = rows,
-                       .length = source.columns},
-            .target = target,
-            .packs = true,
-            .clears_gaps = conversion.clears_gaps,
-            .row_ends = conversion.row_ends};
-}
-
-template <typename Job>
-void run_on_its_device(const Job& job, const Argument& out, const CallContext& context) {
-    const Device device = out.tensor().device;
-    if (device.kind == Device::Kind::kCpu) {
-        ++counters.cpu_calls;
-        cpu::move_scales(job);
-    } else {
-        engine::move_scales(out.call(), job, device.ordinal, context.stream);
     }
 }
 
@@ -152,7 +91,7 @@ void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, con
     const Argument source = checked_plain_scales(call, sf);
     const Argument target(call, "out", out);
     if (const auto copy = checked_copy(source, target, DType::kFP32, source.columns())) {
-        run_on_its_device(ScaleConversion{.copy = *copy}, target, context);
+        dispatch::run_step(call, out.device, ScaleConversion{.copy = *copy}, context);
     }
 }
 
@@ -162,7 +101,7 @@ void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>
     const Argument target(call, "out", out);
     std::optional<Argument> ends;
     if (psum_layout) {
-        require_group_layout(ends.emplace(call, "psum_layout", *psum_layout), source);
+        ends.emplace(call, "psum_layout", *psum_layout).require(1, "[G]", {DType::kInt32}, source);
         if (source.groups() > 1) {
             refuse(call, "sf has shape ", source.shape(),
                    ", but psum_layout describes the rows of one matrix. Pass [mn, S] scales, or no layout.");
@@ -172,20 +111,17 @@ void pack_scales(const char* call, const Tensor& sf, const std::optional<Tensor>
     if (!copy) {
         return;
     }
-    ScaleConversion conversion{.copy = *copy, .packs = true, .clears_gaps = ends.has_value()};
+    ScaleConversion conversion{
+        .copy = *copy, .from_bytes = holds_bytes(sf), .packs = true, .clears_gaps = ends.has_value()};
     if (ends) {
-        conversion.row_ends = {.layout = checked_layout_values(*ends, target),
+        conversion.row_ends = {.layout = checked_entries(*ends, target),
                                .count = static_cast<int>(ends->columns()),
                                .alignment = settings.contiguous_alignment};
     }
-    if (is_scale_byte(sf.dtype)) {
-        run_on_its_device(byte_packing(conversion), target, context);
-        return;
-    }
-    if (!ends) {
+    if (!ends && !conversion.from_bytes) {
         require_powers_of_two(source, context);
     }
-    run_on_its_device(conversion, target, context);
+    dispatch::run_step(call, out.device, conversion, context);
 }
 
 std::int64_t k_grouped_packed_rows(const KGroupedScales& scales) {
@@ -194,9 +130,9 @@ std::int64_t k_grouped_packed_rows(const KGroupedScales& scales) {
     sf.require_rank(2, "[S, mn]");
     sf.require_dtype({DType::kFP32});
     const Argument layout(call, "grouped_layout", scales.groups.grouped_layout);
-    require_group_layout(layout, sf);
-    require_positive(call, "gran_k", scales.gran_k);
-    require_positive(call, "k_alignment", scales.k_alignment);
+    layout.require(1, "[G]", {DType::kInt32}, sf);
+    checked_int(call, "gran_k", scales.gran_k, 1, kMaxExtent, " It is usually 128.");
+    checked_int(call, "k_alignment", scales.k_alignment, 1, kMaxExtent, " It is usually 128.");
     const auto lengths = checked_lengths(scales.groups, layout.columns(), layout,
                                          {.value = scales.k_alignment, .name = "k_alignment"}, scales.gran_k);
     if (!lengths) {
@@ -220,11 +156,11 @@ void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, cons
     }
     const Argument layout(call, "grouped_layout", scales.groups.grouped_layout);
     const KAlignment alignment{.value = scales.k_alignment, .name = "k_alignment"};
-    // Only the device need know where the groups end, so it decides whether scales of whole aligned runs are padded.
+    // The groups' ends may be known only on the device, so the kernel decides whether such scales are padded ones.
     const bool pads_if_room = may_be_padded(scales.groups, alignment.value, scales.gran_k) &&
                               source.columns() * scales.gran_k % alignment.value == 0;
     const bool padded = pads_if_room || said_to_be_padded(call, scales.groups, alignment, scales.gran_k);
-    const BlockGroups groups{.layout = checked_layout_values(layout, target),
+    const BlockGroups groups{.layout = checked_entries(layout, target),
                              .grouping = scales.groups.use_psum_layout ? Grouping::kKEnds : Grouping::kKLengths,
                              .count = static_cast<int>(layout.columns()),
                              .alignment = static_cast<int>(scales.k_alignment),
@@ -233,7 +169,7 @@ void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, cons
                              .scale_alignment = padded ? static_cast<int>(alignment.value) : 1,
                              .pads_if_room = pads_if_room};
 
-    run_on_its_device(GroupPacking{.copy = *copy, .groups = groups}, target, context);
+    dispatch::run_step(call, out.device, GroupPacking{.copy = *copy, .groups = groups}, context);
 }
 
 }  // namespace gemmsmith::ops

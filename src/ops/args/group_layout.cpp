@@ -1,11 +1,32 @@
-#include "ops/args/host_lengths.h"
+#include "ops/args/group_layout.h"
 
 #include <algorithm>
 #include <ostream>
 
+#include "core/settings.h"
 #include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::ops {
+
+void require_layout_fits(const Argument& layout, const char* form, std::int64_t size, const Argument& source) {
+    layout.require(1, form, {DType::kInt32}, source);
+    if (layout.columns() != size) {
+        refuse(layout.call(), layout.name(), " has shape ", layout.shape(), ", but must be ", form, ", and ",
+               source.name(), " is ", source.shape(), ". Pass ", size, " entries.");
+    }
+}
+
+const std::int32_t* checked_entries(const Argument& layout, const Outputs& outputs) {
+    layout.require_contiguous_rows();
+    return static_cast<const std::int32_t*>(outputs.input(layout).data);
+}
+
+Groups checked_groups(Grouping kind, std::int64_t count, const Argument& layout, const Outputs& outputs) {
+    return {.kind = kind,
+            .count = count,
+            .layout = checked_entries(layout, outputs),
+            .alignment = settings.contiguous_alignment};
+}
 
 std::ostream& operator<<(std::ostream& out, Bounds bounds) {
     if (bounds.least != bounds.most) {

@@ -1,16 +1,17 @@
+// The dense and the M-grouped GEMMs.
+#include "ops/gemm/gemm.h"
+
 #include <algorithm>
 
-#include "dispatch/run.h"
-#include "ops/args/gemm_parts.h"
-#include "ops/args/packed_block.h"
-#include "ops/gemm/gemm.h"
+#include "ops/args/group_layout.h"
+#include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
 
 void require_no_addends(const GemmCall& call, const GemmArguments& arguments) {
-    require_absent(call, "c", arguments.c.has_value());
-    require_absent(call, "bias", arguments.bias.has_value());
+    require_absent(call.name, "c", arguments.c.has_value());
+    require_absent(call.name, "bias", arguments.bias.has_value());
 }
 
 std::int64_t checked_hint(const GemmCall& call, const char* name, std::int64_t rows, const Argument& d) {
@@ -22,11 +23,15 @@ std::int64_t checked_hint(const GemmCall& call, const char* name, std::int64_t r
 
 }  // namespace
 
+std::optional<GemmProblem> describe(const DenseCall& call, const GemmArguments& arguments) {
+    return describe_gemm(checked_tensors(call, arguments, {.a = 2, .b = 2, .d = 2}), arguments);
+}
+
 std::optional<GemmProblem> describe(const ContiguousCall& call, const GemmArguments& arguments,
                                     const ContiguousGroups& groups) {
     require_no_addends(call, arguments);
     const GemmTensors tensors = checked_tensors(call, arguments, {.a = 2, .b = 3, .d = 2});
-    std::optional<GemmProblem> problem = checked_product(tensors, arguments);
+    std::optional<GemmProblem> problem = describe_gemm(tensors, arguments);
     const std::int64_t count = tensors.b.groups();
     const Argument layout(call.name, "grouped_layout", groups.grouped_layout);
     if (groups.use_psum_layout) {
@@ -44,8 +49,8 @@ std::optional<GemmProblem> describe(const ContiguousCall& call, const GemmArgume
     if (!problem || (count == 0 && groups.use_psum_layout)) {
         return std::nullopt;
     }
-    if (count == 0) {  // every row is padding, and the product has no K
-        problem->alpha = 1;
+    if (count == 0) {  // every row is padding, and the GEMM has no K
+        problem->epilogue.alpha = 1;
         return problem;
     }
     const Grouping kind = groups.use_psum_layout ? Grouping::kRowEnds : Grouping::kRowIndices;
@@ -58,7 +63,7 @@ std::optional<GemmProblem> describe(const MaskedCall& call, const GemmArguments&
                                     const MaskedGroups& groups) {
     require_no_addends(call, arguments);
     const GemmTensors tensors = checked_tensors(call, arguments, {.a = 3, .b = 3, .d = 3});
-    std::optional<GemmProblem> problem = checked_product(tensors, arguments);
+    std::optional<GemmProblem> problem = describe_gemm(tensors, arguments);
     const Argument layout(call.name, "masked_m", groups.masked_m);
     require_layout_fits(layout, "[G]", tensors.a.groups(), tensors.a);
     const std::int64_t expected_rows = checked_hint(call, "expected_m", groups.expected_m, tensors.d);
@@ -69,20 +74,18 @@ std::optional<GemmProblem> describe(const MaskedCall& call, const GemmArguments&
     return problem;
 }
 
+void gemm(const DenseCall& call, const GemmArguments& arguments, const CallContext& context) {
+    run_described(describe(call, arguments), arguments, context);
+}
+
 void gemm(const ContiguousCall& call, const GemmArguments& arguments, const ContiguousGroups& groups,
           const CallContext& context) {
-    if (const auto problem = describe(call, arguments, groups)) {
-        require_words_show_default(call.name, arguments, problem->k, context);
-        run(*problem, context);
-    }
+    run_described(describe(call, arguments, groups), arguments, context);
 }
 
 void gemm(const MaskedCall& call, const GemmArguments& arguments, const MaskedGroups& groups,
           const CallContext& context) {
-    if (const auto problem = describe(call, arguments, groups)) {
-        require_words_show_default(call.name, arguments, problem->k, context);
-        run(*problem, context);
-    }
+    run_described(describe(call, arguments, groups), arguments, context);
 }
 
 }  // namespace gemmsmith::ops

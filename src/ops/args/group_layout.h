@@ -1,4 +1,4 @@
-// What the host knows of groups along K: the caller's copy of their lengths, and whether their gaps have scales.
+// Checks the tensor that describes a call's groups and, for groups along K, the caller's host copy of their lengths.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,16 @@
 
 namespace gemmsmith::ops {
 
-// Lengths that were rounded up only bound a count.
+// Rank, dtype, device and size, which must be right even when there is nothing to compute.
+// `form` is such as "[G]", and `source` is the tensor that `size` was taken from.
+void require_layout_fits(const Argument& layout, const char* form, std::int64_t size, const Argument& source);
+
+// The layout's entries, or null if it has none.
+const std::int32_t* checked_entries(const Argument& layout, const Outputs& outputs);
+
+Groups checked_groups(Grouping kind, std::int64_t count, const Argument& layout, const Outputs& outputs);
+
+// The range of a count that is worked out from lengths which were rounded up.
 struct Bounds {
     std::int64_t least = 0;
     std::int64_t most = 0;
@@ -22,9 +31,9 @@ std::ostream& operator<<(std::ostream& out, Bounds bounds);
 
 struct HostLengths {
     std::int64_t sum = 0;
-    Bounds blocks;  // of scales
-    Bounds words;   // of packed scales
-    bool fit_16 = true;
+    Bounds blocks;       // of scales
+    Bounds words;        // of packed scales
+    bool fit_16 = true;  // all are multiples of 16
 };
 
 // What a psum layout's lengths are rounded up to, and its name in messages.
@@ -33,7 +42,7 @@ struct KAlignment {
     const char* name;
 };
 
-// Whether the caller has said that the gaps have scales. Refuses an alignment that blocks do not fill.
+// Whether the caller has said that the gaps between groups have scales. Blocks must then fill the alignment.
 bool said_to_be_padded(const char* call, const KGroups& groups, KAlignment alignment, std::int64_t block_size);
 
 // Whether the caller has not said, and the scales may be padded ones from DeepGEMM 2.8, which has no such option.

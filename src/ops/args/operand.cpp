@@ -1,0 +1,94 @@
+#include "ops/args/operand.h"
+
+#include <algorithm>
+
+namespace gemmsmith::ops {
+namespace {
+
+Shape scale_shape(const Argument& values, const Argument& scales, const ScaleRule& rule, ScaleBlock block) {
+    if (rule.grouped_extents) {
+        const auto [rows, columns] = *rule.grouped_extents;
+        return scales.shape_for(1, block.scale_rows(rows), columns);
+    }
+    return scales.shape_for(values.groups(), block.scale_rows(values.rows()),
+                            block.scale_columns(values.columns(), scales.tensor()));
+}
+
+[[noreturn]] void refuse_scale_shape(const Argument& values, const Argument& scales, const ScaleRule& rule) {
+    const ScaleBlock block = rule.blocks.front();
+    const Shape needed = scale_shape(values, scales, rule, block);
+    const bool packed = holds_words(scales.tensor());
+    std::string fix = rule.advice ? rule.advice() : "";
+    if (scales.shape_for(scales.groups(), scales.columns(), scales.rows()).sizes == needed.sizes) {
+        fix = concat("They look transposed: pass scales", scales.transpose_method(), ".");
+    } else if (packed) {
+        fix = concat("Packed int32 scales hold four blocks along K in each word.", fix.empty() ? "" : " ", fix);
+    } else if (fix.empty()) {
+        fix = "Pass one scale for each block, partial ones too.";
+    }
+    const std::string groups = rule.grouped_extents ? concat(", and the groups have ", rule.grouped_extents->back(),
+                                                             packed ? " words" : " blocks", " along K")
+                                                    : "";
+    refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
+           sizes_of(values), " in ", values.transposed() ? block.k : block.rows, "x",
+           values.transposed() ? block.rows : block.k, " blocks", groups, ", which needs ", needed, ". ", fix);
+}
+
+}  // namespace
+
+Argument paired_along_k(const Argument& weight) {
+    if (!holds_fp4(weight)) {
+        return weight;
+    }
+    if (weight.has_elements()) {
+        weight.require_contiguous_rows();
+    }
+    return weight.as_fp4(Pairs::kColumns);
+}
+
+std::string sizes_of(const Argument& values) {
+    if (values.pairs() == Pairs::kNone) {
+        return concat(values.shape());
+    }
+    return concat(values.shape(), " (", values.shape_for(values.groups(), values.rows(), values.columns()),
+                  " values of FP4, paired along the stride of 1)");
+}
+
+Argument checked_scales(const Argument& values, const std::optional<Tensor>& given, std::initializer_list<DType> dtypes,
+                        const char* fix) {
+    const Argument scales = values.scales(given);
+    const bool grouped = values.rank() == 3;
+    const char* plain = grouped ? "[G, row blocks, K blocks]" : "[row blocks, K blocks]";
+    const char* transposed = grouped ? "[G, K blocks, row blocks]" : "[K blocks, row blocks]";
+    scales.require(grouped ? 3 : 2, values.transposed() ? transposed : plain, dtypes, values, fix);
+    return scales;
+}
+
+std::optional<ScaleBlock> fitting_block(const Argument& values, const Argument& scales, const ScaleRule& rule) {
+    const auto found = std::ranges::find_if(
+        rule.blocks, [&](ScaleBlock block) { return scales.has_shape(scale_shape(values, scales, rule, block)); });
+    return found == rule.blocks.end() ? std::nullopt : std::optional(*found);
+}
+
+Operand checked_operand(const Argument& values, const Outputs& outputs) {
+    const DType element = values.pairs() == Pairs::kNone ? values.dtype() : DType::kE2M1;
+    Operand operand{
+        .values = outputs.input(values), .format = {.element = element}, .pairs_rows = values.pairs() == Pairs::kRows};
+    operand.values.dtype = element;  // an empty tensor's too
+    return operand;
+}
+
+Operand checked_operand(const Argument& values, const Argument& scales, const ScaleRule& rule, const Outputs& outputs) {
+    Operand operand = checked_operand(values, outputs);
+    const std::optional<ScaleBlock> block = fitting_block(values, scales, rule);
+    if (!block) {
+        refuse_scale_shape(values, scales, rule);
+    }
+    operand.scales = outputs.input(scales);
+    operand.format.scale = scales.dtype() == DType::kFP32 ? ScaleType::kFP32 : ScaleType::kUE8M0;
+    operand.format.block_rows = block->rows;
+    operand.format.block_k = block->k;
+    return operand;
+}
+
+}  // namespace gemmsmith::ops
