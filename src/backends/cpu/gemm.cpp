@@ -97,7 +97,8 @@ void store_tile(const GemmProblem& problem, const Window& tile, const TileBuffer
         for (int j = 0; j < tile.columns; ++j) {
             const float accumulator =
                 buffers.accumulator[(j / kStripWidth * tile.rows + row) * kStripWidth + j % kStripWidth];
-            values[j] = with_residual(epilogue_value(accumulator, epilogue.alpha, bias[j]), c[j], beta);
+            values[j] =
+                with_residual(epilogue_value(accumulator, epilogue.alpha, bias[j], epilogue.activation), c[j], beta);
         }
         const int run = epilogue.gaps.mid == 0 ? tile.columns : 1;  // columns that are certainly neighbours in d
         for (int j = 0; j < tile.columns; j += run) {

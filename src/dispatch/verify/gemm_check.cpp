@@ -82,6 +82,12 @@ public:
         return d;
     }
 
+    // From here on, compute() gives the activation's argument.
+    void drop_activation() {
+        problem_.epilogue.activation = Activation::kNone;
+        problem_.epilogue.c = {};
+    }
+
     // From here on, compute() adds up the magnitudes of each element's terms.
     void drop_signs() {
         std::ranges::for_each(copies_, &HostMatrix::drop_signs);
@@ -126,6 +132,16 @@ double accumulation_error(const GemmProblem& plain, double value, double term_si
     const double relative = bytes_of(plain.a.values.dtype) == 1 ? 0x1p-7 : std::max(0x1p-13, k * 0x1p-25);
     // Truncation builds up where the terms have one sign, and the value is then large too. Otherwise it mostly cancels.
     return relative * (std::abs(value) + term_size / 8);
+}
+
+// How far the activation's result may move if its argument `x` is off by `error`. This also covers the GPU's
+// approximate exponential and reciprocal, whose error is far less than any sum's.
+double activation_error(Activation activation, double x, double error) {
+    constexpr double kSteepest = 1.13;       // of GELU; SiLU and ReLU are less steep
+    if (activation == Activation::kRelu2) {  // its mean slope over the largest error that an element is allowed
+        return (2 * std::max(x, 0.0) + kElementSlack * error) * error;
+    }
+    return activation == Activation::kNone ? error : kSteepest * error;
 }
 
 // One unit in the last place of a value of this type.
@@ -174,16 +190,23 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
     const std::vector<int> rows = sample_indices(subproblem.rows.first, subproblem.rows.length, kSampledRows);
     Sample sample(plain, subproblem, rows, reader);
     HostMatrix results = sample.compute(output);
+    const Activation activation = plain.epilogue.activation;
+    HostMatrix arguments = results;
+    if (activation != Activation::kNone) {
+        sample.drop_activation();
+        arguments = sample.compute(DType::kFP32);
+    }
     sample.drop_signs();
     HostMatrix magnitudes = sample.compute(DType::kFP32);
     for (int index = 0; index < std::ssize(rows); ++index) {
         const std::vector<float> values = results.row(index, plain.n);
+        const std::vector<float> sums = arguments.row(index, plain.n);
         const std::vector<float> term_sizes = magnitudes.row(index, plain.n);
         std::vector<Expected> elements;
         for (int column = 0; column < plain.n; ++column) {
-            const double value = comparable(values[column], output);
-            elements.push_back(
-                {values[column], accumulation_error(plain, value, term_sizes[column]) + rounding_error(value, output)});
+            const double sum = comparable(sums[column], arguments.view().dtype);
+            const double error = activation_error(activation, sum, accumulation_error(plain, sum, term_sizes[column]));
+            elements.push_back({values[column], error + rounding_error(comparable(values[column], output), output)});
         }
         if (const auto& swiglu = plain.epilogue.swiglu) {
             float weight = 0;

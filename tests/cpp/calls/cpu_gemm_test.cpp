@@ -8,14 +8,18 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <numbers>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/microkernel.h"
 #include "backends/cpu/threads.h"
+#include "core/error.h"
 #include "core/os/cores.h"
+#include "dispatch/verify/checked_run.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {
@@ -234,6 +238,82 @@ TEST_F(CpuGemm, AddsInTheDocumentedOrder) {
                 std::fma(partial, get(problem.a.scales, row, block) * get(problem.b.scales, column / 128, block), sum);
         }
         ASSERT_EQ(get(problem.d, row, column), sum) << index;
+    }
+}
+
+void run_checked(const GemmProblem& problem, const GemmProblem& computed) {
+    dispatch::run_checked(problem, {}, {}, CheckLevel::kResults,
+                          [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) { run_gemm(computed); });
+}
+
+TEST_F(CpuGemm, ReadsAScaleForAWholeRowOrTensorAsIfItWereRepeated) {
+    for (const int a_rows : {1, kWholeExtent}) {
+        for (const int b_rows : {1, kScaleRows, kWholeExtent}) {
+            GemmProblem spanning = real_problem(20, 300, 400, DType::kFP32);
+            GemmProblem repeated = spanning;
+            const auto set_scales = [&](Operand GemmProblem::*operand, int rows, int block_rows) {
+                const OperandFormat format{
+                    .scale = ScaleType::kFP32, .block_rows = block_rows, .block_k = kWholeExtent};
+                Matrix scales = matrix(DType::kFP32, format.scale_row(rows - 1) + 1, 1, Fill::kReals);
+                (spanning.*operand).scales = scales;
+                (spanning.*operand).format = format;
+                scales.column_stride = 0;
+                scales.row_stride *= block_rows == kWholeExtent ? 0 : 1;
+                (repeated.*operand).scales = scales;
+                (repeated.*operand).format.block_rows = std::max(block_rows, 1);
+            };
+            set_scales(&GemmProblem::a, 20, a_rows);
+            set_scales(&GemmProblem::b, 300, b_rows);
+            repeated.d = spanning.d = matrix(DType::kFP32, 20, 300, Fill::kNan);
+            EXPECT_TRUE(output_of(spanning) == output_of(repeated)) << a_rows << " " << b_rows;
+            run_checked(spanning, repeated);
+            repeated.epilogue.alpha = 1.1F;
+            EXPECT_THROW(run_checked(spanning, repeated), Error);
+        }
+    }
+}
+
+constexpr std::array kActivations = {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu, Activation::kRelu,
+                                     Activation::kRelu2};
+
+TEST_F(CpuGemm, ActivatesAfterTheBiasAndBeforeC) {
+    GemmProblem problem = real_problem(5, 70, 64, DType::kFP32);
+    problem.epilogue = {.alpha = 0.02F, .bias = matrix(DType::kBF16, 1, 70, Fill::kReals)};
+    const std::vector<double> arguments = reference(problem);
+    problem.epilogue.c = matrix(DType::kFP32, 5, 70, Fill::kReals);
+    for (std::size_t kind = 0; kind < kActivations.size(); ++kind) {
+        problem.epilogue.activation = kActivations[kind];
+        run_gemm(problem);
+        for (std::int64_t index = 0; index < std::ssize(arguments); ++index) {
+            const double x = arguments[index];
+            const double relu = std::max(x, 0.0);
+            const std::array exact = {
+                x / 2 * std::erfc(-x / std::numbers::sqrt2),
+                x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))),
+                x / (1 + std::exp(-x)), relu, relu * relu};
+            ASSERT_NEAR(get(problem.d, index / 70, index % 70),
+                        exact[kind] + get(problem.epilogue.c, index / 70, index % 70), 1e-5 * (1 + exact[kind]))
+                << kind << " at " << x;
+        }
+    }
+}
+
+// A c that cancels the activation's result leaves a small value with a large error.
+TEST_F(CpuGemm, CheckModeAllowsAnActivationTheErrorOfItsArgumentAndNoMore) {
+    for (const Activation activation : kActivations) {
+        GemmProblem problem = real_problem(5, 70, 64, DType::kFP32);
+        problem.epilogue.activation = activation;
+        run_gemm(problem);
+        problem.epilogue.c = std::exchange(problem.d, matrix(DType::kFP32, 5, 70, Fill::kNan));
+        problem.epilogue.beta = -1;
+        GemmProblem computed = problem;
+        computed.epilogue.alpha = 1 - 0x1p-7F;
+        run_checked(problem, computed);
+        computed.epilogue.alpha = 0.9F;
+        EXPECT_THROW(run_checked(problem, computed), Error);
+        computed.epilogue.alpha = 1;
+        computed.epilogue.activation = Activation::kNone;
+        EXPECT_THROW(run_checked(problem, computed), Error);
     }
 }
 
