@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith import _tuning
-from gemmsmith.cli.timing import Call, Operands, median_times, record, rotating_copies
+from gemmsmith._ffi import tuning
+from gemmsmith._harness.timing import Call, Operands, median_times, record, rotating_copies
 from gemmsmith.testing import calc_diff
 
 LARGEST_DIFF = 1e-5  # from the FP32 result. Rounding to BF16 alone gives about 1.4e-6
@@ -81,14 +81,14 @@ def cases() -> Iterator[Case]:
 def measure(case: Case, candidates: int) -> dict[str, Any]:
     """Times in microseconds, and each result's distance from PyTorch's in FP32. The planner's choice is first."""
     call = functools.partial(case.ours, case.operands)
-    plans = _tuning.candidates(call)[: max(candidates, 1)]
-    _tuning.compile_all(plans)
+    plans = tuning.candidates(call)[: max(candidates, 1)]
+    tuning.compile_all(plans)
     expected = torch.as_tensor(case.theirs({name: tensor.float() for name, tensor in case.operands.items()}))
     copies = rotating_copies(case.operands)
     stopwatches = {"torch": record(case.theirs, copies)}
     diffs = {}
     for plan in plans:
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             case.operands["d"].fill_(torch.nan)
             call()
             diffs[plan.fields] = calc_diff(case.operands["d"], expected).item()

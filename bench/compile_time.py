@@ -17,7 +17,7 @@ import tempfile
 import time
 from typing import Any
 
-from gemmsmith.cli.shapes import DENSE_LAYERS
+from gemmsmith._harness.shapes import DENSE_LAYERS
 
 CALLS_IN_A_GRAPH = 1024
 WORTH_A_LOOK_SECONDS = 0.005  # no compile is as quick, so the counters are read only after a slower call

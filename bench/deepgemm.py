@@ -27,11 +27,11 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli import cases, grouped_cases
-from gemmsmith.cli.cases import Case
-from gemmsmith.cli.measure import OURS, Ceilings, measure
-from gemmsmith.cli.operations import OPERATIONS, Product, aligned
-from gemmsmith.cli.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
+from gemmsmith._harness import cases, grouped_cases
+from gemmsmith._harness.cases import Case
+from gemmsmith._harness.measure import OURS, Ceilings, measure
+from gemmsmith._harness.operations import OPERATIONS, Product, aligned
+from gemmsmith._harness.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
 from gemmsmith.testing import calc_diff
 
 RECORDED_TIMES = Path(__file__).with_name("deepgemm_times.json")

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as distributed
 
 import gemmsmith
-from gemmsmith.cli import dropin, timing
+from gemmsmith._harness import timing
+from gemmsmith.cli import dropin
 
 sys.path.insert(0, str(dropin.FOLDER))
 import deep_gemm

@@ -16,7 +16,7 @@ import numpy as np
 from fit_samples import DOUBT, Batch, Product, Vector, load, regrets
 from scipy.optimize import least_squares
 
-from gemmsmith import _native
+from gemmsmith._ffi import native
 
 PLAN_FOLDER = Path(__file__).parent.parent / "src/backends/sm90"
 LEAST_TO_REPORT = 2  # products: one for each half
@@ -29,24 +29,24 @@ class Model:
     """Its constants are given as logarithms, which keeps them positive."""
 
     def __init__(self, products: list[Product]) -> None:
-        constants = _native.cost_constants()
+        constants = native.cost_constants()
         self.names = [str(name) for name, _ in constants]
         self._start = np.log([value for _, value in constants])
         self._sample_count = products[-1].samples.stop
 
     def present_estimates(self) -> Vector:
         times = np.empty(self._sample_count)
-        _native.planned_cost_samples(times)
+        native.planned_cost_samples(times)
         return times
 
     def estimates(self, logs: Vector) -> Vector:
         times = np.empty(self._sample_count)
-        _native.estimate_cost_samples(np.exp(logs).tolist(), times)
+        native.estimate_cost_samples(np.exp(logs).tolist(), times)
         return times
 
     def features(self, logs: Vector) -> Vector:
-        features = np.empty(self._sample_count * _native.correction_shape()[0])
-        _native.describe_cost_samples(np.exp(logs).tolist(), features)
+        features = np.empty(self._sample_count * native.correction_shape()[0])
+        native.describe_cost_samples(np.exp(logs).tolist(), features)
         return features.reshape(self._sample_count, -1)
 
     def fit(self, products: list[Product]) -> tuple[Vector, fit_correction.Correction]:

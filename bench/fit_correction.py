@@ -6,7 +6,7 @@ from fit_samples import DOUBT, Batch, Vector
 from torch import Tensor
 from torch.nn.functional import softsign
 
-from gemmsmith import _native
+from gemmsmith._ffi import native
 
 MEMBERS = 3  # trained apart on a share of the units each. Their mean makes fewer bad picks than any one of them
 STEPS = 600
@@ -20,7 +20,7 @@ SMALL_ERROR = 0.02  # larger errors count by their size, and not by its square
 class Correction(torch.nn.Module):
     def __init__(self, features: Vector, unit_count: int) -> None:
         super().__init__()
-        feature_count, _, self._most = _native.correction_shape()
+        feature_count, _, self._most = native.correction_shape()
         self._centres = torch.tensor(features.mean(axis=0))
         self._spreads = torch.tensor(features.std(axis=0)).clamp(min=0.01)
         self._inputs = torch.nn.Linear(feature_count, unit_count, dtype=torch.float64)
@@ -61,7 +61,7 @@ class Correction(torch.nn.Module):
 def train(batch: Batch, estimates: Vector, features: Vector) -> Correction:
     """`estimates` and `features` are those of all samples."""
     torch.manual_seed(0)
-    unit_count = _native.correction_shape()[1]
+    unit_count = native.correction_shape()[1]
     network = Correction(features[batch.samples], unit_count)
     network.become_mean_of([train_member(batch, estimates, features, unit_count // MEMBERS) for _ in range(MEMBERS)])
     return network

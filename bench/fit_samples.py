@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmsmith import _native
+from gemmsmith._ffi import native
 
 Vector = NDArray[np.float64]
 
@@ -38,7 +38,7 @@ def load(paths: list[Path]) -> list[Product]:
         if gpu is None:
             raise SystemExit(f"{path} is from the card {sweep['card']}. Give sweeps from an H100 or an H200.")
         for row in sweep["rows"]:
-            times = [us for plan, us in row["times"].items() if _native.add_cost_sample(gpu, row["request"], plan)]
+            times = [us for plan, us in row["times"].items() if native.add_cost_sample(gpu, row["request"], plan)]
             if times:
                 products.append(Product(row["product"], np.array(times), slice(count, count + len(times))))
                 count += len(times)

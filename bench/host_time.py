@@ -16,8 +16,8 @@ from types import ModuleType
 import torch
 
 import gemmsmith
+from gemmsmith._harness.shapes import Shape, parse_shape
 from gemmsmith.cli import dropin
-from gemmsmith.cli.shapes import Shape, parse_shape
 from gemmsmith.cli.terminal import CommandError
 
 SHAPES = ("1x4096x7168", "16x2112x7168", "128x7168x2048", "1024x576x7168", "4096x7168x2048")

@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith import _native, _tuning
-from gemmsmith.cli.timing import Operands, median_times, record, rotating_copies
+from gemmsmith._ffi import native, tuning
+from gemmsmith._harness.timing import Operands, median_times, record, rotating_copies
 from gemmsmith.testing import calc_diff
 from gemmsmith.utils import cast_back_from_fp4
 
@@ -120,15 +120,15 @@ CASES = {
 
 def compile_all(case: Case, tilings: list[str]) -> None:
     def load(tiling: str) -> None:
-        with _tuning.forced(tiling):
+        with tuning.forced(tiling):
             case.call(case.operands)
 
-    _native.set_compiles_only(True)
+    native.set_compiles_only(True)
     try:
         with ThreadPoolExecutor() as pool:
             list(pool.map(load, tilings))
     finally:
-        _native.set_compiles_only(False)
+        native.set_compiles_only(False)
 
 
 def report(name: str, tilings: list[str]) -> bool:
@@ -139,7 +139,7 @@ def report(name: str, tilings: list[str]) -> bool:
     copies = rotating_copies(case.operands)[:16]
     stopwatches = {}
     for tiling in ["", *tilings]:
-        with _tuning.forced(tiling):
+        with tuning.forced(tiling):
             row = case.call(case.operands)[-1, : len(case.last_row)]
             if calc_diff(row, case.last_row) < LARGEST_DIFF:
                 stopwatches[tiling] = record(case.call, copies)

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import gemmsmith
-from gemmsmith.cli import measure, timing
-from gemmsmith.cli.shapes import DENSE_LAYERS
+from gemmsmith._harness import measure, timing
+from gemmsmith._harness.shapes import DENSE_LAYERS
 
 TOKENS = 4096
 N, K = 7168, 4096

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli.timing import median_times, record_graph
+from gemmsmith._harness.timing import median_times, record_graph
 
 DEVICE = torch.device("cuda")
 TOKENS = (16, 256, 4096)

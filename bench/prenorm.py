@@ -8,7 +8,7 @@ import sys
 import torch
 
 import gemmsmith
-from gemmsmith.cli import timing
+from gemmsmith._harness import timing
 
 N = 24
 # M, K and num_splits

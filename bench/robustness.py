@@ -16,8 +16,8 @@ import deepgemm
 import torch
 
 import gemmsmith
-from gemmsmith.cli.cases import Case
-from gemmsmith.cli.timing import Operands, time_calls
+from gemmsmith._harness.cases import Case
+from gemmsmith._harness.timing import Operands, time_calls
 
 EDGES = (8, 16, 32, 48, 64, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 EDGE_LAYERS = ((4096, 7168), (7168, 2048), (6144, 4096))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli import timing
+from gemmsmith._harness import timing
 
 Conversion = Callable[[Tensor], Tensor]
 

@@ -21,8 +21,8 @@ from sweep_cases import SHARES, Product, group_sizes, products
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith import _tuning
-from gemmsmith.cli.timing import record_graph
+from gemmsmith._ffi import tuning
+from gemmsmith._harness.timing import record_graph
 
 BEST_CANDIDATES = 30  # by the cost model
 OTHER_CANDIDATES = 8  # drawn from the next best, so that the fit also sees what the model underrates
@@ -130,7 +130,7 @@ def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, 
     """Microseconds for each plan."""
     stopwatches = {}
     for fields in plans:
-        with _tuning.forced(fields):
+        with tuning.forced(fields):
             stopwatches[fields] = record_graph(calls, torch.device("cuda", torch.cuda.current_device()))
     rounds = [{fields: stopwatch() for fields, stopwatch in stopwatches.items()} for _ in range(ROUNDS)]
     return {fields: round(statistics.median(times[fields] for times in rounds), 2) for fields in plans}
@@ -138,11 +138,11 @@ def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, 
 
 def sweep(product: Product) -> dict[str, Any]:
     calls = rotating_calls(product)
-    ranked = _tuning.candidates(calls[0])
+    ranked = tuning.candidates(calls[0])
     ranked = [plan for plan in ranked if plan.estimated_us < 1.6 * ranked[0].estimated_us]
     others = ranked[BEST_CANDIDATES:]
     chosen = ranked[:BEST_CANDIDATES] + random.sample(others, min(OTHER_CANDIDATES, len(others)))
-    _tuning.compile_all(chosen)
+    tuning.compile_all(chosen)
     times = measure(calls, [plan.fields for plan in chosen])
     return {"product": product._asdict(), "request": ranked[0].request, "times": times}
 

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli import bench, cases, checkpoint, measure, report, terminal, timing
+from gemmsmith.cli import bench
+from gemmsmith._harness import cases
+from gemmsmith.cli import checkpoint
+from gemmsmith._harness import measure
+from gemmsmith.cli import report
+from gemmsmith.cli import terminal
+from gemmsmith._harness import timing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = topics["execmodel"]  # prose that every machine has: a chapter of Python's manual

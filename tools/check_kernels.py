@@ -21,7 +21,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 
 SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
@@ -89,9 +89,9 @@ def faults_in(log: str) -> list[str]:
     ]
 
 
-def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
+def faults_of(source: tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
     try:
-        compilation = _tools.compile_kernel(source, target)
+        compilation = tools.compile_kernel(source, target)
     except RuntimeError as error:
         return [str(error)]
     if may_be_slow:
@@ -103,9 +103,9 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
 
 def choose(
     target: str, pattern: str, serving_count: int | None, other_count: int, seed: int
-) -> list[_tools.KernelSource]:
+) -> list[tools.KernelSource]:
     serving, every = (
-        [source for source in _tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
+        [source for source in tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
         for only in (True, False)
     )
     served = set(serving)
@@ -127,8 +127,8 @@ def main() -> int:
     parser.add_argument("--may-be-slow", action="store_true", help="allow spills and notes, as for an old NVRTC")
     arguments = parser.parse_args()
 
-    _tools.load_without_torch()
-    nvrtc = _tools.nvrtc_report()
+    tools.load_without_torch()
+    nvrtc = tools.nvrtc_report()
     if nvrtc.problem:
         sys.exit(f"{nvrtc.problem} {nvrtc.fix}")
     if arguments.nvrtc not in (None, nvrtc.version):

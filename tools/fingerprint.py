@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gemmsmith import _native, _tools
+from gemmsmith._ffi import native, tools
 
 SWEEPS = Path(__file__).parent.parent / "bench/sweeps"
 EXECUTABLE = 4  # SHF_EXECINSTR
@@ -35,10 +35,10 @@ def machine_code(cubin: bytes) -> bytes:
 
 
 def print_kernels(target: str, others: int) -> None:
-    sources = _tools.kernel_sources(target, serving_only=True)
-    sources += random.Random(0).sample(_tools.kernel_sources(target, serving_only=False), others)
+    sources = tools.kernel_sources(target, serving_only=True)
+    sources += random.Random(0).sample(tools.kernel_sources(target, serving_only=False), others)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        codes = pool.map(lambda source: machine_code(_tools.compile_kernel(source, target).cubin), sources)
+        codes = pool.map(lambda source: machine_code(tools.compile_kernel(source, target).cubin), sources)
         for source, code in zip(sources, codes, strict=True):
             print(target, source.name, digest(code), flush=True)
 
@@ -48,9 +48,9 @@ def print_plans() -> None:
     count = 0
     for gpu in ("h100", "h200"):
         for row in json.loads(lzma.decompress((SWEEPS / f"{gpu}.json.xz").read_bytes()))["rows"]:
-            count += sum(_native.add_cost_sample(gpu, row["request"], plan) for plan in row["times"])
+            count += sum(native.add_cost_sample(gpu, row["request"], plan) for plan in row["times"])
     estimates = np.empty(count)
-    _native.planned_cost_samples(estimates)
+    native.planned_cost_samples(estimates)
     print(count, "plans", digest(estimates.tobytes()), flush=True)
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("--arch", nargs="*", default=["sm_90a", "sm_80"])
     parser.add_argument("--others", type=int, default=20, metavar="COUNT", help="sampled beyond the serving catalogue")
     arguments = parser.parse_args()
-    _tools.load_without_torch()
+    tools.load_without_torch()
     print_plans()
     for target in arguments.arch:
         print_kernels(target, arguments.others)

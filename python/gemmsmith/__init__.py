@@ -1,4 +1,4 @@
-"""Fast FP8, FP4 and BF16 matrix products for language models.
+"""Fast FP8, FP4 and BF16 GEMMs for language models.
 
 Importing the package touches neither the GPU nor the disk cache, and does not import PyTorch.
 """
@@ -7,71 +7,69 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gemmsmith import testing, utils
-from gemmsmith._aliases import (
-    fp4_gemm_nt,
-    fp8_fp4_gemm_nn,
-    fp8_fp4_gemm_nt,
-    fp8_fp4_gemm_tn,
-    fp8_fp4_gemm_tt,
-    m_grouped_fp4_gemm_nt_contiguous,
-    m_grouped_fp4_gemm_nt_masked,
-    m_grouped_fp8_fp4_gemm_nn_contiguous,
-    m_grouped_fp8_fp4_gemm_nt_contiguous,
-    m_grouped_fp8_fp4_gemm_nt_masked,
-)
-from gemmsmith._batched import batched_symm, batched_syrk, einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid
-from gemmsmith._cublaslt import (
+from gemmsmith._distributed.moe import moe
+from gemmsmith._ops.batched import batched_symm, batched_syrk, einsum, fp8_einsum, fp8_gemm_nt_skip_head_mid
+from gemmsmith._ops.cublaslt import (
     cublaslt_gemm_nn,
     cublaslt_gemm_nt,
     cublaslt_gemm_tn,
     cublaslt_gemm_tt,
     cublaslt_nvfp4_gemm_nt,
 )
-from gemmsmith._gemm import (
+from gemmsmith._ops.gemm import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
     bf16_gemm_tt,
+    fp4_gemm_nt,
+    fp8_fp4_gemm_nn,
+    fp8_fp4_gemm_nt,
+    fp8_fp4_gemm_tn,
+    fp8_fp4_gemm_tt,
     fp8_gemm_nn,
     fp8_gemm_nt,
     fp8_gemm_tn,
     fp8_gemm_tt,
 )
-from gemmsmith._grouped_mm import grouped_mm
-from gemmsmith._indexer import (
+from gemmsmith._ops.grouped_mm import grouped_mm
+from gemmsmith._ops.indexer import (
     fp8_fp4_mqa_logits,
     fp8_fp4_paged_mqa_logits,
     fp8_mqa_logits,
     fp8_paged_mqa_logits,
     get_paged_mqa_logits_metadata,
 )
-from gemmsmith._k_grouped import (
+from gemmsmith._ops.k_grouped import (
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
-from gemmsmith._linear import linear
-from gemmsmith._m_grouped import (
+from gemmsmith._ops.linear import linear
+from gemmsmith._ops.m_grouped import (
     bf16_m_grouped_gemm_nt_masked,
     fp8_m_grouped_gemm_nt_masked,
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp4_gemm_nt_contiguous,
+    m_grouped_fp4_gemm_nt_masked,
+    m_grouped_fp8_fp4_gemm_nn_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_contiguous,
+    m_grouped_fp8_fp4_gemm_nt_masked,
     m_grouped_fp8_gemm_nn_contiguous,
     m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked,
 )
-from gemmsmith._moe import moe
-from gemmsmith._prenorm import tf32_hc_prenorm_gemm
-from gemmsmith._quantize import dequantize, quantize, quantize_with_transpose, swiglu_quantize
-from gemmsmith._scale_layouts import (
+from gemmsmith._ops.prenorm import tf32_hc_prenorm_gemm
+from gemmsmith._ops.quantize import dequantize, quantize, quantize_with_transpose, swiglu_quantize
+from gemmsmith._ops.scale_layouts import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_mn_major_tma_aligned_tensor,
     get_tma_aligned_size,
     transform_sf_into_required_layout,
 )
-from gemmsmith._settings import (
+from gemmsmith._ops.settings import (
     are_deterministic_algorithms_enabled,
     get_k_alignment_for_contiguous_layout,
     get_m_alignment_for_contiguous_layout,

@@ -15,15 +15,16 @@ import numpy
 import torch
 from torch.utils._pytree import tree_map
 
-from gemmsmith import _arguments, _autograd, _eager
-from gemmsmith._tracing import DECLARED, Declaration
+from gemmsmith._ffi.arguments import Tensor as DLPackTensor
+from gemmsmith._torch import autograd, eager
+from gemmsmith._torch.decorator import DECLARED, Declaration
 
 _LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 _TENSORS = "Tensor?[]"  # a (data, scales) pair. A plain tensor in its place is a list of one
 _SCHEMA_TYPES: dict[Any, str] = {
-    _arguments.Tensor: "Tensor",
+    DLPackTensor: "Tensor",
     torch.Tensor: "Tensor",
     torch.dtype: "ScalarType",
     bool: "bool",
@@ -36,7 +37,7 @@ _VARYING_LISTS = ("ks_cpu",)  # new values in any other list of integers compile
 
 def dispatch(name: str, values: Sequence[Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
-    return call_operator(name, _eager.prepared(DECLARED[name].parameters, values))
+    return call_operator(name, eager.prepared(DECLARED[name].parameters, values))
 
 
 def call_operator(name: str, values: Sequence[Any]) -> Any:
@@ -73,16 +74,16 @@ def register(name: str) -> None:
 
     def run(*arguments: Any) -> Any:
         values = values_of(arguments)
-        result = _eager.run_if_plain(declaration, values)
-        return _not_an_input(_eager.run(declaration, values) if result is NotImplemented else result, arguments)
+        result = eager.run_if_plain(declaration, values)
+        return _not_an_input(eager.run(declaration, values) if result is NotImplemented else result, arguments)
 
     def run_with_autograd(*arguments: Any) -> Any:
         values = values_of(arguments)
-        if (result := _eager.run_if_plain(declaration, values)) is not NotImplemented:
+        if (result := eager.run_if_plain(declaration, values)) is not NotImplemented:
             return _not_an_input(result, arguments)
-        if _autograd.is_needed(declaration, values):
-            _eager.check_tensors(declaration, values)
-            return _autograd.differentiate(declaration, values, is_in_operator=True)
+        if autograd.is_needed(declaration, values):
+            eager.check_tensors(declaration, values)
+            return autograd.differentiate(declaration, values, is_in_operator=True)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*arguments)
 

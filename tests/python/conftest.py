@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 
 pytest.register_assert_rewrite("support")
 
@@ -29,7 +29,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU from SM80 on")
-    if item.get_closest_marker("gpu") and item.get_closest_marker("hopper") and _tools.gpus()[0].backend != "sm90":
+    if item.get_closest_marker("gpu") and item.get_closest_marker("hopper") and tools.gpus()[0].backend != "sm90":
         pytest.skip("is about Hopper's own kernels")
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from gemmsmith import _tuning
+from gemmsmith._ffi import tuning
 from support.data import BF16, FP4_WEIGHTS, PER_ROW
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
@@ -73,9 +73,9 @@ CALLS = {
 
 
 def verify_each(gemm, plans):
-    _tuning.compile_all(plans)
+    tuning.compile_all(plans)
     for plan in plans:
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             try:
                 gemm.verify()
             except AssertionError as failure:
@@ -85,7 +85,7 @@ def verify_each(gemm, plans):
 @pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 def test_every_candidate(make):
     gemm = make(torch.device("cuda"))
-    plans = _tuning.candidates(gemm.run)
+    plans = tuning.candidates(gemm.run)
     assert len(plans) > 1
     verify_each(gemm, plans)
 
@@ -110,7 +110,7 @@ def test_halved_last_rounds(make):
     """
     gemm = make(torch.device("cuda"))
     for _ in each_sm_limit(torch.device("cuda"), (4, 6, 8, 10, 14, 18, 22, 26)):
-        plans = [plan for plan in _tuning.candidates(gemm.run) if re.search("rotated=1|left_parts=2", plan.fields)]
+        plans = [plan for plan in tuning.candidates(gemm.run) if re.search("rotated=1|left_parts=2", plan.fields)]
         assert plans
         verify_each(gemm, [plan._replace(fields=f"{plan.fields} splits_tail=1") for plan in plans])
 
@@ -119,6 +119,6 @@ def test_halved_last_rounds(make):
 def test_best_candidates_of_every_operation(make):
     """Small enough to run under compute-sanitizer."""
     gemm = make(torch.device("cuda"))
-    for plan in _tuning.candidates(gemm.run)[:2]:
-        with _tuning.forced(plan.fields):
+    for plan in tuning.candidates(gemm.run)[:2]:
+        with tuning.forced(plan.fields):
             gemm.verify()

@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import save_file
 
 import gemmsmith
-from gemmsmith import _tools
-from gemmsmith.cli import cases, main, measure, timing
-from gemmsmith.cli.operations import OPERATIONS, Product
-from gemmsmith.cli.shapes import Shape, parse_shape
+from gemmsmith._ffi import tools
+from gemmsmith._harness import cases, measure, timing
+from gemmsmith._harness.operations import OPERATIONS, Product
+from gemmsmith._harness.shapes import Shape, parse_shape
+from gemmsmith.cli import main
 
 
 @dataclass
@@ -326,26 +327,26 @@ def test_explain_follows_deterministic_mode(run):
 
 def test_doctor_names_what_is_missing_and_the_fix(run):
     result = run("doctor")
-    driver = _tools.driver_report()
+    driver = tools.driver_report()
     assert result.status == (1 if re.search("^missing", result.out, re.MULTILINE) else 0)
     assert re.search(rf"^{'missing' if driver.problem else 'ok'} +driver", result.out, re.MULTILINE)
     assert " ".join(driver.fix.split()) in " ".join(result.out.split())
 
 
 def test_doctor_shows_the_target_whatever_the_card_is_called(run, monkeypatch):
-    monkeypatch.setattr(_tools, "gpus", lambda: [_tools.Gpu("[bold]L20X", "8.9", 132, "sm_90a")])
+    monkeypatch.setattr(tools, "gpus", lambda: [tools.Gpu("[bold]L20X", "8.9", 132, "sm_90a")])
     monkeypatch.setenv("GEMMSMITH_ARCH", "sm_90a")
     shown = " ".join(run("doctor").out.split())
     assert "ok GPU 0 [bold]L20X: capability 8.9, 132 SMs, target sm_90a (from GEMMSMITH_ARCH)" in shown
 
 
 def test_warmup_fills_the_cache_and_cache_clears_it(run, monkeypatch, tmp_path):
-    warm_up = _tools.warm_up
+    warm_up = tools.warm_up
 
     def only_the_first_few(target, on_progress):
         return warm_up(target, lambda progress: on_progress(progress) and progress.compiled == 0)
 
-    monkeypatch.setattr(_tools, "warm_up", only_the_first_few)
+    monkeypatch.setattr(tools, "warm_up", only_the_first_few)
     result = run("warmup", "--arch", "sm_90a")
     count = len(list((tmp_path / "cache").glob("*.cubin")))
     assert result.status == 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmsmith._tools import KernelSource, kernel_sources
+from gemmsmith._ffi.tools import KernelSource, kernel_sources
 
 check = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "check_kernels.py"))
 

@@ -79,8 +79,8 @@ def test_the_operators_inside_other_functions_pass_opcheck(device):
 
     def calls():
         gemmsmith.grouped_mm(a, b_t, make.integers(2, 5)).backward(make.plain(M, N))
-        gemmsmith._linear.trainable_linear(a, b_t[0].T)
-        gemmsmith._linear.trainable_linear(a.detach(), b_t[0].T.detach())
+        gemmsmith._ops.linear.trainable_linear(a, b_t[0].T)
+        gemmsmith._ops.linear.trainable_linear(a.detach(), b_t[0].T.detach())
         gemmsmith.utils.per_block_cast_to_fp8(make.plain(M, K), False)
 
     inner = {"quantize_groups", "multiply_row_groups", "multiply_padded_groups", "quantize_in_pytorch"}

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 import torch
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 from support.data import RandomData
 from support.dense import DenseGemm
 from support.processes import in_new_process
@@ -38,4 +38,4 @@ def test_patched_and_plain_kernels_give_equal_bits(tmp_path):
     assert patched_results == plain_results
     assert patched_cubins
     if patched_cubins == plain_cubins:
-        pytest.skip(f"the cubins of NVRTC {_tools.nvrtc_report().version} are not patched")
+        pytest.skip(f"the cubins of NVRTC {tools.nvrtc_report().version} are not patched")

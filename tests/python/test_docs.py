@@ -9,7 +9,7 @@ import torch
 
 import gemmsmith
 import support.dropin  # noqa: F401 (lets an example import deep_gemm)
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -112,7 +112,7 @@ def test_walkthrough_quotes_the_code():
     """A quotation's first line names a file or a generated kernel, and `...` stands for any text."""
     quotations = blocks_of(WALKTHROUGH, "cpp")
     assert quotations
-    kernels = _tools.kernel_sources("sm_90a", serving_only=True)
+    kernels = tools.kernel_sources("sm_90a", serving_only=True)
     for quotation in quotations:
         heading, code = quotation.split("\n", 1)
         origin = heading.split()[-1]
@@ -132,6 +132,6 @@ def test_walkthrough_names_only_what_the_code_has():
         for file in (ROOT / folder).rglob(f"*.{ending}")
     ]
     words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
-    words |= {kernel.name for kernel in _tools.kernel_sources("sm_90a", serving_only=True)}
+    words |= {kernel.name for kernel in tools.kernel_sources("sm_90a", serving_only=True)}
     names = {span.removesuffix("()") for span in code_spans_of(WALKTHROUGH.read_text())}
     assert {name for name in names if name.isidentifier()} - words == set()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 from gemmsmith.cli import main
 from gemmsmith.cli.dropin import FOLDER
 from support.processes import in_new_process
@@ -89,7 +89,7 @@ def test_another_deep_gemm_loses_and_is_left_alone(tmp_path):
 
 def import_then_fork(device):
     def folders():
-        return [folder.path for folder in _tools.list_cache()]
+        return [folder.path for folder in tools.list_cache()]
 
     os.environ["DG_JIT_CACHE_DIR"] = "/early"
     seen = {"before the import": folders()}

@@ -172,7 +172,9 @@ def test_several_ranks(device, ranks, form, size):
 def run_beside_a_rank_in_a_graph():
     mega = Mega("sglang", CPU, group_of(4))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gemmsmith._expert_parallel._is_capturing", lambda device: distributed.get_rank() == 2)
+        patch.setattr(
+            "gemmsmith._distributed.expert_parallel._is_capturing", lambda device: distributed.get_rank() == 2
+        )
         mega.verify()
     mega.verify()
 

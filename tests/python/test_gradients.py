@@ -35,7 +35,7 @@ def layers(name, device):
         pair = gemmsmith.quantize(weight, (128, 128))
         return lambda x, bias: gemmsmith.linear(x, pair, bias), lambda x, bias: x @ weight.T + bias, (x, bias)
     if name == "trainable":
-        return gemmsmith._linear.trainable_linear, torch.nn.functional.linear, (x, weight, bias)
+        return gemmsmith._ops.linear.trainable_linear, torch.nn.functional.linear, (x, weight, bias)
     offs = torch.tensor([2, M], dtype=torch.int32, device=device)
     return (
         lambda a, b_t: gemmsmith.grouped_mm(a, b_t, offs),

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import gemmsmith
-from gemmsmith import _moe
+from gemmsmith._ops import moe
 from support import streams
 from support.data import BF16, FP8, each_part
 from support.moe import TOLERANCE, Layer
@@ -207,7 +207,7 @@ def test_combine_alone(device, dtype):
     rows = torch.arange(5 * 70, device=device).view(5, 70).remainder(61).to(dtype)
     positions = torch.tensor([[4, 0, -1], [-1, 5, -1], [2, 2, 1]], dtype=torch.int32, device=device)
     out = torch.ones(3, 70, dtype=dtype, device=device)
-    _moe.combine(out, rows, positions)
+    moe.combine(out, rows, positions)
     assert torch.equal(out, torch.stack([rows[4] + rows[0], 0 * rows[0], 2 * rows[2] + rows[1]]))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _tools, _tuning
+from gemmsmith._ffi import tools, tuning
 from support.batched import Einsum
 from support.data import E5M2, FP8, RandomData
 from support.operations import OPERATIONS
@@ -18,10 +18,10 @@ def each_kernel(device, call):
     if device.type == "cpu":
         yield call()
         return
-    plans = _tuning.candidates(call)
-    _tuning.compile_all(plans)
+    plans = tuning.candidates(call)
+    tuning.compile_all(plans)
     for plan in {plan.kernel_source: plan for plan in plans}.values():
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             call()
         yield plan
 
@@ -64,7 +64,7 @@ def run_every_operation():
     for make in OPERATIONS.values():
         make(torch.device("cuda")).verify()
     gemm = OPERATIONS["fp8 nt"](torch.device("cuda"))
-    return _tools.gpus()[0].backend, _tuning.candidates(gemm.run)[0].kernel_name
+    return tools.gpus()[0].backend, tuning.candidates(gemm.run)[0].kernel_name
 
 
 @pytest.mark.gpu

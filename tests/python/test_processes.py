@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 from support.dense import BOTH_FAMILIES, FEW_ROWS, DenseGemm
 from support.processes import in_new_process, in_new_processes
 from support.streams import capture
@@ -100,7 +100,7 @@ def test_cache_is_shared_and_survives_damage_and_a_move(device, tmp_path):
 
 
 def serve_after_warm_up():
-    warmed = _tools.warm_up("sm_90a", lambda progress: True)
+    warmed = tools.warm_up("sm_90a", lambda progress: True)
     before = gemmsmith.stats()["compiled"]
     for tokens in (1, 23, 100, 300, 1999, 2125, 5908, 10349):
         for n, k in ((576, 7168), (7168, 2048)):
@@ -117,12 +117,12 @@ def test_no_token_count_compiles_after_warm_up(tmp_path):
 
 def nvrtc_found_with(site_packages):
     sys.path.insert(0, str(site_packages))
-    return Path(_tools.nvrtc_report().path)
+    return Path(tools.nvrtc_report().path)
 
 
 @pytest.mark.parametrize("folder", ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"])
 def test_nvrtc_is_found_where_pip_installs_it(tmp_path, folder):
-    report = _tools.nvrtc_report()
+    report = tools.nvrtc_report()
     if report.problem:
         pytest.skip(report.problem)
     installed = tmp_path / folder

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmsmith
-from gemmsmith._quantize import quantize_in_pytorch
-from gemmsmith._quantize_kernels import quantize_into
+from gemmsmith._ops.quantize import quantize_in_pytorch
+from gemmsmith._ops.quantize_kernels import quantize_into
 from support.data import FP8, RandomData
 from support.memory import bits
 from support.sampling import seeded

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _native
+from gemmsmith._ffi import native
 from support import streams
 from support.grouped import end_offsets, round_up, spans_to_ends
 from support.limits import each_sm_limit
@@ -115,9 +115,9 @@ def test_sanitized_outputs_keep_their_padding(device):
         floats = arena.output("floats", sf.shape, torch.float32, layout)
         words = arena.output("words", (2, 133, 3), torch.int32, layout)
         group_words = arena.output("group words", (34, 9), torch.int32, layout)
-        _native.transpose_scales("transpose", sf, floats)
-        _native.pack_scales("pack", sf, None, words)
-        _native.pack_k_grouped_scales(sf[0], int32([130, 3], device), [130, 3], 1, 1, False, None, group_words)
+        native.transpose_scales("transpose", sf, floats)
+        native.pack_scales("pack", sf, None, words)
+        native.pack_k_grouped_scales(sf[0], int32([130, 3], device), [130, 3], 1, 1, False, None, group_words)
         assert torch.equal(bits(floats), bits(sf))
         assert torch.equal(words, packed(sf))
         assert torch.equal(group_words, packed_by_group(sf[0].T, [130, 3], 34).T)

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _tools
-from gemmsmith.cli import checks, main
-from gemmsmith.cli.operations import OPERATIONS, Product
+from gemmsmith._ffi import tools
+from gemmsmith._harness import checks
+from gemmsmith._harness.operations import OPERATIONS, Product
+from gemmsmith.cli import main
 
 CPU = torch.device("cpu")
 NAMES = [check.name for check in checks.every_check()]
@@ -64,7 +65,7 @@ def test_sizes_reach_both_kernel_families(operation):
     groups = checks.GROUPS if chosen.grouped else 1
     for shape, family in zip(shapes, ("skinny", "wide"), strict=True):
         extents = Product(chosen, shape, groups).extents()
-        assert family in _tools.explain(chosen.family, chosen.fp8, extents, groups, shape.m, "h100").ranking[0].headline
+        assert family in tools.explain(chosen.family, chosen.fp8, extents, groups, shape.m, "h100").ranking[0].headline
 
 
 @pytest.mark.parametrize("operation", sorted(set(map(operation_of, NAMES))))

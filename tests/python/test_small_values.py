@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gemmsmith
-from gemmsmith import _quantize
+from gemmsmith._ops import quantize
 from support.data import BF16
 from support.memory import bits
 from support.moe import Layer
@@ -30,14 +30,14 @@ def assert_same_bits(pair, expected):
 def test_every_path_gives_the_same_bits_around_the_floor(device, block, dtype, ue8m0):
     sizes = torch.tensor([0, 2.0**-140, 2.0**-127, 2.0**-119, 2.0**-118, 1e-30, 1e-10]).repeat_interleave(128)
     x = (normal("cpu", 128, len(sizes)) * sizes).to(dtype)
-    expected = _quantize.quantize_in_pytorch(x, block, ue8m0)
+    expected = quantize.quantize_in_pytorch(x, block, ue8m0)
     assert expected[1].min() == LEAST_SCALE
     assert not gemmsmith.dequantize(expected, block).isnan().any()
     assert_same_bits(gemmsmith.quantize(x.to(device), block, ue8m0=ue8m0), expected)
-    assert_same_bits(_quantize.quantize_in_pytorch(x.to(device), block, ue8m0), expected)
+    assert_same_bits(quantize.quantize_in_pytorch(x.to(device), block, ue8m0), expected)
     straight, turned = gemmsmith.quantize_with_transpose(x.to(device), block, ue8m0=ue8m0)
     assert_same_bits(straight, expected)
-    assert_same_bits(turned, _quantize.quantize_in_pytorch(x.T, block, ue8m0))
+    assert_same_bits(turned, quantize.quantize_in_pytorch(x.T, block, ue8m0))
 
 
 @pytest.mark.parametrize("size", [1e-10, 1e-20, 1e-35])

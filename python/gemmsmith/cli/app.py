@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 import gemmsmith
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
+from gemmsmith._harness.operations import OPERATIONS, Product, choose_operation, deterministic_mode
+from gemmsmith._harness.shapes import parse_shape, parse_tokens
 from gemmsmith.cli import doctor as diagnosis
 from gemmsmith.cli import dropin as launcher
 from gemmsmith.cli import explain as explanation
 from gemmsmith.cli import kernel_cache
-from gemmsmith.cli.operations import OPERATIONS, Product, choose_operation, deterministic_mode
-from gemmsmith.cli.shapes import parse_shape, parse_tokens
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
 
 app = typer.Typer(
@@ -112,7 +112,7 @@ def warmup(
     ] = None,
 ) -> None:
     """Compile the serving kernels ahead of time. Needs no GPU."""
-    _tools.load_without_torch()
+    tools.load_without_torch()
     kernel_cache.warm_up(arch)
 
 
@@ -134,7 +134,7 @@ def explain(
     """Print the plan for a product, and why it won."""
     operation = choose_operation(op, groups)
     product = Product(operation, parse_shape(shape), groups or operation.groups)
-    _tools.load_without_torch()
+    tools.load_without_torch()
     with deterministic_mode(deterministic):
         explanation.run(product, printable(gpu or "").lower())
 
@@ -158,7 +158,7 @@ def selftest() -> None:
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False) -> None:
     """Show the size of the kernel cache, or clear it."""
-    _tools.load_without_torch()
+    tools.load_without_torch()
     if clear:
         kernel_cache.clear()
     else:

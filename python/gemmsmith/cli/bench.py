@@ -10,13 +10,13 @@ import torch
 from rich.console import Console
 
 import gemmsmith
-from gemmsmith.cli import cases, grouped_cases
+from gemmsmith._harness import cases, grouped_cases
+from gemmsmith._harness.measure import Ceilings, measure
+from gemmsmith._harness.operations import OPERATIONS, Operation, Product
+from gemmsmith._harness.shapes import Shape
 from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.cli.layers import Layer, describe_left_out, distinct_layers, left_out, load_weight
-from gemmsmith.cli.measure import Ceilings, measure
-from gemmsmith.cli.operations import OPERATIONS, Operation, Product
 from gemmsmith.cli.report import Row, Table, figure, write_json
-from gemmsmith.cli.shapes import Shape
 from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
 
 _CPU_TOKENS = (1, 16, 128)

@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from gemmsmith.cli.measure import OURS
-from gemmsmith.cli.operations import Operation
+from gemmsmith._harness.measure import OURS
+from gemmsmith._harness.operations import Operation
+from gemmsmith._harness.shapes import parse_shape
 from gemmsmith.cli.report import Row
-from gemmsmith.cli.shapes import parse_shape
 from gemmsmith.cli.terminal import CommandError, printable
 
 _FLOOR = "floor"

@@ -15,7 +15,7 @@ from pathlib import Path
 from rich.text import Text
 
 import gemmsmith
-from gemmsmith import _native, _tools
+from gemmsmith._ffi import native, tools
 from gemmsmith.cli import kernel_cache
 from gemmsmith.cli.terminal import console, printable
 from gemmsmith.plugins import SERVERS, SWITCH
@@ -58,8 +58,8 @@ def _wrap(text: str, width: int) -> list[str]:
 def examine() -> Iterator[Finding]:
     """Versions, cards, cache folders, servers and the variables that are set."""
     try:
-        _tools.load_without_torch()
-        driver = _tools.driver_report()
+        tools.load_without_torch()
+        driver = tools.driver_report()
     except (ImportError, OSError, RuntimeError) as error:
         yield Finding("missing", "gemmsmith", str(error), "Install it again with pip.")
         return
@@ -68,7 +68,7 @@ def examine() -> Iterator[Finding]:
     yield _pytorch(driver)
     yield _library("driver", driver, f"for CUDA {driver.version}")
     yield from _or_failure("GPU", _gpus)
-    nvrtc = _tools.nvrtc_report()
+    nvrtc = tools.nvrtc_report()
     yield _library("NVRTC", nvrtc, nvrtc.version)
     yield _cublaslt()
     yield from _cache()
@@ -85,20 +85,20 @@ def _or_failure(subject: str, find: Callable[[], Iterator[Finding]]) -> Iterator
         yield Finding("missing", subject, str(error))
 
 
-def _library(subject: str, report: _tools.LibraryReport, version: str) -> Finding:
+def _library(subject: str, report: tools.LibraryReport, version: str) -> Finding:
     if report.problem:
         return Finding("missing", subject, report.problem, report.fix)
     return Finding("ok", subject, f"{version}, {report.path}")
 
 
 def _cublaslt() -> Finding:
-    path, version, problem, fix = map(os.fsdecode, _native.cublaslt_report())
+    path, version, problem, fix = map(os.fsdecode, native.cublaslt_report())
     if problem:
         return Finding("note", "cuBLASLt", f"{problem}. Only the calls that ask for cuBLASLt need it.", fix)
     return Finding("ok", "cuBLASLt", f"{version}, {path}")
 
 
-def _pytorch(driver: _tools.LibraryReport) -> Finding:
+def _pytorch(driver: tools.LibraryReport) -> Finding:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return Finding("note", "PyTorch", "Not installed, and `bench` and `quantize` need it.", "pip install torch")
@@ -117,14 +117,14 @@ def _pytorch(driver: _tools.LibraryReport) -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    override = _tools.target_override()
+    override = tools.target_override()
     origin = " (from GEMMSMITH_ARCH)" if override else ""
-    gpus = _tools.gpus()
+    gpus = tools.gpus()
     for ordinal, gpu in enumerate(gpus):
         text = f"{gpu.name}: capability {gpu.capability}, {gpu.sms} SMs, target {gpu.target}{origin}"
         text += f", backend {gpu.backend}"
         try:
-            _tools.kernel_sources(gpu.target, serving_only=True)
+            tools.kernel_sources(gpu.target, serving_only=True)
         except RuntimeError as error:
             fix = "If the card is not what it reports, set GEMMSMITH_ARCH to its true target, such as sm_90a."
             yield Finding("missing", f"GPU {ordinal}", f"{text}\n{error}", fix)
@@ -136,7 +136,7 @@ def _gpus() -> Iterator[Finding]:
 
 
 def _cache() -> Iterator[Finding]:
-    folders = _tools.list_cache()
+    folders = tools.list_cache()
     for folder in folders:
         yield Finding("ok", "cache", kernel_cache.describe(folder))
     if not any(folder.writable for folder in folders):

@@ -3,8 +3,8 @@
 import textwrap
 
 import gemmsmith
-from gemmsmith import _tools
-from gemmsmith.cli.operations import Product
+from gemmsmith._ffi import tools
+from gemmsmith._harness.operations import Product
 from gemmsmith.cli.terminal import CommandError, console, counted, printable
 
 _WIDTH = 80
@@ -17,7 +17,7 @@ def run(product: Product, gpu: str) -> None:
     operation, extents = product.operation, product.extents()
     if max(*extents, product.groups) >= 1 << 62:
         raise CommandError(f"{counted(product.groups, 'group')} of {product.shape} cannot be addressed. Use fewer.")
-    found = _tools.explain(
+    found = tools.explain(
         operation.family, operation.fp8, extents, product.groups, product.shape.m, gpu, fp4=operation.fp4
     )
     mode = ", deterministic" if gemmsmith.are_deterministic_algorithms_enabled() else ""
@@ -31,7 +31,7 @@ def run(product: Product, gpu: str) -> None:
     output.print("\nThese times are estimates from a cost model. `gemmsmith bench` measures.", style="dim")
 
 
-def _reasons(found: _tools.Explanation) -> list[str]:
+def _reasons(found: tools.Explanation) -> list[str]:
     winner = found.ranking[0]
     longest = max(part.time_us for part in found.parts)
     summary = (
@@ -46,7 +46,7 @@ def _reasons(found: _tools.Explanation) -> list[str]:
     return [*textwrap.wrap(summary, _WIDTH), "", *bars]
 
 
-def _ranking(found: _tools.Explanation) -> list[str]:
+def _ranking(found: tools.Explanation) -> list[str]:
     def line(headline: str, time: str, slower: str, limit: str) -> str:
         return f"  {headline:32}{time:>13}{slower:>9}  {limit}"
 

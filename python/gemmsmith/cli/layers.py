@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli.cases import WEIGHT_BLOCK, Pair
+from gemmsmith._harness.cases import WEIGHT_BLOCK, Pair
+from gemmsmith._harness.operations import BLOCK
 from gemmsmith.cli.checkpoint import Checkpoint, Stored, damaged, in_layer_order
-from gemmsmith.cli.operations import BLOCK
 from gemmsmith.cli.terminal import CommandError, printable
 from gemmsmith.nn._summary import lines_by_kind
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from gemmsmith.cli.cases import Baseline, Case
-from gemmsmith.cli.measure import OURS, Outcome
+from gemmsmith._harness.cases import Baseline, Case
+from gemmsmith._harness.measure import OURS, Outcome
 from gemmsmith.cli.terminal import CommandError, counted, printable
 
 _LABEL_WIDTH = 19

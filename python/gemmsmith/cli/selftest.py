@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from gemmsmith.cli import checks, doctor
-from gemmsmith.cli.checks.common import NotApplicableError
+from gemmsmith._harness import checks
+from gemmsmith._harness.checks.common import NotApplicableError
+from gemmsmith.cli import doctor
 from gemmsmith.cli.terminal import console, printable
 
 

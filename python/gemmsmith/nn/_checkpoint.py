@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gemmsmith._arguments import check_torch_tensor
-from gemmsmith._formats import MANTISSA_BITS, decode_ue8m0
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ffi.arguments import check_torch_tensor
+from gemmsmith._ops.formats import MANTISSA_BITS, decode_ue8m0
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 
 # As most checkpoints name a weight's scales, and as DeepSeek-V4 does. Despite the first name, they multiply.
 SCALE_NAMES = ("weight_scale_inv", "scale")

@@ -14,8 +14,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 import gemmsmith
-from gemmsmith._arguments import check_flag, wrong_type
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ffi.arguments import check_flag, wrong_type
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._eligibility import FP8, is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts

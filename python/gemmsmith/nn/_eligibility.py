@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
 
 FP8 = torch.float8_e4m3fn

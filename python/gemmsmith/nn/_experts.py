@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith._arguments import check_torch_tensor, split_pair
+from gemmsmith._ffi.arguments import check_torch_tensor, split_pair
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmsmith._arguments import check_flag, check_torch_tensor, split_pair, wrong_type
-from gemmsmith._linear import linear, trainable_linear
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._ffi.arguments import check_flag, check_torch_tensor, split_pair, wrong_type
+from gemmsmith._ops.linear import linear, trainable_linear
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
 from gemmsmith.nn._tensor_parallel import sharded_linear
 from gemmsmith.nn._weight import QuantizedWeight

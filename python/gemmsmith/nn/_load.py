@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from gemmsmith._arguments import check_flag, wrong_type
-from gemmsmith._quantize import WEIGHT_BLOCK
-from gemmsmith._quantize_kernels import empty_pair
+from gemmsmith._ffi.arguments import check_flag, wrong_type
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize_kernels import empty_pair
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._weight_holder import WeightHolder

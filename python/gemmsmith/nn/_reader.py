@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._eligibility import computes_swiglu, is_experts, is_linear
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
 from gemmsmith.nn._kept import fp32_patterns, is_kept_in_fp32

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gemmsmith._formats import E4M3_MAX, MANTISSA_BITS
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._ops.formats import E4M3_MAX, MANTISSA_BITS
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
 
 _TOLERATED_BIAS = 0.1  # the share of a block's change that rounding to nearest may drop or add
 _EXPONENT_MASK = 0xFF << MANTISSA_BITS

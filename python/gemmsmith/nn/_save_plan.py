@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales
 from gemmsmith.nn._eligibility import FP8
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts

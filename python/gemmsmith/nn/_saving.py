@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._save_plan import CALL, SavePlan

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmsmith._linear import trainable_linear
+from gemmsmith._ops.linear import trainable_linear
 
 
 def sharded_linear(x: Any, weight: Any, bias: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
 from gemmsmith.nn._rounding import requantize
 
 FP8 = torch.float8_e4m3fn

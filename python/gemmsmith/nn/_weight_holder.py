@@ -14,8 +14,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from gemmsmith._arguments import wrong_type
-from gemmsmith._quantize import WEIGHT_BLOCK, quantize
+from gemmsmith._ffi.arguments import wrong_type
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._weight import FP8, Origin, QuantizedWeight
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import sys
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 from gemmsmith.plugins._common import gpu_refusal
 
 
@@ -18,7 +18,7 @@ def obstacle(package: str) -> str | None:
         return f"{variable} does not list gemmsmith"
     if mismatch := plugin.mismatch():
         return str(mismatch)
-    gpus = _tools.gpus()
+    gpus = tools.gpus()
     return gpu_refusal([int(part) for part in gpus[0].capability.split(".")] if gpus else None)
 
 

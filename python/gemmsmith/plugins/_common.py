@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gemmsmith import _native, _tools
+from gemmsmith._ffi import native, tools
 from gemmsmith.plugins import SWITCH
 
 _TUNED_CAPABILITY = (9, 0)
@@ -63,14 +63,14 @@ def compile_in_background(*, experts: bool) -> None:
 
     Start-up would otherwise compile them one by one, and a rare batch size would stall a request for a second.
     """
-    if experts in _compilers or not _tools.gpus():
+    if experts in _compilers or not tools.gpus():
         return
     names = _EXPERT_KERNELS if experts else _LINEAR_KERNELS
-    target = _tools.gpus()[0].target
+    target = tools.gpus()[0].target
     pool = _compilers[experts] = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmsmith-compile")
-    for source in _tools.kernel_sources(target, serving_only=True):
+    for source in tools.kernel_sources(target, serving_only=True):
         if names.fullmatch(source.name):
-            pool.submit(_native.cache_kernel, source.name, source.text, target)  # a failure recurs at the launch
+            pool.submit(native.cache_kernel, source.name, source.text, target)  # a failure recurs at the launch
 
 
 def wait_for_compiles() -> None:

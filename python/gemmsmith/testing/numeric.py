@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith._arguments import wrong_type
+from gemmsmith._ffi.arguments import wrong_type
 
 if TYPE_CHECKING:
     import torch

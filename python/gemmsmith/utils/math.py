@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from gemmsmith._formats import (
+from gemmsmith._ops.formats import (
     E2M1_MAX,
     E4M3_MAX,
     EXPONENT_MASK,
@@ -23,7 +23,7 @@ from gemmsmith._formats import (
     unpack_codes,
     unpack_exponents,
 )
-from gemmsmith._quantize import (
+from gemmsmith._ops.quantize import (
     dequantize,
     join_blocks,
     normalize,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmsmith import _tuning
+from gemmsmith._ffi import tuning
 from support.call import GuardedCall
 from support.data import BF16, each_part, real_values
 from support.memory import is_poisoned
@@ -137,7 +137,7 @@ def verify_eagerly_and_in_a_graph(gemm):
         gemm.verify()
     except AssertionError as failure:
         if device.type == "cuda":
-            plan = _tuning.candidates(gemm.run)[0]
+            plan = tuning.candidates(gemm.run)[0]
             raise AssertionError(f"{failure}: {plan.request} by {plan.kernel_name} with {plan.fields}") from failure
         raise
     if device.type == "cuda":
@@ -148,12 +148,12 @@ def verify_eagerly_and_in_a_graph(gemm):
 
 def verify_every_candidate(gemm):
     """Tries them all before it fails, since which of them fail says most about the fault."""
-    plans = _tuning.candidates(gemm.run)
+    plans = tuning.candidates(gemm.run)
     assert plans
-    _tuning.compile_all(plans)
+    tuning.compile_all(plans)
     failures = []
     for plan in plans:
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             try:
                 gemm.verify()
             except AssertionError as failure:

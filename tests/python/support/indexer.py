@@ -72,7 +72,7 @@ class IndexerCall:
 
     def run_into(self, logits):
         """Has the library write into `logits`, as a C caller does."""
-        native = getattr(gemmsmith._native, self.name)
+        native = getattr(gemmsmith._ffi.native, self.name)
         native(self.q, self.q_scales, self.weights, logits, self.clean, *self._key_arguments())
         self.logits = logits
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import gemmsmith
-from gemmsmith._moe import local_moe
+from gemmsmith._ops.moe import local_moe
 from support.data import BF16, FP8, each_part
 
 BLOCKS = {"fp8": (128, 128), "fp8 rows": (1, 128), "fp4": (1, 32)}

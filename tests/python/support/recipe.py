@@ -3,7 +3,7 @@
 import torch
 
 import gemmsmith
-from gemmsmith._quantize import quantize_in_pytorch
+from gemmsmith._ops.quantize import quantize_in_pytorch
 
 
 def rounded(x, block):

@@ -7,7 +7,8 @@ import os
 import sys
 
 import gemmsmith
-from gemmsmith import _compiler, _native
+from gemmsmith._ffi import native
+from gemmsmith._torch import compiler
 
 _VLLM_VARIABLE = b"VLLM_BATCH_INVARIANT"
 _SGLANG_VARIABLE = b"SGLANG_ENABLE_DETERMINISTIC_INFERENCE"  # set by --enable-deterministic-inference
@@ -20,16 +21,16 @@ _VARIABLES: dict[bytes, bytes] = vars(os.environb)["_data"]
 def follow_variables() -> None:
     """For the import, which may come before the server's."""
     if _is_on(_VLLM_VARIABLE) or _is_on(_SGLANG_VARIABLE):
-        _native.use_deterministic_algorithms(True)
+        native.use_deterministic_algorithms(True)
 
 
 def follow_servers() -> None:
     """For each GEMM, since a server may be configured after the import. It never turns the mode off."""
-    if _compiler.is_compiling():
+    if compiler.is_compiling():
         return
     modules = sys.modules
     if ("vllm" in modules and _is_on(_VLLM_VARIABLE)) or ("sglang" in modules and _sglang_asks()):
-        _native.use_deterministic_algorithms(True)
+        native.use_deterministic_algorithms(True)
 
 
 def get_deterministic_algorithms() -> bool:

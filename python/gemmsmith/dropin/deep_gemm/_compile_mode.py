@@ -1,7 +1,7 @@
 """The compile-only mode of SGLang's fork, in which a server warms up on uninitialised tensors."""
 
-from gemmsmith import _native
-from gemmsmith._arguments import check_integer
+from gemmsmith._ffi import native
+from gemmsmith._ffi.arguments import check_integer
 
 _mode = 0
 
@@ -17,5 +17,5 @@ def set_compile_mode(mode: int) -> None:
     check_integer("set_compile_mode", "mode", mode)
     if mode not in (0, 1):
         raise RuntimeError(f"set_compile_mode: mode is {mode}. Pass 1 to compile only, or 0 to run kernels.")
-    _native.set_compiles_only(bool(mode))
+    native.set_compiles_only(bool(mode))
     _mode = int(mode)

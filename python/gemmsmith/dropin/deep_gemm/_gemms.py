@@ -12,8 +12,8 @@ import torch
 
 import gemmsmith
 from deep_gemm._batch_invariance import follow_servers
-from gemmsmith._arguments import Pair, Tensor, check_torch_tensor
-from gemmsmith._tracing import operator
+from gemmsmith._ffi.arguments import Pair, Tensor, check_torch_tensor
+from gemmsmith._torch.decorator import operator
 from gemmsmith.utils import ceil_div
 
 Gemm = Callable[..., None]

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import gemmsmith
-from gemmsmith._arguments import check_integer
+from gemmsmith._ffi.arguments import check_integer
 from gemmsmith.utils import ceil_div
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith._arguments import check_integer, check_torch_tensor
+from gemmsmith._ffi.arguments import check_integer, check_torch_tensor
 
 Queries = Tensor | Sequence[Tensor | None]
 

@@ -12,8 +12,8 @@ import torch.distributed as distributed
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from gemmsmith._arguments import check_integer, to_flag, wrong_type
-from gemmsmith._expert_parallel import check_group
+from gemmsmith._distributed.expert_parallel import check_group
+from gemmsmith._ffi.arguments import check_integer, to_flag, wrong_type
 from gemmsmith.utils import align
 
 FP8_MMA = "fp8xfp4"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from deep_gemm._mega_buffer import COLUMNS_PER_WORD
-from gemmsmith._arguments import check_integer, check_number, wrong_type
-from gemmsmith._quantize_kernels import quantize_into
-from gemmsmith._tracing import operator
+from gemmsmith._ffi.arguments import check_integer, check_number, wrong_type
+from gemmsmith._ops.quantize_kernels import quantize_into
+from gemmsmith._torch.decorator import operator
 
 
 @operator(writes="buf_x buf_x_sf buf_topk_idx buf_topk_weights")

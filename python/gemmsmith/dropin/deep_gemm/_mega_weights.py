@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deep_gemm._mega_buffer import INTERLEAVED_ROWS, check_activation
-from gemmsmith._arguments import split_pair, to_flag, wrong_type
+from gemmsmith._ffi.arguments import split_pair, to_flag, wrong_type
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor
 
 Weights = Tensor | Sequence[Tensor]

@@ -7,7 +7,7 @@ from typing import ParamSpec
 import torch
 
 from deep_gemm import _C
-from gemmsmith._arguments import Pair, Tensor, check_integers, split_pair, wrong_type
+from gemmsmith._ffi.arguments import Pair, Tensor, check_integers, split_pair, wrong_type
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor, get_tma_aligned_size
 
 __all__ = [

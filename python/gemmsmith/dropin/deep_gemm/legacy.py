@@ -12,8 +12,8 @@ from torch import Tensor
 
 import gemmsmith
 from deep_gemm._legacy_checks import Check
-from gemmsmith import _native
-from gemmsmith._tracing import operator
+from gemmsmith._ffi import native
+from gemmsmith._torch.decorator import operator
 
 __all__ = [
     "a_fused_k_grouped_bf16_gemm_tn_contiguous_tl",
@@ -143,8 +143,8 @@ def _gather(matrix: Tensor, rows: Tensor, is_kept: Tensor, filler: Tensor) -> Te
 
 @contextmanager
 def _kernel_named(name: str) -> Iterator[None]:
-    _native.set_kernel_name(name)
+    native.set_kernel_name(name)
     try:
         yield
     finally:
-        _native.set_kernel_name("")
+        native.set_kernel_name("")

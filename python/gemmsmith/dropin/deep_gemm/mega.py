@@ -29,9 +29,9 @@ from deep_gemm._mega_weights import (
     unshuffled,
     with_gate_blocks_first,
 )
-from gemmsmith._arguments import check_flag, split_pair, wrong_type
-from gemmsmith._expert_parallel import Experts, moe_across_ranks
-from gemmsmith._moe import local_moe
+from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
+from gemmsmith._ffi.arguments import check_flag, split_pair, wrong_type
+from gemmsmith._ops.moe import local_moe
 
 __all__ = [
     "SymmBuffer",

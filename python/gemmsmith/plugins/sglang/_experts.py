@@ -14,7 +14,7 @@ from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
 from sglang.srt.runtime_context import get_parallel
 
-from gemmsmith._moe import local_moe
+from gemmsmith._ops.moe import local_moe
 from gemmsmith.plugins.sglang._weights import blocks, weight_refusal
 
 

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
 
 import gemmsmith
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.plugins._common import compile_in_background
 from gemmsmith.plugins._shards import align_shard
 from gemmsmith.plugins.vllm._shared_weights import preload_refusal

@@ -13,7 +13,7 @@ from vllm.model_executor.utils import replace_parameter
 
 import gemmsmith
 import gemmsmith.operators  # which a graph from vLLM's cache calls without having been traced
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.plugins._common import compile_in_background
 from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 

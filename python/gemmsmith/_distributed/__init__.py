@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer across the ranks of a process group."""

@@ -1,0 +1,71 @@
+"""The public mixture-of-experts layer, which runs on one rank or across a process group."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gemmsmith._ffi.arguments import Pair, Tensor
+from gemmsmith._ops.moe import _moe, local_moe
+
+if TYPE_CHECKING:
+    import torch
+
+_MAP_WITH_GROUP = (
+    "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
+)
+
+
+def moe(
+    x: Tensor | Pair,
+    w_gate_up: Tensor | Pair,
+    w_down: Tensor | Pair,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation_clamp: float | None = None,
+    expert_map: Tensor | None = None,
+    out: torch.Tensor | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
+    max_tokens_per_rank: int | None = None,
+) -> torch.Tensor:
+    """Sends each token through its experts, `w_down @ (silu(gate) * up * weight)`, and adds up the results.
+
+    It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
+    captured in a CUDA graph. The result is repeatable. A backward pass through it raises.
+
+    Args:
+        x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.
+        w_gate_up: [E, 2I, H], each expert's gate rows and then its up rows. It is bfloat16, or a pair: FP8 in 128x128
+            blocks, or MXFP4.
+        w_down: [E, H, I], quantised if `w_gate_up` is.
+        topk_idx: [T, top-k] in int32 or int64. A slot that names no expert, as -1 does, adds nothing.
+        topk_weights: [T, top-k] in float32, bfloat16 or float16.
+        activation_clamp: Holds gate at or below it, and up within it on both sides.
+        expert_map: For each number that `topk_idx` may hold, the expert's place in the weights, or -1 if it has none.
+        out: Where to write the result: [T, H] in bfloat16, or in float32 for sums that are not rounded.
+        group: Spreads the experts over a process group, all of whose ranks make the call. The weights are then this
+            rank's share, and `topk_idx` numbers all ranks' experts. It waits for the GPU once, to count tokens.
+        max_tokens_per_rank: With `group`, pads every rank's tokens to this many. The call then waits for nothing, and
+            may be captured.
+
+    Returns:
+        `out`, or a new bfloat16 [T, H].
+
+    Raises:
+        RuntimeError: A shape, dtype or device is wrong, or `out` overlaps another tensor. Nothing is written.
+        TypeError: An argument is not of the type shown.
+    """
+    if group is not None:
+        from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
+
+        experts = Experts(w_gate_up, w_down, activation_clamp)
+        refusal = None if expert_map is None else RuntimeError(_MAP_WITH_GROUP)
+        routing = topk_idx, topk_weights
+        return moe_across_ranks("moe", out, x, *routing, experts, group, capacity=max_tokens_per_rank, refusal=refusal)
+    if max_tokens_per_rank is not None:
+        raise RuntimeError(f"moe: max_tokens_per_rank is {max_tokens_per_rank}, but there is no group. Leave it out.")
+    layer = (x, w_gate_up, w_down, topk_idx, topk_weights)
+    if out is None:
+        return _moe(*layer, activation_clamp=activation_clamp, expert_map=expert_map)
+    local_moe(out, *layer, activation_clamp=activation_clamp, expert_map=expert_map)
+    return out

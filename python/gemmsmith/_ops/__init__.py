@@ -1,0 +1,1 @@
+"""The tensor functions, with one module for each operation, and their gradients."""

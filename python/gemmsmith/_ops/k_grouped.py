@@ -1,0 +1,117 @@
+"""Products whose summed dimension is in groups, each with its own output: the weight gradients of experts."""
+
+from collections.abc import Sequence
+
+from gemmsmith._ffi import native
+from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag
+from gemmsmith._ops import binding
+from gemmsmith._torch.decorator import operator
+
+_PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
+
+
+@operator(writes="d")
+def k_grouped_fp8_gemm_tn_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    recipe: Sequence[int] = _PER_ROW,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """Writes `c[g] + alpha * a_g.T @ b_g` into `d[g]`, where `a_g` and `b_g` are group g's rows of `a` and `b`.
+
+    A length may be any number from 0. Each group has its own ceil(length / 128) blocks of scales, which follow those of
+    the group before. Below, K counts the rows of all groups, and S their blocks.
+
+    Args:
+        a: `(data, scales)`: FP8 [K, M] and float32 [S, M].
+        b: `(data, scales)`: FP8 [K, N] and float32 [S, N]. The scales of either operand may instead be the int32
+            result of `get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor`.
+        d: The output, [G, M, N] in float32, bfloat16 or float16, with column stride 1.
+        ks_cpu: The lengths as a list, rounded up to the alignment with `use_psum_layout`. With None or [] they are
+            read only on the device, and a captured graph may be replayed with any others that fit.
+        grouped_layout: Contiguous int32 [G] on the tensors' device: the lengths.
+        c: Added to the products. It has `d`'s shape and dtype, and may be `d` itself.
+        recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)]. With (1, 1, 32), blocks are 32 long.
+        use_psum_layout: Takes `grouped_layout` as end offsets. A group starts at the end of the one before, rounded up
+            to `get_mk_alignment_for_contiguous_layout()`.
+        use_padded_sf_layout: Whether those gaps have scales too, so that row r of the data has row r // 128 of them.
+            By default they have if the alignment is a multiple of 128, and S is exactly K / 128.
+
+    The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
+    """
+    call = "k_grouped_fp8_gemm_tn_contiguous"
+    operands = binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
+    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
+
+
+@operator(writes="d")
+def k_grouped_fp8_gemm_nt_contiguous(
+    a: Pair,
+    b: Pair,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    recipe: Sequence[int] = _PER_ROW,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    use_padded_sf_layout: bool | None = None,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """`k_grouped_fp8_gemm_tn_contiguous` for operands in which K is contiguous.
+
+    Args:
+        a: `(data, scales)`: FP8 [K * M], each group's row-major [M, length] matrix in turn, and float32 [M, S].
+        b: `(data, scales)`: FP8 [K * N], laid out likewise, and float32 [N, S].
+    """
+    call = "k_grouped_fp8_gemm_nt_contiguous"
+    operands = binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
+    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
+
+
+@operator(writes="d")
+def k_grouped_bf16_gemm_tn_contiguous(
+    a: Tensor,
+    b: Tensor,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    grouped_layout: Tensor,
+    c: Tensor | None = None,
+    compiled_dims: str = "mn",
+    use_psum_layout: bool = False,
+    *,
+    alpha: float | None = None,
+) -> None:
+    """`k_grouped_fp8_gemm_tn_contiguous` for plain tensors: `a` [K, M] and `b` [K, N], in bfloat16 or float16."""
+    call = "k_grouped_bf16_gemm_tn_contiguous"
+    _multiply(call, binding.plain(a, b), d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, None, alpha)
+
+
+def _multiply(
+    call: str,
+    operands: binding.Operands,
+    d: Tensor,
+    ks_cpu: Sequence[int] | None,
+    layout: Tensor,
+    c: Tensor | None,
+    compiled_dims: str,
+    use_psum_layout: bool,
+    use_padded_sf_layout: bool | None,
+    alpha: float | None,
+) -> None:
+    if compiled_dims != "mn":
+        check_compiled_dims(call, compiled_dims)
+    if use_psum_layout is not False:
+        use_psum_layout = to_flag(call, "use_psum_layout", use_psum_layout)
+    if use_padded_sf_layout is not None:
+        use_padded_sf_layout = to_flag(call, "use_padded_sf_layout", use_padded_sf_layout)
+    getattr(native, call)(*operands, d, alpha, c, ks_cpu, layout, use_psum_layout, use_padded_sf_layout)

@@ -1,0 +1,57 @@
+"""A linear layer in FP8, in one call. PyTorch is imported on first use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gemmsmith._ffi import native
+from gemmsmith._ffi.arguments import Pair, split_pair, to_flag
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
+from gemmsmith._torch.decorator import operator
+
+if TYPE_CHECKING:
+    import torch
+
+_CALL = "linear"
+_MAX_DIMENSIONS = 4  # of a tensor that the library takes
+
+
+def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
+    data = weight[0] if isinstance(weight, list) else weight
+    return x.new_empty((*x.shape[:-1], *data.shape[:1]))
+
+
+@operator(fake=_empty_result)
+def linear(
+    x: torch.Tensor, weight: Pair, bias: torch.Tensor | None = None, *, constant_weights: bool = False
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
+
+    The result has the bits of `quantize` followed by `fp8_gemm_nt`. It is differentiable in `x` and `bias`.
+
+    Args:
+        x: BF16, FP16 or FP32, [..., K].
+        weight: `(data, scales)` for [N, K]: FP8 in blocks of 128 x 128, or MXFP4.
+        bias: BF16, FP16 or FP32, [N].
+        constant_weights: A promise that no earlier kernel still writes the weight, so its load may start earlier.
+
+    Returns:
+        A contiguous [..., N] in `x`'s dtype.
+    """
+    data: Any
+    data, scales = weight if type(weight) is tuple and len(weight) == 2 else split_pair(_CALL, "weight", weight)
+    if constant_weights is not False and constant_weights is not True:
+        constant_weights = to_flag(_CALL, "constant_weights", constant_weights)
+    result = x.new_empty(*x.shape[:-1], *data.shape[:1])  # PyTorch parses a tuple of sizes more slowly
+    if x.is_contiguous() and x.dim() <= _MAX_DIMENSIONS:
+        native.linear(x, data, scales, bias, result, constant_weights)
+    else:
+        rows = x.unsqueeze(0).flatten(0, -2)
+        native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), constant_weights)
+    return result
+
+
+@operator(fake=_empty_result, public_name="nn.Linear")
+def trainable_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`linear`, for a weight that is not quantised yet. It is differentiable in all three."""
+    return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)

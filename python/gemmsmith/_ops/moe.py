@@ -1,0 +1,95 @@
+"""The mixture-of-experts layer on one rank. The public `moe`, which may also span ranks, is in `_distributed`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gemmsmith._ffi import native
+from gemmsmith._ffi.arguments import Pair, Tensor, split_pair, wrong_type
+from gemmsmith._torch.decorator import DECLARED, operator
+
+if TYPE_CHECKING:
+    import torch
+
+LEARNS = "w_gate_up w_down"
+
+
+def empty_result(call: str, x: Tensor | Pair) -> torch.Tensor:
+    import torch
+
+    tokens = _data_and_scales(call, "x", x)[0]
+    if not isinstance(tokens, torch.Tensor):
+        raise wrong_type(call, "x", tokens, "a PyTorch tensor, unless out is given")
+    return torch.empty(tokens.shape, dtype=torch.bfloat16, device=tokens.device)
+
+
+@operator(fake=lambda x, **_: empty_result("moe", x), learns=LEARNS)
+def _moe(
+    x: Tensor | Pair,
+    w_gate_up: Tensor | Pair,
+    w_down: Tensor | Pair,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation_clamp: float | None = None,
+    expert_map: Tensor | None = None,
+) -> torch.Tensor:
+    """`local_moe` into a new tensor."""
+    out = empty_result("moe", x)
+    run_layer = DECLARED["local_moe"].function  # its wrapper would only test the same tensors again
+    run_layer(
+        out, x, w_gate_up, w_down, topk_idx, topk_weights, activation_clamp=activation_clamp, expert_map=expert_map
+    )
+    return out
+
+
+@operator(writes="out counts", learns=LEARNS)
+def local_moe(
+    out: Tensor,
+    x: Tensor | Pair,
+    w_gate_up: Tensor | Pair,
+    w_down: Tensor | Pair,
+    topk_idx: Tensor,
+    topk_weights: Tensor,
+    *,
+    activation_clamp: float | None = None,
+    expert_map: Tensor | None = None,
+    interleaved: bool = False,
+    shuffled_scales: bool = False,
+    scale_block: int | None = None,
+    ue8m0: bool = False,
+    counts: Tensor | None = None,
+    expected_m: int = 0,
+    call: str = "moe",
+) -> None:
+    """The layer on one rank, with the options that expert parallelism and Mega MoE need.
+
+    Args:
+        interleaved: `w_gate_up` alternates 8 gate rows with 8 up rows. So do scales that have a row for each of its
+            rows, but not those of 128x128 blocks.
+        shuffled_scales: In each 128 rows of both FP4 weights' scales, row 32q + r has then moved to 4r + q.
+        scale_block: 128 or 32, for quantising activations. By default that of a quantised `x`, or else 128.
+        ue8m0: Rounds the activations' scales up to powers of two. Blocks of 32, and packed scales of `x`, imply it.
+        counts: int32 [E], to which the number of each expert's slots is added.
+        expected_m: The rows that an expert usually gets, if that is not an even share of the slots. Only a hint.
+        call: The public function's name, for messages.
+    """
+    operands = (
+        *_data_and_scales(call, "x", x),
+        *_data_and_scales(call, "w_gate_up", w_gate_up),
+        *_data_and_scales(call, "w_down", w_down),
+    )
+    options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
+    native.moe(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)
+
+
+@operator(writes="out", public_name="moe")
+def combine(out: Tensor, rows: Tensor, positions: Tensor) -> None:
+    """Writes to `out[t]` the sum of `rows[positions[t, s]]` over `s`, in order and in FP32. -1 adds nothing."""
+    native.moe_combine(out, rows, positions)
+
+
+def _data_and_scales(call: str, name: str, operand: Tensor | Pair) -> Any:
+    if type(operand) is tuple and len(operand) == 2:
+        return operand
+    return split_pair(call, name, operand) if isinstance(operand, (tuple, list)) else (operand, None)
