@@ -1,4 +1,4 @@
-// Element types, shared by host and device code. NVRTC has no standard headers, so this folder includes none.
+// Element types, shared by host and device code. NVRTC has no standard headers, so device code includes none.
 #pragma once
 
 namespace gemmsmith {

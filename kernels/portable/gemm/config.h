@@ -9,13 +9,13 @@
 
 namespace gemmsmith::portable {
 
-// b always takes the 16-row side of the tensor-core instruction, so few rows of a waste little.
+// The operands are swapped: b takes the 16-row side of mma.sync, so that few rows of a waste little.
 struct PortableTiling {
     int m = 16;
     int n = 16;
     int warps_m = 1;
     int warps_n = 1;
-    int slices = 1;  // sets of warps that take the blocks of K in turn, and add their sums up at the end
+    int slices = 1;  // sliced-K: sets of warps that take turns at the blocks of K, and are reduced at the end
     int max_ctas_per_sm = 1;
 
     GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm)
@@ -26,8 +26,9 @@ struct PortableTiling {
     [[nodiscard]] constexpr int warp_n() const { return n / warps_n; }
 };
 
-// Shared memory holds the next tiles and the schedule's state, and then a ring of stages. A finished tile's sums take
-// the place of the stages. A stage holds a block of K for each slice:
+// Shared memory holds the next tiles and the scheduler's state, and then a ring of stages. The epilogue stages a
+// finished tile's accumulators in the ring's place. A stage holds a block of K for each slice, and a *span* is the part
+// of a block that shares its scales:
 //
 //     a [slice][row][128 bytes]    b [slice][row][128 bytes, or 64 of FP4]    scales of a, of b [slice][span][row]
 struct PortableConfig {
@@ -56,7 +57,7 @@ struct PortableConfig {
     static constexpr int kRowBytes = 128;
     static constexpr int kControlBytes = 256;
     static constexpr int kMaxStages = 6;
-    static constexpr int kSumsPadding = 4;  // floats after each row of sums, against bank conflicts
+    static constexpr int kStagedPadding = 4;  // floats after each staged row, against bank conflicts
 
     [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
     [[nodiscard]] constexpr bool has_fp4() const { return b.is_fp4(); }
@@ -75,9 +76,11 @@ struct PortableConfig {
     [[nodiscard]] constexpr int stage_bytes() const {
         return round_up(b_scales_offset() + 4 * tiling.slices * spans() * tiling.n, kRowBytes);
     }
-    [[nodiscard]] constexpr int sums_bytes() const { return 4 * tiling.slices * tiling.m * (tiling.n + kSumsPadding); }
+    [[nodiscard]] constexpr int staged_bytes() const {
+        return 4 * tiling.slices * tiling.m * (tiling.n + kStagedPadding);
+    }
     [[nodiscard]] constexpr int shared_bytes(int stages) const {
-        return kControlBytes + larger(stages * stage_bytes(), sums_bytes());
+        return kControlBytes + larger(stages * stage_bytes(), staged_bytes());
     }
 };
 
@@ -89,11 +92,11 @@ struct PortableOperand {
     i64 stride_of_first;  // these three are as in KOperand
     i64 stride_of_block;
     bool packed;
-    bool packed_scales;  // a word holds those of a whole block of K
+    bool packed_scales;  // a word holds the scales of a whole block of K
     bool shuffled_scales;
     MatrixView scales;
     int scale_row_shift;  // log2 of the rows that share a scale
-    int scale_k_shift;    // log2 of the spans that share one, or that share a word
+    int scale_k_shift;    // log2 of the spans that share a scale, or a word of packed ones
 };
 
 struct PortableGemmParams {
@@ -105,9 +108,9 @@ struct PortableGemmParams {
     OutputParams output;
     DType d_type;
     bool stores_vectors;  // c and d can be addressed four columns at a time
-    bool pdl_trigger;     // as in GemmParams
+    bool pdl_trigger;     // whether the next kernel may start early
     int k;
-    int terms;  // products that are added up
+    int terms;  // GEMMs that are added up into one d
     int stages;
 };
 

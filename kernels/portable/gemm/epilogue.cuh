@@ -1,5 +1,5 @@
-// Turns a tile's sums over in shared memory, adds up its slices in order, and stores whole rows. The type of d, alpha,
-// bias, c and the gaps are run-time values.
+// Transposes a tile's accumulators through shared memory, adds up its slices of K in order, and stores whole rows. The
+// type of d, alpha, the bias, c and the gaps are run-time values.
 #pragma once
 
 #include "kernels/portable/gemm/main_loop.cuh"
@@ -8,15 +8,15 @@
 namespace gemmsmith::portable {
 
 template <const PortableConfig& config>
-constexpr u32 kSumsPitch = 4 * (config.tiling.n + PortableConfig::kSumsPadding);
+constexpr u32 kStagedPitch = 4 * (config.tiling.n + PortableConfig::kStagedPadding);
 
 template <const PortableConfig& config, bool kMirrored>
-DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Accumulator& accumulator, u32 buffer) {
+DEVICE_INLINE void stage_accumulator(const typename WarpPart<config>::Accumulator& accumulator, u32 buffer) {
     using Part = WarpPart<config>;
-    constexpr u32 kDown = kMirrored ? 4 : kSumsPitch<config>;
-    constexpr u32 kAcross = kMirrored ? kSumsPitch<config> : 4;
+    constexpr u32 kDown = kMirrored ? 4 : kStagedPitch<config>;
+    constexpr u32 kAcross = kMirrored ? kStagedPitch<config> : 4;
     const Part part;
-    const u32 first = buffer + part.slice * config.tiling.m * kSumsPitch<config> +
+    const u32 first = buffer + part.slice * config.tiling.m * kStagedPitch<config> +
                       (part.row + part.lane % 4 * 2) * kDown + (part.column + part.lane / 4) * kAcross;
 #pragma unroll
     for (int i = 0; i < Part::kBFragments; ++i) {
@@ -31,7 +31,7 @@ DEVICE_INLINE void stage_sums(const typename WarpPart<config>::Accumulator& accu
     }
 }
 
-// Four neighbours in a row of c or d.
+// Four adjacent elements in a row of c or d.
 template <DType kType>
 struct Vector {
     static constexpr int kCount = 4;
@@ -64,7 +64,7 @@ struct Vector {
     }
 };
 
-// The same for one element of any type, at any address.
+// Like Vector, for one element of any type at any address.
 struct Element {
     static constexpr int kCount = 1;
     static constexpr int kBatch = 4;
@@ -89,7 +89,7 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
     constexpr int kCount = Unit::kCount;
     constexpr int kAcross = kTiling.n / kCount;
     constexpr int kDown = kTiling.threads() / kAcross;
-    // A mirror image's sums wait in registers meanwhile.
+    // Fewer rows at a time where the accumulators stay live for a mirror image.
     constexpr int kBatch = smaller(config.can_mirror() ? 4 : Unit::kBatch, ceil_div(kTiling.m, kDown));
     const OutputParams& output = params.output;
     const DType type = params.d_type;
@@ -110,7 +110,7 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
     const i64 bytes = type == DType::kFP32 ? 4 : 2;
     const u8* c = output.c_row(tile.group, tile.row + top) + column * bytes;
     u8* d = output.d_row(tile.group, tile.row + top) + output.gaps.place(column) * bytes;
-    u32 staged = buffer + top * kSumsPitch<config> + 4 * place;
+    u32 staged = buffer + top * kStagedPitch<config> + 4 * place;
 
 #pragma unroll 1
     for (int rows = tile.rows - top; rows > 0; rows -= kBatch * kDown) {
@@ -121,12 +121,12 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
 #pragma unroll
             for (int slice = 1; slice < kTiling.slices; ++slice) {
                 float more[kCount];
-                ptx::load_shared<kCount>(more, staged + slice * kTiling.m * kSumsPitch<config>);
+                ptx::load_shared<kCount>(more, staged + slice * kTiling.m * kStagedPitch<config>);
                 unrolled<kCount>([&](auto e) { row[e] += more[e]; });
             }
             unrolled<kCount>(
                 [&](auto e) { row[e] = epilogue_value(row[e], output.alpha, bias[e], config.epilogue.activation); });
-            staged += kDown * kSumsPitch<config>;
+            staged += kDown * kStagedPitch<config>;
         }
         if (output.c != nullptr) {
             Unit addends[kBatch] = {};
@@ -152,13 +152,13 @@ DEVICE_INLINE void store_rows(const PortableGemmParams& params, const Tile& tile
     }
 }
 
-// A symmetric product's tile below the diagonal is stored a second time, as its mirror image.
+// A symmetric GEMM's tile below the diagonal is stored a second time, as its mirror image.
 template <const PortableConfig& config>
 DEVICE_INLINE void store_tile(const PortableGemmParams& params,
                               const typename WarpPart<config>::Accumulator& accumulator, Tile tile, u32 buffer) {
     bool mirrors = config.can_mirror() && params.schedule.grouping == Grouping::kSymmetric && tile.row != tile.column;
     __syncthreads();
-    stage_sums<config, false>(accumulator, buffer);
+    stage_accumulator<config, false>(accumulator, buffer);
 #pragma unroll 1
     while (true) {
         __syncthreads();
@@ -177,7 +177,7 @@ DEVICE_INLINE void store_tile(const PortableGemmParams& params,
         mirrors = false;
         tile = {.row = tile.column, .column = tile.row, .group = tile.group, .rows = config.tiling.n};
         __syncthreads();
-        stage_sums<config, true>(accumulator, buffer);
+        stage_accumulator<config, true>(accumulator, buffer);
     }
 }
 

@@ -1,7 +1,7 @@
 // The GEMM for every GPU since SM80, and for MX formats on Hopper. It needs only cp.async, ldmatrix and mma.sync.
 //
-// A block is persistent, and all its warps copy, multiply and store. With few rows its warps split K among themselves,
-// so no block ever waits for another, and there is no scratch. Only the tiling and the operands' types are compiled in.
+// A CTA is persistent, and all its warps copy, multiply and store. With few rows its warps split K among themselves, so
+// no CTA ever waits for another, and there is no workspace for a reduction.
 #pragma once
 
 #include "kernels/portable/gemm/epilogue.cuh"
@@ -14,18 +14,18 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
     auto& control = *reinterpret_cast<Control*>(shared);
     const u32 ring = shared_address(shared) + PortableConfig::kControlBytes;
 
-    // The first turn has no tile, and only finds one. Later searches hide behind a tile's first copies.
+    // The first iteration has no tile, and only finds one. Later searches hide behind a tile's first copies.
 #pragma unroll 1
-    for (u32 turn = 0; turn == 0 || control.work[turn % 2].tile.exists(); ++turn) {
-        const Work& work = control.work[turn % 2];
-        Pipeline<config> pipeline(params, turn == 0 ? Work{} : work, ring);
-        if (turn > 0) {
+    for (u32 index = 0; index == 0 || control.work[index % 2].tile.exists(); ++index) {
+        const Work& work = control.work[index % 2];
+        Pipeline<config> pipeline(params, index == 0 ? Work{} : work, ring);
+        if (index > 0) {
             pipeline.start();
         }
         if (threadIdx.x < 32) {
-            schedule_work<config>(params, control, turn == 0, control.work[(turn + 1) % 2]);
+            schedule_work<config>(params, control, index == 0, control.work[(index + 1) % 2]);
         }
-        if (turn == 0) {
+        if (index == 0) {
             ptx::pdl_wait_then_trigger(params.pdl_trigger);
         } else {
             typename WarpPart<config>::Accumulator accumulator = {};

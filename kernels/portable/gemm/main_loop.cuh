@@ -1,4 +1,4 @@
-// Multiplies a warp's part of a tile. A step is 32 bytes of K, and a block of K has four.
+// The mainloops, which multiply a warp's part of a tile. A step is 32 bytes of K, and a block of K has four.
 #pragma once
 
 #include "kernels/common/ue8m0.h"
@@ -9,7 +9,7 @@ namespace gemmsmith::portable {
 
 constexpr int kBlockSteps = 4;
 
-// Where a warp works. A piece is 8 rows of a, or 16 of b.
+// A warp's part of a tile. A fragment is 8 rows of a, or 16 of b.
 template <const PortableConfig& config>
 struct WarpPart {
     static constexpr PortableTiling kTiling = config.tiling;
@@ -29,7 +29,7 @@ class StageReader {
 public:
     using Part = WarpPart<config>;
 
-    // A word of FP4 holds eight neighbours along K, so next to FP4 a lane takes the same eight of a.
+    // A word of FP4 holds eight adjacent elements of K, so with an FP4 b a lane takes the same eight of a.
     DEVICE_INLINE StageReader() {
         const auto [lane, column, row, slice] = Part{};
         const u32 a_row = slice * Part::kTiling.m + row;
@@ -102,7 +102,7 @@ private:
 };
 
 template <const PortableConfig& config>
-DEVICE_INLINE void move_sums(typename WarpPart<config>::Accumulator& to, typename WarpPart<config>::Accumulator& from) {
+DEVICE_INLINE void promote(typename WarpPart<config>::Accumulator& to, typename WarpPart<config>::Accumulator& from) {
     using Part = WarpPart<config>;
     unrolled<Part::kBFragments * Part::kAFragments>([&](auto fragment) {
         float(&values)[4] = from[fragment / Part::kAFragments][fragment % Part::kAFragments];
@@ -129,7 +129,8 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumu
         }
     };
 
-    // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
+    // The tensor cores round towards zero as they add, which would show over the millions of terms of summed groups. So
+    // each run of steps gets a fresh partial sum, which is promoted in FP32.
     constexpr int kRunSteps = 32;
     typename Part::Accumulator run = {};
     auto& target = config.sums_terms ? run : accumulator;
@@ -172,12 +173,12 @@ DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumu
             }
         });
         if (config.sums_terms && left % kRunSteps == 1) {
-            move_sums<config>(accumulator, run);
+            promote<config>(accumulator, run);
         }
     }
 }
 
-// Each span of K that shares its scales gets a fresh partial sum, which is scaled and added in FP32.
+// Each span of K that shares its scales gets a fresh partial sum, which is promoted: scaled and added in FP32.
 template <const PortableConfig& config>
 DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline,
                                    bool packed_scales) {

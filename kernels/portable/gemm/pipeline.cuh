@@ -1,5 +1,6 @@
-// The ring of stages. Every thread copies its share of each, and one barrier a stage both publishes the next stage and
-// frees the last. What lies past K is zero. Rows past the edge are not copied, since they only spoil unused sums.
+// The cp.async pipeline. Every thread copies its share of each stage, and one barrier for each stage both publishes the
+// next stage and frees the previous one. Elements past K are zeros. Rows past the edge are not copied, since they only
+// reach results that are never stored.
 #pragma once
 
 #include "kernels/common/ue8m0.h"
@@ -48,7 +49,7 @@ public:
         }
     }
 
-    // It leaves out a vector that K ends in.
+    // Leaves out any 16-byte vector in which K ends: copy_cut_vectors() takes those.
     DEVICE_INLINE void copy(u32 stage, int left) const {
         const int rows = left > 0 && !is_cut(left) ? rows_ : 0;
         const u8* from = from_;
@@ -111,7 +112,7 @@ private:
         return (config.a.has_mx_blocks() ? spans >> operand_.scale_k_shift : spans) * operand_.scales.column_stride;
     }
 
-    // Each row and span gets its own copy of its scale, so that one main loop serves every recipe.
+    // Each row and span gets its own copy of its scale, so that one mainloop serves every format.
     DEVICE_INLINE void copy_scales(u32 to, int left) const {
         static_assert(kThreads % kRows == 0);
 #pragma unroll
@@ -126,7 +127,7 @@ private:
     const PortableOperand& operand_;
     i64 row_stride_;
     const u8* from_;
-    int rows_;          // from this thread's first on
+    int rows_;          // that are left, from this thread's first row on
     int vector_start_;  // this thread's first element in a stage
     u32 place_;
     const u8* scales_ = nullptr;
@@ -161,7 +162,7 @@ public:
         }
     }
 
-    // Returns the next stage once it has landed. No thread may read the one before again.
+    // Returns the next stage once it has landed. No thread may read the previous stage after this.
     DEVICE_INLINE u32 acquire() {
         close_stage();
         ptx::wait_for_copy_groups<PortableConfig::kMaxStages - 2>(params_.stages - 2);

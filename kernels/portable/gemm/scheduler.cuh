@@ -1,5 +1,5 @@
-// One warp walks the block's schedule, a tile ahead of the rest. The grouping is a run-time value, and the schedule's
-// state waits in shared memory, so that neither costs the main loop a register.
+// One warp walks the CTA's schedule, a tile ahead of the others. The grouping is a run-time value, and the schedule's
+// state is kept in shared memory, so that neither costs the mainloop a register.
 #pragma once
 
 #include "kernels/portable/gemm/config.h"
@@ -10,7 +10,7 @@ namespace gemmsmith::portable {
 
 struct Work {
     Tile tile;
-    KSpan span;  // the tile's stretch of K
+    KSpan span;  // the tile's range of K
 };
 
 struct Control {
@@ -35,23 +35,23 @@ DEVICE_INLINE Tile advance(Control& control, bool starts, const AnySchedule& fre
 template <const PortableConfig& config>
 DEVICE_INLINE Tile next_tile(const PortableGemmParams& params, Control& control, bool starts) {
     const ScheduleShape& shape = params.schedule;
-    const int block = static_cast<int>(blockIdx.x);
+    const int cta = static_cast<int>(blockIdx.x);
     if (config.can_mirror() && shape.grouping == Grouping::kSymmetric) {
-        return advance(control, starts, BatchSchedule<true>(shape, block, 0));
+        return advance(control, starts, BatchSchedule<true>(shape, cta, 0));
     }
     if (params.group_layout == nullptr) {
-        return advance(control, starts, BatchSchedule<false>(shape, block, 0));
+        return advance(control, starts, BatchSchedule<false>(shape, cta, 0));
     }
     ptx::pdl_wait();
     if (params.k_groups != nullptr) {
         const bool in_place = params.output.c == params.output.d;
         return advance(control, starts,
-                       KGroupSchedule<WarpLanes>(shape, params.k_groups, config.block_elements(), in_place, block, 0));
+                       KGroupSchedule<WarpLanes>(shape, params.k_groups, config.block_elements(), in_place, cta, 0));
     }
     if (shape.grouping == Grouping::kRowIndices) {
-        return advance(control, starts, RowIndexSchedule<WarpLanes>(shape, params.group_layout, block, 0));
+        return advance(control, starts, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cta, 0));
     }
-    return advance(control, starts, RowSpanSchedule<WarpLanes>(shape, params.group_layout, block, 0));
+    return advance(control, starts, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cta, 0));
 }
 
 template <const PortableConfig& config>

@@ -1,5 +1,5 @@
-// A consumer thread's scales for one block of K. `read<piece>` loads what no earlier piece has, before that piece's
-// wgmmas. `combine<piece>` runs during them, and `add<piece>` after.
+// A consumer thread's scales for one block of K. For each MMA subtile the mainloop calls `read` before its wgmmas, to
+// load what no earlier subtile has loaded, `combine` while they run, and `add` afterwards to promote the result.
 #pragma once
 
 #include "kernels/sm90/gemm/scale_loader.cuh"
@@ -11,7 +11,7 @@ DEVICE_INLINE void read_left_scales(float (&scales)[2], u32 from, int warp_row) 
     ptx::load_shared<2>(scales, from + 4 * warp_row + 8 * (lane_index() / 4));
 }
 
-// A thread's quarter of a run of scales, from its first on.
+// Reads this thread's quarter of a run of scales. `first` is the address of its first.
 template <int kVector, int kCount>
 DEVICE_INLINE void read_scales(float (&scales)[kCount], u32 first) {
 #pragma unroll
@@ -20,14 +20,14 @@ DEVICE_INLINE void read_scales(float (&scales)[kCount], u32 first) {
     }
 }
 
-// Those of one piece's rows of the right operand.
+// The scales of one MMA subtile's rows of the right operand.
 template <Tiling tiling>
 DEVICE_INLINE void read_right_scales(float (&scales)[tiling.width / 4], u32 from, int right_part) {
     constexpr int kVector = right_scale_vector(tiling);
     read_scales<kVector>(scales, from + 4 * (right_part * tiling.width + lane_index() % 4 * kVector));
 }
 
-// Which of those an accumulator needs.
+// Which of the thread's left and right scales belong to an element of the accumulator.
 constexpr int left_scale_of(int accumulator) {
     return accumulator / 2 % 2;
 }
@@ -84,7 +84,7 @@ private:
     float factors_[config.segments()][2];
 };
 
-// The skinny family: one scale for a piece on the left, and one for each row on the right.
+// The swap-AB family: one scale for the warp's rows on the left, and one for each row on the right.
 template <const GemmConfig& config>
 class SwapABScales {
 public:
@@ -139,7 +139,8 @@ public:
     template <int kSubtile>
     DEVICE_INLINE void combine() const {}
 
-    // The first step is an FMA too, since only those are made to yield to other warps' wgmmas (src/jit/yields.h).
+    // The first step is an FMA with zero and not a multiplication, since only FMAs are patched to yield to other warps'
+    // wgmmas (src/backends/sm90/cubin_patch.h).
     template <int kSubtile>
     DEVICE_INLINE float add(float sum, float partial, int accumulator) const {
         const float by_row = fmaf(partial, rows_[left_scale_of(accumulator)], 0.0F);

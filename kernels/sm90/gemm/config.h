@@ -1,7 +1,10 @@
-// What a GEMM kernel is specialised on. Sizes, strides, stage counts and splits are not here: they are run-time values.
+// What a Hopper GEMM kernel is compiled for. Sizes, strides, stage counts and split-K are run-time values.
 //
 // `wgmma` multiplies 64 rows of a *left* operand by `width` rows of a *right* one. The wide family has a on the left.
-// The skinny family has b there, so that a tile can be as few as 8 rows of a.
+// The swap-AB family has b there, so that a tile can have as few as 8 rows of a.
+//
+// Kernels take a config as a `const GemmConfig&` template argument. NVRTC 13.2 and 13.5 would load one that is passed
+// by value from global memory.
 #pragma once
 
 #include "kernels/common/arithmetic.h"
@@ -12,24 +15,25 @@
 namespace gemmsmith::sm90 {
 
 constexpr int kMmaRows = 64;
-constexpr int kWarpRows = 16;     // of a wgmma's 64
-constexpr int kBlockBytes = 128;  // of K, in one row of one stage
+constexpr int kWarpRows = 16;     // each warp's share of a wgmma's 64 rows
+constexpr int kBlockBytes = 128;  // a *block* of K: what one row of a tile holds in one pipeline stage
 constexpr int kFp4RowBytes = kBlockBytes / 2;
 
 enum class Family : unsigned char { kWide, kSwapAB };
 
-// Each consumer warpgroup computes left_parts x right_parts pieces of 64 x width. Warpgroups stack on the left side.
+// Each consumer warpgroup computes left_parts x right_parts *MMA subtiles* of 64 x width, one for each wgmma shape. The
+// warpgroups divide the left operand's rows between them.
 struct Tiling {
     Family family = Family::kWide;
     int warpgroups = 1;
     int left_parts = 1;
     int right_parts = 1;
     int width = 8;
-    int partials = 1;                // with 2, one piece is multiplied while the one before it is scaled and added
+    int partials = 1;                // with 2, a subtile is multiplied while the one before it is promoted
     int unroll = 1;                  // K blocks between two points at which no wgmma of the warpgroup is in flight
-    bool overlaps_epilogue = false;  // store a tile while the next one's first pieces are multiplied
-    int max_ctas_per_sm = 1;         // that the register budget leaves room for
-    bool rotated = false;  // the loop's branch lies where a wgmma is in flight; needs one partial and overlaps_epilogue
+    bool overlaps_epilogue = false;  // a tile is stored while the next one's first wgmmas run
+    int max_ctas_per_sm = 1;         // sets the register budget
+    bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
 
     GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
@@ -60,7 +64,7 @@ struct GemmConfig {
     EpilogueConfig epilogue;
     Store store = Store::kVectors;
     Schedule schedule = Schedule::kDense;
-    bool a_transposed = false;  // its columns are contiguous, which only the 16-bit wgmma can read
+    bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
     bool b_transposed = false;
 
     GEMMSMITH_FIELDS(tiling, a, b, epilogue, store, schedule, a_transposed, b_transposed)
@@ -101,7 +105,7 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.swap_ab() ? b_transposed : a_transposed; }
     [[nodiscard]] constexpr bool right_transposed() const { return tiling.swap_ab() ? a_transposed : b_transposed; }
 
-    // Whether the host knows every tile. Otherwise they depend on a layout in device memory.
+    // Whether the host knows every tile. Otherwise the tiles depend on a layout of groups in GPU memory.
     [[nodiscard]] constexpr bool has_known_tiles() const {
         return schedule != Schedule::kRowGroups && schedule != Schedule::kKGroups;
     }
@@ -115,19 +119,19 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool pipelines_epilogue() const { return tiling.rotated && d_bytes() == 2 && !swiglu(); }
     [[nodiscard]] constexpr int least_store_buffers() const { return pipelines_epilogue() ? 2 : 1; }
 
-    // Whether two blocks can each compute and store one piece of a tile (TailWave in
+    // Whether the last wave can give each of a tile's two MMA subtiles to a CTA of its own (TailWave in
     // kernels/common/schedule/schedule.h).
     [[nodiscard]] constexpr bool can_split_tail() const {
         const bool whole_epi_tiles = tiling.right_parts == 1 || tiling.width % epi_tile_width() == 0;
-        // A thread needs both pieces for SwiGLU, and the other kernels for groups have no register to spare.
+        // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
         const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2 && !swiglu();
         return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && store == Store::kVectors &&
                (schedule == Schedule::kDense || plain_groups);
     }
-    // Whether such a block loads only its piece's half of b.
+    // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
     [[nodiscard]] constexpr bool tail_splits_b() const { return can_split_tail() && tiling.right_parts == 2; }
 
-    // Whether the copy engine can add the product to d.
+    // Whether a TMA reduction can add the result to d.
     [[nodiscard]] constexpr bool can_accumulate() const {
         return !tiling.swap_ab() && store == Store::kVectors && epilogue.d == DType::kFP32 &&
                schedule != Schedule::kRowGroups;
@@ -135,22 +139,23 @@ struct GemmConfig {
 
     [[nodiscard]] constexpr bool can_multicast() const { return schedule != Schedule::kSymmetric; }
 
-    // Each block of a pair loads half of the shared tile, which must be whole boxes and whole groups of 8 rows.
+    // Each of two CTAs multicasts half of the tile. A half must be whole TMA boxes and whole groups of 8 rows.
     [[nodiscard]] constexpr bool can_multicast_a() const {
         return can_multicast() && !tiling.swap_ab() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
     }
     [[nodiscard]] constexpr bool can_multicast_b() const {
         return can_multicast() && tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0 &&
-               (has_known_tiles() || !tiling.swap_ab());  // a small group would leave one block idle
+               (has_known_tiles() || !tiling.swap_ab());  // a small group would leave one CTA idle
     }
 
-    // A group may fill little of a tile. Then a is loaded in boxes of this many rows, and only as far as it goes.
+    // A group of rows may fill little of a tile. Then a is loaded in TMA boxes of this many rows, up to the group's
+    // end. 0 if the kernel always loads whole tiles.
     [[nodiscard]] constexpr int short_box_rows() const {
         const int rows = tiling.m() > 64 ? 32 : 16;
         return schedule == Schedule::kRowGroups && !a_transposed && rows < tiling.m() ? rows : 0;
     }
 
-    // Tiles start at multiples of their width, so a run of this many columns never crosses into the next scale of b.
+    // A *segment* is a run of a tile's columns that always share one scale of b, wherever the tile starts.
     [[nodiscard]] constexpr int segment_columns() const {
         if (fp4() || has_column_scale()) {
             return tiling.n();
@@ -160,14 +165,15 @@ struct GemmConfig {
     }
     [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
 
-    // A symmetric product stores a tile a second time, transposed, as the skinny family would store it.
+    // A symmetric GEMM stores each tile a second time, transposed, as the swap-AB family would store it.
     [[nodiscard]] constexpr GemmConfig mirrored() const {
         GemmConfig config = *this;
         config.tiling.family = Family::kSwapAB;
         return config;
     }
 
-    // A slab is what one warp stores at once: its 16 rows of the left operand by this many of the right one.
+    // An *epilogue subtile* (epi_tile) is what one warp stores at once: its 16 rows of the left operand by this many
+    // rows of the right one.
     [[nodiscard]] constexpr int epi_tile_width() const {
         return smaller(tiling.swap_ab() ? 16 : kBlockBytes / d_bytes(), tiling.right_rows());
     }

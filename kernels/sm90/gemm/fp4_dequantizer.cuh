@@ -1,9 +1,9 @@
-// FP4 weights for the wide family. One more warpgroup stands between the loaders and the consumers. Each of its threads
-// takes a row of b's tile into registers, folds the row's power-of-two scales into E4M3 values, and writes those over
-// the tile. The consumers then run the FP8 main loop, with one scale for the whole tile.
+// FP4 weights for the wide family. A dequant warpgroup stands between the loaders and the consumers. Each of its
+// threads reads a row of b's tile into registers, folds the row's power-of-two scales into E4M3 values, and writes
+// those over the tile. The consumers then run the FP8 mainloop, with one scale for the whole tile.
 //
-// E4M3 holds FP4 exactly over a *window* of twelve exponents. A block whose scales span more takes several *passes*:
-// each gives the consumers the same stage again, with the weights of another window and zeros for the rest.
+// E4M3 holds FP4 exactly over a range of twelve exponents. A block of K whose scales span more takes several *passes*.
+// Each hands the consumers the same stage again, with the weights of another range and zeros for the rest.
 #pragma once
 
 #include "kernels/ptx/fp4.cuh"
@@ -32,7 +32,7 @@ public:
             queue.pop();
 #pragma unroll 1
             for (; blocks > 0; --blocks) {
-                expand_block(inside);
+                dequantize_block(inside);
                 ring_.advance();
             }
         }
@@ -57,12 +57,12 @@ private:
         }
     };
 
-    // Also a barrier, after which every thread has read its row.
+    // Whether the condition holds in any thread of the warpgroup. It is also a barrier, after which all rows are read.
     DEVICE_INLINE static bool any_thread(bool condition) {
         return uniform(ptx::any_at_barrier<kThreads>(1, condition));
     }
 
-    DEVICE_INLINE void expand_block(bool inside) {
+    DEVICE_INLINE void dequantize_block(bool inside) {
         ring_.full().wait(ring_.parity());
         const int source = kRows == kThreads ? row_ : smaller(row_, kRows - 1);
         Row row;
@@ -72,29 +72,29 @@ private:
             row.codes[step] = ptx::load_shared_128(16 * ring_.tiles() + kLayout.b + fp4_chunk_offset(source, step));
         }
 
-        // Nearly always, the last block's window still fits. A byte that is outside it is 12 or more here.
+        // The previous block's exponent range nearly always fits. For a scale outside it, the byte here is 12 or more.
         const u32 shifts = row.exponents - lowest_ * kEachByte;
         if (any_thread(inside && ((shifts | (shifts + 4 * kEachByte)) & 0xf0 * kEachByte) != 0)) [[unlikely]] {
-            expand_in_passes(row, inside);
+            dequantize_in_passes(row, inside);
             return;
         }
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
             write(row.codes[step], ~0U, step, ptx::Fp4Table(ptx::permute_bytes(shifts, 0, 0x4440 + step)));
         }
-        publish(ring_.expanded(), false);
+        publish(ring_.dequantized(), false);
     }
 
-    DEVICE_INLINE void expand_in_passes(const Row& row, bool inside) {
+    DEVICE_INLINE void dequantize_in_passes(const Row& row, bool inside) {
         Control& control = control_of(params_);
-        u32 pending = 0;  // a bit for each step. Zeros are right in any window, and NaN is written in every pass
+        u32 pending = 0;  // a bit for each step. Zeros are right in any range, and NaN is written in every pass
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
             const uint4& codes = row.codes[step];
             const bool has_values = ((codes.x | codes.y | codes.z | codes.w) & 0x77777777) != 0;
             pending |= (inside && has_values && row.exponent(step) != kNan ? 1 : 0) << step;
         }
-        ptx::Barrier written = ring_.expanded();
+        ptx::Barrier written = ring_.dequantized();
 #pragma unroll 1
         while (true) {
             choose_exponent_range(row, pending);
@@ -117,7 +117,7 @@ private:
         }
     }
 
-    // It holds the highest pending exponent, and has all of them in its middle if they fit.
+    // The new range includes the tile's highest pending exponent. If all pending ones fit, it is centred on them.
     DEVICE_INLINE void choose_exponent_range(const Row& row, u32 pending) {
         int high = -1;
         int low = kNan;
@@ -166,7 +166,7 @@ private:
     const GemmParams& params_;
     StageRing<config> ring_;
     int row_;
-    int lowest_ = 0;  // exponent of the window
+    int lowest_ = 0;  // exponent of the current range
     u32 pass_parity_ = 0;
 };
 

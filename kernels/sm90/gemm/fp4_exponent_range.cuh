@@ -1,8 +1,8 @@
-// Folds the scales of FP4 into its values, for one thread of the skinny main loop. A thread holds one *chunk* of each
+// Folds the scales of FP4 into its values, for one thread of fp4_folding_loop.cuh. A thread holds one *chunk* of each
 // of its rows: 32 values with one scale. The four lanes of a quad hold a row's whole block of K.
 //
-// E4M3 holds FP4 exactly over a *window* of twelve powers of two. Each row has its own, which moves only when a scale
-// falls outside it. If no window holds all four scales of a row, the block takes several *passes*, each with zeros in
+// E4M3 holds FP4 exactly over a range of twelve exponents. Each row has its own range, which moves only when a scale
+// falls outside it. If no range holds all four scales of a row, the block takes several *passes*, each with zeros in
 // place of the other passes' chunks. Which chunks share a pass depends on that row's block alone, and so do its bits.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace gemmsmith::sm90 {
 
 struct Fp4Chunk {
     uint4 codes;
-    u32 key;  // the scale's exponent field. Above it are a float's sign and mantissa, which a window has in common
+    u32 key;  // the scale's bits, rotated so that the exponent is lowest. All keys of one range share the rest
 
     [[nodiscard]] DEVICE_INLINE bool has_values() const {
         return ((codes.x | codes.y | codes.z | codes.w) & 0x77777777) != 0;
@@ -42,8 +42,8 @@ public:
         return {ptx::Fp4Table(key - lowest_), float_of_key(lowest_ + kUnitShift)};
     }
 
-    // Moves to the highest scale that a lane of the quad still waits with, and serves the chunks that then fit.
-    // The whole warp must call it.
+    // Moves the range to the highest scale of the quad's chunks that still wait, and folds those that then fit. The
+    // whole warp must call it.
     DEVICE_INLINE Fp4Folding fold_next(const Fp4Chunk& chunk, bool& waits) {
         waits = waits && (chunk.has_values() || chunk.key % 256 == kNan);
         const u32 high = quad_max(waits ? chunk.key : 0);
@@ -71,7 +71,7 @@ public:
 private:
     static constexpr int kUnitShift = ptx::Fp4Table::kUnitShift;
     static constexpr int kMostShift = ptx::Fp4Table::kMostShift;
-    static constexpr int kLeastExponent = kPacked ? 0 : 1;  // a float's 0 is that of zero and the subnormals
+    static constexpr int kLeastExponent = kPacked ? 0 : 1;  // in a float, exponent 0 means zero or subnormal
     static constexpr int kNan = 0xff;
 
     DEVICE_INLINE static u32 quad_max(u32 value) {
@@ -79,7 +79,7 @@ private:
         return max(value, __shfl_xor_sync(kAllLanes, value, 2));
     }
 
-    u32 lowest_ = 127 - kMostShift;  // scales up to 1, as those of weights are
+    u32 lowest_ = 127 - kMostShift;  // at first for scales up to 1, as those of weights are
 };
 
 }  // namespace gemmsmith::sm90

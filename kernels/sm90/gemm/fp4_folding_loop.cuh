@@ -1,8 +1,8 @@
-// The skinny main loop for FP4 weights and more than 16 rows of a. Each thread expands its share of b to E4M3 in
+// The swap-AB mainloop for FP4 weights and more than 16 rows of a. Each thread dequantises its share of b to E4M3 in
 // registers, with the scales folded in (fp4_exponent_range.cuh), so that a block of K has one partial sum.
 //
-// A thread reads 32 neighbours along K at once, and so needs one table for a row. wgmma expects it to hold four from
-// each run of 16, so the warpgroup first copies a's tile into the order that matches.
+// A thread reads 32 adjacent elements of K at once, and so needs only one lookup table for a row. But wgmma expects it
+// to hold four from each run of 16, so the warpgroup first copies a's tile into the order that matches.
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
@@ -111,8 +111,8 @@ private:
         }
     }
 
-    // The copies take turns, since other warps may still multiply the last one. The pass's barrier publishes it.
-    // The fence also orders the reads of the stage before the copy engine refills it.
+    // The two copies alternate, since other warps may still be multiplying the last one. The pass's barrier publishes
+    // the new one. The fence also orders the reads of the stage before TMA refills it.
     template <int kRounds>
     DEVICE_INLINE void write_a(const u32 (&words)[kRounds][4]) {
         copy_ = both_copies_ - copy_;

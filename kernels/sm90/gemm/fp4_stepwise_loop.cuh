@@ -1,9 +1,10 @@
-// The main loop for FP4 weights and up to 16 rows of a. Each thread expands its share of b to E4M3 in registers, where
-// wgmma reads it. A block's four steps of 32 have a partial sum each, so any scales are applied as they are:
+// The swap-AB mainloop for FP4 weights and up to 16 rows of a. Each thread converts its share of b to E4M3 in
+// registers, where wgmma reads it. Each of a block's four steps of 32 has its own partial sum, so any scales are
+// applied as they are:
 //
-//     sum = fma(p0 * scale_b0 + p1 * scale_b1 + p2 * scale_b2 + p3 * scale_b3, scale_a, sum)
+//     accumulator = fma(p0 * scale_b0 + p1 * scale_b1 + p2 * scale_b2 + p3 * scale_b3, scale_a, accumulator)
 //
-// With so few rows, that is quicker than fp4_folding_loop.cuh, whose warps must meet in every block.
+// With so few rows, that is faster than fp4_folding_loop.cuh, whose warps must synchronise in every block of K.
 #pragma once
 
 #include "kernels/ptx/fp4.cuh"
@@ -71,7 +72,7 @@ private:
         }
         ptx::wgmma_commit();
         stages_.look_ahead();
-        ptx::fence_proxy_async();  // it will overwrite the codes that were read. The wgmmas hide the fence
+        ptx::fence_proxy_async();  // TMA will overwrite the codes that were read. The wgmmas hide the fence
         ptx::wgmma_wait<0>();
 #pragma unroll
         for (auto& partial : partials) {
@@ -122,7 +123,7 @@ private:
     StageReader<config>& stages_;
     ptx::Fp4Table table_ = ptx::Fp4Table::unscaled();
     int warp_row_;
-    u32 buffer_;         // the warp's store buffer, which is free during the main loop
+    u32 buffer_;         // the warp's staging buffer, which is free during the mainloop
     u32 codes_[kSteps];  // the offset of this thread's first codes of each step in a tile
 };
 

@@ -1,17 +1,17 @@
-// The Hopper GEMM: a schedule, a main loop and an epilogue, joined by the rings of pipeline.cuh.
+// The Hopper GEMM: a tile scheduler, a mainloop and an epilogue, joined by the two rings of pipeline.cuh.
 //
-// A block is persistent, and has one to three consumer warpgroups and four producer warps:
+// A CTA is persistent and warp-specialised. It has four producer warps, and one to three consumer warpgroups:
 //
-//     scheduler      works out the block's tiles and queues them
-//     tile loader    fills stages with a and b through the copy engine
-//     scale loader   adds their scales to the stages
-//     spare          clears the padding between groups, and is the watchdog when one is asked for
-//     expander       a further warpgroup, which turns a wide tile of FP4 into FP8
-//     consumers      multiply, add up a split K across the cluster, and store
+//     scheduler          works out the CTA's tiles and queues them
+//     tile loader        fills the pipeline's stages with a and b, by TMA
+//     scale loader       adds their scales to the stages
+//     spare              clears the padding between groups, and is the watchdog when one is asked for
+//     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
+//     consumers          multiply, reduce a split K across the cluster, and store
 //
-// Nothing reads a tensor into the SM, or writes one, before pdl_wait, but for b and the groups' layout
-// where those are promised to be constant. The next kernel is let in only after that wait, so it never overlaps our
-// predecessor.
+// Nothing reads a tensor into the SM, or writes one, before the PDL wait, except b and the groups' layout where those
+// are promised to be constant. The PDL trigger comes after that wait, so the next kernel never overlaps the previous
+// one. That order is safe whatever the previous kernel is.
 #pragma once
 
 #include "kernels/sm90/gemm/fp4_dequantizer.cuh"
@@ -31,7 +31,7 @@ namespace gemmsmith::sm90 {
 
 enum ProducerWarp { kTileLoader, kScaleLoader, kScheduler, kSpare, kProducerWarps };
 
-// It watches the consumers and the tile loader.
+// The watchdog waits for the consumers and the tile loader to finish.
 DEVICE_INLINE Watchdog watchdog_of(const GemmParams& params) {
     return {barrier_at(control_of(params).finished), params.watchdog_ms};
 }
@@ -41,7 +41,8 @@ DEVICE_INLINE bool splits(const GemmParams& params) {
     return config.can_split_k() && params.schedule.split_k > 1;
 }
 
-// One thread of each warp does a share. When the previous kernel leaves no room to start early, this is all latency.
+// Initialises the barriers, with one thread of each warp doing a share. All of this is exposed latency when the
+// previous kernel leaves no room to start early.
 template <const GemmConfig& config>
 DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
@@ -70,7 +71,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     ptx::publish_barriers();
 }
 
-// Those that the first load may not need.
+// Prefetches the tensor maps that set_up() leaves out, since the first load may not need them.
 template <const GemmConfig& config>
 DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     if (params.a_edge.bytes > 0) {
@@ -156,15 +157,17 @@ DEVICE_INLINE auto make_epilogue(const GemmParams& params, int warp) {
 }
 
 // What a tile asks of one consumer warpgroup.
-struct Job {
-    int blocks;     // negative once the schedule has ended
-    bool has_work;  // a warpgroup whose rows all lie past the edge leaves the tensor cores to the others
+struct Work {
+    int blocks;     // of K; negative once the schedule has ended
+    bool has_work;  // false if all its rows lie past the edge, which leaves the tensor cores to the others
     Part part;
 };
 
-// Its loads do not wait for each other: between two tiles, every trip to shared memory idles the tensor cores.
+// The loads here are independent, since between two tiles every round trip to shared memory idles the tensor cores. All
+// branches around the mainloop go through uniform(). Otherwise ptxas keeps the wgmma descriptors out of uniform
+// registers, which costs up to 17%.
 template <const GemmConfig& config>
-DEVICE_INLINE Job job_of(const Tile& tile, const GemmParams& params, int warp) {
+DEVICE_INLINE Work work_of(const Tile& tile, const GemmParams& params, int warp) {
     const int rows = tile.rows - (config.tiling.swap_ab() ? 0 : first_left_row(config.tiling, warp / 4 * 4));
     const int columns = params.schedule.n - tile.column;
     const Part part = config.can_split_tail() ? static_cast<Part>(uniform(static_cast<int>(tile.part))) : Part::kWhole;
@@ -181,16 +184,16 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     Accumulator<config> accumulator;
 
     ptx::pdl_wait();
-    Job job = job_of<config>(queue.peek(), params, warp);
-    const auto take_next_job = [&] {
+    Work work = work_of<config>(queue.peek(), params, warp);
+    const auto take_next_tile = [&] {
         queue.pop();
-        job = job_of<config>(queue.peek(), params, warp);
+        work = work_of<config>(queue.peek(), params, warp);
     };
 
-    while (job.blocks >= 0) {
-        if (!job.has_work) {
+    while (work.blocks >= 0) {
+        if (!work.has_work) {
 #pragma unroll 1
-            for (int block = 0; block < job.blocks; block += stages.progress()) {
+            for (int block = 0; block < work.blocks; block += stages.progress()) {
                 const auto stage = stages.acquire();
                 stages.look_ahead();
                 stages.release(stage);
@@ -198,21 +201,21 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             if (splits<config>(params)) {
                 open_reduction_buffers(params);
             }
-            take_next_job();
-        } else if (config.can_split_tail() && job.part != Part::kWhole) {
+            take_next_tile();
+        } else if (config.can_split_tail() && work.part != Part::kWhole) {
             if constexpr (config.can_split_tail()) {
-                const u32 owned = main_loop.run_subtile(accumulator, job.blocks, job.part);
+                const u32 owned = main_loop.run_subtile(accumulator, work.blocks, work.part);
                 epilogue.store(accumulator, queue.front(), owned);
             }
-            take_next_job();
+            take_next_tile();
         } else if constexpr (kTiling.overlaps_epilogue && !config.swiglu()) {
-            main_loop.run(accumulator, job.blocks, epilogue, [&] {
+            main_loop.run(accumulator, work.blocks, epilogue, [&] {
                 epilogue.aim_at(queue.front());
-                take_next_job();
+                take_next_tile();
             });
-            epilogue.store_or_defer(accumulator, job.has_work && job.part == Part::kWhole);
+            epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
         } else {
-            main_loop.run(accumulator, job.blocks, epilogue, [] {});
+            main_loop.run(accumulator, work.blocks, epilogue, [] {});
             u32 owned = ~0U;
             if constexpr (config.can_split_k()) {
                 if (params.schedule.split_k > 1) {
@@ -220,7 +223,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
                 }
             }
             epilogue.store(accumulator, queue.front(), owned);
-            take_next_job();
+            take_next_tile();
         }
     }
     if constexpr (config.has_padding()) {
@@ -242,8 +245,9 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     }
     __syncthreads();
 
-    // A pair must see each other's barriers at once. A split needs them only at the end, and waits there. Every warp
-    // both arrives and waits, because the cluster barrier hangs if some warps exit without arriving.
+    // CTAs that multicast need each other's barriers at once. With split-K they are needed only at the end, so the wait
+    // is there. Every warp both arrives and waits, because the cluster barrier hangs if some warps exit without
+    // arriving.
     if (params.schedule.cluster_size() > 1) {
         ptx::cluster_arrive();
     }

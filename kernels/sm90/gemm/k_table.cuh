@@ -1,4 +1,5 @@
-// Writes the table of kernels/common/schedule/k_groups.h, with a warp for each group.
+// Writes the table of groups along K (kernels/common/schedule/k_groups.h), with a warp for each group. Each group has
+// its own two tensor maps, so that a map ends where its group does and none changes while in use.
 #pragma once
 
 #include "kernels/generic/repack/k_table.cuh"

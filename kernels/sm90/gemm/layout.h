@@ -1,11 +1,11 @@
-// A GEMM block's shared memory. The host sizes the launch from this file and the kernel addresses by it.
+// A GEMM CTA's shared memory. The host sizes the launch from this file, and the kernel addresses by it.
 //
-//     tiles     stages x (left tile, right tile)           1024-byte aligned, for the swizzle
-//     staging   consumer warps x store buffers             likewise
-//     reordered two copies of a's tile for each warpgroup   likewise; only for fp4_folding_loop.cuh
-//     inbox     partial sums from the cluster's other blocks; it may lie over the tiles
-//     headers   stages x (full, empty, b's scales, a's scales, the scales of FP4)
-//     control   the tile queue and the remaining barriers
+//     tiles             stages x (left tile, right tile), aligned to 1024 bytes for the swizzle
+//     staging           consumer warps x store buffers, aligned likewise
+//     reordered         two copies of a's tile for each warpgroup, aligned likewise; only for fp4_folding_loop.cuh
+//     reduction buffer  for split-K: the other CTAs' partial results, sent through DSMEM. It may alias the tiles
+//     headers           stages x (full barrier, empty barrier, b's scales, a's scales, FP4 scales)
+//     control           the tile queue and the remaining barriers
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -25,13 +25,13 @@ struct Control {
     u64 reduction_buffer_free;
     u64 finished;
 
-    // For the expander of FP4.
+    // For the dequant warpgroup (fp4_dequantizer.cuh).
     u64 pass_read;
     u64 pass_written;
     int exponent_ranges[4][2];
 };
 
-// Offsets within a stage, and sizes.
+// Offsets within a stage's tiles (a, b) and within its header (the rest), and the sizes of both.
 struct StageLayout {
     int a;
     int b;
@@ -39,7 +39,7 @@ struct StageLayout {
     int full = 0;
     int empty = 8;
     int b_scales = 16;
-    int expanded = 24;  // with an expander, b has one scale, which leaves room for this barrier
+    int dequantized = 24;  // a dequantised b has one scale, which leaves room for this barrier
     int a_scales;
     int fp4_scales;
     int header_bytes;
@@ -57,7 +57,7 @@ struct StageLayout {
     }
 };
 
-// Where a step of 32 along K lies in a tile of FP4, which has the 64-byte swizzle.
+// Where a row's step of 32 elements lies in a tile of FP4, which has the 64-byte swizzle.
 constexpr int fp4_chunk_offset(int row, int step) {
     return row * kFp4RowBytes + 16 * (step ^ (row >> 1 & 3));
 }
@@ -74,13 +74,14 @@ constexpr int reduction_slot_bytes(const GemmConfig& config) {
     return kWarpRows * config.epi_tile_width() * 4;
 }
 
-// A symmetric product never splits K, and turns its mirrored tiles over in the inbox's place.
+// A symmetric GEMM never splits K, so it transposes its mirrored tiles in the reduction buffer's place.
 constexpr int mirror_bytes(const GemmConfig& config) {
     const int buffers = config.schedule == Schedule::kSymmetric ? config.tiling.consumer_warps() : 0;
     return buffers * store_buffer_bytes(config.mirrored());
 }
 
-// The tile's slabs are dealt to the blocks in turn, and a block has a slot for each other block's sum of its slabs.
+// The CTAs of a split own the tile's epilogue subtiles round-robin. For each one that it owns, a CTA has a slot for
+// every other CTA's partial result.
 constexpr int reduction_buffer_bytes(const GemmConfig& config, int split_k) {
     const int epi_tiles = config.tiling.consumer_warps() * config.epi_tiles_per_warp();
     return ceil_div(epi_tiles, split_k) * (split_k - 1) * reduction_slot_bytes(config);
@@ -90,7 +91,7 @@ constexpr int reduction_buffer_bytes(const GemmConfig& config, int split_k) {
 struct Buffering {
     int stages = 2;
     int store_buffers = 1;                 // of each warp: 1, 2 or 4
-    bool reduction_aliases_tiles = false;  // saves space, and costs a round of signals after the main loop
+    bool reduction_aliases_tiles = false;  // saves space, but costs a cluster-wide barrier after the mainloop
 };
 
 struct SharedLayout {

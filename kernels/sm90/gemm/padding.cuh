@@ -21,7 +21,8 @@ DEVICE_INLINE void clear_row(u8* row, int columns) {
     }
 }
 
-// `warps` of each block share the work.
+// `warps` warps of each CTA share the rows. With a short K the plan has the consumers do it last, since zeros that
+// compete with the results for memory bandwidth cost 8%.
 template <const GemmConfig& config>
 DEVICE_INLINE void clear_padding(const GemmParams& params, int warp, int warps) {
     const ScheduleShape& shape = params.schedule;

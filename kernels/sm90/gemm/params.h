@@ -1,4 +1,4 @@
-// The one parameter of every GEMM kernel.
+// The one parameter of every Hopper GEMM kernel.
 #pragma once
 
 #include "kernels/common/matrix_view.h"
@@ -9,9 +9,10 @@
 
 namespace gemmsmith::sm90 {
 
-// An operand's last tile, where it is cut short, and any tile past it that only keeps a pair in step.
+// Describes an operand's last tile if that is partial, and any tile past it that only keeps a cluster's CTAs in step.
+// Such tiles are loaded through a tensor map with a shorter box.
 struct Edge {
-    int first_row = 0x7fffffff;  // of the tiles that load the short box
+    int first_row = 0x7fffffff;  // tiles from this row on load the short box
     int last_tile_row = 0;
     int bytes = 0;  // of the short box; 0 when there is none
 };
@@ -39,8 +40,8 @@ struct GemmParams {
     TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
     TensorMap b;
     TensorMap b_short;     // for b_edge
-    TensorMap d;           // wide only: a slab of 128-byte rows, swizzled
-    TensorMap d_tail;      // wide only: the tile's last slab if it is narrower, not swizzled
+    TensorMap d;           // wide only: an epilogue subtile with 128-byte rows, swizzled
+    TensorMap d_tail;      // wide only: the tile's last epilogue subtile if it is narrower, not swizzled
     union {                // overlaid, since every byte of a kernel's parameter adds to its launch's latency
         TensorMap d_rows;  // for prefetching: its box is prefetch_rows rows of a tile
         SwigluOutput swiglu;
@@ -52,21 +53,20 @@ struct GemmParams {
     MatrixView a_scales;
     MatrixView b_scales;
     i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
-    int last_steps;     // of 32 along K that exist in the last block of FP4
+    int last_steps;     // FP4: how many steps of 32 elements the last block of K has
     OutputParams output;
-    int preload_blocks;   // of b, loaded while the previous kernel still runs. It needs the caller's promise
-    int prefetch_blocks;  // of b, brought into L2 meanwhile, which is safe without it
-    bool
-        pdl_trigger_late;  // only once the last load is issued, so that the next kernel prefetches while memory is idle
-    bool constant_layout;  // group_layout may be read before the previous kernel has ended
-    bool clears_padding_last;  // by the consumers, in place of the spare warp doing it meanwhile
+    int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
+    int prefetch_blocks;       // of b, prefetched into L2 before the PDL wait, which is always safe
+    bool pdl_trigger_late;     // after the last load, so that the next kernel prefetches while memory is idle
+    bool constant_layout;      // group_layout may be read before the PDL wait
+    bool clears_padding_last;  // by the consumers at the end, and not by the spare warp meanwhile
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;
-    int term_k;           // of each summed group, rounded up to whole blocks
-    u64 term_reciprocal;  // (2^64 - 1) / term_k, which divides by a multiplication
-    int prefetch_rows;    // of d for each block of K, or 0
-    bool pdl_trigger;     // the next kernel's blocks may start early
+    int term_k;           // K of each summed group, rounded up to whole blocks
+    u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
+    int prefetch_rows;    // rows of d to prefetch with each block of K, or 0
+    bool pdl_trigger;     // whether the next kernel may start early
     int watchdog_ms;      // 0 for none
 
     // Which tensor maps have a matrix for each group. Operands in a batch always do.

@@ -1,8 +1,8 @@
-// The two rings in shared memory that connect a block's warps: stages of operands, and the queue of tiles.
+// The two rings in shared memory that connect a CTA's warps: the pipeline of operand stages, and the queue of tiles.
 #pragma once
 
 #include "kernels/ptx/control.cuh"
-#include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/gemm/params.h"
 #include "kernels/sm90/shared_memory.cuh"
@@ -13,7 +13,7 @@ DEVICE_INLINE Control& control_of(const GemmParams& params) {
     return *reinterpret_cast<Control*>(shared_memory + params.layout.control);
 }
 
-// A column past the product's last lands past d's last.
+// Where a column of the GEMM goes in d. One past the GEMM's last column lands past d's last.
 template <const GemmConfig& config>
 DEVICE_INLINE int column_of_d(const GemmParams& params, int column) {
     if constexpr (config.epilogue.has_gaps) {
@@ -34,8 +34,8 @@ DEVICE_INLINE float column_factor(const GemmParams& params, int group, int colum
     }
 }
 
-// One warp's place in the ring of stages. `full` ends when a stage's tiles and scales have landed, and `empty` when
-// every consumer warp that reads the stage, in both blocks of a pair, has released it.
+// One warp's position in the ring of stages. A stage's `full` barrier completes when its tiles and scales have landed.
+// Its `empty` barrier completes when every consumer warp has released it, in both CTAs if they multicast.
 template <const GemmConfig& config>
 class StageRing {
 public:
@@ -49,7 +49,32 @@ public:
           tiles_(first_tiles_),
           header_(first_header_) {}
 
-    // Barriers are initialised one at a time whatever the lanes do, so each warp takes some stages.
+    // The stage's address in units of 16 bytes, as a wgmma descriptor counts it.
+    [[nodiscard]] DEVICE_INLINE u32 tiles() const { return tiles_; }
+    [[nodiscard]] DEVICE_INLINE u32 header() const { return header_; }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return {header_ + kLayout.full}; }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return {header_ + kLayout.empty}; }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier dequantized() const { return {header_ + kLayout.dequantized}; }
+    // The barrier that the consumers wait on.
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
+        return config.tiling.dequant_warpgroups > 0 ? dequantized() : full();
+    }
+    [[nodiscard]] DEVICE_INLINE u32 parity() const { return parity_; }
+
+    DEVICE_INLINE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
+
+    // The ring keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
+    DEVICE_INLINE void advance() {
+        tiles_ += kLayout.tile_bytes / 16;
+        header_ += kLayout.header_bytes;
+        if (header_ == end_header_) {
+            tiles_ = first_tiles_;
+            header_ = first_header_;
+            parity_ ^= 1;
+        }
+    }
+
+    // A warp initialises barriers one at a time even with several lanes, so the stages are divided among the warps.
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
         constexpr int kWarps = config.tiling.threads() / 32;
         constexpr int kLoaders = config.scaled() ? 1 + 32 : 1;  // one thread loads tiles, and a warp loads scales
@@ -61,47 +86,8 @@ public:
             ring.full().init(kLoaders);
             ring.empty().init(readers);
             if constexpr (config.tiling.dequant_warpgroups > 0) {
-                ring.expanded().init(4);
+                ring.dequantized().init(4);
             }
-        }
-    }
-
-    // The stage's address in units of 16 bytes, as a wgmma descriptor counts it.
-    [[nodiscard]] DEVICE_INLINE u32 tiles() const {
-        return tiles_;
-    }
-    [[nodiscard]] DEVICE_INLINE u32 header() const {
-        return header_;
-    }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const {
-        return {header_ + kLayout.full};
-    }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
-        return {header_ + kLayout.empty};
-    }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded() const {
-        return {header_ + kLayout.expanded};
-    }
-    // What the consumers wait for.
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
-        return config.tiling.dequant_warpgroups > 0 ? expanded() : full();
-    }
-    [[nodiscard]] DEVICE_INLINE u32 parity() const {
-        return parity_;
-    }
-
-    DEVICE_INLINE void wait_until_empty() const {
-        empty().wait(parity_ ^ 1);
-    }
-
-    // Keeps addresses and not an index, so that no multiplication stands between a wait and the first wgmma.
-    DEVICE_INLINE void advance() {
-        tiles_ += kLayout.tile_bytes / 16;
-        header_ += kLayout.header_bytes;
-        if (header_ == end_header_) {
-            tiles_ = first_tiles_;
-            header_ = first_header_;
-            parity_ ^= 1;
         }
     }
 
@@ -123,11 +109,11 @@ public:
         u32 header;
     };
 
-    // Lane i tells block i of a pair. Without a pair, lane 0 tells its own block.
+    // With multicast, lane i releases a stage in CTA i. Otherwise lane 0 releases it in its own CTA.
     DEVICE_INLINE explicit StageReader(const GemmParams& params) : ring_(params, ptx::tile_handle(shared_base())) {
-        const bool paired = params.schedule.multicast != Multicast::kNone;
-        const int rank = paired ? lane_index() % 2 : ptx::cluster_rank();
-        releases_ = lane_index() < (paired ? 2 : 1);
+        const bool multicasts = params.schedule.multicast != Multicast::kNone;
+        const int rank = multicasts ? lane_index() % 2 : ptx::cluster_rank();
+        releases_ = lane_index() < (multicasts ? 2 : 1);
         to_empty_ = ptx::address_in_cta(shared_base(), rank) - shared_base() + StageRing<config>::kLayout.empty;
     }
 
@@ -142,7 +128,7 @@ public:
         return stage;
     }
 
-    // Called while a wgmma runs, this takes the barrier's latency out of the next acquire.
+    // Tests the next stage's barrier while a wgmma runs, which takes that latency out of the next acquire().
     DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.ready().test(ring_.parity())); }
 
     DEVICE_INLINE void release(const Stage& stage, bool wholly = true) const {
@@ -150,7 +136,7 @@ public:
         ptx::Barrier{stage.header + to_empty_}.arrive_in_cluster_if(releases_ && wholly);
     }
 
-    // How many blocks of K the stage that was released last has finished.
+    // How many blocks of K the last released stage has completed. It can be 0 in DequantizedStageReader.
     [[nodiscard]] DEVICE_INLINE static int progress() { return 1; }
 
 private:
@@ -160,7 +146,7 @@ private:
     bool landed_ = false;
 };
 
-// One warp works out the schedule ahead of the others, so that they spend neither time nor registers on it.
+// The scheduler warp queues tiles ahead of the other warps, so that those spend neither time nor registers on it.
 class TileQueue {
 public:
     DEVICE_INLINE explicit TileQueue(const GemmParams& params) : control_(control_of(params)) {}
@@ -186,10 +172,10 @@ public:
         return front();
     }
 
-    // After peek.
+    // Only after peek().
     [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_.tiles[slot()]; }
 
-    // Field by field, since NVRTC copies the whole struct a byte at a time.
+    // Like peek(). It copies field by field, since NVRTC would copy the whole struct a byte at a time.
     [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
         const Tile& tile = peek();
         return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks, tile.part, tile.stacked};

@@ -1,10 +1,12 @@
-// Stores a tile of two pieces in four steps, each short enough to hide behind one piece's wgmmas. A step *stages* a
-// piece in the warp's two buffers, or *sends* them to the copy engine:
+// Stores a tile of two MMA subtiles in four steps, each short enough to hide behind one subtile's wgmmas. Longer steps
+// idle the tensor cores, which costs 7% at K = 512. A step *stages* a subtile in the warp's two buffers, or *sends*
+// those to TMA:
 //
-//     when           the tile ends   the next tile's first piece is multiplied   its second   its third
-//     the warp       stages 0        sends 0                                     stages 1     sends 1
+//     when       the tile ends   during the next tile's first wgmmas   its second   its third
+//     the warp   stages 0        sends 0                               stages 1     sends 1
 //
-// Staging any earlier leaves ptxas too few registers to keep the sums out of their partial sums' banks, which costs 8%.
+// Staging any earlier leaves ptxas too few registers to keep the accumulators out of their partial sums' register
+// banks, which costs 8%.
 #pragma once
 
 #include "kernels/sm90/gemm/wide_epilogue.cuh"
@@ -21,7 +23,7 @@ public:
 
     DEVICE_INLINE PipelinedEpilogue(const GemmParams& params, int warp) : Wide(params, warp) {}
 
-    // For a halved tile, whose one piece is the slabs in `owned`.
+    // For a tile of a split tail wave: stores the one MMA subtile whose epilogue subtiles are in `owned`.
     DEVICE_INLINE void store(Accumulator<config>& accumulator, const Tile& tile, u32 owned) {
         aim_at(tile);
         unrolled<2>([&](auto subtile) {

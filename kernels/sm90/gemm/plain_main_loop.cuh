@@ -1,5 +1,5 @@
-// The main loop for BF16, FP16 and TF32. The tensor cores add straight into the sums, and one block's wgmmas stay in
-// flight while the next block's are issued.
+// The mainloop for BF16, FP16 and TF32. The tensor cores add straight into the accumulator, and the wgmmas of one block
+// of K stay in flight while those of the next are issued.
 #pragma once
 
 #include "kernels/sm90/gemm/accumulator.cuh"
@@ -33,7 +33,8 @@ private:
     static constexpr Tiling kTiling = config.tiling;
     static_assert(kTiling.right_parts == 1);
 
-    // The tensor cores round towards zero as they add. Over the millions of terms of summed groups, that would show.
+    // The tensor cores round towards zero as they add, which would show over the millions of terms of summed groups. So
+    // each run of blocks gets a fresh partial sum, which is promoted in FP32.
     DEVICE_INLINE void sum_in_runs(Accumulator<config>& accumulator, int blocks) {
         constexpr int kRunBlocks = 64;
         static_assert(kTiling.left_parts == 1 && !kTiling.overlaps_epilogue);
@@ -50,8 +51,8 @@ private:
         }
     }
 
-    // `side_job` does a little of some other work while wgmmas run, and tells whether more is left.
-    DEVICE_INLINE void sum(Accumulator<config>& accumulator, int blocks, const auto& side_job,
+    // `store_step` does a little of the previous tile's store while wgmmas run, and returns whether more is left.
+    DEVICE_INLINE void sum(Accumulator<config>& accumulator, int blocks, const auto& store_step,
                            const auto& near_the_end) {
         if (!kTiling.overlaps_epilogue && uniform(blocks == 0)) {
             accumulator.clear();
@@ -62,7 +63,7 @@ private:
         multiply(accumulator, stage, false);
 #pragma unroll 1
         for (int block = 1; block < blocks; ++block) {
-            side_job();
+            store_step();
             const Stage previous = stage;
             stage = stages_.acquire();
             multiply(accumulator, stage, true);
@@ -70,7 +71,7 @@ private:
             stages_.release(previous);
         }
 #pragma unroll 1
-        while (side_job()) {
+        while (store_step()) {
         }
         near_the_end();
         ptx::wgmma_wait<0>();

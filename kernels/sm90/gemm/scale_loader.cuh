@@ -1,6 +1,6 @@
-// How scales reach the consumers. One warp copies them into each stage's header a word at a time, so they may have any
-// strides, and puts them in the order in which a consumer thread wants them. Scales of rows past the edge are not
-// copied: whatever the header holds for them only reaches results that are never stored.
+// How scales reach the consumers. One warp copies them into each stage's header a word at a time, in the order in which
+// a consumer thread reads them. So they may have any strides, and no kernel has to transpose them first. Scales of rows
+// past the edge are not copied: whatever the header holds for them only reaches results that are never stored.
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
@@ -8,7 +8,7 @@
 
 namespace gemmsmith::sm90 {
 
-// Scales of the right operand that a thread reads at once.
+// How many scales of the right operand a thread reads at once.
 constexpr int right_scale_vector(const Tiling& tiling) {
     return tiling.width % 16 == 0 ? 4 : 2;
 }
@@ -26,7 +26,7 @@ constexpr int row_of_scale_slot(const Tiling& tiling, bool left, int slot) {
     return slot;
 }
 
-// One lane's place in an operand's scales. It copies every 32nd row, or just one segment.
+// One lane's position in an operand's scales. For each block of K it copies every 32nd of kCount rows.
 template <int kCount>
 class ScaleStream {
 public:
@@ -54,8 +54,8 @@ private:
     int rows_left_;
 };
 
-// The same for an FP4 b, whose rows have four scales in a block: one word, or four floats that four lanes copy. Those
-// past the end of K or of N become zeros, so that they cause no further pass.
+// Like ScaleStream, for an FP4 b, whose rows have four scales in each block of K: one packed word, or four floats that
+// four lanes copy. Scales past the end of K or of N become zeros, so that they cause no extra dequantisation pass.
 template <const GemmConfig& config>
 class Fp4ScaleStream {
 public:
@@ -82,7 +82,7 @@ public:
     }
 
 private:
-    static constexpr int kLanes = config.b.has_packed_scales() ? 1 : 4;  // for a row
+    static constexpr int kLanes = config.b.has_packed_scales() ? 1 : 4;  // that copy one row's scales
 
     const GemmParams& params_;
     const u8* from_;

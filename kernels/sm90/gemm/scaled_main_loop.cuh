@@ -1,11 +1,14 @@
-// The main loop for block-scaled FP8. The tensor cores keep only about 14 bits of a sum, and the scales change with
-// each block of K. So each block is multiplied into a fresh partial sum, which is then scaled and added in FP32:
+// The mainloop for scaled FP8. The tensor cores keep only about 14 bits of a sum, and the scales may change with each
+// block of K. So each block is multiplied into a fresh *partial* sum, which is then *promoted*: scaled, and added to
+// the accumulator in FP32:
 //
-//     sum = fma(partial, scale_a * scale_b, sum)
+//     accumulator = fma(partial, scale_a * scale_b, accumulator)
 //
-// With a scale for each row of b it is fma(partial * scale_a, scale_b, sum).
-// The tensor cores idle unless some wgmma is queued meanwhile: another warpgroup's, or with two partials our own next.
-// Scales are read before the wgmmas are issued. Read after, they come late: 5% of a weight gradient on an H200.
+// With a scale for each row of b it is fma(partial * scale_a, scale_b, accumulator).
+//
+// The tensor cores idle during a promotion unless another wgmma is queued: another warpgroup's, or with two partials
+// this one's next. Scales are read before the wgmmas are issued. Loads that are issued after them arrive late, which
+// costs a weight gradient 5% on an H200.
 #pragma once
 
 #include "kernels/sm90/gemm/accumulator.cuh"
@@ -21,9 +24,9 @@ public:
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
           warp_row_(first_left_row(kTiling, warp)) {}
 
-    // Sums `blocks` blocks. With overlaps_epilogue there is at least one: the sums still hold the previous tile, and
-    // the epilogue stores each piece while the product that replaces it is in flight. `near_the_end` is called once
-    // that store has ended, and if possible while the last wgmmas run.
+    // Accumulates `blocks` blocks of K. With overlaps_epilogue there is at least one: the accumulator still holds the
+    // previous tile, and the epilogue stores each MMA subtile while the wgmmas that replace it are in flight.
+    // `near_the_end` is called once that store has ended, if possible while the last wgmmas run.
     template <typename Epilogue>
     DEVICE_INLINE void run(Accumulator<config>& accumulator, int blocks, Epilogue& epilogue, const auto& near_the_end) {
         if constexpr (kTiling.rotated) {
@@ -34,7 +37,8 @@ public:
         }
     }
 
-    // Sums one piece of a halved tile, with no store pending. Returns a mask of the slabs that hold it.
+    // Accumulates one MMA subtile, for a split tail wave. No store may be pending. Returns a mask of the epilogue
+    // subtiles that hold the result.
     DEVICE_INLINE u32 run_subtile(Accumulator<config>& accumulator, int blocks, Part part) {
         constexpr int kEpiTiles = config.epi_tiles_per_warp() / 2;
         constexpr u32 kFirstEpiTiles = (1U << kEpiTiles) - 1;
@@ -73,48 +77,49 @@ private:
         }
     }
 
-    // Ends with nothing in flight, because ptxas serialises every wgmma if one of two partials crosses a back edge.
+    // Takes kBlocks blocks of K. It ends with no wgmma in flight, because ptxas serialises every wgmma if one of two
+    // partials crosses a loop's back edge.
     template <int kBlocks, bool kOpensTile, typename Epilogue>
     DEVICE_INLINE void step(Accumulator<config>& accumulator, Epilogue& epilogue) {
-        constexpr int kProducts = kBlocks * kSubtiles;
-        // Beside an expander, no register is left to hold scales during the deferred store.
+        constexpr int kMmas = kBlocks * kSubtiles;
+        // Beside a dequant warpgroup, no register is left to hold scales during the deferred store.
         constexpr bool kReadsLate = kOpensTile && kTiling.dequant_warpgroups > 0;
         Stage stages[kBlocks];
         float partials[kTiling.partials][kAccumulators];
         BlockScales<config> scales;
 
-        const auto acquire = [&](auto product) {
-            if constexpr (product % kSubtiles == 0) {
-                stages[product / kSubtiles] = stages_.acquire();
+        const auto acquire = [&](auto mma) {
+            if constexpr (mma % kSubtiles == 0) {
+                stages[mma / kSubtiles] = stages_.acquire();
             }
         };
-        const auto start = [&](auto product) {
-            multiply<product % kSubtiles>(partials[product % kTiling.partials], stages[product / kSubtiles]);
+        const auto start = [&](auto mma) {
+            multiply<mma % kSubtiles>(partials[mma % kTiling.partials], stages[mma / kSubtiles]);
         };
 
-        unrolled<kProducts>([&](auto product) {
-            constexpr int kSubtile = product % kSubtiles;
-            constexpr bool kStartsItself = product == 0 || kTiling.partials == 1;
-            constexpr bool kOverlaps = kTiling.partials == 2 && product + 1 < kProducts;
-            const Stage& stage = stages[product / kSubtiles];
+        unrolled<kMmas>([&](auto mma) {
+            constexpr int kSubtile = mma % kSubtiles;
+            constexpr bool kStartsItself = mma == 0 || kTiling.partials == 1;
+            constexpr bool kOverlaps = kTiling.partials == 2 && mma + 1 < kMmas;
+            const Stage& stage = stages[mma / kSubtiles];
             if constexpr (kStartsItself) {
-                acquire(product);
+                acquire(mma);
             }
             if constexpr (!kReadsLate) {
                 scales.template read<kSubtile>(stage.header, warp_row_);
             }
             if constexpr (kStartsItself) {
-                start(product);
+                start(mma);
             }
             if constexpr (kOverlaps) {
-                acquire(Index<product + 1>{});
-                start(Index<product + 1>{});
+                acquire(Index<mma + 1>{});
+                start(Index<mma + 1>{});
             }
             if constexpr (kOpensTile) {
                 epilogue.template store_deferred<kSubtile>(accumulator);
             }
             if constexpr (kReadsLate) {
-                const int row = static_cast<int>(opaque(warp_row_));  // or ptxas holds their address instead
+                const int row = static_cast<int>(opaque(warp_row_));  // or ptxas keeps their address live
                 unrolled<kSubtile + 1>([&](auto subtile) { scales.template read<subtile>(stage.header, row); });
             }
             scales.template combine<kSubtile>();
@@ -122,17 +127,18 @@ private:
                 stages_.look_ahead();
             }
 
-            auto& partial = partials[product % kTiling.partials];
+            auto& partial = partials[mma % kTiling.partials];
             ptx::wgmma_wait<kOverlaps ? 1 : 0>();
             ptx::pin(partial);
             if constexpr (kSubtile == kSubtiles - 1) {
                 stages_.release(stage);
             }
-            add<kSubtile, kOpensTile>(accumulator, partial, scales);
+            promote<kSubtile, kOpensTile>(accumulator, partial, scales);
         });
     }
 
-    // The same work, cut after a block's last piece has been issued. That is up to 4% faster for a 128 x 256 tile.
+    // Like run_steps, but the loop's back edge comes just after a block's last wgmmas have been issued. That is up to
+    // 4% faster for a 128 x 256 tile.
     template <typename Epilogue>
     DEVICE_INLINE void run_rotated(Accumulator<config>& accumulator, int blocks, Epilogue& epilogue,
                                    const auto& near_the_end) {
@@ -149,7 +155,7 @@ private:
             scales.template combine<0>();
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
-            add<0, false>(accumulator, partial, scales);
+            promote<0, false>(accumulator, partial, scales);
 
             scales.template read<1>(stage.header, warp_row_);
             multiply<1>(partial, stage);
@@ -160,7 +166,7 @@ private:
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
             stages_.release(stage);
-            add<1, false>(accumulator, partial, scales);
+            promote<1, false>(accumulator, partial, scales);
         };
         const auto end_previous_store = [&] {
             if constexpr (config.pipelines_epilogue()) {
@@ -198,7 +204,7 @@ private:
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
             stages_.release(stage);
-            add<kSubtile, false>(accumulator, partial, scales);
+            promote<kSubtile, false>(accumulator, partial, scales);
         }
     }
 
@@ -214,18 +220,18 @@ private:
             Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
         }
         ptx::wgmma_commit();
-        __syncwarp();  // stops ptxas from moving work on the scales between the wgmmas, where it stalls the later ones
+        __syncwarp();  // keeps ptxas from moving work on the scales between the wgmmas, which would stall them
     }
 
     template <int kSubtile, bool kOverwrites>
-    DEVICE_INLINE static void add(Accumulator<config>& accumulator, const float (&partial)[kAccumulators],
-                                  const BlockScales<config>& scales) {
+    DEVICE_INLINE static void promote(Accumulator<config>& accumulator, const float (&partial)[kAccumulators],
+                                      const BlockScales<config>& scales) {
         auto& sum = accumulator.subtile(kSubtile);
 #pragma unroll
         for (int i = 0; i < kAccumulators; ++i) {
             sum[i] = scales.template add<kSubtile>(kOverwrites ? 0.0F : sum[i], partial[i], i);
         }
-        ptx::pin(sum);  // or the additions sink below the next wgmma, and keep this partial alive
+        ptx::pin(sum);  // or ptxas sinks the FMAs below the next wgmma, which keeps this partial live
     }
 
     Stages& stages_;

@@ -1,4 +1,4 @@
-// The warp that walks the block's schedule and queues its tiles.
+// The warp that walks the CTA's schedule and queues its tiles.
 #pragma once
 
 #include "kernels/ptx/lanes.cuh"
@@ -40,7 +40,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         if (shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
         } else {
-            // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 in each round.
+            // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 at each step.
             if (32 * lane_index() < shape.groups) {
                 ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
             }

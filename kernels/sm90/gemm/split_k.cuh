@@ -1,6 +1,6 @@
-// Adds up the partial tiles of a cluster that has split K. The slabs are dealt to the blocks in turn. Each warp pushes
-// the slabs that its block does not own into the owner's inbox, where the same warp of that block adds them in rank
-// order. So the bits depend neither on timing nor on the owner.
+// Cluster split-K: adds up the partial tiles of a cluster's CTAs. They own the epilogue subtiles round-robin. Each warp
+// sends the subtiles that its CTA does not own through DSMEM to the owner's reduction buffer, and the same warp of the
+// owner adds them up in rank order. So the bits depend neither on timing nor on the owner.
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
@@ -9,9 +9,10 @@
 
 namespace gemmsmith::sm90 {
 
-// Every consumer warp calls this after its last stage, whether or not it has sums to add.
+// Waits until the other CTAs' reduction buffers may be written. Every consumer warp calls this after its last stage,
+// whether or not it has results to send.
 DEVICE_INLINE void open_reduction_buffers(const GemmParams& params) {
-    ptx::cluster_wait();  // the other blocks' barriers are ready
+    ptx::cluster_wait();  // the other CTAs' barriers are initialised
     if (params.layout.buffering.reduction_aliases_tiles) {
         const ptx::Barrier reduction_buffer_free = barrier_at(control_of(params).reduction_buffer_free);
         const bool signals = lane_index() < params.schedule.split_k;
@@ -21,7 +22,7 @@ DEVICE_INLINE void open_reduction_buffers(const GemmParams& params) {
     }
 }
 
-// Returns a mask of this warp's slabs that now hold whole sums.
+// Returns a mask of this warp's epilogue subtiles that now hold complete sums.
 template <const GemmConfig& config>
 DEVICE_INLINE u32 reduce_split_k(const GemmParams& params, Accumulator<config>& accumulator, int warp) {
     constexpr int kEpiTiles = config.epi_tiles_per_warp();
@@ -39,9 +40,9 @@ DEVICE_INLINE u32 reduce_split_k(const GemmParams& params, Accumulator<config>& 
     unrolled<kEpiTiles>([&](auto epi_tile) {
         constexpr int kVectors = config.width_of_epi_tile(epi_tile) / 8;
         const int number = warp * kEpiTiles + epi_tile;
-        const int round = number * params.schedule.split_reciprocal >> 16;
-        const int owner = number - round * split_k;
-        slots[epi_tile] = reduction_buffer + round * (split_k - 1) * kSlotBytes;
+        const int index = number * params.schedule.split_reciprocal >> 16;
+        const int owner = number - index * split_k;
+        slots[epi_tile] = reduction_buffer + index * (split_k - 1) * kSlotBytes;
         if (owner == rank) {
             owned |= 1U << epi_tile;
             expected_bytes += (split_k - 1) * kVectors * kVectorBytes;

@@ -1,5 +1,6 @@
-// Stores a skinny tile, whose accumulators are transposed: a warp holds 16 columns of d and all the tile's rows.
-// The fast way turns them over in shared memory and writes whole 32-byte sectors. The general way writes elements.
+// Stores a swap-AB tile, whose accumulator is transposed: a warp holds 16 columns of d, and all the tile's rows.
+// Aligned 16-bit output is transposed back in shared memory and written as whole 32-byte sectors. Any other is written
+// element by element.
 #pragma once
 
 #include "kernels/ptx/convert.cuh"
@@ -41,17 +42,17 @@ public:
 
     // Nothing is deferred, but NVRTC before 12.4 looks this up even in a discarded branch.
     template <int kSubtile>
-    DEVICE_INLINE static void store_deferred(Accumulator<config>& /*sums*/) {}
+    DEVICE_INLINE static void store_deferred(Accumulator<config>& /*accumulator*/) {}
 
     DEVICE_INLINE void store(Accumulator<config>& accumulator, const Tile& queued, u32 owned) const {
         const Tile tile = queued;
         if (config.always_applies_epilogue() || params_.output.affine) {
             apply_epilogue(accumulator, tile);
         }
-        store_as_they_are(accumulator, tile, owned);
+        store_unchanged(accumulator, tile, owned);
     }
 
-    DEVICE_INLINE void store_as_they_are(Accumulator<config>& accumulator, const Tile& tile, u32 owned) const {
+    DEVICE_INLINE void store_unchanged(Accumulator<config>& accumulator, const Tile& tile, u32 owned) const {
         unrolled<config.epi_tiles_per_warp()>([&](auto epi_tile) {
             if ((owned >> epi_tile & 1) == 0 || first_row(epi_tile) >= tile.rows) {
                 return;
@@ -79,7 +80,7 @@ private:
         return tile.column + first_left_row(kTiling, warp_) + part * kMmaRows;
     }
 
-    // The buffer holds the four 8 x 8 blocks one after another, so a lane reads back the row whose address it gave.
+    // The buffer holds the four 8 x 8 matrices one after another, so a lane reads back the row whose address it gave.
     template <int kEpiTile>
     DEVICE_INLINE void store_vectors(const float* values, const Tile& tile) const {
         constexpr int kBlocks = config.width_of_epi_tile(kEpiTile) / 4;

@@ -1,5 +1,6 @@
-// The parts that make a grouped product an expert's first half. A tile's two pieces are a block of gate and the same
-// block of up, so each thread holds both for its columns of h, and four lanes hold a whole block of a row.
+// The fused SwiGLU of a grouped GEMM (Swiglu in src/core/problems/gemm.h). A tile's two MMA subtiles are 128 gate
+// columns and the matching 128 up columns. So each thread holds both for its columns of d, and four lanes hold all the
+// values that share a scale of d.
 #pragma once
 
 #include "kernels/ptx/quantize.cuh"
@@ -9,7 +10,7 @@
 
 namespace gemmsmith::sm90 {
 
-// A tile of b as two boxes, of which each block of a pair loads one. The copy engine undoes any interleaving.
+// Loads a tile of b as two TMA boxes, gate and up. With multicast, each CTA loads one. TMA undoes any interleaving.
 template <int kOffset>
 struct GateUpSource {
     static constexpr int bytes = kSwigluTileColumns * kBlockBytes;
@@ -24,9 +25,9 @@ struct GateUpSource {
         }
     }
 
-    template <bool kShared>
+    template <bool kMulticast>
     DEVICE_INLINE void load(u32 stage, auto from, ptx::Barrier full) const {
-        if constexpr (kShared) {
+        if constexpr (kMulticast) {
             const int half = ptx::cluster_rank();
             ptx::tma_load_multicast(stage + kOffset + half * (bytes / 2), params_.b,
                                     {from.k, row_ + half * up_rows_, matrix_}, full, params_.b_policy);
@@ -46,7 +47,7 @@ private:
     int matrix_;
 };
 
-// Its bits are those of the plain epilogue followed by kernels/generic/moe/activate.cuh.
+// The result has the same bits as a plain BF16 store followed by kernels/generic/moe/activate.cuh.
 template <const GemmConfig& config>
 class SwigluEpilogue {
 public:
@@ -86,9 +87,9 @@ public:
         copy_rows(params_.output.d_row(0, row) + i64{block} * kScaleBlock, rows);
     }
 
-    // Both pieces are needed at once, so nothing is left to the next main loop.
+    // Both subtiles are needed at once, so nothing is deferred to the next mainloop.
     template <int kSubtile>
-    DEVICE_INLINE static void store_deferred(Accumulator<config>& /*sums*/) {}
+    DEVICE_INLINE static void store_deferred(Accumulator<config>& /*accumulator*/) {}
 
     DEVICE_INLINE static void finish() {}
 
@@ -97,7 +98,7 @@ private:
     static constexpr int kValues = kScaleBlock / 2;
     static_assert(kTiling.left_parts == 1 && kTiling.right_parts == 2 && kTiling.n() == kSwigluTileColumns);
 
-    // The tensor cores wait for this, and a clamp is a third of it.
+    // The tensor cores idle meanwhile, and clamping is a third of the work. So there is a version without it.
     DEVICE_INLINE static void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator, auto... clamp) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
@@ -106,7 +107,8 @@ private:
         }
     }
 
-    // The thread has two of every eight columns of the row, in two of every four of `h`. Returns the row's scale.
+    // Quantises one row into the staging buffer, and returns its scale. The thread has two of every eight columns of
+    // the row, in two of every four elements of `h`.
     DEVICE_INLINE float stage_row(const float* h, float weight, int row) const {
         float values[kValues / 2];
 #pragma unroll

@@ -1,4 +1,4 @@
-// Stores a tile of a symmetric product, and its mirror image unless it lies on the diagonal.
+// Stores a tile of a symmetric GEMM, and its mirror image unless it lies on the diagonal.
 #pragma once
 
 #include "kernels/sm90/gemm/swap_ab_epilogue.cuh"
@@ -20,11 +20,11 @@ public:
         }
         // The tile lies below the diagonal, so all its columns exist.
         const Tile image{.row = tile.column, .column = tile.row, .group = tile.group, .rows = config.tiling.n()};
-        auto& same_sums = reinterpret_cast<Accumulator<kMirrored>&>(accumulator);
+        auto& transposed = reinterpret_cast<Accumulator<kMirrored>&>(accumulator);
         if constexpr (config.store == Store::kVectors) {
-            mirror_.store_as_they_are(same_sums, image, owned);  // that way of storing has left alpha in the sums
+            mirror_.store_unchanged(transposed, image, owned);  // the upright store has applied alpha in place
         } else {
-            mirror_.store(same_sums, image, owned);
+            mirror_.store(transposed, image, owned);
         }
     }
 

@@ -1,5 +1,5 @@
-// The warp that fills the stages with tiles of a and b. With small tiles its loop is what limits the kernel, so one
-// thread runs it, and all that can be decided is decided for a whole tile.
+// The warp that fills the stages with tiles of a and b, by TMA. With small tiles its loop over K limits the kernel. So
+// one thread runs it, and every decision that can be is taken once for a whole tile.
 #pragma once
 
 #include "kernels/ptx/tma.cuh"
@@ -22,11 +22,11 @@ struct TileSource {
     int bytes;
     CachePolicy policy;
     bool has_two_boxes;  // the map's box is half a tile
-    int first_box = 0;   // its first row in the tile
+    int first_box = 0;   // the tile's row at which the first box starts
     bool is_edge = false;
 
-    // The copy engine takes about four times as long to fill a row past the edge with zeros as to load one. So the last
-    // tile has a map whose box ends at the edge. A tile wholly past the edge, which no warp reads, loads the same box.
+    // TMA takes about four times as long to fill a row past the edge with zeros as to load one. So the last tile has a
+    // map whose box ends at the edge. A tile wholly past the edge, which no warp reads, loads that same box.
     DEVICE_INLINE void stop_at(const Edge& edge, const TensorMap& edge_map) {
         if (!kTransposed && row >= edge.first_row) {
             map = &edge_map;
@@ -45,7 +45,7 @@ struct TileSource {
         }
     }
 
-    // Only the first box, which is the whole tile unless that is transposed or has two.
+    // Prefetches the first box into L2. That is the whole tile, unless the tile is transposed or has two boxes.
     DEVICE_INLINE void prefetch(int k) const { ptx::tma_prefetch(*map, origin(row, {k}), policy); }
 
     [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin origin(int first_row, KPosition from) const {
@@ -54,21 +54,21 @@ struct TileSource {
     }
 
     // A transposed tile is a run of boxes of 64 rows, since the swizzle spans 128 bytes.
-    template <bool kShared>
+    template <bool kMulticast>
     DEVICE_INLINE void load(u32 stage, KPosition from, ptx::Barrier full) const {
-        constexpr int kOwnRows = kShared ? kRows / 2 : kRows;
-        const int first = kShared ? ptx::cluster_rank() * kOwnRows : first_box;
+        constexpr int kOwnRows = kMulticast ? kRows / 2 : kRows;
+        const int first = kMulticast ? ptx::cluster_rank() * kOwnRows : first_box;
 #pragma unroll
         for (int box = 0; box < kOwnRows; box += kTransposed ? kMmaRows : kOwnRows) {
             const u32 to = stage + kOffset + (first + box) * kRowBytes;
             const ptx::BoxOrigin at = origin(row + first + box, from);
-            if constexpr (kShared) {
+            if constexpr (kMulticast) {
                 ptx::tma_load_multicast(to, *map, at, full, policy);
             } else {
                 ptx::tma_load(to, *map, at, full, policy);
             }
         }
-        if (!kShared && !kTransposed && has_two_boxes) {
+        if (!kMulticast && !kTransposed && has_two_boxes) {
             ptx::tma_load(stage + kOffset + kRows / 2 * kRowBytes, *map, origin(row + kRows / 2, from), full, policy);
         }
     }
@@ -106,7 +106,7 @@ public:
             ptx::launch_dependents();
         }
 
-        // The other block of a pair arrives on our barriers, so this block must outlive its last release.
+        // With multicast the other CTA arrives on this one's barriers, so this CTA must outlive its last release.
         if (params_.schedule.multicast != Multicast::kNone) {
 #pragma unroll 1
             for (int stage = 0; stage < params_.layout.buffering.stages; ++stage) {
@@ -127,12 +127,12 @@ private:
     using SourceA = TileSource<kTiling.m(), config.a_transposed, kLayout.a>;
     using SourceB = TileSource<kTiling.n(), config.b_transposed, kLayout.b, config.b_row_bytes()>;
 
-    [[nodiscard]] DEVICE_INLINE bool shares_either() const {
+    [[nodiscard]] DEVICE_INLINE bool multicasts_either() const {
         return kRowGroups && config.can_multicast_a() && params_.schedule.multicast != Multicast::kNone;
     }
 
     [[nodiscard]] DEVICE_INLINE Multicast multicast_of(const Tile& tile) const {
-        if (shares_either()) {
+        if (multicasts_either()) {
             return tile.stacked ? Multicast::kB : Multicast::kA;
         }
         return kRowGroups ? Multicast::kNone : params_.schedule.multicast;
@@ -144,7 +144,7 @@ private:
                   kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0,
                   kTiling.m() * kBlockBytes,
                   CachePolicy::kNormal,
-                  shares_either()};
+                  multicasts_either()};
         if constexpr (config.has_known_tiles()) {
             a.stop_at(params_.a_edge, params_.a_short);
         }
@@ -161,7 +161,7 @@ private:
                   kBatch || kRowGroups ? tile.group : 0,
                   kTiling.n() * config.b_row_bytes(),
                   params_.b_policy,
-                  shares_either() || (config.tail_splits_b() && params_.schedule.splits_tail)};
+                  multicasts_either() || (config.tail_splits_b() && params_.schedule.splits_tail)};
         if constexpr (!kKGroups) {
             b.stop_at(params_.b_edge, params_.b_short);
         }
@@ -171,8 +171,9 @@ private:
         return b;
     }
 
-    // Loads b into the first stages before the previous kernel has ended, and takes those blocks off the tile.
-    // Without the promise of constant weights it can only prefetch them into L2, which is coherent.
+    // Loads b into the first stages before the PDL wait, and takes those blocks of K off the tile. Unless the weights
+    // are promised to be constant, it only prefetches them into L2, which is coherent. Memory would otherwise idle
+    // between two small GEMMs, which costs 5% to 11%.
     DEVICE_INLINE void start_early(Tile& tile) {
         const SourceA a = a_of(tile);
         const SourceB b = b_of(tile);
@@ -198,14 +199,14 @@ private:
         }
     }
 
-    // A pair shares only whole tiles. Both blocks see the same rows of the shared operand, so they agree on that.
+    // Only whole tiles are multicast. Both CTAs see the same rows of that operand, so they agree on which are whole.
     DEVICE_INLINE void load(const Tile& tile) {
         const SourceA a = a_of(tile);
         const auto b = b_of(tile);
-        const bool halved_b = config.tail_splits_b() && tile.part != Part::kWhole;
-        const bool shares_a = config.can_multicast_a() && multicast_of(tile) == Multicast::kA && !a.is_edge;
-        const bool shares_b =
-            config.can_multicast_b() && multicast_of(tile) == Multicast::kB && !b.is_edge && !halved_b;
+        const bool half_of_b = config.tail_splits_b() && tile.part != Part::kWhole;
+        const bool multicasts_a = config.can_multicast_a() && multicast_of(tile) == Multicast::kA && !a.is_edge;
+        const bool multicasts_b =
+            config.can_multicast_b() && multicast_of(tile) == Multicast::kB && !b.is_edge && !half_of_b;
         const auto load_a = [&](u32 stage, KPosition from, ptx::Barrier full) {
             a.template load<false>(stage, from, full);
         };
@@ -220,7 +221,7 @@ private:
                                       {from.k, a.row + row, a.group}, full, a.policy);
                     }
                 };
-                if (shares_b) {
+                if (multicasts_b) {
                     load_blocks<true>(tile, b, rows * kBlockBytes, load_short_boxes);
                 } else {
                     load_blocks<false>(tile, b, rows * kBlockBytes, load_short_boxes);
@@ -228,11 +229,11 @@ private:
                 return;
             }
         }
-        if (shares_a) {
+        if (multicasts_a) {
             load_blocks<false>(tile, b, a.bytes, [&](u32 stage, KPosition from, ptx::Barrier full) {
                 a.template load<true>(stage, from, full);
             });
-        } else if (shares_b) {
+        } else if (multicasts_b) {
             load_blocks<true>(tile, b, a.bytes, load_a);
         } else {
             load_blocks<false>(tile, b, a.bytes, load_a);
@@ -248,7 +249,7 @@ private:
         }
     }
 
-    template <bool kSharesB, typename LoadA>
+    template <bool kMulticastsB, typename LoadA>
     DEVICE_INLINE void load_blocks(const Tile& tile, const auto& b, int a_bytes, const LoadA& load_a) {
         const int first = kKGroups ? 0 : tile.first_block * kStep;  // a group's maps start where it does
         const int end = first + tile.blocks * kStep;
@@ -256,7 +257,7 @@ private:
         for (int k = first; k < end; k += kStep) {
             const KPosition from = position_of(k);
             ring_.wait_until_empty();
-            b.template load<kSharesB>(16 * ring_.tiles(), from, ring_.full());
+            b.template load<kMulticastsB>(16 * ring_.tiles(), from, ring_.full());
             load_a(16 * ring_.tiles(), from, ring_.full());
             ring_.full().arrive_expecting(a_bytes + b.bytes);
             ring_.advance();
@@ -266,8 +267,8 @@ private:
         }
     }
 
-    // All blocks end their tiles at about the same time. If they then had to fetch d from memory to add to it, the
-    // tensor cores would wait for that burst. So each of the last blocks of K brings some rows of d into L2.
+    // For a TMA reduction into d. All CTAs end their tiles at about the same time, and if they then had to fetch d from
+    // memory, the tensor cores would wait for that burst. So each of the last blocks of K prefetches some rows into L2.
     DEVICE_INLINE void prefetch_output(const Tile& tile, int blocks_left) const {
         const int row = blocks_left * params_.prefetch_rows;
         if (params_.prefetch_rows > 0 && blocks_left < kTiling.m() && row < tile.rows &&

@@ -1,5 +1,9 @@
-// Stores a wide tile. Each warp stores its own 16 rows through its own buffers, so no barrier joins the warps.
-// The fast way hands slabs to the copy engine, which clips them at d's edge. The general way takes any alignment and c.
+// Stores a wide tile. Each warp stores its own 16 rows through its own staging buffers, so no barrier joins the warps.
+// Store::kVectors hands epilogue subtiles to TMA, which clips them at d's edge. Store::kElements takes any alignment
+// and any c.
+//
+// `owned` has a bit for each of the warp's epilogue subtiles that this CTA stores: split-K and a split tail wave leave
+// the others to other CTAs.
 #pragma once
 
 #include "kernels/ptx/convert.cuh"
@@ -24,7 +28,7 @@ public:
         }
     }
 
-    // Notes where a tile goes, so that it can leave the queue.
+    // Notes where a tile goes, so that it can be popped from the queue before it is stored.
     DEVICE_INLINE void aim_at(const Tile& tile) {
         const int first_row = first_left_row(kTiling, warp_);
         origin_ = {uniform(tile.column), uniform(tile.row) + first_row, 0};
@@ -39,7 +43,7 @@ public:
         }
     }
 
-    // Leaves the tile that was aimed at to the next main loop, if there is one.
+    // Finishes the tile of aim_at(). If a mainloop follows, the store is deferred so that it overlaps that one.
     DEVICE_INLINE void store_or_defer(Accumulator<config>& accumulator, bool main_loop_follows) {
         apply_epilogue(accumulator);
         deferred_ = main_loop_follows;
@@ -54,7 +58,7 @@ public:
         }
     }
 
-    // Stores the slabs of a deferred tile that begin in this piece.
+    // For a deferred tile: stores the epilogue subtiles that begin in this MMA subtile, before that is overwritten.
     template <int kSubtile>
     DEVICE_INLINE void store_deferred(Accumulator<config>& accumulator) {
         if (!deferred_) {
@@ -69,8 +73,8 @@ public:
         });
     }
 
-    // A plain main loop overwrites all the sums at once, so a deferred tile is held in registers of its own, as 16-bit
-    // pairs. This stores its next slab, and tells whether there is another.
+    // The plain mainloop overwrites the whole accumulator at once, so a deferred tile is held in registers of its own,
+    // as 16-bit pairs. This stores its next epilogue subtile, and returns whether there is another.
     DEVICE_INLINE bool store_held_epi_tile() {
         if (next_held_ == config.epi_tiles_per_warp()) {
             return false;
@@ -85,7 +89,7 @@ public:
         return ++next_held_ < config.epi_tiles_per_warp();
     }
 
-    // Shared memory must outlive the copy engine's reads.
+    // Shared memory must outlive TMA's reads.
     DEVICE_INLINE void finish() const { ptx::wait_for_store_reads<0>(); }
 
 protected:
@@ -143,7 +147,7 @@ protected:
         });
     }
 
-    // Where 16-byte chunk `chunk` of a row goes. Only full rows are swizzled.
+    // Where a row's 16-byte chunk lies in a staging buffer. Only rows of 128 bytes are swizzled.
     template <int kRowBytes>
     DEVICE_INLINE static u32 chunk_offset(int row, int chunk) {
         return row * kRowBytes + 16 * (kRowBytes == kBlockBytes ? chunk ^ row % 8 : chunk);
@@ -239,7 +243,7 @@ protected:
         ++stored_;
     }
 
-    // The slab in which a group ends. The copy engine would write all 16 rows.
+    // Stores the epilogue subtile in which a group ends. TMA would write all 16 rows, and so into the next group.
     template <int kRowBytes>
     DEVICE_INLINE void copy_rows(u32 buffer, ptx::BoxOrigin at, int rows) const {
         const int chunk = lane_index() % 8;
@@ -255,7 +259,7 @@ protected:
     }
 
     // Passes runs of 32 columns through shared memory, so that a lane has one column and the warp writes whole rows.
-    // The loop is not unrolled, which keeps this rarer path from doubling the time to compile.
+    // The loop is not unrolled, which keeps this rarer path from doubling the compile time.
     DEVICE_INLINE void store_elements(Accumulator<config>& accumulator, const Tile& tile, u32 owned) const {
         constexpr int kRunsPerPart = ceil_div(kTiling.n(), 32);
         const OutputParams& output = params_.output;
@@ -320,8 +324,8 @@ protected:
     bool deferred_ = false;
     Pairs held_[kHolds ? config.epi_tiles_per_warp() : 1];
     int next_held_ = config.epi_tiles_per_warp();
-    ptx::BoxOrigin origin_{};  // of this warp's rows
-    int rows_ = 0;             // from there to the tile's last
+    ptx::BoxOrigin origin_{};  // where this warp's rows start in d
+    int rows_ = 0;             // from there to the end of the tile
     int group_ = 0;            // for the column scale
 };
 

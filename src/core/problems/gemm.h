@@ -68,7 +68,7 @@ struct Epilogue {
     Matrix c;         // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
     ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
     Activation activation = Activation::kNone;  // not with groups or gaps
-    std::optional<Swiglu> swiglu;               // only with groups of rows, and with none of the above
+    std::optional<Swiglu> swiglu;               // only with kRowEnds, and with none of the above
 
     [[nodiscard]] EpilogueConfig config(DType d) const {
         if (swiglu) {
