@@ -11,7 +11,7 @@ namespace gemmsmith::ops {
 inline constexpr const char* kBatchedSyrk = "batched_syrk";
 inline constexpr const char* kBatchedSymm = "batched_symm";
 
-// d = beta * c + alpha * product
+// The output of either call, and the terms of its epilogue.
 struct ScaledOutput {
     Tensor d;
     std::optional<Tensor> c;
@@ -21,9 +21,9 @@ struct ScaledOutput {
 
 // Each checks the arguments, then runs the GEMM on their device. Bad arguments throw Error before any write.
 
-// The product is a * transpose(a).
+// d = beta * c + alpha * a * transpose(a)
 void batched_syrk(const Tensor& a, const ScaledOutput& output, const CallContext& context);
-// The product is a * b, where a is promised to be symmetric.
+// d = beta * c + alpha * a * b, where a is promised to be symmetric.
 void batched_symm(const Tensor& a, const Tensor& b, const ScaledOutput& output, const CallContext& context);
 
 }  // namespace gemmsmith::ops

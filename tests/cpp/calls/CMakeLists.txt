@@ -14,9 +14,9 @@ if(TARGET gemmsmith)
     gemmsmith_test(c_api_test c_api_grouped_test.cpp c_api_test.cpp)
     target_link_libraries(c_api_test PRIVATE gemmsmith)
 
-    add_test(NAME CApi.ProductsRunCheckedAndDeterministic
+    add_test(NAME CApi.GemmsRunCheckedAndDeterministic
              COMMAND ${CMAKE_COMMAND} -E env GEMMSMITH_CHECK=2 GEMMSMITH_DETERMINISTIC=1 $<TARGET_FILE:c_api_test>
-                     --gtest_filter=CApiProducts.*)
+                     --gtest_filter=CApiGemms.*)
     add_test(NAME CApi.ExportsWhatTheHeaderDeclares
              COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DLIBRARY=$<TARGET_FILE:gemmsmith>
                      -DHEADERS=${PROJECT_SOURCE_DIR}/include/gemmsmith

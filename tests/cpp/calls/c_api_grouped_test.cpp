@@ -1,4 +1,4 @@
-// Each product of libgemmsmith.so, through the C++ header and so through its C entry point.
+// Each GEMM of libgemmsmith.so, through the C++ header and so through its C entry point.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -15,7 +15,7 @@ using gemmsmith::Tensor;
 using Four = std::array<float, 4>;
 
 // Both operands hold 1, 2, 3, 4 in any shape, and every scale is 1.
-class CApiProducts : public testing::Test {
+class CApiGemms : public testing::Test {
 protected:
     static Tensor view(const void* data, gemmsmith_dtype dtype, std::initializer_list<std::int64_t> shape) {
         const std::int64_t* sizes = shape.begin();
@@ -47,7 +47,7 @@ protected:
     gemmsmith::GemmOptions options;
 };
 
-TEST_F(CApiProducts, Dense) {
+TEST_F(CApiGemms, Dense) {
     const auto expect = [&](auto with_fp8, auto with_bf16, const Quantized& a, const Four& expected) {
         with_fp8(a, fp8({2, 2}, {1, 1}), d({2, 2}), {}, {});
         EXPECT_EQ(result(), expected);
@@ -60,7 +60,7 @@ TEST_F(CApiProducts, Dense) {
     expect(gemmsmith::fp8_gemm_tt, gemmsmith::bf16_gemm_tt, fp8({2, 2}, {1, 2}), {7, 15, 10, 22});
 }
 
-TEST_F(CApiProducts, Contiguous) {
+TEST_F(CApiGemms, Contiguous) {
     const Quantized a = fp8({2, 2}, {2, 1});
     gemmsmith::m_grouped_fp8_gemm_nt_contiguous(a, fp8({2, 1, 2}, {2, 1, 1}), d({2, 1}), layout(1, -1));
     EXPECT_EQ(result(), (Four{11, 0, -1, -1}));
@@ -74,7 +74,7 @@ TEST_F(CApiProducts, Contiguous) {
     EXPECT_EQ(result(), (Four{11, 0, -1, -1}));
 }
 
-TEST_F(CApiProducts, Masked) {
+TEST_F(CApiGemms, Masked) {
     gemmsmith::m_grouped_fp8_gemm_nt_masked(fp8({2, 2, 1}, {2, 2, 1}), fp8({2, 1, 1}, {2, 1, 1}), d({2, 2, 1}),
                                             layout(1, 2));
     EXPECT_EQ(result(), (Four{1, -1, 6, 8}));
@@ -84,7 +84,7 @@ TEST_F(CApiProducts, Masked) {
     EXPECT_EQ(result(), (Four{-1, -1, 12, -1}));
 }
 
-TEST_F(CApiProducts, AlongK) {
+TEST_F(CApiGemms, AlongK) {
     gemmsmith::k_grouped_fp8_gemm_nt_contiguous(fp8({4}, {1, 2}), fp8({4}, {1, 2}), d({2, 1, 1}), layout(1, 3));
     EXPECT_EQ(result(), (Four{1, 29, -1, -1}));
     options.ks_cpu = {2, 2};
@@ -97,7 +97,7 @@ TEST_F(CApiProducts, AlongK) {
     EXPECT_EQ(result(), (Four{-1, 29, -1, -1}));
 }
 
-TEST_F(CApiProducts, RefuseOptionsOfOtherCalls) {
+TEST_F(CApiGemms, RefuseOptionsOfOtherCalls) {
     const Tensor square = bf16({2, 2});
     const Tensor groups = bf16({2, 1, 2});
     const Tensor counts = layout(1, 1);
@@ -120,7 +120,7 @@ TEST_F(CApiProducts, RefuseOptionsOfOtherCalls) {
 }
 
 // CMakeLists.txt runs this with the variables set too.
-TEST_F(CApiProducts, FollowTheEnvironment) {
+TEST_F(CApiGemms, FollowTheEnvironment) {
     int enabled = -1;
     gemmsmith::check(gemmsmith_are_deterministic_algorithms_enabled(&enabled));
     const int at_start = enabled;

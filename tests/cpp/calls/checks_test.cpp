@@ -75,11 +75,11 @@ TEST_F(Checks, DescribeAValidCall) {
     EXPECT_EQ(layout(result.b.values), std::tuple(call.b.data, 1, 133));
     EXPECT_EQ(layout(result.b.scales), std::tuple(call.b_scales->data, 3, 1));
     EXPECT_EQ(layout(result.d), std::tuple(call.d.data, 131, 1));
-    EXPECT_EQ(layout(result.c), std::tuple(call.c->data, kN, 1));
-    EXPECT_EQ(result.bias.column_stride, 3);
-    EXPECT_EQ(result.a.rows_per_scale, 1);
-    EXPECT_EQ(result.b.rows_per_scale, 128);
-    EXPECT_EQ(result.alpha, 0.5F);
+    EXPECT_EQ(layout(result.epilogue.c), std::tuple(call.c->data, kN, 1));
+    EXPECT_EQ(result.epilogue.bias.column_stride, 3);
+    EXPECT_EQ(result.a.format.block_rows, 1);
+    EXPECT_EQ(result.b.format.block_rows, 128);
+    EXPECT_EQ(result.epilogue.alpha, 0.5F);
     EXPECT_TRUE(result.constant_weights);
 }
 
@@ -163,9 +163,9 @@ TEST_F(Checks, TakeEachSpellingOfTheRecipeAndNoMix) {
     constexpr std::array<std::int64_t, 2> kA = {1, 128};
     constexpr std::array<std::int64_t, 2> kB = {128, 128};
     call.recipe = {.both = kBoth};
-    EXPECT_EQ(problem().b.rows_per_scale, 128);
+    EXPECT_EQ(problem().b.format.block_rows, 128);
     call.recipe = {.a = kA, .b = kB};
-    EXPECT_EQ(problem().b.rows_per_scale, 128);
+    EXPECT_EQ(problem().b.format.block_rows, 128);
     call.recipe = {.both = kBoth, .b = kB};
     expect_refusal({"together with recipe_b"});
     call.recipe = {.a = kA};
@@ -199,7 +199,7 @@ TEST_F(Checks, IgnoreTheStrideOfASizeOneDimension) {
         }
         call.c->strides = {7, 7};
         EXPECT_EQ(problem().d.column_stride, 1);
-        EXPECT_EQ(problem().c.row_stride, problem().d.row_stride);
+        EXPECT_EQ(problem().epilogue.c.row_stride, problem().d.row_stride);
         EXPECT_EQ(problem().a.values.row_stride, 1);
     }
 }
@@ -212,8 +212,8 @@ TEST_F(Checks, TakeBroadcastInputs) {
     const GemmProblem result = problem();
     EXPECT_EQ(result.a.values.row_stride, 0);
     EXPECT_EQ(result.b.scales.column_stride, 0);
-    EXPECT_EQ(result.c.row_stride, 0);
-    EXPECT_EQ(result.bias.column_stride, 0);
+    EXPECT_EQ(result.epilogue.c.row_stride, 0);
+    EXPECT_EQ(result.epilogue.bias.column_stride, 0);
 }
 
 TEST_F(Checks, RefuseAnOutputOverAnInput) {
@@ -224,7 +224,7 @@ TEST_F(Checks, RefuseAnOutputOverAnInput) {
         }
     }
     call.c = call.d;
-    EXPECT_EQ(problem().c.data, call.d.data);
+    EXPECT_EQ(problem().epilogue.c.data, call.d.data);
     call.c->strides[0] = kN + 2;
     expect_refusal({"partly overlaps d"});
 }

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/matrix_io.h"
 #include "backends/cpu/subproblems.h"
 #include "core/settings.h"
 #include "dispatch/verify/checked_run.h"
@@ -14,8 +15,6 @@
 
 namespace gemmsmith {
 namespace {
-
-using ops::CheckLevel;
 
 constexpr std::array kKinds = {Grouping::kNone,   Grouping::kRowIndices, Grouping::kRowEnds,
                                Grouping::kMasked, Grouping::kKLengths,   Grouping::kKEnds};
@@ -39,9 +38,9 @@ Tensor as_tensor(const Matrix& matrix) {
 }
 
 // What level 2 says of the backend, or "".
-std::string complaint_about(const GemmProblem& problem, const ops::Backend& backend) {
+std::string complaint_about(const GemmProblem& problem, const dispatch::Runner<GemmProblem>& backend) {
     try {
-        ops::run_checked(problem, {}, {}, CheckLevel::kResults, backend);
+        dispatch::run_checked(problem, {}, {}, CheckLevel::kResults, backend);
     } catch (const Error& error) {
         EXPECT_EQ(error.kind(), ErrorKind::kInternal) << error.what();
         return error.what();
@@ -75,7 +74,8 @@ TEST(Grouped, KeepsAnyLayoutWithinTheTensors) {
                 ASSERT_LE(subproblem.first_block + ceil_div(subproblem.k.length, 128), problem.groups.scale_blocks);
             }
             for (int row = 0; row < subproblem.rows.length; ++row) {
-                written.push_back(cpu::shifted(cpu::plain_problem(problem, subproblem).d, 0, row, 0).data);
+                written.push_back(
+                    cpu::shifted(cpu::plain_problem(problem, subproblem).d, 0, subproblem.rows.first + row, 0).data);
             }
         }
         std::ranges::sort(written);
@@ -90,7 +90,7 @@ TEST(Grouped, CutsAGroupOffWhereTheScalesEnd) {
     std::array<float, 3> scales = {1, 1, 1};
     const std::array<std::int32_t, 3> lengths = {100, 300, 5};
     std::array<float, 6> d{};
-    const Operand operand{.values = {ones.data(), DType::kE4M3}, .scales = {scales.data(), DType::kFP32, 0, 1}};
+    const Operand operand{{ones.data(), DType::kE4M3}, {scales.data(), DType::kFP32, 0, 1}, kFp8Rows};
     cpu::run_gemm(
         {.m = 2,
          .n = 1,
@@ -114,7 +114,7 @@ TEST(Grouped, SharesManySmallGroupsAmongThreads) {
         counts.push_back(static_cast<int>(group % 7));
         std::fill_n(&expected[group * ones.size()], counts.back() * kSide, kSide);
     }
-    const Operand operand{.values = {ones.data(), DType::kBF16, kSide, 1}};
+    const Operand operand{.values = {ones.data(), DType::kBF16, kSide, 1}, .format = {DType::kBF16}};
     cpu::run_gemm({.m = kSide,
                    .n = kSide,
                    .k = kSide,
@@ -128,7 +128,7 @@ TEST(Grouped, SharesManySmallGroupsAmongThreads) {
 TEST(CheckedRun, PassesRightResultsAndCountsOneCall) {
     for_each_case(25, false, [](GroupedCase& random_case) {
         const std::int64_t calls = counters.cpu_calls;
-        ops::run_checked(random_case.describe(), {}, random_case.ks_cpu, CheckLevel::kResults, honest);
+        dispatch::run_checked(random_case.describe(), {}, random_case.ks_cpu, CheckLevel::kResults, honest);
         EXPECT_TRUE(random_case.output() == random_case.expected_output());
         EXPECT_EQ(counters.cpu_calls, calls + 1);
     });
@@ -144,7 +144,7 @@ TEST(CheckedRun, NamesAWrongElement) {
         }
         const cpu::Subproblem& subproblem = subproblems.back();
         const Tensor d = as_tensor(cpu::plain_problem(problem, subproblem).d);
-        const int row = subproblem.rows.length - 1;
+        const int row = subproblem.rows.first + subproblem.rows.length - 1;
         const std::int64_t column = problem.n / 2;
         const std::string text = complaint_about(problem, [&](const GemmProblem& given, const CallContext& context) {
             honest(given, context);
@@ -153,13 +153,12 @@ TEST(CheckedRun, NamesAWrongElement) {
                         ++spoiled % 3 == 0 ? std::nanf("") : right + std::copysign(20.0F, right) + right);
         });
         EXPECT_TRUE(text.starts_with("test_gemm: ")) << text;
-        EXPECT_NE(text.find(concat("row ", subproblem.rows.first + row, ", column ", column)), std::string::npos)
-            << text;
+        EXPECT_NE(text.find(concat("row ", row, ", column ", column)), std::string::npos) << text;
     });
     EXPECT_GT(spoiled, 100);
 }
 
-// An FP8 product of 2 x 64 x 2048, and a backend that adds as tensor cores do: 32 terms and the sum so far at a time,
+// An FP8 GEMM of 2 x 64 x 2048, and a backend that adds as tensor cores do: 32 terms and the sum so far at a time,
 // each cut to 13 bits below the largest.
 class TensorCores : public testing::Test {
 protected:
@@ -199,8 +198,8 @@ protected:
         const GemmProblem problem{.m = kM,
                                   .n = kN,
                                   .k = kK,
-                                  .a = {a, scales},
-                                  .b = {cpu::shifted(a, 0, kM, 0), scales},
+                                  .a = {a, scales, kFp8Rows},
+                                  .b = {cpu::shifted(a, 0, kM, 0), scales, kFp8Rows},
                                   .d = {d.data(), DType::kFP32, kN, 1}};
         return complaint_about(problem, [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) {
             for (int index = 0; index < kM * kN; ++index) {
@@ -252,8 +251,8 @@ protected:
             .k = 400,
             .a = {.scales = {&launches}},
             .groups = {.kind = kind, .count = 3, .layout = layout.data(), .alignment = 16, .scale_blocks = 4}};
-        ops::run_checked(problem, {}, ks_cpu, CheckLevel::kLayouts,
-                         [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) { ++launches; });
+        dispatch::run_checked(problem, {}, ks_cpu, CheckLevel::kLayouts,
+                              [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) { ++launches; });
     }
 
     void expect_refusal(Grouping kind, const std::vector<std::int32_t>& layout, std::string_view phrase,
