@@ -13,11 +13,16 @@ from gemmsmith._ffi import tools
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-WALKTHROUGH = DOCS / "kernel-walkthrough.md"
+CHANGELOG = ROOT / "CHANGELOG.md"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+INTERNALS = sorted((DOCS / "internals").glob("*.md"))
+WALKTHROUGH = DOCS / "internals" / "kernel-walkthrough.md"
+RECIPES = DOCS / "internals" / "recipes.md"
 FOLDERS = ("bench", "docs", "examples", "include", "kernels", "python", "src", "tests", "tools")
 
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def blocks_of(page, language):
@@ -54,7 +59,7 @@ def located(path):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.hopper] if page == WALKTHROUGH else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.hopper] if page == RECIPES else [])
         for page in PAGES
         if blocks_of(page, "python")
     ],
@@ -66,21 +71,36 @@ def test_examples_run(device, page):
         torch.set_default_device(None)
 
 
-@every_page
+@each_of([*PAGES, CHANGELOG])
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors_of(target)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
 
 
-@every_page
+@each_of(PAGES)
 def test_named_files_exist(page):
     paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(FOLDERS)})/[\w/.-]*[\w/]", page.read_text())
     assert not [path for path in paths if not located(path).exists()]
 
 
-@every_page
+def test_architecture_names_the_modules_of_the_package():
+    section = (DOCS / "internals" / "architecture.md").read_text().split("\n## The Python package\n")[1]
+    paths = [span for span in code_spans_of(section) if span.endswith(("/", ".py")) and not span.startswith(FOLDERS)]
+    package = located("python/gemmsmith")
+
+    assert not [path for path in paths if not (package / path).exists()]
+    assert {f"{module.parent.name}/" for module in package.glob("*/__init__.py")} <= set(paths)
+
+
+def test_named_make_targets_exist():
+    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    named = {name for page in PAGES for name in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.MULTILINE)}
+    assert named - targets == set()
+
+
+@each_of(PAGES)
 def test_signatures_are_the_functions(page):
     for block in blocks_of(page, "text"):
         for name, shown in re.findall(r"^(\w+)(\((?:[^()]|\([^()]*\))*\))", block, re.MULTILINE):
@@ -90,13 +110,17 @@ def test_signatures_are_the_functions(page):
                 assert on_one_line(shown) == str(bare).replace("'", '"'), name
 
 
-def test_readme_lists_every_page():
-    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert linked == {page.name for page in DOCS.glob("*.md")}
+def test_index_lists_every_page():
+    index = DOCS / "README.md"
+    linked = {DOCS / path for path in re.findall(r"\]\((\w[\w/-]*\.md)", index.read_text())}
+    assert linked == set(DOCS.rglob("*.md")) - {index}
 
 
 def test_python_index_has_exactly_the_public_names():
-    assert index_of(DOCS / "python-api.md") == {*gemmsmith.__all__, *(f"nn.{name}" for name in gemmsmith.nn.__all__)}
+    assert index_of(DOCS / "reference" / "python-api.md") == {
+        *gemmsmith.__all__,
+        *(f"nn.{name}" for name in gemmsmith.nn.__all__),
+    }
 
 
 def test_c_index_has_exactly_the_public_names():
@@ -104,8 +128,8 @@ def test_c_index_has_exactly_the_public_names():
     code = re.sub(r"/\*.*?\*/", "", headers, flags=re.DOTALL)
     constants = {name for name in re.findall(r"\bGEMMSMITH_\w+", code) if not name.endswith(("_H", "_API"))}
 
-    assert index_of(DOCS / "c-api.md") == set(re.findall(r"\bgemmsmith_\w+", code))
-    assert constants <= set(code_spans_of((DOCS / "c-api.md").read_text()))
+    assert index_of(DOCS / "reference" / "c-api.md") == set(re.findall(r"\bgemmsmith_\w+", code))
+    assert constants <= set(code_spans_of((DOCS / "reference" / "c-api.md").read_text()))
 
 
 def test_walkthrough_quotes_the_code():
@@ -124,14 +148,19 @@ def test_walkthrough_quotes_the_code():
         assert any(re.search(pattern, on_one_line(text)) for text in texts), f"{origin} no longer has:\n{code}"
 
 
-def test_walkthrough_names_only_what_the_code_has():
+@pytest.fixture(scope="module")
+def words_of_the_code():
     files = [
         file
-        for folder in ("kernels", "src")
-        for ending in ("h", "cuh", "cpp")
-        for file in (ROOT / folder).rglob(f"*.{ending}")
+        for folder in ("kernels", "src", "python/gemmsmith")
+        for ending in ("h", "cuh", "cpp", "py")
+        for file in located(folder).rglob(f"*.{ending}")
     ]
     words = {word for file in files for word in re.findall(r"\w+", file.read_text())}
-    words |= {kernel.name for kernel in tools.kernel_sources("sm_90a", serving_only=True)}
-    names = {span.removesuffix("()") for span in code_spans_of(WALKTHROUGH.read_text())}
-    assert {name for name in names if name.isidentifier()} - words == set()
+    return words | {kernel.name for kernel in tools.kernel_sources("sm_90a", serving_only=True)}
+
+
+@each_of([page for page in INTERNALS if page.name != "releasing.md"])
+def test_internals_name_only_what_the_code_has(page, words_of_the_code):
+    names = {part for span in code_spans_of(page.read_text()) for part in span.removesuffix("()").split("::")}
+    assert {name for name in names if name.isidentifier()} - words_of_the_code == set()
