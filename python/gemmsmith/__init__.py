@@ -3,6 +3,7 @@
 Importing the package touches neither the GPU nor the disk cache, and does not import PyTorch.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING
 
@@ -87,6 +88,7 @@ from gemmsmith._ops.settings import (
     stats,
     use_deterministic_algorithms,
 )
+from gemmsmith._torch import compiler as _compiler
 
 __version__ = "0.1.0"
 
@@ -167,6 +169,8 @@ __all__ = [
     "use_deterministic_algorithms",
     "utils",
 ]
+
+_compiler.load_operators = functools.partial(importlib.import_module, "gemmsmith.operators")
 
 if TYPE_CHECKING:
     from gemmsmith import nn as nn

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from types import NoneType, UnionType
 from typing import Any
 
-import numpy
 import torch
 from torch.utils._pytree import tree_map
 
 from gemmsmith._ffi.arguments import Tensor as DLPackTensor
+from gemmsmith._ops.gradients import RULES
 from gemmsmith._torch import autograd, eager
-from gemmsmith._torch.decorator import DECLARED, Declaration
+from gemmsmith._torch.declaration import DECLARED, ON_DECLARE, Declaration
 
 _LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")  # type: ignore[no-untyped-call]
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -37,24 +37,24 @@ _VARYING_LISTS = ("ks_cpu",)  # new values in any other list of integers compile
 
 def dispatch(name: str, values: Sequence[Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
-    return call_operator(name, eager.prepared(DECLARED[name].parameters, values))
+    return eager.call_operator(name, eager.prepared(DECLARED[name].parameters, values))
 
 
-def call_operator(name: str, values: Sequence[Any]) -> Any:
-    arguments = []
-    for place, parameter in enumerate(DECLARED[name].parameters):  # PyTorch 2.8 cannot trace zip here
-        value = values[place]
-        if parameter.takes_pair and isinstance(value, torch.Tensor):  # PyTorch would take its rows for the list
-            value = [value]
-        elif isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:  # the compiler sees an array
-            value = value.item()
-        arguments.append(value)
-    result = getattr(torch.ops.gemmsmith, name).default(*arguments)
-    return tuple(result) if isinstance(result, list) else result
+def call_eagerly(declaration: Declaration, values: Sequence[Any]) -> Any:
+    """The slow path of an eager call: its tensors are not plain, or autograd or a mode must see it."""
+    if eager.is_jit_tracing():
+        raise RuntimeError(
+            f"{declaration.call_name(values)}: torch.jit.trace cannot record this call. Use torch.export.export."
+        )
+    values = eager.prepared(declaration.parameters, values)
+    eager.check_tensors(declaration, values)
+    if autograd.is_needed(declaration, values):
+        return autograd.differentiate(declaration, values, RULES.get(declaration.name))
+    return eager.call_below_autograd(declaration, values)
 
 
 def register(name: str) -> None:
-    """Defines the operator of a function that `_tracing.operator` has declared."""
+    """Defines the operator of a function that the `operator` decorator has declared."""
     declaration = DECLARED[name]
     function, specs = declaration.function, declaration.parameters
     parameters = inspect.signature(function).parameters
@@ -83,7 +83,7 @@ def register(name: str) -> None:
             return _not_an_input(result, arguments)
         if autograd.is_needed(declaration, values):
             eager.check_tensors(declaration, values)
-            return autograd.differentiate(declaration, values, is_in_operator=True)
+            return autograd.differentiate(declaration, values, RULES.get(name), is_in_operator=True)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*arguments)
 
@@ -121,7 +121,7 @@ def _run_each(declaration: Declaration, overload: Any, info: Any, dimensions: Se
 
 
 def _not_an_input(result: Any, inputs: Sequence[Any]) -> Any:
-    """Some functions return a tensor that is already as it should be, which an operator may not."""
+    """Copies a result that is one of the inputs. A function may return its input unchanged, but an operator may not."""
     if result is None or not any(result is value for value in inputs):
         return result
     if 0 in result.stride():
@@ -175,3 +175,4 @@ def _result_type(hint: Any) -> str:
 
 for _name in DECLARED:
     register(_name)
+ON_DECLARE.append(register)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gemmsmith._ffi import native
 from gemmsmith._ffi.tools import KernelSource, kernel_sources
 
 check = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "check_kernels.py"))
@@ -45,7 +46,7 @@ MOVES_DESCRIPTORS = MULTIPLIES.replace("IN_FLIGHT", "").replace("a + step", "a +
 
 
 def faults(text):
-    return "\n".join(check["faults_of"](KernelSource("kernel", text), "sm_90a"))
+    return "\n".join(check["faults_of"](KernelSource.of(native.kernel_source("kernel", text)), "sm_90a"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from gemmsmith._ffi import _tuning
+from gemmsmith._ffi import tuning
 from support.moe import Layer
 from support.processes import in_new_process
 
@@ -19,7 +19,7 @@ def fused_layer():
 
 
 def fused_plans(call):
-    plans = [plan for plan in _tuning.candidates(call) if "swiglu" in plan.kernel_name]
+    plans = [plan for plan in tuning.candidates(call) if "swiglu" in plan.kernel_name]
     assert plans
     return plans
 
@@ -68,7 +68,7 @@ def test_each_fused_plan_is_right_when_forced(interleaved):
         return layer.run(**options)
 
     for plan in fused_plans(call):
-        assert _tuning.candidates(call, plan.fields)[0].fields == plan.fields
-        with _tuning.forced(plan.fields):  # it runs the down GEMM too
+        assert tuning.candidates(call, plan.fields)[0].fields == plan.fields
+        with tuning.forced(plan.fields):  # it runs the down GEMM too
             result = call()
         layer.check(result)

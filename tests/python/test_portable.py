@@ -20,7 +20,7 @@ def each_kernel(device, call):
         return
     plans = tuning.candidates(call)
     tuning.compile_all(plans)
-    for plan in {plan.kernel_source: plan for plan in plans}.values():
+    for plan in {plan.kernel.text: plan for plan in plans}.values():
         with tuning.forced(plan.fields):
             call()
         yield plan

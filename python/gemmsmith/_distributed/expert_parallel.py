@@ -1,4 +1,4 @@
-"""An expert layer whose experts are spread over the ranks of a process group. Rank r has the r-th run of them.
+"""An expert layer whose experts are spread over the ranks of a process group. Rank r has the r-th equal share.
 
 Tokens go out in one collective, each rank runs its own experts on what it got, and its sums come back in another.
 
@@ -22,11 +22,11 @@ from torch.distributed import ProcessGroup
 from gemmsmith._distributed.rank_terms import Terms, check_rows, data_of, format_of, terms_of, tokens_of
 from gemmsmith._distributed.token_rows import Tokens
 from gemmsmith._ffi.arguments import Pair, check_integer, wrong_type
-from gemmsmith._ops.gradients import is_tracked
 from gemmsmith._ops.moe import LEARNS, combine, empty_result, local_moe
 from gemmsmith._ops.quantize import quantize
 from gemmsmith._ops.settings import are_deterministic_algorithms_enabled
 from gemmsmith._torch import compiler
+from gemmsmith._torch.autograd import is_tracked
 from gemmsmith._torch.decorator import operator
 from gemmsmith._torch.eager import is_watched, needs_copy, plain_copy
 from gemmsmith._torch.refusal import no_derivative, refuse_derivative_in_place
@@ -95,7 +95,7 @@ def moe_across_ranks(
 
     routing = topk_idx, topk_weights
     result = _run(call, out, x, *routing, experts, group, capacity, pads_only_in_graphs, sum_dtype, refusal)
-    # Only now, so that no rank is kept from the collectives.
+    # Autograd is told only now: an error from it must not keep this rank out of the collectives.
     weights = {"w_gate_up": experts.w_gate_up, "w_down": experts.w_down}
     arguments = {"x": x, **weights, "topk_weights": topk_weights, "out": out}
     if tracked := [

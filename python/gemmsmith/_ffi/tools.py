@@ -11,8 +11,16 @@ from gemmsmith._ffi import native
 
 @dataclass(frozen=True)
 class KernelSource:
+    """A kernel. Its cubin may be patched after NVRTC, so only the library's own two functions can build it."""
+
     name: str
     text: str
+    compile: Callable[[str], Mapping[str, Any]]  # for a target such as "sm_90a"; see `compile_kernel`
+    cache: Callable[[str], None]  # compiles it for a target into the disk cache, unless it is there already
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "KernelSource":
+        return cls(**_fields(record))
 
 
 @dataclass(frozen=True)
@@ -112,12 +120,12 @@ def explain(
 
 
 def kernel_sources(target: str, *, serving_only: bool) -> list[KernelSource]:
-    return [KernelSource(**_fields(record)) for record in native.kernel_sources(serving_only, target)]
+    return [KernelSource.of(record) for record in native.kernel_sources(serving_only, target)]
 
 
 def compile_kernel(source: KernelSource, target: str) -> Compilation:
-    """Past the cache. Threads compile in parallel."""
-    record = native.compile_kernel(source.name, source.text, target)
+    """Bypasses the cache. It releases the GIL, so threads compile in parallel."""
+    record = source.compile(target)
     return Compilation(bytes(record["cubin"]), str(record["log"]))
 
 

@@ -13,13 +13,16 @@ class Candidate(NamedTuple):
 
     request: str
     fields: str
-    kernel_name: str
-    kernel_source: str
+    kernel: tools.KernelSource
     estimated_us: float
+
+    @property
+    def kernel_name(self) -> str:
+        return self.kernel.name
 
 
 @contextmanager
-def _steered(fields: str, lists: bool) -> Iterator[None]:
+def _tuned(fields: str, lists: bool) -> Iterator[None]:
     native.set_tuning(fields, lists)
     try:
         yield
@@ -28,22 +31,23 @@ def _steered(fields: str, lists: bool) -> Iterator[None]:
 
 
 def candidates(call: Callable[[], object], fields: str = "") -> list[Candidate]:
-    """The plans for the GPU product that `call` makes, the planner's choice first; or the one that `fields` names."""
-    with _steered(fields, lists=True):
+    """The plans for the GPU GEMM that `call` makes, the planner's choice first; or the one that `fields` names."""
+    with _tuned(fields, lists=True):
         call()
-        return [Candidate(*values) for values in native.listed_candidates()]
+        listed = native.listed_candidates()
+    return [Candidate(request, plan, tools.KernelSource.of(kernel), us) for request, plan, kernel, us in listed]
 
 
 @contextmanager
 def forced(fields: str) -> Iterator[None]:
-    """Runs this thread's GPU products by the given plan."""
-    with _steered(fields, lists=False):
+    """Runs this thread's GPU GEMMs by the given plan."""
+    with _tuned(fields, lists=False):
         yield
 
 
 def compile_all(plans: Iterable[Candidate]) -> None:
     """Puts the plans' kernels in the cache, on all cores."""
-    kernels = {(plan.kernel_name, plan.kernel_source) for plan in plans}
+    kernels = {plan.kernel.text: plan.kernel for plan in plans}
     target = tools.gpus()[0].target
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: native.cache_kernel(*kernel, target), kernels))
+        list(pool.map(lambda kernel: kernel.cache(target), kernels.values()))

@@ -1,4 +1,4 @@
-"""A differentiable FP8 product for groups of rows with no alignment. PyTorch is imported on first use."""
+"""A differentiable FP8 GEMM for groups of rows with no alignment. PyTorch is imported on first use."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, check_torch_tensor
-from gemmsmith._ops.quantize import TOKEN_BLOCK, WEIGHT_BLOCK, quantize
+from gemmsmith._ops.quantize import TOKEN_BLOCK, WEIGHT_BLOCK, quantize, quantizes_weight
 from gemmsmith._ops.quantize_kernels import empty_pair
 from gemmsmith._torch.decorator import operator
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 _CALL = "grouped_mm"
-_MOST_GROUPS = 65536
+_MAX_GROUPS = 65536
 
 
 def grouped_mm(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
@@ -60,10 +60,10 @@ def _check_arguments(a: torch.Tensor, b_t: torch.Tensor, offs: torch.Tensor) -> 
         raise RuntimeError(
             f"{_CALL}: a is {list(a.shape)} and b_t is {list(b_t.shape)}, but they must be [M, K] and [G, K, N]. {fix}"
         )
-    if offs.shape[0] != b_t.shape[0] or not 0 < b_t.shape[0] <= _MOST_GROUPS:
+    if offs.shape[0] != b_t.shape[0] or not 0 < b_t.shape[0] <= _MAX_GROUPS:
         raise RuntimeError(
             f"{_CALL}: offs has shape {list(offs.shape)} and b_t is {list(b_t.shape)}. "
-            f"Pass one end for each of 1 to {_MOST_GROUPS} groups."
+            f"Pass one end for each of 1 to {_MAX_GROUPS} groups."
         )
 
 
@@ -85,12 +85,12 @@ def empty_groups(x: torch.Tensor, offs: torch.Tensor) -> tuple[Any, Any, Any, An
     rows, columns = x.shape
     # Each group, and the rows after the last, may end in a partial block. None has a block without a row.
     blocks: Any = torch.sym_min(rows, rows // TOKEN_BLOCK[1] + offs.shape[0] + 1)
-    straight = empty_pair(x, (rows, columns), TOKEN_BLOCK, aligned=True)
-    turned = empty_pair(x, (columns, blocks * TOKEN_BLOCK[1]), TOKEN_BLOCK, aligned=True)
-    return (*straight, *turned, offs.new_empty(offs.shape))
+    plain = empty_pair(x, (rows, columns), TOKEN_BLOCK, aligned=True)
+    transposed = empty_pair(x, (columns, blocks * TOKEN_BLOCK[1]), TOKEN_BLOCK, aligned=True)
+    return (*plain, *transposed, offs.new_empty(offs.shape))
 
 
-@operator(fake=empty_groups)
+@operator(fake=empty_groups, is_constant=quantizes_weight)
 def quantize_groups(
     x: torch.Tensor, offs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:

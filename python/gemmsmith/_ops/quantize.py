@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import check_flag, check_integers, check_number, check_torch_tensor, split_pair
 from gemmsmith._ops import formats
@@ -19,10 +19,19 @@ if TYPE_CHECKING:
 TOKEN_BLOCK = (1, 128)
 WEIGHT_BLOCK = (128, 128)
 MX_BLOCK = (1, 32)
-_LEAST_SCALE = 2.0**-126  # as in kernels/common/quantizing.h
+_MIN_SCALE = 2.0**-126  # as in kernels/common/quantizing.h
 # PyTorch's steps need up to 20 bytes for each element, so a large tensor is worked on in parts.
 _PARTS = 32
-_LEAST_PART_ELEMENTS = 2**20
+_MIN_PART_ELEMENTS = 2**20
+
+
+def quantizes_weight(arguments: dict[str, Any]) -> bool:
+    """A quantised weight is a constant to autograd. An activation is not: a residual would hide its lost gradient."""
+    import torch
+
+    x = arguments["x"]
+    is_parameter = isinstance(x, torch.nn.Parameter) or isinstance(x._base, torch.nn.Parameter)
+    return is_parameter or tuple(arguments.get("block", ())) == WEIGHT_BLOCK
 
 
 def _empty_result(
@@ -32,7 +41,7 @@ def _empty_result(
     return empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales, fp4=fp4)
 
 
-@operator(fake=_empty_result)
+@operator(fake=_empty_result, is_constant=quantizes_weight)
 def quantize(
     x: torch.Tensor,
     block: Sequence[int] = (1, 128),
@@ -58,7 +67,7 @@ def quantize(
             6 then stands in place of 448, and there is no -0.
         packed_scales: Gives the exponents of four scales in each int32, the first in the lowest byte. It needs `ue8m0`
             and blocks of one row.
-        aligned: Lays the results out as the products read them fastest, instead of contiguously: the data's rows
+        aligned: Lays the results out as the GEMMs read them fastest, instead of contiguously: the data's rows
             start at multiples of 128 bytes, and the scales of one-row blocks lie column by column.
 
     Returns:
@@ -88,7 +97,7 @@ def quantize_with_transpose(
 ) -> tuple[tuple[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
     """`quantize(x, block)` and `quantize(x.mT, block)`, from one reading of `x`.
 
-    Training needs both, since a tensor is summed along its rows in one product and along its columns in another.
+    Training needs both, since a tensor is summed along its rows in one GEMM and along its columns in another.
     """
     data, scales, transposed_data, transposed_scales = _quantize_with_transpose(x, block, ue8m0=ue8m0, aligned=aligned)
     return (data, scales), (transposed_data, transposed_scales)
@@ -96,11 +105,11 @@ def quantize_with_transpose(
 
 def _empty_pairs(x: torch.Tensor, block: Sequence[int], aligned: bool, **_: object) -> _TwoPairs:
     *leading, rows, columns = x.shape
-    straight = empty_pair(x, x.shape, block, aligned=aligned)
-    return (*straight, *empty_pair(x, (*leading, columns, rows), block, aligned=aligned))
+    plain = empty_pair(x, x.shape, block, aligned=aligned)
+    return (*plain, *empty_pair(x, (*leading, columns, rows), block, aligned=aligned))
 
 
-@operator(fake=_empty_pairs)
+@operator(fake=_empty_pairs, is_constant=quantizes_weight)
 def _quantize_with_transpose(
     x: torch.Tensor, block: Sequence[int] = (1, 128), *, ue8m0: bool = False, aligned: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -119,7 +128,7 @@ def _empty_activations(
     return empty_pair(x, (*x.shape[:-1], x.shape[-1] // 2), block, aligned=aligned, packed_scales=packed_scales)
 
 
-@operator(fake=_empty_activations)
+@operator(fake=_empty_activations, is_constant=quantizes_weight)
 def swiglu_quantize(
     x: torch.Tensor,
     block: Sequence[int] = (1, 128),
@@ -163,12 +172,12 @@ def _quantize_at_once(
     return join_blocks(values.to(torch.float8_e4m3fn), x.shape), scales
 
 
-@operator(fake=_quantize_at_once)
+@operator(fake=_quantize_at_once, is_constant=quantizes_weight)
 def quantize_in_pytorch(
     x: torch.Tensor, block: Sequence[int], ue8m0: bool, fp4: bool = False, least_magnitude: float | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The rule of `quantize` for any block, dtype and device. `least_magnitude` is as for `normalize`."""
-    if x.numel() <= _LEAST_PART_ELEMENTS:
+    if x.numel() <= _MIN_PART_ELEMENTS:
         return _quantize_at_once(x, block, ue8m0, fp4, least_magnitude)
     data, scales = empty_pair(x, x.shape, block, aligned=False, fp4=fp4)
     for part, blocks in _parts(x.shape, block):
@@ -180,7 +189,7 @@ def _empty_values(pair: Sequence[torch.Tensor], block: Sequence[int] | None) -> 
     return _dequantize_at_once(*_checked_pair(pair, block))
 
 
-@operator(fake=_empty_values, learns="pair")
+@operator(fake=_empty_values, learns="pair", is_composite=True)
 def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None) -> torch.Tensor:
     """The values that a quantised pair stands for: each element times its block's scale.
 
@@ -198,7 +207,7 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None)
 
     data, scales, block = _checked_pair(pair, block)
     shape = _shape_of_values(data)
-    if math.prod(shape) <= _LEAST_PART_ELEMENTS:
+    if math.prod(shape) <= _MIN_PART_ELEMENTS:
         return _dequantize_at_once(data, scales, block)
     values = data.new_empty(shape, dtype=torch.float32)
     for part, blocks in _parts(shape, block):
@@ -254,7 +263,7 @@ def _parts(
     shape: Sequence[int], block: Sequence[int], limit: int = 0
 ) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
     """Cuts a tensor into whole rows of blocks, of about `limit` elements. Yields each part's index, and its scales'."""
-    limit = limit or max(math.prod(shape) // _PARTS, _LEAST_PART_ELEMENTS)
+    limit = limit or max(math.prod(shape) // _PARTS, _MIN_PART_ELEMENTS)
     height = block[0] if len(shape) == 2 else 1
     step = limit // (height * math.prod(shape[1:]))
     if step == 0 and len(shape) > 2:
@@ -274,7 +283,7 @@ def normalize(
 
     A smaller block gets the scale of one that reaches `least_magnitude`. By default, scales go down to 2^-126.
     """
-    magnitudes = x.abs().amax(dim=tuple(dims), keepdim=True).clamp_min(least_magnitude or largest * _LEAST_SCALE)
+    magnitudes = x.abs().amax(dim=tuple(dims), keepdim=True).clamp_min(least_magnitude or largest * _MIN_SCALE)
     # On a GPU, PyTorch divides by a plain number through its reciprocal, which would round unlike the CPU.
     scales = magnitudes / magnitudes.new_full((), largest)
     if ue8m0:

@@ -3,37 +3,49 @@
 # Parts of PyTorch have no types.
 # mypy: allow-untyped-calls
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gemmsmith._ops import gradients
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith._torch import eager
-from gemmsmith._torch.decorator import Declaration
+from gemmsmith._torch.declaration import Declaration
 from gemmsmith._torch.refusal import no_derivative, refuse_derivative, refuse_derivative_in_place
 
 _functorch: Any = torch._C._functorch
 
-_QUANTIZERS = ("quantize", "quantize_with_transpose", "swiglu_quantize", "quantize_in_pytorch", "quantize_groups")
+
+def is_tracked(tensor: object) -> bool:
+    """Whether reverse or forward mode follows this tensor, at any level of `torch.func`."""
+    if not isinstance(tensor, Tensor):
+        return False
+    has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    if _functorch.is_functorch_wrapped_tensor(tensor):
+        return (has_tangents and _functorch.is_gradtrackingtensor(tensor)) or is_tracked(
+            _functorch.get_unwrapped(tensor)
+        )
+    return has_tangents and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_needed(declaration: Declaration, values: Sequence[Any]) -> bool:
-    return any(gradients.is_tracked(tensor) for _, _, tensor in eager.tensors_of(declaration, values))
+    return any(is_tracked(tensor) for _, _, tensor in eager.tensors_of(declaration, values))
 
 
-def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_operator: bool = False) -> Any:
-    """Makes the call, and tells autograd of it."""
-    name, call = declaration.name, declaration.call_name(values)
+def differentiate(
+    declaration: Declaration, values: Sequence[Any], rule: Callable[..., Any] | None, *, is_in_operator: bool = False
+) -> Any:
+    """Makes the call and records it for autograd: by `rule` if that gives a result, or else as not differentiable."""
+    call = declaration.call_name(values)
     detached = eager.map_tensors(
         declaration.parameters, values, lambda parameter, tensor: tensor if parameter.is_written else tensor.detach()
     )
-    if name in _QUANTIZERS and _quantizes_weight(declaration.named(values)):
+    if declaration.is_constant and declaration.is_constant(declaration.named(values)):
         return eager.call_below_autograd(declaration, detached)
-    if name == "dequantize":  # whose steps are PyTorch's own
+    if declaration.is_composite:
         return declaration.function(*values)
 
     transforms = [layer.key() for layer in _functorch.get_interpreter_stack() or ()]
@@ -43,10 +55,10 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
         )
     if transforms.count(_functorch.TransformType.Jvp) > 1:  # PyTorch would drop the outer tangent
         raise RuntimeError(f"{call}: a second derivative needs reverse mode in one step. Use jacfwd(jacrev(f)).")
-    if name in gradients.RULES and (result := gradients.RULES[name](*values)) is not None:
+    if rule and (result := rule(*values)) is not None:
         return result
 
-    tracked = [item for item in eager.tensors_of(declaration, values) if gradients.is_tracked(item[2])]
+    tracked = [item for item in eager.tensors_of(declaration, values) if is_tracked(item[2])]
     sources = [tensor for _, _, tensor in tracked]
     message = no_derivative(call, tracked[0][1])
     outputs = [tensor for parameter, _, tensor in eager.tensors_of(declaration, values) if parameter.is_written]
@@ -59,10 +71,3 @@ def differentiate(declaration: Declaration, values: Sequence[Any], *, is_in_oper
     if isinstance(result, Tensor):
         return refuse_derivative(message, result, sources)
     return None if result is None else tuple(refuse_derivative(message, part, sources) for part in result)
-
-
-def _quantizes_weight(arguments: dict[str, Any]) -> bool:
-    """A weight's pair is a constant. An activation's is not, or a residual would hide that the gradient was cut."""
-    x = next(iter(arguments.values()))
-    is_parameter = isinstance(x, torch.nn.Parameter) or isinstance(x._base, torch.nn.Parameter)
-    return is_parameter or tuple(arguments.get("block", ())) == WEIGHT_BLOCK

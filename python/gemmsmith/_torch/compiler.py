@@ -1,20 +1,27 @@
-"""What traced code reads from outside itself. Each attribute is looked up on demand, which torch.compile does for real.
+"""What traced code reads from outside itself. torch.compile evaluates a module's attribute and does not trace it.
 
-`is_compiling` is PyTorch's function, once somebody else has imported PyTorch. The name of a setting's getter gives its
-value: the compiler takes that as a constant, and reads it again before each run to see that it still holds.
+is_compiling    PyTorch's function, or one that returns False until somebody else has imported PyTorch
+operators       the module `gemmsmith.operators`, which imports PyTorch
+get_num_sms...  the value of that setting, which the compiler takes as a constant and guards before each run
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from gemmsmith._ffi import native
 
 _SETTINGS = ("get_mk_alignment_for_contiguous_layout", "get_num_sms")
 
+# `gemmsmith.operators` imports every operation, so it is above this layer. The package's `__init__` sets this hook.
+load_operators: Callable[[], object]
+
 
 def __getattr__(name: str) -> Any:
     if name in _SETTINGS:
         return int(getattr(native, name)())
+    if name == "operators":
+        return globals().setdefault(name, load_operators())  # noqa: F821
     if name != "is_compiling":
         raise AttributeError(name)
     if "torch" not in sys.modules:

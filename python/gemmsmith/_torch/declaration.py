@@ -1,8 +1,8 @@
-"""What a function's annotations say of its arguments, and the error for one that is something else."""
+"""The record of each tensor function: what its annotations say of its arguments, and the error for a wrong one."""
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gemmsmith._ffi.arguments import check_integer, check_integers, check_number, check_tensor, check_torch_tensor
@@ -34,20 +34,47 @@ class ArgumentSpec(NamedTuple):
         )
 
     def items(self, value: Any) -> list[tuple[str, Any]]:
-        """What stands in each place for a tensor, with its name in messages."""
+        """The tensors of this argument (two for a pair), each with its name in errors."""
         if self.takes_pair and isinstance(value, (tuple, list)):
             return [(f"{self.name}'s scales" if place else self.name, item) for place, item in enumerate(value)]
         return [(self.name, value)]
 
 
-def name_wrong_argument(call: str, parameters: list[ArgumentSpec], values: Sequence[Any]) -> None:
-    """Raises if an argument is of the wrong type. It is slow, and meant to explain a call that has failed."""
-    try:
-        for parameter, value in zip(parameters, values, strict=True):
-            if value is not None or not parameter.is_optional:
-                _check(call, parameter, value)
-    except (RuntimeError, TypeError) as error:
-        raise error from None  # tvm-ffi's own message would only confuse
+class Declaration(NamedTuple):
+    """A function that `operator` has decorated. Wherever `values` go with it, they are a call's arguments in order."""
+
+    name: str
+    function: Callable[..., Any]
+    names: tuple[str, ...]
+    parameters: list[ArgumentSpec]
+    is_plain: Callable[..., bool]  # whether these arguments may go straight to the function
+    fake: Callable[..., Any] | None
+    public_name: str
+    is_constant: Callable[[dict[str, Any]], bool] | None
+    is_composite: bool
+
+    def named(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.names, values, strict=True))
+
+    def call_name(self, values: Sequence[Any]) -> str:
+        """Its name in errors. A function that serves several public ones gets that name as its argument `call`."""
+        return str(self.named(values).get("call", self.public_name))
+
+    def explain(self, error: Exception, values: Sequence[Any]) -> None:
+        """Raises a clearer error if a wrongly typed argument caused this one. Good calls never pay for type checks."""
+        call = self.call_name(values)
+        if str(error).startswith(f"{call}: "):
+            return  # it is one of our own already
+        try:
+            for parameter, value in zip(self.parameters, values, strict=True):
+                if value is not None or not parameter.is_optional:
+                    _check(call, parameter, value)
+        except (RuntimeError, TypeError) as clearer:
+            raise clearer from None  # tvm-ffi's own message would only confuse
+
+
+DECLARED: dict[str, Declaration] = {}
+ON_DECLARE: list[Callable[[str], None]] = []  # called with the name of each function that is declared later
 
 
 def _check(call: str, parameter: ArgumentSpec, value: Any) -> None:

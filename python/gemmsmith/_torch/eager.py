@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch._C import (
@@ -23,16 +24,15 @@ from torch.autograd import forward_ad
 
 from gemmsmith._ffi.arguments import is_quantized_weight
 from gemmsmith._ffi.arguments import stored_pair as stored_pair
-from gemmsmith._torch.declaration import ArgumentSpec
-from gemmsmith._torch.decorator import Declaration
+from gemmsmith._torch.declaration import DECLARED, ArgumentSpec, Declaration
 
 _C: Any = torch._C
-_is_tracing = getattr(_C, "_is_tracing", bool)  # newer releases are dropping torch.jit.trace
+is_jit_tracing = getattr(_C, "_is_tracing", bool)  # newer releases are dropping torch.jit.trace
 
-# For the wrappers of `_wrapper_source`.
+# For the wrappers that `wrapper_source` writes.
 Parameter = torch.nn.Parameter
 is_grad_enabled = torch.is_grad_enabled
-increment_version = _C._increment_version  # which passes over inference tensors
+increment_version = _C._increment_version  # it skips inference tensors
 is_torch_function_off = _is_torch_function_all_disabled
 without_torch_function = _C.DisableTorchFunction
 
@@ -50,7 +50,7 @@ def plain_types() -> set[type]:
         _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
-        or _is_tracing()
+        or is_jit_tracing()
         or forward_ad._current_level >= 0
     ):
         return _NO_TYPES
@@ -60,35 +60,20 @@ def plain_types() -> set[type]:
 
 
 def is_addressable(tensor: Tensor) -> bool:
-    """Whether it has memory, at a multiple of its element size, or needs none."""
+    """Whether the tensor is empty, or has memory whose address is a multiple of its element size."""
     address, size = tensor.data_ptr(), tensor.itemsize
     return (address > tensor.storage_offset() * size and address % size == 0) or tensor.numel() == 0
 
 
-def call(declaration: Declaration, values: Sequence[Any]) -> Any:
-    from gemmsmith._torch import autograd
-
-    if _is_tracing():
-        raise RuntimeError(
-            f"{declaration.call_name(values)}: torch.jit.trace cannot record this call. Use torch.export.export."
-        )
-    values = prepared(declaration.parameters, values)
-    check_tensors(declaration, values)
-    if autograd.is_needed(declaration, values):
-        return autograd.differentiate(declaration, values)
-    return call_below_autograd(declaration, values)
-
-
 def call_below_autograd(declaration: Declaration, values: Sequence[Any]) -> Any:
+    """Runs the function, through its operator if a tensor subclass or a mode must see the call."""
     tensors = list(tensors_of(declaration, values))
     has_wrapper = any(_is_wrapper(tensor) for _, _, tensor in tensors)
     if not has_wrapper and not (tensors and is_watched()):
         return run(declaration, values)
 
-    from gemmsmith.operators import call_operator
-
     if has_wrapper and not is_watched():
-        values = _without_promise(declaration.parameters, values)
+        values = _without_constant_weights(declaration.parameters, values)
     try:
         with _C._AutoDispatchBelowAutograd():
             result = call_operator(declaration.name, values)
@@ -100,8 +85,22 @@ def call_below_autograd(declaration: Declaration, values: Sequence[Any]) -> Any:
     return result
 
 
+def call_operator(name: str, values: Sequence[Any]) -> Any:
+    """Calls `torch.ops.gemmsmith.NAME`, which `gemmsmith.operators` has registered. The compiler traces this."""
+    arguments = []
+    for place, parameter in enumerate(DECLARED[name].parameters):  # PyTorch 2.8 cannot trace zip here
+        value = values[place]
+        if parameter.takes_pair and isinstance(value, torch.Tensor):  # PyTorch would take its rows for the list
+            value = [value]
+        elif isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:  # the compiler sees an array
+            value = value.item()
+        arguments.append(value)
+    result = getattr(torch.ops.gemmsmith, name).default(*arguments)
+    return tuple(result) if isinstance(result, list) else result
+
+
 def run_if_plain(declaration: Declaration, values: Sequence[Any]) -> Any:
-    """The wrapper's short way, for an operator's kernels. NotImplemented if that is closed."""
+    """The wrapper's fast path, for an operator's kernels. Returns NotImplemented unless all tensors are plain."""
     with without_torch_function():
         if not declaration.is_plain(*values):
             return NotImplemented
@@ -130,7 +129,7 @@ def run(declaration: Declaration, values: Sequence[Any]) -> Any:
     with without_autograd():
         arguments = map_tensors(declaration.parameters, values, plain)
         if copies:
-            arguments = _without_promise(declaration.parameters, arguments)
+            arguments = _without_constant_weights(declaration.parameters, arguments)
         try:
             result = declaration.function(**declaration.named(arguments))
         except Exception as error:
@@ -156,7 +155,7 @@ def prepared(parameters: list[ArgumentSpec], values: Sequence[Any]) -> list[Any]
         results.append(value)
     if torch.is_grad_enabled():
         results = map_tensors(parameters, results, _detach_constant)
-    return _without_promise(parameters, results) if is_dequantized else results
+    return _without_constant_weights(parameters, results) if is_dequantized else results
 
 
 def check_tensors(declaration: Declaration, values: Sequence[Any]) -> None:
@@ -166,7 +165,7 @@ def check_tensors(declaration: Declaration, values: Sequence[Any]) -> None:
 
 
 def fault_of(tensor: Tensor, is_written: bool) -> str:
-    """Why no call can take it, or ""."""
+    """Why no call can take this tensor, as the end of an error message. Empty if the tensor is usable."""
     if _is_wrapper(tensor):
         if hasattr(tensor, "device_mesh"):
             return "is a DTensor, and the call cannot be sharded. Pass its .full_tensor() or its .to_local()."
@@ -236,8 +235,8 @@ def _detach_constant(parameter: ArgumentSpec, tensor: Tensor) -> Tensor:
     return tensor.detach() if is_constant and tensor.requires_grad else tensor
 
 
-def _without_promise(parameters: list[ArgumentSpec], values: Sequence[Any]) -> list[Any]:
-    """Withdraws `constant_weights`, for weights that the kernel before this one may have only just made."""
+def _without_constant_weights(parameters: list[ArgumentSpec], values: Sequence[Any]) -> list[Any]:
+    """Turns `constant_weights` off, for weights that are a fresh copy, which the previous kernel may still write."""
     return [False if parameter.name == "constant_weights" else values[at] for at, parameter in enumerate(parameters)]
 
 
@@ -246,7 +245,7 @@ def _is_tracing_before_dispatch() -> bool:
 
 
 def _is_wrapper(tensor: Tensor) -> bool:
-    """Whether only PyTorch's dispatcher can find its values."""
+    """Whether this is a wrapper subclass or a functorch tensor, whose values only PyTorch's dispatcher can reach."""
     kind = type(tensor)
     if kind not in _STORED_TYPES:
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -256,7 +255,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Any other is left to the function, which says what it takes."""
+    """Whether it is strided, on the CPU or a GPU. Any other tensor is left to the function, which refuses it."""
     return (tensor.is_cuda or tensor.is_cpu) and tensor.layout == torch.strided and not tensor.is_nested
 
 

@@ -23,7 +23,7 @@ def no_derivative(call: str, name: str) -> str:
 
 
 def refuse_derivative(message: str, result: Tensor, sources: Sequence[Tensor]) -> Tensor:
-    """`result`, which was computed from `sources` unseen by autograd."""
+    """Links `result` to the `sources` that it was computed from, so that differentiating it raises `message`."""
     if not result.is_floating_point():
         return result
     refusing: Tensor = _Refusal.apply(result, message, False, *sources)
@@ -35,7 +35,7 @@ def refuse_derivative_in_place(message: str, output: Tensor, sources: Sequence[T
     base = output if output._base is None else output._base
     if not output.is_floating_point() or output.is_inference() or (base.is_leaf and base.requires_grad):
         return  # it can have no history
-    if base is not output:  # PyTorch bars one of chunk's views from changing, lest its gradient be wrong. It gets none.
+    if base is not output:  # PyTorch bars writes to a view from chunk() to protect its gradient. This has none.
         _autograd._set_creation_meta(output, _autograd.CreationMeta.DEFAULT)
     try:
         _Refusal.apply(output, message, True, *(source for source in sources if source is not output))
@@ -55,7 +55,7 @@ def refuse_gradient_unless_zero(gradient: Tensor, message: str) -> Tensor:
 
 
 class Function(torch.autograd.Function):
-    """One that `torch.func` can transform."""
+    """An autograd function that `torch.func` can transform."""
 
     generate_vmap_rule = True
 

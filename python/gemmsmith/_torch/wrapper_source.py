@@ -1,7 +1,7 @@
 """Writes the source of the wrapper that the `operator` decorator puts around a function.
 
-A warm call has a few microseconds in all. So the wrapper has the function's own parameters, and tests each tensor in
-line: a loop over `*arguments` would take as long again as the tests themselves.
+A warm call has only a few microseconds of host time. So the wrapper is generated with the function's own parameters and
+an inline test for each tensor: a loop over `*arguments` would double the time of those tests.
 """
 
 import inspect
@@ -9,15 +9,13 @@ import inspect
 from gemmsmith._torch.declaration import ArgumentSpec
 
 # A view of a tensor with no memory has the address 0 plus its offset, which is below this.
-_LEAST_SURE_ADDRESS = 1 << 40
+_MIN_REAL_ADDRESS = 1 << 40
 
 _WRAPPER = """
 def make(function):
     def {name}({signature}):
         if compiler.is_compiling():
-            from gemmsmith.operators import dispatch
-
-            return dispatch("{name}", [{values}])
+            return compiler.operators.dispatch("{name}", [{values}])
         types = _eager.plain_types()
         has_gradients = _eager.is_grad_enabled()
         try:
@@ -35,7 +33,7 @@ def make(function):
                 {bumps}
                 return result
         if _eager.is_torch_function_off():
-            return _eager.call(DECLARED["{name}"], [{values}])
+            return compiler.operators.call_eagerly(DECLARED["{name}"], [{values}])
         with _eager.without_torch_function():
             {unwrap}
             return {name}({arguments})
@@ -76,13 +74,13 @@ def wrapper_source(name: str, signature: inspect.Signature, parameters: list[Arg
 
 def _test_of(parameter: ArgumentSpec, *, direct: bool) -> str:
     def is_plain(tensor: str, source: str = "") -> str:
-        """Whether DLPack says all that matters of `tensor`. With a `source`, the test first assigns that to it."""
+        """The test that DLPack describes `tensor` fully. With a `source`, it first assigns that to `tensor`."""
         # The library refuses a null or misaligned address, so only an offset can hide from it that there is no memory.
         is_left_to_library = f"not {tensor}.storage_offset() or " if direct else ""
         is_no_constant = "" if parameter.learns else f" and not isinstance({tensor}, _eager.Parameter)"
         return (
             f"type({f'{tensor} := {source}' if source else tensor}) in types and not {tensor}.is_neg() "
-            f"and ({is_left_to_library}(address := {tensor}.data_ptr()) > {_LEAST_SURE_ADDRESS} and not address & 7 "
+            f"and ({is_left_to_library}(address := {tensor}.data_ptr()) > {_MIN_REAL_ADDRESS} and not address & 7 "
             f"or _eager.is_addressable({tensor})) "
             f"and not (has_gradients and {tensor}.requires_grad{is_no_constant})"
         )

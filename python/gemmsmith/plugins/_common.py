@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gemmsmith._ffi import native, tools
+from gemmsmith._ffi import tools
 from gemmsmith.plugins import SWITCH
 
 _TUNED_CAPABILITY = (9, 0)
@@ -70,7 +70,7 @@ def compile_in_background(*, experts: bool) -> None:
     pool = _compilers[experts] = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmsmith-compile")
     for source in tools.kernel_sources(target, serving_only=True):
         if names.fullmatch(source.name):
-            pool.submit(native.cache_kernel, source.name, source.text, target)  # a failure recurs at the launch
+            pool.submit(source.cache, target)  # a failure recurs at the launch
 
 
 def wait_for_compiles() -> None:

@@ -19,7 +19,6 @@ from deep_gemm._mega_buffer import get_block_m_for_mega_moe as get_block_m_for_m
 from deep_gemm._mega_buffer import get_symm_buffer_size_for_mega_moe as get_symm_buffer_size_for_mega_moe
 from deep_gemm._mega_buffer import get_token_alignment_for_mega_moe as get_token_alignment_for_mega_moe
 from gemmsmith import (
-    _native,
     cublaslt_gemm_nn,
     cublaslt_gemm_nt,
     cublaslt_gemm_tn,
@@ -46,6 +45,7 @@ from gemmsmith import (
     transform_sf_into_required_layout,
     use_deterministic_algorithms,
 )
+from gemmsmith._ffi import native
 
 __all__ = [
     "batched_symm",
@@ -160,8 +160,8 @@ get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
 
 def init(library_root: object, cuda_home: object = None) -> None:
     """Makes the DG_* variables count, without starting CUDA. Neither path is needed: the kernels use no headers."""
-    _native.add_deep_gemm_cache_folder()
-    _native.ask_for_portable_notice()
+    native.add_deep_gemm_cache_folder()
+    native.ask_for_portable_notice()
     follow_variables()
     if any(os.environ.get(name, "") not in ("", "0") for name in ("DG_JIT_DEBUG", "DG_PRINT_CONFIGS")):
         os.environ.setdefault("GEMMSMITH_LOG", "1")
