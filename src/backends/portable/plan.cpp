@@ -183,6 +183,14 @@ std::vector<PortableConfig> gemm_kernels(bool serving_only) {
         variants.push_back({.a = {type}, .b = {type}});
         variants.push_back({.a = {type}, .b = {type}, .sums_terms = true});
     }
+    for (PortableConfig variant : std::vector(variants)) {
+        for (const Activation activation : kActivations) {
+            variant.epilogue.activation = activation;
+            if (!serving_only && !variant.sums_terms) {
+                variants.push_back(variant);
+            }
+        }
+    }
     std::vector<PortableConfig> configs;
     for (const PortableConfig& variant : variants) {
         PortableConfig config = variant.canonical();

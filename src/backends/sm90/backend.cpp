@@ -22,9 +22,12 @@ bool supports_gate(const GemmProblem& problem) {
     // One tensor map walks the interleaved runs of all the experts, so those must be evenly spaced.
     const bool has_even_runs = (problem.groups.count == 1 || b.group_stride == problem.n * b.row_stride) &&
                                problem.groups.count * problem.n <= kMaxExtent;
-    return request.k > 0 && request.a == kFp8Rows && request.b == kFp8Blocks &&
-           request.b_access == launch::Access::kDirect && request.n % kSwigluTileColumns == 0 &&
-           (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
+    // A scale for the whole of b is read like those of 128 x 128 blocks.
+    const bool has_block_layout =
+        request.b == kFp8Blocks ||
+        request.b == OperandFormat{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
+    return request.k > 0 && request.a == kFp8Rows && has_block_layout && request.b_access == launch::Access::kDirect &&
+           request.n % kSwigluTileColumns == 0 && (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
 }
 
 launch::Plan plan_of(GemmPlan gemm) {

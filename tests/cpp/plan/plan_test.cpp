@@ -443,6 +443,19 @@ TEST(Backends, TheFirstThatSupportsAGemmGetsIt) {
     EXPECT_EQ(dispatch::backend_for(problem, hopper), &portable::kBackend);
 }
 
+TEST(Planner, ScalesThatSpanKArePlannedLikeBlocks) {
+    const Gpu gpu = launch::known_gpu("h100");
+    const OperandFormat per_tensor{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
+    for (const int m : {1, 64, 300, 4096}) {
+        Request request{.m = m, .n = 4096, .k = 7168};
+        const std::vector<std::string> choices = choices_of(ranked_plans(request, gpu));
+        for (const OperandFormat& format : {kFp8Channels, per_tensor}) {
+            request.a = request.b = format;
+            EXPECT_EQ(choices_of(ranked_plans(request, gpu)), choices) << request;
+        }
+    }
+}
+
 TEST(Planner, AMaskWithNoHintIsPlannedAsIfItWereFull) {
     Request request{.m = 96, .n = 2048, .k = 2048, .grouping = Grouping::kMasked, .groups = 32};
     const auto estimate = [&] {
