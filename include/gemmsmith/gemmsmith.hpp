@@ -85,7 +85,7 @@ void gemm(Function function, const GemmOptions& options, const Context& context,
 
 }  // namespace detail
 
-// gemmsmith.h describes each product, under the same name with gemmsmith_ in front.
+// gemmsmith.h describes each GEMM, under the same name with gemmsmith_ in front.
 
 inline void fp8_gemm_nt(const Quantized& a, const Quantized& b, const Tensor& d, const GemmOptions& options = {},
                         const Context& context = {}) {
