@@ -35,4 +35,10 @@ template <typename... Parts>
     throw Error(kind, concat(parts...));
 }
 
+// Rejects a bad argument of the public function named `call`.
+template <typename... Parts>
+[[noreturn]] void refuse(const char* call, const Parts&... parts) {
+    fail(ErrorKind::kInvalidArgument, call, ": ", parts...);
+}
+
 }  // namespace gemmsmith
