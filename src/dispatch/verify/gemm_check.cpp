@@ -155,17 +155,22 @@ double rounding_error(double value, DType type) {
 // Turns a row of gate and up into a row of d. Its values are not quantised: a right kernel may round them either way.
 std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Swiglu& swiglu, float weight) {
     constexpr double kSiluSlope = 1.1;  // the steepest that it gets
+    const auto clamped_error = [&](double value, double allowance) {
+        return value - kElementSlack * allowance > swiglu.clamp ? 0 : allowance;
+    };
     const auto columns = static_cast<int>(gate_and_up.size() / 2);
     const SwigluStep step{.gating = {.interleaved = swiglu.interleaved}};
     std::vector<Expected> row;
     for (int column = 0; column < columns; ++column) {
         const Expected& gate = gate_and_up[step.source_column(column)];
         const Expected& up = gate_and_up[step.source_column(column) + (swiglu.interleaved ? kInterleavedRun : columns)];
-        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.clamp);
+        const float value = cpu::swiglu(gate.value, up.value, swiglu.clamp) * weight;
         const double silu = std::abs(cpu::swiglu(std::min(gate.value, swiglu.clamp), 1, INFINITY));
-        row.push_back({.value = cpu::swiglu(gate.value, up.value, swiglu.clamp) * weight,
-                       .allowance = (kSiluSlope * gate.allowance * most_up + silu * up.allowance) * std::abs(weight) +
-                                    std::numeric_limits<float>::min()});
+        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.clamp);
+        const double error = kSiluSlope * clamped_error(gate.value, gate.allowance) * most_up +
+                             silu * clamped_error(std::abs(up.value), up.allowance);
+        // The GPU's approximate SiLU is off by less than BF16's rounding.
+        row.push_back({value, error * std::abs(weight) + rounding_error(value, DType::kBF16)});
     }
     // E4M3 rounds to within 2^-4 of a normal value, and to within 2^-10 of the block's scale below that.
     for (int first = 0; first < columns; first += kScaleBlock) {

@@ -137,6 +137,7 @@ ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
     GatedGemm gemm;
     const GemmProblem problem = gemm.describe(false, 0.7F);
     const auto expect_mismatch = [&](const char* place, const auto& before, const auto& after) {
+        SCOPED_TRACE(place);
         expect_error(ErrorKind::kInternal, {"moe: GEMMSMITH_CHECK=2 found", place},
                      [&] { check_gated(problem, before, after); });
     };
