@@ -172,7 +172,7 @@ NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoTheWorkspace) {
     EXPECT_EQ(record().launches[0].kernel, "unpack_ue8m0_scales");
     EXPECT_EQ(record().launches[0].parameters.size(), sizeof(StepParams<Unpacking>));
     ASSERT_EQ(record().allocations.size(), 1);
-    EXPECT_EQ(record().allocations[0].bytes, sizeof(float) * 5 * (8 + 256));
+    EXPECT_EQ(record().allocations[0].bytes, round_up(sizeof(float) * 5 * (8 + 256), 256));
     EXPECT_TRUE(record().allocations[0].freed);
 }
 
