@@ -35,8 +35,8 @@ LOAD_CONSTANT = (0xB82, 0xAB9)  # the first 12 bits of LDC and ULDC
 BANK_OF_ADDRESSES = 4  # the constant bank that holds the addresses of global variables
 TEMPLATE_ARGUMENT_IN_MEMORY = b"_ZTA"  # how the symbol of a struct that is a template argument begins
 MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
-# Wide FP8 tiles with a scale for each 128 x 128 block of b. In the others an FFMA reads three registers in any case.
-BOUND_BY_BANKS = re.compile(r"kWide.*\.b = \{\.element = DType::kE[45]M[^}]*\.block_rows = 128", re.DOTALL)
+# Wide FP8 tiles whose mainloop has no scale for each row of b. In the others an FFMA reads three registers in any case.
+BOUND_BY_BANKS = re.compile(r"kWide.*\.b = \{\.element = DType::kE[45]M[^}]*\.block_(rows = 128|k = 0)", re.DOTALL)
 
 
 def unpack_instructions(layout: str, cubin: bytes) -> Iterator[tuple[int, ...]]:
@@ -108,8 +108,8 @@ def choose(
         [source for source in tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
         for only in (True, False)
     )
-    served = set(serving)
-    others = [source for source in every if source not in served]
+    served = {source.text for source in serving}
+    others = [source for source in every if source.text not in served]
     sample = random.Random(seed).sample
     if serving_count is not None:
         serving = sample(serving, min(serving_count, len(serving)))

@@ -93,7 +93,7 @@ void require_entry_registers(const KernelSource& source, const std::string& log,
     const int needed = source.entry_registers;
     constexpr std::string_view kLabel = ": Used ";  // as in "ptxas info    : Used 168 registers"
     const std::size_t label = log.find(kLabel);
-    const long used = label == std::string::npos ? 0 : std::strtol(&log[label + kLabel.size()], nullptr, 10);
+    const auto used = label == std::string::npos ? 0 : std::strtol(&log[label + kLabel.size()], nullptr, 10);
     if (needed != 0 && used != needed) {
         fail(ErrorKind::kUnavailable, "NVRTC ", compiler.version, " (", compiler.path, ") reports ", used,
              " registers at entry for ", source.name, ", whose warps deal out ", needed,

@@ -1,9 +1,8 @@
 // An indexer CTA's shared memory, and a warp's position in its rings of queries and of keys.
 #pragma once
 
-#include "kernels/common/indexer/params.h"
-#include "kernels/common/indexer/schedule.h"
 #include "kernels/generic/indexer/work_range.cuh"
+#include "kernels/sm90/indexer/config.h"
 #include "kernels/sm90/shared_memory.cuh"
 
 namespace gemmsmith::sm90::indexer {
