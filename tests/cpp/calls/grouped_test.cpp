@@ -249,7 +249,7 @@ protected:
             .m = kind == Grouping::kRowIndices ? 3 : 40,
             .n = 1,
             .k = 400,
-            .a = {.scales = {&launches}},
+            .a = {.format = kFp8Rows},
             .groups = {.kind = kind, .count = 3, .layout = layout.data(), .alignment = 16, .scale_blocks = 4}};
         dispatch::run_checked(problem, {}, ks_cpu, CheckLevel::kLayouts,
                               [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) { ++launches; });
