@@ -103,7 +103,9 @@ typedef struct gemmsmith_gemm_options {
     const double* alpha;          /* in host memory; NULL means 1 */
     /* The rows and the elements of K that share a scale. Give both or neither. `recipe_a` has 1 row, `recipe_b` has
      * 1, 32 or 128, and each has 32 or 128 of K. The defaults are {1, 128} and {128, 128}; but {1, 128} for packed
-     * scales of b and in k_grouped calls, and outside those calls {1, 32} for scales that are bytes. */
+     * scales of b and in k_grouped calls, and outside those calls {1, 32} for scales that are bytes.
+     * Outside k_grouped calls, a size may also be the call's own M, N or K, for FP8 with FP32 scales: {1, K} is one
+     * scale for each row, and {N, K} one for the whole of b. */
     int64_t recipe_a[2];
     int64_t recipe_b[2];
     int64_t constant_weights; /* not 0: a promise that no earlier kernel still writes b or its scales */

@@ -10,7 +10,9 @@ extern "C" {
 
 typedef struct gemmsmith_moe_options {
     size_t size;
-    /* For each tensor that is quantised: FP32, or packed as scales.h says. Their shape gives their block. */
+    /* For each tensor that is quantised: FP32, or packed as scales.h says. Their shape gives their block.
+     * FP32 scales of FP8 weights may also be per channel ([E, rows, 1] or [E, rows]) or per expert ([E, 1, 1] or [E]).
+     */
     const gemmsmith_tensor* x_scales;
     const gemmsmith_tensor* w_gate_up_scales;
     const gemmsmith_tensor* w_down_scales;

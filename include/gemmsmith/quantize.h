@@ -36,16 +36,27 @@ GEMMSMITH_API gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, con
                                                   const gemmsmith_quantize_options* options,
                                                   const gemmsmith_context* context);
 
+enum {
+    GEMMSMITH_ACTIVATION_NONE = 0,
+    GEMMSMITH_ACTIVATION_GELU = 1,      /* the exact form, with erf */
+    GEMMSMITH_ACTIVATION_GELU_TANH = 2, /* the approximation with tanh */
+    GEMMSMITH_ACTIVATION_SILU = 3,
+    GEMMSMITH_ACTIVATION_RELU = 4,
+    GEMMSMITH_ACTIVATION_RELU2 = 5 /* the square of ReLU */
+};
+
 typedef struct gemmsmith_linear_options {
     size_t size;
     const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32 */
     int64_t constant_weights;     /* not 0: a promise that no earlier kernel still writes the weight or its scales */
+    int64_t activation;           /* one of the constants above; it is applied in FP32 */
 } gemmsmith_linear_options;
 
-/* out = x * transpose(weight) + bias, with x quantised into a workspace in blocks of 1 x 128.
+/* out = activation(x * transpose(weight) + bias), with x quantised into a workspace in blocks of 1 x 128.
  *
  *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
- *   weight  [N, K]    FP8 with scales for blocks of 128 x 128; or [N, K / 2], FP4 with scales for blocks of 1 x 32
+ *   weight  [N, K]    FP8 with FP32 scales: for blocks of 128 x 128, per channel ([N, 1] or [N]), or per tensor
+ *                     ([1, 1], [1] or []). Or [N, K / 2], FP4 with scales for blocks of 1 x 32
  *                     (FP32, packed UE8M0 words, or plain UE8M0 bytes)
  *   out     [..., N]  BF16, FP16 or FP32, with evenly spaced rows and last stride 1
  */

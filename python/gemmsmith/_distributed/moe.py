@@ -35,8 +35,9 @@ def moe(
 
     Args:
         x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.
-        w_gate_up: [E, 2I, H], each expert's gate rows and then its up rows. It is bfloat16, or a pair: FP8 in 128x128
-            blocks, or MXFP4.
+        w_gate_up: [E, 2I, H], each expert's gate rows and then its up rows. It is bfloat16, or a pair: MXFP4, or FP8
+            with scales for 128x128 blocks, per channel ([E, 2I, 1] or [E, 2I]), per expert ([E, 1, 1] or [E]) or for
+            each expert's gate and up ([E, 2]). The last, and BF16 or FP16 scales, cost a conversion in each call.
         w_down: [E, H, I], quantised if `w_gate_up` is.
         topk_idx: [T, top-k] in int32 or int64. A slot that names no expert, as -1 does, adds nothing.
         topk_weights: [T, top-k] in float32, bfloat16 or float16.

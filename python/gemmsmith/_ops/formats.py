@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +22,16 @@ def holds_fp4(data: torch.Tensor) -> bool:
     import torch
 
     return data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+
+
+def widen_whole_scales(data: Any, scales: Any) -> Any:
+    """A weight's per-channel or per-tensor scales in FP32, which is exact. Any others are returned as they are."""
+    import torch
+
+    if not isinstance(scales, torch.Tensor) or scales.dtype not in (torch.bfloat16, torch.float16):
+        return scales
+    spans_k = scales.dim() < data.dim() or scales.shape[-2:] in ((1, 1), (data.shape[-2], 1))
+    return scales.float() if spans_k else scales
 
 
 def encode_e2m1(values: torch.Tensor) -> torch.Tensor:

@@ -40,8 +40,10 @@ def fp8_gemm_nt(
         recipe: The rows of `a`, rows of `b` and columns of both that share a scale. The default is (1, 128, 128).
             With (1, 1, 128), as for weight gradients, `b`'s scales are [N, ceil(K / 128)]. That is the default when
             they are packed. The MX formats have (1, 1, 32), and an operand whose scales are bytes defaults to it.
-        recipe_a: `a`'s block, (1, 128) or (1, 32). With `recipe_b`, it stands in for `recipe`.
-        recipe_b: `b`'s block: 1, 32 or 128 rows, and 32 or 128 columns. (1, 32) for MXFP4 weights.
+            For FP8 with float32 scales, a size may also be the call's own M, N or K. (1, 1, K) is a scale for each row
+            of both operands, [M, 1] and [N, 1]. (M, N, K) is one for each tensor, [1, 1].
+        recipe_a: `a`'s block, such as (1, 128), (1, 32) or (1, K). With `recipe_b`, it stands in for `recipe`.
+        recipe_b: `b`'s block: 1, 32, 128 or N rows, and 32, 128 or K columns. (1, 32) for MXFP4 weights.
         compiled_dims: Letters from "mnk". It has no effect, since no kernel is specialised on sizes.
         disable_ue8m0_cast: Has no effect, since scales are always used exactly as given.
         alpha: Multiplies `a @ b.T`, but neither `c` nor `bias`. None means 1.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, split_pair, to_flag
+from gemmsmith._ops.formats import widen_whole_scales
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith._torch.decorator import operator
 
@@ -23,17 +24,27 @@ def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
 
 @operator(fake=_empty_result)
 def linear(
-    x: torch.Tensor, weight: Pair, bias: torch.Tensor | None = None, *, constant_weights: bool = False
+    x: torch.Tensor,
+    weight: Pair,
+    bias: torch.Tensor | None = None,
+    *,
+    constant_weights: bool = False,
+    activation: str | None = None,
 ) -> torch.Tensor:
-    """`x @ weight.T + bias`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
+    """`activation(x @ weight.T + bias)`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
 
-    The result has the bits of `quantize` followed by `fp8_gemm_nt`. It is differentiable in `x` and `bias`.
+    Without an activation, the result has the bits of `quantize` followed by `fp8_gemm_nt`.
+    It is differentiable in `x` and `bias`.
 
     Args:
         x: BF16, FP16 or FP32, [..., K].
-        weight: `(data, scales)` for [N, K]: FP8 in blocks of 128 x 128, or MXFP4.
+        weight: `(data, scales)` for [N, K]: MXFP4, or FP8 with scales for blocks of 128 x 128, per channel ([N, 1] or
+            [N]) or per tensor ([1, 1], [1] or []). The last two may be BF16 or FP16, at the cost of a conversion in
+            each call, which `scales.float()` saves.
         bias: BF16, FP16 or FP32, [N].
         constant_weights: A promise that no earlier kernel still writes the weight, so its load may start earlier.
+        activation: "gelu", "gelu_tanh", "silu", "relu" or "relu2", the square of ReLU. The GEMM applies it in FP32.
+            When a derivative is needed it runs apart, on the result rounded to `x`'s dtype.
 
     Returns:
         A contiguous [..., N] in `x`'s dtype.
@@ -42,12 +53,14 @@ def linear(
     data, scales = weight if type(weight) is tuple and len(weight) == 2 else split_pair(_CALL, "weight", weight)
     if constant_weights is not False and constant_weights is not True:
         constant_weights = to_flag(_CALL, "constant_weights", constant_weights)
+    if getattr(scales, "itemsize", 4) == 2:
+        scales, constant_weights = widen_whole_scales(data, scales), False  # the conversion writes the new scales
     result = x.new_empty(*x.shape[:-1], *data.shape[:1])  # PyTorch parses a tuple of sizes more slowly
     if x.is_contiguous() and x.dim() <= _MAX_DIMENSIONS:
-        native.linear(x, data, scales, bias, result, constant_weights)
+        native.linear(x, data, scales, bias, result, constant_weights, activation)
     else:
         rows = x.unsqueeze(0).flatten(0, -2)
-        native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), constant_weights)
+        native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), constant_weights, activation)
     return result
 
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, Tensor, split_pair, wrong_type
-from gemmsmith._torch.decorator import DECLARED, operator
+from gemmsmith._ops.formats import widen_whole_scales
+from gemmsmith._torch.declaration import DECLARED
+from gemmsmith._torch.decorator import operator
 
 if TYPE_CHECKING:
     import torch
@@ -76,8 +78,8 @@ def local_moe(
     """
     operands = (
         *_data_and_scales(call, "x", x),
-        *_data_and_scales(call, "w_gate_up", w_gate_up),
-        *_data_and_scales(call, "w_down", w_down),
+        *_weights(call, "w_gate_up", w_gate_up, has_halves=not interleaved),
+        *_weights(call, "w_down", w_down, has_halves=False),
     )
     options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
     native.moe(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)
@@ -87,6 +89,16 @@ def local_moe(
 def combine(out: Tensor, rows: Tensor, positions: Tensor) -> None:
     """Writes to `out[t]` the sum of `rows[positions[t, s]]` over `s`, in order and in FP32. -1 adds nothing."""
     native.moe_combine(out, rows, positions)
+
+
+def _weights(call: str, name: str, weights: Tensor | Pair, *, has_halves: bool) -> Any:
+    """The data, and scales that the library takes. With `has_halves`, scales [E, 2] are those of gate and of up."""
+    data, scales = _data_and_scales(call, name, weights)
+    if getattr(scales, "itemsize", 4) == 2:
+        scales = widen_whole_scales(data, scales)
+    if has_halves and getattr(scales, "ndim", 3) == 2 and scales.shape[1] == 2 and hasattr(scales, "expand"):
+        scales = scales[:, :, None].expand(-1, -1, data.shape[-2] // 2).flatten(1)
+    return data, scales
 
 
 def _data_and_scales(call: str, name: str, operand: Tensor | Pair) -> Any:

@@ -2,11 +2,24 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
+#include "ops/args/argument.h"
 #include "ops/gemm/linear.h"
 #include "ops/quantize/quantize.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
+
+namespace {
+
+Activation to_activation(std::int64_t activation) {
+    // In the order of the constants, whose values never change.
+    constexpr std::array kKnown = {Activation::kNone, Activation::kGelu, Activation::kGeluTanh,
+                                   Activation::kSilu, Activation::kRelu, Activation::kRelu2};
+    return kKnown[ops::checked_int(ops::kLinearName, "activation", activation, GEMMSMITH_ACTIVATION_NONE,
+                                   GEMMSMITH_ACTIVATION_RELU2, " Use a constant such as GEMMSMITH_ACTIVATION_GELU.")];
+}
+
+}  // namespace
 
 gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_tensor* data,
                                     const gemmsmith_tensor* scales, const gemmsmith_quantize_options* options,
@@ -42,7 +55,8 @@ gemmsmith_status gemmsmith_linear(const gemmsmith_tensor* x, const gemmsmith_ten
                                              .weight_scales = to_tensor(call, "weight_scales", weight_scales),
                                              .bias = to_optional_tensor(call, "bias", given.bias),
                                              .out = to_tensor(call, "out", out),
-                                             .constant_weights = given.constant_weights != 0};
+                                             .constant_weights = given.constant_weights != 0,
+                                             .activation = to_activation(given.activation)};
         ops::linear(arguments, to_context(call, context));
     });
 }

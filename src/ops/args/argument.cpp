@@ -44,6 +44,16 @@ float checked_factor(const char* call, const char* name, double value) {
     return static_cast<float>(value);
 }
 
+std::string printable(std::string_view text) {
+    constexpr std::size_t kLongest = 64;
+    std::string line(text.substr(0, kLongest));
+    std::ranges::replace_if(
+        line, [](char character) { return character >= '\t' && character <= '\r'; }, ' ');
+    std::ranges::replace_if(
+        line, [](char character) { return character < ' ' || character > '~'; }, '?');
+    return text.size() > kLongest ? line + " (and more)" : line;
+}
+
 std::ostream& operator<<(std::ostream& out, Name name) {
     return out << name.base << name.suffix;
 }

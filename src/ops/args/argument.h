@@ -8,6 +8,8 @@
 #include <iosfwd>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 
 #include "core/error.h"
 #include "core/problems/gemm.h"
@@ -26,6 +28,9 @@ int checked_int(const char* call, const char* name, std::int64_t value, std::int
 
 // For alpha and beta.
 float checked_factor(const char* call, const char* name, double value);
+
+// A caller's text as one short line of ASCII, for a message.
+std::string printable(std::string_view text);
 
 // Prints sizes or strides as "[4, 128]".
 struct List {

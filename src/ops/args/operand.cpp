@@ -14,8 +14,18 @@ Shape scale_shape(const Argument& values, const Argument& scales, const ScaleRul
                             block.scale_columns(values.columns(), scales.tensor()));
 }
 
+bool may_have(ScaleBlock block, const Argument& values, const Argument& scales) {
+    return !block.spans_an_extent() || (is_fp8(values.dtype()) && scales.dtype() == DType::kFP32);
+}
+
 [[noreturn]] void refuse_scale_shape(const Argument& values, const Argument& scales, const ScaleRule& rule) {
     const ScaleBlock block = rule.blocks.front();
+    const auto [rows, k] = block.sizes_in(values);
+    if (!may_have(block, values, scales)) {
+        refuse(values.call(), values.name(), " is ", values.dtype(), " with ", scales.dtype(),
+               " scales, but blocks of ", rows, "x", k,
+               ", which span a whole dimension, need FP8 with float32 scales. Convert them first.");
+    }
     const Shape needed = scale_shape(values, scales, rule, block);
     const bool packed = holds_words(scales.tensor());
     std::string fix = rule.advice ? rule.advice() : "";
@@ -30,8 +40,8 @@ Shape scale_shape(const Argument& values, const Argument& scales, const ScaleRul
                                                              packed ? " words" : " blocks", " along K")
                                                     : "";
     refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
-           sizes_of(values), " in ", values.transposed() ? block.k : block.rows, "x",
-           values.transposed() ? block.rows : block.k, " blocks", groups, ", which needs ", needed, ". ", fix);
+           sizes_of(values), " in ", values.transposed() ? k : rows, "x", values.transposed() ? rows : k, " blocks",
+           groups, ", which needs ", needed, ". ", fix);
 }
 
 }  // namespace
@@ -44,6 +54,22 @@ Argument paired_along_k(const Argument& weight) {
         weight.require_contiguous_rows();
     }
     return weight.as_fp4(Pairs::kColumns);
+}
+
+std::optional<Tensor> with_full_rank(std::optional<Tensor> scales, const Argument& weight) {
+    if (!scales || !is_fp8(weight.dtype()) || holds_words(*scales)) {
+        return scales;
+    }
+    const int row_axis = weight.rank() - 2;
+    const bool has_rows = scales->rank == row_axis + 1;
+    const std::int64_t rows = has_rows ? scales->shape[row_axis] : 1;
+    const bool fits = (rows == 1 || rows == weight.rows()) && (row_axis == 0 || scales->shape[0] == weight.groups());
+    if ((has_rows || scales->rank == row_axis) && fits) {
+        for (; scales->rank < weight.rank(); ++scales->rank) {
+            scales->shape[scales->rank] = 1;
+        }
+    }
+    return scales;
 }
 
 std::string sizes_of(const Argument& values) {
@@ -65,8 +91,9 @@ Argument checked_scales(const Argument& values, const std::optional<Tensor>& giv
 }
 
 std::optional<ScaleBlock> fitting_block(const Argument& values, const Argument& scales, const ScaleRule& rule) {
-    const auto found = std::ranges::find_if(
-        rule.blocks, [&](ScaleBlock block) { return scales.has_shape(scale_shape(values, scales, rule, block)); });
+    const auto found = std::ranges::find_if(rule.blocks, [&](ScaleBlock block) {
+        return may_have(block, values, scales) && scales.has_shape(scale_shape(values, scales, rule, block));
+    });
     return found == rule.blocks.end() ? std::nullopt : std::optional(*found);
 }
 

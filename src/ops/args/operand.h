@@ -36,19 +36,30 @@ inline bool holds_words(const std::optional<Tensor>& scales) {
     return scales && holds_words(*scales);
 }
 
-// The elements of an operand that share a scale.
+// The elements of an operand that share a scale. Either size may be kWholeExtent.
 struct ScaleBlock {
     int rows = 1;
     int k = kScaleBlock;
 
     bool operator==(const ScaleBlock&) const = default;
 
+    [[nodiscard]] bool spans_an_extent() const { return rows == kWholeExtent || k == kWholeExtent; }
+    // The block's rows and K as numbers, for an operand's `values`.
+    [[nodiscard]] std::array<std::int64_t, 2> sizes_in(const Argument& values) const {
+        return {rows == kWholeExtent ? values.rows() : rows, k == kWholeExtent ? values.columns() : k};
+    }
+
     // The sizes that a scale tensor has, for an operand with `extent` rows or elements of K.
-    [[nodiscard]] std::int64_t scale_rows(std::int64_t extent) const { return ceil_div(extent, rows); }
+    [[nodiscard]] std::int64_t scale_rows(std::int64_t extent) const {
+        return rows == kWholeExtent ? 1 : ceil_div(extent, rows);
+    }
     [[nodiscard]] std::int64_t scale_columns(std::int64_t extent, const Tensor& scales) const {
-        return ceil_div(extent, holds_words(scales) ? k * kScalesPerWord : k);
+        return k == kWholeExtent ? 1 : ceil_div(extent, holds_words(scales) ? k * kScalesPerWord : k);
     }
 };
+
+constexpr ScaleBlock kPerChannel{1, kWholeExtent};
+constexpr ScaleBlock kPerTensor{kWholeExtent, kWholeExtent};
 
 // What a call allows an operand's scales to be.
 struct ScaleRule {
@@ -63,6 +74,10 @@ struct ScaleRule {
 
 // A layer's weight, with FP4 counted in values. Its pairs must run along K.
 Argument paired_along_k(const Argument& weight);
+
+// Checkpoints leave the trailing sizes of 1 out of per-channel and per-tensor scales: [N] or [] for an FP8 weight, and
+// [E, N] or [E] for a stack of them. This puts those back, and returns any other scales as they are.
+std::optional<Tensor> with_full_rank(std::optional<Tensor> scales, const Argument& weight);
 
 // An operand's shape for messages. For FP4 it also gives the sizes in values.
 std::string sizes_of(const Argument& values);

@@ -5,30 +5,42 @@
 namespace gemmsmith::ops {
 namespace {
 
-bool is_block_for_a(std::int64_t rows, std::int64_t k) {
-    return rows == 1 && is_scale_block(rows, k);
+// A size of the recipe, if it is one of the `fixed` sizes or the whole `extent`.
+std::optional<int> block_size(std::int64_t size, std::initializer_list<int> fixed, const std::int64_t* extent) {
+    if (std::ranges::find(fixed, size) != fixed.end()) {
+        return static_cast<int>(size);
+    }
+    return extent != nullptr && size == *extent ? std::optional(kWholeExtent) : std::nullopt;
 }
 
-ScaleBlock block_of(std::int64_t rows, std::int64_t k) {
-    return {static_cast<int>(rows), static_cast<int>(k)};
+std::optional<ScaleBlock> block_of(std::int64_t rows, std::int64_t k, bool is_b, const std::optional<Extents>& whole) {
+    const auto block_rows = is_b ? block_size(rows, {1, kMxScaleBlock, kScaleRows}, whole ? &whole->n : nullptr)
+                                 : block_size(rows, {1}, whole ? &whole->m : nullptr);
+    const auto block_k = block_size(k, {kMxScaleBlock, kScaleBlock}, whole ? &whole->k : nullptr);
+    return block_rows && block_k ? std::optional(ScaleBlock{*block_rows, *block_k}) : std::nullopt;
 }
 
-// `named` if the scales fit it, or else the first `known` block that they fit.
+// `named` if the scales fit it, or else the first block that they fit: a `known` one, or one that spans K.
 std::optional<ScaleBlock> suggested_block(const ScaledArgument& operand, ScaleBlock named,
                                           std::span<const ScaleBlock> known) {
     const auto fitting = [&](std::span<const ScaleBlock> blocks) {
         return fitting_block(operand.values, operand.scales, {blocks, operand.grouped_extents});
     };
-    return fitting({&named, 1}) ? named : fitting(known);
+    const std::optional<ScaleBlock> block = fitting({&named, 1}) ? named : fitting(known);
+    return block || operand.grouped_extents ? block : fitting(std::array{kPerChannel, kPerTensor});
 }
 
-std::string suggest_recipe(std::optional<ScaleBlock> a, std::optional<ScaleBlock> b) {
-    if (!a || !b) {
+std::string suggest_recipe(const ScaledArgument& a, const ScaledArgument& b, const Granularity& named) {
+    const std::optional<ScaleBlock> a_block = suggested_block(a, named.a, kRowBlocks);
+    const std::optional<ScaleBlock> b_block = suggested_block(b, named.b, kScaleBlocks);
+    if (!a_block || !b_block) {
         return "";
     }
+    const auto [m, a_k] = a_block->sizes_in(a.values);
+    const auto [n, b_k] = b_block->sizes_in(b.values);
     return concat("They fit another recipe: pass ",
-                  a->k == b->k ? concat("recipe=(1, ", b->rows, ", ", b->k, ").")
-                               : concat("recipe_a=(1, ", a->k, ") and recipe_b=(", b->rows, ", ", b->k, ")."));
+                  a_k == b_k ? concat("recipe=(", m, ", ", n, ", ", b_k, ").")
+                             : concat("recipe_a=(", m, ", ", a_k, ") and recipe_b=(", n, ", ", b_k, ")."));
 }
 
 }  // namespace
@@ -47,11 +59,15 @@ Granularity default_granularity(const GemmArguments& arguments) {
     return {block_for(arguments.a_scales, 1), block_for(arguments.b_scales, kScaleRows)};
 }
 
-Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback) {
-    constexpr const char* kRule =
-        "), but a block has 1 row of a, or 1, 32 or 128 rows of b, and 32 or 128 of K. "
-        "Quantise in such blocks, as for ";
-
+Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback,
+                           std::optional<Extents> extents) {
+    const auto rule = [&](const char* examples) {
+        return concat("), but a block has 1 row of a, or 1, 32 or 128 rows of b, and 32 or 128 of K. ",
+                      "Quantise in such blocks, as for ", examples, ".",
+                      extents ? concat(" A size may also be the whole of its dimension, up to (", extents->m, ", ",
+                                       extents->n, ", ", extents->k, ").")
+                              : "");
+    };
     if (recipe.both && (recipe.a || recipe.b)) {
         refuse(call, "recipe was given together with ", recipe.a ? "recipe_a" : "recipe_b",
                ". Give recipe, or both recipe_a and recipe_b, or none.");
@@ -62,30 +78,32 @@ Granularity granularity_of(const char* call, const Recipe& recipe, Granularity f
     }
     if (recipe.both) {
         const auto [m, n, k] = *recipe.both;
-        if (!is_block_for_a(m, k) || !is_scale_block(n, k)) {
-            refuse(call, "recipe is (", m, ", ", n, ", ", k, kRule, "(1, 128, 128), (1, 1, 128) or (1, 1, 32).");
+        const auto a = block_of(m, k, false, extents);
+        const auto b = block_of(n, k, true, extents);
+        if (!a || !b) {
+            refuse(call, "recipe is (", m, ", ", n, ", ", k, rule("(1, 128, 128), (1, 1, 128) or (1, 1, 32)"));
         }
-        return {block_of(m, k), block_of(n, k)};
+        return {*a, *b};
     }
     if (!recipe.a) {
         return fallback;
     }
     const auto [m, a_k] = *recipe.a;
     const auto [n, b_k] = *recipe.b;
-    if (!is_block_for_a(m, a_k)) {
-        refuse(call, "recipe_a is (", m, ", ", a_k, kRule, "(1, 128) or (1, 32).");
+    const auto a = block_of(m, a_k, false, extents);
+    const auto b = block_of(n, b_k, true, extents);
+    if (!a) {
+        refuse(call, "recipe_a is (", m, ", ", a_k, rule("(1, 128) or (1, 32)"));
     }
-    if (!is_scale_block(n, b_k)) {
-        refuse(call, "recipe_b is (", n, ", ", b_k, kRule, "(128, 128), (1, 128) or (1, 32).");
+    if (!b) {
+        refuse(call, "recipe_b is (", n, ", ", b_k, rule("(128, 128), (1, 128) or (1, 32)"));
     }
-    return {block_of(m, a_k), block_of(n, b_k)};
+    return {*a, *b};
 }
 
 void set_operands(GemmProblem& problem, const ScaledArgument& a, const ScaledArgument& b, const Granularity& blocks,
                   const Outputs& outputs) {
-    const auto advice = [&] {
-        return suggest_recipe(suggested_block(a, blocks.a, kRowBlocks), suggested_block(b, blocks.b, kScaleBlocks));
-    };
+    const auto advice = [&] { return suggest_recipe(a, b, blocks); };
     // A std::function that holds a reference does not allocate.
     problem.a = checked_operand(a.values, a.scales, {{&blocks.a, 1}, a.grouped_extents, std::cref(advice)}, outputs);
     problem.b = checked_operand(b.values, b.scales, {{&blocks.b, 1}, b.grouped_extents, std::cref(advice)}, outputs);

@@ -15,7 +15,7 @@ struct Granularity {
     ScaleBlock b{.rows = kScaleRows};
 };
 
-// The blocks that a may have, and those that b may have.
+// The blocks of a fixed size that a may have, and those that b may have.
 constexpr std::array<ScaleBlock, 2> kRowBlocks = {{{1, kScaleBlock}, {1, kMxScaleBlock}}};
 constexpr std::array<ScaleBlock, 6> kScaleBlocks = {{{kScaleRows, kScaleBlock},
                                                      {1, kScaleBlock},
@@ -29,8 +29,16 @@ bool is_scale_block(std::int64_t rows, std::int64_t k);
 // The blocks of a call without a recipe. They follow from the scales' dtypes, never from their shapes.
 Granularity default_granularity(const GemmArguments& arguments);
 
-// Checks the recipe, and gives `fallback` if there is none.
-Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback);
+struct Extents {
+    std::int64_t m;
+    std::int64_t n;
+    std::int64_t k;
+};
+
+// Checks the recipe, and gives `fallback` if there is none. A call that passes its `extents` also takes blocks that
+// span one of them.
+Granularity granularity_of(const char* call, const Recipe& recipe, Granularity fallback,
+                           std::optional<Extents> extents = {});
 
 struct ScaledArgument {
     const Argument& values;

@@ -94,6 +94,19 @@ void require_scales(const Expression& expression, const Labelled& operand, const
     outputs.input(scales);
 }
 
+// What a recipe's blocks may span. Those of a keep to one row, since its rows may be several indices.
+Extents extents_of(const Labelled& b, const Expression& expression) {
+    Extents extents{1, 1, 1};
+    for (const char letter : b.term.text()) {
+        if (!expression.d.has(letter)) {
+            extents.k = b.size_of(letter);
+        } else if (!expression.a.has(letter)) {
+            extents.n = b.size_of(letter);
+        }
+    }
+    return extents;
+}
+
 }  // namespace
 
 EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, const GemmArguments& arguments) {
@@ -113,7 +126,8 @@ EinsumFacts check_einsum(const GemmCall& call, const Expression& expression, con
     }
 
     const bool scaled = call.inputs == Inputs::kFP8;
-    const Granularity granularity = granularity_of(call.name, arguments.recipe, default_granularity(arguments));
+    const Granularity granularity =
+        granularity_of(call.name, arguments.recipe, default_granularity(arguments), extents_of(b, expression));
     const EinsumFacts facts{.writes = d.argument.has_elements(),
                             .multiplies = a.argument.has_elements() && b.argument.has_elements(),
                             .blocks_b = scaled && granularity.b.rows != granularity.a.rows,

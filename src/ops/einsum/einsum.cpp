@@ -61,7 +61,8 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
         std::swap(views.a, views.b);
         std::swap(views.a_scales, views.b_scales);
         if (views.a_scales) {
-            views.recipe = {.a = {{1, granularity.b.k}}, .b = {{1, granularity.a.k}}};
+            const auto k_of = [&](ScaleBlock block) { return block.k == kWholeExtent ? axes.depth.size : block.k; };
+            views.recipe = {.a = {{1, k_of(granularity.b)}}, .b = {{1, k_of(granularity.a)}}};
         }
     }
     GemmProblem problem = *describe_gemm(checked_tensors(call, views, {.a = 3, .b = 3, .d = views.d.rank}), views);

@@ -17,16 +17,6 @@ bool is_space(char character) {
     return character == ' ' || (character >= '\t' && character <= '\r');
 }
 
-// One short line of ASCII, whatever the caller passed.
-std::string printable(std::string_view text) {
-    constexpr std::size_t kLongest = 64;
-    std::string line(text.substr(0, kLongest));
-    std::ranges::replace_if(line, is_space, ' ');
-    std::ranges::replace_if(
-        line, [](char character) { return character < ' ' || character > '~'; }, '?');
-    return text.size() > kLongest ? line + " (and more)" : line;
-}
-
 class Parser {
 public:
     Parser(const char* call, std::string_view text) : call_(call), text_(text) {}

@@ -195,7 +195,8 @@ std::optional<GemmProblem> describe_output(const Argument& d, const GemmArgument
 std::optional<GemmProblem> describe_gemm(const GemmTensors& tensors, const GemmArguments& arguments) {
     const auto& [a, b, d, scaled] = tensors;
     require_matching_sizes(tensors);
-    const Granularity blocks = granularity_of(d.call(), arguments.recipe, default_granularity(arguments));
+    const Granularity blocks =
+        granularity_of(d.call(), arguments.recipe, default_granularity(arguments), {{a.rows(), b.rows(), a.columns()}});
     std::optional<GemmProblem> problem = describe_output(d, arguments, b.groups() > 0 ? b.columns() : 0);
     if (!problem || problem->k == 0) {
         return problem;

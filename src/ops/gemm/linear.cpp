@@ -64,14 +64,20 @@ Argument checked_weight(const Argument& given, const Argument& x) {
 }
 
 // The dtypes decide the block: 1 x 32 for FP4, and for FP8 128 x 128, or 1 x 128 if its scales are packed.
+// FP32 scales of FP8 may also be per channel or per tensor, which their shape shows.
 Operand weight_operand(const Argument& weight, const std::optional<Tensor>& given, const Outputs& outputs) {
     const bool fp4 = holds_fp4(weight);
     const Argument scales = fp4 ? checked_scales(weight, given)
                                 : checked_scales(weight, given, {DType::kFP32, DType::kInt32},
                                                  "Convert it to float32, or give the pair to nn.Linear.from_pair.");
-    const ScaleBlock block{fp4 || holds_words(given) ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock};
-    return checked_operand(weight, scales,
-                           {.blocks = {&block, 1}, .advice = [] { return "Quantise it in such blocks."; }}, outputs);
+    const std::array blocks = {
+        ScaleBlock{fp4 || holds_words(given) ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock}, kPerTensor,
+        kPerChannel};
+    const auto advice = [fp4] {
+        return fp4 ? "Quantise it in such blocks."
+                   : "Quantise it in such blocks, or pass one scale for each row, or one in all.";
+    };
+    return checked_operand(weight, scales, {.blocks = blocks, .advice = advice}, outputs);
 }
 
 void require_out_fits(const Argument& out, const Argument& x, const Argument& weight) {
@@ -112,6 +118,15 @@ void quantize_and_multiply(GemmProblem& problem, const Argument& x, bool constan
 
 }  // namespace
 
+Activation activation_named(std::string_view name) {
+    const auto* found = std::ranges::find(kActivations, name, [](Activation known) { return name_of(known); });
+    if (found == std::end(kActivations)) {
+        refuse(kLinearName, "activation is '", printable(name),
+               "', but must be 'gelu', 'gelu_tanh', 'silu', 'relu' or 'relu2'. Leave it out for none.");
+    }
+    return *found;
+}
+
 void linear(const LinearArguments& arguments, const CallContext& context) {
     const Argument x(kLinearName, "x", arguments.x);
     const Argument out(kLinearName, "out", arguments.out);
@@ -126,11 +141,12 @@ void linear(const LinearArguments& arguments, const CallContext& context) {
     // triggers PDL only after every earlier kernel has finished.
     std::optional<GemmProblem> problem =
         describe_output(d, {.bias = arguments.bias, .constant_weights = true}, weight.columns());
-    const std::optional<Tensor> scales = arguments.weight_scales;
+    const std::optional<Tensor> scales = with_full_rank(arguments.weight_scales, weight);
     const Operand b = weight_operand(weight, scales, d);
     if (!problem) {
         return;
     }
+    problem->epilogue.activation = arguments.activation;
     if (problem->k == 0) {
         dispatch::run(*problem, context);
         return;

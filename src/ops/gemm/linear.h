@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
 
 #include "core/call_context.h"
 #include "core/tensor.h"
+#include "kernels/common/activation.h"
 
 namespace gemmsmith::ops {
 
@@ -17,7 +19,11 @@ struct LinearArguments {
     std::optional<Tensor> bias;
     Tensor out;  // [..., N]
     bool constant_weights = false;
+    Activation activation = Activation::kNone;  // applied after the bias
 };
+
+// Refuses a name that is none of kActivations.
+Activation activation_named(std::string_view name);
 
 // Checks the arguments, quantises x into a workspace, and multiplies. Bad arguments throw Error before any write.
 void linear(const LinearArguments& arguments, const CallContext& context);

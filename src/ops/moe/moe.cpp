@@ -14,8 +14,12 @@ namespace {
 
 // The blocks that a weight's scales may be for. Their shape says which.
 constexpr std::array<ScaleBlock, 2> kFp4WeightBlocks = {{{1, kMxScaleBlock}, {1, kScaleBlock}}};
-constexpr std::array<ScaleBlock, 4> kFp8WeightBlocks = {
-    {{kScaleRows, kScaleBlock}, {kScaleRows, kMxScaleBlock}, {1, kScaleBlock}, {1, kMxScaleBlock}}};
+constexpr std::array<ScaleBlock, 6> kFp8WeightBlocks = {{{kScaleRows, kScaleBlock},
+                                                         {kScaleRows, kMxScaleBlock},
+                                                         {1, kScaleBlock},
+                                                         {1, kMxScaleBlock},
+                                                         kPerTensor,
+                                                         kPerChannel}};
 
 std::int64_t length_of(const Argument& values) {
     return values.columns() * (holds_fp4(values) ? 2 : 1);
@@ -60,8 +64,9 @@ Operand checked_weights(const Argument& given, const std::optional<Tensor>& scal
         return operand;
     }
     Operand operand = fp4 ? maybe_scaled_operand(values, scales, kFp4WeightBlocks, outputs)
-                          : maybe_scaled_operand(values, scales, kFp8WeightBlocks, outputs);
-    if (like != nullptr && like->format.is_fp4() == fp4 && holds_words(scales) && values.columns() <= kScaleBlock) {
+                          : maybe_scaled_operand(values, with_full_rank(scales, values), kFp8WeightBlocks, outputs);
+    if (like != nullptr && like->format.has_block_scales() && like->format.is_fp4() == fp4 && holds_words(scales) &&
+        values.columns() <= kScaleBlock) {
         operand.format.block_k = like->format.block_k;
     }
     require_words_show_block(values, scales, operand.format.block_k,

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "gemmsmith/gemmsmith.hpp"
+#include "gemmsmith/quantize.h"
 
 namespace {
 
@@ -54,6 +55,29 @@ TEST_F(CApi, WritesBothSixteenBitFormats) {
     d.dtype = GEMMSMITH_FLOAT16;
     ASSERT_EQ(multiply(), GEMMSMITH_OK);
     EXPECT_EQ(codes[1], 0x5400);
+}
+
+TEST_F(CApi, TakesScalesThatSpanK) {
+    b_scales = gemmsmith_matrix(scales.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2, 1);
+    const gemmsmith_gemm_options options{.size = sizeof(options), .recipe_a = {1, 2}, .recipe_b = {1, 2}};
+    ASSERT_EQ(multiply(&options), GEMMSMITH_OK);
+    EXPECT_EQ(result, (Pair{12, 64}));
+}
+
+TEST_F(CApi, LinearAppliesItsActivationAfterTheBias) {
+    Pair x_values = {448, -224};  // which FP8 holds with a scale of 1
+    const gemmsmith_tensor x = gemmsmith_matrix(x_values.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 1, 2);
+    b_scales = gemmsmith_vector(scales.data(), GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 2);
+    bias_values = {-450, -893};
+    gemmsmith_linear_options options{.size = sizeof(options), .bias = &bias, .activation = GEMMSMITH_ACTIVATION_RELU2};
+    const auto run = [&] { return gemmsmith_linear(&x, &b, &b_scales, &d, &options, nullptr); };
+    ASSERT_EQ(run(), GEMMSMITH_OK);
+    EXPECT_EQ(result, (Pair{0, 9}));
+    options.activation = 6;
+    EXPECT_TRUE(refused(run(), "linear: activation is 6"));
+    options.size = offsetof(gemmsmith_linear_options, activation);  // as a program built for release 0.1 passes it
+    ASSERT_EQ(run(), GEMMSMITH_OK);
+    EXPECT_EQ(result, (Pair{-2, 3}));
 }
 
 TEST_F(CApi, AppliesEveryOption) {
