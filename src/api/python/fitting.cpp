@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "api/python/export.h"
+#include "backends/sm90/catalogue.h"
 #include "backends/sm90/correction.h"
 #include "backends/sm90/cost_constants.h"
 #include "launch/fields.h"
@@ -41,12 +42,12 @@ bool add_cost_sample(const std::string& gpu_name, const std::string& request_fie
     sm90::Choice choice;
     launch::read_fields(request_fields, request);
     launch::read_fields(choice_fields, choice.tiling, choice);
-    const std::vector<sm90::GemmPlan> plans = sm90::ranked_plans(request, gpu);
-    const auto found = std::ranges::find(plans, choice, &sm90::GemmPlan::choice);
-    if (found != plans.end()) {
-        samples.push_back({*found, gpu, sm90::workload_of(*found, gpu)});
+    const std::optional<sm90::GemmPlan> plan = sm90::plan_with(choice, request, gpu);
+    if (!plan || std::ranges::count(sm90::tilings_for(plan->config), choice.tiling) == 0) {
+        return false;
     }
-    return found != plans.end();
+    samples.push_back({*plan, gpu, sm90::workload_of(*plan, gpu)});
+    return true;
 }
 
 sm90::CostConstants constants_from(const tvm::ffi::Array<double>& values) {
