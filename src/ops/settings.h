@@ -14,7 +14,7 @@ void set_tc_util(std::int64_t percent);
 int get_tc_util();
 void set_pdl(bool enabled);
 bool get_pdl();
-// It starts as GEMMSMITH_DETERMINISTIC was when the library was loaded.
+// Its first value is that of GEMMSMITH_DETERMINISTIC when the library was loaded.
 void use_deterministic_algorithms(bool enabled);
 bool are_deterministic_algorithms_enabled();
 void set_block_size_multiple_of(std::int64_t m, std::int64_t n);

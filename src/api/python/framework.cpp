@@ -11,7 +11,7 @@ void* address_of(const DLManagedTensorVersioned& buffer) {
     return static_cast<std::byte*>(buffer.dl_tensor.data) + buffer.dl_tensor.byte_offset;
 }
 
-// Whoever asked for the memory reports the failure, with the size.
+// A failed allocation is reported by the code that asked for it, which knows what the memory was for.
 void ignore_error(void* /*context*/, const char* /*kind*/, const char* /*message*/) {}
 
 }  // namespace

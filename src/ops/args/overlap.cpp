@@ -1,5 +1,6 @@
-// Count bytes forwards from the start of one tensor, and backwards from the last byte of the other. The two meet if
-// the distance between those ends is a sum of strides, each taken no more often than its dimension allows.
+// Two strided tensors share a byte if, stepping forwards from the first byte of one and backwards from the last byte of
+// the other, the steps can meet. That is so if the distance between those two bytes is a sum of the tensors' strides,
+// each taken no more often than its dimension allows. A bounded search looks for such a sum.
 #include "ops/args/overlap.h"
 
 #include <algorithm>
@@ -11,7 +12,7 @@
 namespace gemmsmith::ops {
 namespace {
 
-// Views with one row pitch take a few steps, and views with different pitches about one step a row.
+// The limit on the search. Views with one row pitch take a few steps, and others about one for each row.
 constexpr std::int64_t kSearchSteps = std::int64_t{1} << 22;
 
 class StrideSums {

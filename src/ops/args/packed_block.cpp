@@ -56,7 +56,8 @@ void add_words(LaterBytes& bytes, const u32* words, const Tensor& layout, int ax
     }
 }
 
-// Empty if the shape leaves no doubt, if both blocks give the same scales, or if nothing can be read.
+// Reads the scales. Empty if their shape shows the block, if both blocks give the same values, or if they cannot be
+// read.
 std::optional<LaterBytes> deciding_bytes(const char* call, const std::optional<Tensor>& scales, std::int64_t k,
                                          const CallContext& context) {
     if (!scales || !fits_both_blocks(scales, k)) {

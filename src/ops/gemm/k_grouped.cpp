@@ -61,7 +61,7 @@ std::int64_t room_for_blocks(const Argument& a_scales, const Argument& b_scales,
     return std::min(most, a_scales.columns() * kScalesPerWord);
 }
 
-// Without ks_cpu, scales for blocks of 32 would pass for those of the default recipe with room to spare.
+// Without ks_cpu or a recipe, scales for blocks of 32 could be mistaken for scales of 128 with spare columns.
 void require_no_smaller_blocks(const Argument& scales, const GemmProblem& problem) {
     const bool packed = holds_words(scales.tensor());
     const std::int64_t most_blocks = ceil_div(problem.k, kScaleBlock) + problem.groups.count;
@@ -77,7 +77,7 @@ KAlignment alignment_setting() {
     return {.value = settings.contiguous_alignment, .name = "the alignment setting"};
 }
 
-// Whether the gaps between groups have scales. `scales` are those of either operand, and packed only if both are.
+// Whether the gaps between groups have scales. `scales` are an operand's that are not packed, if either has such.
 bool is_padded(const Argument& scales, const KGroups& groups, const GemmProblem& problem,
                const std::optional<HostLengths>& lengths) {
     const char* call = problem.call;

@@ -24,7 +24,7 @@ void require_like(const Argument& other, const Argument& a, const char* single, 
     other.require_device_of(a);
 }
 
-// For operands that fit each other. Empty when d has no elements.
+// The operands have been checked against each other. Empty when d has no elements.
 std::optional<GemmProblem> checked_problem(const GemmTensors& tensors, const ScaledOutput& output, Grouping kind) {
     const auto& [a, b, d, scaled] = tensors;
     d.require_dtype(kFloatTypes);

@@ -15,7 +15,7 @@ bool starts_at_multiple(const Argument& argument, int bytes) {
     return reinterpret_cast<std::uintptr_t>(argument.tensor().data) % bytes == 0;
 }
 
-// For q and kv, whose elements are bytes.
+// TMA reads q and kv, whose elements are bytes.
 void require_aligned_rows(const Argument& values) {
     const Tensor& tensor = values.tensor();
     values.require_contiguous_rows();
@@ -33,7 +33,7 @@ void require_aligned_rows(const Argument& values) {
     }
 }
 
-// Takes [size] or [size, 1].
+// A vector with one entry for each of `size` things: [size], or [size, 1].
 void require_one_for_each(const Argument& vector, DType dtype, const char* form, std::int64_t size,
                           const Argument& source) {
     const Tensor& tensor = vector.tensor();
@@ -134,7 +134,7 @@ public:
                               .cleans = cleans_};
     }
 
-    // For an input that has elements, once problem() has given one.
+    // The input is addressable and apart from the logits. Only for use once problem() has returned a problem.
     void require_readable(const Argument& input) const { Outputs(logits_).input(input); }
 
 private:
