@@ -1,4 +1,4 @@
-"""Times the symmetric products and the BF16 einsums against PyTorch. Needs a Hopper GPU.
+"""Times the symmetric GEMMs and the BF16 einsums against PyTorch. Needs a Hopper GPU.
 
 python bench/batched.py --json batched.json --candidates 4
 """
@@ -134,8 +134,8 @@ def main() -> None:
         parser.error("PyTorch sees no GPU")
 
     torch.manual_seed(0)
-    card = torch.cuda.get_device_name()
-    print(f"{card:44}{'ours us':>10}{'torch us':>10}{'ratio':>8}{'diff':>10}")
+    gpu_name = torch.cuda.get_device_name()
+    print(f"{gpu_name:44}{'ours us':>10}{'torch us':>10}{'ratio':>8}{'diff':>10}")
     rows = []
     try:
         for case in cases():
@@ -144,7 +144,7 @@ def main() -> None:
                 print_row(rows[-1], arguments.candidates > 0)
     finally:
         if arguments.json:
-            arguments.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
+            arguments.json.write_text(json.dumps({"card": gpu_name, "rows": rows}, indent=1))
     if not all(plan["right"] for row in rows for plan in row["plans"]):
         sys.exit("Some results differ from PyTorch's.")
 

@@ -2,10 +2,10 @@
 
     python bench/deepgemm.py                                  # against the times in deepgemm_times.json
     python bench/deepgemm.py --suites decode masked
-    python bench/deepgemm.py --record --times mine.json       # times the installed deep_gemm on this card
+    python bench/deepgemm.py --record --times mine.json       # times the installed deep_gemm on this GPU
     python bench/deepgemm.py --times mine.json
 
-deepgemm_times.json holds the microseconds of DeepGEMM 2.6.1, by card and case. Either library is checked before it is
+deepgemm_times.json holds the microseconds of DeepGEMM 2.6.1, by GPU and case. Either library is checked before it is
 timed, and keeps its better time with and without dependent launch.
 """
 
@@ -30,7 +30,7 @@ import gemmsmith
 from gemmsmith._harness import cases, grouped_cases
 from gemmsmith._harness.cases import Case
 from gemmsmith._harness.measure import OURS, Ceilings, measure
-from gemmsmith._harness.operations import OPERATIONS, Product, aligned
+from gemmsmith._harness.operations import OPERATIONS, Gemm, aligned
 from gemmsmith._harness.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
 from gemmsmith.testing import calc_diff
 
@@ -41,8 +41,8 @@ EXPERT_SLICES = ((512, 7168), (7168, 256))
 
 
 @dataclass(frozen=True)
-class Routed(Product):
-    """A grouped product whose sizes are given."""
+class Routed(Gemm):
+    """A grouped GEMM whose sizes are given."""
 
     sizes: tuple[int, ...] = ()
     tensors: Shape = Shape(0, 0, 0)  # noqa: RUF009 (it is immutable)
@@ -83,8 +83,8 @@ def wgrad(*shape: int) -> Case:
 
 
 def groups_of_rows(operation: str, sizes: tuple[int, ...], expected_rows: int, tensors: Shape) -> Case:
-    product = Routed(OPERATIONS[operation], tensors._replace(m=expected_rows), len(sizes), sizes, tensors)
-    case = grouped_cases.m_grouped(product, GPU)
+    gemm = Routed(OPERATIONS[operation], tensors._replace(m=expected_rows), len(sizes), sizes, tensors)
+    case = grouped_cases.m_grouped(gemm, GPU)
     return replace(case, baselines=(), bytes=case.bytes - sizes.count(0) * tensors.n * tensors.k)
 
 
@@ -100,8 +100,8 @@ def masked(groups: int, mean: int, n: int, k: int, *skew: str) -> Case:
 
 def k_grouped(groups: int, mean: int, m: int, n: int) -> Case:
     sizes = tuple(map(aligned, routing(groups, mean, m, n)))
-    product = Routed(OPERATIONS["k-grouped"], Shape(m, n, mean), groups, sizes, Shape(m, n, sum(sizes)))
-    return replace(grouped_cases.k_grouped(product, GPU), baselines=())
+    gemm = Routed(OPERATIONS["k-grouped"], Shape(m, n, mean), groups, sizes, Shape(m, n, sum(sizes)))
+    return replace(grouped_cases.k_grouped(gemm, GPU), baselines=())
 
 
 def logits(build: Callable[[], indexer.Case]) -> Case:
@@ -145,8 +145,8 @@ SUITES: dict[str, dict[str, Callable[[], Case]]] = {
 
 def send_calls_to(library: ModuleType) -> None:
     """The cases call gemmsmith's functions by name, and DeepGEMM has the same names."""
-    products = {OPERATIONS[name].function for name in ("fp8", "bf16", "contiguous", "masked", "k-grouped")}
-    for name in (*products, "fp8_mqa_logits", "set_pdl"):
+    gemms = {OPERATIONS[name].function for name in ("fp8", "bf16", "contiguous", "masked", "k-grouped")}
+    for name in (*gemms, "fp8_mqa_logits", "set_pdl"):
         setattr(gemmsmith, name, getattr(library, name))
 
     @functools.cache
@@ -192,17 +192,19 @@ def main() -> None:
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
-    card = torch.cuda.get_device_name()
+    gpu_name = torch.cuda.get_device_name()
     times = json.loads(arguments.times.read_text()) if arguments.times.exists() else {}
-    recorded = times.setdefault(card, {})
+    recorded = times.setdefault(gpu_name, {})
     if arguments.record:
         library = importlib.import_module("deep_gemm")
         print(f"Recording {library.__file__}")
         send_calls_to(library)
     elif missing := [suite for suite in arguments.suites if not SUITES[suite].keys() <= recorded.keys()]:
-        parser.error(f"{arguments.times} has no times on an {card} for {', '.join(missing)}. Make them with --record")
+        parser.error(
+            f"{arguments.times} has no times on an {gpu_name} for {', '.join(missing)}. Make them with --record"
+        )
 
-    print(f"{card}\n{'microseconds':40}{'now':>10}{'recorded':>10}{'floor':>10}")
+    print(f"{gpu_name}\n{'microseconds':40}{'now':>10}{'recorded':>10}{'floor':>10}")
     ceilings = Ceilings(GPU)
     lines = []
     for suite in arguments.suites:

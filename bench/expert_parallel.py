@@ -14,9 +14,9 @@ import torch.distributed as distributed
 
 import gemmsmith
 from gemmsmith._harness import timing
-from gemmsmith.cli import dropin
+from gemmsmith.plugins import DROPIN_FOLDER
 
-sys.path.insert(0, str(dropin.FOLDER))
+sys.path.insert(0, str(DROPIN_FOLDER))
 import deep_gemm
 
 EXPERTS = 32

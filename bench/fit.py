@@ -2,9 +2,9 @@
 
     python bench/fit.py bench/sweeps/*.json.xz [--write]
 
-It fits the constants and then their correction to each half of the products, and reports on the other half. With
---write it then fits to all of them, and rewrites two headers in src/backends/sm90, for `make format install`. It needs no GPU,
-and evaluates the planner's own C++ model.
+It fits the constants and then their correction to each half of the GEMMs, and reports on the other half. With
+--write it then fits to all of them, and rewrites two headers in src/backends/sm90, for
+`make format install`. It needs no GPU, and evaluates the planner's own C++ model.
 """
 
 import argparse
@@ -13,26 +13,26 @@ from pathlib import Path
 
 import fit_correction
 import numpy as np
-from fit_samples import DOUBT, Batch, Product, Vector, load, regrets
+from fit_samples import DOUBT, Batch, Gemm, Vector, load, regrets
 from scipy.optimize import least_squares
 
 from gemmsmith._ffi import native
 
-PLAN_FOLDER = Path(__file__).parent.parent / "src/backends/sm90"
-LEAST_TO_REPORT = 2  # products: one for each half
+SM90_FOLDER = Path(__file__).parent.parent / "src/backends/sm90"
+LEAST_TO_REPORT = 2  # GEMMs: one for each half
 LEAST_TO_WRITE = 800  # the correction has over two thousand weights, and would learn fewer by heart
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
-REGRET_WEIGHT = 3  # of a slow pick, beside the errors of a product's estimates
+REGRET_WEIGHT = 3  # of a slow pick, beside the errors of a GEMM's estimates
 
 
 class Model:
     """Its constants are given as logarithms, which keeps them positive."""
 
-    def __init__(self, products: list[Product]) -> None:
+    def __init__(self, gemms: list[Gemm]) -> None:
         constants = native.cost_constants()
         self.names = [str(name) for name, _ in constants]
         self._start = np.log([value for _, value in constants])
-        self._sample_count = products[-1].samples.stop
+        self._sample_count = gemms[-1].samples.stop
 
     def present_estimates(self) -> Vector:
         times = np.empty(self._sample_count)
@@ -49,8 +49,8 @@ class Model:
         native.describe_cost_samples(np.exp(logs).tolist(), features)
         return features.reshape(self._sample_count, -1)
 
-    def fit(self, products: list[Product]) -> tuple[Vector, fit_correction.Correction]:
-        batch = Batch(products)
+    def fit(self, gemms: list[Gemm]) -> tuple[Vector, fit_correction.Correction]:
+        batch = Batch(gemms)
 
         def residuals(logs: Vector) -> Vector:
             estimates = self.estimates(logs)[batch.samples]
@@ -70,15 +70,15 @@ class Model:
         return logs, fit_correction.train(batch, self.estimates(logs), self.features(logs))
 
 
-def halves(products: list[Product]) -> list[list[Product]]:
-    """A product that was timed twice, as on two cards, stays in one half."""
-    descriptions = sorted({str(product.description) for product in products})
+def halves(gemms: list[Gemm]) -> list[list[Gemm]]:
+    """A GEMM that was timed twice, as on two GPUs, stays in one half."""
+    descriptions = sorted({str(gemm.description) for gemm in gemms})
     first = set(random.Random(0).sample(descriptions, len(descriptions) // 2))
-    return [[product for product in products if (str(product.description) in first) == side] for side in (True, False)]
+    return [[gemm for gemm in gemms if (str(gemm.description) in first) == side] for side in (True, False)]
 
 
-def report(title: str, products: list[Product], losses: Vector) -> None:
-    known = np.array([product.description["operation"] not in ("masked", "contiguous") for product in products])
+def report(title: str, gemms: list[Gemm], losses: Vector) -> None:
+    known = np.array([gemm.description["operation"] not in ("masked", "contiguous") for gemm in gemms])
     print(f"{title}: the pick is slower than the best plan")
     for name, part in (("in all", losses), ("with known sizes", losses[known]), ("in groups of rows", losses[~known])):
         if part.size:
@@ -89,9 +89,10 @@ def report(title: str, products: list[Product], losses: Vector) -> None:
 
 
 def write_header(name: str, included: str, declaration: str, fields: str) -> None:
-    (PLAN_FOLDER / name).write_text(
-        f'// Written by bench/fit.py.\n#pragma once\n\n#include "plan/{included}"\n\nnamespace gemmsmith::plan {{\n\n'
-        f"constexpr {declaration}{{\n{fields}}};\n\n}}  // namespace gemmsmith::plan\n"
+    (SM90_FOLDER / name).write_text(
+        f'// Written by bench/fit.py.\n#pragma once\n\n#include "backends/sm90/{included}"\n\n'
+        "namespace gemmsmith::sm90 {\n\n"
+        f"constexpr {declaration}{{\n{fields}}};\n\n}}  // namespace gemmsmith::sm90\n"
     )
 
 
@@ -101,15 +102,15 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
 
-    products = load(arguments.sweeps)
-    count = len({str(product.description) for product in products})
+    gemms = load(arguments.sweeps)
+    count = len({str(gemm.description) for gemm in gemms})
     least = LEAST_TO_WRITE if arguments.write else LEAST_TO_REPORT
     if count < least:
         parser.error(f"the sweeps hold {count} different products, and this needs {least}. Give more or longer ones.")
-    model = Model(products)
-    report("This build", products, regrets(model.present_estimates(), products))
+    model = Model(gemms)
+    report("This build", gemms, regrets(model.present_estimates(), gemms))
 
-    first, second = halves(products)
+    first, second = halves(gemms)
     uncorrected, corrected = [], []
     for held_out, seen in ((first, second), (second, first)):
         logs, correction = model.fit(seen)
@@ -120,9 +121,9 @@ def main() -> None:
     report("Held out", first + second, np.concatenate(corrected))
 
     if arguments.write:
-        logs, correction = model.fit(products)
+        logs, correction = model.fit(gemms)
         estimates = model.estimates(logs) * correction.factors(model.features(logs))
-        report("Fitted to all", products, regrets(estimates, products))
+        report("Fitted to all", gemms, regrets(estimates, gemms))
         constants = zip(model.names, np.exp(logs), strict=True)
         fields = "".join(f"    .{name} = {value:.4g},\n" for name, value in constants)
         write_header("cost_constants.h", "cost_model.h", "CostConstants kFittedConstants", fields)

@@ -12,8 +12,8 @@ MEMBERS = 3  # trained apart on a share of the units each. Their mean makes fewe
 STEPS = 600
 LEARNING_RATE = 0.02
 WEIGHT_DECAY = 1e-4
-REGRET_WEIGHT = 0.5  # of a slow pick, beside the errors of a product's estimates
-OFFSET_WEIGHT = 0.05  # of the error that a product's plans share, which changes no pick
+REGRET_WEIGHT = 0.5  # of a slow pick, beside the errors of a GEMM's estimates
+OFFSET_WEIGHT = 0.05  # of the error that a GEMM's plans share, which changes no pick
 SMALL_ERROR = 0.02  # larger errors count by their size, and not by its square
 
 

@@ -17,20 +17,20 @@ DOUBT = 0.02  # plans whose estimates are this near the least count as picked in
 
 
 @dataclass
-class Product:
+class Gemm:
     description: dict[str, Any]
     times: Vector
     samples: slice  # its plans' places among all that were loaded
 
 
-def known_gpu(card: str) -> str | None:
-    """The planner's name for a card, if the cost model can be fitted to its times."""
-    return next((name for name in ("h100", "h200") if name in card.lower()), None)
+def known_gpu(gpu_name: str) -> str | None:
+    """The planner's name for a GPU, if the cost model can be fitted to its times."""
+    return next((name for name in ("h100", "h200") if name in gpu_name.lower()), None)
 
 
-def load(paths: list[Path]) -> list[Product]:
+def load(paths: list[Path]) -> list[Gemm]:
     """Also hands the plans to the model. Plans that the planner no longer offers are left out."""
-    products = []
+    gemms = []
     count = 0
     for path in paths:
         sweep = json.loads(lzma.decompress(path.read_bytes()))
@@ -40,32 +40,32 @@ def load(paths: list[Path]) -> list[Product]:
         for row in sweep["rows"]:
             times = [us for plan, us in row["times"].items() if native.add_cost_sample(gpu, row["request"], plan)]
             if times:
-                products.append(Product(row["product"], np.array(times), slice(count, count + len(times))))
+                gemms.append(Gemm(row["product"], np.array(times), slice(count, count + len(times))))
                 count += len(times)
-    return products
+    return gemms
 
 
-def regrets(estimates: Vector, products: list[Product]) -> Vector:
-    """How much slower each product's pick is than its best plan."""
-    return np.array([p.times[estimates[p.samples].argmin()] / p.times.min() - 1 for p in products])
+def regrets(estimates: Vector, gemms: list[Gemm]) -> Vector:
+    """How much slower each GEMM's pick is than its best plan."""
+    return np.array([p.times[estimates[p.samples].argmin()] / p.times.min() - 1 for p in gemms])
 
 
 class Batch:
-    """The plans of some products, end to end."""
+    """The plans of some GEMMs, end to end."""
 
-    def __init__(self, products: list[Product]) -> None:
-        self.samples = np.concatenate([np.arange(p.samples.start, p.samples.stop) for p in products])
-        self.times = np.concatenate([p.times for p in products])
-        self.owners = np.repeat(np.arange(len(products)), [len(p.times) for p in products])
+    def __init__(self, gemms: list[Gemm]) -> None:
+        self.samples = np.concatenate([np.arange(p.samples.start, p.samples.stop) for p in gemms])
+        self.times = np.concatenate([p.times for p in gemms])
+        self.owners = np.repeat(np.arange(len(gemms)), [len(p.times) for p in gemms])
         self.firsts = np.flatnonzero(np.diff(self.owners, prepend=-1))
         self.slowness = self.times / self.least(self.times)
-        # What matters is the order of one product's plans, and most of all among its fastest.
+        # What matters is the order of one GEMM's plans, and most of all among its fastest.
         self.rivalry = np.minimum(self.slowness, 1.25) ** -6
 
     def least(self, values: Vector) -> Vector:
-        """For each plan, the least value among its product's plans."""
+        """For each plan, the least value among its GEMM's plans."""
         return np.minimum.reduceat(values, self.firsts)[self.owners]
 
     def means(self, values: Vector, weights: Vector) -> Vector:
-        """One for each product."""
+        """One for each GEMM."""
         return np.add.reduceat(values * weights, self.firsts) / np.add.reduceat(weights, self.firsts)

@@ -16,9 +16,9 @@ from types import ModuleType
 import torch
 
 import gemmsmith
+from gemmsmith._harness.messages import CommandError
 from gemmsmith._harness.shapes import Shape, parse_shape
-from gemmsmith.cli import dropin
-from gemmsmith.cli.terminal import CommandError
+from gemmsmith.plugins import DROPIN_FOLDER
 
 SHAPES = ("1x4096x7168", "16x2112x7168", "128x7168x2048", "1024x576x7168", "4096x7168x2048")
 BURST = 100  # the driver's queue holds about a thousand launches
@@ -59,7 +59,7 @@ def main() -> None:
         parser.error(str(error))
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU: on the CPU, a call returns only when its work is done.")
-    sys.path.insert(0, str(dropin.FOLDER))
+    sys.path.insert(0, str(DROPIN_FOLDER))
     deep_gemm = importlib.import_module("deep_gemm")
     print(f"{torch.cuda.get_device_name()}: microseconds on the host for each call")
     print(f"{'MxNxK':20}{'gemmsmith':>12}{'deep_gemm':>12}{'torch.mm':>12}")

@@ -3,7 +3,7 @@
     python bench/indexer.py
     python bench/indexer.py --only "flat 2048" --tilings "warpgroups=3 lanes=2"
 
-A tiling replaces fields of the planner's choice (src/backends/sm90/indexer_plan.cpp), and is timed beside it.
+A tiling replaces fields of the planner's choice (src/backends/sm90/indexer.cpp), and is timed beside it.
 """
 
 import argparse

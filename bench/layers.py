@@ -1,8 +1,5 @@
 """Times the quantisers, linear, nn.Linear and grouped_mm in CUDA graphs, with operands that are not in the cache."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import argparse
 import math
 import statistics
@@ -43,7 +40,7 @@ def random(*shape: int) -> Tensor:
 
 
 def quantizers() -> Iterator[Case]:
-    """The floor is the time to read and write the same bytes at the card's streaming bandwidth."""
+    """The floor is the time to read and write the same bytes at the GPU's streaming bandwidth."""
     bytes_per_us = measure.Ceilings(torch.device("cuda")).bytes_per_us
     print(f"Streaming bandwidth: {bytes_per_us / 1e6:.2f} TB/s")
     functions: dict[str, Callable[[Tensor], object]] = {

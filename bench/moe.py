@@ -1,10 +1,7 @@
-"""Times `moe` against its two bare products, and shows how its time and scratch grow with the tokens.
+"""Times `moe` against its two bare GEMMs, and shows how its time and workspace grow with the tokens.
 
-The bare products are the faster of the masked and the contiguous call for each, on the same routing.
+The bare GEMMs are the faster of the masked and the contiguous call for each, on the same routing.
 """
-
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
 
 import argparse
 import functools
@@ -36,7 +33,7 @@ def random_rows(*shape: int) -> Pair:
     return data, gemmsmith.get_mn_major_tma_aligned_tensor(scales)
 
 
-def bare_products(weights: Pair, counts: Tensor) -> dict[str, Call]:
+def bare_gemms(weights: Pair, counts: Tensor) -> dict[str, Call]:
     experts, n, k = weights[0].shape
     alignment = gemmsmith.get_mk_alignment_for_contiguous_layout()
     padded = (counts + alignment - 1) // alignment * alignment
@@ -75,8 +72,8 @@ class Layer:
         x, indices, weights = self.tokens(count)
         counts = indices.flatten().bincount(minlength=len(self.down[0]))
         calls = {"moe": self.call(x, indices, weights)}
-        for product, matrices in (("gate_up", self.gate_up), ("down", self.down)):
-            calls |= {f"{product} {form}": call for form, call in bare_products(matrices, counts).items()}
+        for gemm, matrices in (("gate_up", self.gate_up), ("down", self.down)):
+            calls |= {f"{gemm} {form}": call for form, call in bare_gemms(matrices, counts).items()}
         return calls
 
 

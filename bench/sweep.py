@@ -1,4 +1,4 @@
-"""Times the planner's candidates on many products, for bench/fit.py. Needs a Hopper GPU.
+"""Times the planner's candidates on many GEMMs, for bench/fit.py. Needs a Hopper GPU.
 
 python bench/sweep.py sweep.json.xz --seconds 120
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from fit_samples import known_gpu
-from sweep_cases import SHARES, Product, group_sizes, products
+from sweep_cases import SHARES, Gemm, gemms, group_sizes
 from torch import Tensor
 
 import gemmsmith
@@ -61,12 +61,12 @@ def pool(kind: str) -> Pool:
     return Pool(values.view(torch.uint8).repeat(24).view(values.dtype))
 
 
-def operand(product: Product, *shape: int, block_rows: int = 1) -> Any:
+def operand(gemm: Gemm, *shape: int, block_rows: int = 1) -> Any:
     *groups, rows, k = shape
-    if product.bf16:
+    if gemm.bf16:
         return pool("bf16").take(*shape)
     blocks = math.ceil(k / 128)
-    if block_rows > 1 and product.fp4:
+    if block_rows > 1 and gemm.fp4:
         codes = pool("fp8").take(*groups, rows, k // 2).view(torch.int8)
         return codes, pool("exponents").take(*groups, blocks, rows).mT
     if block_rows > 1:
@@ -78,12 +78,12 @@ def accumulator(*shape: int) -> Tensor:
     return pool("output").take(*shape, 2).view(torch.float32).squeeze(-1)
 
 
-def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
+def call_maker(gemm: Gemm) -> Callable[[], functools.partial[None]]:
     """Each call that it makes has operands of its own."""
-    operation, m, n, k, groups = product[:5]
-    kind = "bf16" if product.bf16 else "fp8"
-    recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32)} if product.fp4 else {}
-    sizes = group_sizes(product)
+    operation, m, n, k, groups = gemm[:5]
+    kind = "bf16" if gemm.bf16 else "fp8"
+    recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32)} if gemm.fp4 else {}
+    sizes = group_sizes(gemm)
     padded = [math.ceil(size / 128) * 128 for size in sizes]
     values = padded if operation == "k_grouped" else sizes
     if operation == "contiguous":
@@ -93,36 +93,34 @@ def call_maker(product: Product) -> Callable[[], functools.partial[None]]:
     def make() -> functools.partial[None]:
         if operation == "wgrad":
             d = accumulator(m, n)
-            a, b = operand(product, m, k), operand(product, n, k)
+            a, b = operand(gemm, m, k), operand(gemm, n, k)
             return functools.partial(gemmsmith.fp8_gemm_nt, a, b, d, d, (1, 1, 128))
         if operation == "batch":
-            a, b = operand(product, m, groups, k), operand(product, groups, n, k)
+            a, b = operand(gemm, m, groups, k), operand(gemm, groups, n, k)
             return functools.partial(gemmsmith.einsum, "mgk,gnk->mgn", a, b, pool("output").take(m, groups, n))
         if operation == "k_grouped":
             d = accumulator(groups, m, n)
-            a, b = (
-                (data.flatten(), scales) for data, scales in (operand(product, rows, sum(padded)) for rows in (m, n))
-            )
+            a, b = ((data.flatten(), scales) for data, scales in (operand(gemm, rows, sum(padded)) for rows in (m, n)))
             return functools.partial(gemmsmith.k_grouped_fp8_gemm_nt_contiguous, a, b, d, padded, layout, d)
         rows, name, rest = {
             "dense": ((m,), f"{kind}_gemm_nt", ()),
             "contiguous": ((len(layout),), f"m_grouped_{kind}_gemm_nt_contiguous", (layout,)),
             "masked": ((groups, max(256, *padded)), f"m_grouped_{kind}_gemm_nt_masked", (layout, m)),
         }[operation]
-        b = operand(product, *([] if operation == "dense" else [groups]), n, k, block_rows=128)
+        b = operand(gemm, *([] if operation == "dense" else [groups]), n, k, block_rows=128)
         return functools.partial(
-            getattr(gemmsmith, name), operand(product, *rows, k), b, pool("output").take(*rows, n), *rest, **recipes
+            getattr(gemmsmith, name), operand(gemm, *rows, k), b, pool("output").take(*rows, n), *rest, **recipes
         )
 
     return make
 
 
-def rotating_calls(product: Product) -> list[functools.partial[None]]:
-    rows = product.groups * product.m
-    a_bytes = 2 if product.bf16 else 1
-    b_bytes = 0.5 if product.fp4 else a_bytes
-    touched = (rows * a_bytes + product.groups * product.n * b_bytes) * product.k + 2 * rows * product.n
-    make = call_maker(product)
+def rotating_calls(gemm: Gemm) -> list[functools.partial[None]]:
+    rows = gemm.groups * gemm.m
+    a_bytes = 2 if gemm.bf16 else 1
+    b_bytes = 0.5 if gemm.fp4 else a_bytes
+    touched = (rows * a_bytes + gemm.groups * gemm.n * b_bytes) * gemm.k + 2 * rows * gemm.n
+    make = call_maker(gemm)
     return [make() for _ in range(min(MOST_CALLS, max(2, math.ceil(DISTINCT_BYTES / touched))))]
 
 
@@ -136,15 +134,15 @@ def measure(calls: Sequence[Callable[[], None]], plans: list[str]) -> dict[str, 
     return {fields: round(statistics.median(times[fields] for times in rounds), 2) for fields in plans}
 
 
-def sweep(product: Product) -> dict[str, Any]:
-    calls = rotating_calls(product)
+def sweep(gemm: Gemm) -> dict[str, Any]:
+    calls = rotating_calls(gemm)
     ranked = tuning.candidates(calls[0])
     ranked = [plan for plan in ranked if plan.estimated_us < 1.6 * ranked[0].estimated_us]
     others = ranked[BEST_CANDIDATES:]
     chosen = ranked[:BEST_CANDIDATES] + random.sample(others, min(OTHER_CANDIDATES, len(others)))
     tuning.compile_all(chosen)
     times = measure(calls, [plan.fields for plan in chosen])
-    return {"product": product._asdict(), "request": ranked[0].request, "times": times}
+    return {"product": gemm._asdict(), "request": ranked[0].request, "times": times}
 
 
 def main() -> None:
@@ -157,19 +155,19 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists, and a run that is cut short would replace it. Name another file.")
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    if known_gpu(card) is None:
-        parser.error(f"PyTorch finds {card}. Run this on an H100 or an H200.")
+    gpu_name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    if known_gpu(gpu_name) is None:
+        parser.error(f"PyTorch finds {gpu_name}. Run this on an H100 or an H200.")
 
     deadline = time.monotonic() + arguments.seconds
     rows = []
     try:
-        for product in products(arguments.seed, arguments.operations, arguments.random_only):
+        for gemm in gemms(arguments.seed, arguments.operations, arguments.random_only):
             if time.monotonic() > deadline:
                 break
-            rows.append(sweep(product))
+            rows.append(sweep(gemm))
     finally:
-        text = json.dumps({"card": card, "rows": rows})
+        text = json.dumps({"card": gpu_name, "rows": rows})
         arguments.output.write_bytes(lzma.compress(text.encode()))
         print(f"{len(rows)} products, {sum(len(row['times']) for row in rows)} plans")
 

@@ -1,4 +1,4 @@
-"""The products that the cost model is fitted to: layers of real models, and random ones."""
+"""The GEMMs that the cost model is fitted to: layers of real models, and random ones."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """`m` is the mean rows of a group for groups of rows, and `k` the mean length for groups along K."""
 
     operation: str
@@ -58,70 +58,70 @@ def _expert_layer(generator: random.Random) -> tuple[int, int]:
     return generator.choice([(2 * inner, hidden), (hidden, inner)])
 
 
-def _random_product(generator: random.Random, operations: Sequence[str]) -> Product:
+def _random_gemm(generator: random.Random, operations: Sequence[str]) -> Gemm:
     operation = generator.choices(operations, [SHARES[name] for name in operations])[0]
     kind = generator.choices([{}, {"bf16": True}, {"fp4": True}], [6, 2, 2])[0]
     if operation == "dense":
         least = generator.choice([1, 24, 64])
-        return Product(operation, _log_uniform(generator, least, 8192), *_layer(generator), **kind)
+        return Gemm(operation, _log_uniform(generator, least, 8192), *_layer(generator), **kind)
     if operation == "wgrad":
-        return Product(operation, *_layer(generator), _log_uniform(generator, 1024, 8192, 128))
+        return Gemm(operation, *_layer(generator), _log_uniform(generator, 1024, 8192, 128))
     groups = generator.choice([4, 8, 16, 32, 64])
     if operation == "batch":
         n, k = (_log_uniform(generator, 128, 2048, 128) for _ in range(2))
-        return Product(operation, _log_uniform(generator, 1, 4096), n, k, 2 * groups, bf16=True)
+        return Gemm(operation, _log_uniform(generator, 1, 4096), n, k, 2 * groups, bf16=True)
     if operation == "k_grouped":
-        return Product(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
+        return Gemm(operation, *_expert_layer(generator), _log_uniform(generator, 512, 4096), groups)
     rows = _log_uniform(generator, generator.choice([2, 48]), 2048)
     groups *= generator.choice([1, 1, 4]) if rows <= 256 else 1
     skewed = generator.random() < 0.5 and rows <= 256
-    return Product(operation, rows, *_expert_layer(generator), groups, skewed, **kind)
+    return Gemm(operation, rows, *_expert_layer(generator), groups, skewed, **kind)
 
 
-def _deepseek_products() -> Iterator[Product]:
+def _deepseek_gemms() -> Iterator[Gemm]:
     for m, layer in itertools.product([1, 16, 64, 128, 256, 1024, 4096], DEEPSEEK_LAYERS):
-        yield Product("dense", m, *layer)
+        yield Gemm("dense", m, *layer)
         if m in (1, 128, 4096):
-            yield Product("dense", m, *layer, bf16=True)
+            yield Gemm("dense", m, *layer, bf16=True)
         if m in (1, 16, 128, 4096):
-            yield Product("dense", m, *layer, fp4=True)
+            yield Gemm("dense", m, *layer, fp4=True)
     for layer in DEEPSEEK_LAYERS:
-        yield Product("wgrad", *layer, 4096)
+        yield Gemm("wgrad", *layer, 4096)
     for layer in [(4096, 7168), (7168, 2048)]:
         for groups, rows in [(8, 16), (32, 24), (32, 160), (32, 210), (8, 1000)]:
-            yield Product("masked", rows, *layer, groups)
+            yield Gemm("masked", rows, *layer, groups)
             if rows < 200:
-                yield Product("masked", rows, *layer, groups, fp4=True)
+                yield Gemm("masked", rows, *layer, groups, fp4=True)
         for groups, rows in [(32, 40), (32, 240), (4, 3000)]:
-            yield Product("contiguous", rows, *layer, groups)
-        yield Product("k_grouped", *layer, 2500, 4)
+            yield Gemm("contiguous", rows, *layer, groups)
+        yield Gemm("k_grouped", *layer, 2500, 4)
     # All 256 experts on each of eight ranks.
     for layer, rows, skewed in itertools.product([(512, 7168), (7168, 256)], [4, 24, 160], [False, True]):
-        yield Product("contiguous", rows, *layer, 256, skewed)
+        yield Gemm("contiguous", rows, *layer, 256, skewed)
     for m in (4, 128, 2048):
-        yield Product("batch", m, 128, 512, 128, bf16=True)
-        yield Product("batch", m, 512, 128, 128, bf16=True)
+        yield Gemm("batch", m, 128, 512, 128, bf16=True)
+        yield Gemm("batch", m, 512, 128, 128, bf16=True)
 
 
-def products(seed: int, operations: Sequence[str], random_only: bool) -> Iterator[Product]:
-    """DeepSeek-V3's layers, then random products without end."""
+def gemms(seed: int, operations: Sequence[str], random_only: bool) -> Iterator[Gemm]:
+    """DeepSeek-V3's layers, then random GEMMs without end."""
     if not random_only:
-        yield from (product for product in _deepseek_products() if product.operation in operations)
+        yield from (gemm for gemm in _deepseek_gemms() if gemm.operation in operations)
     generator = random.Random(seed)
     while True:
-        product = _random_product(generator, operations)
-        weights = product.groups * product.n * product.k
-        capacity = product.groups * max(group_sizes(product)) * max(product.n, product.k)
-        if 2 * product.m * weights < _MOST_OPERATIONS and max(weights, capacity) < _MOST_ELEMENTS:
-            yield product
+        gemm = _random_gemm(generator, operations)
+        weights = gemm.groups * gemm.n * gemm.k
+        capacity = gemm.groups * max(group_sizes(gemm)) * max(gemm.n, gemm.k)
+        if 2 * gemm.m * weights < _MOST_OPERATIONS and max(weights, capacity) < _MOST_ELEMENTS:
+            yield gemm
 
 
-def group_sizes(product: Product) -> list[int]:
+def group_sizes(gemm: Gemm) -> list[int]:
     """Even routing varies by 30%. In skewed routing the i-th most popular group gets a share of 1 / i."""
-    generator = random.Random(str(product))
-    mean = product.k if product.operation == "k_grouped" else product.m
-    if not product.skewed:
-        return [max(1, round(mean * generator.uniform(0.7, 1.3))) for _ in range(product.groups)]
-    shares = [1 / rank for rank in range(1, product.groups + 1)]
+    generator = random.Random(str(gemm))
+    mean = gemm.k if gemm.operation == "k_grouped" else gemm.m
+    if not gemm.skewed:
+        return [max(1, round(mean * generator.uniform(0.7, 1.3))) for _ in range(gemm.groups)]
+    shares = [1 / rank for rank in range(1, gemm.groups + 1)]
     generator.shuffle(shares)
-    return [round(mean * product.groups * share / sum(shares)) for share in shares]
+    return [round(mean * gemm.groups * share / sum(shares)) for share in shares]

@@ -16,13 +16,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli import bench
-from gemmsmith._harness import cases
-from gemmsmith.cli import checkpoint
-from gemmsmith._harness import measure
-from gemmsmith.cli import report
-from gemmsmith.cli import terminal
-from gemmsmith._harness import timing
+from gemmsmith._harness import cases, measure, timing
+from gemmsmith.cli import bench, checkpoint, report, terminal
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = topics["execmodel"]  # prose that every machine has: a chapter of Python's manual

@@ -19,7 +19,7 @@ from gemmsmith._ops.gradients import RULES
 from gemmsmith._torch import autograd, eager
 from gemmsmith._torch.declaration import DECLARED, ON_DECLARE, Declaration
 
-_LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
 _TENSORS = "Tensor?[]"  # a (data, scales) pair. A plain tensor in its place is a list of one

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 import gemmsmith
 from gemmsmith._ffi import tools
 from gemmsmith._harness import cases, measure, timing
-from gemmsmith._harness.operations import OPERATIONS, Product
+from gemmsmith._harness.operations import OPERATIONS, Gemm
 from gemmsmith._harness.shapes import Shape, parse_shape
 from gemmsmith.cli import main
 
@@ -211,7 +211,7 @@ def test_bench_measures_deterministic_mode(run, monkeypatch, tmp_path, asked):
 def test_tensors_have_room_for_the_groups(groups):
     shape = Shape(200, 64, 1000)
     contiguous, masked, k_grouped = (
-        Product(OPERATIONS[name], shape, groups) for name in ("contiguous", "masked", "k-grouped")
+        Gemm(OPERATIONS[name], shape, groups) for name in ("contiguous", "masked", "k-grouped")
     )
     room = [math.ceil(size / 128) * 128 for size in contiguous.group_sizes()]
     assert contiguous.extents() == (sum(room), 64, 1000)

@@ -55,10 +55,9 @@ def faults(text):
         (FEW_VALUES, HOLDS_VALUES.replace("COUNT", "100"), "spill stores"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES.replace("IN_FLIGHT", "out[999 + step] = d[0];"), "(C75"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MULTIPLIES, "IN_FLIGHT"),
-        (FEW_VALUES, "// Starts with 64 registers." + FEW_VALUES, "registers at entry"),
         (MULTIPLIES.replace("IN_FLIGHT", ""), MOVES_DESCRIPTORS, "R2UR"),
     ],
-    ids=["spill", "serialised wgmma", "compile error", "too few registers", "moved descriptors"],
+    ids=["spill", "serialised wgmma", "compile error", "moved descriptors"],
 )
 def test_the_check_tells_a_faulty_kernel_from_its_sound_twin(sound, faulty, sign):
     assert faults(sound) == ""

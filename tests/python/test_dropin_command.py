@@ -12,7 +12,7 @@ import torch
 
 from gemmsmith._ffi import tools
 from gemmsmith.cli import main
-from gemmsmith.cli.dropin import FOLDER
+from gemmsmith.plugins import DROPIN_FOLDER
 from support.processes import in_new_process
 
 DROPIN = [sys.executable, "-m", "gemmsmith", "dropin"]
@@ -62,7 +62,7 @@ def test_the_command_takes_over_the_process():
     script = 'printf "%s\\n" $$ "$PYTHONPATH" "$@"; exit 42'
     with subprocess.Popen([*DROPIN, "--", "sh", "-c", script, "sh", *arguments], stdout=subprocess.PIPE) as process:
         lines = process.stdout.read().decode().splitlines()
-    folders = os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))
+    folders = os.pathsep.join(filter(None, [str(DROPIN_FOLDER), os.environ.get("PYTHONPATH")]))
     assert (process.returncode, lines) == (42, [str(process.pid), folders, *arguments])
     assert run([*DROPIN, "sh", "-c", "kill -PIPE $$"]).returncode == -signal.SIGPIPE
 
@@ -81,7 +81,7 @@ def test_another_deep_gemm_loses_and_is_left_alone(tmp_path):
 
     script = "import importlib.util as u, sitecustomize as s; print(u.find_spec('deep_gemm').origin, s.MARK, sep='\\n')"
     variables = {"PYTHONPATH": search_path(rival), "PYTHONDONTWRITEBYTECODE": 1}
-    for prefix, winner in [([], rival), ([*DROPIN, "--"], FOLDER)]:
+    for prefix, winner in [([], rival), ([*DROPIN, "--"], DROPIN_FOLDER)]:
         result = run([*prefix, tmp_path / "venv/bin/python", "-c", script], rival, **variables)
         assert result.stdout.splitlines() == [str(winner / "deep_gemm" / "__init__.py"), "it ran"], result.stderr
     assert sorted(rival.rglob("*")) == files

@@ -272,7 +272,7 @@ def test_work_in_parts_gives_the_same_bits(device, monkeypatch, shape, block, fp
     x = RandomData(device).values(shape, torch.float32)
     pair = gemmsmith.quantize(x, block, fp4=fp4)
     values = gemmsmith.dequantize(pair, block)
-    monkeypatch.setattr(quantize, "_LEAST_PART_ELEMENTS", 1000)
+    monkeypatch.setattr(quantize, "_MIN_PART_ELEMENTS", 1000)
     data, scales = gemmsmith.quantize(x, block, fp4=fp4)
     assert torch.equal(bits(data), bits(pair[0]))
     assert torch.equal(scales, pair[1])

@@ -1,8 +1,7 @@
 """Seeded calls over random shapes, strides, groupings, alignments and SM limits, with exact data and guard bytes."""
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from support import memory
 from support.data import BF16, FP8, PER_ROW

@@ -242,7 +242,7 @@ def test_layout_left_on_the_cpu():
 
 
 def test_the_manual_has_the_signatures():
-    page = (Path(__file__).parents[2] / "docs" / "scales.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "scales.md").read_text()
     for function in (gemmsmith.get_tma_aligned_size, transpose, pack, pack_groups, transform):
         parameters = inspect.signature(function).parameters.values()
         listed = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)

@@ -9,7 +9,7 @@ import torch
 import gemmsmith
 from gemmsmith._ffi import tools
 from gemmsmith._harness import checks
-from gemmsmith._harness.operations import OPERATIONS, Product
+from gemmsmith._harness.operations import OPERATIONS, Gemm
 from gemmsmith.cli import main
 
 CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ def test_sizes_reach_both_kernel_families(operation):
     shapes = checks.GROUP_SHAPES if chosen.grouped else (checks.FEW_ROWS, checks.MANY_ROWS)
     groups = checks.GROUPS if chosen.grouped else 1
     for shape, family in zip(shapes, ("skinny", "wide"), strict=True):
-        extents = Product(chosen, shape, groups).extents()
+        extents = Gemm(chosen, shape, groups).extents()
         assert family in tools.explain(chosen.family, chosen.fp8, extents, groups, shape.m, "h100").ranking[0].headline
 
 

@@ -27,7 +27,7 @@ class LargestFloat64(TorchFunctionMode):
 
 @pytest.mark.parametrize("shape", [(), (1001,), (37, 41), (1, 3, 250), (3, 1000)], ids=str)
 def test_calc_diff_follows_its_formula_in_small_pieces(device, shape, monkeypatch):
-    monkeypatch.setattr(numeric, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(numeric, "_CHUNK_ELEMENTS", 100)
     data = RandomData(device)
     x = data.values(shape, torch.bfloat16)
     y = x + data.values(shape[::-1], torch.float32).permute(tuple(reversed(range(len(shape)))))

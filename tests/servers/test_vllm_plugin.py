@@ -439,7 +439,7 @@ def test_a_peer_shares_weights_only_with_the_same_kernels(config, monkeypatch, l
 
 @pytest.fixture
 def log(caplog):
-    logger = logging.getLogger(plugin.LOGGER_NAME)
+    logger = logging.getLogger(plugin.VLLM_LOGGER)
     logger.addHandler(caplog.handler)
     caplog.set_level(logging.INFO, logger.name)
     with mock.patch.object(logger, "propagate", False):
@@ -496,13 +496,13 @@ def test_moved_hooks_leave_all_to_vllm(register_again, monkeypatch, log):
 
 @pytest.mark.parametrize(("capability", "has_own_deep_gemm"), [((8, 0), False), ((10, 0), True)])
 def test_other_gpus_keep_vllms_kernels(register_again, monkeypatch, log, capability, has_own_deep_gemm):
-    from gemmsmith.cli.dropin import FOLDER
+    from gemmsmith.plugins import DROPIN_FOLDER
 
-    monkeypatch.setattr(sys, "path", [str(FOLDER), *sys.path])
+    monkeypatch.setattr(sys, "path", [str(DROPIN_FOLDER), *sys.path])
     monkeypatch.setattr(type(current_platform), "get_device_capability", staticmethod(lambda: capability))
     monkeypatch.setattr(type(current_platform), "support_deep_gemm", staticmethod(lambda: has_own_deep_gemm))
     assert not register_again()
-    assert (str(FOLDER) in sys.path) != has_own_deep_gemm
+    assert (str(DROPIN_FOLDER) in sys.path) != has_own_deep_gemm
     assert "only portable kernels" in log.text
 
 

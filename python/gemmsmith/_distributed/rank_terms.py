@@ -55,7 +55,7 @@ def _check_matrix(call: str, name: str, tensor: object) -> None:
 
 
 def check_rows(call: str, tokens: Tokens, out: Any, capacity: int | None, device: torch.device) -> None:
-    """What the layer's own checks cannot see without the tokens."""
+    """Checks the tokens' row counts and devices, which the layer's own checks miss when it is tried on no tokens."""
     named = _named(tokens)
     if out is not None:
         _check_matrix(call, "out", out)
@@ -77,7 +77,7 @@ def check_rows(call: str, tokens: Tokens, out: Any, capacity: int | None, device
 
 
 def terms_of(tokens: Tokens, w_down: Any, sum_dtype: torch.dtype) -> Terms | None:
-    """None unless two arguments vouch for each size of a row."""
+    """This rank's terms. None unless two arguments agree on each size, since a wrong one would break a collective."""
     weights = data_of(w_down)
     hidden = tokens.data.shape[1]
     topk = tokens.topk_idx.shape[1]

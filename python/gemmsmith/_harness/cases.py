@@ -1,8 +1,5 @@
 """The work that `bench` measures. Each dense operation has a function here that describes it as a `Case`."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,7 +9,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith._harness.operations import BLOCK, MX_BLOCK, Product
+from gemmsmith._harness.operations import BLOCK, MX_BLOCK, Gemm
 from gemmsmith._harness.shapes import Shape
 from gemmsmith._harness.timing import Call, Operands
 from gemmsmith._ops.quantize import with_aligned_columns
@@ -25,13 +22,13 @@ MX_ROW_BLOCK = (1, MX_BLOCK)
 MXFP4_RECIPES: dict[str, Any] = {"recipe_a": ROW_BLOCK, "recipe_b": MX_ROW_BLOCK}
 TOLERANCE_16_BIT = 4e-3
 TOLERANCE_32_BIT = 1e-3
-_PIECE_ELEMENTS = 1 << 26  # of the reference, at a time
-_LARGEST_FP64_PRODUCT = 1 << 31  # M * N * K. Most cards are slow in FP64
+_CHUNK_ELEMENTS = 1 << 26  # of the reference result that are computed at a time
+_LARGEST_FP64_GEMM = 1 << 31  # M * N * K. Most GPUs are slow in FP64
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """Another way to do a case, as a rule another library's."""
+    """Another way to compute a case, usually with another library."""
 
     library: str
     form: str
@@ -44,17 +41,20 @@ class Baseline:
         return f"{self.library} {self.form}"
 
 
+Baselines = tuple[Baseline, ...]
+
+
 @dataclass(frozen=True)
 class Case:
     operation: str
-    operands: Operands  # with the output full of NaN, unless the product is added to it
+    operands: Operands  # with the output full of NaN, unless the GEMM is added to it
     call: Call
-    error: Callable[[Operands], float]  # of operands that a call has been run on
+    error: Callable[[Operands], float]  # the relative error, given operands that `call` has run on
     tolerance: float
     flops: int
     bytes: int  # the least that must cross the memory bus
     arithmetic: str  # a key of PEAK_CASES
-    baselines: tuple[Baseline, ...]
+    baselines: Baselines
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Operand:
 
 
 class RandomData:
-    """Bell-shaped values, the same in every run."""
+    """Normally distributed values, the same in every run."""
 
     def __init__(self, device: torch.device, fp8: bool) -> None:
         self._device = device
@@ -108,34 +108,51 @@ class RandomData:
         return torch.randn(shape, generator=self._generator, device=self._device)
 
 
-def fp8_dense(a: Pair, b: Pair) -> Case:
-    """`fp8_gemm_nt` into BF16, with `a` in 1x128 blocks and `b` in 128x128 blocks."""
-    (m, k), n = a[0].shape, b[0].shape[0]
-    device = a[0].device
-    operands = {  # cuBLAS reads scales in no other layout
-        "a": a[0],
-        "a_scales": with_aligned_columns(a[1]),
-        "b": b[0],
-        "b_scales": with_aligned_columns(b[1].T).T,
-        "d": torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device),
-    }
+def nan_output(device: torch.device, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.full(shape, math.nan, dtype=dtype, device=device)
+
+
+def argument(operands: Operands, name: str) -> Tensor | Pair:
+    """The named operand as a GEMM takes it: with its scales, if it has any."""
+    scales = operands.get(f"{name}_scales")
+    return operands[name] if scales is None else (operands[name], scales)
+
+
+def _dense(
+    function: str, a: Operand, b: Operand, inputs: Operands, on_gpu: Callable[[], Baselines], c: Tensor | None = None
+) -> Case:
+    """A dense GEMM into BF16, or added to `c`. `inputs` has `a` and `b` as stored, and `on_gpu` makes the baselines."""
+    (m, k), n, device = a.data.shape, b.data.shape[0], a.data.device
+    d = nan_output(device, m, n) if c is None else c
+    recipes = MXFP4_RECIPES if b.block == MX_ROW_BLOCK else {}
+
+    def call(o: Operands) -> None:
+        addend_and_recipe = () if c is None else (o["d"], (1, 1, BLOCK))
+        getattr(gemmsmith, function)(argument(o, "a"), argument(o, "b"), o["d"], *addend_and_recipe, **recipes)
+
     return Case(
-        operation="fp8_gemm_nt",
-        operands=operands,
-        call=lambda o: gemmsmith.fp8_gemm_nt((o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"]),
-        error=lambda o: product_error(o["d"], gemmsmith.dequantize(a), gemmsmith.dequantize(b, WEIGHT_BLOCK)),
-        tolerance=TOLERANCE_16_BIT,
+        operation=function,
+        operands={**inputs, "d": d},
+        call=call,
+        error=lambda o: gemm_error(o["d"] if c is None else o["d"] - c, a.values(), b.values()),
+        tolerance=TOLERANCE_16_BIT if c is None else TOLERANCE_32_BIT,
         flops=2 * m * n * k,
-        bytes=m * k + n * k + 2 * m * n,
-        arithmetic="FP8",
-        baselines=_cublas_fp8(device)
-        if device.type == "cuda"
-        else _pytorch_fp32(Operand(*a, ROW_BLOCK), Operand(*b, WEIGHT_BLOCK)),
+        bytes=a.nbytes() + b.nbytes() + d.nbytes * (1 if c is None else 2),
+        arithmetic="BF16" if a.scales is None else "FP8",
+        baselines=on_gpu() if device.type == "cuda" else _pytorch_fp32(a, b, adds=c is not None),
     )
 
 
+def fp8_dense(a: Pair, b: Pair) -> Case:
+    """`fp8_gemm_nt` into BF16, with `a` in 1x128 blocks and `b` in 128x128 blocks."""
+    # cuBLAS reads scales in no other layout.
+    inputs = {"a": a[0], "a_scales": with_aligned_columns(a[1]), "b": b[0], "b_scales": with_aligned_columns(b[1].T).T}
+    left, right = Operand(*a, ROW_BLOCK), Operand(*b, WEIGHT_BLOCK)
+    return _dense("fp8_gemm_nt", left, right, inputs, lambda: _cublas_fp8(a[0].device))
+
+
 def random_fp8_dense(shape: Shape, device: torch.device, weight: Pair | None = None) -> Case:
-    """Bell-shaped activations against `weight`, or against bell-shaped weights."""
+    """Normally distributed activations against `weight`, or against normally distributed weights."""
     data = RandomData(device, fp8=True)
     a = data.operand((shape.m, shape.k))
     return fp8_dense(a.pair(), weight or data.operand((shape.n, shape.k), WEIGHT_BLOCK).pair())
@@ -146,26 +163,12 @@ def mxfp4_dense(shape: Shape, device: torch.device) -> Case:
     m, n, k = shape
     data = RandomData(device, fp8=True)
     a, b = data.operand((m, k)), data.mxfp4((n, k))
-    d = torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device)
-    return Case(
-        operation="fp8_fp4_gemm_nt",
-        operands={**a.named("a"), **b.named("b"), "d": d},
-        call=lambda o: gemmsmith.fp8_fp4_gemm_nt(
-            (o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"], **MXFP4_RECIPES
-        ),
-        error=lambda o: product_error(o["d"], a.values(), b.values()),
-        tolerance=TOLERANCE_16_BIT,
-        flops=2 * m * n * k,
-        bytes=m * k + b.nbytes() + d.nbytes,
-        arithmetic="FP8",
-        baselines=(with_fp8_weights(random_fp8_dense(shape, device)),)
-        if device.type == "cuda"
-        else _pytorch_fp32(a, b),
-    )
+    inputs = a.named("a") | b.named("b")
+    return _dense("fp8_fp4_gemm_nt", a, b, inputs, lambda: (with_fp8_weights(random_fp8_dense(shape, device)),))
 
 
 def with_fp8_weights(case: Case) -> Baseline:
-    """Our own FP8 product of the same sizes, as the baseline of one with MXFP4 weights."""
+    """Our own FP8 GEMM of the same sizes, as the baseline of one with MXFP4 weights."""
     return Baseline("gemmsmith", "FP8", case.call, same_result=False, operands=case.operands)
 
 
@@ -174,17 +177,7 @@ def bf16_dense(shape: Shape, device: torch.device) -> Case:
     data = RandomData(device, fp8=False)
     a, b = data.operand((m, k)), data.operand((n, k))
     cublas = Baseline("cuBLAS", "BF16", lambda o: torch.mm(o["a"], o["b"].T, out=o["d"]))
-    return Case(
-        operation="bf16_gemm_nt",
-        operands={"a": a.data, "b": b.data, "d": torch.full((m, n), math.nan, dtype=torch.bfloat16, device=device)},
-        call=lambda o: gemmsmith.bf16_gemm_nt(o["a"], o["b"], o["d"]),
-        error=lambda o: product_error(o["d"], a.values(), b.values()),
-        tolerance=TOLERANCE_16_BIT,
-        flops=2 * m * n * k,
-        bytes=2 * (m * k + n * k + m * n),
-        arithmetic="BF16",
-        baselines=(cublas,) if device.type == "cuda" else _pytorch_fp32(a, b),
-    )
+    return _dense("bf16_gemm_nt", a, b, {"a": a.data, "b": b.data}, lambda: (cublas,))
 
 
 def weight_gradient(shape: Shape, device: torch.device) -> Case:
@@ -193,32 +186,20 @@ def weight_gradient(shape: Shape, device: torch.device) -> Case:
     data = RandomData(device, fp8=True)
     a, b, c = data.operand((m, k)), data.operand((n, k)), data.addend((m, n))
     a_scales, b_scales = (with_aligned_columns(operand.pair()[1]) for operand in (a, b))
-    if device.type == "cuda":  # PyTorch cannot have cuBLAS add an FP8 product to its output
-        baselines = tuple(replace(baseline, same_result=False) for baseline in _cublas_fp8(device))
-    else:
-        baselines = _pytorch_fp32(a, b, adds=True)
-    return Case(
-        operation="fp8_gemm_nt",
-        operands={"a": a.data, "a_scales": a_scales, "b": b.data, "b_scales": b_scales, "d": c},
-        call=lambda o: gemmsmith.fp8_gemm_nt(
-            (o["a"], o["a_scales"]), (o["b"], o["b_scales"]), o["d"], o["d"], (1, 1, BLOCK)
-        ),
-        error=lambda o: product_error(o["d"] - c, a.values(), b.values()),
-        tolerance=TOLERANCE_32_BIT,
-        flops=2 * m * n * k,
-        bytes=m * k + n * k + 2 * c.nbytes,
-        arithmetic="FP8",
-        baselines=baselines,
+    inputs = {"a": a.data, "a_scales": a_scales, "b": b.data, "b_scales": b_scales}
+    # PyTorch cannot have cuBLAS add an FP8 GEMM to its output.
+    return _dense(
+        "fp8_gemm_nt", a, b, inputs, lambda: tuple(replace(each, same_result=False) for each in _cublas_fp8(device)), c
     )
 
 
-def footprint(product: Product) -> int:
+def footprint(gemm: Gemm) -> int:
     """About the most memory that building, checking and timing the case holds at once, in bytes."""
-    m, n, k = product.extents()
-    if product.operation.gradient:
-        return 16 * (m + n) * k + 20 * product.groups * m * n
-    rows = product.groups * m if product.operation.family == "masked" else m
-    return (32 if product.operation.fp4 else 16) * (rows + product.groups * n) * k + 6 * rows * n
+    m, n, k = gemm.extents()
+    if gemm.operation.gradient:
+        return 16 * (m + n) * k + 20 * gemm.groups * m * n
+    rows = gemm.groups * m if gemm.operation.family == "masked" else m
+    return (32 if gemm.operation.fp4 else 16) * (rows + gemm.groups * n) * k + 6 * rows * n
 
 
 def _peak_shape(device: torch.device) -> Shape:
@@ -233,19 +214,19 @@ PEAK_CASES: dict[str, Callable[[torch.device], Case]] = {
 }
 
 
-def product_error(result: Tensor, a: Tensor, b: Tensor) -> float:
+def gemm_error(result: Tensor, a: Tensor, b: Tensor) -> float:
     """The relative error of `result` against a @ b.T, which is made in FP64 unless it is large."""
-    if result.numel() * a.shape[1] <= _LARGEST_FP64_PRODUCT:
+    if result.numel() * a.shape[1] <= _LARGEST_FP64_GEMM:
         return relative_error([(result, a.double() @ b.double().T)])
-    rows = max(1, _PIECE_ELEMENTS // result.shape[1])
-    pieces = zip(result.split(rows), a.split(rows), strict=True)
-    return relative_error((result_piece, a_piece @ b.T) for result_piece, a_piece in pieces)
+    rows = max(1, _CHUNK_ELEMENTS // result.shape[1])
+    chunks = zip(result.split(rows), a.split(rows), strict=True)
+    return relative_error((result_chunk, a_chunk @ b.T) for result_chunk, a_chunk in chunks)
 
 
-def relative_error(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
+def relative_error(chunks: Iterable[tuple[Tensor, Tensor]]) -> float:
     """The relative Frobenius error over pairs of a result and its reference. It is infinite if one holds NaN."""
     wrong = whole = 0.0
-    for result, expected in pieces:
+    for result, expected in chunks:
         wrong = math.hypot(wrong, torch.linalg.vector_norm(result - expected, dtype=torch.float64).item())
         whole = math.hypot(whole, torch.linalg.vector_norm(expected, dtype=torch.float64).item())
     if wrong == 0:
@@ -253,7 +234,7 @@ def relative_error(pieces: Iterable[tuple[Tensor, Tensor]]) -> float:
     return wrong / whole if whole > 0 and math.isfinite(wrong) else math.inf
 
 
-def _cublas_fp8(device: torch.device) -> tuple[Baseline, ...]:
+def _cublas_fp8(device: torch.device) -> Baselines:
     unit = torch.ones((), device=device)
 
     def block_scaled(o: Operands) -> Tensor:
@@ -268,6 +249,6 @@ def _cublas_fp8(device: torch.device) -> tuple[Baseline, ...]:
     )
 
 
-def _pytorch_fp32(a: Operand, b: Operand, *, adds: bool = False) -> tuple[Baseline, ...]:
+def _pytorch_fp32(a: Operand, b: Operand, *, adds: bool) -> Baselines:
     left, right = a.values(), b.values()
     return (Baseline("PyTorch", "FP32", lambda o: (o["d"].add_ if adds else o["d"].copy_)(left @ right.T)),)

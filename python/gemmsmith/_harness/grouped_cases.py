@@ -1,10 +1,6 @@
 """The grouped operations as `Case`s. Each is checked group by group, and timed against one call for each group."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,18 +9,18 @@ from torch import Tensor
 
 import gemmsmith
 from gemmsmith._harness import cases
-from gemmsmith._harness.cases import ROW_BLOCK, WEIGHT_BLOCK, Baseline, Case, Operand, RandomData
-from gemmsmith._harness.operations import BLOCK, Product, aligned
+from gemmsmith._harness.cases import ROW_BLOCK, WEIGHT_BLOCK, Baseline, Case, Operand, RandomData, argument
+from gemmsmith._harness.operations import BLOCK, Gemm, aligned
 from gemmsmith._harness.timing import Operands
 
 Views = Callable[[Operands], Sequence[tuple[Tensor, Tensor, Tensor]]]  # each group's a [M, K], b [N, K] and d [M, N]
 Factors = Sequence[tuple[Operand, Operand]]  # each group's a and b, with their scales
 
 
-def m_grouped(product: Product, device: torch.device) -> Case:
+def m_grouped(gemm: Gemm, device: torch.device) -> Case:
     """The contiguous layout with a group number for each row, or the masked layout."""
-    operation, groups, sizes = product.operation, product.groups, product.group_sizes()
-    m, n, k = product.extents()
+    operation, groups, sizes = gemm.operation, gemm.groups, gemm.group_sizes()
+    m, n, k = gemm.extents()
     masked = operation.family == "masked"
     places: list[tuple[int | slice, ...]]  # of each group's rows, in a and in d
     if masked:
@@ -41,23 +37,23 @@ def m_grouped(product: Product, device: torch.device) -> Case:
     data = RandomData(device, operation.fp8)
     a = data.operand((*rows, k), ROW_BLOCK)
     b = data.mxfp4((groups, n, k)) if operation.fp4 else data.operand((groups, n, k), WEIGHT_BLOCK)
-    d = torch.full((*rows, n), math.nan, dtype=torch.bfloat16, device=device)
+    d = cases.nan_output(device, *rows, n)
     factors = [(a.part(place, place), b.part(group, group)) for group, place in enumerate(places)]
     function = getattr(gemmsmith, operation.function)
-    hint = (product.shape.m,) if masked else ()
+    hint = (gemm.shape.m,) if masked else ()
     recipes = cases.MXFP4_RECIPES if operation.fp4 else {}
 
     def views(o: Operands) -> list[tuple[Tensor, Tensor, Tensor]]:
         return [(o["a"][place], o["b"][group], o["d"][place]) for group, place in enumerate(places)]
 
     if operation.fp4 and device.type == "cuda":
-        baseline = cases.with_fp8_weights(m_grouped(replace(product, operation=replace(operation, fp4=False)), device))
+        baseline = cases.with_fp8_weights(m_grouped(replace(gemm, operation=replace(operation, fp4=False)), device))
     else:
         baseline = _call_for_each_group(views, factors, device, adds=False)
     return Case(
         operation=operation.function,
         operands={**a.named("a"), **b.named("b"), "d": d, "layout": layout.to(device)},
-        call=lambda o: function(_argument(o, "a"), _argument(o, "b"), o["d"], o["layout"], *hint, **recipes),
+        call=lambda o: function(argument(o, "a"), argument(o, "b"), o["d"], o["layout"], *hint, **recipes),
         error=lambda o: _worst_error([o["d"][place] for place in places], factors),
         tolerance=cases.TOLERANCE_16_BIT,
         flops=2 * sum(sizes) * n * k,
@@ -67,17 +63,17 @@ def m_grouped(product: Product, device: torch.device) -> Case:
     )
 
 
-def k_grouped(product: Product, device: torch.device) -> Case:
+def k_grouped(gemm: Gemm, device: torch.device) -> Case:
     """Adds to an FP32 output. FP8 operands are packed group after group, and BF16 ones are [K, M] and [K, N]."""
-    operation, groups, sizes = product.operation, product.groups, product.group_sizes()
-    m, n, k = product.extents()
+    operation, groups, sizes = gemm.operation, gemm.groups, gemm.group_sizes()
+    m, n, k = gemm.extents()
     spans = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
     data = RandomData(device, operation.fp8)
     a, b = data.operand((m, k), ROW_BLOCK), data.operand((n, k), ROW_BLOCK)
     c = data.addend((groups, m, n))
     function = getattr(gemmsmith, operation.function)
 
-    def stretch(operand: Operand, start: int, end: int) -> Operand:
+    def k_range(operand: Operand, start: int, end: int) -> Operand:
         return operand.part((..., slice(start, end)), (..., slice(start // BLOCK, end // BLOCK)))
 
     def laid_out(values: Tensor) -> Tensor:
@@ -91,12 +87,12 @@ def k_grouped(product: Product, device: torch.device) -> Case:
     def views(o: Operands) -> list[tuple[Tensor, Tensor, Tensor]]:
         return [(view(o["a"], m, *span), view(o["b"], n, *span), d) for span, d in zip(spans, o["d"], strict=True)]
 
-    factors = [(stretch(a, *span), stretch(b, *span)) for span in spans]
+    factors = [(k_range(a, *span), k_range(b, *span)) for span in spans]
     operands = {**a.named("a"), **b.named("b"), "a": laid_out(a.data), "b": laid_out(b.data), "d": c}
     return Case(
         operation=operation.function,
         operands={**operands, "layout": torch.tensor(sizes, dtype=torch.int32, device=device)},
-        call=lambda o: function(_argument(o, "a"), _argument(o, "b"), o["d"], sizes, o["layout"], o["d"]),
+        call=lambda o: function(argument(o, "a"), argument(o, "b"), o["d"], sizes, o["layout"], o["d"]),
         error=lambda o: _worst_error((o["d"] - c).unbind(), factors),
         tolerance=cases.TOLERANCE_32_BIT,
         flops=2 * m * n * k,
@@ -106,17 +102,12 @@ def k_grouped(product: Product, device: torch.device) -> Case:
     )
 
 
-def _argument(operands: Operands, name: str) -> Tensor | cases.Pair:
-    scales = operands.get(f"{name}_scales")
-    return operands[name] if scales is None else (operands[name], scales)
-
-
 def _worst_error(results: Sequence[Tensor], factors: Factors) -> float:
-    return max(cases.product_error(d, a.values(), b.values()) for d, (a, b) in zip(results, factors, strict=True))
+    return max(cases.gemm_error(d, a.values(), b.values()) for d, (a, b) in zip(results, factors, strict=True))
 
 
 def _call_for_each_group(views: Views, factors: Factors, device: torch.device, *, adds: bool) -> Baseline:
-    """Unlike our call, it needs the sizes of the groups on the host."""
+    """The baseline of one GEMM for each group. Unlike our call, it needs the groups' sizes on the host."""
     if device.type != "cuda":
         values = [(a.values(), b.values()) for a, b in factors]
 

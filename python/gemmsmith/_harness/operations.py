@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import gemmsmith
+from gemmsmith._harness.messages import CommandError, counted
 from gemmsmith._harness.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
-from gemmsmith.cli.terminal import CommandError, counted
 
 BLOCK = 128
 MX_BLOCK = 32
@@ -71,7 +71,7 @@ OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """One call. `shape` is that of its average group."""
 
     operation: Operation

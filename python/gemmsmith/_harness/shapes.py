@@ -1,9 +1,9 @@
-"""Sizes of products, as the commands take and show them."""
+"""Sizes of GEMMs, as the commands take and show them."""
 
 import re
 from typing import NamedTuple
 
-from gemmsmith.cli.terminal import CommandError
+from gemmsmith._harness.messages import CommandError
 
 # N and K of the dense layers of DeepSeek-V3.
 DENSE_LAYERS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))

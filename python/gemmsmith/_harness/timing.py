@@ -6,9 +6,6 @@ On a GPU each call is captured in a CUDA graph that walks over copies of the ope
 kernel that the call launches and the gaps between them, but none of the host's work.
 """
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import functools
 import math
 import statistics
@@ -118,5 +115,5 @@ def _time_graph(graph: torch.cuda.CUDAGraph, calls: int) -> float:
     after.record()
     after.synchronize()
     seconds = float(before.elapsed_time(after)) / 1e3
-    time.sleep(min(4 * seconds, 0.02))  # a card at its power limit would run the next contender at a lower clock
+    time.sleep(min(4 * seconds, 0.02))  # a GPU at its power limit would run the next contender at a lower clock
     return seconds * 1e6 / calls

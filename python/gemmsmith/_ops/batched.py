@@ -1,15 +1,9 @@
-"""Einsums, symmetric products, and a product that leaves gaps in its output."""
+"""Einsums, symmetric GEMMs, and a GEMM that leaves gaps in its output."""
 
 from collections.abc import Sequence
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import (
-    Pair,
-    Tensor,
-    check_compiled_dims,
-    to_flag,
-    wrong_type,
-)
+from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag, wrong_type
 from gemmsmith._ops import binding
 from gemmsmith._torch.decorator import operator
 
@@ -26,8 +20,8 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
         a: In bfloat16 or float16, with any strides.
         b: In `a`'s dtype, with any strides.
         d: The output, in bfloat16, float16 or float32. Its stride is 1 along a letter that only one operand has.
-        c: Added to the product. It has `d`'s shape, dtype and letter of stride 1, and may be `d` itself.
-        use_cublaslt: Runs the product in cuBLASLt, which cannot add up several products as "bmk,bnk->mn" does.
+        c: Added to the result. It has `d`'s shape, dtype and letter of stride 1, and may be `d` itself.
+        use_cublaslt: Runs the GEMM in cuBLASLt, which cannot sum over a batch of GEMMs as "bmk,bnk->mn" does.
 
     Raises:
         RuntimeError: `expr`, a shape, dtype, stride or device is wrong, or `d` overlaps an input. Nothing is written.
@@ -72,7 +66,7 @@ def fp8_gemm_nt_skip_head_mid(
 
     Args:
         d: The output, [M, N + H * mid], where H is N / (left + right).
-        head_splits: `(left, mid, right)`. Each head of the product is `left + right` columns, and `d` has `mid` more
+        head_splits: `(left, mid, right)`. Each head of `a @ b.T` is `left + right` columns, and `d` has `mid` more
             between those two parts. Any may be 0, as long as `left + right` is positive and divides N.
 
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
@@ -93,7 +87,7 @@ def batched_syrk(a: Tensor, d: Tensor, c: Tensor | None = None, alpha: float = 1
         a: [batch, M, K] or [M, K], with any strides: bfloat16, float16, or float32, which is rounded to TF32.
         d: The output, [batch, M, M] or [M, M], in any of those dtypes and with last stride 1. All of it is written.
         c: It has `d`'s shape and dtype, and may be `d` itself. It need not be symmetric.
-        alpha: Multiplies the product.
+        alpha: Multiplies `a @ a.mT`.
         beta: Multiplies `c`. With 0, `c` is not read.
     """
     native.batched_syrk(a, d, c, alpha, beta)

@@ -1,47 +1,37 @@
-"""Matrix products that run in cuBLASLt, which is opened on first use."""
+"""GEMMs that run in cuBLASLt, which is opened on first use."""
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, Tensor, split_pair
+from gemmsmith._ops.binding import gemm_operator, in_layout
 from gemmsmith._torch.decorator import operator
 
 
-@operator(writes="d")
-def cublaslt_gemm_nt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
+@gemm_operator
+def cublaslt_gemm_nt(call: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
     """Writes `c + a @ b.T` into `d` with cuBLASLt, summing in FP32.
 
-    It works on any GPU that cuBLASLt knows. The product is queued on the current stream with no synchronisation, and
+    It works on any GPU that cuBLASLt knows. The GEMM is queued on the current stream with no synchronisation, and
     may be captured in a CUDA graph. Tensors on the CPU are multiplied there.
 
     Args:
         a: [M, K] in bfloat16, float16, float32 (multiplied as TF32) or FP8 without scales. One of its strides is 1.
         b: [N, K] in `a`'s dtype, or in the other FP8 type. One of its strides is 1.
         d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1 and any row stride.
-        c: Added to the product. It has `d`'s shape and dtype, and may be `d` itself.
+        c: Added to the result. It has `d`'s shape and dtype, and may be `d` itself.
 
     Raises:
         RuntimeError: A shape, dtype, stride or device is wrong, or cuBLASLt is missing or rejects the combination.
             `d` is left untouched.
         TypeError: An argument is not of the type shown.
     """
-    native.cublaslt_gemm_nt(a, b, d, c)
+    getattr(native, call)(a, b, d, c)
 
 
-@operator(writes="d")
-def cublaslt_gemm_nn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` with `b` given as [K, N]."""
-    native.cublaslt_gemm_nn(a, b, d, c)
-
-
-@operator(writes="d")
-def cublaslt_gemm_tn(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` with `a` given as [K, M] and `b` as [K, N]."""
-    native.cublaslt_gemm_tn(a, b, d, c)
-
-
-@operator(writes="d")
-def cublaslt_gemm_tt(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None) -> None:
-    """`cublaslt_gemm_nt` with `a` given as [K, M]."""
-    native.cublaslt_gemm_tt(a, b, d, c)
+cublaslt_gemm_nn = in_layout(cublaslt_gemm_nt, "cublaslt_gemm_nn", "`cublaslt_gemm_nt` with `b` given as [K, N].")
+cublaslt_gemm_tt = in_layout(cublaslt_gemm_nt, "cublaslt_gemm_tt", "`cublaslt_gemm_nt` with `a` given as [K, M].")
+cublaslt_gemm_tn = in_layout(
+    cublaslt_gemm_nt, "cublaslt_gemm_tn", "`cublaslt_gemm_nt` with `a` given as [K, M] and `b` as [K, N]."
+)
 
 
 @operator(writes="d")
@@ -54,7 +44,7 @@ def cublaslt_nvfp4_gemm_nt(a: Pair, b: Pair, d: Tensor, c: Tensor | None = None)
             scale of row `r`'s block `j` of 16 values at `[r // 128, j // 4, r % 32, r % 128 // 32, j % 4]`.
         b: The same, with N for M.
         d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1 and any row stride.
-        c: Added to the product. It has `d`'s shape and dtype, and may be `d` itself.
+        c: Added to the result. It has `d`'s shape and dtype, and may be `d` itself.
 
     Raises:
         RuntimeError: As in `cublaslt_gemm_nt`, or the GPU has no FP4 tensor cores.

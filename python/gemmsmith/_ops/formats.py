@@ -120,6 +120,6 @@ def unpack_exponents(words: torch.Tensor) -> torch.Tensor:
 
 
 def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
-    """Words or plain bytes as the products read them, in FP32: 0 stands for 2^-127, and 255 for NaN."""
+    """Words or plain bytes as the GEMMs read them, in FP32: 0 stands for 2^-127, and 255 for NaN."""
     scales = unpack_exponents(exponents)
     return scales.clamp_min(2.0**-127).masked_fill(scales.isinf(), math.nan)

@@ -67,8 +67,8 @@ def fp8_mqa_logits(
         RuntimeError: A shape, dtype, stride or device is wrong.
         TypeError: An argument is not of the type shown.
     """
-    call = "fp8_mqa_logits"
-    return _unpaged(call, q, None, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, None)
+    keys = (kv, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k)
+    return _unpaged("fp8_mqa_logits", q, None, weights, keys, clean_logits, None)
 
 
 @operator(fake=_fake_logits)
@@ -89,9 +89,8 @@ def fp8_fp4_mqa_logits(
     """
     call = "fp8_fp4_mqa_logits"
     data, scales = _split_queries(call, q)
-    return _unpaged(
-        call, data, scales, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, clean_logits, max_seqlen_k, logits_dtype
-    )
+    keys = (kv, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k)
+    return _unpaged(call, data, scales, weights, keys, clean_logits, logits_dtype)
 
 
 @operator(fake=_fake_paged_logits)
@@ -180,17 +179,9 @@ def _split_queries(call: str, q: Any) -> Any:
 
 
 def _unpaged(
-    call: str,
-    q: Any,
-    q_scales: Any,
-    kv: Any,
-    weights: Any,
-    starts: Any,
-    ends: Any,
-    clean_logits: Any,
-    max_seqlen_k: Any,
-    dtype: Any,
+    call: str, q: Any, q_scales: Any, weights: Any, keys: tuple[Any, ...], clean_logits: Any, dtype: Any
 ) -> torch.Tensor:
+    kv, starts, ends, max_seqlen_k = keys
     data, scales = split_pair(call, "kv", kv)
     clean_logits = to_flag(call, "clean_logits", clean_logits)
     _check_torch_tensor(call, "q", q)
@@ -218,7 +209,7 @@ def _paged(
 
 @functools.cache
 def _torch() -> Any:
-    """Cheaper than an import statement in every call."""
+    """The module `torch`. This is cheaper than an import statement in every call."""
     import torch
 
     return torch

@@ -1,17 +1,17 @@
-"""Products whose summed dimension is in groups, each with its own output: the weight gradients of experts."""
+"""GEMMs whose summed dimension is in groups, each with its own output: the weight gradients of experts."""
 
 from collections.abc import Sequence
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag
-from gemmsmith._ops import binding
-from gemmsmith._torch.decorator import operator
+from gemmsmith._ops.binding import Operands, gemm_operator, in_layout, plain, scaled
 
 _PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
 
 
-@operator(writes="d")
+@gemm_operator
 def k_grouped_fp8_gemm_tn_contiguous(
+    call: str,
     a: Pair,
     b: Pair,
     d: Tensor,
@@ -38,7 +38,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
         ks_cpu: The lengths as a list, rounded up to the alignment with `use_psum_layout`. With None or [] they are
             read only on the device, and a captured graph may be replayed with any others that fit.
         grouped_layout: Contiguous int32 [G] on the tensors' device: the lengths.
-        c: Added to the products. It has `d`'s shape and dtype, and may be `d` itself.
+        c: Added to the results. It has `d`'s shape and dtype, and may be `d` itself.
         recipe: With (1, 128, 128), `b`'s scales are [S, ceil(N / 128)]. With (1, 1, 32), blocks are 32 long.
         use_psum_layout: Takes `grouped_layout` as end offsets. A group starts at the end of the one before, rounded up
             to `get_mk_alignment_for_contiguous_layout()`.
@@ -47,39 +47,25 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
-    call = "k_grouped_fp8_gemm_tn_contiguous"
-    operands = binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
+    operands = scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
     _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
 
 
-@operator(writes="d")
-def k_grouped_fp8_gemm_nt_contiguous(
-    a: Pair,
-    b: Pair,
-    d: Tensor,
-    ks_cpu: Sequence[int] | None,
-    grouped_layout: Tensor,
-    c: Tensor | None = None,
-    recipe: Sequence[int] = _PER_ROW,
-    compiled_dims: str = "mn",
-    use_psum_layout: bool = False,
-    use_padded_sf_layout: bool | None = None,
-    *,
-    alpha: float | None = None,
-) -> None:
+k_grouped_fp8_gemm_nt_contiguous = in_layout(
+    k_grouped_fp8_gemm_tn_contiguous,
+    "k_grouped_fp8_gemm_nt_contiguous",
     """`k_grouped_fp8_gemm_tn_contiguous` for operands in which K is contiguous.
 
     Args:
         a: `(data, scales)`: FP8 [K * M], each group's row-major [M, length] matrix in turn, and float32 [M, S].
         b: `(data, scales)`: FP8 [K * N], laid out likewise, and float32 [N, S].
-    """
-    call = "k_grouped_fp8_gemm_nt_contiguous"
-    operands = binding.scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
-    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
+    """,
+)
 
 
-@operator(writes="d")
+@gemm_operator
 def k_grouped_bf16_gemm_tn_contiguous(
+    call: str,
     a: Tensor,
     b: Tensor,
     d: Tensor,
@@ -92,13 +78,12 @@ def k_grouped_bf16_gemm_tn_contiguous(
     alpha: float | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for plain tensors: `a` [K, M] and `b` [K, N], in bfloat16 or float16."""
-    call = "k_grouped_bf16_gemm_tn_contiguous"
-    _multiply(call, binding.plain(a, b), d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, None, alpha)
+    _multiply(call, plain(a, b), d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, None, alpha)
 
 
 def _multiply(
     call: str,
-    operands: binding.Operands,
+    operands: Operands,
     d: Tensor,
     ks_cpu: Sequence[int] | None,
     layout: Tensor,

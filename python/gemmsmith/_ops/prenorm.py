@@ -1,4 +1,4 @@
-"""The product that comes before a hyper-connection's normalisation."""
+"""The GEMM that comes before a hyper-connection's normalisation."""
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Tensor

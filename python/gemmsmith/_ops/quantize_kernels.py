@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 _BLOCKS = {(1, 128), (1, 32), (128, 1), (32, 1), (128, 128)}
-_ROW_ALIGNMENT = 128  # products need 16 bytes, and a row that starts on a cache line is written fastest
+_ROW_ALIGNMENT = 128  # TMA needs only 16 bytes, but a row that starts on a cache line is written fastest
 _SCALE_ALIGNMENT = 4
 
 
@@ -44,7 +44,7 @@ def empty_pair(
     packed_scales: bool = False,
     fp4: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Room for values of this shape once they are quantised, on the device of `like`."""
+    """Uninitialised `(data, scales)` for quantising a tensor of this shape, on the device of `like`."""
     import torch
 
     *leading, rows, columns = shape
@@ -80,7 +80,7 @@ def quantize_into(
     swiglu: bool = False,
     activation_clamp: float | None = None,
 ) -> None:
-    """`results` is a pair from `empty_pair`, which that of the transpose may follow."""
+    """Quantises `x` into `results`: a pair from `empty_pair`, optionally followed by the pair for its transpose."""
     if x.dim() > 3:
         x = x.flatten(0, -3)
         results = [result.flatten(0, -3) for result in results]

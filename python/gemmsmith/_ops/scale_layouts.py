@@ -1,4 +1,4 @@
-"""Conversions between the layouts of FP8 scales. The results are PyTorch tensors, and it is imported on first use."""
+"""Conversions between the layouts of FP8 scales. The results are PyTorch tensors, and PyTorch is imported lazily."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import check_integer, check_integers, to_flag, wrong_type
+from gemmsmith._ops.formats import SCALES_PER_WORD
 from gemmsmith._torch import compiler
 from gemmsmith._torch.decorator import operator
 
 if TYPE_CHECKING:
     import torch
 
-_SCALES_PER_WORD = 4
 _ALIGNED_ROWS = 4  # of 32-bit elements, in 16 bytes
 _KEEP, _TRANSPOSE, _PACK = range(3)  # ops::ScaleTransform
 
@@ -32,9 +32,9 @@ def _fake_k_grouped(
     import torch
 
     if ks_cpu:
-        rows = sum(-(-length // (_SCALES_PER_WORD * gran_k)) for length in ks_cpu)
+        rows = sum(-(-length // (SCALES_PER_WORD * gran_k)) for length in ks_cpu)
     else:
-        rows = (sf.shape[0] + (_SCALES_PER_WORD - 1) * grouped_layout.shape[0]) // _SCALES_PER_WORD
+        rows = (sf.shape[0] + (SCALES_PER_WORD - 1) * grouped_layout.shape[0]) // SCALES_PER_WORD
     return sf.new_empty((rows, sf.shape[1]), dtype=torch.int32)
 
 
@@ -192,7 +192,7 @@ def _new_packed(sf: torch.Tensor) -> torch.Tensor:
     import torch
 
     *leading, blocks = sf.shape
-    shape = (*leading, -(-blocks // _SCALES_PER_WORD))
+    shape = (*leading, -(-blocks // SCALES_PER_WORD))
     return sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
 
 

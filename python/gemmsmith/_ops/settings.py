@@ -43,7 +43,7 @@ def get_pdl() -> bool:
 def use_deterministic_algorithms(enabled: bool, /) -> None:
     """Makes a row's bits independent of the other rows, of M, of the SM limit and of the grouping.
 
-    The same call always repeats its bits. This mode also never splits K between blocks, which slows small batches.
+    The same call always repeats its bits. This mode also never splits K between CTAs, which slows small batches.
     """
     check_flag("use_deterministic_algorithms", "the flag", enabled)
     native.use_deterministic_algorithms(bool(enabled))
@@ -102,6 +102,6 @@ def stats() -> dict[str, int]:
     Returns:
         `compiled`, the kernels that NVRTC compiled, and `compile_us`, the time that took over all threads;
         `cache_hits`, the kernels read from the disk cache; `loaded`, those handed to the driver; `launches`;
-        `scratch_bytes`, the GPU scratch memory requested in all; and `cpu_calls`, the calls run on the CPU.
+        `scratch_bytes`, the GPU workspace requested in all; and `cpu_calls`, the calls run on the CPU.
     """
     return {str(name): int(count) for name, count in native.stats().items()}

@@ -1,7 +1,4 @@
-"""What autograd gets from a call: the derivative in `gradients`, a constant, or a refusal."""
-
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
+"""What autograd gets from a call: a derivative, a constant, or a result that refuses to be differentiated."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

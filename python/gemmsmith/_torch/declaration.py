@@ -5,7 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gemmsmith._ffi.arguments import check_integer, check_integers, check_number, check_tensor, check_torch_tensor
+from gemmsmith._ffi.arguments import (
+    check_integer,
+    check_integers,
+    check_number,
+    check_tensor,
+    check_torch_tensor,
+    wrong_type,
+)
 
 _LENGTHS = {"recipe": 3, "recipe_a": 2, "recipe_b": 2, "head_splits": 3}
 _TAKES_EITHER_RECIPE = "transform_sf_into_required_layout"
@@ -92,3 +99,5 @@ def _check(call: str, parameter: ArgumentSpec, value: Any) -> None:
         check_integer(call, name, value)
     elif annotation.startswith("float"):
         check_number(call, name, value)
+    elif annotation.startswith("str") and not isinstance(value, str):
+        raise wrong_type(call, name, value, "a string")

@@ -3,9 +3,6 @@
 DLPack gives an address, sizes and strides. It knows nothing of autograd, tracing, a lazy negation or a subclass.
 """
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -22,8 +19,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-from gemmsmith._ffi.arguments import is_quantized_weight
-from gemmsmith._ffi.arguments import stored_pair as stored_pair
+from gemmsmith._ffi.arguments import is_quantized_weight, stored_pair as stored_pair
 from gemmsmith._torch.declaration import DECLARED, ArgumentSpec, Declaration
 
 _C: Any = torch._C

@@ -1,8 +1,5 @@
 """Results that autograd may carry along, but that raise as soon as it asks for their derivative."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import inspect
 from collections.abc import Sequence
 from typing import Any

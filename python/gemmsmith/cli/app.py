@@ -10,12 +10,9 @@ import typer
 
 import gemmsmith
 from gemmsmith._ffi import tools
-from gemmsmith._harness.operations import OPERATIONS, Product, choose_operation, deterministic_mode
+from gemmsmith._harness.operations import OPERATIONS, Gemm, choose_operation, deterministic_mode
 from gemmsmith._harness.shapes import parse_shape, parse_tokens
-from gemmsmith.cli import doctor as diagnosis
-from gemmsmith.cli import dropin as launcher
-from gemmsmith.cli import explain as explanation
-from gemmsmith.cli import kernel_cache
+from gemmsmith.cli import doctor as diagnosis, dropin as launcher, explain as explanation, kernel_cache
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
 
 app = typer.Typer(
@@ -133,10 +130,10 @@ def explain(
 ) -> None:
     """Print the plan for a product, and why it won."""
     operation = choose_operation(op, groups)
-    product = Product(operation, parse_shape(shape), groups or operation.groups)
+    gemm = Gemm(operation, parse_shape(shape), groups or operation.groups)
     tools.load_without_torch()
     with deterministic_mode(deterministic):
-        explanation.run(product, printable(gpu or "").lower())
+        explanation.run(gemm, printable(gpu or "").lower())
 
 
 @app.command()
@@ -212,7 +209,7 @@ def _check_chart(path: Path) -> None:
 
 
 def _check_writable(option: str, path: Path) -> None:
-    """Fails now, and not after the run."""
+    """Refuses an output path before the benchmark runs, so that no results are lost."""
     if path.is_dir():
         raise CommandError(f"{option} {printable(path)} is a folder. Name a file.")
     if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -12,7 +12,7 @@ from rich.console import Console
 import gemmsmith
 from gemmsmith._harness import cases, grouped_cases
 from gemmsmith._harness.measure import Ceilings, measure
-from gemmsmith._harness.operations import OPERATIONS, Operation, Product
+from gemmsmith._harness.operations import OPERATIONS, Gemm, Operation
 from gemmsmith._harness.shapes import Shape
 from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.cli.layers import Layer, describe_left_out, distinct_layers, left_out, load_weight
@@ -27,7 +27,7 @@ _CPU_LAYERS = ((576, 576), (1536, 576), (576, 1536), (2048, 2048))
 
 @dataclass(frozen=True)
 class Entry:
-    """A row of the table to be. Its case is built when its turn comes, since few fit in memory together."""
+    """One row of the table. Its case is built just before it is measured, since few fit in memory together."""
 
     label: str
     build: Callable[[], cases.Case]
@@ -64,10 +64,10 @@ def run(
         for line in describe_left_out(reasons):
             output.print(line, style="yellow")
     elif shapes:
-        entries = [_entry(Product(operation, shape, groups), device) for shape in shapes]
+        entries = [_entry(Gemm(operation, shape, groups), device) for shape in shapes]
     else:
         entries = [
-            _entry(Product(operation, operation.shape_for(count, layer), groups), device, group=count)
+            _entry(Gemm(operation, operation.shape_for(count, layer), groups), device, group=count)
             for count in tokens
             for layer in layers
         ]
@@ -113,22 +113,22 @@ def choose_device(output: Console) -> torch.device:
     return torch.device("cpu")
 
 
-def _random_case(product: Product, device: torch.device) -> cases.Case:
-    match product.operation.family:
-        case "dense" if product.operation.fp4:
-            return cases.mxfp4_dense(product.shape, device)
+def _random_case(gemm: Gemm, device: torch.device) -> cases.Case:
+    match gemm.operation.family:
+        case "dense" if gemm.operation.fp4:
+            return cases.mxfp4_dense(gemm.shape, device)
         case "dense":
-            return (cases.random_fp8_dense if product.operation.fp8 else cases.bf16_dense)(product.shape, device)
+            return (cases.random_fp8_dense if gemm.operation.fp8 else cases.bf16_dense)(gemm.shape, device)
         case "wgrad":
-            return cases.weight_gradient(product.shape, device)
+            return cases.weight_gradient(gemm.shape, device)
         case "contiguous" | "masked":
-            return grouped_cases.m_grouped(product, device)
+            return grouped_cases.m_grouped(gemm, device)
         case "k-grouped":
-            return grouped_cases.k_grouped(product, device)
+            return grouped_cases.k_grouped(gemm, device)
 
 
-def _entry(product: Product, device: torch.device, group: object = None) -> Entry:
-    return Entry(str(product.shape), functools.partial(_random_case, product, device), cases.footprint(product), group)
+def _entry(gemm: Gemm, device: torch.device, group: object = None) -> Entry:
+    return Entry(str(gemm.shape), functools.partial(_random_case, gemm, device), cases.footprint(gemm), group)
 
 
 def _model_entries(checkpoint: Checkpoint, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
@@ -141,7 +141,7 @@ def _model_entries(checkpoint: Checkpoint, tokens: Sequence[int], device: torch.
 
     def entry(layer: Layer, m: int) -> Entry:
         shape = Shape(m, layer.n, layer.k)
-        footprint = cases.footprint(Product(OPERATIONS["fp8"], shape))
+        footprint = cases.footprint(Gemm(OPERATIONS["fp8"], shape))
         return Entry(
             str(shape), lambda: cases.random_fp8_dense(shape, device, weight_of(layer)), footprint, layer, layer
         )

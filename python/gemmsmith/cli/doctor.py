@@ -56,7 +56,7 @@ def _wrap(text: str, width: int) -> list[str]:
 
 
 def examine() -> Iterator[Finding]:
-    """Versions, cards, cache folders, servers and the variables that are set."""
+    """Versions, GPUs, cache folders, servers and the variables that are set."""
     try:
         tools.load_without_torch()
         driver = tools.driver_report()

@@ -3,13 +3,10 @@
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from gemmsmith.cli.terminal import CommandError, print_error, printable
-from gemmsmith.plugins import SWITCH
-
-FOLDER = Path(__file__).absolute().parents[1] / "dropin"
+from gemmsmith.plugins import DROPIN_FOLDER, SWITCH
 
 # A shell's exit statuses.
 _CANNOT_RUN = 126
@@ -17,18 +14,19 @@ _NOT_FOUND = 127
 
 
 def print_folder() -> None:
-    sys.stdout.buffer.write(os.fsencode(FOLDER) + b"\n")
+    sys.stdout.buffer.write(os.fsencode(DROPIN_FOLDER) + b"\n")
 
 
 def run(command: list[str]) -> NoReturn:
-    """Becomes the command, which therefore has this process's number, signals and exit status."""
-    if os.pathsep in str(FOLDER):
-        raise CommandError(f"PYTHONPATH cannot hold {printable(FOLDER)}. Install to a path without '{os.pathsep}'.")
+    """Replaces this process by the command, which so inherits its PID, its signals and its exit status."""
+    folder = str(DROPIN_FOLDER)
+    if os.pathsep in folder:
+        raise CommandError(f"PYTHONPATH cannot hold {printable(folder)}. Install to a path without '{os.pathsep}'.")
     if not command[0]:
         raise CommandError("The command's name is empty. Name a program after --.")
     inherited = os.environ.get("PYTHONPATH")
     # An empty entry would stand for the current folder.
-    search_path = f"{FOLDER}{os.pathsep}{inherited}" if inherited else str(FOLDER)
+    search_path = f"{folder}{os.pathsep}{inherited}" if inherited else folder
     switch = os.environ.get(SWITCH) or "1"
 
     # Python ignores these two, and the command would inherit that.

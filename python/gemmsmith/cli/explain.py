@@ -1,10 +1,10 @@
-"""`gemmsmith explain`: the plan for a product, and why it won, in 80 columns."""
+"""`gemmsmith explain`: the plan for a GEMM, and why it won, in 80 columns."""
 
 import textwrap
 
 import gemmsmith
 from gemmsmith._ffi import tools
-from gemmsmith._harness.operations import Product
+from gemmsmith._harness.operations import Gemm
 from gemmsmith.cli.terminal import CommandError, console, counted, printable
 
 _WIDTH = 80
@@ -13,16 +13,14 @@ _RUNNERS_UP = 5
 _BAR_WIDTH = 30
 
 
-def run(product: Product, gpu: str) -> None:
-    operation, extents = product.operation, product.extents()
-    if max(*extents, product.groups) >= 1 << 62:
-        raise CommandError(f"{counted(product.groups, 'group')} of {product.shape} cannot be addressed. Use fewer.")
-    found = tools.explain(
-        operation.family, operation.fp8, extents, product.groups, product.shape.m, gpu, fp4=operation.fp4
-    )
+def run(gemm: Gemm, gpu: str) -> None:
+    operation, extents = gemm.operation, gemm.extents()
+    if max(*extents, gemm.groups) >= 1 << 62:
+        raise CommandError(f"{counted(gemm.groups, 'group')} of {gemm.shape} cannot be addressed. Use fewer.")
+    found = tools.explain(operation.family, operation.fp8, extents, gemm.groups, gemm.shape.m, gpu, fp4=operation.fp4)
     mode = ", deterministic" if gemmsmith.are_deterministic_algorithms_enabled() else ""
     output = console()
-    output.print(operation.describe(product.groups), style="bold")
+    output.print(operation.describe(gemm.groups), style="bold")
     output.print(textwrap.fill(f"{found.request}{mode}, on {printable(found.gpu)}", _WIDTH), end="\n\n")
     for line in found.plan.splitlines():
         output.print(textwrap.fill(line, _WIDTH, subsequent_indent=_PLAN_INDENT))

@@ -135,7 +135,7 @@ def _row_text(row: Row) -> Text:
 
 
 def _outcome_json(outcome: Outcome) -> dict[str, object]:
-    """Without what is absent, or infinite, which JSON cannot hold."""
+    """Drops the fields that are absent, and the infinite ones, which JSON cannot hold."""
     return {key: value for key, value in asdict(outcome).items() if value is not None and value != math.inf}
 
 

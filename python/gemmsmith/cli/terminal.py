@@ -4,9 +4,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-
-class CommandError(Exception):
-    """A failure that the user can mend. It is shown as one message, with no traceback."""
+from gemmsmith._harness.messages import CommandError as CommandError, counted as counted
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -36,7 +34,3 @@ def progress_bar(output: Console) -> Progress:
         refresh_per_second=4,
         disable=not output.is_terminal,
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-import gemmsmith
 from gemmsmith._ffi.arguments import check_flag, wrong_type
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._eligibility import FP8, is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
@@ -155,7 +154,7 @@ def _pair(module: Module, key: str, ue8m0: bool) -> tuple[Tensor, Tensor]:
     weight = getattr(module, key).detach()
     if weight.dtype == FP8:
         return weight, getattr(module, f"{key}_scale_inv").detach()
-    return gemmsmith.quantize(weight, WEIGHT_BLOCK, ue8m0=ue8m0)
+    return quantize(weight, WEIGHT_BLOCK, ue8m0=ue8m0)
 
 
 def _replacement(module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:

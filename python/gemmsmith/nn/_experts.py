@@ -1,15 +1,12 @@
 """The experts of one MoE layer, in FP8."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import gemmsmith
+from gemmsmith._distributed.moe import moe
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair
 from gemmsmith.nn._checkpoint import checked_scales
 from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
@@ -62,7 +59,7 @@ class Experts(WeightHolder):
         if not hidden_states.is_floating_point() or hidden_states.itemsize == 1:
             raise RuntimeError(f"{_CALL}: hidden_states has dtype {hidden_states.dtype}. Convert it to torch.bfloat16.")
         gate_up, down = self._pair("gate_up_proj"), self._pair("down_proj")
-        result = gemmsmith.moe(hidden_states.bfloat16(), gate_up, down, top_k_index, top_k_weights)
+        result = moe(hidden_states.bfloat16(), gate_up, down, top_k_index, top_k_weights)
         return result.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:

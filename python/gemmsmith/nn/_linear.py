@@ -1,7 +1,4 @@
-"""A linear layer whose products are in FP8."""
-
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
+"""A linear layer whose GEMMs are in FP8."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -38,7 +35,7 @@ class _Quantized(NamedTuple):
 
 
 class Linear(WeightHolder, torch.nn.Linear):
-    """`torch.nn.Linear`, with the forward product and both gradients in block-scaled FP8.
+    """`torch.nn.Linear`, with the forward GEMM and both gradients in block-scaled FP8.
 
     A new layer is trainable: `weight` is an ordinary parameter, which is quantised on every call. A frozen layer holds
     only E4M3 data and its scales, `weight_scale_inv`, and still passes gradients to its input and its bias. Its

@@ -1,8 +1,5 @@
 """Loads a checkpoint into a whole model, or leaves the model as it was."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import collections
 import contextlib
 import copy

@@ -11,7 +11,7 @@ _MARK = "_gemmsmith_unfreezes"
 
 
 def unfreeze_modules_to_save(parent: Module, name: str, child: Module | None) -> None:
-    """A hook for the registration of every module."""
+    """The hook that PyTorch calls whenever any module registers a submodule."""
     if name == "modules_to_save" and isinstance(child, ModuleDict):
         vars(child)[_MARK] = True
     elif _MARK in vars(parent) and child is not None:

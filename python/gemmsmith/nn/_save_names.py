@@ -83,7 +83,7 @@ def _renamed(name: str, conversions: Iterable[Any]) -> str:
 
 
 def _steps(conversion: Any) -> list[Any]:
-    """A mere renaming has none."""
+    """The operations of a conversion. One that only renames a tensor has none."""
     return list(getattr(conversion, "operations", ()))
 
 

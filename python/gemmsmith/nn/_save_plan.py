@@ -225,7 +225,7 @@ def _is_regex(entry: str) -> bool:
 
 
 def _is_foreign_fp8(module: Module) -> bool:
-    """Such as an `FP8Linear` of transformers that `convert` left alone."""
+    """Whether it is another library's FP8 layer, such as an `FP8Linear` that `convert` left alone."""
     return not isinstance(module, Linear | Experts) and any(
         name.endswith("_scale_inv") or parameter.dtype == FP8
         for name, parameter in module.named_parameters(recurse=False)

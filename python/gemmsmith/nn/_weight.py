@@ -1,8 +1,5 @@
 """A tensor that is held as E4M3 data and scales, and acts as the values that they stand for."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import copy
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +82,7 @@ class QuantizedWeight(Tensor):
         return self.shape == self._data.shape and self.is_contiguous()
 
     def _own_pair(self) -> tuple[Tensor, Tensor] | None:
-        """That of a view of whole matrices, which may be transposed."""
+        """The `(data, scales)` behind a view of whole matrices, which may be transposed."""
         if self._is_whole():
             return self._data, self._scales
         data, scales, offset = self._spanned()

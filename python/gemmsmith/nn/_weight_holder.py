@@ -4,11 +4,11 @@ The buffers `NAME` and `NAME_scale_inv` are plain tensors, as in a checkpoint, s
 saves a module's tensors meets no subclass. The attribute `NAME` is a `QuantizedWeight` over both.
 """
 
-# Parts of PyTorch have no types.
+# `Module`'s own methods have no types, and mypy does not know them for PyTorch's when called through super().
 # mypy: allow-untyped-calls
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from gemmsmith._ffi.arguments import wrong_type
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
-from gemmsmith.nn._casts import sparing
 from gemmsmith.nn._weight import FP8, Origin, QuantizedWeight
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_INTEGERS = {1: torch.uint8, 4: torch.int32}
 
 _Holder = TypeVar("_Holder", bound="WeightHolder")
 
@@ -72,6 +72,23 @@ def checked_dtype(call: str, dtype: object) -> torch.dtype:
     if dtype not in WEIGHT_DTYPES:
         raise RuntimeError(f"{call}: dtype is {dtype}. Use torch.float32, bfloat16 or float16.")
     return dtype
+
+
+def _sparing(held: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Wraps `Module._apply`'s function so that it moves the `held` tensors but never casts them."""
+
+    def apply(tensor: Tensor) -> Tensor:
+        if not any(tensor is spared for spared in held):
+            return change(tensor)
+        bits = tensor.view(_INTEGERS[tensor.itemsize])  # `.to(dtype)` leaves integers alone
+        changed = change(bits)
+        if changed is bits:
+            return tensor
+        if changed.dtype != bits.dtype:  # `.type(dtype)` casts integers too
+            changed = bits.to(changed.device)
+        return changed.view(tensor.dtype)
+
+    return apply
 
 
 class WeightHolder(torch.nn.Module):
@@ -164,7 +181,7 @@ class WeightHolder(torch.nn.Module):
 
     def _apply(self: _Holder, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Holder:
         held = [tensor for name in self._WEIGHTS if self._holds(name) for tensor in self._pair(name)]
-        super()._apply(sparing(held, fn), recurse)
+        super()._apply(_sparing(held, fn), recurse)
         if held and (dtype := fn(held[0].new_empty(0, dtype=self._weight_dtype)).dtype) in WEIGHT_DTYPES:
             self._weight_dtype = dtype
         return self

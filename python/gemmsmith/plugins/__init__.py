@@ -6,5 +6,8 @@ Each subpackage is named after its server's distribution, and has:
 - `mismatch()`, which says what the installed server lacks of all that the plug-in relies on, or gives None.
 """
 
+from pathlib import Path
+
+DROPIN_FOLDER = Path(__file__).absolute().parents[1] / "dropin"  # on PYTHONPATH, it provides `deep_gemm`
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 SWITCH = "GEMMSMITH_PLUGIN"

@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gemmsmith._ffi import tools
-from gemmsmith.plugins import SWITCH
+from gemmsmith.plugins import DROPIN_FOLDER, SWITCH
 
 _TUNED_CAPABILITY = (9, 0)
-_DROPIN_FOLDER = Path(__file__).absolute().parents[1] / "dropin"
+VLLM_LOGGER = "vllm.gemmsmith"  # below vLLM's own logger, whose handler and level it then has
 
 _LINEAR_KERNELS = re.compile(r"quantize_rows|occupancy_probe|fp8_gemm_(skinny|wide)_\d+x\d+_to_bf16")
 _EXPERT_KERNELS = re.compile(r"moe_\w+|occupancy_probe|m_grouped_fp8_gemm_(skinny|wide)_\d+x\d+_to_(bf16|swiglu)")
@@ -40,7 +40,7 @@ def gpu_refusal(capability: Sequence[int] | None) -> str | None:
 def is_dropin_first() -> bool:
     """Whether `import deep_gemm` gives ours."""
     spec = importlib.util.find_spec("deep_gemm")
-    return spec is not None and spec.origin is not None and Path(spec.origin).is_relative_to(_DROPIN_FOLDER)
+    return spec is not None and spec.origin is not None and Path(spec.origin).is_relative_to(DROPIN_FOLDER)
 
 
 def hide_dropin() -> None:
@@ -55,7 +55,7 @@ def hide_dropin() -> None:
 
 
 def _without_dropin(folders: Sequence[str]) -> list[str]:
-    return [folder for folder in folders if Path(folder).absolute() != _DROPIN_FOLDER]
+    return [folder for folder in folders if Path(folder).absolute() != DROPIN_FOLDER]
 
 
 def compile_in_background(*, experts: bool) -> None:

@@ -1,8 +1,5 @@
 """Timing on the current GPU. PyTorch is imported on first use."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import os
 import statistics
 import sys
@@ -15,7 +12,7 @@ from typing import Any
 __all__ = ["bench", "bench_kineto", "empty_suppress", "suppress_stdout_stderr"]
 
 _FLUSH_BYTES = 256 * 10**6
-_LONG_FLUSH_BYTES = 8 * 10**9  # also gives a card at its power limit a rest, and the host a lead
+_LONG_FLUSH_BYTES = 8 * 10**9  # also gives a GPU at its power limit a rest, and the host a lead
 _STALL_CYCLES = 2 * 10**7  # about 10 ms
 _MATMUL_SIZE = 8192
 _NAME_LENGTH = 100
@@ -26,7 +23,7 @@ _MARGIN_SECONDS = 0.01
 def bench(fn: Callable[[], object], num_warmups: int = 5, num_tests: int = 10, high_precision: bool = False) -> float:
     """The mean seconds of a call of `fn`, by CUDA events, after one flush of L2 and the warm-up calls.
 
-    `high_precision` first queues a large product, behind which the host can queue the calls without gaps.
+    `high_precision` first queues a large GEMM, behind which the host can queue the calls without gaps.
     """
     import torch
 

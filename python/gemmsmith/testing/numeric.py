@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["assert_bitwise_equal", "calc_diff", "count_bytes"]
 
-_PIECE_ELEMENTS = 1 << 23  # 64 MiB in FP64
+_CHUNK_ELEMENTS = 1 << 23  # 64 MiB in FP64
 
 
 def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """How far apart two tensors are: `1 - 2 * sum(x * y) / sum(x^2 + y^2)`, in FP64.
 
-    It works in pieces, so it needs under 300 MiB however large the tensors are. Their shapes are broadcast.
+    It works in chunks, so it needs under 300 MiB however large the tensors are. Their shapes are broadcast.
 
     Returns:
         A 0-D float64 tensor on their device: 0 for equal tensors, all-zero ones included, and NaN if either has one.
@@ -31,7 +31,7 @@ def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if x.device != y.device:
         raise RuntimeError(f"calc_diff: x is on {x.device}, but y is on {y.device}. Move one of them.")
     try:
-        x, y = torch.broadcast_tensors(x.detach(), y.detach())  # type: ignore[no-untyped-call]
+        x, y = torch.broadcast_tensors(x.detach(), y.detach())
     except RuntimeError:
         raise RuntimeError(
             f"calc_diff: x has shape {list(x.shape)}, but y has {list(y.shape)}. Pass tensors of one shape."
@@ -40,9 +40,9 @@ def calc_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     # sum((x - y)^2) / sum(x^2 + y^2) is the same number, without the cancellation.
     distance = torch.zeros((), dtype=torch.float64, device=x.device)
     energy = torch.zeros_like(distance)
-    for x_piece, y_piece in zip(_pieces(x), _pieces(y), strict=True):
-        left = x_piece.double()
-        right = y_piece.double()
+    for x_chunk, y_chunk in zip(_chunks(x), _chunks(y), strict=True):
+        left = x_chunk.double()
+        right = y_chunk.double()
         distance += (left - right).square_().sum()
         energy += left.square().sum() + right.square().sum()
     return torch.where(energy == 0, 0.0, distance / energy)
@@ -80,13 +80,13 @@ def assert_bitwise_equal(x: torch.Tensor, y: torch.Tensor, label: str = "") -> N
     )
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Views that cover the tensor. Flattening it would copy one that is not contiguous."""
-    if tensor.numel() <= _PIECE_ELEMENTS:
+    if tensor.numel() <= _CHUNK_ELEMENTS:
         yield tensor
     elif tensor.shape[0] == 1:
-        yield from _pieces(tensor[0])
+        yield from _chunks(tensor[0])
     else:
-        step = max(1, _PIECE_ELEMENTS * tensor.shape[0] // tensor.numel())
+        step = max(1, _CHUNK_ELEMENTS * tensor.shape[0] // tensor.numel())
         for start in range(0, tensor.shape[0], step):
-            yield from _pieces(tensor[start : start + step])
+            yield from _chunks(tensor[start : start + step])

@@ -3,8 +3,8 @@
 import importlib
 import sys
 
-from gemmsmith.cli.dropin import FOLDER
+from gemmsmith.plugins import DROPIN_FOLDER
 
-sys.path.insert(0, str(FOLDER))
+sys.path.insert(0, str(DROPIN_FOLDER))
 deep_gemm = importlib.import_module("deep_gemm")
-assert deep_gemm.__path__ == [str(FOLDER / "deep_gemm")]
+assert deep_gemm.__path__ == [str(DROPIN_FOLDER / "deep_gemm")]

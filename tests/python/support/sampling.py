@@ -1,7 +1,6 @@
 """What the seeded tests over random calls share."""
 
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, Phase, settings, strategies as st
 
 import gemmsmith
 

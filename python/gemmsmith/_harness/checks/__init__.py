@@ -24,7 +24,7 @@ from gemmsmith._harness.checks.common import (
     UNALIGNED,
     Result,
 )
-from gemmsmith._harness.operations import OPERATIONS, Product
+from gemmsmith._harness.operations import OPERATIONS, Gemm
 from gemmsmith._harness.shapes import Shape
 
 _LAYOUTS = ("nt", "nn", "tn", "tt")
@@ -60,8 +60,8 @@ def every_check() -> list[Check]:
         if operation.grouped:
             build = grouped_cases.k_grouped if operation.gradient else grouped_cases.m_grouped
             for shape in (GRADIENT,) if operation.gradient else FP4_SHAPES if operation.fp4 else GROUP_SHAPES:
-                product = Product(operation, shape, GROUPS)
-                add(f"{operation.function} {shape}", gemms.bench_case, partial(build, product))
+                gemm = Gemm(operation, shape, GROUPS)
+                add(f"{operation.function} {shape}", gemms.bench_case, partial(build, gemm))
     for kind in ("fp8", "bf16"):
         add(f"m_grouped_{kind}_gemm_nn_contiguous, end offsets", gemms.end_offsets, kind)
     add("k_grouped_fp8_gemm_tn_contiguous", gemms.k_grouped_tn)

@@ -1,7 +1,5 @@
 """What the checks share: their sizes, their data and the comparison."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,8 @@ from gemmsmith._harness.cases import TOLERANCE_16_BIT, TOLERANCE_32_BIT, Operand
 from gemmsmith._harness.shapes import Shape
 
 Result = tuple[float, float]  # a relative error, and the most that it may be
-FEW_ROWS = Shape(5, 328, 1168)  # for the skinny family, with K split
-MANY_ROWS = Shape(1100, 1480, 400)  # for the wide family
+FEW_ROWS = Shape(5, 328, 1168)  # for the swap-AB kernels, with cluster split-K
+MANY_ROWS = Shape(1100, 1480, 400)  # for the kernels with large tiles
 UNALIGNED = Shape(37, 131, 203)  # rows that start at any address
 ALIGNED = Shape(72, 200, 528)  # in every layout
 GROUPS = 3
@@ -21,7 +19,7 @@ GRADIENT = Shape(136, 200, 384)
 
 
 class NotApplicableError(Exception):
-    """The device cannot have what a check is about."""
+    """The device lacks the feature that a check tests."""
 
 
 def compare(result: Tensor, expected: Tensor) -> Result:
@@ -41,15 +39,11 @@ def as_argument(operand: Operand, *, transposed: bool = False) -> Tensor | cases
     return data, operand.scales.mT.contiguous() if transposed else operand.scales
 
 
-def nan_output(device: torch.device, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.full(shape, math.nan, dtype=dtype, device=device)
-
-
 def int32_vector(device: torch.device, values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
 def powers_of_two(device: torch.device, *shape: int) -> Tensor:
-    """Unlike the scales of bell-shaped data, they differ enough to show one that is taken for another."""
+    """Scales that differ enough to reveal a misindexed one, which those of normally distributed data do not."""
     exponents = torch.randint(5, shape, generator=torch.Generator().manual_seed(0))
     return ((1 << exponents) / 4).to(device)

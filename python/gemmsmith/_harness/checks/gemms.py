@@ -1,7 +1,4 @@
-"""Checks of the dense, grouped and batched products."""
-
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
+"""Checks of the dense, grouped and batched GEMMs."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +7,7 @@ import torch
 
 import gemmsmith
 from gemmsmith._harness import cases
-from gemmsmith._harness.cases import WEIGHT_BLOCK, RandomData
+from gemmsmith._harness.cases import WEIGHT_BLOCK, RandomData, nan_output
 from gemmsmith._harness.checks.common import (
     ALIGNED,
     FEW_ROWS,
@@ -21,7 +18,6 @@ from gemmsmith._harness.checks.common import (
     compare,
     exact_values,
     int32_vector,
-    nan_output,
     powers_of_two,
 )
 from gemmsmith._harness.operations import BLOCK
@@ -97,8 +93,8 @@ def skip_head_mid(shape: Shape, device: torch.device) -> Result:
     d = data.addend((m, n + heads * mid)).bfloat16()
     gaps = d.view(m, heads, -1)[..., left : left + mid].double()
     gemmsmith.fp8_gemm_nt_skip_head_mid(a.pair(), b.pair(), d, (left, mid, n // heads - left))
-    product = (exact_values(a) @ exact_values(b).T).view(m, heads, -1)
-    return compare(d, torch.cat([product[..., :left], gaps, product[..., left:]], -1).flatten(1))
+    result = (exact_values(a) @ exact_values(b).T).view(m, heads, -1)
+    return compare(d, torch.cat([result[..., :left], gaps, result[..., left:]], -1).flatten(1))
 
 
 def end_offsets(kind: str, device: torch.device) -> Result:

@@ -1,8 +1,5 @@
 """Checks of the calls that lay scales out."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import torch
 from torch import Tensor
 

@@ -19,13 +19,13 @@ _VARIABLES: dict[bytes, bytes] = vars(os.environb)["_data"]
 
 
 def follow_variables() -> None:
-    """For the import, which may come before the server's."""
+    """Runs on import, perhaps before the server is imported, and so reads only the environment."""
     if _is_on(_VLLM_VARIABLE) or _is_on(_SGLANG_VARIABLE):
         native.use_deterministic_algorithms(True)
 
 
 def follow_servers() -> None:
-    """For each GEMM, since a server may be configured after the import. It never turns the mode off."""
+    """Runs before each GEMM, since a server may be configured after the import. It only turns the mode on."""
     if compiler.is_compiling():
         return
     modules = sys.modules

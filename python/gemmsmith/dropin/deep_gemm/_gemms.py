@@ -116,7 +116,7 @@ def _tf32_hc_prenorm_gemm_dual(
 
 
 def _check_second_gemm(call: str, b: Any, b2: Any, d: Any, d2: Any) -> None:
-    """That it is like the first but for N, so that it is not refused after the first has been written."""
+    """Checks that it differs from the first only in N, so that it cannot be refused once `d` has been written."""
     for name, tensor in (("b", b), ("b2", b2), ("d", d), ("d2", d2)):
         check_torch_tensor(call, name, tensor)
     rows = list(b2.shape[:1])

@@ -23,7 +23,7 @@ INTERLEAVED_ROWS = 8
 _MMA_TYPES = (FP8_MMA, "fp8xfp8", BF16_MMA)  # the first two have the same buffer
 _BLOCK_M = 128
 _TOKEN_ALIGNMENT = 3 * _BLOCK_M
-_SCRATCH_ROWS = _BLOCK_M  # of the views that nothing uses: the layer takes its scratch from PyTorch's allocator
+_WORKSPACE_ROWS = _BLOCK_M  # of the views that nothing uses: the layer takes its workspace from PyTorch's allocator
 _VIEW_ALIGNMENT = 512
 
 Views = tuple[Any, ...]  # tensors, and None for the scales of BF16 and for shared experts that there are not
@@ -253,9 +253,9 @@ def _lay_out(call: str, sizes: _Sizes, mma_type: str, activation: str) -> tuple[
         (torch.int64, capacity, sizes.num_topk),
         (torch.float32, capacity, sizes.num_topk),
         (torch.int32, shared_words, align(capacity, _BLOCK_M) if shared_words else 0),  # seen transposed
-        *activations(_SCRATCH_ROWS, sizes.num_shared_experts * sizes.intermediate_hidden),
-        *activations(_SCRATCH_ROWS, sizes.hidden),
-        *activations(_SCRATCH_ROWS, sizes.intermediate_hidden),
+        *activations(_WORKSPACE_ROWS, sizes.num_shared_experts * sizes.intermediate_hidden),
+        *activations(_WORKSPACE_ROWS, sizes.hidden),
+        *activations(_WORKSPACE_ROWS, sizes.intermediate_hidden),
     ]
     spans = [align(int(math.prod(shape)) * dtype.itemsize, _VIEW_ALIGNMENT) for dtype, *shape in matrices]
     size = sum(spans)
@@ -265,12 +265,12 @@ def _lay_out(call: str, sizes: _Sizes, mma_type: str, activation: str) -> tuple[
             raise RuntimeError(
                 f"{call}: the buffer is {buffer.dtype} {list(buffer.shape)}. Pass contiguous int8 [{size}]."
             )
-        x, x_sf, topk_idx, topk_weights, shared_sf, *scratch = (
+        x, x_sf, topk_idx, topk_weights, shared_sf, *workspace = (
             _matrix_in(part, dtype, rows, columns) if columns else None
             for part, (dtype, rows, columns) in zip(buffer[:size].split_with_sizes(spans), matrices, strict=True)
         )
         shared = x if has_shared else None, None if shared_sf is None else shared_sf.T
-        return x, x_sf, topk_idx, topk_weights, *shared, *scratch
+        return x, x_sf, topk_idx, topk_weights, *shared, *workspace
 
     return size, cut
 

@@ -60,17 +60,17 @@ def check_rows(
     name: str,
     tensor: object,
     dtypes: Sequence[torch.dtype],
-    least_rows: int,
+    min_rows: int,
     columns: int | None = None,
     buffer: Tensor | None = None,
 ) -> int:
-    """The number of columns, of a matrix that must lie on `buffer`'s device."""
+    """Checks a matrix's dtype and shape, and that it is on `buffer`'s device. Returns its number of columns."""
     if not isinstance(tensor, Tensor):
         raise wrong_type(call, name, tensor, "a PyTorch tensor")
     if tensor.dtype not in dtypes:
         raise RuntimeError(f"{call}: {name} has dtype {tensor.dtype}. Use {' or '.join(map(str, dtypes))}.")
-    if tensor.dim() != 2 or len(tensor) < least_rows or columns not in (None, tensor.shape[1]):
-        rows = f"{least_rows} or more" if least_rows else "tokens"
+    if tensor.dim() != 2 or len(tensor) < min_rows or columns not in (None, tensor.shape[1]):
+        rows = f"{min_rows} or more" if min_rows else "tokens"
         raise RuntimeError(f"{call}: {name} has shape {list(tensor.shape)}. Make it [{rows}, {columns or 'columns'}].")
     if buffer is not None and tensor.device != buffer.device:
         raise RuntimeError(

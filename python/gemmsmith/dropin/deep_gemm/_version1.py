@@ -60,7 +60,7 @@ def m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs: Pair, rhs: Pair, out: Tensor, mas
 
 @_named_in_errors
 def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
-    """Adds the product to `out`, with the recipe (1, 1, 128). Scales are [S, mn] if that fits, and else [mn, S]."""
+    """Adds `lhs @ rhs.T` to `out`, with the recipe (1, 1, 128). Scales are [S, mn] if that fits, and else [mn, S]."""
     call = "wgrad_gemm_fp8_fp8_fp32_nt"
     a = _with_scales_by_row(*_tensors_of(call, "lhs", lhs))
     b = _with_scales_by_row(*_tensors_of(call, "rhs", rhs))

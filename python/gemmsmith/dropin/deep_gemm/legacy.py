@@ -1,4 +1,4 @@
-"""DeepGEMM's Triton kernels for BF16, as a gather in PyTorch and then a grouped product. Nothing waits for the GPU.
+"""DeepGEMM's Triton kernels for BF16, as a gather in PyTorch and then a grouped GEMM. Nothing waits for the GPU.
 
 A wrong shape or dtype raises AssertionError, as it does there. An index that names no row counts as negative.
 """
@@ -112,7 +112,7 @@ def _gather_groups(
     lengths = lengths.masked_fill(is_cut, 1)
     places = torch.arange(room + len(lengths), device=direct.device)
 
-    # Places past the last group are given to it. The product never reads them.
+    # Places past the last group are given to it. The GEMM never reads them.
     ends = lengths.cumsum(0)
     groups = torch.searchsorted(ends, places, right=True).clamp_max(len(lengths) - 1)
     direct_rows = (places + (starts + lengths - ends)[groups]).clamp_max(k - 1)

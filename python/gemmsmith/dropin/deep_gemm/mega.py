@@ -1,4 +1,4 @@
-"""Mega MoE's interface over gemmsmith's expert layer. Transfers and GEMMs take turns: they do not overlap."""
+"""Mega MoE's interface over gemmsmith's expert layer. Its transfers and GEMMs do not overlap."""
 
 import os
 from collections.abc import Sequence
@@ -208,7 +208,7 @@ def _run(form: _Form, y: Tensor, l1: Any, l2: Any, buffer: SymmBuffer, options: 
 
 
 def _run_shared_expert(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> Tensor | None:
-    """Its result for this rank's tokens, if there is one."""
+    """The shared expert's result for this rank's tokens, or None if the layer has no shared expert."""
     if options.shared_l1 is None and options.shared_l2 is None:
         return None
     if options.shared_l1 is None or options.shared_l2 is None:
@@ -239,7 +239,7 @@ def _tokens(form: _Form, buffer: SymmBuffer, count: int) -> Tensor | tuple[Tenso
 
 
 def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> None:
-    """That the arguments suit the buffer and the form. The layer checks the rest."""
+    """Checks that the arguments suit the buffer and the form. The layer checks the rest."""
     call = form.call
     check_activation(call, options.activation)
     check_flag(call, "fast_math", options.fast_math)

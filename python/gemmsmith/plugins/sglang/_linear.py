@@ -24,11 +24,11 @@ def refusal(weight: torch.Tensor, scales: torch.Tensor, block: Sequence[int]) ->
 
 
 def run(original: Callable[..., torch.Tensor], *arguments: Any, **keywords: Any) -> torch.Tensor:
-    result = _product(*arguments, **keywords)
+    result = _linear(*arguments, **keywords)
     return original(*arguments, **keywords) if result is None else result
 
 
-def _product(
+def _linear(
     input: torch.Tensor,
     weight: torch.Tensor,
     block_size: Sequence[int],

@@ -4,7 +4,7 @@ import functools
 import logging
 import multiprocessing
 
-from gemmsmith.plugins._common import gpu_refusal, hide_dropin, is_enabled, moved_hooks
+from gemmsmith.plugins._common import VLLM_LOGGER, gpu_refusal, hide_dropin, is_enabled, moved_hooks
 
 TESTED_VERSION = "0.36.0"
 
@@ -45,8 +45,6 @@ HOOKS: dict[str, tuple[str, ...]] = {
     "vllm.utils.deep_gemm:is_deep_gemm_supported.cache_clear": (),
 }
 
-LOGGER_NAME = "vllm.gemmsmith"  # below vLLM's own logger, whose handler and level it then has
-
 
 def register() -> None:
     if is_enabled():
@@ -64,7 +62,7 @@ def _register() -> None:
         refusal = f"this vLLM does not fit the plug-in ({type(error).__name__}: {error})"
     # The engine and every worker load the plug-in too, and one line is enough.
     if refusal and multiprocessing.parent_process() is None:
-        logging.getLogger(LOGGER_NAME).warning("gemmsmith runs no layer. vLLM keeps them all: %s.", refusal)
+        logging.getLogger(VLLM_LOGGER).warning("gemmsmith runs no layer. vLLM keeps them all: %s.", refusal)
 
 
 def _gpu_refusal() -> str | None:

@@ -15,8 +15,7 @@ from vllm.utils import deep_gemm
 
 import gemmsmith
 from gemmsmith.plugins import SWITCH
-from gemmsmith.plugins._common import is_dropin_first, wait_for_compiles
-from gemmsmith.plugins.vllm import LOGGER_NAME
+from gemmsmith.plugins._common import VLLM_LOGGER, is_dropin_first, wait_for_compiles
 from gemmsmith.plugins.vllm._experts import BACKEND_NAME, GemmsmithExperts
 from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel
 from gemmsmith.plugins.vllm._shared_weights import with_our_mark
@@ -58,7 +57,7 @@ def _with_summary(finalize: Callable[..., None]) -> Callable[..., None]:
     def finalize_and_log(model: torch.nn.Module, *arguments: Any, **keywords: Any) -> None:
         finalize(model, *arguments, **keywords)
         wait_for_compiles()
-        init_logger(LOGGER_NAME).info_once("%s", summarize(model).line("vLLM"), scope="local")  # one rank of a node
+        init_logger(VLLM_LOGGER).info_once("%s", summarize(model).line("vLLM"), scope="local")  # one rank of a node
 
     return finalize_and_log
 
