@@ -1,17 +1,14 @@
 """The layers' derivatives, by the recipe of DeepSeek-V3.
 
-Every product takes E4M3 and adds in FP32. Activations and their gradients have a scale for each 128 elements along the
+Every GEMM takes E4M3 and adds in FP32. Activations and their gradients have a scale for each 128 elements along the
 dimension that is summed, so each is quantised twice, in one pass. Weights have one for each block of 128 x 128.
 
 A forward pass keeps its input in FP8. It keeps no quantised weight, which would outlive the weight that FSDP frees.
 
-An input's gradient, and a tangent, are the layer's own product again, so they can be differentiated in turn. A weight's
+An input's gradient, and a tangent, are the layer's own GEMM again, so they can be differentiated in turn. A weight's
 gradient cannot, since it comes from the FP8 copy. That copy is a differentiable output of the forward pass only so
 that the refusal is linked to the input.
 """
-
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,11 +30,11 @@ from gemmsmith._ops.grouped_mm import (
 from gemmsmith._ops.linear import linear, trainable_linear
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
 from gemmsmith._ops.quantize_kernels import empty_pair
+from gemmsmith._torch.autograd import is_tracked
 from gemmsmith._torch.decorator import operator
 from gemmsmith._torch.eager import without_autograd
 from gemmsmith._torch.refusal import Function, refuse_derivative
 
-_functorch: Any = torch._C._functorch
 _WEIGHT_GRADIENT_RECIPE = (1, 1, 128)
 _NO_SECOND_DERIVATIVE = (
     "{}: the gradient of {} comes from an FP8 copy of the input, so there is no second derivative through it. "
@@ -45,41 +42,27 @@ _NO_SECOND_DERIVATIVE = (
 )
 
 
-def is_tracked(tensor: object) -> bool:
-    """Whether reverse or forward mode follows this tensor, at any level of `torch.func`."""
-    if not isinstance(tensor, Tensor):
-        return False
-    has_tangents = forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    if _functorch.is_functorch_wrapped_tensor(tensor):
-        return (has_tangents and _functorch.is_gradtrackingtensor(tensor)) or is_tracked(
-            _functorch.get_unwrapped(tensor)
-        )
-    return has_tangents and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def _as_rows(x: Tensor) -> Tensor:
     return x.unsqueeze(0).flatten(0, -2)
 
 
-def _turned(pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _transposed(pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return pair[0].mT, pair[1].mT
 
 
 def _column_sums(gradient: Tensor) -> Tensor:
-    """In FP32, which autograd rounds to the bias's dtype."""
+    """The bias's gradient in FP32, which autograd then rounds to the bias's dtype."""
     return _as_rows(gradient).sum(0, dtype=torch.float32)
 
 
-def _total(ctx: Any, *terms: Tensor | None) -> Tensor:
-    """A tangent of the result, from the terms that there are."""
+def _sum_tangents(ctx: Any, *terms: Tensor | None) -> Tensor:
+    """The result's tangent: the sum of the terms that are not None."""
     shape, dtype = ctx.result_form
     first, *others = (term for term in terms if term is not None)
     return sum(others, first).to(dtype).expand(shape).contiguous()
 
 
-def _once(call: str, name: str, weight_gradient: Tensor, *sources: Tensor) -> Tensor:
+def _once_differentiable(call: str, name: str, weight_gradient: Tensor, *sources: Tensor) -> Tensor:
     if not any(map(is_tracked, sources)):
         return weight_gradient
     return refuse_derivative(_NO_SECOND_DERIVATIVE.format(call, name), weight_gradient, sources)
@@ -97,7 +80,7 @@ def _empty_linear_results(x: Tensor, weight: Tensor, **_: object) -> tuple[Tenso
 def linear_keeping_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """`trainable_linear`, and the pair of the transpose of `x`."""
     rows, columns = quantize_with_transpose(_as_rows(x), aligned=True)
-    return _product(rows, quantize(weight, WEIGHT_BLOCK, aligned=True), x, bias), *columns
+    return _gemm(rows, quantize(weight, WEIGHT_BLOCK, aligned=True), x, bias), *columns
 
 
 def _empty_grouped_results(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor, ...]:
@@ -108,7 +91,7 @@ def _empty_grouped_results(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor
 def grouped_mm_keeping_input(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`grouped_mm`, and the pair of the transpose of `a`. Blocks along the rows start anew with each group."""
     results = quantize_groups(a, offs)
-    return _grouped_product(results[:2], b_t.mT, a, offs), results[2], results[3]
+    return _grouped_gemm(results[:2], b_t.mT, a, offs), results[2], results[3]
 
 
 class _FrozenLinear(Function):
@@ -129,8 +112,8 @@ class _FrozenLinear(Function):
         data, scales = ctx.saved_tensors
         x_gradient = None
         if ctx.needs_input_grad[0] and not holds_fp4(data) and scales.is_floating_point():
-            x_gradient = linear(gradient, _turned((data, scales)))
-        elif ctx.needs_input_grad[0]:  # blocks of one row cannot be summed across rows
+            x_gradient = linear(gradient, _transposed((data, scales)))
+        elif ctx.needs_input_grad[0]:  # scales of one-row blocks do not fit the transposed weight
             weight = dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK)
             x_gradient = gradient @ weight.to(gradient.dtype)
         return x_gradient, None, None, _column_sums(gradient) if ctx.needs_input_grad[3] else None, None
@@ -150,7 +133,7 @@ class _TrainableLinear(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        _keep(ctx, inputs, output)
+        _save_for_backward(ctx, inputs, output)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
@@ -162,14 +145,14 @@ class _TrainableLinear(Function):
         with without_autograd():
             rows, columns = quantize_with_transpose(_as_rows(gradient), aligned=True)
             if ctx.needs_input_grad[0] and not is_differentiated:
-                x_gradient = _product(rows, quantize(weight.mT, WEIGHT_BLOCK, aligned=True), gradient)
+                x_gradient = _gemm(rows, quantize(weight.mT, WEIGHT_BLOCK, aligned=True), gradient)
             if ctx.needs_input_grad[1]:
                 weight_gradient = gradient.new_empty(weight.shape, dtype=weight.dtype)
                 fp8_gemm_nt(columns, x_columns, weight_gradient, recipe=_WEIGHT_GRADIENT_RECIPE)
         if ctx.needs_input_grad[0] and is_differentiated:
             x_gradient = trainable_linear(gradient, weight.mT)
         if weight_gradient is not None:
-            weight_gradient = _once("nn.Linear", "weight", weight_gradient, gradient, x_columns[1])
+            weight_gradient = _once_differentiable("nn.Linear", "weight", weight_gradient, gradient, x_columns[1])
         return x_gradient, weight_gradient, _column_sums(gradient) if ctx.needs_input_grad[2] else None
 
     @staticmethod
@@ -178,10 +161,10 @@ class _TrainableLinear(Function):
         x, weight, *x_columns = ctx.saved_tensors
         from_x = None if x_tangent is None else trainable_linear(x_tangent, weight)
         from_weight = None if weight_tangent is None else trainable_linear(x, weight_tangent)
-        return _total(ctx, from_x, from_weight, bias_tangent), *map(torch.zeros_like, x_columns)
+        return _sum_tangents(ctx, from_x, from_weight, bias_tangent), *map(torch.zeros_like, x_columns)
 
 
-class _GroupedProduct(Function):
+class _GroupedGemm(Function):
     """`grouped_mm`, and the FP8 copy of `a` that it keeps."""
 
     @staticmethod
@@ -190,7 +173,7 @@ class _GroupedProduct(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        _keep(ctx, inputs, output, inputs[2])
+        _save_for_backward(ctx, inputs, output, inputs[2])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
@@ -203,19 +186,19 @@ class _GroupedProduct(Function):
         with without_autograd():
             rows, columns, lengths = _quantize_groups(gradient, offs, ctx.needs_input_grad[1])
             if ctx.needs_input_grad[0] and not is_differentiated:
-                a_gradient = _grouped_product(rows, b_t, gradient, offs)
+                a_gradient = _grouped_gemm(rows, b_t, gradient, offs)
             # The gradient is laid out like b_t, which saves autograd a copy.
             if ctx.needs_input_grad[1] and b_t.stride(1) == 1:
                 b_gradient = gradient.new_empty((groups, n, k), dtype=b_t.dtype)
-                multiply_padded_groups(_turned(columns), _turned(a_columns), b_gradient, lengths)
+                multiply_padded_groups(_transposed(columns), _transposed(a_columns), b_gradient, lengths)
                 b_gradient = b_gradient.mT
             elif ctx.needs_input_grad[1]:
                 b_gradient = gradient.new_empty((groups, k, n), dtype=b_t.dtype)
-                multiply_padded_groups(_turned(a_columns), _turned(columns), b_gradient, lengths)
+                multiply_padded_groups(_transposed(a_columns), _transposed(columns), b_gradient, lengths)
         if ctx.needs_input_grad[0] and is_differentiated:
             a_gradient = _grouped_mm(gradient, b_t.mT, offs)
         if b_gradient is not None:
-            b_gradient = _once("grouped_mm", "b_t", b_gradient, gradient, a_columns[1])
+            b_gradient = _once_differentiable("grouped_mm", "b_t", b_gradient, gradient, a_columns[1])
         return a_gradient, b_gradient, None, None
 
     @staticmethod
@@ -224,15 +207,15 @@ class _GroupedProduct(Function):
         a, b_t, offs, *a_columns = ctx.saved_tensors
         from_a = None if a_tangent is None else _grouped_mm(a_tangent, b_t, offs)
         from_b = None if b_tangent is None else _grouped_mm(a, b_tangent, offs)
-        return _total(ctx, from_a, from_b), *map(torch.zeros_like, a_columns)
+        return _sum_tangents(ctx, from_a, from_b), *map(torch.zeros_like, a_columns)
 
 
 def _without_views(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Forward mode would demand that the tangent of a padded view be padded too."""
+    """Detaches the FP8 copy, a padded view, since forward mode would demand that its tangent be padded too."""
     return outputs[0], outputs[1].detach(), outputs[2].detach()
 
 
-def _keep(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor], *others: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor], *others: Tensor) -> None:
     """Saves the weight and the FP8 copy for a backward pass. The input is kept only until the tangent is made."""
     x, weight, *_ = inputs
     result, *columns = outputs
@@ -243,13 +226,13 @@ def _keep(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor], *others: T
     ctx.result_form = result.shape, result.dtype
 
 
-def _product(rows: Sequence[Tensor], weight: Sequence[Tensor], like: Tensor, bias: Tensor | None = None) -> Tensor:
+def _gemm(rows: Sequence[Tensor], weight: Sequence[Tensor], like: Tensor, bias: Tensor | None = None) -> Tensor:
     result = like.new_empty((*like.shape[:-1], weight[0].shape[0]))
     fp8_gemm_nt(rows, weight, _as_rows(result), bias=bias)
     return result
 
 
-def _grouped_product(rows: Sequence[Tensor], weights: Tensor, like: Tensor, offs: Tensor) -> Tensor:
+def _grouped_gemm(rows: Sequence[Tensor], weights: Tensor, like: Tensor, offs: Tensor) -> Tensor:
     result = like.new_empty((like.shape[0], weights.shape[1]))
     multiply_row_groups(rows, quantize(weights, WEIGHT_BLOCK, aligned=True), result, offs)
     return result
@@ -281,7 +264,7 @@ def _trainable_linear_rule(x: Tensor, weight: Tensor, bias: Tensor | None) -> An
 
 
 def _grouped_mm_rule(a: Tensor, b_t: Tensor, offs: Tensor) -> Any:
-    return _GroupedProduct.apply(a, b_t, offs.contiguous(), is_tracked(b_t))[0]
+    return _GroupedGemm.apply(a, b_t, offs.contiguous(), is_tracked(b_t))[0]
 
 
 # Each takes its operator's arguments and gives its result, or None if it has no derivative in one that is tracked.
@@ -290,5 +273,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "trainable_linear": _trainable_linear_rule,
     "linear_keeping_input": _TrainableLinear.apply,
     "grouped_mm": _grouped_mm_rule,
-    "grouped_mm_keeping_input": lambda a, b_t, offs: _GroupedProduct.apply(a, b_t, offs, True),
+    "grouped_mm_keeping_input": lambda a, b_t, offs: _GroupedGemm.apply(a, b_t, offs, True),
 }
