@@ -36,6 +36,13 @@ from gemmsmith._torch.eager import without_autograd
 from gemmsmith._torch.refusal import Function, refuse_derivative
 
 _WEIGHT_GRADIENT_RECIPE = (1, 1, 128)
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu() * x.relu(),  # autocast would run square() in FP32
+}
 _NO_SECOND_DERIVATIVE = (
     "{}: the gradient of {} comes from an FP8 copy of the input, so there is no second derivative through it. "
     "Detach that gradient, or use PyTorch's own layer here."
@@ -94,6 +101,16 @@ def grouped_mm_keeping_input(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tens
     return _grouped_gemm(results[:2], b_t.mT, a, offs), results[2], results[3]
 
 
+def _times_fp8_weight(gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    """`gradient @ weight`, for scales that are per tensor, per channel or for blocks of 128 x 128."""
+    if scales.numel() == 1:
+        return linear(gradient, (data.mT, scales))
+    if scales.shape in (data.shape[:1], (data.shape[0], 1)):  # the sum runs over the channels, so they are scaled first
+        scaled = gradient * scales.flatten().float()
+        return linear(scaled, (data.mT, scaled.new_ones(()))).to(gradient.dtype)
+    return linear(gradient, (data.mT, scales.mT))
+
+
 class _FrozenLinear(Function):
     """`linear`, whose weight is a pair and gets no gradient."""
 
@@ -112,7 +129,7 @@ class _FrozenLinear(Function):
         data, scales = ctx.saved_tensors
         x_gradient = None
         if ctx.needs_input_grad[0] and not holds_fp4(data) and scales.is_floating_point():
-            x_gradient = linear(gradient, _transposed((data, scales)))
+            x_gradient = _times_fp8_weight(gradient, data, scales)
         elif ctx.needs_input_grad[0]:  # scales of one-row blocks do not fit the transposed weight
             weight = dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK)
             x_gradient = gradient @ weight.to(gradient.dtype)
@@ -250,11 +267,14 @@ def _has_own_derivative(tensor: Any) -> bool:
     return is_tracked(tensor) and (tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None)
 
 
-def _linear_rule(x: Tensor, weight: Any, bias: Tensor | None, constant_weights: bool) -> Any:
+def _linear_rule(x: Tensor, weight: Any, bias: Tensor | None, constant_weights: bool, activation: str | None) -> Any:
     data, scales = split_pair("linear", "weight", weight)
     if any(_has_own_derivative(part) for part in (data, scales)):
         return None
-    return _FrozenLinear.apply(x, data, scales, bias, constant_weights)
+    if activation not in (None, *_ACTIVATIONS):
+        return None  # the call itself then refuses it
+    result = _FrozenLinear.apply(x, data, scales, bias, constant_weights)
+    return result if activation is None else _ACTIVATIONS[activation](result)
 
 
 def _trainable_linear_rule(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
