@@ -34,7 +34,9 @@ Step step_of(const GemmConfig& config, const Workload& work, const CostConstants
         step.shared_cycles += constants.row_scale_read * work.busy_warpgroups * tiling.right_rows();
         step.scaling_instructions = tiling.width * (config.b_row_scales() ? 1 : 0.75);
     } else if (config.scaled()) {
-        step.scaling_instructions = tiling.width / 2.0 + 2.0 * config.segments() / tiling.right_parts;
+        // A b with a scale for each channel needs a few less, but is ranked like the 128 x 128 blocks that were timed.
+        const int segments = GemmConfig{.tiling = tiling, .b = kFp8Blocks}.segments();
+        step.scaling_instructions = tiling.width / 2.0 + 2.0 * segments / tiling.right_parts;
     }
     step.shared_cycles += constants.dequant_cycles * tiling.dequant_warpgroups * tiling.n();
     return step;
