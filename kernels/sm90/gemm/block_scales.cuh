@@ -2,6 +2,7 @@
 // load what no earlier subtile has loaded, `combine` while they run, and `add` afterwards to promote the result.
 #pragma once
 
+#include "kernels/sm90/gemm/accumulator.cuh"
 #include "kernels/sm90/gemm/scale_loader.cuh"
 
 namespace gemmsmith::sm90 {
@@ -42,9 +43,7 @@ class WideScales {
 public:
     template <int kSubtile>
     DEVICE_INLINE void read(u32 header, int warp_row) {
-        if constexpr (config.has_column_scale()) {
-            segments_[0] = 1;
-        } else if constexpr (kSubtile == 0) {
+        if constexpr (kSubtile == 0 && !config.has_column_scale()) {
 #pragma unroll
             for (int i = 0; i < config.segments(); i += kVector) {
                 ptx::load_shared<kVector>(segments_ + i, header + kLayout.b_scales + 4 * i);
@@ -59,8 +58,8 @@ public:
     DEVICE_INLINE void combine() {
 #pragma unroll
         for (int segment = segment_of(kSubtile, 0); segment <= segment_of(kSubtile, kTiling.width / 2 - 1); ++segment) {
-            factors_[segment][0] = rows_[0] * segments_[segment];
-            factors_[segment][1] = rows_[1] * segments_[segment];
+            factors_[segment][0] = factor(0, segment);
+            factors_[segment][1] = factor(1, segment);
             ptx::pin(factors_[segment]);
         }
     }
@@ -77,6 +76,12 @@ private:
 
     static constexpr int segment_of(int subtile, int accumulator) {
         return (kTiling.right_part(subtile) * kTiling.width + accumulator / 4 * 8) / config.segment_columns();
+    }
+
+    // Without a copy, the two scales of a vector load would be tied to different register banks, and half the FFMAs of
+    // the promotion would have a bank conflict.
+    [[nodiscard]] DEVICE_INLINE float factor(int row, int segment) const {
+        return config.has_column_scale() ? detached(rows_[row]) : rows_[row] * segments_[segment];
     }
 
     float rows_[2];
