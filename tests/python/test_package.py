@@ -53,7 +53,7 @@ def test_version_is_the_same_everywhere():
 
 def test_public_functions_are_typed_and_documented():
     assert (PACKAGE / "py.typed").exists()
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     for module in (gemmsmith, gemmsmith.testing, gemmsmith.utils, gemmsmith.utils.dist):
         for name in module.__all__:
             member = getattr(module, name)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag, wrong_type
-from gemmsmith._ops import binding
+from gemmsmith._ops.binding import scaled
 from gemmsmith._torch.decorator import operator
 
 
@@ -48,7 +48,7 @@ def fp8_einsum(
     """
     call = "fp8_einsum"
     _check_expression(call, expr)
-    operands = binding.scaled(call, a, b, None, None, None, False)[:4]
+    operands = scaled(call, a, b, None, None, None, False)[:4]
     native.fp8_einsum(expr, *operands, d, c, recipe, False)
 
 
@@ -72,7 +72,7 @@ def fp8_gemm_nt_skip_head_mid(
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
     call = "fp8_gemm_nt_skip_head_mid"
-    operands = binding.scaled(call, a, b, None, None, None, disable_ue8m0_cast)[:4]
+    operands = scaled(call, a, b, None, None, None, disable_ue8m0_cast)[:4]
     check_compiled_dims(call, compiled_dims)
     native.fp8_gemm_nt_skip_head_mid(*operands, d, head_splits, recipe)
 

@@ -1,6 +1,7 @@
 """GEMMs whose summed dimension is in groups, each with its own output: the weight gradients of experts."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gemmsmith._ffi import native
 from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag
@@ -48,7 +49,8 @@ def k_grouped_fp8_gemm_tn_contiguous(
     The other arguments, the device, the stream and the errors are as for `fp8_gemm_nt`.
     """
     operands = scaled(call, a, b, None if recipe is _PER_ROW else recipe, None, None, False)
-    _multiply(call, operands, d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, use_padded_sf_layout, alpha)
+    layout = ks_cpu, grouped_layout, use_psum_layout, use_padded_sf_layout
+    _run(call, operands, d, c, layout, compiled_dims, alpha)
 
 
 k_grouped_fp8_gemm_nt_contiguous = in_layout(
@@ -78,25 +80,15 @@ def k_grouped_bf16_gemm_tn_contiguous(
     alpha: float | None = None,
 ) -> None:
     """`k_grouped_fp8_gemm_tn_contiguous` for plain tensors: `a` [K, M] and `b` [K, N], in bfloat16 or float16."""
-    _multiply(call, plain(a, b), d, ks_cpu, grouped_layout, c, compiled_dims, use_psum_layout, None, alpha)
+    _run(call, plain(a, b), d, c, (ks_cpu, grouped_layout, use_psum_layout, None), compiled_dims, alpha)
 
 
-def _multiply(
-    call: str,
-    operands: Operands,
-    d: Tensor,
-    ks_cpu: Sequence[int] | None,
-    layout: Tensor,
-    c: Tensor | None,
-    compiled_dims: str,
-    use_psum_layout: bool,
-    use_padded_sf_layout: bool | None,
-    alpha: float | None,
-) -> None:
+def _run(call: str, operands: Operands, d: Any, c: Any, layout: Any, compiled_dims: Any, alpha: Any) -> None:
+    ks_cpu, grouped_layout, use_psum_layout, use_padded_sf_layout = layout
     if compiled_dims != "mn":
         check_compiled_dims(call, compiled_dims)
     if use_psum_layout is not False:
         use_psum_layout = to_flag(call, "use_psum_layout", use_psum_layout)
     if use_padded_sf_layout is not None:
         use_padded_sf_layout = to_flag(call, "use_padded_sf_layout", use_padded_sf_layout)
-    getattr(native, call)(*operands, d, alpha, c, ks_cpu, layout, use_psum_layout, use_padded_sf_layout)
+    getattr(native, call)(*operands, d, alpha, c, ks_cpu, grouped_layout, use_psum_layout, use_padded_sf_layout)
