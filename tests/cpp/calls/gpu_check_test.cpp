@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <random>
 #include <vector>
@@ -9,8 +11,11 @@
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/gemm.h"
 #include "core/error.h"
+#include "core/view_of.h"
+#include "dispatch/moe.h"
 #include "dispatch/verify/checked_run.h"
 #include "kernels/common/quantizing.h"
+#include "launch/tuning.h"
 #include "tests/cpp/calls/grouped_case.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
 #include "tests/cpp/runtime/support.h"
@@ -161,6 +166,67 @@ ISOLATED_TEST(GpuCheck, RefusesABadLayoutOfAGatedGemm) {
         check_gated(
             gemm.describe(), unchanged, [] { ADD_FAILURE(); }, CheckLevel::kLayouts);
     });
+}
+
+// Runs a layer with the interleaved weights of `gemm`, which is always fused. The stand-in runs no kernel, so the test
+// supplies the workspace, which starts with the experts' end offsets and is NaN in E4M3 where h will be.
+void run_layer(GatedGemm& gemm) {
+    constexpr int kRows = GatedGemm::kRows;
+    const Operand weights = gemm.describe().b;
+    const Allocator allocator{
+        .allocate =
+            [](void* user, std::size_t bytes, int /*device*/, void* /*stream*/) {
+                auto* memory = static_cast<u8*>(std::aligned_alloc(256, bytes));
+                std::fill_n(memory, bytes, 0);
+                std::fill_n(memory + 1024, kRows * GatedGemm::kColumns, 0x7F);
+                std::memcpy(memory, user, 2 * sizeof(std::int32_t));
+                return static_cast<void*>(memory);
+            },
+        .release = [](void* /*user*/, void* memory, int /*device*/, void* /*stream*/) { std::free(memory); },
+        .user = gemm.ends.data()};
+    const TypedView tokens = view_of({gemm.b.data(), DType::kBF16, GatedGemm::kK, 1});
+    dispatch::run(dispatch::MoeProblem{.call = "moe",
+                                       .device = {.kind = Device::Kind::kCuda},
+                                       .routing = {.tokens = kRows, .top_k = 1, .experts = 2, .numbers = 2},
+                                       .x = {.values = tokens, .columns = GatedGemm::kK},
+                                       .w_gate_up = weights,
+                                       .w_down = weights,
+                                       .out = tokens,
+                                       .intermediate = GatedGemm::kColumns,
+                                       .clamp = INFINITY,
+                                       .interleaved = true},
+                  {.stream = stand_in::create_stream(0), .allocator = allocator});
+}
+
+bool is_fused(const stand_in::Launch& launch) {
+    return launch.kernel.find("gemm") != std::string::npos && launch.kernel.find("swiglu") != std::string::npos;
+}
+
+NVRTC_TEST(GpuCheck, ReachesTheFusedGemmOfALayer) {
+    set_variable("GEMMSMITH_CHECK", "2");
+    GatedGemm gemm;
+    expect_error(ErrorKind::kInternal, {"moe: GEMMSMITH_CHECK=2 found nan in d at row 0"}, [&] { run_layer(gemm); });
+    EXPECT_TRUE(is_fused(stand_in::record().launches.back()));
+    gemm.ends[1] = GatedGemm::kRows + 1;
+    expect_error(ErrorKind::kInvalidArgument, {"moe: grouped_layout[1] is 10"}, [&] { run_layer(gemm); });
+    EXPECT_EQ(std::ranges::count_if(stand_in::record().launches, is_fused), 1);
+}
+
+NVRTC_TEST(FusedGemm, ItsPlansAreListedAndForced) {
+    GatedGemm gemm;
+    launch::thread_tuning() = {.lists = true};
+    run_layer(gemm);
+    const auto candidates = launch::thread_tuning().candidates;
+    EXPECT_TRUE(stand_in::record().launches.empty());
+    std::ptrdiff_t forced = 0;
+    for (const auto& candidate : candidates) {
+        if (candidate.kernel.name.find("swiglu") != std::string::npos) {
+            launch::thread_tuning() = {.forced = candidate.fields};
+            run_layer(gemm);
+            EXPECT_EQ(std::ranges::count_if(stand_in::record().launches, is_fused), ++forced);
+        }
+    }
+    EXPECT_GT(forced, 0);
 }
 
 }  // namespace
