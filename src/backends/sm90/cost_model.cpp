@@ -35,7 +35,7 @@ Step step_of(const GemmConfig& config, const Workload& work, const CostConstants
         step.scaling_instructions = tiling.width * (config.b_row_scales() ? 1 : 0.75);
     } else if (config.scaled()) {
         // A b with a scale for each channel needs a few less, but is ranked like the 128 x 128 blocks that were timed.
-        const int segments = GemmConfig{.tiling = tiling, .b = kFp8Blocks}.segments();
+        const int segments = (config.has_column_scale() ? GemmConfig{.tiling = tiling} : config).segments();
         step.scaling_instructions = tiling.width / 2.0 + 2.0 * segments / tiling.right_parts;
     }
     step.shared_cycles += constants.dequant_cycles * tiling.dequant_warpgroups * tiling.n();
