@@ -1,4 +1,4 @@
-// A backend is a family of GEMM and indexer kernels with its planner. src/dispatch/backends.cpp lists them all, and
+// A backend is a family of GEMM and indexer kernels with its planner. src/dispatch/backends.h lists them all, and
 // gives each problem to the first that runs on the GPU and supports it.
 #pragma once
 

@@ -8,16 +8,11 @@
 namespace gemmsmith::sm90 {
 namespace {
 
-// Element types of one size count as one, since they run the same instructions. So does a gated epilogue, whose
-// estimate is compared with that of the plain one.
+// Whether the sweeps cover this mainloop and schedule, in any layout and with any epilogue.
 bool is_swept(const GemmPlan& plan, const Gpu& gpu) {
     const GemmConfig& config = plan.config;
-    const bool has_swept_inputs = config.fp4() ? config.b == kMxFp4 : bytes_of(config.a.element) <= 2;
-    const bool has_swept_output = config.store == Store::kVectors && !config.epilogue.has_gaps &&
-                                  config.b_row_scales() == (config.epilogue.d == DType::kFP32);
-    return has_swept_inputs && has_swept_output && !config.a_transposed && !config.b_transposed &&
-           config.schedule != Schedule::kSymmetric && config.schedule != Schedule::kSummed && plan.request.k > 0 &&
-           plan.request.usable_sms(gpu.sms) == gpu.sms;
+    return config.b_row_scales() == (config.epilogue.d == DType::kFP32) && config.schedule != Schedule::kSymmetric &&
+           config.schedule != Schedule::kSummed && plan.request.k > 0 && plan.request.usable_sms(gpu.sms) == gpu.sms;
 }
 
 double flag(bool holds) {

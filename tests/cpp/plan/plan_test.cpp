@@ -170,6 +170,14 @@ std::vector<std::string> choices_of(const std::vector<GemmPlan>& plans) {
     return choices;
 }
 
+TEST(Plans, AnExpertLayerStreamsItsWeightsWithTwoCtasPerSm) {
+    Request request{.m = 1024, .n = 1536, .k = 2048, .grouping = Grouping::kRowEnds, .groups = 128, .expected_rows = 8};
+    request.constant_layout = true;
+    const auto choice = ranked_plans(request, launch::known_gpu("h200")).front().choice;
+    EXPECT_TRUE(choice.tiling.swap_ab());
+    EXPECT_EQ(choice.ctas_per_sm, 2);
+}
+
 TEST(PortablePlans, FitEachGpuAndComeFromTheCatalogue) {
     const std::vector<portable::PortableConfig> catalogue = portable::gemm_kernels(false);
     Random random(5);
