@@ -226,7 +226,7 @@ def test_baselines_that_refuse_or_are_wrong_show_as_such(run, monkeypatch):
 
     baselines = (cases.Baseline("Other", "fussy", refuse), cases.Baseline("Other", "lazy", lambda o: o["d"].zero_()))
     monkeypatch.setattr(cases, "_cublas_fp8", lambda device: baselines)
-    monkeypatch.setattr(cases, "_pytorch_fp32", lambda a, b: baselines)
+    monkeypatch.setattr(cases, "_pytorch_fp32", lambda a, b, adds: baselines)
     result = run("bench", "--shapes", "4x128x128")
     assert result.status == 0
     assert row_of(result.out, "4x128x128")[-2:] == ["refused", "wrong"]
