@@ -235,3 +235,44 @@ def test_bad_moe(shape):
     layer = Layer.make(torch.device("cpu"), hidden=256)
     with pytest.raises(RuntimeError, match=r"^moe: w_down's scale"):
         layer.run(w_down=(layer.w_down[0], torch.ones(shape)))
+
+
+@pytest.mark.parametrize(
+    ("change", "experts", "pattern"),
+    [
+        (torch.Tensor.clone, 3, r"'s scales have shape \[3, 2\].*\[4, 256\] per channel, \[4\] per expert"),
+        (torch.Tensor.flatten, 4, " has shape .* must be 3-D"),
+        (lambda data: data.view(torch.int8)[..., :128], 4, r"'s scale tensor has shape \[4, 2\]"),
+    ],
+)
+def test_bad_scales_of_gate_and_up(change, experts, pattern):
+    layer = Layer.make(torch.device("cpu"), hidden=256)
+    with pytest.raises(RuntimeError, match=f"^moe: w_gate_up{pattern}"):
+        layer.run(w_gate_up=(change(layer.w_gate_up[0]), torch.ones(experts, 2)))
+
+
+def test_fused_weight_with_a_scale_for_each_part():
+    (data, _), _ = make_weight("cpu", 200, 300, ())
+    with pytest.raises(RuntimeError, match=r"shape \[3\].*\[200\] per channel, \[\] per tensor.*repeat those"):
+        gemmsmith.linear(make_floats("cpu", 4, 300), (data, torch.ones(3)))
+
+
+@pytest.mark.parametrize(
+    ("scales", "pattern"),
+    [
+        (torch.ones(40, 2), r"s have shape \[40, 2\].* in 1xK blocks"),
+        (torch.ones(40, 1).int(), " tensor has dtype int32"),
+    ],
+)
+def test_bad_einsum(scales, pattern):
+    """The output makes the operands change places, which no message may show."""
+    a, b, *_, recipe = operands("cpu", "rows", (5, 300), (40, 300))
+    with pytest.raises(RuntimeError, match=f"^fp8_einsum: b's scale{pattern}"):
+        gemmsmith.fp8_einsum("mk,nk->nm", a, (b[0], scales), torch.empty(40, 5), **recipe)
+
+
+def test_strided_and_expanded_scales(device):
+    (data, scales), _ = make_weight(device, 200, 300, (None, 1))
+    x = make_floats(device, 4, 300)
+    for view in (scales.repeat(1, 3)[:, 1], scales.repeat(1, 3)[:, 1:2], scales[0].expand(200)):
+        assert torch.equal(gemmsmith.linear(x, (data, view)), gemmsmith.linear(x, (data, view.contiguous())))

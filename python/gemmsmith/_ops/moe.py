@@ -96,8 +96,9 @@ def _weights(call: str, name: str, weights: Tensor | Pair, *, has_halves: bool) 
     data, scales = _data_and_scales(call, name, weights)
     if getattr(scales, "itemsize", 4) == 2:
         scales = widen_whole_scales(data, scales)
-    if has_halves and getattr(scales, "ndim", 3) == 2 and scales.shape[1] == 2 and hasattr(scales, "expand"):
-        scales = scales[:, :, None].expand(-1, -1, data.shape[-2] // 2).flatten(1)
+    may_be_halves = has_halves and getattr(scales, "ndim", 3) == 2 and hasattr(scales, "expand")
+    if may_be_halves and data.ndim == 3 and scales.shape == (data.shape[0], 2) and data.is_floating_point():
+        scales = scales[:, :, None].expand(-1, -1, data.shape[1] // 2).flatten(1)
     return data, scales
 
 

@@ -57,17 +57,21 @@ Argument paired_along_k(const Argument& weight) {
 }
 
 std::optional<Tensor> with_full_rank(std::optional<Tensor> scales, const Argument& weight) {
-    if (!scales || !is_fp8(weight.dtype()) || holds_words(*scales)) {
+    if (!scales || scales->rank >= weight.rank() || !is_fp8(weight.dtype()) || holds_words(*scales)) {
         return scales;
     }
-    const int row_axis = weight.rank() - 2;
-    const bool has_rows = scales->rank == row_axis + 1;
-    const std::int64_t rows = has_rows ? scales->shape[row_axis] : 1;
-    const bool fits = (rows == 1 || rows == weight.rows()) && (row_axis == 0 || scales->shape[0] == weight.groups());
-    if ((has_rows || scales->rank == row_axis) && fits) {
-        for (; scales->rank < weight.rank(); ++scales->rank) {
-            scales->shape[scales->rank] = 1;
-        }
+    const bool stacked = weight.rank() == 3;
+    const std::int64_t rows = scales->rank == weight.rank() - 1 ? scales->shape[scales->rank - 1] : 1;
+    if ((rows != 1 && rows != weight.rows()) ||
+        (stacked && (scales->rank == 0 || scales->shape[0] != weight.groups()))) {
+        refuse(weight.call(), weight.name(), "'s scales have shape ", weight.scales(scales).shape(), ", but ",
+               weight.name(), " is ", weight.shape(), ", which needs ",
+               List{weight.shape().values.first(weight.rank() - 1)}, " per channel, ",
+               stacked ? concat("[", weight.groups(), "] per expert") : "[] per tensor", ", or ", weight.rank(),
+               "-D scales for blocks. If its parts have a scale each, repeat those for their rows.");
+    }
+    for (; scales->rank < weight.rank(); ++scales->rank) {
+        scales->shape[scales->rank] = 1;
     }
     return scales;
 }

@@ -76,7 +76,7 @@ struct ScaleRule {
 Argument paired_along_k(const Argument& weight);
 
 // Checkpoints leave the trailing sizes of 1 out of per-channel and per-tensor scales: [N] or [] for an FP8 weight, and
-// [E, N] or [E] for a stack of them. This puts those back, and returns any other scales as they are.
+// [E, N] or [E] for a stack of them. This puts those back, and refuses other shapes of so few dimensions.
 std::optional<Tensor> with_full_rank(std::optional<Tensor> scales, const Argument& weight);
 
 // An operand's shape for messages. For FP4 it also gives the sizes in values.

@@ -75,6 +75,9 @@ void require_scales(const Expression& expression, const Labelled& operand, const
     const Argument& values = operand.argument;
     const Argument scales = values.scales(given);
     scales.require(operand.term.rank, form_of(operand.term).data(), kScaleTypes, values);
+    if (block.spans_an_extent()) {
+        scales.require_dtype({DType::kFP32}, "Scales that span a whole dimension cannot be packed.");
+    }
 
     std::array<std::int64_t, Tensor::kMaxRank> sizes = values.tensor().shape;
     for (int dimension = 0; dimension < operand.term.rank; ++dimension) {
@@ -88,7 +91,8 @@ void require_scales(const Expression& expression, const Labelled& operand, const
     const List needed{std::span(sizes).first(operand.term.rank)};
     if (!scales.has_shape(needed)) {
         refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
-               values.shape(), " in ", block.rows, "x", block.k, " blocks, which for ", expression, " needs ", needed,
+               values.shape(), " in ", block.rows == kWholeExtent ? "N" : concat(block.rows), "x",
+               block.k == kWholeExtent ? "K" : concat(block.k), " blocks, which for ", expression, " needs ", needed,
                ". Pass one scale for each block, with the dimensions in the order of the data.");
     }
     outputs.input(scales);
