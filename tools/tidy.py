@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 
 ROOT = Path(__file__).resolve().parent.parent
 CLANG_TIDY = Path(sys.executable).with_name("clang-tidy")
@@ -51,9 +51,9 @@ def cuda_flags(toolkit: Path) -> list[str]:
 
 def write_kernel_files(folder: Path) -> list[Path]:
     """One file with every device header, and a real kernel of each family, so that the templates are instantiated."""
-    _tools.load_without_torch()
+    tools.load_without_torch()
     families: dict[tuple[str, ...], str] = {}
-    for source in _tools.kernel_sources(TARGET, serving_only=False):
+    for source in tools.kernel_sources(TARGET, serving_only=False):
         families.setdefault(tuple(re.findall(r"#include .*", source.text)), source.text)
     headers = sorted(file for file in ROOT.glob("kernels/**/*") if file.suffix in (".cuh", ".h"))
     everything = "".join(f'#include "{file.relative_to(ROOT)}"\n' for file in headers)
