@@ -29,15 +29,19 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     return dense ? std::span<const Tiling>(kScaledTilings) : kScaledGroupTilings;
 }
 
-// The largest tiles with a scale for each row of b, or with a dequant warpgroup, would spill with a costlier epilogue.
+// The largest FP8 and FP4 tiles have no register to spare, and would spill with a costlier epilogue.
 int most_accumulators(const GemmConfig& variant) {
     if (variant.b_row_scales() && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
         return 256 * 96;
     }
-    if (variant.epilogue.activation != Activation::kNone && (variant.b_row_scales() || variant.fp4())) {
-        return 256 * 112;
-    }
     return variant.fp4() && variant.epilogue.d == DType::kFP32 ? 256 * 112 : 256 * 256;
+}
+
+// An activation makes tilings with two MMA subtiles spill, or have register bank conflicts, unless their epilogue is
+// pipelined and so takes one subtile at a time.
+bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
+    variant.tiling = tiling;
+    return variant.epilogue.activation == Activation::kNone || tiling.subtiles() == 1 || variant.pipelines_epilogue();
 }
 
 bool is_for_serving(const GemmConfig& variant) {
@@ -116,7 +120,8 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);
         const bool fits_gaps =
             !variant.epilogue.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
-        const bool fits_registers = tiling.m() * tiling.n() <= most_accumulators(variant);
+        const bool fits_registers =
+            tiling.m() * tiling.n() <= most_accumulators(variant) && has_registers_for_activation(variant, tiling);
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
         const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
                                                      !variant.has_column_scale());
