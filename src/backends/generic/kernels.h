@@ -26,6 +26,17 @@ void run(const Combination& step, const launch::GpuCall& call);
 void run(const PrenormProblem& problem, const launch::GpuCall& call);
 
 // The kernels that warm-up compiles: all of them, but only the usual forms of the quantiser.
-std::vector<jit::KernelSource> kernel_sources(bool has_clusters);
+std::vector<jit::KernelSource> scale_sources();
+std::vector<jit::KernelSource> moe_sources();
+std::vector<jit::KernelSource> quantize_sources();
+std::vector<jit::KernelSource> prenorm_sources(bool has_clusters);
+
+inline std::vector<jit::KernelSource> kernel_sources(bool has_clusters) {
+    std::vector<jit::KernelSource> sources;
+    for (const auto& part : {scale_sources(), moe_sources(), quantize_sources(), prenorm_sources(has_clusters)}) {
+        sources.insert(sources.end(), part.begin(), part.end());
+    }
+    return sources;
+}
 
 }  // namespace gemmsmith::generic

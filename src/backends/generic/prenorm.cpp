@@ -6,6 +6,7 @@
 
 #include "backends/generic/kernels.h"
 #include "core/view_of.h"
+#include "cuda/instruction_set.h"
 #include "launch/entry_point.h"
 
 namespace gemmsmith {
@@ -70,13 +71,14 @@ TypedView input_of(Matrix matrix, int rows) {
 
 }  // namespace
 
-PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, int sm_limit, bool deterministic) {
+PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, bool has_clusters, int sm_limit,
+                         bool deterministic) {
     const bool limited = sm_limit > 0 && sm_limit < gpu.sms;
-    const int largest_cluster = deterministic ? 1 : kMaxClusterSize;
+    const int largest_cluster = has_clusters && !deterministic ? kMaxClusterSize : 1;
     PrenormPlan best;
     double least = std::numeric_limits<double>::infinity();
     for (PrenormConfig config : kConfigs) {
-        config.has_clusters = gpu.cluster_capacity[2] > 0;
+        config.has_clusters = has_clusters;
         if (deterministic && config.rows != kDeterministicRows) {
             continue;
         }
@@ -97,8 +99,9 @@ PrenormPlan plan_prenorm(const PrenormProblem& problem, const Gpu& gpu, int sm_l
 }
 
 void run(const PrenormProblem& problem, const launch::GpuCall& call) {
+    const bool has_clusters = cuda::instruction_set_of(call.device()).has_wgmma;
     const auto [config, grid] =
-        plan_prenorm(problem, launch::measured_gpu(call), settings.sm_limit, settings.deterministic);
+        plan_prenorm(problem, launch::measured_gpu(call), has_clusters, settings.sm_limit, settings.deterministic);
     const PrenormParams params{.a = input_of(problem.a, problem.m),
                                .b = input_of(problem.b, problem.n),
                                .d = view_of(problem.d),

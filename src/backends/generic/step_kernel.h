@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
 
 #include "backends/generic/kernels.h"
 #include "launch/entry_point.h"
@@ -50,10 +49,5 @@ void launch_step(const StepLaunch& what, const Step& step, const launch::GpuCall
 StepLaunch launch_of(const ScaleConversion& from_bytes);
 StepLaunch launch_of(const Unpacking& step);
 StepLaunch launch_of(const Fp4Expansion& step);
-
-// Each subject's part of kernel_sources().
-std::vector<jit::KernelSource> scale_sources();
-std::vector<jit::KernelSource> moe_sources();
-std::vector<jit::KernelSource> quantize_sources();
 
 }  // namespace gemmsmith::generic

@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "backends/generic/kernels.h"
 #include "backends/generic/prenorm.h"
 #include "launch/known_gpus.h"
 #include "tests/cpp/runtime/stand_in/stand_in.h"
@@ -43,21 +44,24 @@ TEST(Prenorm, PlansCoverTheProblemWithinEverySmLimit) {
                                           {5, 0, 0, 2}}) {
         const PrenormProblem problem{.m = m, .n = n, .k = k, .splits = splits};
         for (int limit = 0; limit < gpu.sms; ++limit) {
-            const auto plan = generic::plan_prenorm(problem, gpu, limit, false);
+            const auto plan = generic::plan_prenorm(problem, gpu, true, limit, false);
             kernels.emplace(plan.config.rows, plan.config.columns);
             EXPECT_TRUE(plan.grid.clusters > 0 && (limit == 0 || plan.grid.clusters * plan.grid.cluster <= limit));
             EXPECT_EQ(plan.grid.pdl_trigger, limit == 0);
             EXPECT_GE(plan.grid.k_per_cta * plan.grid.cluster, SplitRuns(k, splits).of(0).length);
             EXPECT_LE(plan.config.shared_bytes(), gpu.shared_bytes_per_cta);
         }
-        const auto portable = generic::plan_prenorm(problem, without_clusters, 0, false);
+        const auto portable = generic::plan_prenorm(problem, without_clusters, false, 0, false);
         EXPECT_EQ(portable.grid.cluster, 1);
         EXPECT_LE(portable.config.shared_bytes(), 99 * 1024);
+        const auto small_share = generic::plan_prenorm(problem, without_clusters, true, 0, false);
+        EXPECT_EQ(small_share.grid.cluster, 1);
+        EXPECT_TRUE(small_share.config.has_clusters);
     }
     EXPECT_EQ(kernels.size(), generic::prenorm_sources(true).size());
 }
 
-NVRTC_TEST(Prenorm, IsOneLaunchEvenInACapture) {
+ISOLATED_TEST(Prenorm, IsOneLaunchEvenInACapture) {
     const auto address = [](std::uintptr_t gigabytes) { return reinterpret_cast<void*>(gigabytes << 30); };
     const gemmsmith_tensor a = gemmsmith_matrix(address(1), GEMMSMITH_BFLOAT16, 1, 4096, 7168);
     gemmsmith_tensor b = gemmsmith_matrix(address(2), GEMMSMITH_FLOAT32, 1, 24, 7168);
