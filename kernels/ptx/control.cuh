@@ -83,6 +83,11 @@ DEVICE_INLINE void cluster_wait() {
     asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// Returns once every thread of the cluster has come here, and what each wrote before is visible.
+DEVICE_INLINE void publish_to_cluster() {
+    asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+}
+
 DEVICE_INLINE u64 nanoseconds() {
     u64 time = 0;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -1,4 +1,4 @@
-// Conversions between FP32 and the output types, rounding to nearest even.
+// Conversions between floating-point types, rounding to nearest even, and the loads and stores that convert.
 #pragma once
 
 #include "kernels/common/dtype.h"
@@ -29,6 +29,54 @@ DEVICE_INLINE u32 multiply_bf16_pairs(u32 left, u32 right) {
     u32 product = 0;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(left), "r"(right), "r"(0x80008000));
     return product;
+}
+
+DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
+    u32 result = 0;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(addend));
+    return result;
+}
+
+// The low (0) or high (1) two FP8 values of a word as two FP16 values. It is exact, and keeps NaN and infinity.
+template <DType kType, int kHalf>
+DEVICE_INLINE u32 widen_fp8(u32 word) {
+    if constexpr (kType == DType::kE5M2) {
+        return permute_bytes(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
+    } else if constexpr (kInstructionSet >= 89) {
+        u16 halves[2];
+        u32 pair = 0;
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHalf]));
+        return pair;
+    } else {
+        // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
+        // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
+        constexpr u32 kMinusZeros = 0x80008000;
+        const u32 small = permute_bytes(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
+        const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
+        return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
+    }
+}
+
+// The low (0) or high (1) four FP4 values of a word as four FP8 values, in order. It is exact.
+template <int kHalf, DType kType = DType::kE5M2>
+DEVICE_INLINE u32 widen_fp4(u32 word) {
+    // The codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, from the lowest byte up.
+    constexpr u64 kCodes = kType == DType::kE5M2 ? 0x464442403e3c3800 : 0x4c4844403c383000;
+    const u32 magnitudes = permute_bytes(kCodes & 0xffffffff, kCodes >> 32, (word & 0x77777777) >> 16 * kHalf);
+    return magnitudes | (permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
+}
+
+// Ties go to even. The tensor cores would just drop the low bits.
+DEVICE_INLINE u32 round_to_tf32(u32 bits) {
+    if constexpr (kInstructionSet >= 90) {
+        u32 rounded = 0;
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+        return rounded;
+    } else {
+        // Older GPUs can only round ties away from zero.
+        return isnan(__uint_as_float(bits)) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+    }
 }
 
 // An element's bits. Loading is separate from converting, so that many loads can be in flight before the first use.

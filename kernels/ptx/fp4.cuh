@@ -5,9 +5,10 @@
 
 namespace gemmsmith::ptx {
 
-// Two lookup tables in registers, which `prmt` indexes with the FP4 codes themselves as its selectors.
-// Every entry is below 0x80, so a negative code gets 0 from the first table, and a
-// positive one gets 0 from the second once the signs are flipped. The second holds its bytes halved, as they are even.
+// Two lookup tables in registers, which `prmt` indexes with the FP4 codes themselves as its selectors. A selector with
+// its top bit set gives an entry's sign, and every entry is below 0x80. So a negative code gets 0 from the first table,
+// and a positive one gets 0 from the second once the signs are flipped. The second holds its bytes halved to keep them
+// below 0x80, which loses nothing, since they are even.
 class Fp4Table {
 public:
     static constexpr int kUnitShift = 5;

@@ -18,7 +18,7 @@ DEVICE_INLINE void set_map_size(u32 map, int size) {
                  : "memory");
 }
 
-// The stride of dimension 1.
+// Sets the stride of dimension 1. Compilers before 12.5 take it in units of 16 bytes.
 DEVICE_INLINE void set_map_stride(u32 map, i64 bytes) {
     constexpr bool kCountsBytes = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205;
     const i64 stride = kCountsBytes ? bytes : bytes / 16;

@@ -109,6 +109,7 @@ DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exist
     copy_bytes_async(to, from, exists ? 4 : 0);
 }
 
+// Waits for all of this thread's copies, in a group or not.
 DEVICE_INLINE void wait_for_word_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -165,6 +166,20 @@ DEVICE_INLINE void store_shared(u32 to, float first, float second) {
 
 DEVICE_INLINE void store_shared_16(u32 to, u16 value) {
     asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+}
+
+DEVICE_INLINE void store_shared_words(u32 to, const u32 (&words)[4]) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
+
+// Reads another CTA's shared memory (DSMEM). `from` is a result of address_in_cta.
+DEVICE_INLINE float load_from_cta(u32 from) {
+    float value = 0;
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+    return value;
 }
 
 // Sends four floats to another CTA's shared memory (DSMEM), and counts their bytes on an mbarrier of that CTA.

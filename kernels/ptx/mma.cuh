@@ -34,52 +34,6 @@ DEVICE_INLINE void load_matrices(u32 (&matrices)[2], u32 row) {
                  : "memory");
 }
 
-DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
-    u32 result = 0;
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(addend));
-    return result;
-}
-
-// The low (0) or high (1) two FP8 values of a word as two FP16 values. It is exact, and keeps NaN and infinity.
-template <DType kType, int kHalf>
-DEVICE_INLINE u32 widen_fp8(u32 word) {
-    if constexpr (kType == DType::kE5M2) {
-        return permute_bytes(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
-    } else if constexpr (kInstructionSet >= 89) {
-        u16 halves[2];
-        u32 pair = 0;
-        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHalf]));
-        return pair;
-    } else {
-        // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
-        // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
-        constexpr u32 kMinusZeros = 0x80008000;
-        const u32 small = permute_bytes(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
-        const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
-        return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
-    }
-}
-
-// The low (0) or high (1) four FP4 values of a word as four E5M2 values, in order. It is exact.
-template <int kHalf>
-DEVICE_INLINE u32 widen_fp4(u32 word) {
-    const u32 magnitudes = permute_bytes(0x3e3c3800, 0x46444240, (word & 0x77777777) >> 16 * kHalf);
-    return magnitudes | (permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
-}
-
-// Ties go to even. The tensor cores would just drop the low bits.
-DEVICE_INLINE u32 round_to_tf32(u32 bits) {
-    if constexpr (kInstructionSet >= 90) {
-        u32 rounded = 0;
-        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
-        return rounded;
-    } else {
-        // Older GPUs can only round ties away from zero.
-        return isnan(__uint_as_float(bits)) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
-    }
-}
-
 #define GEMMSMITH_MMA(shape, types)                                           \
     asm volatile("mma.sync.aligned." shape ".row.col.f32." types              \
                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \

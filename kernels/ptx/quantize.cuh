@@ -1,6 +1,7 @@
 // The steps of quantising, for SM80 and later. kernels/common/quantizing.h has the rule.
 #pragma once
 
+#include "kernels/common/activation.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/ptx/convert.cuh"
 
@@ -60,14 +61,8 @@ DEVICE_INLINE float max_across_lanes(float value) {
     return value;
 }
 
-// silu(gate) * up. The forms that flush subnormals save three instructions, and 1 + exp(-gate) loses nothing by them.
 DEVICE_INLINE float swiglu(float gate, float up) {
-    constexpr float kLog2OfE = 1.44269504F;
-    float power = 0;
-    float sigmoid = 0;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(gate * -kLog2OfE));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-    return gate * sigmoid * up;
+    return activate(Activation::kSilu, gate) * up;
 }
 
 // silu(min(gate, limit)) * clamp(up, -limit, limit). The limit may be infinite.

@@ -1,4 +1,4 @@
-// Staging through shared memory with cp.async, and reading another CTA's shared memory (DSMEM).
+// Asynchronous copies of 16-byte vectors from global to shared memory (cp.async), and their groups.
 #pragma once
 
 #include "kernels/ptx/base.cuh"
@@ -45,25 +45,6 @@ DEVICE_INLINE void wait_for_copy_groups(int pending) {
             wait_for_copy_groups<kMost - 1>(pending);
         }
     }
-}
-
-DEVICE_INLINE void store_shared_words(u32 to, const u32 (&words)[4]) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
-}
-
-// Returns once every thread of the cluster has come here, and what each wrote before is visible.
-DEVICE_INLINE void publish_to_cluster() {
-    asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
-}
-
-// `from` is a result of address_in_cta.
-DEVICE_INLINE float load_from_cta(u32 from) {
-    float value = 0;
-    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
-    return value;
 }
 
 }  // namespace gemmsmith::ptx

@@ -16,7 +16,7 @@ DEVICE_INLINE void prefetch_map(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Before the first use of a map that a kernel wrote.
+// Must come before the first use of a tensor map that a kernel wrote.
 DEVICE_INLINE void acquire_map(const TensorMap& map) {
     asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
@@ -27,7 +27,7 @@ DEVICE_INLINE void tma_prefetch(const TensorMap& map, BoxOrigin at, CachePolicy 
                  : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "l"(static_cast<u64>(policy)));
 }
 
-// The address and the size are multiples of 16.
+// Prefetches into L2. The address and the size are multiples of 16.
 DEVICE_INLINE void prefetch_bytes(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }

@@ -24,7 +24,8 @@ DEVICE_INLINE u32 address_of_handle(u32 handle, u32 base) {
     return 16 * handle + (base & ~0x3FFFFU);
 }
 
-// A row is 128 bytes. That also holds for runs of 64 rows of a transposed tile.
+// The handle of the part of a tile from `row` on. Rows are 128 bytes apart, and in a transposed tile that holds for
+// multiples of 64 rows.
 DEVICE_INLINE u32 handle_of_row(u32 handle, int row) {
     return handle + row * (128 / 16);
 }

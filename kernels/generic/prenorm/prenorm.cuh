@@ -27,7 +27,7 @@ using StagedB = StagedRows<config.columns, config.depth(), 4>;
 // A thread's part of the tile.
 template <const PrenormConfig& config>
 struct PrenormPlace {
-    u32 thread = opaque_thread_index();
+    u32 thread = opaque(threadIdx.x);  // or ptxas keeps what depends on it from one tile to the next, and spills
 
     [[nodiscard]] DEVICE_INLINE int lane() const { return static_cast<int>(thread % 32); }
     [[nodiscard]] DEVICE_INLINE int k_part() const { return static_cast<int>(thread / 32 % config.warps_along_k()); }
@@ -222,7 +222,7 @@ DEVICE_INLINE void store_cluster_totals(const PrenormParams& params, const Preno
 template <const PrenormConfig& config>
 DEVICE_INLINE void reduce_and_store(const PrenormParams& params, const PrenormTile& tile) {
     constexpr int kThreads = PrenormConfig::kThreads;
-    const int thread = static_cast<int>(opaque_thread_index());
+    const int thread = static_cast<int>(opaque(threadIdx.x));
     const int count = smaller(config.rows, params.m - tile.row) * config.totals_pitch();
 #pragma unroll 1
     for (int index = thread; index < count; index += kThreads) {

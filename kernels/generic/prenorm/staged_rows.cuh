@@ -8,13 +8,6 @@
 
 namespace gemmsmith::generic {
 
-// The thread's index, in a form that ptxas cannot see through. From threadIdx it recomputes addresses in every
-// step, or keeps their parts from one tile to the next, and spills. The whole warp must call it.
-DEVICE_INLINE u32 opaque_thread_index() {
-    return __shfl_sync(kAllLanes, threadIdx.x, lane_index());
-}
-
-// Addresses are those of the ring's first stage, and `stage` is the offset from there in bytes.
 template <int kRows, int kDepth, int kElementBytes>
 class StagedRows {
     static constexpr int kElements = 16 / kElementBytes;
@@ -34,7 +27,7 @@ public:
     class Writer {
     public:
         DEVICE_INLINE Writer(u32 address, const TypedView& input, int rows, int first_row, int first_element) {
-            const u32 thread = opaque_thread_index();
+            const u32 thread = opaque(threadIdx.x);  // or ptxas recomputes the addresses in every stage
             const int row = static_cast<int>(thread / kVectors);
             const int vector = static_cast<int>(thread % kVectors);
             from_ = input.data + (first_row + row) * input.row_stride +

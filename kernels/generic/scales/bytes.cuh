@@ -19,14 +19,6 @@ DEVICE_INLINE void grid_stride_loop(i64 count, const Visit& visit) {
     }
 }
 
-// The E4M3 codes of the low (0) or high (1) four FP4 values of a word.
-template <int kHalf>
-DEVICE_INLINE u32 fp4_to_e4m3(u32 word) {
-    const u32 magnitudes = ptx::permute_bytes(static_cast<u32>(kFp4AsE4M3), static_cast<u32>(kFp4AsE4M3 >> 32),
-                                              (word & 0x77777777) >> 16 * kHalf);
-    return magnitudes | (ptx::permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
-}
-
 DEVICE_INLINE void expand_fp4(const StepParams<Fp4Expansion>& params) {
     constexpr int kChunk = Fp4Expansion::kChunk;
     const Fp4Expansion& expansion = params.step;
@@ -47,9 +39,9 @@ DEVICE_INLINE void expand_fp4(const StepParams<Fp4Expansion>& params) {
             load_strided<1, 2>(gathered, from, 1, count);
             words = {gathered[0], gathered[1]};
         }
-        ptx::store_global_128(
-            expansion.target + 2 * kChunk * index,
-            {fp4_to_e4m3<0>(words.x), fp4_to_e4m3<1>(words.x), fp4_to_e4m3<0>(words.y), fp4_to_e4m3<1>(words.y)});
+        ptx::store_global_128(expansion.target + 2 * kChunk * index,
+                              {ptx::widen_fp4<0, DType::kE4M3>(words.x), ptx::widen_fp4<1, DType::kE4M3>(words.x),
+                               ptx::widen_fp4<0, DType::kE4M3>(words.y), ptx::widen_fp4<1, DType::kE4M3>(words.y)});
     });
 }
 

@@ -69,9 +69,6 @@ struct Unpacking {
     BlockGroups groups;
 };
 
-// The E4M3 codes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, from the lowest byte up.
-constexpr u64 kFp4AsE4M3 = 0x4c4844403c383000;
-
 // Turns each byte of FP4 into two of E4M3, which is exact.
 struct Fp4Expansion {
     static constexpr int kChunk = 8;  // bytes of the source that a thread takes at a time
