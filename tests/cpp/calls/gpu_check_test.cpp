@@ -202,7 +202,7 @@ bool is_fused(const stand_in::Launch& launch) {
     return launch.kernel.find("gemm") != std::string::npos && launch.kernel.find("swiglu") != std::string::npos;
 }
 
-NVRTC_TEST(GpuCheck, ReachesTheFusedGemmOfALayer) {
+ISOLATED_TEST(GpuCheck, ReachesTheFusedGemmOfALayer) {
     set_variable("GEMMSMITH_CHECK", "2");
     GatedGemm gemm;
     expect_error(ErrorKind::kInternal, {"moe: GEMMSMITH_CHECK=2 found nan in d at row 0"}, [&] { run_layer(gemm); });
@@ -212,7 +212,7 @@ NVRTC_TEST(GpuCheck, ReachesTheFusedGemmOfALayer) {
     EXPECT_EQ(std::ranges::count_if(stand_in::record().launches, is_fused), 1);
 }
 
-NVRTC_TEST(FusedGemm, ItsPlansAreListedAndForced) {
+ISOLATED_TEST(FusedGemm, ItsPlansAreListedAndForced) {
     GatedGemm gemm;
     launch::thread_tuning() = {.lists = true};
     run_layer(gemm);

@@ -38,7 +38,7 @@ TEST(Moe, RunsOnTheCpuFromC) {
     EXPECT_EQ(result, 28 * 28 / 2 * 3);
 }
 
-NVRTC_TEST(Moe, ManyRowsAreFiveLaunchesAndOneAllocationEvenInACapture) {
+ISOLATED_TEST(Moe, ManyRowsAreFiveLaunchesAndOneAllocationEvenInACapture) {
     const auto address = [](std::uintptr_t place) { return reinterpret_cast<void*>(place << 32); };
     const gemmsmith_tensor x = gemmsmith_matrix(address(1), GEMMSMITH_BFLOAT16, 0, 4096, 7168);
     const gemmsmith_tensor gate_up = gemmsmith_matrices(address(2), GEMMSMITH_FLOAT8_E4M3, 0, 32, 4096, 7168);

@@ -134,7 +134,7 @@ gemmsmith_tensor on_gpu(gemmsmith_dtype dtype, std::int64_t rows, std::int64_t c
     return gemmsmith_matrix(reinterpret_cast<void*>(address), dtype, 0, rows, columns);
 }
 
-NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
+ISOLATED_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
     const gemmsmith_context context{.size = sizeof(context), .stream = stand_in::create_stream(0)};
     const gemmsmith_tensor sf = on_gpu(GEMMSMITH_FLOAT32, 4096, 56);
     const gemmsmith_tensor floats = on_gpu(GEMMSMITH_FLOAT32, 4096, 56);
@@ -159,7 +159,7 @@ NVRTC_TEST(Scales, EachConversionIsOneLaunchWithinTheSmLimit) {
     }
 }
 
-NVRTC_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoTheWorkspace) {
+ISOLATED_TEST(Scales, OfBothOperandsAreUnpackedByOneLaunchIntoTheWorkspace) {
     const gemmsmith_tensor a = on_gpu(GEMMSMITH_FLOAT8_E4M3, 5, 640);
     const gemmsmith_tensor a_words = on_gpu(GEMMSMITH_INT32, 5, 2);
     const gemmsmith_tensor b = on_gpu(GEMMSMITH_FLOAT8_E4M3, 256, 640);

@@ -47,7 +47,7 @@ void as_ordinary_user(const std::function<void()>& body) {
     });
 }
 
-NVRTC_TEST(Cache, CompilesOnceAndCounts) {
+ISOLATED_TEST(Cache, CompilesOnceAndCounts) {
     const jit::Binary first = get();
     const jit::Binary second = get();
     EXPECT_TRUE(first.compiled);
@@ -61,7 +61,7 @@ NVRTC_TEST(Cache, CompilesOnceAndCounts) {
     EXPECT_EQ(jit::file_names_in(cache()), std::vector<std::string>{entry_path().filename()});
 }
 
-NVRTC_TEST(Cache, SourceTargetAndCompilerEachMakeANewEntry) {
+ISOLATED_TEST(Cache, SourceTargetAndCompilerEachMakeANewEntry) {
     const std::string stem = jit::entry_stem(tiny_kernel(), kTarget);
     const std::string other =
         jit::write_entry({{.path = cache()}}, {stem, {.major = 12, .minor = 99}}, "another compiler's");
@@ -70,7 +70,7 @@ NVRTC_TEST(Cache, SourceTargetAndCompilerEachMakeANewEntry) {
     EXPECT_EQ(counters.compiled, 3);
 }
 
-NVRTC_TEST(Cache, EightProcessesOnAColdCacheCompileOnce) {
+ISOLATED_TEST(Cache, EightProcessesOnAColdCacheCompileOnce) {
     jit::nvrtc();
     std::vector<pid_t> children(8);
     for (std::size_t i = 0; i < children.size(); ++i) {
@@ -92,7 +92,7 @@ NVRTC_TEST(Cache, EightProcessesOnAColdCacheCompileOnce) {
     }
 }
 
-NVRTC_TEST(Cache, ThreadsCompileEachKernelOnce) {
+ISOLATED_TEST(Cache, ThreadsCompileEachKernelOnce) {
     std::vector<std::string> cubins(12);
     {
         std::vector<std::jthread> threads(12);
@@ -106,7 +106,7 @@ NVRTC_TEST(Cache, ThreadsCompileEachKernelOnce) {
     }
 }
 
-NVRTC_TEST(Cache, RebuildsADamagedEntry) {
+ISOLATED_TEST(Cache, RebuildsADamagedEntry) {
     const jit::Binary good = get();
     const std::string bytes = read_bytes(good.file);
     std::vector<std::string> damaged = {"", bytes.substr(0, 20), bytes.substr(0, bytes.size() - 1), bytes + "x",
@@ -123,7 +123,7 @@ NVRTC_TEST(Cache, RebuildsADamagedEntry) {
     }
 }
 
-NVRTC_TEST(Cache, SurvivesOtherThingsInAnEntrysPlace) {
+ISOLATED_TEST(Cache, SurvivesOtherThingsInAnEntrysPlace) {
     fs::create_directories(entry_path());
     EXPECT_EQ(get().file, "");
     fs::remove(entry_path());
@@ -132,7 +132,7 @@ NVRTC_TEST(Cache, SurvivesOtherThingsInAnEntrysPlace) {
     EXPECT_FALSE(get().compiled);
 }
 
-NVRTC_TEST(Cache, AnotherUserReadsAReadOnlyCacheAndCompilesTheRest) {
+ISOLATED_TEST(Cache, AnotherUserReadsAReadOnlyCacheAndCompilesTheRest) {
     umask(077);
     const fs::path folder = sandbox() / "image" / "kernels";
     set_variable("GEMMSMITH_CACHE_DIR", folder);
@@ -151,7 +151,7 @@ NVRTC_TEST(Cache, AnotherUserReadsAReadOnlyCacheAndCompilesTheRest) {
     EXPECT_EQ(jit::file_names_in(folder).size(), 1);
 }
 
-NVRTC_TEST(Cache, SearchesEveryFolderAndWritesTheFirstWritable) {
+ISOLATED_TEST(Cache, SearchesEveryFolderAndWritesTheFirstWritable) {
     const jit::Binary warmed = get(0);
     write_bytes(get(1).file, "damaged");
     const fs::path open = sandbox() / "open";
@@ -168,7 +168,7 @@ NVRTC_TEST(Cache, SearchesEveryFolderAndWritesTheFirstWritable) {
     fs::permissions(cache(), fs::perms::owner_write, fs::perm_options::add);
 }
 
-NVRTC_TEST(Cache, AFullDiskOnlyCostsTime) {
+ISOLATED_TEST(Cache, AFullDiskOnlyCostsTime) {
     std::signal(SIGXFSZ, SIG_IGN);
     rlimit usual{};
     getrlimit(RLIMIT_FSIZE, &usual);
@@ -181,7 +181,7 @@ NVRTC_TEST(Cache, AFullDiskOnlyCostsTime) {
     EXPECT_EQ(unsaved.cubin, get().cubin);
 }
 
-NVRTC_TEST(Cache, NothingRecompilesAfterTheInstallAndTheCacheMove) {
+ISOLATED_TEST(Cache, NothingRecompilesAfterTheInstallAndTheCacheMove) {
     const auto run_from = [](const fs::path& install) {
         in_child([&] {
             fs::current_path(install);
@@ -211,7 +211,7 @@ pid_t start_stopped_holder() {
     return holder;
 }
 
-NVRTC_TEST(Cache, ALockDiesWithItsHolder) {
+ISOLATED_TEST(Cache, ALockDiesWithItsHolder) {
     const pid_t holder = start_stopped_holder();
     kill(holder, SIGKILL);
     waitpid(holder, nullptr, 0);
@@ -219,14 +219,14 @@ NVRTC_TEST(Cache, ALockDiesWithItsHolder) {
     EXPECT_TRUE(get().compiled);
 }
 
-NVRTC_TEST(Cache, AStoppedHolderIsNotAwaitedForEver) {
+ISOLATED_TEST(Cache, AStoppedHolderIsNotAwaitedForEver) {
     const pid_t holder = start_stopped_holder();
     EXPECT_TRUE(get().compiled);
     kill(holder, SIGKILL);
     waitpid(holder, nullptr, 0);
 }
 
-NVRTC_TEST(Cache, WorksInAChildForkedDuringACompile) {
+ISOLATED_TEST(Cache, WorksInAChildForkedDuringACompile) {
     const fs::path lock = entry_path().string() + std::string(jit::kLockSuffix);
     std::jthread compiler([](const std::stop_token& stop) {
         const jit::Binary binary = get(0);
@@ -244,7 +244,7 @@ NVRTC_TEST(Cache, WorksInAChildForkedDuringACompile) {
     });
 }
 
-NVRTC_TEST(Cache, NoCompileTurnsAMissIntoAnError) {
+ISOLATED_TEST(Cache, NoCompileTurnsAMissIntoAnError) {
     const jit::Binary warmed = get(0);
     set_variable("GEMMSMITH_NO_COMPILE", "1");
     EXPECT_EQ(get(0).cubin, warmed.cubin);
@@ -255,14 +255,14 @@ NVRTC_TEST(Cache, NoCompileTurnsAMissIntoAnError) {
     EXPECT_EQ(counters.compiled, 1);
 }
 
-NVRTC_TEST(Cache, AWarmCacheNeedsNoCompiler) {
+ISOLATED_TEST(Cache, AWarmCacheNeedsNoCompiler) {
     in_child([] { get(0); });
     set_variable("GEMMSMITH_NVRTC", sandbox() / "absent.so");
     EXPECT_FALSE(get(0).compiled);
     expect_error(ErrorKind::kUnavailable, {"not in the cache", "absent.so", "pip install"}, [] { get(1); });
 }
 
-NVRTC_TEST(Cache, ListsAndClearsOnlyItsOwnFiles) {
+ISOLATED_TEST(Cache, ListsAndClearsOnlyItsOwnFiles) {
     EXPECT_TRUE(jit::list_cache().at(0).writable);
     EXPECT_FALSE(fs::exists(cache()));
     const std::string first = get(0).file;
@@ -322,7 +322,7 @@ unsigned mode_of(const fs::path& path) {
 
 constexpr uid_t kStranger = 54321;
 
-NVRTC_TEST(Cache, OnlyItsOwnerMayWriteToItUnderAnyUmask) {
+ISOLATED_TEST(Cache, OnlyItsOwnerMayWriteToItUnderAnyUmask) {
     for (const mode_t mask : {0, 02, 0277}) {
         umask(mask);
         const fs::path named = sandbox() / "image" / "kernels";
@@ -345,7 +345,7 @@ NVRTC_TEST(Cache, OnlyItsOwnerMayWriteToItUnderAnyUmask) {
     }
 }
 
-NVRTC_TEST(Cache, ClosesADefaultFolderThatIsTooOpenAndRunsNothingPlantedThere) {
+ISOLATED_TEST(Cache, ClosesADefaultFolderThatIsTooOpenAndRunsNothingPlantedThere) {
     const fs::path folder = use_default_folder();
     const fs::path entry = get().file;
     for (const mode_t mode : {0777, 0775, 0755}) {
@@ -364,7 +364,7 @@ NVRTC_TEST(Cache, ClosesADefaultFolderThatIsTooOpenAndRunsNothingPlantedThere) {
     EXPECT_FALSE(get().compiled);
 }
 
-NVRTC_TEST(Cache, LeavesAnotherUsersDefaultFolderAlone) {
+ISOLATED_TEST(Cache, LeavesAnotherUsersDefaultFolderAlone) {
     const fs::path folder = use_default_folder();
     get();
     if (chown(folder.c_str(), kStranger, 0) != 0) {
@@ -377,7 +377,7 @@ NVRTC_TEST(Cache, LeavesAnotherUsersDefaultFolderAlone) {
     EXPECT_EQ(jit::file_names_in(folder).size(), 1);
 }
 
-NVRTC_TEST(Cache, ClosesDeepGemmsFolderOnlyIfItIsOursAlone) {
+ISOLATED_TEST(Cache, ClosesDeepGemmsFolderOnlyIfItIsOursAlone) {
     const fs::path own = use_default_folder();
     const fs::path folder = sandbox() / "deep_gemm";
     use_deep_gemm_folder(folder);
@@ -392,7 +392,7 @@ NVRTC_TEST(Cache, ClosesDeepGemmsFolderOnlyIfItIsOursAlone) {
     EXPECT_EQ(mode_of(folder), 0777);
 }
 
-NVRTC_TEST(Cache, ANamedFolderTrustsOtherUsersUnlessAnybodyCanWriteToIt) {
+ISOLATED_TEST(Cache, ANamedFolderTrustsOtherUsersUnlessAnybodyCanWriteToIt) {
     if (chown(get().file.c_str(), kStranger, 0) != 0) {
         return;  // only root can set this up
     }
@@ -428,7 +428,7 @@ ISOLATED_TEST(Cache, FindsTheDefaultFolder) {
     EXPECT_EQ(home_folder(), user == nullptr ? "" : user->pw_dir);
 }
 
-NVRTC_TEST(Cache, WorksForAUserWithNoHome) {
+ISOLATED_TEST(Cache, WorksForAUserWithNoHome) {
     jit::nvrtc();
     constexpr uid_t kUnlistedUser = 1234567;
     in_child([] {

@@ -47,7 +47,7 @@ TEST(Embedded, MatchesTheKernelsFolder) {
     }
 }
 
-NVRTC_TEST(Compile, GivesTheAssemblersLogEveryTimeAndSkipsTheCache) {
+ISOLATED_TEST(Compile, GivesTheAssemblersLogEveryTimeAndSkipsTheCache) {
     for (int i = 0; i < 2; ++i) {
         const jit::Compilation result = jit::compile(tiny_kernel(), kTarget);
         EXPECT_TRUE(result.cubin.starts_with("\177ELF"));
@@ -57,13 +57,13 @@ NVRTC_TEST(Compile, GivesTheAssemblersLogEveryTimeAndSkipsTheCache) {
     EXPECT_FALSE(fs::exists(sandbox() / "cache"));
 }
 
-NVRTC_TEST(Compile, IgnoresHeadersInTheWorkingDirectory) {
+ISOLATED_TEST(Compile, IgnoresHeadersInTheWorkingDirectory) {
     write_bytes(sandbox() / "kernels/common/arithmetic.h", "#error read from the disk\n");
     fs::current_path(sandbox());
     EXPECT_FALSE(jit::compile(tiny_kernel(), kTarget).cubin.empty());
 }
 
-NVRTC_TEST(Compile, ExplainsAFailureAndWorksAfterIt) {
+ISOLATED_TEST(Compile, ExplainsAFailureAndWorksAfterIt) {
     expect_error(ErrorKind::kInternal, {"broken for sm_90a", "no_such_name"}, [] {
         jit::find_or_compile({.name = "broken", .text = "__global__ void broken() { no_such_name(); }"}, kTarget);
     });
@@ -93,7 +93,7 @@ TEST(OldNvrtc, MustEditTensorMapsForHopperOnly) {
     EXPECT_NO_THROW(jit::require_knowledge_of("sm_90a", compiler));
 }
 
-NVRTC_TEST(Compile, NeverStoresAKernelThatStartsWithTooFewRegisters) {
+ISOLATED_TEST(Compile, NeverStoresAKernelThatStartsWithTooFewRegisters) {
     jit::KernelSource source = tiny_kernel();
     source.entry_registers = 168;
     expect_error(ErrorKind::kUnavailable, {"tiny", "168", "hang", "GEMMSMITH_NVRTC"},
@@ -101,14 +101,14 @@ NVRTC_TEST(Compile, NeverStoresAKernelThatStartsWithTooFewRegisters) {
     EXPECT_TRUE(fs::is_empty(sandbox() / "cache"));
 }
 
-NVRTC_TEST(FindNvrtc, ExpandsTheHomeFolder) {
+ISOLATED_TEST(FindNvrtc, ExpandsTheHomeFolder) {
     const fs::path library = link_nvrtc_into(sandbox() / "pip");
     set_variable("HOME", sandbox());
     set_variable("GEMMSMITH_NVRTC", "~/pip");
     EXPECT_EQ(jit::nvrtc_report().path, library);
 }
 
-NVRTC_TEST(FindNvrtc, TakesTheVariableBeforeRegisteredFolders) {
+ISOLATED_TEST(FindNvrtc, TakesTheVariableBeforeRegisteredFolders) {
     const fs::path chosen = link_nvrtc_into(sandbox() / "chosen");
     jit::add_search_folder(link_nvrtc_into(sandbox() / "pip").parent_path());
     for (const fs::path& value : {chosen, chosen.parent_path()}) {
@@ -119,7 +119,7 @@ NVRTC_TEST(FindNvrtc, TakesTheVariableBeforeRegisteredFolders) {
     }
 }
 
-NVRTC_TEST(FindNvrtc, TakesRegisteredFoldersBeforeTheSystemAndNeedsNoToolkit) {
+ISOLATED_TEST(FindNvrtc, TakesRegisteredFoldersBeforeTheSystemAndNeedsNoToolkit) {
     const fs::path library = link_nvrtc_into(sandbox() / "pip");
     write_bytes(sandbox() / "damaged" / library.filename(), "not a library");
     for (const char* name : {"GEMMSMITH_NVRTC", "CUDA_HOME", "CUDA_PATH", "PATH"}) {
@@ -132,7 +132,7 @@ NVRTC_TEST(FindNvrtc, TakesRegisteredFoldersBeforeTheSystemAndNeedsNoToolkit) {
     EXPECT_FALSE(jit::compile(tiny_kernel(), kTarget).cubin.empty());
 }
 
-NVRTC_TEST(FindNvrtc, NamesABadChoiceAndLooksAgain) {
+ISOLATED_TEST(FindNvrtc, NamesABadChoiceAndLooksAgain) {
     const fs::path library = link_nvrtc_into(sandbox() / "pip");
     set_variable("GEMMSMITH_NVRTC", sandbox() / "absent.so");
     expect_error(ErrorKind::kUnavailable, {"GEMMSMITH_NVRTC", "absent.so", "pip install"}, jit::nvrtc);
@@ -152,7 +152,7 @@ TEST(MissingDriver, IsNamedWithTheFix) {
     }
 }
 
-NVRTC_TEST(WarmUp, FillsTheCacheAndReportsOnTheCallingThread) {
+ISOLATED_TEST(WarmUp, FillsTheCacheAndReportsOnTheCallingThread) {
     jit::find_or_compile(tiny_kernel(2), kTarget);
     const std::thread::id caller = std::this_thread::get_id();
     std::vector<int> seen;
@@ -173,7 +173,7 @@ NVRTC_TEST(WarmUp, FillsTheCacheAndReportsOnTheCallingThread) {
     EXPECT_EQ(jit::warm_up({}, kTarget).done, 0);
 }
 
-NVRTC_TEST(WarmUp, StopsWhenTheCallbackCancelsOrThrows) {
+ISOLATED_TEST(WarmUp, StopsWhenTheCallbackCancelsOrThrows) {
     const std::vector<jit::KernelSource> sources = tiny_kernels(500);
     const auto until_first = [](const jit::WarmUpProgress& now) { return now.done == 0; };
     const jit::WarmUpProgress result = jit::warm_up(sources, kTarget, until_first, 2);
@@ -186,7 +186,7 @@ NVRTC_TEST(WarmUp, StopsWhenTheCallbackCancelsOrThrows) {
     EXPECT_LT(counters.compiled, 500);
 }
 
-NVRTC_TEST(WarmUp, ReportsErrorsAndUnsavedKernels) {
+ISOLATED_TEST(WarmUp, ReportsErrorsAndUnsavedKernels) {
     std::vector<jit::KernelSource> sources = tiny_kernels(3);
     write_bytes(sandbox() / "cache", "a file in the folder's place");
     EXPECT_EQ(jit::warm_up(sources, kTarget).unsaved, 3);

@@ -91,7 +91,7 @@ TEST(YieldPatch, PutsItsPeriodAndTheHashOfItsCodeInTheCacheKey) {
     EXPECT_EQ(source.patch.key.find_first_not_of("0123456789abcdef"), 64) << "no SHA-256 in " << source.patch.key;
 }
 
-NVRTC_TEST(YieldPatch, ChangesOnlyTheFlagsOfMultiplyAdds) {
+ISOLATED_TEST(YieldPatch, ChangesOnlyTheFlagsOfMultiplyAdds) {
     const sm90::GemmConfig config{.tiling = {.warpgroups = 2, .width = 128}};
     const std::string requested = jit::find_or_compile(source_of(config), kTarget).cubin;
     std::string patched_anyway = requested;

@@ -44,7 +44,7 @@ void multiply_small(int device, void* stream = nullptr) {
     multiply(device, stream, 4, 256, 256);
 }
 
-NVRTC_TEST(Engine, OneShapeRunsOnEachGpuWithAGridThatFitsIt) {
+ISOLATED_TEST(Engine, OneShapeRunsOnEachGpuWithAGridThatFitsIt) {
     const std::array streams = {stand_in::create_stream(0), stand_in::create_stream(1)};
     stand_in::set_thread_device(0);
     for (const int device : {0, 1, 0}) {
@@ -63,7 +63,7 @@ NVRTC_TEST(Engine, OneShapeRunsOnEachGpuWithAGridThatFitsIt) {
     }
 }
 
-NVRTC_TEST(Engine, ANewThreadNeedsNoContextAndLoadsNothingAgain) {
+ISOLATED_TEST(Engine, ANewThreadNeedsNoContextAndLoadsNothingAgain) {
     multiply_small(1);
     const int modules = record().loaded_modules;
     std::thread([] {
@@ -82,7 +82,7 @@ const stand_in::Launch& multiply_large(void* stream) {
     return record().launches.back();
 }
 
-NVRTC_TEST(Engine, ACurrentGreenContextKeepsItsStreamAndItsSms) {
+ISOLATED_TEST(Engine, ACurrentGreenContextKeepsItsStreamAndItsSms) {
     void* green = stand_in::create_context(0, 32);
     stand_in::set_thread_context(green);
     EXPECT_EQ(multiply_large(nullptr).context, green);
@@ -94,7 +94,7 @@ NVRTC_TEST(Engine, ACurrentGreenContextKeepsItsStreamAndItsSms) {
     EXPECT_EQ(stand_in::thread_context(), green);
 }
 
-NVRTC_TEST(Engine, OneShapeIsPlannedForEachStreamsOwnSms) {
+ISOLATED_TEST(Engine, OneShapeIsPlannedForEachStreamsOwnSms) {
     for (const int version : {12080, 13000}) {
         in_child([&] {
             jit::nvrtc();  // before the driver becomes too old for it
@@ -108,7 +108,7 @@ NVRTC_TEST(Engine, OneShapeIsPlannedForEachStreamsOwnSms) {
     }
 }
 
-NVRTC_TEST(Engine, ASmallPartitionGetsNoClusterThatItCannotHold) {
+ISOLATED_TEST(Engine, ASmallPartitionGetsNoClusterThatItCannotHold) {
     void* stream = stand_in::create_stream_in(stand_in::create_context(0, 16));  // two SMs in each GPC
     multiply(0, stream, 4, 256, 16384);
     EXPECT_LE(record().launches.back().cluster, 2);
@@ -116,7 +116,7 @@ NVRTC_TEST(Engine, ASmallPartitionGetsNoClusterThatItCannotHold) {
     EXPECT_GT(record().launches.back().cluster, 2);
 }
 
-NVRTC_TEST(Engine, AStreamOfAnyOtherContextIsRefused) {
+ISOLATED_TEST(Engine, AStreamOfAnyOtherContextIsRefused) {
     void* own = stand_in::create_context(0, 0);
     stand_in::set_thread_context(own);
     expect_error(ErrorKind::kInvalidArgument, {"fp8_gemm_nt: ", "default stream", "cudaSetDevice"},
@@ -131,7 +131,7 @@ NVRTC_TEST(Engine, AStreamOfAnyOtherContextIsRefused) {
     EXPECT_EQ(record().launches.size(), 1);
 }
 
-NVRTC_TEST(Engine, AWarmCallOnTheNullStreamAsksOnlyForTheContext) {
+ISOLATED_TEST(Engine, AWarmCallOnTheNullStreamAsksOnlyForTheContext) {
     stand_in::set_thread_device(0);
     multiply_small(0);
     record().calls.clear();
@@ -140,7 +140,7 @@ NVRTC_TEST(Engine, AWarmCallOnTheNullStreamAsksOnlyForTheContext) {
     EXPECT_EQ(record().calls, (decltype(record().calls){{"cuCtxGetCurrent", 1}, {"cuLaunchKernelEx", 1}}));
 }
 
-NVRTC_TEST(Engine, ClusterSizesThatTheDriverRefusesAreNotUsed) {
+ISOLATED_TEST(Engine, ClusterSizesThatTheDriverRefusesAreNotUsed) {
     machine().gpus = {{.largest_cluster = 2}, {.largest_cluster = 1}};
     for (const int device : {0, 1}) {
         multiply(device, nullptr, 4, 256, 16384);
@@ -184,7 +184,7 @@ ISOLATED_TEST(Engine, WrongOverridesGetClearErrors) {
     EXPECT_TRUE(record().launches.empty());
 }
 
-NVRTC_TEST(Engine, AnOlderGpuGetsALaunchThatItKnows) {
+ISOLATED_TEST(Engine, AnOlderGpuGetsALaunchThatItKnows) {
     machine().gpus = {{.major = 8, .minor = 6}};
     set_variable("GEMMSMITH_SHARED_MEMORY_KB", "99");
     multiply(0, nullptr, 4, 256, 8192);
@@ -210,14 +210,14 @@ ISOLATED_TEST(Engine, TheDropInSaysOnceThatBlackwellRunsPortableKernels) {
     EXPECT_EQ(notice("sm_100a"), "");
 }
 
-NVRTC_TEST(Engine, ADisguisedGpuWorksOnceItsTargetIsGiven) {
+ISOLATED_TEST(Engine, ADisguisedGpuWorksOnceItsTargetIsGiven) {
     machine().gpus = {disguised_hopper()};
     set_variable("GEMMSMITH_ARCH", "sm_90a");
     multiply_small(0);
     EXPECT_EQ(record().launches.size(), 1);
 }
 
-NVRTC_TEST(Engine, AFirstCallKeepsACaptureValid) {
+ISOLATED_TEST(Engine, AFirstCallKeepsACaptureValid) {
     void* stream = stand_in::create_stream(0);
     stand_in::begin_capture(stream);
     multiply(0, stream, 4, 256, 200);  // its rows are misaligned, so it needs a workspace and two repacks too
@@ -245,7 +245,7 @@ void multiply_converted(std::int64_t b_row_stride) {
                   {});
 }
 
-NVRTC_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
+ISOLATED_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
     stand_in::set_thread_device(0);
     for (const int b_row_stride : {256, 0, 256}) {
         record().launches.clear();
@@ -262,7 +262,7 @@ NVRTC_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
     }
 }
 
-NVRTC_TEST(Engine, ListingPlansLaunchesAndAllocatesNothing) {
+ISOLATED_TEST(Engine, ListingPlansLaunchesAndAllocatesNothing) {
     stand_in::set_thread_device(0);
     launch::thread_tuning().lists = true;
     multiply_converted(256);
@@ -271,7 +271,7 @@ NVRTC_TEST(Engine, ListingPlansLaunchesAndAllocatesNothing) {
     EXPECT_TRUE(record().allocations.empty());
 }
 
-NVRTC_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
+ISOLATED_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
     multiply_small(0);
     for (int k = 272; k < 8192; k += 16) {
         multiply(0, nullptr, 4, 256, k);
@@ -283,7 +283,7 @@ NVRTC_TEST(Engine, AShapeKeepsItsLaunchAfterManyOthers) {
               std::tie(first.kernel, first.ctas, first.cluster, first.shared_bytes));
 }
 
-NVRTC_TEST(Engine, TheLogPrintsEachProblemOnce) {
+ISOLATED_TEST(Engine, TheLogPrintsEachProblemOnce) {
     const auto printed_by = [](const std::function<void()>& calls) {
         ::testing::internal::CaptureStderr();
         calls();

@@ -28,7 +28,7 @@ IndexerProblem paged_problem(int page_size, int head_size) {
             .columns = 960};
 }
 
-NVRTC_TEST(IndexerLaunch, OnlyPagesThatTheTmaCanAddressGetAMap) {
+ISOLATED_TEST(IndexerLaunch, OnlyPagesThatTheTmaCanAddressGetAMap) {
     dispatch::run(paged_problem(24, 48), {});
     ASSERT_EQ(record().maps.size(), 2);
     EXPECT_EQ(record().maps[1].box, (std::vector<std::uint32_t>{64, 8, 1}));
@@ -38,7 +38,7 @@ NVRTC_TEST(IndexerLaunch, OnlyPagesThatTheTmaCanAddressGetAMap) {
     EXPECT_NE(record().launches[0].kernel, record().launches[1].kernel);
 }
 
-NVRTC_TEST(IndexerLaunch, TheGridFollowsTheGpuAndTheSmLimit) {
+ISOLATED_TEST(IndexerLaunch, TheGridFollowsTheGpuAndTheSmLimit) {
     for (const auto& [limit, ctas] : {std::pair{0, 114}, {7, 7}, {132, 114}}) {
         settings.sm_limit = limit;
         dispatch::run(paged_problem(24, 48), {});
@@ -51,7 +51,7 @@ NVRTC_TEST(IndexerLaunch, TheGridFollowsTheGpuAndTheSmLimit) {
     }
 }
 
-NVRTC_TEST(IndexerLaunch, Fp4FallsBackToThePortableKernel) {
+ISOLATED_TEST(IndexerLaunch, Fp4FallsBackToThePortableKernel) {
     IndexerProblem problem = paged_problem(24, 64);
     problem.queries.dtype = DType::kE2M1;
     dispatch::run(problem, {});
@@ -73,7 +73,7 @@ void launch_tiny(int threads) {
     });
 }
 
-NVRTC_TEST(Launch, AListingLoadsNothingAndAWarmUpLaunchesNothing) {
+ISOLATED_TEST(Launch, AListingLoadsNothingAndAWarmUpLaunchesNothing) {
     launch::thread_tuning().lists = true;
     launch_tiny(32);
     EXPECT_EQ(counters.loaded, 0);
@@ -87,11 +87,11 @@ NVRTC_TEST(Launch, AListingLoadsNothingAndAWarmUpLaunchesNothing) {
     EXPECT_EQ(record().launches.size(), 1);
 }
 
-NVRTC_TEST(Launch, AnErrorNamesTheCall) {
+ISOLATED_TEST(Launch, AnErrorNamesTheCall) {
     expect_error(ErrorKind::kInternal, {"some_call: ", "tiny", "4096 threads"}, [] { launch_tiny(4096); });
 }
 
-NVRTC_TEST(Launch, IsLoggedOnceWhenAllAreAskedFor) {
+ISOLATED_TEST(Launch, IsLoggedOnceWhenAllAreAskedFor) {
     const auto log_under = [](const char* level) {
         set_variable("GEMMSMITH_LOG", level);
         ::testing::internal::CaptureStderr();

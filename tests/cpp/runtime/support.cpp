@@ -8,8 +8,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "jit/nvrtc.h"
-
 namespace gemmsmith::test {
 namespace {
 
@@ -36,19 +34,6 @@ pid_t start(const std::function<void()>& body, void (*leave)(int)) {
     return child;
 }
 
-int wait_status(pid_t child) {
-    int status = -1;
-    if (child > 0) {
-        waitpid(child, &status, 0);
-    }
-    return status;
-}
-
-bool machine_has_nvrtc() {
-    const int status = wait_status(start_child([] { _exit(jit::nvrtc_report().problem.empty() ? 0 : 1); }));
-    return !WIFEXITED(status) || WEXITSTATUS(status) == 0;  // a crash is no reason to skip
-}
-
 }  // namespace
 
 pid_t start_child(const std::function<void()>& body) {
@@ -56,7 +41,10 @@ pid_t start_child(const std::function<void()>& body) {
 }
 
 void expect_success(pid_t child) {
-    EXPECT_EQ(wait_status(child), 0) << "a child process failed";
+    ASSERT_GT(child, 0) << "fork failed";
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0) << "a child process failed";
 }
 
 void in_child(const std::function<void()>& body) {
@@ -67,10 +55,7 @@ const fs::path& sandbox() {
     return sandbox_path;
 }
 
-void run_isolated(void (*body)(), bool needs_nvrtc) {
-    if (needs_nvrtc && !machine_has_nvrtc()) {
-        GTEST_SKIP() << "NVRTC was not found: set GEMMSMITH_NVRTC";
-    }
+void run_isolated(void (*body)()) {
     std::string folder = fs::temp_directory_path() / "gemmsmith-test-XXXXXX";
     ASSERT_NE(mkdtemp(folder.data()), nullptr);
     sandbox_path = folder;

@@ -25,17 +25,14 @@ void in_child(const std::function<void()>& body);
 // The test's own folder. At the start it is empty, and GEMMSMITH_CACHE_DIR is its subfolder "cache".
 const std::filesystem::path& sandbox();
 
-void run_isolated(void (*body)(), bool needs_nvrtc);
+void run_isolated(void (*body)());
 
-#define GEMMSMITH_ISOLATED_TEST(suite, name, needs_nvrtc)          \
-    void suite##name();                                            \
-    TEST(suite, name) {                                            \
-        ::gemmsmith::test::run_isolated(suite##name, needs_nvrtc); \
-    }                                                              \
+#define ISOLATED_TEST(suite, name)                    \
+    void suite##name();                               \
+    TEST(suite, name) {                               \
+        ::gemmsmith::test::run_isolated(suite##name); \
+    }                                                 \
     void suite##name()
-#define ISOLATED_TEST(suite, name) GEMMSMITH_ISOLATED_TEST(suite, name, false)
-// Skipped on a machine with no NVRTC.
-#define NVRTC_TEST(suite, name) GEMMSMITH_ISOLATED_TEST(suite, name, true)
 
 void set_variable(const char* name, const std::string& value);
 std::string read_bytes(const std::filesystem::path& path);

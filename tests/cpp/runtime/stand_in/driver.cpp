@@ -350,7 +350,7 @@ Result cuOccupancyMaxActiveClusters(int* clusters, Handle function, const Launch
     if (const Result result = read_launch(*config, *static_cast<Function*>(function), launch)) {
         return result;
     }
-    // Pairs of SMs are dealt out among the GPCs, and a cluster must fit in one GPC.
+    // Pairs of SMs are assigned to the GPCs round-robin, and a cluster must fit in one GPC.
     const int green_sms = context_of(config->stream)->green_sms;
     const int pairs = (green_sms > 0 ? green_sms : state.machine.gpus[launch.device].sms) / 2;
     *clusters = 0;
