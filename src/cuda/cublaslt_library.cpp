@@ -1,11 +1,9 @@
 #include "cuda/cublaslt_library.h"
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
 #include "core/error.h"
-#include "core/os/environment.h"
 #include "core/os/fork_safe.h"
 #include "core/os/library_search.h"
 #include "cuda/driver.h"
@@ -38,35 +36,24 @@ std::vector<std::string> usable_names() {
     return names;
 }
 
-std::string adopt(const SharedLibrary& candidate, std::optional<Found>& found) {
-    api::Functions functions;
+std::string adopt(const SharedLibrary& candidate, Found& found) {
+    found.path = candidate.path();
     bool complete = true;
-#define GEMMSMITH_BIND(result, name, ...) complete &= candidate.bind(functions.name, #name);
+#define GEMMSMITH_BIND(result, name, ...) complete &= candidate.bind(found.functions.name, #name);
     GEMMSMITH_CUBLASLT_FUNCTIONS(GEMMSMITH_BIND)
 #undef GEMMSMITH_BIND
-    if (!complete) {
-        return "is not cuBLASLt";
-    }
-    found = {.functions = functions, .path = candidate.path()};
-    return "";
+    return complete ? "" : "is not cuBLASLt";
 }
 
-// Throws Error with the problem alone.
+// Its Error lacks the fix, which the callers add.
 Found find() {
-    const std::string chosen = environment_path("GEMMSMITH_CUBLASLT");
-    std::optional<Found> found;
-    const std::string details =
-        search.find({.names = usable_names(),
-                     .chosen = chosen,
-                     .prefers_loaded = true,
-                     .adopt = [&](const SharedLibrary& candidate) { return adopt(candidate, found); }});
-    if (found) {
-        return *found;
-    }
-    if (!chosen.empty()) {
-        fail(ErrorKind::kUnavailable, "GEMMSMITH_CUBLASLT is '", chosen, "', which gives no usable cuBLASLt", details);
-    }
-    fail(ErrorKind::kUnavailable, "no usable cuBLASLt was found", details);
+    Found found;
+    search.find({.title = "cuBLASLt",
+                 .variable = "GEMMSMITH_CUBLASLT",
+                 .names = usable_names(),
+                 .prefers_loaded = true,
+                 .adopt = [&](const SharedLibrary& candidate) { return adopt(candidate, found); }});
+    return found;
 }
 
 std::string fix() {
@@ -88,7 +75,7 @@ const api::Functions& library() {
     }
 }
 
-Report report() try {
+LibraryReport report() try {
     const Found& found = found_library.get(find);
     const std::size_t version = found.functions.cublasLtGetVersion();
     return {.path = found.path, .version = concat(version / 10000, '.', version / 100 % 100, '.', version % 100)};

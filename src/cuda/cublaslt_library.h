@@ -8,6 +8,7 @@
 
 #include <string>
 
+#include "core/os/shared_library.h"
 #include "cuda/cublaslt_api.h"
 
 namespace gemmsmith::cuda::cublaslt {
@@ -18,14 +19,7 @@ void add_search_folder(const std::string& folder);
 // Throws Error, with the report's problem and fix, when there is none. The next call then searches again.
 const api::Functions& library();
 
-struct Report {
-    std::string path;     // "" when there is a problem
-    std::string version;  // such as "12.8.4"
-    std::string problem;  // why there is no library, or ""
-    std::string fix;
-};
-
 // For `doctor`. It does not initialise CUDA.
-Report report();
+LibraryReport report();
 
 }  // namespace gemmsmith::cuda::cublaslt

@@ -79,13 +79,6 @@ Gpu read_description(int device) {
     return gpu;
 }
 
-api::Handle retain_primary_context(int device) {
-    const RelaxedCapture relaxed;
-    api::Handle context = nullptr;
-    check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open a context on cuda:", device);
-    return context;
-}
-
 api::Handle current_context() {
     api::Handle context = nullptr;
     check(driver().cuCtxGetCurrent(&context), "read this thread's context");
@@ -93,7 +86,12 @@ api::Handle current_context() {
 }
 
 api::Handle primary_context(int device) {
-    return primary_contexts.get(device, [&] { return retain_primary_context(device); });
+    return primary_contexts.get(device, [&] {
+        const RelaxedCapture relaxed;
+        api::Handle context = nullptr;
+        check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open a context on cuda:", device);
+        return context;
+    });
 }
 
 // Needs a current context.

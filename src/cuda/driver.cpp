@@ -5,8 +5,6 @@
 #include <atomic>
 #include <memory>
 
-#include "core/os/shared_library.h"
-
 namespace gemmsmith::cuda {
 namespace {
 
@@ -77,10 +75,12 @@ int driver_version() {
     return version_of(SharedLibrary(kLibraryName));
 }
 
-DriverReport driver_report() {
+LibraryReport driver_report() {
     const SharedLibrary library(kLibraryName);
+    const int version = version_of(library);
+    const std::string release = concat(version / 1000, '.', version % 1000 / 10);
     const auto report = [&](const std::string& problem, const char* fix) {
-        return DriverReport{.path = library.path(), .version = version_of(library), .problem = problem, .fix = fix};
+        return LibraryReport{.path = library.path(), .version = release, .problem = problem, .fix = fix};
     };
     if (forked_after_init) {
         return report(kForkProblem, kForkFix);
@@ -88,15 +88,12 @@ DriverReport driver_report() {
     if (!library.is_open()) {
         return report(concat("the NVIDIA driver was not found (", library.problem(), ")"), kInstallFix);
     }
-    const int version = version_of(library);
     if (version == 0) {
         return report(concat(library.path(), " is a stub, not the NVIDIA driver"),
                       "Take its folder out of LD_LIBRARY_PATH, and install NVIDIA driver 525 or newer.");
     }
     if (version < api::kVersion) {
-        return report(concat("the NVIDIA driver supports CUDA ", version / 1000, '.', version % 1000 / 10,
-                             ", but 12.0 is needed"),
-                      kInstallFix);
+        return report(concat("the NVIDIA driver supports CUDA ", release, ", but 12.0 is needed"), kInstallFix);
     }
     auto functions = std::make_unique<api::Functions>();
     if (const char* missing = bind_all(library, *functions)) {
@@ -127,7 +124,7 @@ const api::Functions& driver() {
     if (const api::Functions* functions = initialised.load(std::memory_order_acquire)) [[likely]] {
         return *functions;
     }
-    const DriverReport report = driver_report();
+    const LibraryReport report = driver_report();
     if (!report.problem.empty()) {
         fail(ErrorKind::kUnavailable, report.problem, ". ", report.fix);
     }

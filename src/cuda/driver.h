@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/error.h"
+#include "core/os/shared_library.h"
 #include "cuda/driver_api.h"
 
 namespace gemmsmith::cuda {
@@ -12,15 +13,8 @@ namespace gemmsmith::cuda {
 // It does not initialise CUDA, so the process may still fork.
 int driver_version();
 
-struct DriverReport {
-    std::string path;     // "" when there is no driver
-    int version = 0;      // as driver_version
-    std::string problem;  // why no GPU can be used, or ""
-    std::string fix;
-};
-
 // For `doctor`. It initialises CUDA if it can.
-DriverReport driver_report();
+LibraryReport driver_report();
 
 // The initialised driver. Throws Error, with the report's problem and fix, when no GPU can be used.
 const api::Functions& driver();

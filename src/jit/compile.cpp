@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <memory>
 
 #include "core/error.h"
 #include "core/os/fork_safe.h"
@@ -16,60 +17,6 @@ namespace {
 
 constexpr CompilerVersion kFirstToEditTensorMaps = {.major = 12, .minor = 3};  // which Hopper's kernels do
 constexpr CompilerVersion kFirstWithOwnCache = {.major = 12, .minor = 9};
-
-class Program {
-public:
-    Program(const Nvrtc& compiler, const KernelSource& source) : compiler_(compiler) {
-        std::vector<const char*> paths;
-        std::vector<const char*> texts;
-        for (const EmbeddedFile& file : embedded_files()) {
-            paths.push_back(file.path);
-            texts.push_back(file.text);
-        }
-        const std::string file_name = source.name + ".cu";
-        check(compiler_.nvrtcCreateProgram(&handle_, source.text.c_str(), file_name.c_str(),
-                                           static_cast<int>(paths.size()), texts.data(), paths.data()));
-    }
-    ~Program() { compiler_.nvrtcDestroyProgram(&handle_); }
-    Program(const Program&) = delete;
-    Program& operator=(const Program&) = delete;
-
-    api::Result compile(const std::vector<std::string>& options) {
-        std::vector<const char*> pointers;
-        pointers.reserve(options.size());
-        for (const std::string& option : options) {
-            pointers.push_back(option.c_str());
-        }
-        return compiler_.nvrtcCompileProgram(handle_, static_cast<int>(pointers.size()), pointers.data());
-    }
-
-    [[nodiscard]] std::string log() const {
-        std::string text = fetch(compiler_.nvrtcGetProgramLogSize, compiler_.nvrtcGetProgramLog);
-        std::erase(text, '\0');
-        return text;
-    }
-
-    [[nodiscard]] std::string cubin() const { return fetch(compiler_.nvrtcGetCUBINSize, compiler_.nvrtcGetCUBIN); }
-
-private:
-    void check(api::Result result) const {
-        if (result != api::kSuccess) {
-            fail(ErrorKind::kInternal, "NVRTC failed: ", compiler_.nvrtcGetErrorString(result));
-        }
-    }
-
-    std::string fetch(api::Result (*get_size)(api::Program, std::size_t*),
-                      api::Result (*get_bytes)(api::Program, char*)) const {
-        std::size_t size = 0;
-        check(get_size(handle_, &size));
-        std::string bytes(size, '\0');
-        check(get_bytes(handle_, bytes.data()));
-        return bytes;
-    }
-
-    const Nvrtc& compiler_;
-    api::Program handle_ = nullptr;
-};
 
 [[noreturn]] void fail_to_compile(const Nvrtc& compiler, api::Result result, const std::string& what,
                                   const std::string& log) {
@@ -86,6 +33,43 @@ private:
         default:
             fail(ErrorKind::kInternal, message, '\n', log);
     }
+}
+
+Compilation run_nvrtc(const Nvrtc& compiler, const KernelSource& source, std::string_view target,
+                      const std::vector<std::string>& options) {
+    const auto check = [&](api::Result result) {
+        if (result != api::kSuccess) {
+            fail(ErrorKind::kInternal, "NVRTC failed: ", compiler.nvrtcGetErrorString(result));
+        }
+    };
+    std::vector<const char*> paths;
+    std::vector<const char*> texts;
+    for (const EmbeddedFile& file : embedded_files()) {
+        paths.push_back(file.path);
+        texts.push_back(file.text);
+    }
+    api::Program program = nullptr;
+    check(compiler.nvrtcCreateProgram(&program, source.text.c_str(), (source.name + ".cu").c_str(),
+                                      static_cast<int>(paths.size()), texts.data(), paths.data()));
+    const std::unique_ptr<api::Program, api::Result (*)(api::Program*)> owner(&program, compiler.nvrtcDestroyProgram);
+    const auto fetch = [&](auto* get_size, auto* get_bytes) {
+        std::size_t size = 0;
+        check(get_size(program, &size));
+        std::string bytes(size, '\0');
+        check(get_bytes(program, bytes.data()));
+        return bytes;
+    };
+
+    std::vector<const char*> arguments(options.size());
+    std::ranges::transform(options, arguments.begin(), [](const std::string& option) { return option.c_str(); });
+    const api::Result result =
+        compiler.nvrtcCompileProgram(program, static_cast<int>(options.size()), arguments.data());
+    std::string log = fetch(compiler.nvrtcGetProgramLogSize, compiler.nvrtcGetProgramLog);
+    std::erase(log, '\0');
+    if (result != api::kSuccess) {
+        fail_to_compile(compiler, result, concat(source.name, " for ", target), log);
+    }
+    return {.cubin = fetch(compiler.nvrtcGetCUBINSize, compiler.nvrtcGetCUBIN), .log = log};
 }
 
 // `setmaxnreg` waits for registers that other warps give up. If the CTA started with too few, it waits for ever.
@@ -136,13 +120,9 @@ Compilation compile(const KernelSource& source, std::string_view target) {
 
     const DelayFork delay;  // NVRTC has locks of its own
     const auto start = std::chrono::steady_clock::now();
-    Program program(compiler, source);
-    if (const api::Result result = program.compile(options); result != api::kSuccess) {
-        fail_to_compile(compiler, result, concat(source.name, " for ", target), program.log());
-    }
+    Compilation compilation = run_nvrtc(compiler, source, target, options);
     ++counters.compiled;
     counters.compile_us += (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
-    Compilation compilation{.cubin = program.cubin(), .log = program.log()};
     require_entry_registers(source, compilation.log, compiler);
     if (source.patch.apply) {
         source.patch.apply(compilation.cubin, compiler.version);

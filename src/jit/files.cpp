@@ -17,29 +17,17 @@ namespace fs = std::filesystem;
 constexpr off_t kLargestFile = off_t{64} << 20;
 constexpr mode_t kLockMode = 0644;
 
-bool write_all(int descriptor, std::string_view bytes) {
-    while (!bytes.empty()) {
-        const ssize_t written = write(descriptor, bytes.data(), bytes.size());
-        if (written > 0) {
-            bytes.remove_prefix(written);
-        } else if (written == 0 || errno != EINTR) {
+// `transfer` is read or write, which may move fewer bytes than they are asked to.
+bool transfer_all(const auto& transfer, int descriptor, auto* data, std::size_t size) {
+    for (std::size_t done = 0; done < size;) {
+        const ssize_t count = transfer(descriptor, data + done, size - done);
+        if (count > 0) {
+            done += count;
+        } else if (count == 0 || errno != EINTR) {
             return false;
         }
     }
     return true;
-}
-
-std::optional<std::string> read_all(int descriptor, std::size_t size) {
-    std::string bytes(size, '\0');
-    for (std::size_t done = 0; done < size;) {
-        const ssize_t count = read(descriptor, bytes.data() + done, size - done);
-        if (count > 0) {
-            done += count;
-        } else if (count == 0 || errno != EINTR) {
-            return std::nullopt;
-        }
-    }
-    return bytes;
 }
 
 bool may_run(const struct stat& file, const struct stat& folder, bool is_private) {
@@ -75,9 +63,10 @@ std::optional<std::string> read_file(const Folder& folder, const std::string& na
     struct stat status {};  // of the open file, which nobody can swap for another
     const bool is_usable = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
                            status.st_size <= kLargestFile && may_run(status, folder_status, folder.is_private);
-    std::optional<std::string> bytes = is_usable ? read_all(descriptor, status.st_size) : std::nullopt;
+    std::string bytes(is_usable ? status.st_size : 0, '\0');
+    const bool was_read = is_usable && transfer_all(read, descriptor, bytes.data(), bytes.size());
     close(descriptor);
-    return bytes;
+    return was_read ? std::optional(std::move(bytes)) : std::nullopt;
 }
 
 bool write_file_atomically(const Folder& folder, const std::string& name, std::string_view bytes) {
@@ -89,7 +78,7 @@ bool write_file_atomically(const Folder& folder, const std::string& name, std::s
     }
     fchmod(descriptor, folder.is_private ? 0600 : 0644);
     // There is no fsync: an entry that a power cut tears fails its checksum, and is rebuilt.
-    const bool written = write_all(descriptor, bytes);
+    const bool written = transfer_all(write, descriptor, bytes.data(), bytes.size());
     if (close(descriptor) == 0 && written && rename(temporary.c_str(), path.c_str()) == 0) {
         return true;
     }

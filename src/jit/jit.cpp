@@ -82,11 +82,10 @@ Binary find_or_compile(const KernelSource& source, std::string_view target) {
                                              "run of `gemmsmith warmup --arch ",
                                              target, "`."));
     }
-    const NvrtcReport compiler = nvrtc_report();
-    if (!compiler.problem.empty()) {
+    if (const LibraryReport compiler = nvrtc_report(); !compiler.problem.empty()) {
         return find_from_any_compiler(source, target, folders, stem, concat(compiler.problem, ". ", compiler.fix));
     }
-    const EntryName name = {.stem = stem, .compiler = compiler.version};
+    const EntryName name = {.stem = stem, .compiler = nvrtc().version};
     if (std::optional<Binary> binary = read_entry(folders, name)) {
         return std::move(*binary);
     }

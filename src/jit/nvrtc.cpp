@@ -1,7 +1,6 @@
 #include "jit/nvrtc.h"
 
 #include <filesystem>
-#include <optional>
 
 #include "core/error.h"
 #include "core/os/environment.h"
@@ -31,8 +30,7 @@ void load_builtins(const Nvrtc& compiler) {
     }
 }
 
-std::string adopt(const SharedLibrary& library, std::optional<Nvrtc>& found) {
-    Nvrtc compiler;
+std::string adopt(const SharedLibrary& library, Nvrtc& compiler) {
     compiler.path = library.path();
     bool complete = true;
 #define GEMMSMITH_BIND(result, name, ...) complete &= library.bind(compiler.name, #name);
@@ -49,25 +47,18 @@ std::string adopt(const SharedLibrary& library, std::optional<Nvrtc>& found) {
                       " driver");
     }
     load_builtins(compiler);
-    found = std::move(compiler);
     return "";
 }
 
-// Throws Error with the problem alone.
+// Its Error lacks the fix, which the callers add.
 Nvrtc find() {
-    const std::string chosen = environment_path("GEMMSMITH_NVRTC");
-    std::optional<Nvrtc> found;
-    const std::string details = search.find(
-        {.names = {"libnvrtc.so.13", "libnvrtc.so.12"}, .chosen = chosen, .adopt = [&](const SharedLibrary& library) {
-             return adopt(library, found);
-         }});
-    if (found) {
-        return *found;
-    }
-    if (!chosen.empty()) {
-        fail(ErrorKind::kUnavailable, "GEMMSMITH_NVRTC is '", chosen, "', which gives no usable NVRTC", details);
-    }
-    fail(ErrorKind::kUnavailable, "no usable NVRTC, the compiler for the GPU kernels, was found", details);
+    Nvrtc compiler;
+    search.find({.title = "NVRTC",
+                 .role = ", the compiler for the GPU kernels,",
+                 .variable = "GEMMSMITH_NVRTC",
+                 .names = {"libnvrtc.so.13", "libnvrtc.so.12"},
+                 .adopt = [&](const SharedLibrary& library) { return adopt(library, compiler); }});
+    return compiler;
 }
 
 std::string fix() {
@@ -94,15 +85,19 @@ void add_search_folder(const std::string& folder) {
     search.add_folder(folder);
 }
 
-NvrtcReport nvrtc_report() try {
+LibraryReport nvrtc_report() try {
     const Nvrtc& compiler = found_compiler.get(find);
-    return {.path = compiler.path, .version = compiler.version};
+    return {.path = compiler.path, .version = concat(compiler.version)};
 } catch (const Error& error) {
     return {.problem = error.what(), .fix = fix()};
 }
 
-const Nvrtc& nvrtc() try { return found_compiler.get(find); } catch (const Error& error) {
-    fail(error.kind(), error.what(), ". ", fix());
+const Nvrtc& nvrtc() {
+    try {
+        return found_compiler.get(find);
+    } catch (const Error& error) {
+        fail(error.kind(), error.what(), ". ", fix());
+    }
 }
 
 }  // namespace gemmsmith::jit

@@ -10,6 +10,7 @@
 #include <iosfwd>
 #include <string>
 
+#include "core/os/shared_library.h"
 #include "jit/nvrtc_api.h"
 
 namespace gemmsmith::jit {
@@ -37,14 +38,7 @@ struct Nvrtc : api::Functions {
 // Throws Error, with the report's problem and fix, when there is none. The next call then searches again.
 const Nvrtc& nvrtc();
 
-struct NvrtcReport {
-    std::string path;  // "" when there is a problem
-    CompilerVersion version;
-    std::string problem;  // why nothing can be compiled, or ""
-    std::string fix;
-};
-
 // Searches if it has not yet found one. It reports a failure and does not throw.
-NvrtcReport nvrtc_report();
+LibraryReport nvrtc_report();
 
 }  // namespace gemmsmith::jit

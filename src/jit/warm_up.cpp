@@ -23,8 +23,10 @@ public:
         : sources_(sources), target_(target), progress_{.total = static_cast<int>(sources.size())} {}
     ~Workers() { stop(); }
 
-    void add() {
-        threads_.emplace_back([this] { work(); });
+    void start(int threads) {
+        for (int i = 0; i < std::min(threads, static_cast<int>(sources_.size())); ++i) {
+            threads_.emplace_back([this] { work(); });
+        }
     }
 
     // Waits for the compiles in flight, and starts no more.
@@ -84,10 +86,7 @@ WarmUpProgress warm_up(std::span<const KernelSource> sources, std::string_view t
         return progress;
     }
     Workers workers(sources, target);
-    const int count = std::min(threads > 0 ? threads : usable_cores(), progress.total);
-    for (int i = 0; i < count; ++i) {
-        workers.add();
-    }
+    workers.start(threads > 0 ? threads : usable_cores());
     do {
         progress = workers.progress_after(progress.done);
     } while (go_on(progress) && progress.done < progress.total);

@@ -66,23 +66,20 @@ private:
 };
 
 // Writes what FieldReader parses.
-struct FieldWriter {
-    std::string text;
-
-    template <typename Field>
-    void operator()(const std::string& name, Field field) {
-        if constexpr (HasFields<Field>) {
-            for_each_field(field, [&](const std::string& inner, auto part) { (*this)(name + '.' + inner, part); });
-        } else {
-            text += concat(text.empty() ? "" : " ", name, "=", static_cast<std::int64_t>(field));
-        }
+template <typename Field>
+void append_field(std::string& text, const std::string& name, Field field) {
+    if constexpr (HasFields<Field>) {
+        for_each_field(field,
+                       [&](const std::string& inner, auto part) { append_field(text, name + '.' + inner, part); });
+    } else {
+        text += concat(text.empty() ? "" : " ", name, "=", static_cast<std::int64_t>(field));
     }
-};
+}
 
 std::string fields_text(HasFields auto... objects) {
-    FieldWriter writer;
-    (for_each_field(objects, writer), ...);
-    return writer.text;
+    std::string text;
+    (for_each_field(objects, [&](const std::string& name, auto field) { append_field(text, name, field); }), ...);
+    return text;
 }
 
 // Throws Error if the text names a field that none of the objects has.

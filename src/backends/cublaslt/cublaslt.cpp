@@ -243,15 +243,11 @@ Layout operand_layout(const Matrix& operand, std::int64_t rows, std::int64_t k) 
     return is_row_major(operand, rows, k) ? layout_of(operand, rows, k) : layout_of(transposed(operand), k, rows);
 }
 
-const Matrix& addend_of(const GemmProblem& problem) {
-    return problem.epilogue.c.data != nullptr ? problem.epilogue.c : problem.d;
-}
-
 // Returns false if cuBLASLt has no algorithm for the problem. It works during graph capture.
 bool try_matmul(const GemmProblem& problem, const CallContext& context) {
     const Matrix& a = problem.b.values;
     const Matrix& b = problem.a.values;
-    const Matrix& c = addend_of(problem);
+    const Matrix& c = problem.epilogue.c.data != nullptr ? problem.epilogue.c : problem.d;
     const Matrix& d = problem.d;
     const int device = problem.device.ordinal;
     const Key key{

@@ -47,41 +47,32 @@ bool is_for_serving(const IndexerRequest& request) {
            request.head_size == 128 && request.tokens <= 8;
 }
 
-// FP8 rows in equal stacks: the heads of each query, or the keys of each page. Strides count bytes.
-struct Stacks {
-    const void* data;
-    std::int64_t count;
-    std::int64_t stride;
-    std::int64_t rows;
-    std::int64_t row_stride;
-};
-
-TensorMap tensor_map(const Stacks& stacks, int head_size, const IndexerConfig& config, int box_stacks, int box_rows) {
-    const auto wide = [](std::int64_t value) { return static_cast<std::uint64_t>(value); };
-    const auto narrow = [](int value) { return static_cast<std::uint32_t>(value); };
-    return cuda::encode(
-        {.data = stacks.data,
-         .rank = 3,
-         .shape = {wide(head_size), wide(stacks.rows), wide(stacks.count)},
-         .byte_strides = {wide(stacks.row_stride), wide(stacks.count == 1 ? stacks.row_stride : stacks.stride)},
-         .box = {narrow(config.chunk_bytes()), narrow(box_rows), narrow(box_stacks)},
-         .swizzle_bytes = config.chunk_bytes()});
+// A map of `groups` matrices of FP8 rows: the heads of each query, or the keys of each page.
+TensorMap tensor_map(const Matrix& matrix, u64 groups, u64 rows, u64 head_size, const IndexerConfig& config,
+                     u32 box_groups, u32 box_rows) {
+    const u64 row_stride = matrix.row_stride;
+    return cuda::encode({.data = matrix.data,
+                         .rank = 3,
+                         .shape = {head_size, rows, groups},
+                         .byte_strides = {row_stride, groups == 1 ? row_stride : static_cast<u64>(matrix.group_stride)},
+                         .box = {static_cast<u32>(config.chunk_bytes()), box_rows, box_groups},
+                         .swizzle_bytes = config.chunk_bytes()});
 }
 
 void bind_maps(IndexerParams& params, const IndexerProblem& problem, const IndexerConfig& config) {
-    const Matrix& queries = problem.queries;
-    const std::int64_t count = std::int64_t{problem.windows.requests} * problem.windows.tokens;
-    params.queries = tensor_map({queries.data, count, queries.group_stride, problem.heads, queries.row_stride},
-                                problem.head_size, config, config.tiling.group_queries(), 2 * config.tiling.lanes);
+    const i64 queries = i64{problem.windows.requests} * problem.windows.tokens;
+    params.queries = tensor_map(problem.queries, queries, problem.heads, problem.head_size, config,
+                                config.tiling.group_queries(), 2 * config.tiling.lanes);
     if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
-        params.keys = tensor_map({flat->values.data, 1, 0, params.windows.keys, flat->values.row_stride},
-                                 params.head_size, config, 1, kTileKeys);
+        params.keys = tensor_map(flat->values, 1, params.windows.keys, params.head_size, config, 1, kTileKeys);
         return;
     }
     const auto& pages = std::get<Pages>(problem.keys);
     if (config.source == KeySource::kPages) {
-        params.keys = tensor_map({pages.data, pages.count, pages.stride, pages.size, params.head_size},
-                                 params.head_size, config, 1, 1 << params.pages.box_shift);
+        const Matrix keys{
+            .data = const_cast<void*>(pages.data), .row_stride = params.head_size, .group_stride = pages.stride};
+        params.keys =
+            tensor_map(keys, pages.count, pages.size, params.head_size, config, 1, 1 << params.pages.box_shift);
     }
     // Keys that are read once should not push the logits, which the caller reads next, out of L2.
     if (!pages.are_shared && params.windows.tokens <= config.tiling.cta_queries()) {

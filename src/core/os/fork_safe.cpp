@@ -20,33 +20,6 @@ constinit std::atomic<bool> locks_lost = false;  // set in a child whose fork ga
 constinit thread_local int depth = 0;
 constinit thread_local bool gave_up = false;
 
-void begin_delay() {
-    if (depth > 0) {
-        ++depth;
-        return;
-    }
-    if (locks_lost) {
-        fail(ErrorKind::kUnavailable, "this process was forked while another thread was stuck inside gemmsmith. ",
-             "Start it with the 'spawn' method instead.");
-    }
-    // Each side announces itself and then looks for the other, so at least one of them sees the other.
-    ++delaying_threads;
-    while (waiting_forks > 0) {
-        --delaying_threads;
-        while (waiting_forks > 0) {
-            std::this_thread::sleep_for(kPollInterval);
-        }
-        ++delaying_threads;
-    }
-    depth = 1;
-}
-
-void end_delay() {
-    if (--depth == 0) {
-        --delaying_threads;
-    }
-}
-
 int own_share() {
     return depth > 0 ? 1 : 0;
 }
@@ -75,22 +48,31 @@ void after_fork_in_child() {
 
 }  // namespace
 
-DelayFork::DelayFork() {
-    begin_delay();
+void DelayFork::begin() {
+    if (depth > 0) {
+        ++depth;
+        return;
+    }
+    if (locks_lost) {
+        fail(ErrorKind::kUnavailable, "this process was forked while another thread was stuck inside gemmsmith. ",
+             "Start it with the 'spawn' method instead.");
+    }
+    // Each side announces itself and then looks for the other, so at least one of them sees the other.
+    ++delaying_threads;
+    while (waiting_forks > 0) {
+        --delaying_threads;
+        while (waiting_forks > 0) {
+            std::this_thread::sleep_for(kPollInterval);
+        }
+        ++delaying_threads;
+    }
+    depth = 1;
 }
 
-DelayFork::~DelayFork() {
-    end_delay();
-}
-
-void ForkSafeMutex::lock() {
-    begin_delay();
-    mutex_.lock();
-}
-
-void ForkSafeMutex::unlock() {
-    mutex_.unlock();
-    end_delay();
+void DelayFork::end() {
+    if (--depth == 0) {
+        --delaying_threads;
+    }
 }
 
 }  // namespace gemmsmith

@@ -13,17 +13,26 @@ namespace gemmsmith {
 // Makes fork() on other threads wait until the end of the scope. Scopes may nest, and do not exclude each other.
 class DelayFork {
 public:
-    DelayFork();
-    ~DelayFork();
+    DelayFork() { begin(); }
+    ~DelayFork() { end(); }
     DelayFork(const DelayFork&) = delete;
     DelayFork& operator=(const DelayFork&) = delete;
+
+    static void begin();
+    static void end();
 };
 
 // For std::lock_guard and std::unique_lock.
 class ForkSafeMutex {
 public:
-    void lock();
-    void unlock();
+    void lock() {
+        DelayFork::begin();
+        mutex_.lock();
+    }
+    void unlock() {
+        mutex_.unlock();
+        DelayFork::end();
+    }
 
 private:
     std::mutex mutex_;

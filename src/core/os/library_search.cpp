@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "core/error.h"
 #include "core/os/environment.h"
 
 namespace gemmsmith {
@@ -16,7 +17,8 @@ struct Candidate {
     bool should_open = false;  // it exists or the user named it, so a failure to open it is worth reporting
 };
 
-std::vector<Candidate> candidates_for(const LibraryQuery& query, const std::vector<std::string>& folders) {
+std::vector<Candidate> candidates_for(const LibraryQuery& query, const std::string& chosen,
+                                      const std::vector<std::string>& folders) {
     std::vector<Candidate> candidates;
     std::error_code ignored;
     const auto add_folder = [&](const fs::path& folder) {
@@ -26,12 +28,12 @@ std::vector<Candidate> candidates_for(const LibraryQuery& query, const std::vect
             }
         }
     };
-    if (fs::is_directory(query.chosen, ignored)) {
-        add_folder(query.chosen);
+    if (fs::is_directory(chosen, ignored)) {
+        add_folder(chosen);
         return candidates;
     }
-    if (!query.chosen.empty()) {
-        return {{.name = query.chosen, .should_open = true}};
+    if (!chosen.empty()) {
+        return {{.name = chosen, .should_open = true}};
     }
     std::ranges::for_each(folders, add_folder);
     for (const bool only_if_loaded : {true, false}) {
@@ -54,10 +56,6 @@ std::vector<Candidate> candidates_for(const LibraryQuery& query, const std::vect
 
 }  // namespace
 
-std::vector<std::string>& LibrarySearch::folders() {
-    return folders_.get([] { return std::vector<std::string>{}; });
-}
-
 void LibrarySearch::add_folder(const std::string& folder) {
     const std::lock_guard lock(mutex_);
     if (!folder.empty() && std::ranges::find(folders(), folder) == folders().end()) {
@@ -65,16 +63,17 @@ void LibrarySearch::add_folder(const std::string& folder) {
     }
 }
 
-std::string LibrarySearch::find(const LibraryQuery& query) {
+void LibrarySearch::find(const LibraryQuery& query) {
     const std::lock_guard lock(mutex_);
+    const std::string chosen = environment_path(query.variable);
     std::string refusals;
-    for (const Candidate& candidate : candidates_for(query, folders())) {
+    for (const Candidate& candidate : candidates_for(query, chosen, folders())) {
         const SharedLibrary library(candidate.name, candidate.only_if_loaded);
         std::string refusal = candidate.should_open ? library.problem() : "";
         if (library.is_open()) {
             const std::string reason = query.adopt(library);
             if (reason.empty()) {
-                break;
+                return;
             }
             refusal = library.path() + " " + reason;
         }
@@ -82,7 +81,11 @@ std::string LibrarySearch::find(const LibraryQuery& query) {
             refusals += (refusals.empty() ? "" : "; ") + refusal;
         }
     }
-    return refusals.empty() ? "" : " (" + refusals + ")";
+    const std::string details = refusals.empty() ? "" : " (" + refusals + ")";
+    if (chosen.empty()) {
+        fail(ErrorKind::kUnavailable, "no usable ", query.title, query.role, " was found", details);
+    }
+    fail(ErrorKind::kUnavailable, query.variable, " is '", chosen, "', which gives no usable ", query.title, details);
 }
 
 }  // namespace gemmsmith

@@ -7,6 +7,14 @@
 
 namespace gemmsmith {
 
+// What `doctor` prints about one of CUDA's libraries.
+struct LibraryReport {
+    std::string path;     // "" when it was not found
+    std::string version;  // such as "12.8"
+    std::string problem;  // why it cannot be used, or ""
+    std::string fix;
+};
+
 // A shared library that is opened at run time and stays loaded.
 class SharedLibrary {
 public:

@@ -31,9 +31,9 @@ cuda::Kernel load_tiny(int device) {
 ISOLATED_TEST(Driver, IsNotInitialisedAtStartOrToReadItsVersion) {
     EXPECT_EQ(cuda::driver_version(), 13000);
     EXPECT_TRUE(record().calls.empty());
-    const cuda::DriverReport report = cuda::driver_report();
+    const LibraryReport report = cuda::driver_report();
     EXPECT_EQ(report.problem, "");
-    EXPECT_EQ(report.version, 13000);
+    EXPECT_EQ(report.version, "13.0");
     EXPECT_TRUE(report.path.ends_with("libcuda.so.1"));
 }
 
@@ -51,12 +51,12 @@ ISOLATED_TEST(Driver, NamesEachProblemAndWorksOnceItIsGone) {
     EXPECT_EQ(cuda::device_count(), 2);
 }
 
-NVRTC_TEST(Driver, AChildForkedAfterACompileStillHasItsGpus) {
+ISOLATED_TEST(Driver, AChildForkedAfterACompileStillHasItsGpus) {
     jit::find_or_compile(tiny_kernel(), kTarget);
     in_child([] { EXPECT_EQ(cuda::device_count(), 2); });
 }
 
-NVRTC_TEST(Driver, AChildForkedAfterInitialisationGetsAClearErrorAndCanCompile) {
+ISOLATED_TEST(Driver, AChildForkedAfterInitialisationGetsAClearErrorAndCanCompile) {
     const cuda::DeviceScope scope(0);
     in_child([] {
         expect_error(ErrorKind::kUnavailable, {"forked", "'spawn'"}, [] { cuda::DeviceScope(0); });
@@ -71,11 +71,10 @@ ISOLATED_TEST(Driver, TheForkErrorIsAsClearWhenAnotherLibraryInitialised) {
     in_child([] { expect_error(ErrorKind::kUnavailable, {"forked", "'spawn'"}, [] { cuda::DeviceScope(0); }); });
 }
 
-NVRTC_TEST(Driver, ACuda12DriverNeverGetsANewerCompiler) {
+ISOLATED_TEST(Driver, ACuda12DriverNeverGetsANewerCompiler) {
     machine().driver_version = 12080;
-    const jit::NvrtcReport report = jit::nvrtc_report();
-    if (report.problem.empty()) {
-        EXPECT_EQ(report.version.major, 12);
+    if (jit::nvrtc_report().problem.empty()) {
+        EXPECT_EQ(jit::nvrtc().version.major, 12);
     } else {
         expect_error(ErrorKind::kUnavailable, {"too new", "nvidia-cuda-nvrtc-cu12"}, jit::nvrtc);
     }
@@ -142,7 +141,7 @@ ISOLATED_TEST(Device, AScopeSwitchesOnlyWhenItMustAndSwitchesBack) {
     EXPECT_EQ(stand_in::thread_device(), 1);
 }
 
-NVRTC_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
+ISOLATED_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
     for (const int device : {0, 1}) {
         const cuda::DeviceScope scope(device);
         void* stream = stand_in::create_stream(device);
@@ -164,7 +163,7 @@ NVRTC_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
     EXPECT_EQ(counters.launches, 2);
 }
 
-NVRTC_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
+ISOLATED_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
     const cuda::Kernel kernel = load_tiny(1);
     std::jthread([&] {
         {
@@ -176,7 +175,7 @@ NVRTC_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
     EXPECT_EQ(record().launches.at(0).device, 1);
 }
 
-NVRTC_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
+ISOLATED_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
     stand_in::set_thread_device(0);
     const cuda::Kernel kernel = load_tiny(0);
     record().calls.clear();
@@ -188,7 +187,7 @@ NVRTC_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
     EXPECT_EQ(record().calls, (decltype(record().calls){{"cuCtxGetCurrent", 1}, {"cuLaunchKernelEx", 1}}));
 }
 
-NVRTC_TEST(Kernel, AFirstCallWorksDuringCapture) {
+ISOLATED_TEST(Kernel, AFirstCallWorksDuringCapture) {
     void* stream = stand_in::create_stream(0);
     stand_in::begin_capture(stream);
     {
@@ -203,7 +202,7 @@ NVRTC_TEST(Kernel, AFirstCallWorksDuringCapture) {
     EXPECT_EQ(mode, 0) << "the thread was left in the relaxed mode";
 }
 
-NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
+ISOLATED_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
     const cuda::DeviceScope scope(0);
     const cuda::Kernel kernel = load_tiny(0);
     const auto expect_refusal = [&](const cuda::LaunchShape& shape, std::string_view error) {
@@ -218,7 +217,7 @@ NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
     EXPECT_EQ(counters.launches, 0);
 }
 
-NVRTC_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
+ISOLATED_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
     set_variable("GEMMSMITH_ARCH", "sm_80");
     const std::string cubin = jit::find_or_compile(tiny_kernel(), kTarget).cubin;
     expect_error(ErrorKind::kInternal, {"absent", "CUDA_ERROR_NOT_FOUND"},
@@ -229,7 +228,7 @@ NVRTC_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
     EXPECT_EQ(counters.loaded, 0);
 }
 
-NVRTC_TEST(Kernel, CountsTheClustersThatFit) {
+ISOLATED_TEST(Kernel, CountsTheClustersThatFit) {
     const cuda::DeviceScope scope(0);
     const cuda::Kernel kernel = load_tiny(0);
     const auto count = [&](int cluster, int shared_bytes) {
@@ -292,6 +291,8 @@ ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
                      [&] { cuda::encode(spec); });
     }
     EXPECT_TRUE(record().maps.empty());
+    EXPECT_TRUE(concat(kSpec).ends_with(
+        ", shape [200, 77, 5], byte strides [1024, 8589934592], box [16, 64, 1], swizzle 128, L2 promotion 256}"));
 }
 
 ISOLATED_TEST(Workspace, ComesFromOnePoolForEachDeviceInStreamOrder) {
