@@ -21,9 +21,7 @@ constexpr int kBestContiguousAlignment = 128;
 
 void set_num_sms(std::int64_t count) {
     constexpr const char* kCall = "set_num_sms";
-    if (count < 0) {
-        refuse(kCall, "the count is ", count, ", but may not be negative. Pass 0 to use every SM.");
-    }
+    require_not_negative(kCall, "the count", count, " Pass 0 to use every SM.");
     if (const auto sms = count > 0 ? dispatch::current_gpu_sms() : std::nullopt; sms && count > *sms) {
         refuse(kCall, "the count is ", count, ", but the GPU has ", *sms, " SMs. Pass 0 to use them all.");
     }
@@ -43,26 +41,6 @@ void set_tc_util(std::int64_t percent) {
     settings.tensor_core_percent = checked == 0 ? 100 : checked;
 }
 
-int get_tc_util() {
-    return settings.tensor_core_percent;
-}
-
-void set_pdl(bool enabled) {
-    settings.pdl = enabled;
-}
-
-bool get_pdl() {
-    return settings.pdl;
-}
-
-void use_deterministic_algorithms(bool enabled) {
-    settings.deterministic = enabled;
-}
-
-bool are_deterministic_algorithms_enabled() {
-    return settings.deterministic;
-}
-
 void set_block_size_multiple_of(std::int64_t m, std::int64_t n) {
     constexpr const char* kCall = "set_block_size_multiple_of";
     const int multiple_m = checked_int(kCall, "the multiple for m", m, 1);
@@ -76,15 +54,8 @@ void set_mk_alignment_for_contiguous_layout(std::int64_t alignment) {
         checked_int("set_mk_alignment_for_contiguous_layout", "the alignment", alignment, 1);
 }
 
-int get_mk_alignment_for_contiguous_layout() {
-    return settings.contiguous_alignment;
-}
-
 int get_theoretical_mk_alignment_for_contiguous_layout(std::optional<std::int64_t> expected_m) {
-    if (expected_m && *expected_m < 0) {
-        refuse("get_theoretical_mk_alignment_for_contiguous_layout", "expected_m is ", *expected_m,
-               ", but may not be negative.");
-    }
+    require_not_negative("get_theoretical_mk_alignment_for_contiguous_layout", "expected_m", expected_m.value_or(0));
     return kBestContiguousAlignment;
 }
 

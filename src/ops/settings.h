@@ -1,4 +1,4 @@
-// Checked access to the process-wide settings.
+// The accessors of core/settings.h that check or compute something. Bindings read and write the rest directly.
 #pragma once
 
 #include <cstdint>
@@ -11,15 +11,8 @@ void set_num_sms(std::int64_t count);
 // The limit, or else the current GPU's SMs, or with no GPU the CPU backend's threads.
 int get_num_sms();
 void set_tc_util(std::int64_t percent);
-int get_tc_util();
-void set_pdl(bool enabled);
-bool get_pdl();
-// Its first value is that of GEMMSMITH_DETERMINISTIC when the library was loaded.
-void use_deterministic_algorithms(bool enabled);
-bool are_deterministic_algorithms_enabled();
 void set_block_size_multiple_of(std::int64_t m, std::int64_t n);
 void set_mk_alignment_for_contiguous_layout(std::int64_t alignment);
-int get_mk_alignment_for_contiguous_layout();
 int get_theoretical_mk_alignment_for_contiguous_layout(std::optional<std::int64_t> expected_m);
 
 }  // namespace gemmsmith::ops

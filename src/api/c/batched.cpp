@@ -3,7 +3,6 @@
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 #include "ops/einsum/einsum.h"
-#include "ops/gemm/skip_head_mid.h"
 #include "ops/gemm/symmetric.h"
 
 using namespace gemmsmith;
@@ -44,22 +43,6 @@ gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemmsmith_tensor* 
                                       const gemmsmith_tensor* d, const gemmsmith_einsum_options* options,
                                       const gemmsmith_context* context) {
     return contract(ops::kFp8Einsum, expr, {a, a_scales, b, b_scales, d}, options, context);
-}
-
-gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales,
-                                                     const gemmsmith_tensor* b, const gemmsmith_tensor* b_scales,
-                                                     const gemmsmith_tensor* d, const int64_t head_splits[3],
-                                                     const gemmsmith_gemm_options* options,
-                                                     const gemmsmith_context* context) {
-    return guarded([&] {
-        const ops::DenseCall& call = ops::kSkipHeadMid;
-        const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
-        require_no_groups(call, given);
-        required(call.name, "head_splits", head_splits);
-        const GemmTensors tensors{a, a_scales, b, b_scales, d};
-        ops::gemm_skipping_head_mid(to_arguments(call.name, tensors, given),
-                                    {head_splits[0], head_splits[1], head_splits[2]}, to_context(call.name, context));
-    });
 }
 
 gemmsmith_status gemmsmith_batched_syrk(const gemmsmith_tensor* a, const gemmsmith_tensor* d,

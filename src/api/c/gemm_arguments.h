@@ -18,15 +18,6 @@ struct GemmTensors {
 
 ops::GemmArguments to_arguments(const char* call, const GemmTensors& tensors, const gemmsmith_gemm_options& options);
 
-// Each refuses the options of the other families.
-void require_no_groups(const ops::DenseCall& call, const gemmsmith_gemm_options& options);
-ops::ContiguousGroups to_groups(const ops::ContiguousCall& call, const gemmsmith_tensor* layout,
-                                const gemmsmith_gemm_options& options);
-ops::MaskedGroups to_groups(const ops::MaskedCall& call, const gemmsmith_tensor* layout,
-                            const gemmsmith_gemm_options& options);
-ops::KGroups to_groups(const ops::KGroupedCall& call, const gemmsmith_tensor* layout,
-                       const gemmsmith_gemm_options& options);
-
 // For both structs of options that describe groups along K.
 template <typename Options>
 ops::KGroups to_k_groups(const char* call, const gemmsmith_tensor* layout, const Options& options) {

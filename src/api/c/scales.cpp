@@ -2,8 +2,8 @@
 
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
+#include "core/settings.h"
 #include "ops/quantize/scale_layouts.h"
-#include "ops/settings.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
@@ -42,7 +42,7 @@ gemmsmith_status gemmsmith_get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tenso
             .sf = to_tensor(call, "sf", sf),
             .groups = to_k_groups(call, grouped_layout, given),
             .gran_k = unless_zero(given.gran_k).value_or(kScaleBlock),
-            .k_alignment = unless_zero(given.k_alignment).value_or(ops::get_mk_alignment_for_contiguous_layout())};
+            .k_alignment = unless_zero(given.k_alignment).value_or(settings.contiguous_alignment.load())};
         ops::pack_k_grouped_scales(scales, to_tensor(call, "out", out), to_context(call, context));
     });
 }

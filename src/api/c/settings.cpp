@@ -2,6 +2,7 @@
 
 #include "api/c/convert.h"
 #include "api/c/status.h"
+#include "core/settings.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
@@ -15,22 +16,20 @@ gemmsmith_status gemmsmith_get_num_sms(int64_t* count) {
 }
 
 gemmsmith_status gemmsmith_set_pdl(int enabled) {
-    return guarded([&] { ops::set_pdl(enabled != 0); });
+    return guarded([&] { settings.pdl = enabled != 0; });
 }
 
 gemmsmith_status gemmsmith_get_pdl(int* enabled) {
-    return guarded([&] { required("get_pdl", "enabled", enabled) = ops::get_pdl() ? 1 : 0; });
+    return guarded([&] { required("get_pdl", "enabled", enabled) = settings.pdl ? 1 : 0; });
 }
 
 gemmsmith_status gemmsmith_use_deterministic_algorithms(int enabled) {
-    return guarded([&] { ops::use_deterministic_algorithms(enabled != 0); });
+    return guarded([&] { settings.deterministic = enabled != 0; });
 }
 
 gemmsmith_status gemmsmith_are_deterministic_algorithms_enabled(int* enabled) {
-    return guarded([&] {
-        required("are_deterministic_algorithms_enabled", "enabled", enabled) =
-            ops::are_deterministic_algorithms_enabled() ? 1 : 0;
-    });
+    return guarded(
+        [&] { required("are_deterministic_algorithms_enabled", "enabled", enabled) = settings.deterministic ? 1 : 0; });
 }
 
 gemmsmith_status gemmsmith_set_tc_util(int64_t percent) {
@@ -38,7 +37,7 @@ gemmsmith_status gemmsmith_set_tc_util(int64_t percent) {
 }
 
 gemmsmith_status gemmsmith_get_tc_util(int64_t* percent) {
-    return guarded([&] { required("get_tc_util", "percent", percent) = ops::get_tc_util(); });
+    return guarded([&] { required("get_tc_util", "percent", percent) = settings.tensor_core_percent; });
 }
 
 gemmsmith_status gemmsmith_set_block_size_multiple_of(int64_t m, int64_t n) {
@@ -51,7 +50,6 @@ gemmsmith_status gemmsmith_set_mk_alignment_for_contiguous_layout(int64_t alignm
 
 gemmsmith_status gemmsmith_get_mk_alignment_for_contiguous_layout(int64_t* alignment) {
     return guarded([&] {
-        required("get_mk_alignment_for_contiguous_layout", "alignment", alignment) =
-            ops::get_mk_alignment_for_contiguous_layout();
+        required("get_mk_alignment_for_contiguous_layout", "alignment", alignment) = settings.contiguous_alignment;
     });
 }

@@ -4,7 +4,6 @@
 #include "api/python/framework.h"
 #include "api/python/gemm_arguments.h"
 #include "ops/einsum/einsum.h"
-#include "ops/gemm/skip_head_mid.h"
 #include "ops/gemm/symmetric.h"
 
 namespace gemmsmith::python {

@@ -35,13 +35,9 @@ void nvfp4_gemm(DLTensor* a, DLTensor* a_scales, DLTensor* b, DLTensor* b_scales
                                 to_tiled_scales(b_scales, "b's scales"), Framework(arguments.d.device).context());
 }
 
-// Paths cross as bytes, since they need not be UTF-8.
-void add_folder(const tvm::ffi::Bytes& folder) {
-    cuda::cublaslt::add_search_folder(folder);
-}
-
+// Bytes, since a path need not be UTF-8.
 tvm::ffi::Array<tvm::ffi::Bytes> report() {
-    const cuda::cublaslt::Report found = cuda::cublaslt::report();
+    const LibraryReport found = cuda::cublaslt::report();
     return {found.path, found.version, found.problem, found.fix};
 }
 
@@ -52,7 +48,6 @@ GEMMSMITH_EXPORT(cublaslt_gemm_nn, gemm<ops::kCublasLtGemmNn>)
 GEMMSMITH_EXPORT(cublaslt_gemm_tn, gemm<ops::kCublasLtGemmTn>)
 GEMMSMITH_EXPORT(cublaslt_gemm_tt, gemm<ops::kCublasLtGemmTt>)
 GEMMSMITH_EXPORT(cublaslt_nvfp4_gemm_nt, nvfp4_gemm)
-GEMMSMITH_EXPORT(add_cublaslt_folder, add_folder)
 GEMMSMITH_EXPORT(cublaslt_report, report)
 
 }  // namespace gemmsmith::python

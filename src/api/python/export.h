@@ -1,4 +1,4 @@
-// Exports a function to Python, where it is `gemmsmith._native.NAME`.
+// Exports a function to Python, where it is `gemmsmith._ffi.native.NAME`.
 #pragma once
 
 #include <tvm/ffi/error.h>
@@ -14,7 +14,7 @@ namespace gemmsmith::python {
 template <auto function>
 struct Exported;
 
-// The name under which _native.py registers torch.OutOfMemoryError with tvm-ffi.
+// The name under which _ffi/native.py registers torch.OutOfMemoryError with tvm-ffi.
 inline constexpr const char* kOutOfMemoryError = "gemmsmith.OutOfMemoryError";
 
 // Raises our errors as RuntimeError, or its subclass for a lack of memory. They carry no C++ backtrace, since the

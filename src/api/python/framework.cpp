@@ -27,7 +27,7 @@ Framework::Framework(Device device) {
     }
 }
 
-void Framework::GiveBack::operator()(DLManagedTensorVersioned* buffer) const {
+void Framework::Deleter::operator()(DLManagedTensorVersioned* buffer) const {
     if (buffer->deleter != nullptr) {
         buffer->deleter(buffer);
     }

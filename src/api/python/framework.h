@@ -23,10 +23,10 @@ public:
     [[nodiscard]] const CallContext& context() const { return context_; }
 
 private:
-    struct GiveBack {
+    struct Deleter {
         void operator()(DLManagedTensorVersioned* buffer) const;
     };
-    using Buffer = std::unique_ptr<DLManagedTensorVersioned, GiveBack>;
+    using Buffer = std::unique_ptr<DLManagedTensorVersioned, Deleter>;
 
     static void* allocate(void* user, std::size_t bytes, int device, void* stream);
     static void release(void* user, void* memory, int device, void* stream);

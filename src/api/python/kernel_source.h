@@ -1,3 +1,4 @@
+// Hands the source of a kernel to Python.
 #pragma once
 
 #include <tvm/ffi/any.h>

@@ -4,7 +4,6 @@
 #include "api/python/export.h"
 #include "api/python/framework.h"
 #include "api/python/gemm_arguments.h"
-#include "ops/gemm/grouped_mm.h"
 #include "ops/gemm/linear.h"
 #include "ops/quantize/quantize.h"
 

@@ -13,7 +13,7 @@ namespace {
 using tvm::ffi::String;
 
 void check_plain_scales(const String& call, DLTensor* sf) {
-    ops::check_plain_scales(call.c_str(), to_tensor(sf, call.c_str(), "sf"));
+    ops::checked_plain_scales(call.c_str(), to_tensor(sf, call.c_str(), "sf"));
 }
 
 void transpose_scales(const String& call, DLTensor* sf, DLTensor* out) {

@@ -1,8 +1,7 @@
-// What the command line and CI ask of the library. python/gemmsmith/_tools.py gives the results their types.
+// What the command line and CI ask of the library. python/gemmsmith/_ffi/tools.py gives the results their types.
 #include <tvm/ffi/container/array.h>
 
 #include <string>
-#include <vector>
 
 #include "api/python/export.h"
 #include "api/python/kernel_source.h"
@@ -49,9 +48,10 @@ Record warm_up(const std::string& target, const tvm::ffi::Function& callback) {
     return to_record(jit::warm_up(sources, target, report));
 }
 
-Records to_records(const std::vector<jit::CacheFolder>& folders) {
+template <auto action>
+Records cache_folders() {
     Records records;
-    for (const jit::CacheFolder& folder : folders) {
+    for (const jit::CacheFolder& folder : action()) {
         records.push_back({{"path", raw(folder.path)},
                            {"entries", folder.entries},
                            {"bytes", folder.bytes},
@@ -61,26 +61,11 @@ Records to_records(const std::vector<jit::CacheFolder>& folders) {
     return records;
 }
 
-Records list_cache() {
-    return to_records(jit::list_cache());
-}
-
-Records clear_cache() {
-    return to_records(jit::clear_cache());
-}
-
-Record driver_report() {
-    const cuda::DriverReport report = cuda::driver_report();
+template <LibraryReport (*kReport)()>
+Record library_report() {
+    const LibraryReport report = kReport();
     return {{"path", raw(report.path)},
-            {"version", concat(report.version / 1000, ".", report.version % 1000 / 10)},
-            {"problem", raw(report.problem)},
-            {"fix", raw(report.fix)}};
-}
-
-Record nvrtc_report() {
-    const jit::NvrtcReport report = jit::nvrtc_report();
-    return {{"path", raw(report.path)},
-            {"version", concat(report.version)},
+            {"version", report.version},
             {"problem", raw(report.problem)},
             {"fix", raw(report.fix)}};
 }
@@ -103,10 +88,10 @@ Records gpus() {
 GEMMSMITH_EXPORT(kernel_sources, kernel_sources)
 GEMMSMITH_EXPORT(kernel_source, kernel_source)
 GEMMSMITH_EXPORT(warm_up, warm_up)
-GEMMSMITH_EXPORT(list_cache, list_cache)
-GEMMSMITH_EXPORT(clear_cache, clear_cache)
-GEMMSMITH_EXPORT(driver_report, driver_report)
-GEMMSMITH_EXPORT(nvrtc_report, nvrtc_report)
+GEMMSMITH_EXPORT(list_cache, cache_folders<jit::list_cache>)
+GEMMSMITH_EXPORT(clear_cache, cache_folders<jit::clear_cache>)
+GEMMSMITH_EXPORT(driver_report, library_report<cuda::driver_report>)
+GEMMSMITH_EXPORT(nvrtc_report, library_report<jit::nvrtc_report>)
 GEMMSMITH_EXPORT(gpus, gpus)
 GEMMSMITH_EXPORT(target_override, cuda::target_override)
 

@@ -1,3 +1,4 @@
+// Lets benchmarks and tests list a call's plans, and force one.
 #include "launch/tuning.h"
 
 #include <tvm/ffi/container/array.h>
@@ -21,10 +22,6 @@ void set_kernel_name(const String& name) {
     launch::thread_tuning().kernel_name = name;
 }
 
-void set_compiles_only(bool flag) {
-    settings.compiles_only = flag;
-}
-
 tvm::ffi::Array<Candidate> listed_candidates() {
     tvm::ffi::Array<Candidate> candidates;
     for (const auto& candidate : launch::thread_tuning().candidates) {
@@ -38,7 +35,6 @@ tvm::ffi::Array<Candidate> listed_candidates() {
 
 GEMMSMITH_EXPORT(set_tuning, set_tuning)
 GEMMSMITH_EXPORT(set_kernel_name, set_kernel_name)
-GEMMSMITH_EXPORT(set_compiles_only, set_compiles_only)
 GEMMSMITH_EXPORT(listed_candidates, listed_candidates)
 
 }  // namespace gemmsmith::python

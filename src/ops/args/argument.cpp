@@ -29,6 +29,12 @@ void require_absent(const char* call, const char* name, bool given) {
     }
 }
 
+void require_not_negative(const char* call, const char* name, std::int64_t value, const char* fix) {
+    if (value < 0) {
+        refuse(call, name, " is ", value, ", but may not be negative.", fix);
+    }
+}
+
 int checked_int(const char* call, const char* name, std::int64_t value, std::int64_t least, std::int64_t most,
                 const char* fix) {
     if (value < least || value > most) {
@@ -123,10 +129,10 @@ void Argument::require(int rank, const char* form, std::initializer_list<DType> 
     require_device_of(neighbour);
 }
 
-void Argument::require_output_shape(List needed, const Argument& source) const {
+void Argument::require_shape(List needed, const Argument& source, const char* fix) const {
     if (!has_shape(needed)) {
         refuse(call_, name_, " has shape ", shape(), ", but ", source.name_, " is ", source.shape(), ", which needs ",
-               needed, ". Pass an output of that shape.");
+               needed, ". ", fix);
     }
 }
 

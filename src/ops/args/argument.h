@@ -22,7 +22,8 @@ inline constexpr auto kFloatTypes = {DType::kBF16, DType::kFP16, DType::kFP32};
 // Refuses an option that the call does not take.
 void require_absent(const char* call, const char* name, bool given);
 
-// `fix` is appended to the message, so it starts with a space.
+// In these two, `fix` is appended to the message, so it starts with a space.
+void require_not_negative(const char* call, const char* name, std::int64_t value, const char* fix = "");
 int checked_int(const char* call, const char* name, std::int64_t value, std::int64_t least,
                 std::int64_t most = kMaxExtent, const char* fix = "");
 
@@ -105,8 +106,8 @@ public:
     // The three checks above, in that order.
     void require(int rank, const char* form, std::initializer_list<DType> dtypes, const Argument& neighbour,
                  const char* fix = "Convert it first.") const;
-    // For an output whose shape follows from that of `source`.
-    void require_output_shape(List needed, const Argument& source) const;
+    // For a tensor whose shape follows from that of `source`.
+    void require_shape(List needed, const Argument& source, const char* fix = "Pass an output of that shape.") const;
 
     // The checks below are for tensors that have elements.
 

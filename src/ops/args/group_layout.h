@@ -45,7 +45,7 @@ struct KAlignment {
 // Whether the caller has said that the gaps between groups have scales. Blocks must then fill the alignment.
 bool said_to_be_padded(const char* call, const KGroups& groups, KAlignment alignment, std::int64_t block_size);
 
-// Whether the caller has not said, and the scales may be padded ones from DeepGEMM 2.8, which has no such option.
+// Whether the gaps may have scales although use_padded_sf_layout was left out. DeepGEMM 2.8 has no such option.
 bool may_be_padded(const KGroups& groups, std::int64_t alignment, std::int64_t block_size);
 
 // Empty without ks_cpu. `count` is the number of groups, which was taken from `source`.

@@ -1,6 +1,5 @@
 #include "ops/args/packed_block.h"
 
-#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -16,33 +15,21 @@ constexpr u32 kByteOfOne = 127;
 constexpr u32 kByteOfNan = 255;
 
 // What the bytes after each word's first, which only blocks of 32 use, have in common over a whole tensor.
-class LaterBytes {
-public:
-    explicit LaterBytes(std::int64_t k) : mask_(0xffffffffU >> (32 - 8 * ceil_div(k, kMxScaleBlock)) & ~0xffU) {}
+struct LaterBytes {
+    u32 mask;                   // selects those that K reaches
+    bool matter = false;        // the two blocks give different scales
+    bool are_no_scales = true;  // they are all 0 or NaN, which no quantiser gives to finite values
+    bool may_be_filler = true;  // they are all 0, NaN or 1.0, with which packers fill unused bytes
 
     void add(u32 word) {
-        if (all_are(word & 0xff, word)) {
-            return;
+        const auto all_are = [&](u32 byte) { return ((word ^ byte * kEachByte) & mask) == 0; };
+        if (!all_are(word & 0xff)) {
+            const bool no_scales = all_are(0) || all_are(kByteOfNan);
+            matter = true;
+            are_no_scales = are_no_scales && no_scales;
+            may_be_filler = may_be_filler && (no_scales || all_are(kByteOfOne));
         }
-        const bool no_scales = all_are(0, word) || all_are(kByteOfNan, word);
-        matter_ = true;
-        are_no_scales_ = are_no_scales_ && no_scales;
-        may_be_filler_ = may_be_filler_ && (no_scales || all_are(kByteOfOne, word));
     }
-
-    [[nodiscard]] bool matter() const { return matter_; }
-    // They are all 0 or NaN, which no quantiser gives to finite values.
-    [[nodiscard]] bool are_no_scales() const { return are_no_scales_; }
-    // They are all 0, NaN or 1.0, with which packers fill unused bytes.
-    [[nodiscard]] bool may_be_filler() const { return may_be_filler_; }
-
-private:
-    [[nodiscard]] bool all_are(u32 byte, u32 word) const { return ((word ^ byte * kEachByte) & mask_) == 0; }
-
-    u32 mask_;
-    bool matter_ = false;  // the two blocks give different scales
-    bool are_no_scales_ = true;
-    bool may_be_filler_ = true;
 };
 
 void add_words(LaterBytes& bytes, const u32* words, const Tensor& layout, int axis) {
@@ -69,9 +56,9 @@ std::optional<LaterBytes> deciding_bytes(const char* call, const std::optional<T
     }
     std::vector<u32> words(span_bytes(*scales) / sizeof(u32));
     reader.read(words.data(), scales->data, std::span(words).size_bytes());
-    LaterBytes bytes(k);
+    LaterBytes bytes{.mask = 0xffffffffU >> (32 - 8 * ceil_div(k, kMxScaleBlock)) & ~0xffU};
     add_words(bytes, words.data(), *scales, 0);
-    return bytes.matter() ? std::optional(bytes) : std::nullopt;
+    return bytes.matter ? std::optional(bytes) : std::nullopt;
 }
 
 [[noreturn]] void refuse_default(const char* call, Name name, std::int64_t k, int block, const char* fix) {
@@ -84,7 +71,7 @@ std::optional<LaterBytes> deciding_bytes(const char* call, const std::optional<T
 void require_words_show_block(const Argument& weight, const std::optional<Tensor>& scales, int block, const char* fix,
                               const CallContext& context) {
     const std::optional<LaterBytes> bytes = deciding_bytes(weight.call(), scales, weight.columns(), context);
-    if (bytes && bytes->may_be_filler() != (block == kScaleBlock)) {
+    if (bytes && bytes->may_be_filler != (block == kScaleBlock)) {
         refuse_default(weight.call(), weight.name(), weight.columns(), block, fix);
     }
 }
@@ -96,7 +83,7 @@ void require_words_show_default(const char* call, const GemmArguments& arguments
     }
     const auto require = [&](Name name, const std::optional<Tensor>& scales) {
         const std::optional<LaterBytes> bytes = deciding_bytes(call, scales, k, context);
-        if (bytes && !bytes->are_no_scales()) {
+        if (bytes && !bytes->are_no_scales) {
             refuse_default(call, name, k, kScaleBlock,
                            "Say which with a recipe, as in recipe=(1, 1, 32), or with recipe_a and recipe_b.");
         }

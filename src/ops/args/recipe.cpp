@@ -13,13 +13,6 @@ std::optional<int> block_size(std::int64_t size, std::initializer_list<int> fixe
     return extent != nullptr && size == *extent ? std::optional(kWholeExtent) : std::nullopt;
 }
 
-std::optional<ScaleBlock> block_of(std::int64_t rows, std::int64_t k, bool is_b, const std::optional<Extents>& whole) {
-    const auto block_rows = is_b ? block_size(rows, {1, kMxScaleBlock, kScaleRows}, whole ? &whole->n : nullptr)
-                                 : block_size(rows, {1}, whole ? &whole->m : nullptr);
-    const auto block_k = block_size(k, {kMxScaleBlock, kScaleBlock}, whole ? &whole->k : nullptr);
-    return block_rows && block_k ? std::optional(ScaleBlock{*block_rows, *block_k}) : std::nullopt;
-}
-
 // `named` if the scales fit it, or else the first block that they fit: a `known` one, or one that spans K.
 std::optional<ScaleBlock> suggested_block(const ScaledArgument& operand, ScaleBlock named,
                                           std::span<const ScaleBlock> known) {
@@ -45,8 +38,11 @@ std::string suggest_recipe(const ScaledArgument& a, const ScaledArgument& b, con
 
 }  // namespace
 
-bool is_scale_block(std::int64_t rows, std::int64_t k) {
-    return std::ranges::any_of(kScaleBlocks, [&](ScaleBlock block) { return block.rows == rows && block.k == k; });
+std::optional<ScaleBlock> block_of(std::int64_t rows, std::int64_t k, bool is_b, const std::optional<Extents>& whole) {
+    const auto block_rows = is_b ? block_size(rows, {1, kMxScaleBlock, kScaleRows}, whole ? &whole->n : nullptr)
+                                 : block_size(rows, {1}, whole ? &whole->m : nullptr);
+    const auto block_k = block_size(k, {kMxScaleBlock, kScaleBlock}, whole ? &whole->k : nullptr);
+    return block_rows && block_k ? std::optional(ScaleBlock{*block_rows, *block_k}) : std::nullopt;
 }
 
 Granularity default_granularity(const GemmArguments& arguments) {

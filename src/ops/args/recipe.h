@@ -24,8 +24,6 @@ constexpr std::array<ScaleBlock, 6> kScaleBlocks = {{{kScaleRows, kScaleBlock},
                                                      {kMxScaleBlock, kScaleBlock},
                                                      {kScaleRows, kMxScaleBlock}}};
 
-bool is_scale_block(std::int64_t rows, std::int64_t k);
-
 // The blocks of a call without a recipe. They follow from the scales' dtypes, never from their shapes.
 Granularity default_granularity(const GemmArguments& arguments);
 
@@ -34,6 +32,10 @@ struct Extents {
     std::int64_t n;
     std::int64_t k;
 };
+
+// The block of a, or of b, that two sizes of a recipe name, if they name one.
+std::optional<ScaleBlock> block_of(std::int64_t rows, std::int64_t k, bool is_b,
+                                   const std::optional<Extents>& whole = {});
 
 // Checks the recipe, and gives `fallback` if there is none. A call that passes its `extents` also takes blocks that
 // span one of them.

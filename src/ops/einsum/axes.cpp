@@ -16,12 +16,8 @@ struct Classes {
     Axes summed;  // a and b
 };
 
-std::int64_t stride_of(const Tensor& tensor, int dimension) {
-    return dimension < 0 ? 0 : tensor.strides[dimension];
-}
-
 std::int64_t stride_of(const std::optional<Tensor>& tensor, int dimension) {
-    return tensor ? stride_of(*tensor, dimension) : 0;
+    return tensor && dimension >= 0 ? tensor->strides[dimension] : 0;
 }
 
 // Whether one step along `outer` is the step after the last along `inner`, in every tensor.
@@ -136,10 +132,10 @@ void require_summable(const char* call, const Expression& expression, const Gemm
         refuse(call, "a has strides ", a.strides(), " and b has ", b.strides(), ", so the summed indices of ",
                expression, " cannot be read as two. Pass contiguous operands that have them in the same order.");
     }
-    constexpr int kDepthStep = 64;
-    if (axes.groups.size > kMaxGroups || axes.groups.size * round_up(axes.depth.size, kDepthStep) > kMaxExtent) {
+    constexpr int kGroupKAlignment = 64;  // each summed group's K is padded to this
+    if (axes.groups.size > kMaxGroups || axes.groups.size * round_up(axes.k.size, kGroupKAlignment) > kMaxExtent) {
         refuse(call, "a has shape ", a.shape(), ", so ", expression, " adds up ", axes.groups.size,
-               " products with a K of ", axes.depth.size, ", but the limits are ", kMaxGroups, " products and a K of ",
+               " products with a K of ", axes.k.size, ", but the limits are ", kMaxGroups, " products and a K of ",
                kMaxExtent, " in all. Split the call, and accumulate with c=d.");
     }
 }
@@ -164,7 +160,7 @@ EinsumAxes arrange_axes(const char* call, const Expression& expression, const Ge
     Axes& columns = axes.swapped ? classes.of_a : classes.of_b;
     axes.rows = take_best(rows);
     axes.columns = columns.take(find_contiguous_in_d(columns));
-    axes.depth = take_best(classes.summed);
+    axes.k = take_best(classes.summed);
     if (arguments.c && axes.columns.size > 1 && axes.columns.c != 1) {
         refuse(call, "c has strides ", Argument(call, "c", *arguments.c).strides(), " and d has ", d.strides(),
                ", but both must have stride 1 along the same index. Pass a c that is laid out like d.");

@@ -42,7 +42,7 @@ struct EinsumAxes {
     Axis groups;
     Axis rows;
     Axis columns;  // of size 1, or with stride 1 in c and d
-    Axis depth;    // K
+    Axis k;        // the summed index
     Axes loops;    // each step along these is a problem of its own
 };
 

@@ -9,7 +9,7 @@ namespace gemmsmith::ops {
 
 struct EinsumFacts {
     bool writes = false;      // d has elements
-    bool multiplies = false;  // so have a and b. If not, their strides and scales were not examined
+    bool multiplies = false;  // a and b have elements. If not, their strides and scales were not examined
     bool blocks_b = false;    // b's scales are each for many rows and a's for one, so the two cannot change places
     Granularity granularity;
 };

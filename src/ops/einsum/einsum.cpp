@@ -36,9 +36,9 @@ Tensor output_view(const Tensor& tensor, Stride stride, const EinsumAxes& axes) 
 }
 
 Tensor scales_view(const Tensor& scales, Stride stride, const EinsumAxes& axes, const Axis& rows, ScaleBlock block) {
-    Tensor view = view_of(scales, stride, axes.groups, rows, axes.depth);
+    Tensor view = view_of(scales, stride, axes.groups, rows, axes.k);
     view.shape[1] = block.scale_rows(rows.size);
-    view.shape[2] = block.scale_columns(axes.depth.size, scales);
+    view.shape[2] = block.scale_columns(axes.k.size, scales);
     return view;
 }
 
@@ -47,8 +47,8 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
                           const Granularity& granularity) {
     const Axis& rows_of_a = axes.swapped ? axes.columns : axes.rows;
     const Axis& rows_of_b = axes.swapped ? axes.rows : axes.columns;
-    views.a = view_of(views.a, &Axis::a, axes.groups, rows_of_a, axes.depth);
-    views.b = view_of(views.b, &Axis::b, axes.groups, rows_of_b, axes.depth);
+    views.a = view_of(views.a, &Axis::a, axes.groups, rows_of_a, axes.k);
+    views.b = view_of(views.b, &Axis::b, axes.groups, rows_of_b, axes.k);
     views.d = output_view(views.d, &Axis::d, axes);
     if (views.c) {
         views.c = output_view(*views.c, &Axis::c, axes);
@@ -61,7 +61,7 @@ GemmProblem first_problem(const EinsumCall& call, GemmArguments views, const Ein
         std::swap(views.a, views.b);
         std::swap(views.a_scales, views.b_scales);
         if (views.a_scales) {
-            const auto k_of = [&](ScaleBlock block) { return block.k == kWholeExtent ? axes.depth.size : block.k; };
+            const auto k_of = [&](ScaleBlock block) { return block.k == kWholeExtent ? axes.k.size : block.k; };
             views.recipe = {.a = {{1, k_of(granularity.b)}}, .b = {{1, k_of(granularity.a)}}};
         }
     }
@@ -107,20 +107,24 @@ GemmProblem moved_along(GemmProblem problem, const Axis& axis, std::int64_t step
     return problem;
 }
 
-// Visits `first` at every step of the loops, and in as many parts as its groups need.
-template <typename Visit>
-void for_each_problem(const GemmProblem& first, const EinsumAxes& axes, std::span<const Axis> loops,
-                      const Visit& visit) {
+// Runs `first` at every step of the loops, and in as many parts as its groups need.
+void run_all(const GemmProblem& first, const EinsumAxes& axes, std::span<const Axis> loops, bool use_cublaslt,
+             const CallContext& context) {
     if (!loops.empty()) {
         for (std::int64_t step = 0; step < loops.front().size; ++step) {
-            for_each_problem(moved_along(first, loops.front(), step, axes.swapped), axes, loops.subspan(1), visit);
+            run_all(moved_along(first, loops.front(), step, axes.swapped), axes, loops.subspan(1), use_cublaslt,
+                    context);
         }
         return;
     }
     for (std::int64_t group = 0; group < axes.groups.size; group += kMaxGroups) {
         GemmProblem part = moved_along(first, axes.groups, group, axes.swapped);
         part.groups.count = std::min(kMaxGroups, axes.groups.size - group);
-        visit(part);
+        if (use_cublaslt) {
+            dispatch::run_in_cublaslt(part, context);
+        } else {
+            dispatch::run(part, context);
+        }
     }
 }
 
@@ -140,13 +144,7 @@ void einsum(const EinsumCall& call, std::string_view text, const GemmArguments& 
         require_fit_for_cublaslt(first, expression, arguments, axes.swapped);
     }
     require_words_show_default(call.name, arguments, first.k, context);
-    for_each_problem(first, axes, axes.loops, [&](const GemmProblem& problem) {
-        if (use_cublaslt) {
-            dispatch::run_in_cublaslt(problem, context);
-        } else {
-            dispatch::run(problem, context);
-        }
-    });
+    run_all(first, axes, axes.loops, use_cublaslt, context);
 }
 
 }  // namespace gemmsmith::ops

@@ -6,7 +6,7 @@
 namespace gemmsmith::ops {
 
 enum class Inputs : std::uint8_t {
-    kFP8,    // E4M3 or E5M2, each with its scales
+    kFP8,    // E4M3, E5M2 or FP4, each with its scales
     k16Bit,  // both BF16 or both FP16, without scales
     kAny,    // both of one floating-point type, or both FP8, without scales
 };
@@ -39,6 +39,7 @@ inline constexpr DenseCall kBf16GemmNt{{"bf16_gemm_nt", Inputs::k16Bit, Suffix::
 inline constexpr DenseCall kBf16GemmNn{{"bf16_gemm_nn", Inputs::k16Bit, Suffix::kNN}};
 inline constexpr DenseCall kBf16GemmTn{{"bf16_gemm_tn", Inputs::k16Bit, Suffix::kTN}};
 inline constexpr DenseCall kBf16GemmTt{{"bf16_gemm_tt", Inputs::k16Bit, Suffix::kTT}};
+inline constexpr DenseCall kSkipHeadMid{{"fp8_gemm_nt_skip_head_mid", Inputs::kFP8, Suffix::kNT}};
 
 inline constexpr ContiguousCall kFp8ContiguousNt{{"m_grouped_fp8_gemm_nt_contiguous", Inputs::kFP8, Suffix::kNT}};
 inline constexpr ContiguousCall kFp8ContiguousNn{{"m_grouped_fp8_gemm_nn_contiguous", Inputs::kFP8, Suffix::kNN}};
@@ -52,5 +53,7 @@ inline constexpr MaskedCall kBf16MaskedNt{{"m_grouped_bf16_gemm_nt_masked", Inpu
 inline constexpr KGroupedCall kFp8KGroupedNt{{"k_grouped_fp8_gemm_nt_contiguous", Inputs::kFP8, Suffix::kNT}};
 inline constexpr KGroupedCall kFp8KGroupedTn{{"k_grouped_fp8_gemm_tn_contiguous", Inputs::kFP8, Suffix::kTN}};
 inline constexpr KGroupedCall kBf16KGroupedTn{{"k_grouped_bf16_gemm_tn_contiguous", Inputs::k16Bit, Suffix::kTN}};
+
+inline constexpr const char* kGroupedMmName = "grouped_mm";
 
 }  // namespace gemmsmith::ops

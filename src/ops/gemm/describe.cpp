@@ -43,7 +43,7 @@ Argument paired(const Argument& operand, std::int64_t rows, const Argument& othe
                ", which holds FP4, but groups that lie one after another must be FP8. Use the tn form.");
     }
     const Matrix matrix = operand.matrix();
-    const bool empty = operand.groups() == 0 || operand.rows() == 0 || operand.columns() == 0;
+    const bool empty = !operand.has_elements();
     const bool may_pair_columns = empty || matrix.column_stride == 1;
     const bool may_pair_rows = empty || operand.rows() == 1 || matrix.row_stride == 1;
     const bool fits_paired_rows = rows > 0 ? 2 * operand.rows() == rows : operand.columns() >= other.columns();
@@ -80,14 +80,6 @@ void require_input_types(const GemmCall& call, const GemmArguments& arguments, c
     require_absent(call.name, "a's scale tensor", arguments.a_scales.has_value());
     require_absent(call.name, "b's scale tensor", arguments.b_scales.has_value());
     require_absent(call.name, "a recipe", arguments.recipe.is_given());
-}
-
-void require_bias_fits(const Argument& bias, const Argument& d) {
-    bias.require(1, "[N]", kFloatTypes, d);
-    if (bias.columns() != d.columns()) {
-        refuse(bias.call(), "bias has shape ", bias.shape(), ", but ", d.name(), " is ", d.shape(), ", which needs [",
-               d.columns(), "]. Pass one value for each column.");
-    }
 }
 
 }  // namespace
@@ -168,7 +160,8 @@ std::optional<GemmProblem> describe_output(const Argument& d, const GemmArgument
     }
     std::optional<Argument> bias;
     if (arguments.bias) {
-        require_bias_fits(bias.emplace(d.call(), "bias", *arguments.bias), d);
+        bias.emplace(d.call(), "bias", *arguments.bias).require(1, "[N]", kFloatTypes, d);
+        bias->require_shape({d.shape().values.last(1)}, d, "Pass one value for each column.");
     }
     const float alpha = checked_factor(d.call(), "alpha", arguments.alpha);
     if (!d.has_elements()) {

@@ -15,9 +15,7 @@ void require_no_addends(const GemmCall& call, const GemmArguments& arguments) {
 }
 
 std::int64_t checked_hint(const GemmCall& call, const char* name, std::int64_t rows, const Argument& d) {
-    if (rows < 0) {
-        refuse(call.name, name, " is ", rows, ", but may not be negative. Pass the rows that a group usually has.");
-    }
+    require_not_negative(call.name, name, rows, " Pass the rows that a group usually has.");
     return std::min(rows, d.rows());
 }
 

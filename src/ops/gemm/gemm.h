@@ -31,7 +31,7 @@ struct GemmArguments {
     std::optional<Tensor> c;     // not with groups of rows
     std::optional<Tensor> bias;  // not with groups
     double alpha = 1;
-    Recipe recipe;  // none means (1, 128, 128), but (1, 1, 128) for groups along K
+    Recipe recipe;  // with none, the blocks follow from the scales' dtypes (args/recipe.h)
     bool constant_weights = false;
 };
 
@@ -53,6 +53,13 @@ struct KGroups {
     std::optional<bool> use_padded_sf_layout;  // the gaps have scales too; empty to go by the scales' size
 };
 
+// The columns of one head of d, as the caller gave them.
+struct HeadSplits {
+    std::int64_t left = 0;
+    std::int64_t mid = 0;
+    std::int64_t right = 0;
+};
+
 // Each checks the arguments and touches no data. Empty when the output has no elements.
 std::optional<GemmProblem> describe(const DenseCall& call, const GemmArguments& arguments);
 std::optional<GemmProblem> describe(const ContiguousCall& call, const GemmArguments& arguments,
@@ -67,5 +74,12 @@ void gemm(const ContiguousCall& call, const GemmArguments& arguments, const Cont
 void gemm(const MaskedCall& call, const GemmArguments& arguments, const MaskedGroups& groups,
           const CallContext& context);
 void gemm(const KGroupedCall& call, const GemmArguments& arguments, const KGroups& groups, const CallContext& context);
+void gemm_skipping_head_mid(const GemmArguments& arguments, const HeadSplits& splits, const CallContext& context);
+
+// The GEMMs behind grouped_mm, whose groups start at any row, whatever the alignment setting says.
+// a is [M, K] and b is [G, N, K]. `ends` has each group's end row, and rows of d past the last get zeros.
+void multiply_row_groups(const GemmArguments& arguments, const Tensor& ends, const CallContext& context);
+// a is [K, M], b is [K, N] and d is [G, M, N]. `padded_lengths` is as quantize_groups() writes it.
+void multiply_padded_groups(const GemmArguments& arguments, const Tensor& padded_lengths, const CallContext& context);
 
 }  // namespace gemmsmith::ops

@@ -1,8 +1,8 @@
-#include "ops/gemm/grouped_mm.h"
-
+// The GEMMs behind grouped_mm.
 #include "core/view_of.h"
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
+#include "ops/gemm/gemm.h"
 
 namespace gemmsmith::ops {
 

@@ -77,7 +77,7 @@ KAlignment alignment_setting() {
     return {.value = settings.contiguous_alignment, .name = "the alignment setting"};
 }
 
-// Whether the gaps between groups have scales. `scales` are an operand's that are not packed, if either has such.
+// Whether the gaps between groups have scales. `scales` are packed only if those of both operands are.
 bool is_padded(const Argument& scales, const KGroups& groups, const GemmProblem& problem,
                const std::optional<HostLengths>& lengths) {
     const char* call = problem.call;

@@ -20,7 +20,7 @@ void require_shapes(const GemmTensors& tensors, const Argument& squares, std::op
                ". Pass an output with one slice for each split.");
     }
     require_matching_sizes(tensors);
-    squares.require_output_shape({d.shape().values.first(d.rank() - 1)}, d);
+    squares.require_shape({d.shape().values.first(d.rank() - 1)}, d);
 }
 
 void require_countable_tiles(const Argument& d) {

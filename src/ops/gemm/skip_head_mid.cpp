@@ -1,5 +1,4 @@
-#include "ops/gemm/skip_head_mid.h"
-
+// A dense FP8 GEMM whose columns are heads, with a gap left in each head of d.
 #include <algorithm>
 
 #include "ops/gemm/describe.h"

@@ -28,7 +28,7 @@ void require_like(const Argument& other, const Argument& a, const char* single, 
 std::optional<GemmProblem> checked_problem(const GemmTensors& tensors, const ScaledOutput& output, Grouping kind) {
     const auto& [a, b, d, scaled] = tensors;
     d.require_dtype(kFloatTypes);
-    d.require_output_shape(d.shape_for(a.groups(), a.rows(), b.rows()), b);
+    d.require_shape(d.shape_for(a.groups(), a.rows(), b.rows()), b);
     require_output_within_limit(d);
     const float beta = checked_factor(d.call(), "beta", output.beta);
     std::optional<GemmProblem> problem = describe_gemm(tensors, {.c = output.c, .alpha = output.alpha});

@@ -84,26 +84,22 @@ public:
           logits_(call, "logits", arguments.logits),
           paged_(paged),
           cleans_(arguments.clean_logits) {
-        const int rank = paged ? 4 : 3;
-        q_.require_rank(rank, paged ? "[B, next_n, H, D]" : "[Q, H, D]");
+        q_.require_rank(paged ? 4 : 3, paged ? "[B, next_n, H, D]" : "[Q, H, D]");
         q_.require_dtype({DType::kE4M3, DType::kInt8}, "Quantise it first: to FP8, or to FP4 in int8.");
         if (arguments.q_scales) {
             scales_.emplace(call, "q's scale tensor", *arguments.q_scales);
         }
-        requests_ = paged ? arguments.q.shape[0] : 1;
-        tokens_ = arguments.q.shape[rank - 3];
-        heads_ = arguments.q.shape[rank - 2];
-        head_bytes_ = arguments.q.shape[rank - 1];
         require_scales_fit();
         require_supported_sizes();
-        require_weights_fit();
+        weights_.require(2, "[queries, H]", {DType::kFP32, DType::kBF16, DType::kFP16}, q_);
+        weights_.require_shape(Shape{{count(), heads()}, 2}, q_, "Pass one weight for each head of each query.");
     }
 
     [[nodiscard]] const Argument& q() const { return q_; }
-    [[nodiscard]] std::int64_t requests() const { return requests_; }
-    [[nodiscard]] std::int64_t tokens() const { return tokens_; }
-    [[nodiscard]] std::int64_t count() const { return requests_ * tokens_; }
-    [[nodiscard]] std::int64_t head_bytes() const { return head_bytes_; }
+    [[nodiscard]] std::int64_t requests() const { return paged_ ? size_from_end(4) : 1; }
+    [[nodiscard]] std::int64_t tokens() const { return size_from_end(3); }
+    [[nodiscard]] std::int64_t count() const { return requests() * tokens(); }
+    [[nodiscard]] std::int64_t head_bytes() const { return size_from_end(1); }
     [[nodiscard]] bool is_fp4() const { return q_.dtype() == DType::kInt8; }
     [[nodiscard]] DType value_type() const { return is_fp4() ? DType::kE2M1 : DType::kE4M3; }
     [[nodiscard]] DType key_scale_type() const { return is_fp4() ? DType::kInt32 : DType::kFP32; }
@@ -116,14 +112,14 @@ public:
         }
         logits_.require_contiguous_rows();
         logits_.require_writable();
-        require_readable(q_);
-        require_readable(weights_);
+        checked_data(q_);
+        checked_data(weights_);
         return IndexerProblem{.call = q_.call(),
                               .device = q_.tensor().device,
-                              .heads = static_cast<int>(heads_),
+                              .heads = static_cast<int>(heads()),
                               .head_size = static_cast<int>(head_size()),
-                              .windows = {.requests = static_cast<int>(requests_),
-                                          .tokens = static_cast<int>(tokens_),
+                              .windows = {.requests = static_cast<int>(requests()),
+                                          .tokens = static_cast<int>(tokens()),
                                           .keys = static_cast<int>(keys),
                                           .longest = static_cast<int>(std::min(keys, columns))},
                               .queries = flattened(),
@@ -134,11 +130,13 @@ public:
                               .cleans = cleans_};
     }
 
-    // The input is addressable and apart from the logits. Only for use once problem() has returned a problem.
-    void require_readable(const Argument& input) const { Outputs(logits_).input(input); }
+    // Checks that an input is addressable and apart from the logits, once problem() has returned a problem.
+    void* checked_data(const Argument& input) const { return Outputs(logits_).input(input).data; }
 
 private:
-    [[nodiscard]] std::int64_t head_size() const { return is_fp4() ? 2 * head_bytes_ : head_bytes_; }
+    [[nodiscard]] std::int64_t size_from_end(int place) const { return q_.tensor().shape[q_.rank() - place]; }
+    [[nodiscard]] std::int64_t heads() const { return size_from_end(2); }
+    [[nodiscard]] std::int64_t head_size() const { return is_fp4() ? 2 * head_bytes() : head_bytes(); }
 
     void require_scales_fit() const {
         if (!is_fp4() && scales_) {
@@ -152,18 +150,15 @@ private:
             refuse(q_.call(), "q has dtype int8, which stands for FP4, but has no scales. Pass (q, q_scales) to ",
                    paged_ ? "fp8_fp4_paged_mqa_logits" : "fp8_fp4_mqa_logits", ", or in C set the option q_scales.");
         }
-        const List wanted{q_.shape().values.first(q_.rank() - 1)};
         scales_->require(q_.rank() - 1, paged_ ? "[B, next_n, H]" : "[Q, H]", {DType::kInt32}, q_,
                          "Pack the UE8M0 scales of each head into one word.");
-        if (!scales_->has_shape(wanted)) {
-            refuse(q_.call(), scales_->name(), " has shape ", scales_->shape(), ", but q is ", q_.shape(),
-                   ", which needs ", wanted, ". Pass one word for each head of each query.");
-        }
+        scales_->require_shape({q_.shape().values.first(q_.rank() - 1)}, q_,
+                               "Pass one word for each head of each query.");
     }
 
     void require_supported_sizes() const {
-        if (heads_ < 1 || heads_ > kMaxHeads) {
-            refuse(q_.call(), "q has shape ", q_.shape(), ", so ", heads_, " heads, but must have from 1 to ",
+        if (heads() < 1 || heads() > kMaxHeads) {
+            refuse(q_.call(), "q has shape ", q_.shape(), ", so ", heads(), " heads, but must have from 1 to ",
                    kMaxHeads, ". For more, add up the logits of several calls.");
         }
         const int step = is_fp4() ? kMxScaleBlock : kHeadSizeStep;
@@ -176,14 +171,6 @@ private:
         if (count() > kMaxExtent) {
             refuse(q_.call(), "q has shape ", q_.shape(), ", but a call takes at most ", kMaxExtent,
                    " queries. Split the call into smaller ones.");
-        }
-    }
-
-    void require_weights_fit() const {
-        weights_.require(2, "[queries, H]", {DType::kFP32, DType::kBF16, DType::kFP16}, q_);
-        if (weights_.rows() != count() || weights_.columns() != heads_) {
-            refuse(q_.call(), "weights has shape ", weights_.shape(), ", but q is ", q_.shape(), ", which needs [",
-                   count(), ", ", heads_, "]. Pass one weight for each head of each query.");
         }
     }
 
@@ -203,12 +190,12 @@ private:
     [[nodiscard]] Matrix flattened() const {
         require_aligned_rows(q_);
         const Tensor& q = q_.tensor();
-        const std::int64_t head_stride = heads_ > 1 ? q.strides[q.rank - 2] : head_bytes_;
+        const std::int64_t head_stride = heads() > 1 ? q.strides[q.rank - 2] : head_bytes();
         return {.data = q.data,
                 .dtype = value_type(),
                 .row_stride = head_stride,
                 .column_stride = 1,
-                .group_stride = query_stride(q_, paged_, heads_ * head_stride)};
+                .group_stride = query_stride(q_, paged_, heads() * head_stride)};
     }
 
     // q's scales as [queries, H].
@@ -216,8 +203,7 @@ private:
         if (!scales_) {
             return {};
         }
-        require_readable(*scales_);
-        return {.data = scales_->tensor().data,
+        return {.data = checked_data(*scales_),
                 .dtype = DType::kInt32,
                 .row_stride = query_stride(*scales_, paged_, 0),
                 .column_stride = stride_of(*scales_, scales_->rank() - 1)};
@@ -229,10 +215,6 @@ private:
     Argument logits_;
     bool paged_;
     bool cleans_;
-    std::int64_t requests_ = 0;
-    std::int64_t tokens_ = 0;
-    std::int64_t heads_ = 0;
-    std::int64_t head_bytes_ = 0;
 };
 
 void require_keys_fit(const Argument& kv, const Queries& queries) {
@@ -245,13 +227,12 @@ void require_keys_fit(const Argument& kv, const Queries& queries) {
 }
 
 FlatKeys checked_keys(const Argument& kv, const Argument& scales, const Queries& queries) {
-    queries.require_readable(kv);
-    queries.require_readable(scales);
+    queries.checked_data(kv);
     require_aligned_rows(kv);
     Matrix values = kv.matrix();
     values.dtype = queries.value_type();
     return {.values = values,
-            .scales = {.data = scales.tensor().data,
+            .scales = {.data = queries.checked_data(scales),
                        .dtype = queries.key_scale_type(),
                        .column_stride = kv.rows() > 1 ? scales.tensor().strides[0] : 1}};
 }
@@ -295,8 +276,8 @@ void require_metadata(const Argument& metadata, const Argument& q) {
 }
 
 Pages checked_pages(const Argument& cache, const Argument& table, const Queries& queries) {
-    queries.require_readable(cache);
-    queries.require_readable(table);
+    queries.checked_data(cache);
+    queries.checked_data(table);
     const Tensor& tensor = cache.tensor();
     const std::int64_t count = tensor.shape[0];
     const std::int64_t size = tensor.shape[1];
@@ -317,11 +298,6 @@ Pages checked_pages(const Argument& cache, const Argument& table, const Queries&
             .count = static_cast<int>(count),
             .size = static_cast<int>(size),
             .table = table.matrix()};
-}
-
-const int* checked_bounds(const Argument& bounds, const Queries& queries) {
-    queries.require_readable(bounds);
-    return static_cast<const int*>(bounds.tensor().data);
 }
 
 }  // namespace
@@ -349,8 +325,8 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Unpag
         return;
     }
     problem->compressed = compressed;
-    problem->windows.starts = checked_bounds(starts, queries);
-    problem->windows.ends = checked_bounds(ends, queries);
+    problem->windows.starts = static_cast<const int*>(queries.checked_data(starts));
+    problem->windows.ends = static_cast<const int*>(queries.checked_data(ends));
     problem->windows.start_stride = stride_of(starts, 0);
     problem->windows.end_token_stride = stride_of(ends, 0);
     problem->keys = kv.rows() > 0 ? checked_keys(kv, scales, queries) : FlatKeys{};
@@ -377,7 +353,7 @@ void mqa_logits(const char* call, const IndexerArguments& arguments, const Paged
     if (!problem) {
         return;
     }
-    problem->windows.ends = checked_bounds(lengths, queries);
+    problem->windows.ends = static_cast<const int*>(queries.checked_data(lengths));
     problem->windows.end_request_stride = stride_of(lengths, 0);
     problem->windows.end_token_stride = stride_of(lengths, 1);
     problem->windows.causal = keys.context_lens.rank == 1;

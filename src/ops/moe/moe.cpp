@@ -21,6 +21,7 @@ constexpr std::array<ScaleBlock, 6> kFp8WeightBlocks = {{{kScaleRows, kScaleBloc
                                                          kPerTensor,
                                                          kPerChannel}};
 
+// The size along K, in values.
 std::int64_t length_of(const Argument& values) {
     return values.columns() * (holds_fp4(values) ? 2 : 1);
 }
@@ -48,7 +49,7 @@ Operand maybe_scaled_operand(const Argument& values, const std::optional<Tensor>
 }
 
 // With a K of up to 128, one word of packed scales fits blocks of 32 and of 128. The default is then the block of
-// `like`, the layer's other weight, if both are FP4 or neither is. The scales' bytes must bear the default out.
+// `like`, the layer's other weight, if both are FP4 or neither is. The scales' bytes must agree with that default.
 Operand checked_weights(const Argument& given, const std::optional<Tensor>& scales, bool shuffled_scales,
                         const Outputs& outputs, const CallContext& context, const Operand* like = nullptr) {
     const Argument values = paired_along_k(given);
@@ -91,11 +92,12 @@ void require_layer(const Argument& x, const Argument& gate_up, const Argument& d
     if (plain && x.dtype() != DType::kBF16) {
         refuse(call, "x is quantised, but the weights are bfloat16. Pass bfloat16 tokens, or quantise the weights.");
     }
-    const int run = 2 * (interleaved ? kInterleavedRun : 1);
-    if (gate_up.rows() == 0 || gate_up.rows() % run != 0 || x.columns() == 0 || length_of(gate_up) != x.columns()) {
+    const int row_multiple = 2 * (interleaved ? kInterleavedRun : 1);
+    if (gate_up.rows() == 0 || gate_up.rows() % row_multiple != 0 || x.columns() == 0 ||
+        length_of(gate_up) != x.columns()) {
         refuse(call, "w_gate_up has shape ", gate_up.shape(), " and x has ", x.shape(), ", but they must be ",
                holds_fp4(gate_up) ? "[E, 2I, H / 2]" : "[E, 2I, H]", " and [T, H], with H positive and 2I a positive ",
-               "multiple of ", run, ". ",
+               "multiple of ", row_multiple, ". ",
                gate_up.rows() == x.columns() && length_of(gate_up) != x.columns()
                    ? "It looks transposed: pass w_gate_up.mT."
                    : "Pass each expert's gate rows and up rows together.");
@@ -176,10 +178,8 @@ Activations checked_tokens(const MoeArguments& arguments, const Argument& x, con
 }
 
 int expected_rows(const MoeArguments& arguments, const Routing& routing) {
-    if (arguments.expected_m < 0) {
-        refuse(arguments.call, "expected_m is ", arguments.expected_m,
-               ", but may not be negative. Pass the rows that an expert usually gets.");
-    }
+    require_not_negative(arguments.call, "expected_m", arguments.expected_m,
+                         " Pass the rows that an expert usually gets.");
     const std::int64_t even_share = ceil_div<std::int64_t>(routing.slots(), std::max(routing.numbers, 1));
     return clamp_to(arguments.expected_m > 0 ? arguments.expected_m : even_share, routing.slots());
 }

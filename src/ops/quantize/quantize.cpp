@@ -29,13 +29,6 @@ ScaleSpan checked_span(const char* call, const std::array<std::int64_t, 2>& bloc
     return ScaleSpan::kSquare;
 }
 
-ScaleSpan transposed(ScaleSpan span) {
-    if (span == ScaleSpan::kAlongRow) {
-        return ScaleSpan::kAlongColumn;
-    }
-    return span == ScaleSpan::kAlongColumn ? ScaleSpan::kAlongRow : span;
-}
-
 // The step without its addresses.
 Quantization checked_form(const Argument& x, const QuantizeArguments& arguments) {
     const char* call = x.call();
@@ -45,13 +38,14 @@ Quantization checked_form(const Argument& x, const QuantizeArguments& arguments)
         refuse(call, "there is no result to write. Pass data and scales, or the transposed pair, or both.");
     }
     const ScaleSpan span = checked_span(call, arguments.block);
+    const ScaleSpan transposed_span = checked_span(call, {arguments.block[1], arguments.block[0]});
     if (arguments.activation_clamp && !arguments.swiglu) {
         refuse(call, "activation_clamp is ", *arguments.activation_clamp,
                ", but there is no SwiGLU to clamp. Leave it out.");
     }
     const Quantization step{.config = {.type = x.dtype(),
                                        .plain = arguments.result ? span : ScaleSpan::kAbsent,
-                                       .transposed = arguments.transposed ? transposed(span) : ScaleSpan::kAbsent,
+                                       .transposed = arguments.transposed ? transposed_span : ScaleSpan::kAbsent,
                                        .block = static_cast<int>(std::ranges::max(arguments.block)),
                                        .swiglu = arguments.swiglu},
                             .matrices = static_cast<int>(x.groups()),
@@ -77,7 +71,7 @@ Quantization checked_form(const Argument& x, const QuantizeArguments& arguments)
 void require_fits(const Argument& output, DType dtype, const Argument& x, std::int64_t rows, std::int64_t columns) {
     output.require(x.rank(), x.rank() == 2 ? "a matrix, as x is" : "a stack of matrices, as x is", {dtype}, x,
                    "Pass an output of that type.");
-    output.require_output_shape(output.shape_for(x.groups(), rows, columns), x);
+    output.require_shape(output.shape_for(x.groups(), rows, columns), x);
 }
 
 void require_fits(const Result& result, const Argument& x, std::int64_t rows, std::int64_t columns,

@@ -10,23 +10,12 @@
 #include "dispatch/operations.h"
 #include "dispatch/verify/host_copy.h"
 #include "ops/args/group_layout.h"
-#include "ops/args/operand.h"
+#include "ops/args/recipe.h"
 
 namespace gemmsmith::ops {
 namespace {
 
 constexpr int kTmaAlignmentBytes = 16;
-
-Argument checked_plain_scales(const char* call, const Tensor& tensor) {
-    const Argument sf(call, "sf", tensor);
-    sf.require_rank(tensor.rank < 3 ? 2 : 3, "[mn, S], or [G, mn, S] with groups");
-    if (std::string_view(call) == kTransposeScales) {
-        sf.require_dtype({DType::kFP32});
-    } else {
-        sf.require_dtype({DType::kFP32, DType::kUInt8, DType::kUE8M0});
-    }
-    return sf;
-}
 
 // `out` must be like `sf`, but for its dtype and its columns along K. Empty when it has no elements.
 std::optional<ScaleCopy> checked_copy(const Argument& sf, const Argument& out, DType dtype, std::int64_t columns) {
@@ -69,6 +58,20 @@ void require_powers_of_two(const Argument& sf, const CallContext& context) {
     }
 }
 
+ScaleBlock checked_block(std::span<const std::int64_t> recipe, std::optional<bool> is_sfa) {
+    if (recipe.size() != (is_sfa ? 3 : 2)) {
+        refuse(kTransformScales, "recipe is ", List{recipe}, " and is_sfa is ", is_sfa ? "given" : "None",
+               ". Give (gran_m, gran_n, gran_k) with is_sfa, or (gran_mn, gran_k) without.");
+    }
+    const std::int64_t rows = recipe[is_sfa.value_or(true) ? 0 : 1];
+    const std::optional<ScaleBlock> block = block_of(rows, recipe.back(), /*is_b=*/true);
+    if (!block) {
+        refuse(kTransformScales, "recipe gives sf blocks of (", rows, ", ", recipe.back(),
+               "), but a block has 1, 32 or 128 rows, and 32 or 128 of K. Quantise in such blocks.");
+    }
+    return *block;
+}
+
 }  // namespace
 
 std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size) {
@@ -83,8 +86,15 @@ std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size) {
     return round_up(x, kTmaAlignmentBytes / element_size);
 }
 
-void check_plain_scales(const char* call, const Tensor& sf) {
-    checked_plain_scales(call, sf);
+Argument checked_plain_scales(const char* call, const Tensor& tensor) {
+    const Argument sf(call, "sf", tensor);
+    sf.require_rank(tensor.rank < 3 ? 2 : 3, "[mn, S], or [G, mn, S] with groups");
+    if (std::string_view(call) == kTransposeScales) {
+        sf.require_dtype({DType::kFP32});
+    } else {
+        sf.require_dtype({DType::kFP32, DType::kUInt8, DType::kUE8M0});
+    }
+    return sf;
 }
 
 void transpose_scales(const char* call, const Tensor& sf, const Tensor& out, const CallContext& context) {
@@ -170,6 +180,32 @@ void pack_k_grouped_scales(const KGroupedScales& scales, const Tensor& out, cons
                              .pads_if_room = pads_if_room};
 
     dispatch::run_step(call, out.device, GroupPacking{.copy = *copy, .groups = groups}, context);
+}
+
+ScaleTransform required_scale_transform(const TransformArguments& arguments) {
+    const ScaleBlock block = checked_block(arguments.recipe, arguments.is_sfa);
+    const std::int64_t groups = arguments.num_groups.value_or(1);
+    checked_int(kTransformScales, "mn", arguments.mn, 0);
+    checked_int(kTransformScales, "k", arguments.k, 0);
+    checked_int(kTransformScales, "num_groups", groups, 0);
+    const Argument sf(kTransformScales, "sf", arguments.sf);
+    sf.require_rank(arguments.num_groups ? 3 : 2, arguments.num_groups ? "[G, row blocks, K blocks] with num_groups"
+                                                                       : "[row blocks, K blocks] without num_groups");
+    sf.require_dtype(kScaleTypes);
+    const Shape needed =
+        sf.shape_for(groups, block.scale_rows(arguments.mn), block.scale_columns(arguments.k, arguments.sf));
+    if (!sf.has_shape(needed)) {
+        refuse(kTransformScales, "sf has shape ", sf.shape(), ", but mn is ", arguments.mn, " and k is ", arguments.k,
+               " in ", block.rows, "x", block.k, " blocks", holds_words(arguments.sf) ? ", packed four to a word" : "",
+               ", which needs ", needed, ". Pass one scale for each block, partial ones too.");
+    }
+    if (holds_bytes(arguments.sf)) {
+        return ScaleTransform::kPack;
+    }
+    if (holds_words(arguments.sf) || block.rows != 1) {
+        return ScaleTransform::kKeep;
+    }
+    return block.k == kMxScaleBlock && arguments.may_pack ? ScaleTransform::kPack : ScaleTransform::kTranspose;
 }
 
 }  // namespace gemmsmith::ops

@@ -5,8 +5,7 @@
 #include <optional>
 #include <span>
 
-#include "core/call_context.h"
-#include "core/tensor.h"
+#include "ops/args/argument.h"
 #include "ops/gemm/gemm.h"
 
 namespace gemmsmith::ops {
@@ -20,7 +19,7 @@ std::int64_t get_tma_aligned_size(std::int64_t x, std::int64_t element_size);
 
 // Checks that `sf` is FP32 [mn, S] or [G, mn, S], for a caller that is about to allocate the result.
 // Packing also takes UE8M0 bytes.
-void check_plain_scales(const char* call, const Tensor& sf);
+Argument checked_plain_scales(const char* call, const Tensor& tensor);
 
 // `out` may have any strides. It has the shape of `sf`, or for packing a quarter of its columns.
 // Packing rounds nothing: a scale that no byte stands for becomes NaN.

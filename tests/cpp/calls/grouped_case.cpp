@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/float_formats.h"
+#include "core/settings.h"
 #include "ops/settings.h"
 
 namespace gemmsmith {
@@ -69,7 +70,7 @@ GemmProblem GroupedCase::describe() const {
                          .rank = 1,
                          .shape = {std::ssize(layout)},
                          .strides = {1}};
-    const int usual_alignment = ops::get_mk_alignment_for_contiguous_layout();
+    const int usual_alignment = settings.contiguous_alignment;
     ops::set_mk_alignment_for_contiguous_layout(alignment_);
     std::optional<GemmProblem> problem;
     if (kind_ == Grouping::kNone) {

@@ -22,9 +22,9 @@ TEST(Settings, SmLimitReadsBackAndZeroLiftsIt) {
 TEST(Settings, ZeroThrottleMeansNone) {
     ops::set_tc_util(40);
     EXPECT_TRUE(refuses([] { ops::set_tc_util(101); }, {"101", "from 0 to 100"}));
-    EXPECT_EQ(ops::get_tc_util(), 40);
+    EXPECT_EQ(settings.tensor_core_percent, 40);
     ops::set_tc_util(0);
-    EXPECT_EQ(ops::get_tc_util(), 100);
+    EXPECT_EQ(settings.tensor_core_percent, 100);
 }
 
 TEST(Settings, TileMultiplesChangeTogetherOrNotAtAll) {
@@ -38,7 +38,7 @@ TEST(Settings, TileMultiplesChangeTogetherOrNotAtAll) {
 TEST(Settings, AlignmentLeavesTheRecommendationAlone) {
     ops::set_mk_alignment_for_contiguous_layout(48);
     EXPECT_TRUE(refuses([] { ops::set_mk_alignment_for_contiguous_layout(0); }, {"alignment is 0"}));
-    EXPECT_EQ(ops::get_mk_alignment_for_contiguous_layout(), 48);
+    EXPECT_EQ(settings.contiguous_alignment, 48);
     EXPECT_EQ(ops::get_theoretical_mk_alignment_for_contiguous_layout(std::nullopt), 128);
     ops::set_mk_alignment_for_contiguous_layout(128);
 }
