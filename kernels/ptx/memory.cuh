@@ -95,25 +95,6 @@ DEVICE_INLINE void clear_global_128(void* to, CachePolicy policy) {
                  : "memory");
 }
 
-DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
-// Reads only the word's first `bytes`, and writes zeros for the rest.
-DEVICE_INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
-
-// Writes zeros, and reads nothing, unless `exists`.
-DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exists) {
-    copy_bytes_async(to, from, exists ? 4 : 0);
-}
-
-// Waits for all of this thread's copies, in a group or not.
-DEVICE_INLINE void wait_for_word_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
 // Reads 1, 2 or 4 neighbouring floats.
 template <int kCount>
 DEVICE_INLINE void load_shared(float* values, u32 from) {

@@ -1,4 +1,4 @@
-// Asynchronous copies of 16-byte vectors from global to shared memory (cp.async), and their groups.
+// Asynchronous copies from global to shared memory (cp.async).
 #pragma once
 
 #include "kernels/ptx/base.cuh"
@@ -25,6 +25,20 @@ DEVICE_INLINE void copy_part_of_vector_async(u32 to, const void* from, int bytes
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads only the word's first `bytes`, and writes zeros for the rest.
+DEVICE_INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// Writes zeros, and reads nothing, unless `exists`.
+DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exists) {
+    copy_bytes_async(to, from, exists ? 4 : 0);
+}
+
 // Makes a group of this thread's copies since the last one. It may be empty.
 DEVICE_INLINE void close_copy_group() {
     asm volatile("cp.async.commit_group;" ::: "memory");
@@ -45,6 +59,11 @@ DEVICE_INLINE void wait_for_copy_groups(int pending) {
             wait_for_copy_groups<kMost - 1>(pending);
         }
     }
+}
+
+// Waits for all of this thread's copies, in a group or not.
+DEVICE_INLINE void wait_for_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace gemmsmith::ptx

@@ -1,7 +1,7 @@
 #include "cuda/tensor_map.h"
 
-#include <algorithm>
 #include <ostream>
+#include <tuple>
 
 #include "core/tensor.h"
 #include "cuda/driver.h"
@@ -40,35 +40,23 @@ int width_code(int bytes, int narrowest, const TensorMapSpec& spec) {
     fail(ErrorKind::kInternal, "a width of ", bytes, " bytes is not allowed in the tensor map ", spec);
 }
 
-template <typename Array>
-void print_list(std::ostream& out, const char* label, const Array& values, int count) {
-    out << ", " << label << " [";
-    for (int i = 0; i < std::min(count, static_cast<int>(values.size())); ++i) {
-        out << (i == 0 ? "" : ", ") << values[i];
-    }
-    out << ']';
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec) {
-    out << '{' << spec.dtype << " at " << spec.data;
-    print_list(out, "shape", spec.shape, spec.rank);
-    print_list(out, "byte strides", spec.byte_strides, spec.rank - 1);
-    print_list(out, "box", spec.box, spec.rank);
-    return out << ", swizzle " << spec.swizzle_bytes << ", L2 promotion " << spec.l2_promotion_bytes << '}';
+    const auto& [shape, strides, box] = std::tie(spec.shape, spec.byte_strides, spec.box);
+    return out << '{' << spec.dtype << " at " << spec.data << ", shape [" << shape[0] << ", " << shape[1] << ", "
+               << shape[2] << "], byte strides [" << strides[0] << ", " << strides[1] << "], box [" << box[0] << ", "
+               << box[1] << ", " << box[2] << "], swizzle " << spec.swizzle_bytes << ", L2 promotion "
+               << spec.l2_promotion_bytes << '}';
 }
 
 TensorMap encode(const TensorMapSpec& spec) {
-    if (spec.rank < 1 || spec.rank > TensorMapSpec::kMaxRank) {
-        fail(ErrorKind::kInternal, "rank ", spec.rank, " is not allowed in the tensor map ", spec);
-    }
-    constexpr std::array<std::uint32_t, TensorMapSpec::kMaxRank> kEveryElement = {1, 1, 1, 1};
+    constexpr std::array<std::uint32_t, TensorMapSpec::kRank> kEveryElement = {1, 1, 1};
     constexpr int kNoInterleave = 0;
     constexpr int kFillWithZeros = 0;
     alignas(128) TensorMap map{};  // CUDA 13 declares this alignment; kernels need only 64
     check(driver().cuTensorMapEncodeTiled(
-              &map, type_code(spec.dtype, spec.rounds_to_tf32), spec.rank, const_cast<void*>(spec.data),
+              &map, type_code(spec.dtype, spec.rounds_to_tf32), TensorMapSpec::kRank, const_cast<void*>(spec.data),
               spec.shape.data(), spec.byte_strides.data(), spec.box.data(), kEveryElement.data(), kNoInterleave,
               width_code(spec.swizzle_bytes, 32, spec), width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
           "encode the tensor map ", spec);

@@ -8,7 +8,6 @@
 
 #include "kernels/ptx/fp4.cuh"
 #include "kernels/ptx/memory.cuh"
-#include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/accumulator.cuh"
 #include "kernels/sm90/gemm/block_scales.cuh"

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/staging.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
 
 namespace gemmsmith::sm90 {
@@ -137,7 +138,7 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
             ptx::prefetch_line_to_l1(params.b_scales.at(tile.group, smaller(column, params.schedule.n - 1), 0));
         }
     }
-    ptx::wait_for_word_copies();
+    ptx::wait_for_all_copies();
 }
 
 }  // namespace gemmsmith::sm90

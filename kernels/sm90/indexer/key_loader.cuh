@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/ptx/control.cuh"
+#include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/indexer/shared.cuh"
 
@@ -28,7 +29,7 @@ public:
                 load_small_pages(segment);
             }
         });
-        ptx::wait_for_word_copies();
+        ptx::wait_for_all_copies();
     }
 
     // Prefetches the CTA's first tiles of paged keys into L2.

@@ -32,7 +32,6 @@ cuda::TensorMapSpec spec_of(const Matrix& matrix, Extents extents, Box box) {
         extents.rows == 1 ? round_up(extents.columns * bytes, 16) : matrix.row_stride * bytes;
     return {.data = matrix.data,
             .dtype = matrix.dtype,
-            .rank = 3,
             .shape = {static_cast<std::uint64_t>(extents.columns), static_cast<std::uint64_t>(extents.rows),
                       static_cast<std::uint64_t>(extents.matrices)},
             .byte_strides = {row_bytes, extents.matrices == 1 ? row_bytes : matrix.group_stride * bytes},
@@ -113,7 +112,6 @@ cuda::TensorMapSpec gate_up_spec(const generic::Input& b, bool interleaved) {
     const u64 matrix_bytes = interleaved || experts == 1 ? rows * b.values.row_stride : b.values.group_stride;
     const u32 box_rows = interleaved ? kInterleavedRun : kScaleBlock;
     return {.data = b.values.data,
-            .rank = 3,
             .shape = {static_cast<u64>(b.columns), rows, experts * b.rows / rows},
             .byte_strides = {static_cast<u64>(b.values.row_stride), matrix_bytes},
             .box = {kBlockBytes, box_rows, kScaleBlock / box_rows}};

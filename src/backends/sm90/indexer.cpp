@@ -52,7 +52,6 @@ TensorMap tensor_map(const Matrix& matrix, u64 groups, u64 rows, u64 head_size, 
                      u32 box_groups, u32 box_rows) {
     const u64 row_stride = matrix.row_stride;
     return cuda::encode({.data = matrix.data,
-                         .rank = 3,
                          .shape = {head_size, rows, groups},
                          .byte_strides = {row_stride, groups == 1 ? row_stride : static_cast<u64>(matrix.group_stride)},
                          .box = {static_cast<u32>(config.chunk_bytes()), box_rows, box_groups},

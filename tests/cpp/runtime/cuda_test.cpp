@@ -242,7 +242,7 @@ ISOLATED_TEST(Kernel, CountsTheClustersThatFit) {
 
 alignas(16) constexpr std::array<char, 32> kTensor{};
 const cuda::TensorMapSpec kSpec = {
-    .data = kTensor.data(), .rank = 3, .shape = {200, 77, 5}, .byte_strides = {1024, 1ULL << 33}, .box = {16, 64, 1}};
+    .data = kTensor.data(), .shape = {200, 77, 5}, .byte_strides = {1024, 1ULL << 33}, .box = {16, 64, 1}};
 
 ISOLATED_TEST(TensorMap, ReachesTheDriverAsSpecified) {
     const cuda::DeviceScope scope(1);
@@ -277,7 +277,7 @@ ISOLATED_TEST(TensorMap, ReachesTheDriverAsSpecified) {
 
 ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
     const cuda::DeviceScope scope(0);
-    std::vector<cuda::TensorMapSpec> specs(8, kSpec);
+    std::vector<cuda::TensorMapSpec> specs(7, kSpec);
     specs[0].data = kTensor.data() + 8;
     specs[1].byte_strides[0] = 200;
     specs[2].shape[1] = 0;
@@ -285,7 +285,6 @@ ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
     specs[4].box[0] = 24;
     specs[5].box[0] = 256;
     specs[6].swizzle_bytes = 48;
-    specs[7].rank = 5;
     for (const cuda::TensorMapSpec& spec : specs) {
         expect_error(ErrorKind::kInternal, {concat(spec), "float8_e4m3fn", "shape [200, "},
                      [&] { cuda::encode(spec); });
