@@ -3,8 +3,8 @@
     python bench/fit.py bench/sweeps/*.json.xz [--write]
 
 It fits the constants and then their correction to each half of the GEMMs, and reports on the other half. With
---write it then fits to all of them, and rewrites two headers in src/backends/sm90, for
-`make format install`. It needs no GPU, and evaluates the planner's own C++ model.
+--write it then fits to all of them, and rewrites two headers in src/backends/sm90, for `make format install`.
+It needs no GPU, and evaluates the planner's own C++ model.
 """
 
 import argparse

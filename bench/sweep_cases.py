@@ -118,7 +118,7 @@ def gemms(seed: int, operations: Sequence[str], random_only: bool) -> Iterator[G
 
 def group_sizes(gemm: Gemm) -> list[int]:
     """Even routing varies by 30%. In skewed routing the i-th most popular group gets a share of 1 / i."""
-    generator = random.Random(str(gemm))
+    generator = random.Random(str(gemm).replace("Gemm", "Product"))  # the seed that bench/sweeps/ was timed with
     mean = gemm.k if gemm.operation == "k_grouped" else gemm.m
     if not gemm.skewed:
         return [max(1, round(mean * generator.uniform(0.7, 1.3))) for _ in range(gemm.groups)]

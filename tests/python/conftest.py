@@ -1,6 +1,6 @@
 """A test that takes `device` runs once for each backend. `-m gpu` and `-m "not gpu"` choose between them.
 
-The GPU's backend is the card's own, or the one that GEMMSMITH_BACKEND names.
+A GPU runs its own backend, or the one that GEMMSMITH_BACKEND names.
 """
 
 import contextlib

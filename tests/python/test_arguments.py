@@ -58,7 +58,7 @@ def test_numpy_arrays_beside_pytorch_tensors():
 
 @pytest.mark.parametrize("k", [256, 200])
 def test_tensors_of_another_framework(device, k):
-    """It lends no allocator, so the scratch for k = 200 comes from the driver."""
+    """It lends no allocator, so the workspace for k = 200 comes from the driver."""
     gemm = DenseGemm(device, 40, 136, k)
     gemm.verify(a=tuple(map(ForeignTensor, gemm.a)), b=tuple(map(ForeignTensor, gemm.b)), d=ForeignTensor(gemm.d))
 

@@ -1,4 +1,4 @@
-"""What the einsums, the symmetric products and the product with gaps have in common."""
+"""What the einsums, the symmetric GEMMs and the GEMM with gaps have in common."""
 
 import pytest
 import torch

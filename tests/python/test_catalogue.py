@@ -90,7 +90,7 @@ def test_every_candidate(make):
     verify_each(gemm, plans)
 
 
-HALVED = {
+TAIL_SPLITS = {
     "dense": partial(DenseGemm, m=600, n=1416, k=1040, alpha=2.0, bias=BF16),
     "one short column": partial(DenseGemm, m=1300, n=200, k=1040),
     "into fp32": partial(DenseGemm, m=600, n=1416, k=1040, dtype=torch.float32, c="in-place"),
@@ -102,9 +102,9 @@ HALVED = {
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("make", HALVED.values(), ids=HALVED)
+@pytest.mark.parametrize("make", TAIL_SPLITS.values(), ids=TAIL_SPLITS)
 def test_halved_last_rounds(make):
-    """The number of SMs decides whether the last round is halved, and which tiles are in it.
+    """The number of SMs decides whether the tail wave is split, and which tiles are in it.
 
     A kernel that cannot halve refuses the field.
     """

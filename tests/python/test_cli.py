@@ -333,7 +333,7 @@ def test_doctor_names_what_is_missing_and_the_fix(run):
     assert " ".join(driver.fix.split()) in " ".join(result.out.split())
 
 
-def test_doctor_shows_the_target_whatever_the_card_is_called(run, monkeypatch):
+def test_doctor_shows_the_target_whatever_the_gpu_is_called(run, monkeypatch):
     monkeypatch.setattr(tools, "gpus", lambda: [tools.Gpu("[bold]L20X", "8.9", 132, "sm_90a")])
     monkeypatch.setenv("GEMMSMITH_ARCH", "sm_90a")
     shown = " ".join(run("doctor").out.split())

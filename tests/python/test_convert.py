@@ -100,7 +100,7 @@ def test_each_layer_stays_close_and_the_model_generates(device, family):
         original.get_submodule(name).register_forward_hook(compare)
     expected = logits_of(original)
     assert errors.keys() == set(report.converted)
-    # Rounding both operands to E4M3 costs about 3.7%, and an expert is three products.
+    # Rounding both operands to E4M3 costs about 3.7%, and an expert is three GEMMs.
     assert all(0.01 < value < (0.09 if name.endswith(".experts") else 0.05) for name, value in errors.items()), errors
     assert error(logits_of(model), expected) < 0.25
     assert model.generate(TOKENS.to(device), min_new_tokens=2, max_new_tokens=2, pad_token_id=1).shape == (2, 8)

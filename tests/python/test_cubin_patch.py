@@ -1,4 +1,4 @@
-"""The flags that src/jit/yields.cpp sets in a cubin change no bit of a result."""
+"""The flags that src/backends/sm90/cubin_patch.cpp sets in a cubin change no bit of a result."""
 
 import hashlib
 

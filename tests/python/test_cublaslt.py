@@ -19,7 +19,7 @@ FP32 = torch.float32
 E2M1_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
-class Product:
+class Gemm:
     """Guarded tensors for one call. `c` is None, "separate" or "d", and the layouts are of the nt view."""
 
     def __init__(self, device, m, n, k, *, suffix="nt", types=(BF16, BF16, BF16), layouts=None, c=None, data=None):
@@ -57,7 +57,7 @@ class Product:
         self.arena.check()
 
 
-class Nvfp4Product(Product):
+class Nvfp4Gemm(Gemm):
     def __init__(self, device, m, n, k, dtype=FP32, c=None):
         super().__init__(device, m, n, k, types=(None, None, dtype), c=c)
         self.name = "cublaslt_nvfp4_gemm_nt"
@@ -83,7 +83,7 @@ class Nvfp4Product(Product):
 @pytest.mark.parametrize("a_layout", [memory.ROW_MAJOR, memory.COLUMN_MAJOR], ids=repr)
 @pytest.mark.parametrize("b_layout", [memory.PADDED, memory.ALIGNED_COLUMNS], ids=repr)
 def test_order_is_read_from_the_strides(device, suffix, a_layout, b_layout):
-    Product(device, 40, 72, 136, suffix=suffix, layouts=[a_layout, b_layout, memory.PADDED]).verify()
+    Gemm(device, 40, 72, 136, suffix=suffix, layouts=[a_layout, b_layout, memory.PADDED]).verify()
 
 
 @pytest.mark.parametrize(
@@ -94,48 +94,48 @@ def test_order_is_read_from_the_strides(device, suffix, a_layout, b_layout):
 @pytest.mark.parametrize("c", [None, "separate", "d"])
 def test_types_and_addends(device, types, c):
     # K is short enough that every sum is exact in d's type too, wherever cuBLASLt rounds.
-    Product(device, 48, 80, 32, types=types, c=c).verify()
+    Gemm(device, 48, 80, 32, types=types, c=c).verify()
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 33, 70), (33, 1, 70), (33, 17, 1), (4, 64, 7168)], ids=str)
 @pytest.mark.parametrize("layout", [memory.ROW_MAJOR, memory.COLUMN_MAJOR], ids=repr)
 def test_thin_shapes(device, shape, layout):
-    Product(device, *shape, types=(BF16, BF16, FP32), layouts=[layout, layout, memory.ROW_MAJOR]).verify()
+    Gemm(device, *shape, types=(BF16, BF16, FP32), layouts=[layout, layout, memory.ROW_MAJOR]).verify()
 
 
 def test_an_algorithm_for_aligned_tensors_is_not_reused_for_others(device):
     for layout in [memory.ROW_MAJOR, memory.MISALIGNED, memory.ODD_PITCH]:
-        Product(device, 128, 128, 256, layouts=[layout] * 3).verify()
+        Gemm(device, 128, 128, 256, layouts=[layout] * 3).verify()
 
 
 def test_random_data_under_sm_limits(device):
-    product = Product(device, 64, 192, 4096, data=RandomData(device))
+    gemm = Gemm(device, 64, 192, 4096, data=RandomData(device))
     for _ in each_sm_limit(device, (16, 113)):
-        product.verify()
+        gemm.verify()
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
 @pytest.mark.parametrize("c", [None, "separate", "d"])
 def test_empty_k_gives_c_or_zero(device, dtype, c):
-    Product(device, 5, 19, 0, types=(BF16, BF16, dtype), layouts=[memory.PADDED] * 3, c=c).verify()
+    Gemm(device, 5, 19, 0, types=(BF16, BF16, dtype), layouts=[memory.PADDED] * 3, c=c).verify()
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 16), (8, 0, 16)], ids=str)
 def test_empty_output(device, shape):
-    Product(device, *shape).verify()
+    Gemm(device, *shape).verify()
 
 
 def test_two_streams_and_their_graphs(device):
     """A long K and a small d make cuBLASLt split K, through its workspace."""
     rounds = 64 if device.type == "cuda" else 2
-    products = [
-        Product(device, 32, 64, 7168, types=(BF16, BF16, FP32), c="d", data=ExactData(device, seed)) for seed in (1, 2)
+    gemms = [
+        Gemm(device, 32, 64, 7168, types=(BF16, BF16, FP32), c="d", data=ExactData(device, seed)) for seed in (1, 2)
     ]
-    for product in products:
-        product.d.copy_(product.addend)
-    replays = [capture(device, product.run) for product in products]
-    streams = [side_stream(device) for _ in products]
-    for calls in ([product.run for product in products], replays):
+    for gemm in gemms:
+        gemm.d.copy_(gemm.addend)
+    replays = [capture(device, gemm.run) for gemm in gemms]
+    streams = [side_stream(device) for _ in gemms]
+    for calls in ([gemm.run for gemm in gemms], replays):
         for turn in range(rounds):
             for stream, call in zip(streams, calls, strict=True):
                 with stream():
@@ -143,16 +143,16 @@ def test_two_streams_and_their_graphs(device):
                         stall(device)
                     call()
     synchronize(device)
-    for product in products:
-        addend = product.addend.double()
-        product.data.judge(product.d, addend + 2 * rounds * (product.expected - addend))
+    for gemm in gemms:
+        addend = gemm.addend.double()
+        gemm.data.judge(gemm.d, addend + 2 * rounds * (gemm.expected - addend))
 
 
 def first_call_in_a_capture():
     device = torch.device("cuda")
-    product = Product(device, 32, 64, 7168)
-    capture(device, product.run)()
-    product.data.judge(product.d, product.expected)
+    gemm = Gemm(device, 32, 64, 7168)
+    capture(device, gemm.run)()
+    gemm.data.judge(gemm.d, gemm.expected)
 
 
 @pytest.mark.gpu
@@ -172,33 +172,33 @@ def heap_bytes():
     return statistics().in_use
 
 
-def assert_refusals_leak_nothing(product, words, **overrides):
+def assert_refusals_leak_nothing(gemm, words, **overrides):
     def refuse(count):
         for _ in range(count):
             try:
-                product.run(**overrides)
+                gemm.run(**overrides)
             except RuntimeError:
                 continue
             pytest.fail("the call was accepted")
 
-    assert_refused(product, RuntimeError, words, overrides)
+    assert_refused(gemm, RuntimeError, words, overrides)
     refuse(200)
     before = heap_bytes()
     refuse(20_000)
     assert heap_bytes() - before < 20_000 * 16  # half of malloc's smallest block
-    product.verify()
+    gemm.verify()
 
 
 def test_refusing_float64_leaks_nothing(device):
-    product = Product(device, 16, 16, 16, types=(BF16, BF16, FP32))
-    assert_refusals_leak_nothing(product, ["a", "float64"], a=product.a.double(), b=product.b.double())
+    gemm = Gemm(device, 16, 16, 16, types=(BF16, BF16, FP32))
+    assert_refusals_leak_nothing(gemm, ["a", "float64"], a=gemm.a.double(), b=gemm.b.double())
 
 
 @pytest.mark.gpu
 def test_a_rejection_by_cublaslt_leaks_nothing():
-    product = Product(torch.device("cuda"), 16, 16, 16, types=(FP16,) * 3)
+    gemm = Gemm(torch.device("cuda"), 16, 16, 16, types=(FP16,) * 3)
     words = ["no algorithm", "bfloat16", "float16"]
-    assert_refusals_leak_nothing(product, words, a=product.a.to(BF16), b=product.b.to(BF16))
+    assert_refusals_leak_nothing(gemm, words, a=gemm.a.to(BF16), b=gemm.b.to(BF16))
 
 
 @pytest.mark.parametrize(
@@ -218,20 +218,20 @@ def test_a_rejection_by_cublaslt_leaks_nothing():
     ],
 )
 def test_bad_arguments(device, error, words, change):
-    product = Product(device, 8, 24, 16)
-    assert_refused(product, error, words, change(product))
+    gemm = Gemm(device, 8, 24, 16)
+    assert_refused(gemm, error, words, change(gemm))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 32), (130, 300, 160), (128, 64, 256), (3, 5, 0), (0, 5, 32)], ids=str)
 @pytest.mark.parametrize(("dtype", "c"), [(FP32, None), (BF16, "separate"), (FP32, "d")])
 def test_nvfp4_on_the_cpu(shape, dtype, c):
-    Nvfp4Product(torch.device("cpu"), *shape, dtype, c).verify()
+    Nvfp4Gemm(torch.device("cpu"), *shape, dtype, c).verify()
 
 
 def test_nvfp4_takes_flat_e4m3_scales():
-    product = Nvfp4Product(torch.device("cpu"), 130, 40, 96)
-    product.a = product.a[0], product.a[1].flatten().view(FP8)
-    product.verify()
+    gemm = Nvfp4Gemm(torch.device("cpu"), 130, 40, 96)
+    gemm.a = gemm.a[0], gemm.a[1].flatten().view(FP8)
+    gemm.verify()
 
 
 @pytest.mark.parametrize(
@@ -248,13 +248,13 @@ def test_nvfp4_takes_flat_e4m3_scales():
     ],
 )
 def test_bad_nvfp4_operands(error, words, change):
-    product = Nvfp4Product(torch.device("cpu"), 8, 24, 64)
-    assert_refused(product, error, words, {"a": change(*product.a)})
+    gemm = Nvfp4Gemm(torch.device("cpu"), 8, 24, 64)
+    assert_refused(gemm, error, words, {"a": change(*gemm.a)})
 
 
 @pytest.mark.gpu
 def test_nvfp4_on_hopper_is_a_clear_error():
-    product = Nvfp4Product(torch.device("cuda"), 128, 128, 64)
+    gemm = Nvfp4Gemm(torch.device("cuda"), 128, 128, 64)
     with pytest.raises(RuntimeError, match=r"^cublaslt_nvfp4_gemm_nt: .*capability 9\.0.*Blackwell"):
-        product.run()
-    assert memory.is_poisoned(product.d)
+        gemm.run()
+    assert memory.is_poisoned(gemm.d)

@@ -272,7 +272,7 @@ def test_every_gemm_follows_a_variable_that_is_set_after_the_import(monkeypatch,
             assert gemmsmith.are_deterministic_algorithms_enabled() == (value == on), name
 
 
-def test_version_1_forward_products():
+def test_version_1_forward_gemms():
     case = Dense(CPU)
     deep_gemm.gemm_fp8_fp8_bf16_nt(lhs=case.a, rhs=case.b, out=case.d)
     case.verify()

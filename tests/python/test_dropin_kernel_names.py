@@ -7,14 +7,14 @@ import torch
 
 from support.data import A_BLOCK, BF16, ExactData
 from support.dropin import deep_gemm
-from support.dropin_cases import GROUPS, PAGE, Contiguous, Dense, Indexer, K, Masked, N, Prenorm, Product, int32
+from support.dropin_cases import GROUPS, PAGE, Contiguous, Dense, Gemm, Indexer, K, Masked, N, Prenorm, int32
 
 FP8_NAMES = ("gemm_", "fp8_gemm")
 BF16_NAMES = ("bf16_gemm",)
 CUBLASLT_NAMES = ("nvjet", "reduce", "gemv", "gemm")
 
 
-def products(device):
+def gemms(device):
     for fp8, kind, names in [(True, "fp8", FP8_NAMES), (False, "bf16", BF16_NAMES)]:
         case = Dense(device, fp8)
         yield f"{kind}_gemm_nt", (case.a, case.b, case.d), names
@@ -49,7 +49,7 @@ def einsums(device):
     inputs, outputs = (data.values((4, GROUPS, size), BF16) for size in (K, N))
     yield "einsum", ("bhr,hdr->bhd", inputs, weights, outputs), ("gemm",)
     yield "einsum", ("bhd,hdr->bhr", outputs.clone(), weights, inputs.clone()), ("gemm",)
-    case = Product(device, (GROUPS, 4, K), (GROUPS, N, K), True, BF16)
+    case = Gemm(device, (GROUPS, 4, K), (GROUPS, N, K), True, BF16)
     yield "fp8_einsum", ("bhr,hdr->bhd", data.quantized(inputs.shape, A_BLOCK), case.b, outputs), FP8_NAMES
 
 
@@ -90,7 +90,7 @@ def legacy(device):
 
 
 def calls(device):
-    for family in (legacy, products, groups_along_k, einsums, cublaslt, indexer, scale_layouts):
+    for family in (legacy, gemms, groups_along_k, einsums, cublaslt, indexer, scale_layouts):
         for name, arguments, kernels in family(device):
             label = f"{name} {arguments[0]}" if isinstance(arguments[0], str) else name
             yield (

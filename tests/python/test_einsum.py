@@ -97,7 +97,7 @@ def test_is_exact(device, make):
 
 
 @each(READINGS)
-def test_reads_any_product(make):
+def test_reads_any_gemm(make):
     make(CPU).verify()
 
 
@@ -191,7 +191,7 @@ def test_random_expressions_and_strides():
 
 
 @pytest.mark.parametrize("expr", ["mk,nk", " m k ,\tnk -> mn\n", "Zk,ak", "qA,BA->qB"])
-def test_spellings_of_one_product(expr):
+def test_spellings_of_one_gemm(expr):
     case("mk,nk->mn", (5, 40, 7))(CPU).verify(expr=expr)
 
 

@@ -1,4 +1,4 @@
-"""FP4 operands and scale blocks of 32, in every product that takes them."""
+"""FP4 operands and scale blocks of 32, in every GEMM that takes them."""
 
 from functools import partial
 
@@ -131,7 +131,7 @@ def test_sizes_that_leave_the_pairing_open(device):
         assert torch.equal(d, expected @ expected.T)
 
 
-def test_empty_products(device):
+def test_empty_gemms(device):
     for form in ("nt", "tn"):
         for m, n, k in [(0, 8, 64), (4, 0, 64), (0, 0, 64), (4, 8, 0)]:
             a, b = (

@@ -44,7 +44,7 @@ def test_check_mode_passes_right_results(level):
 def log_two_calls(path):
     layer = fused_layer()
     chosen = fused_plans(layer.run)[0]
-    with open(path, "w") as log:
+    with path.open("w") as log:
         os.dup2(log.fileno(), 2)
     layer.run()
     layer.run()

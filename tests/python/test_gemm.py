@@ -61,7 +61,7 @@ def test_empty_k_leaves_c_and_bias(device, dtype, c, bias):
 
 
 @pytest.mark.parametrize("shape", [(0, 128, 128), (16, 128, 0)], ids=shape_id)
-def test_scales_of_an_empty_product_are_not_examined(device, shape):
+def test_scales_of_an_empty_gemm_are_not_examined(device, shape):
     gemm = DenseGemm(device, *shape)
     unrelated = torch.ones(3, device=device)
     gemm.verify(a=(gemm.a[0], unrelated), b=(gemm.b[0], unrelated))

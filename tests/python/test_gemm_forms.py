@@ -1,4 +1,4 @@
-"""The dense products beyond E4M3 in nt: 16-bit and E5M2 operands, the other layouts, and weight gradients."""
+"""The dense GEMMs beyond E4M3 in nt: 16-bit and E5M2 operands, the other layouts, and weight gradients."""
 
 import pytest
 import torch

@@ -22,7 +22,7 @@ def seeded_and_with_a_fresh_compiler():
 
 
 def assert_near(got, wanted):
-    """FP8 operands give about 4% in each product, and a lost term far more."""
+    """FP8 operands give about 4% in each GEMM, and a lost term far more."""
     for one, other in zip(*((value,) if torch.is_tensor(value) else value for value in (got, wanted)), strict=True):
         assert (one - other).norm() < 0.12 * other.norm()
 
@@ -294,7 +294,7 @@ def test_a_parameter_never_gets_part_of_its_gradient(device, tracer):
         value.backward()
 
 
-def test_products_serve_inside_an_autograd_function(device):
+def test_gemms_serve_inside_an_autograd_function(device):
     class Product(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):

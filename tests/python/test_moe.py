@@ -238,15 +238,15 @@ def test_many_rows_make_swiglu_the_epilogue(sms, hidden, intermediate):
 
 
 @pytest.mark.gpu
-def test_scratch_follows_the_slots_and_not_the_experts():
-    def scratch(tokens, experts):
+def test_workspace_follows_the_slots_and_not_the_experts():
+    def workspace(tokens, experts):
         layer = Layer.make("cuda", tokens=tokens, top_k=2, experts=experts)
         before = gemmsmith.stats()["scratch_bytes"]
         layer.run()
         return gemmsmith.stats()["scratch_bytes"] - before
 
-    assert 0 < scratch(4096, 128) <= 4096 * 2 * (3 * 256 + 5 * 128)
-    assert 0 < scratch(8, 128) <= 8 * 2 * (3 * 256 + 5 * 128) + 4096
+    assert 0 < workspace(4096, 128) <= 4096 * 2 * (3 * 256 + 5 * 128)
+    assert 0 < workspace(8, 128) <= 8 * 2 * (3 * 256 + 5 * 128) + 4096
 
 
 def with_scales(pair, change):

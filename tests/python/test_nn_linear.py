@@ -33,7 +33,7 @@ def assert_same(results, expected):
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 75), BF16), ((1,), torch.float32), ((0,), BF16)], ids=str)
-def test_all_three_products_follow_the_recipe(device, shape, dtype):
+def test_all_three_gemms_follow_the_recipe(device, shape, dtype):
     layer = nn.Linear(K, N, device=device, dtype=dtype)
     x = RandomData(device).values((*shape, K), dtype)
     result, *gradients = step(layer, x)

@@ -25,7 +25,7 @@ ROUNDS = 3  # the first may stop to load a kernel, which hides a race
 
 
 def copying_gemm(target, source, k):
-    """A product with alpha = 0, which copies `c` to `d`. Unlike PyTorch's kernels, it lets the next one start early."""
+    """A GEMM with alpha = 0, which copies `c` to `d`. Unlike PyTorch's kernels, it lets the next one start early."""
     if target.itemsize == 1:
         target, source = target.view(torch.float16), source.view(torch.float16)
     target, source = torch.atleast_2d(target, source)

@@ -1,4 +1,4 @@
-"""Every FP8 product takes packed UE8M0 scales."""
+"""Every FP8 GEMM takes packed UE8M0 scales."""
 
 from functools import partial
 

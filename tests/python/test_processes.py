@@ -34,7 +34,7 @@ def one_call(device):
 
 
 def first_calls_inside_a_graph(device):
-    gemms = [DenseGemm(device, *shape) for shape in [*BOTH_FAMILIES, (5, 328, 200)]]  # the last needs scratch
+    gemms = [DenseGemm(device, *shape) for shape in [*BOTH_FAMILIES, (5, 328, 200)]]  # the last needs workspace
     replay = capture(device, lambda: [gemm.run() for gemm in gemms])
     for _ in range(2):
         for gemm in gemms:

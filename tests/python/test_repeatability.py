@@ -84,7 +84,7 @@ def test_deterministic_mode_gives_the_same_bits_at_every_sm_limit(device, make):
 
 @pytest.fixture(params=[FP8, BF16], ids=str)
 def whole_batch(request, device):
-    """A dense product in deterministic mode. Its FP32 output shows any change in the order of the sums."""
+    """A dense GEMM in deterministic mode. Its FP32 output shows any change in the order of the sums."""
     gemmsmith.use_deterministic_algorithms(True)
     gemm = DenseGemm(device, ROWS, N, K, operands=request.param, dtype=torch.float32, data=RandomData)
     gemm.verify()

@@ -1,4 +1,4 @@
-"""Scratch memory is taken only for what the GPU cannot address, and then from PyTorch."""
+"""A workspace is taken only for what the GPU cannot address, and then from PyTorch."""
 
 import pytest
 import torch

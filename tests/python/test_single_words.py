@@ -51,20 +51,20 @@ def along_k(a, b, d, **recipe):
     gemmsmith.k_grouped_fp8_gemm_tn_contiguous(*operands, d[None], [k], ints(d.device, k), **recipe)
 
 
-@pytest.mark.parametrize("product", [gemmsmith.fp8_gemm_nt, einsum, skip_head_mid, contiguous, masked, along_k])
+@pytest.mark.parametrize("call", [gemmsmith.fp8_gemm_nt, einsum, skip_head_mid, contiguous, masked, along_k])
 @pytest.mark.parametrize("k", [40, 128])
 @pytest.mark.parametrize(("block", "spare_byte", "is_clear"), [(32, 0, False), (128, 127, False), (128, 0, True)])
-def test_product_needs_a_recipe_unless_the_bytes_are_clear(device, product, k, block, spare_byte, is_clear):
+def test_gemm_needs_a_recipe_unless_the_bytes_are_clear(device, call, k, block, spare_byte, is_clear):
     (a, a_words), (b, b_words) = (both_forms(uneven(device, rows, k), block, spare_byte=spare_byte) for rows in (5, 16))
     expected, d = torch.empty(5, 16, device=device), torch.zeros(5, 16, device=device)
-    product(a, b, expected, recipe=(1, 1, block))
+    call(a, b, expected, recipe=(1, 1, block))
     if is_clear:
-        product(a_words, b_words, d)
+        call(a_words, b_words, d)
     else:
         with pytest.raises(RuntimeError, match=f"{DOUBT}.*recipe"):
-            product(a_words, b_words, d)
+            call(a_words, b_words, d)
         assert not d.any()
-        product(a_words, b_words, d, recipe=(1, 1, block))
+        call(a_words, b_words, d, recipe=(1, 1, block))
     assert torch.equal(d, expected)
 
 

@@ -58,7 +58,7 @@ def test_quantisers_keep_their_precision(device, size):
     ids=["blocks", "rows", "mxfp4"],
 )
 @pytest.mark.parametrize(("a_size", "b_size"), [(1e-34, 1), (1, 1e-34), (1e-17, 1e-17), (1e-30, 1e20)])
-def test_products_of_small_operands_with_blocks_of_zeros(device, rows, block, options, a_size, b_size):
+def test_gemms_of_small_operands_with_blocks_of_zeros(device, rows, block, options, a_size, b_size):
     """In all but the last, the product of two scales is subnormal."""
     x, weight = normal(device, rows, 512) * a_size, normal(device, 256, 512, seed=1) * b_size
     x[0], x[1, :128], weight[:128, :128], weight[200, 160:192] = 0, 0, 0, 0

@@ -50,7 +50,7 @@ def group_sizes(rng):
 
 
 def dense(device, rng, **options):
-    layouts = {"a": rng.choice([memory.ROW_MAJOR, memory.ROW_MAJOR, memory.MISALIGNED])}  # which needs scratch
+    layouts = {"a": rng.choice([memory.ROW_MAJOR, memory.ROW_MAJOR, memory.MISALIGNED])}  # which needs workspace
     shape = size(rng, 2000), size(rng, 2000, 8), size(rng, 4096)
     return DenseGemm(device, *shape, operands=rng.choice([FP8, BF16]), layouts=layouts, **options)
 

@@ -203,7 +203,7 @@ def test_numpy_arrays_beside_a_negated_view():
     assert np.array_equal(d, b.numpy())
 
 
-def test_scratch_that_does_not_fit_is_an_out_of_memory_error(device):
+def test_workspace_that_does_not_fit_is_an_out_of_memory_error(device):
     """The broadcast input holds nothing, but its FP8 copy would take 256 TiB."""
     rows, k = 2**24, 2**24
     x = torch.zeros((), dtype=torch.bfloat16, device=device).expand(rows, k)

@@ -140,7 +140,7 @@ def test_bench_kineto_stands_aside_for_nvidia_tools(monkeypatch):
 def test_both_timers_measure_a_stall_of_known_length(tmp_path):
     calls = []
 
-    def stall():  # 1 to 2 ms, at the clocks of any Hopper card
+    def stall():  # 1 to 2 ms, at the clocks of any Hopper GPU
         calls.append("stall")
         torch.cuda._sleep(2_000_000)
 

@@ -31,7 +31,7 @@ from gemmsmith._torch.decorator import operator
 from gemmsmith._torch.eager import is_watched, needs_copy, plain_copy
 from gemmsmith._torch.refusal import no_derivative, refuse_derivative_in_place
 
-# A header is the number of tokens that a rank sends, the number that it has, and its terms. Or it is all one of these.
+# A header holds the tokens that a rank sends, the tokens that it has, and its `Terms`; or is filled with one of these.
 _REFUSED = -1
 _PADDING = -2
 _HEADER_LENGTH = 2 + len(Terms._fields)
@@ -131,7 +131,7 @@ def _run(
     with torch.no_grad():
         exchange.admit(out, x, topk_idx, topk_weights, capacity, sum_dtype)
         if is_capturing:
-            exchange.raise_refusal()  # nothing is running, so nobody waits
+            exchange.raise_refusal()  # a capture runs no collective, so no other rank is left waiting
             if pads_only_in_graphs:
                 exchange.announce_padding()
             exchange.run_padded(capacity)
@@ -162,19 +162,9 @@ def _moe_in_group(
 ) -> None:
     """`moe_across_ranks` for traced code, whose operators know a group only by its name."""
     groups: Any = distributed.distributed_c10d  # its types differ between versions
-    _run(
-        call,
-        out,
-        x,
-        topk_idx,
-        topk_weights,
-        Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts),
-        groups._resolve_process_group(group_name),
-        capacity,
-        pads_only_in_graphs,
-        sum_dtype,
-        None,
-    )
+    group = groups._resolve_process_group(group_name)
+    experts = Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts)
+    _run(call, out, x, topk_idx, topk_weights, experts, group, capacity, pads_only_in_graphs, sum_dtype, None)
 
 
 class _Exchange:

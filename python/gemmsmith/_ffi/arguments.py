@@ -51,15 +51,12 @@ def stored_pair(operand: Any, may_be_unquantized: bool = False) -> Any:
     return operand.pair if not may_be_unquantized and is_quantized_weight(operand) else operand
 
 
-def check_flag(call: str, name: str, value: Any) -> None:
+def to_flag(call: str, name: str, value: Any) -> bool:
+    if value is False or value is True:
+        return bool(value)
     is_numpy_bool = getattr(value, "shape", None) == () and str(value.dtype) == "bool"
     if not is_numpy_bool and not (isinstance(value, numbers.Integral) and value in (0, 1)):
         raise wrong_type(call, name, value, "True or False")
-
-
-def to_flag(call: str, name: str, value: Any) -> bool:
-    if value is not False and value is not True:
-        check_flag(call, name, value)
     return bool(value)
 
 

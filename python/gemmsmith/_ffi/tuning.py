@@ -22,7 +22,8 @@ class Candidate(NamedTuple):
 
 
 @contextmanager
-def _tuned(fields: str, lists: bool) -> Iterator[None]:
+def forced(fields: str, *, lists: bool = False) -> Iterator[None]:
+    """Runs this thread's GPU GEMMs by the given plan. With `lists`, they record their candidates and launch nothing."""
     native.set_tuning(fields, lists)
     try:
         yield
@@ -32,17 +33,10 @@ def _tuned(fields: str, lists: bool) -> Iterator[None]:
 
 def candidates(call: Callable[[], object], fields: str = "") -> list[Candidate]:
     """The plans for the GPU GEMM that `call` makes, the planner's choice first; or the one that `fields` names."""
-    with _tuned(fields, lists=True):
+    with forced(fields, lists=True):
         call()
         listed = native.listed_candidates()
     return [Candidate(request, plan, tools.KernelSource.of(kernel), us) for request, plan, kernel, us in listed]
-
-
-@contextmanager
-def forced(fields: str) -> Iterator[None]:
-    """Runs this thread's GPU GEMMs by the given plan."""
-    with _tuned(fields, lists=False):
-        yield
 
 
 def compile_all(plans: Iterable[Candidate]) -> None:

@@ -73,18 +73,13 @@ def unpack_codes(packed: torch.Tensor) -> torch.Tensor:
 def pack_exponents(scales: torch.Tensor) -> torch.Tensor:
     """The exponents of FP32 scales, four to an int32 with the first in the lowest byte. 1.0 fills the last word.
 
-    A scale that no byte stands for becomes 255, which is NaN.
+    Zero and 2^-127 become 0. Any other scale that is no power of two becomes 255, which is NaN.
     """
-    return pack_bytes(encode_ue8m0(pad_to_words(scales)))
-
-
-def encode_ue8m0(scales: torch.Tensor) -> torch.Tensor:
-    """The uint8 byte of each FP32 scale: 0 for zero and 2^-127, and 255 for any other that is no power of two."""
     import torch
 
-    bits = scales.view(torch.int32)
+    bits = pad_to_words(scales).view(torch.int32)
     is_exact = (bits & ~EXPONENT_MASK == 0) | (bits == 1 << (MANTISSA_BITS - 1))
-    return torch.where(is_exact, bits >> MANTISSA_BITS, 255).to(torch.uint8)
+    return pack_bytes(torch.where(is_exact, bits >> MANTISSA_BITS, 255).to(torch.uint8))
 
 
 def pad_to_words(scales: torch.Tensor) -> torch.Tensor:

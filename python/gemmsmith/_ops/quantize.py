@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith._ffi.arguments import check_flag, check_integers, check_number, check_torch_tensor, split_pair
+from gemmsmith._ffi.arguments import check_integers, check_number, check_torch_tensor, split_pair, to_flag
 from gemmsmith._ops import formats
 from gemmsmith._ops.quantize_kernels import can_quantize, empty_pair, quantize_into
 from gemmsmith._torch.decorator import operator
@@ -311,7 +311,7 @@ def _check_request(call: str, x: torch.Tensor, block: Sequence[int], **flags: bo
     _check_block(call, block)
     for name, value in flags.items():
         if value is not False and value is not True:
-            check_flag(call, name, value)
+            to_flag(call, name, value)
     if flags.get("packed_scales") and not flags["ue8m0"]:
         raise RuntimeError(f"{call}: packed_scales is on, but only powers of two can be packed. Pass ue8m0=True.")
     if flags.get("packed_scales") and block[0] != 1:

@@ -22,8 +22,12 @@ def _fake_transposed(sf: torch.Tensor) -> torch.Tensor:
     return sf.new_empty_strided(sf.shape, _mn_major_strides(sf.shape))
 
 
-def _fake_packed(sf: torch.Tensor, **_: Any) -> torch.Tensor:
-    return _new_packed(sf)
+def _empty_packed(sf: torch.Tensor, **_: Any) -> torch.Tensor:
+    import torch
+
+    *leading, blocks = sf.shape
+    shape = (*leading, -(-blocks // SCALES_PER_WORD))
+    return sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
 
 
 def _fake_k_grouped(
@@ -42,11 +46,11 @@ def _fake_transformed(
     sf: torch.Tensor, recipe: Sequence[int], is_sfa: bool | None, disable_ue8m0_cast: bool, **_: Any
 ) -> torch.Tensor:
     if sf.itemsize == 1:
-        return _new_packed(sf)
+        return _empty_packed(sf)
     block_rows = recipe[0 if len(recipe) == 2 or is_sfa else 1]
     if not sf.is_floating_point() or block_rows != 1:
         return sf
-    return _fake_transposed(sf) if recipe[-1] == 128 or disable_ue8m0_cast else _new_packed(sf)
+    return _fake_transposed(sf) if recipe[-1] == 128 or disable_ue8m0_cast else _empty_packed(sf)
 
 
 def get_tma_aligned_size(x: int, element_size: int) -> int:
@@ -75,7 +79,7 @@ def get_mn_major_tma_aligned_tensor(sf: torch.Tensor) -> torch.Tensor:
     return _transposed(call, sf)
 
 
-@operator(fake=_fake_packed)
+@operator(fake=_empty_packed)
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: torch.Tensor, psum_layout: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -163,7 +167,9 @@ def transform_sf_into_required_layout(
         neither a power of two from 2^-127 on nor zero becomes NaN, and `GEMMSMITH_CHECK=1` names it.
     """
     call = "transform_sf_into_required_layout"
-    _check_recipe(call, recipe)
+    if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
+        raise wrong_type(call, "recipe", recipe, "a tuple of 2 or 3 integers")
+    check_integers(call, "recipe", recipe, len(recipe))
     if is_sfa is not None:
         is_sfa = to_flag(call, "is_sfa", is_sfa)
     may_pack = not to_flag(call, "disable_ue8m0_cast", disable_ue8m0_cast)
@@ -188,21 +194,7 @@ def _transposed(call: str, sf: torch.Tensor) -> torch.Tensor:
     return result
 
 
-def _new_packed(sf: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    *leading, blocks = sf.shape
-    shape = (*leading, -(-blocks // SCALES_PER_WORD))
-    return sf.new_empty_strided(shape, _mn_major_strides(shape), dtype=torch.int32)
-
-
 def _packed(call: str, sf: torch.Tensor, psum_layout: torch.Tensor | None) -> torch.Tensor:
-    result = _new_packed(sf)
+    result = _empty_packed(sf)
     native.pack_scales(call, sf, psum_layout, result)
     return result
-
-
-def _check_recipe(call: str, recipe: Any) -> None:
-    if not isinstance(recipe, tuple | list) or len(recipe) not in (2, 3):
-        raise wrong_type(call, "recipe", recipe, "a tuple of 2 or 3 integers")
-    check_integers(call, "recipe", recipe, len(recipe))

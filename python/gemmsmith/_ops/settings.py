@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import check_flag, check_integer, check_integers
+from gemmsmith._ffi.arguments import check_integer, check_integers, to_flag
 from gemmsmith._torch import compiler
 
 
@@ -31,8 +31,7 @@ def get_tc_util() -> int:
 
 def set_pdl(enabled: bool, /) -> None:
     """Turns programmatic dependent launch on or off. It is safe after any kernel, and never changes a result."""
-    check_flag("set_pdl", "the flag", enabled)
-    native.set_pdl(bool(enabled))
+    native.set_pdl(to_flag("set_pdl", "the flag", enabled))
 
 
 def get_pdl() -> bool:
@@ -45,8 +44,7 @@ def use_deterministic_algorithms(enabled: bool, /) -> None:
 
     The same call always repeats its bits. This mode also never splits K between CTAs, which slows small batches.
     """
-    check_flag("use_deterministic_algorithms", "the flag", enabled)
-    native.use_deterministic_algorithms(bool(enabled))
+    native.use_deterministic_algorithms(to_flag("use_deterministic_algorithms", "the flag", enabled))
 
 
 def are_deterministic_algorithms_enabled() -> bool:
@@ -56,7 +54,7 @@ def are_deterministic_algorithms_enabled() -> bool:
 
 def set_ignore_compile_dims(ignore: bool, /) -> None:
     """Has no effect: `compiled_dims` is always ignored, since no kernel is specialised on sizes."""
-    check_flag("set_ignore_compile_dims", "the flag", ignore)
+    to_flag("set_ignore_compile_dims", "the flag", ignore)
 
 
 def set_block_size_multiple_of(multiple: int | Sequence[int], /) -> None:

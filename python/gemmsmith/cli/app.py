@@ -16,7 +16,7 @@ from gemmsmith.cli import doctor as diagnosis, dropin as launcher, explain as ex
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
 
 app = typer.Typer(
-    help="Fast FP8 and BF16 matrix products for language models.",
+    help="Fast FP8 and BF16 GEMMs for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -52,7 +52,7 @@ def _options(
 def bench(
     *,
     shapes: Annotated[
-        list[str] | None, typer.Option(metavar="MxNxK...", help="Products to run on random data.", show_default=False)
+        list[str] | None, typer.Option(metavar="MxNxK...", help="GEMMs to run on random data.", show_default=False)
     ] = None,
     model: Annotated[
         str | None,
@@ -128,7 +128,7 @@ def explain(
     groups: Groups = None,
     deterministic: Deterministic = False,
 ) -> None:
-    """Print the plan for a product, and why it won."""
+    """Print the plan for a GEMM, and why it won."""
     operation = choose_operation(op, groups)
     gemm = Gemm(operation, parse_shape(shape), groups or operation.groups)
     tools.load_without_torch()

@@ -8,7 +8,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,7 +67,10 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "gemmsmith", f"{gemmsmith.__version__} ({versions})")
     yield _pytorch(driver)
     yield _library("driver", driver, f"for CUDA {driver.version}")
-    yield from _or_failure("GPU", _gpus)
+    try:
+        yield from _gpus()
+    except RuntimeError as error:
+        yield Finding("missing", "GPU", str(error))
     nvrtc = tools.nvrtc_report()
     yield _library("NVRTC", nvrtc, nvrtc.version)
     yield _cublaslt()
@@ -76,13 +79,6 @@ def examine() -> Iterator[Finding]:
     for name in sorted(os.environ):
         if name.startswith("GEMMSMITH_") or name == "CUDA_VISIBLE_DEVICES":
             yield Finding("note", "setting", f"{name}={os.environ[name]}")
-
-
-def _or_failure(subject: str, find: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
-    try:
-        yield from find()
-    except RuntimeError as error:
-        yield Finding("missing", subject, str(error))
 
 
 def _library(subject: str, report: tools.LibraryReport, version: str) -> Finding:

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from gemmsmith._ffi.arguments import check_flag, wrong_type
+from gemmsmith._ffi.arguments import to_flag, wrong_type
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._checkpoint import checked_scales
-from gemmsmith.nn._eligibility import FP8, is_experts, obstacle, weights_of
+from gemmsmith.nn._eligibility import is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._saving import wrap_save_pretrained
 from gemmsmith.nn._summary import lines_by_kind
+from gemmsmith.nn._weight import FP8
 
 _CALL = "nn.convert"
 _Model = TypeVar("_Model", bound=Module)
@@ -96,8 +97,8 @@ def _check_arguments(model: object, skip: Any, output_layer: object, trainable: 
         )
     if not isinstance(skip, tuple | list) or not all(isinstance(pattern, str) for pattern in skip):
         raise wrong_type(_CALL, "skip", skip, "a list of patterns, such as ['*.down_proj']")
-    check_flag(_CALL, "output_layer", output_layer)
-    check_flag(_CALL, "trainable", trainable)
+    to_flag(_CALL, "output_layer", output_layer)
+    to_flag(_CALL, "trainable", trainable)
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for pattern in skip:
         if not fnmatch.filter(names, pattern):

@@ -8,8 +8,7 @@ from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
-
-FP8 = torch.float8_e4m3fn
+from gemmsmith.nn._weight import FP8
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _GATE_NAMES = ("gate", "shared_expert_gate")  # of routers, if they stand beside experts
@@ -18,8 +17,10 @@ _PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": F
 
 
 def is_linear(module: Module) -> bool:
-    """Not any subclass, since it may compute something else. transformers' own is what FP8 checkpoints load into."""
-    return type(module) is torch.nn.Linear or (isinstance(module, torch.nn.Linear) and _has_class(module, "FP8Linear"))
+    """Whether it is `torch.nn.Linear` itself or transformers' `FP8Linear`. Other subclasses may compute anything."""
+    kind = type(module)
+    is_fp8_linear = kind.__name__ == "FP8Linear" and kind.__module__.startswith("transformers.")
+    return kind is torch.nn.Linear or (is_fp8_linear and isinstance(module, torch.nn.Linear))
 
 
 def is_experts(module: Module) -> bool:
@@ -67,10 +68,6 @@ def _addition_to(module: Module) -> str | None:
     return None
 
 
-def _has_class(module: Module, name: str) -> bool:
-    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
-
-
 def _weight_obstacle(module: Module, weight: Tensor, trainable: bool) -> str | None:
     if type(weight) not in (Tensor, torch.nn.Parameter):
         return f"its weight is a {type(weight).__name__}: convert before sharding or quantising"
@@ -103,7 +100,7 @@ def _experts_obstacle(module: Any, trainable: bool) -> str | None:
 
 
 def computes_swiglu(module: Any) -> bool:
-    """Tries the activation, since models configure it in many ways. Large values show a clamp."""
+    """Runs the experts' activation on samples, since models configure it in many ways. 1000 reveals a clamp."""
     if not hasattr(module, "_apply_gate"):
         return False
     gate = torch.tensor([[-3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")

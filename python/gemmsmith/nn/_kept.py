@@ -1,4 +1,4 @@
-"""The layers that a model's makers kept out of quantisation, by its config or by its class."""
+"""The layers that a transformers model's config or class excludes from quantisation."""
 
 import fnmatch
 import re
@@ -41,7 +41,7 @@ def is_kept_in_fp32(key: str, patterns: Iterable[str]) -> bool:
 
 
 class KeptLayers:
-    """The makers' lists for `model`, which may hold their model, or be a part of it such as its list of blocks."""
+    """The exclusion lists for `model`, which may hold a transformers model or be a part of one, such as its blocks."""
 
     def __init__(self, model: Module) -> None:
         modules = list(model.modules())
@@ -52,7 +52,7 @@ class KeptLayers:
         entries = exclusions_in(self.settings)
         root = next((name for name, whole in wholes.items() if quantization_settings(whole)), None)
         self._root = f"{root}." if root else ""
-        if root is None:  # the part's place in the whole is unknown, so any start of an entry may lie above it
+        if root is None:  # `model` is a part with an unknown path, so try each entry without its leading names
             starts = [entry[dot.end() :] for entry in entries for dot in re.finditer(r"\.(?=\w|\*\.)", entry)]
         else:
             names = CheckpointNames(wholes[root])
@@ -60,7 +60,7 @@ class KeptLayers:
             starts = [entry.removeprefix(f"{wholes[root].base_model_prefix}.") for entry in entries]
         self._ends = tuple(entries)
         self._starts = re.compile("|".join(map(_as_regex, {*entries, *starts})) or "(?!)")
-        # A part with no config still shows the list: whatever was loaded unquantised beside FP8 layers was on it.
+        # With no config to read, a layer that was loaded unquantised beside FP8 layers must have been excluded.
         self._keeps_all = not self.settings and any(type(module).__name__ == "FP8Linear" for module in modules)
 
     def reason(self, name: str, weights: Iterable[str]) -> str | None:

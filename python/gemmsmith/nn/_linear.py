@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmsmith._ffi.arguments import check_flag, check_torch_tensor, split_pair, wrong_type
+from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag, wrong_type
 from gemmsmith._ops.linear import linear, trainable_linear
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
@@ -52,7 +52,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         """A layer with the parameters of `source`. Unless it is trainable, it takes a quantised copy of the weight."""
         if not isinstance(source, torch.nn.Linear):
             raise wrong_type("nn.Linear.from_linear", "source", source, "a torch.nn.Linear")
-        check_flag("nn.Linear.from_linear", "trainable", trainable)
+        to_flag("nn.Linear.from_linear", "trainable", trainable)
         if isinstance(source, Linear) and source.frozen:
             raise RuntimeError("nn.Linear.from_linear: source is already frozen. Copy it, or call its unfreeze().")
         if source.weight.dtype not in _FLOATS:
@@ -189,7 +189,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         self._scale_format = _ScaleFormat()
 
     def _replace(self, name: str, value: Any) -> None:
-        """A parameter may be tied or in an optimiser, which a quantised copy would not follow."""
+        """Assigning a parameter unfreezes the layer: it may be tied or trained, which a quantised copy would miss."""
         if isinstance(value, Parameter) and value.dtype in _FLOATS and not isinstance(value, QuantizedWeight):
             self._adopt(value)
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from gemmsmith._ffi.arguments import check_flag, wrong_type
+from gemmsmith._ffi.arguments import to_flag, wrong_type
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith._ops.quantize_kernels import empty_pair
 from gemmsmith.nn._experts import Experts
@@ -27,12 +27,12 @@ def load_checkpoint(model: Module, state_dict: Mapping[str, Any], *, strict: boo
         raise wrong_type(_CALL, "model", model, "a torch.nn.Module")
     if not isinstance(state_dict, Mapping):
         raise wrong_type(_CALL, "state_dict", state_dict, "a dict of tensors by their names")
-    check_flag(_CALL, "strict", strict)
-    check_flag(_CALL, "assign", assign)
+    to_flag(_CALL, "strict", strict)
+    to_flag(_CALL, "assign", assign)
     to_freeze = _layers_that_get_fp8(model, state_dict)
     with _restoring(model):
         _make_room(to_freeze, assign)
-        with _WithoutCopies(model):  # a rehearsal, since only the modules and their hooks know which keys they take
+        with _WithoutCopies(model):  # a dry run, since only the modules and their hooks know which keys they take
             model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
     _make_room(to_freeze, assign)
     return model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
@@ -65,7 +65,7 @@ def _make_room(layers: list[Linear], assign: bool) -> None:
 
 
 def _own_copy(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
-    """PyTorch notes `assign` in the metadata, where it would apply to every later load."""
+    """A copy with its own metadata: PyTorch records `assign` there, which would affect every later load."""
     result: Any = collections.OrderedDict(state_dict)
     result._metadata = copy.deepcopy(getattr(state_dict, "_metadata", None))
     return cast(Mapping[str, Any], result)

@@ -1,6 +1,6 @@
 """Lets PEFT train the layers in its `modules_to_save`, such as a classifier.
 
-It copies each into a `ModuleDict` of that name and trains the copy's parameters, of which a frozen weight is not one.
+PEFT copies each into a `ModuleDict` of that name and trains the copy's parameters. A frozen weight is no parameter.
 """
 
 from torch.nn import Module, ModuleDict

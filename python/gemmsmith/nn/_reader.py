@@ -94,7 +94,7 @@ _WEIGHT_READ = re.compile(r"(\w+)(?:\[[^\]]*\])?\.weight\b(?!\.(?:device|shape|s
 
 @functools.cache
 def _attributes_whose_weight_is_read(holder: type) -> frozenset[str]:
-    """By the text of the class's methods. A false alarm only makes a checkpoint larger."""
+    """Searches the source of the class's methods. A false match only makes a checkpoint larger."""
     found: set[str] = set()
     for base in holder.__mro__:
         if base.__module__.startswith(("torch.", "transformers.")) and ".models." not in base.__module__:

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from gemmsmith._ops.formats import E4M3_MAX, MANTISSA_BITS
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._ops.formats import E4M3_MAX, EXPONENT_MASK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize, split_blocks
 
 _TOLERATED_BIAS = 0.1  # the share of a block's change that rounding to nearest may drop or add
-_EXPONENT_MASK = 0xFF << MANTISSA_BITS
 _E4M3_LEAST_NORMAL = 2.0**-6
 _E4M3_STEPS = 8  # between two powers of two
 
@@ -28,7 +27,7 @@ def requantize(values: Tensor, data: Tensor, scales: Tensor) -> None:
     factors = _spread(new_scales, data)
     scaled, change = wanted / factors, (wanted - old) / factors
     is_biased = _block_sums((nearest.float() - scaled) * change).abs() > _TOLERATED_BIAS * _block_sums(change * change)
-    # The values that a block was quantised from give its bits again.
+    # A block that rounds to its old bits may be getting the values that it was quantised from, so it is not dithered.
     is_biased &= _block_sums(_bytes(nearest) != _bytes(data)) > 0
     # The old scale keeps most values near the grid, if it clips no more than a step and wastes no more than a bit.
     fits = (new_scales <= scales * (1 + 0.5 / _E4M3_STEPS)) & (2 * new_scales >= scales)
@@ -44,7 +43,7 @@ def requantize(values: Tensor, data: Tensor, scales: Tensor) -> None:
 def _round_stochastically(x: Tensor) -> Tensor:
     """The dither is a hash of each value and its place, so ranks agree, and no generator's state moves."""
     bits = x.view(torch.int32)
-    step = (bits & _EXPONENT_MASK).view(torch.float32).clamp_min(_E4M3_LEAST_NORMAL) / _E4M3_STEPS
+    step = (bits & EXPONENT_MASK).view(torch.float32).clamp_min(_E4M3_LEAST_NORMAL) / _E4M3_STEPS
     rows, columns = (torch.arange(size, dtype=torch.int32, device=x.device) for size in x.shape[-2:])
     state = bits + rows[:, None] * len(columns) + columns
     for multiplier in (0x2C1B3C6D, 0x297A2D39):
@@ -58,9 +57,7 @@ def _bytes(data: Tensor) -> Tensor:
 
 
 def _block_sums(x: Tensor) -> Tensor:
-    (height, width), (rows, columns) = WEIGHT_BLOCK, x.shape[-2:]
-    padded = torch.nn.functional.pad(x.float(), (0, -columns % width, 0, -rows % height))
-    return torch.unflatten(torch.unflatten(padded, -1, (-1, width)), -3, (-1, height)).sum((-3, -1))
+    return split_blocks(x.float(), WEIGHT_BLOCK).sum((-3, -1))
 
 
 def _spread(of_blocks: Tensor, data: Tensor) -> Tensor:

@@ -12,13 +12,12 @@ from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales
-from gemmsmith.nn._eligibility import FP8
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
 from gemmsmith.nn._kept import exclusions_in, quantization_settings
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._reader import Reader, has_whole_blocks
 from gemmsmith.nn._save_names import CheckpointNames
-from gemmsmith.nn._weight import QuantizedWeight
+from gemmsmith.nn._weight import FP8, QuantizedWeight
 
 CALL = "save_pretrained"
 
@@ -204,7 +203,7 @@ class SavePlan:
 
 
 class _Matcher:
-    """Finds the modules that some release of transformers takes an entry for. The oldest look anywhere in a name."""
+    """Finds the modules that an entry of `modules_to_not_convert` may exclude. Old readers match anywhere in a name."""
 
     def __init__(self, modules: Iterable[str], names: CheckpointNames) -> None:
         self._modules = sorted(modules)
@@ -233,7 +232,7 @@ def _is_foreign_fp8(module: Module) -> bool:
 
 
 def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLayer]:
-    """Goes by the entries, since a caller's state dict may be older than the layers. Renames scales in `entries`."""
+    """Finds the FP8 layers in `entries`, which may be older than the model, and renames their scales there."""
     layers: dict[str, StoredLayer] = {}
     for key, data in list(entries.items()):
         name, _, weight = key.rpartition(".")
@@ -265,7 +264,7 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
 
 
 def _submodule(model: Module, name: str) -> Module | None:
-    """Also through wrappers that leave their own name out of the state dict, as activation checkpointing's does."""
+    """The named module or None, also inside wrappers that a state dict omits, such as activation checkpointing's."""
     try:
         return model.get_submodule(name)
     except AttributeError:

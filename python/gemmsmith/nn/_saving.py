@@ -2,7 +2,7 @@
 
 A layer does not know its model, and can be put into one at any time. So the method is wrapped in transformers' base
 class, where it sees the whole model at the moment of saving. Models with none of our layers pass through untouched.
-Since `model.config` lacks what was worked out then, a config that is later written over the checkpoint's takes it over.
+`model.config` is not changed, so a config that later overwrites the checkpoint's inherits its `quantization_config`.
 """
 
 import copy

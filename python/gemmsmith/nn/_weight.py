@@ -117,7 +117,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """That it exists keeps PyTorch's fused transformer layers from bypassing the FP8 layers inside them."""
+        """Defining this also turns off the fast path of PyTorch's transformer layers, which would bypass FP8 ones."""
         with torch._C.DisableTorchFunctionSubclass():
             if torch.compiler.is_exporting():
                 return _exported(function, args, kwargs or {})
@@ -142,7 +142,7 @@ class QuantizedWeight(Tensor):
                 return args[0]
         return _on_values(operator, args, kwargs)
 
-    # What does not reach the dispatcher
+    # Methods that do not go through PyTorch's dispatcher
 
     @property
     def data(self) -> Tensor:
@@ -309,7 +309,7 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     outputs = [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
     written = [tensor for tensor in tree_leaves(outputs) if isinstance(tensor, QuantizedWeight)]
-    # Views of one weight share one draft, since a foreach operator may write several.
+    # Views of one weight share one dequantised copy, its draft, since a foreach operator may write several.
     drafts: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
     stand_ins = {}
     is_from_fp32 = operator is _aten.copy_.default and getattr(args[1], "dtype", None) == torch.float32

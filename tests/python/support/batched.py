@@ -1,4 +1,4 @@
-"""Guarded calls of the einsums, the symmetric products and the product that skips each head's middle."""
+"""Guarded calls of the einsums, the symmetric GEMMs and the GEMM that skips each head's middle."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""One guarded call of a dense product."""
+"""One guarded call of a dense GEMM."""
 
 from support.call import GuardedCall
 from support.data import real_values

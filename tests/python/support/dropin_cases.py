@@ -25,7 +25,7 @@ def int32(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-class Product:
+class Gemm:
     """Exact operands, an output full of NaN, and what it should become."""
 
     def __init__(self, device, a_shape, b_shape, fp8, dtype):
@@ -44,12 +44,12 @@ class Product:
         self.d.fill_(math.nan)
 
 
-class Dense(Product):
+class Dense(Gemm):
     def __init__(self, device, fp8=True, m=37, dtype=BF16):
         super().__init__(device, (m, K), (N, K), fp8, dtype)
 
 
-class Contiguous(Product):
+class Contiguous(Gemm):
     """M is no multiple of the alignment, and the padding holds NaN."""
 
     def __init__(self, device, fp8=True, dtype=BF16, alignment=128):
@@ -62,7 +62,7 @@ class Contiguous(Product):
         self.spoil(self.layout < 0)
 
 
-class Masked(Product):
+class Masked(Gemm):
     def __init__(self, device, fp8=True):
         super().__init__(device, (GROUPS, 32, K), (GROUPS, N, K), fp8, BF16)
         self.counts = int32([5, 0, 32], device)
@@ -113,7 +113,7 @@ class Indexer:
             RandomData(logits.device).judge(row[: end - start], expected[start:end])
 
 
-class Einsum(Product):
+class Einsum(Gemm):
     """Operands of "bhr,hdr->bhd"."""
 
     def __init__(self, device, m=5):

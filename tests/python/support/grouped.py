@@ -1,4 +1,4 @@
-"""Guarded calls of the grouped products. Whatever a layout leaves out of an operand is filled with NaN.
+"""Guarded calls of the grouped GEMMs. Whatever a layout leaves out of an operand is filled with NaN.
 
 `regroup(sizes)` moves a call to other group sizes in the same tensors, as between the replays of a graph.
 `set_layout(values)` does so with raw values, which may be out of range: the references clamp them as documented.

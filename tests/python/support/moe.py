@@ -1,4 +1,4 @@
-"""Expert layers whose first product is exact, and the layer's arithmetic in plain PyTorch."""
+"""Expert layers whose first GEMM is exact, and the layer's arithmetic in plain PyTorch."""
 
 import dataclasses
 from dataclasses import dataclass

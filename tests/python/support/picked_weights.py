@@ -1,4 +1,4 @@
-"""Products that list their FP4 weights, so that any change to one shows whatever its scale."""
+"""GEMMs that list their FP4 weights, so that any change to one shows whatever its scale."""
 
 import torch
 
@@ -13,7 +13,7 @@ def assert_same_values(result, expected):
 
 
 class PickedWeights(ExactData):
-    """Each row of `a` has a single 1, so that the product lists weights. `bytes_for` gives their scales."""
+    """Each row of `a` has a single 1, so that the GEMM lists weights. `bytes_for` gives their scales."""
 
     def __init__(self, device, seed, bytes_for):
         super().__init__(device, seed)

@@ -68,16 +68,13 @@ batched_syrk = _gemms.served(gemmsmith.batched_syrk)
 fp8_gemm_nt_skip_head_mid = _gemms.served(gemmsmith.fp8_gemm_nt_skip_head_mid)
 tf32_hc_prenorm_gemm = _gemms.served(gemmsmith.tf32_hc_prenorm_gemm)
 
-fp8_fp4_gemm_nt = fp8_gemm_nt
+fp8_fp4_gemm_nt = fp4_gemm_nt = fp8_gemm_nt
 fp8_fp4_gemm_nn = fp8_gemm_nn
 fp8_fp4_gemm_tn = fp8_gemm_tn
 fp8_fp4_gemm_tt = fp8_gemm_tt
-m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
-m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
-fp4_gemm_nt = fp8_gemm_nt
-m_grouped_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
-m_grouped_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+m_grouped_fp8_fp4_gemm_nt_masked = m_grouped_fp4_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
 bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
 get_mqa_logits_metadata_legacy = get_mqa_logits_metadata
@@ -96,7 +93,7 @@ get_token_alignment_for_mega_moe = _mega_buffer.get_token_alignment_for_mega_moe
 
 
 def init(library_root: object, cuda_home: object = None) -> None:
-    """Makes the DG_* variables count, without starting CUDA. Neither path is needed: the kernels use no headers."""
+    """Applies the DG_* variables, without starting CUDA. Neither path is needed: the kernels use no headers."""
     native.add_deep_gemm_cache_folder()
     native.ask_for_portable_notice()
     _batch_invariance.follow_variables()

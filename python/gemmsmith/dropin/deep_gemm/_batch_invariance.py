@@ -1,6 +1,6 @@
 """Turns deterministic mode on for a server that promises batch invariance.
 
-Both servers count on a row's bits not changing with M, which in DeepGEMM's FP8 GEMMs they never do. So neither asks.
+In DeepGEMM's FP8 GEMMs a row's bits never depend on M, so vLLM and SGLang assume that without asking for it.
 """
 
 import os

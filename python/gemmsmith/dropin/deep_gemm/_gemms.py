@@ -23,7 +23,7 @@ _NO_FP8_OUTPUT = "gemmsmith's einsum has no FP8 output. Pass a bfloat16 d, and q
 
 
 def served(function: Gemm) -> Gemm:
-    """`function`, which is batch-invariant whenever a server promises that."""
+    """Wraps `function` so that it first turns deterministic mode on if the server needs batch invariance."""
 
     def call(*arguments: Any, **keywords: Any) -> None:
         follow_servers()

@@ -23,10 +23,10 @@ INTERLEAVED_ROWS = 8
 _MMA_TYPES = (FP8_MMA, "fp8xfp8", BF16_MMA)  # the first two have the same buffer
 _BLOCK_M = 128
 _TOKEN_ALIGNMENT = 3 * _BLOCK_M
-_WORKSPACE_ROWS = _BLOCK_M  # of the views that nothing uses: the layer takes its workspace from PyTorch's allocator
+_WORKSPACE_ROWS = _BLOCK_M  # of DeepGEMM's workspace views. They are unused: ours comes from PyTorch's allocator
 _VIEW_ALIGNMENT = 512
 
-Views = tuple[Any, ...]  # tensors, and None for the scales of BF16 and for shared experts that there are not
+Views = tuple[Any, ...]  # tensors, or None for what the buffer lacks: scales for BF16, or shared experts
 
 
 class _Sizes(NamedTuple):
@@ -135,7 +135,7 @@ class SymmBuffer:
             else:
                 self.buffer = _memory_of(call, base, group, size)
         except (RuntimeError, TypeError):
-            _gather(group, None)  # the others are waiting there
+            _gather(group, None)  # joins the all-gather in which the other ranks wait
             raise
         self.handle = SimpleNamespace(buffer_ptrs=_agree(call, group, sizes, mma_type, self.buffer.data_ptr()))
         views = cut(self.buffer)
@@ -174,7 +174,11 @@ def get_symm_buffer_for_mega_moe(
     sizes = num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden, num_shared_experts
     buffer = SymmBuffer(group, *sizes, mma_type, activation, base, device=device)
     if use_fp8_dispatch is not None:
-        _check_dispatch("get_symm_buffer_for_mega_moe", use_fp8_dispatch, mma_type)
+        call = "get_symm_buffer_for_mega_moe"
+        if to_flag(call, "use_fp8_dispatch", use_fp8_dispatch) == (mma_type == BF16_MMA):
+            raise RuntimeError(
+                f"{call}: use_fp8_dispatch is {use_fp8_dispatch}, but mma_type is {mma_type!r}. Pass only mma_type."
+            )
         warnings.warn("use_fp8_dispatch is deprecated: mma_type says the same.", DeprecationWarning, stacklevel=2)
     return buffer
 
@@ -203,13 +207,6 @@ def get_symm_buffer_for_sm90_mega_moe(
 def check_activation(call: str, activation: object) -> None:
     if activation != "swiglu":
         raise RuntimeError(f"{call}: activation is {activation!r}. Use 'swiglu', which is the only one.")
-
-
-def _check_dispatch(call: str, use_fp8_dispatch: object, mma_type: str) -> None:
-    if to_flag(call, "use_fp8_dispatch", use_fp8_dispatch) == (mma_type == BF16_MMA):
-        raise RuntimeError(
-            f"{call}: use_fp8_dispatch is {use_fp8_dispatch}, but mma_type is {mma_type!r}. Pass only mma_type."
-        )
 
 
 def _check_mma_type(call: str, mma_type: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deep_gemm._mega_buffer import INTERLEAVED_ROWS, check_activation
-from gemmsmith._ffi.arguments import split_pair, to_flag, wrong_type
+from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor
 
 Weights = Tensor | Sequence[Tensor]
@@ -99,8 +99,7 @@ def requantize_fp8_weights_for_sm90_mega_moe(
 
 
 def _check_matrices(call: str, name: str, tensor: Any, row_multiple: int = 1) -> None:
-    if not isinstance(tensor, Tensor):
-        raise wrong_type(call, name, tensor, "a PyTorch tensor")
+    check_torch_tensor(call, name, tensor)
     if tensor.dim() not in (2, 3):
         raise RuntimeError(
             f"{call}: {name} has shape {list(tensor.shape)}. Make it [local experts, rows, columns], or [rows, "

@@ -7,7 +7,7 @@ from typing import ParamSpec
 import torch
 
 from deep_gemm import _C
-from gemmsmith._ffi.arguments import Pair, Tensor, check_integers, split_pair, wrong_type
+from gemmsmith._ffi.arguments import Pair, Tensor, check_integers, check_torch_tensor, split_pair
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor, get_tma_aligned_size
 
 __all__ = [
@@ -98,8 +98,7 @@ def get_col_major_tma_aligned_tensor(x: torch.Tensor) -> torch.Tensor:
 def _tensors_of(call: str, name: str, pair: Pair) -> tuple[torch.Tensor, torch.Tensor]:
     data, scales = split_pair(call, name, pair)
     for part, tensor in (("data", data), ("scales", scales)):
-        if not isinstance(tensor, torch.Tensor):
-            raise wrong_type(call, f"{name}'s {part}", tensor, "a PyTorch tensor")
+        check_torch_tensor(call, f"{name}'s {part}", tensor)
     return data, scales
 
 

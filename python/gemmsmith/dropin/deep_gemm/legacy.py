@@ -106,7 +106,7 @@ def _gather_groups(
     starts = k_start.clamp(0, k)
     lengths = (k_end.clamp(0, k) - starts).clamp_min(0)
 
-    # A group that finds no room must not pass for right, so it gets one spare row, of NaN.
+    # A group that does not fit into the gathered rows gets one row of NaN, so that its result is visibly wrong.
     room = _room_for(lengths, k)
     is_cut = (lengths.cumsum(0) > room) & (lengths > 0)
     lengths = lengths.masked_fill(is_cut, 1)

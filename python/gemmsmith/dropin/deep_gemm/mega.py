@@ -30,7 +30,7 @@ from deep_gemm._mega_weights import (
     with_gate_blocks_first,
 )
 from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
-from gemmsmith._ffi.arguments import check_flag, split_pair, wrong_type
+from gemmsmith._ffi.arguments import split_pair, to_flag, wrong_type
 from gemmsmith._ops.moe import local_moe
 
 __all__ = [
@@ -242,7 +242,7 @@ def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> Non
     """Checks that the arguments suit the buffer and the form. The layer checks the rest."""
     call = form.call
     check_activation(call, options.activation)
-    check_flag(call, "fast_math", options.fast_math)
+    to_flag(call, "fast_math", options.fast_math)
     for name, value in options.hints.items():
         if name in _PLAIN_SWIGLU:
             if value != _PLAIN_SWIGLU[name]:
@@ -277,8 +277,8 @@ def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
         l1 = l1[0], with_gate_blocks_first(l1[1])
     is_shuffled = form.has_mx_weights
     # Only the portable GEMM reads shuffled scales, and Hopper's MXFP4 kernel is several times faster, which pays for a
-    # copy of a sixteenth of the weights' bytes. It cannot be kept: vLLM reloads and moves experts in place. A row of
-    # one word stays shuffled, which is what tells the layer its block.
+    # copy of a sixteenth of the weights' bytes. The copy is not cached, since vLLM changes experts in place. Scales of
+    # one word a row stay shuffled, since only that flag tells the layer their block size.
     if form.token_block == 128 and is_shuffled and l1[0].dtype in _FP4_DTYPES and min(buffer.hidden, width) > 128:
         l1, l2, is_shuffled = (l1[0], unshuffled(l1[1])), (l2[0], unshuffled(l2[1])), False
     return Experts(

@@ -58,7 +58,7 @@ def _register() -> None:
             from gemmsmith.plugins.vllm._install import install
 
             install()
-    except Exception as error:  # vLLM would not start, where it does without us
+    except Exception as error:  # a plug-in that does not fit must not keep vLLM from starting
         refusal = f"this vLLM does not fit the plug-in ({type(error).__name__}: {error})"
     # The engine and every worker load the plug-in too, and one line is enough.
     if refusal and multiprocessing.parent_process() is None:

@@ -43,7 +43,7 @@ def install() -> None:
 
 
 def _graph_factors() -> tuple[str | bool, ...]:
-    """vLLM's key lacks some of our reasons to leave the linear layers, so this holds the outcome."""
+    """What vLLM's key for compiled graphs lacks: our version, and whether our kernels were chosen."""
     return gemmsmith.__version__, GemmsmithFp8BlockLinearKernel.is_in_use, is_dropin_first()
 
 

@@ -1,6 +1,6 @@
 """vLLM can take weights from another process, already laid out for the kernels that were chosen there.
 
-Some of those swap gate and up, which no shape shows, and vLLM compares only the back ends that the user named.
+Some kernels swap gate and up, which no shape reveals, and vLLM compares only the backends that the user named.
 """
 
 import dataclasses
