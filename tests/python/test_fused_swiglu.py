@@ -65,7 +65,7 @@ def test_each_fused_plan_is_right_when_forced(interleaved):
     options = {"w_gate_up": layer.interleaved_gate_up(), "interleaved": True} if interleaved else {}
 
     def call():
-        return layer.run(**options)
+        return layer.run_local(**options)
 
     for plan in fused_plans(call):
         assert tuning.candidates(call, plan.fields)[0].fields == plan.fields

@@ -7,7 +7,14 @@ import torch
 
 import gemmsmith
 from support.moe import Layer
-from support.whole_scales import assert_near, check_every_plan, linear_in_fp64, make_floats, make_operand
+from support.whole_scales import (
+    assert_near,
+    check_every_plan,
+    linear_in_fp64,
+    make_exact_operand,
+    make_floats,
+    make_operand,
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # The blocks of a and of b. A letter stands for the call's size.
@@ -26,11 +33,11 @@ BLOCKS = {
 each_recipe = pytest.mark.parametrize("kind", BLOCKS)
 
 
-def operands(device, kind, a_shape, b_shape):
+def operands(device, kind, a_shape, b_shape, make=make_operand):
     sizes = {"m": a_shape[-2], "n": b_shape[-2], "k": a_shape[-1]}
     a_block, b_block = (tuple(sizes.get(size, size) for size in block) for block in BLOCKS[kind])
-    a, a_values = make_operand(device, a_shape, a_block)
-    b, b_values = make_operand(device, b_shape, b_block, seed=1)
+    a, a_values = make(device, a_shape, a_block)
+    b, b_values = make(device, b_shape, b_block, seed=1)
     if a_block[1] == b_block[1]:
         return a, b, a_values, b_values, {"recipe": (a_block[0], *b_block)}
     return a, b, a_values, b_values, {"recipe_a": a_block, "recipe_b": b_block}
@@ -91,11 +98,11 @@ def test_grouped(device, kind, make):
 
 @pytest.mark.parametrize("kind", ["rows", "tensors"])
 def test_transposed_and_accumulated(device, kind):
-    a, b, a_values, b_values, recipe = operands(device, kind, (48, 272), (80, 272))
-    d = make_floats(device, 48, 80, dtype=FP32)
+    a, b, a_values, b_values, recipe = operands(device, kind, (48, 272), (80, 272), make_exact_operand)
+    d = make_floats(device, 48, 80, dtype=FP32).round()
     expected = d.cpu().double() + a_values @ b_values.T
     gemmsmith.fp8_gemm_tn(*(tuple(part.T.contiguous() for part in pair) for pair in (a, b)), d, d, **recipe)
-    assert_near(d, expected)
+    assert torch.equal(d.cpu().double(), expected)
 
 
 def test_rows_by_fp4_weights(device):
@@ -216,12 +223,12 @@ def test_bad_linear(shape):
 @pytest.mark.parametrize("form", ["[E, N, 1]", "[E, N]", "[E, 1, 1]", "[E]", "[E, 2]"])
 @pytest.mark.parametrize(("tokens", "hidden", "intermediate"), [(1, 256, 128), (9, 608, 200), (300, 384, 256)])
 def test_moe(device, form, tokens, hidden, intermediate):
-    """The reference has the same scales, repeated for each block of 1 x 128."""
+    """The reference has the same scales, repeated for each block of 1 x 128. It needs an exact first GEMM."""
     layer = Layer.make(device, "fp8 rows", tokens, hidden=hidden, intermediate=intermediate)
     whole, blocks = {}, {}
     for name, n, k in [("w_gate_up", 2 * intermediate, hidden), ("w_down", hidden, intermediate)]:
         rows = 1 if "N" in form else n // 2 if (form, name) == ("[E, 2]", "w_gate_up") else n
-        (data, scales), _ = make_operand(device, (4, n, k), (rows, k))
+        (data, scales), _ = make_exact_operand(device, (4, n, k), (rows, k))
         scales = scales / 4
         blocks[name] = data, scales.repeat_interleave(rows, 1).repeat(1, 1, -(-k // 128))
         whole[name] = data, scales if form.endswith("1]") else scales.squeeze((1, 2))

@@ -15,6 +15,18 @@ def make_operand(device, shape, block, seed=0):
     data = torch.randn(shape, generator=generator).to(torch.float8_e4m3fn)
     scales = torch.rand(*leading, -(-rows // block[0]), -(-k // block[1]), generator=generator)
     scales = (2 ** (4 * scales - 4)).bfloat16().float()
+    return _with_values(device, data, scales, block)
+
+
+def make_exact_operand(device, shape, block, seed=0):
+    """The same with small integers and powers of two, whose sums even the FP8 tensor cores keep exactly."""
+    (data, scales), _ = make_operand("cpu", shape, block, seed)
+    data, scales = data.float().round().clamp(-2, 2), scales.log2().round().exp2()
+    return _with_values(device, data.to(torch.float8_e4m3fn), scales, block)
+
+
+def _with_values(device, data, scales, block):
+    rows, k = data.shape[-2:]
     spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)[..., :rows, :k]
     return (data.to(device), scales.to(device)), data.double() * spread.double()
 
