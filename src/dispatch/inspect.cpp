@@ -4,7 +4,7 @@
 
 #include "backends/generic/conversions.h"
 #include "backends/generic/kernels.h"
-#include "backends/generic/repack.h"
+#include "backends/generic/preparation.h"
 #include "dispatch/backends.h"
 #include "launch/known_gpus.h"
 
@@ -105,6 +105,10 @@ std::string backend_name(int device) {
     const cuda::InstructionSet& instructions = cuda::instruction_set_of(device);
     const auto runs = [&](const Backend* backend) { return backend->runs_on(instructions); };
     return (*std::ranges::find_if(kBackends, runs))->name(instructions);
+}
+
+std::optional<int> current_gpu_sms() {
+    return cuda::device_count() > 0 ? std::optional(cuda::describe(cuda::current_device()).sms) : std::nullopt;
 }
 
 }  // namespace gemmsmith::dispatch

@@ -1,12 +1,12 @@
-// What the command line and the log show of plans and kernels. None of it launches anything.
+// What the settings, the command line and the log may ask of GPUs, plans and kernels. None of it launches anything.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "launch/plan.h"
 #include "launch/planning.h"
 
 namespace gemmsmith::dispatch {
@@ -44,5 +44,8 @@ std::vector<jit::KernelSource> kernel_sources(std::string_view target, bool serv
 
 // The preferred backend of a GPU: "sm90", or such as "portable-sm89".
 std::string backend_name(int device);
+
+// The SMs of the calling thread's current GPU. Empty on a machine without one.
+std::optional<int> current_gpu_sms();
 
 }  // namespace gemmsmith::dispatch

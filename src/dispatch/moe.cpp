@@ -2,9 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/gemm.h"
-#include "backends/cpu/matrix_io.h"
-#include "core/view_of.h"
+#include "backends/generic/gemm_params.h"
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
@@ -28,7 +26,7 @@ struct Buffer {
     }
 };
 
-// The a of either GEMM, with a row for each slot.
+// Operand a of either GEMM, with a row for each slot.
 struct OperandBuffer {
     Buffer values;
     Buffer scales;
@@ -119,7 +117,7 @@ void run_unfused(const GemmProblem& gated, const Layout& layout, std::byte* work
                                        .target = static_cast<u32*>(spread.data),
                                        .experts = static_cast<int>(gemm.groups.count),
                                        .rows = static_cast<int>(gemm.n),
-                                       .columns = cpu::scale_columns(gemm.b, static_cast<int>(gemm.k))};
+                                       .columns = scale_columns(gemm.b, static_cast<int>(gemm.k))};
         run_step(gemm.call, gemm.device, spreading, context);
         gemm.b.scales = spread;
         gemm.b.format.block_rows = 1;
@@ -127,7 +125,7 @@ void run_unfused(const GemmProblem& gated, const Layout& layout, std::byte* work
     }
     run(gemm, context);
     const int* rows = gemm.groups.layout + gemm.groups.count - 1;
-    run_step(gemm.call, gemm.device, cpu::swiglu_step_of(gated, gemm.d, rows), context);
+    run_step(gemm.call, gemm.device, generic::swiglu_step_of(gated, gemm.d, rows), context);
 }
 
 Layout lay_out(const MoeProblem& problem, const CallContext& context) {
@@ -147,7 +145,7 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
         if (problem.interleaved && problem.w_gate_up.format.block_rows > 1) {
-            const i64 per_expert = n * cpu::scale_columns(problem.w_gate_up, problem.x.columns);
+            const i64 per_expert = n * scale_columns(problem.w_gate_up, problem.x.columns);
             layout.spread_scales =
                 arena.take(problem.routing.experts * per_expert, {.dtype = problem.w_gate_up.scales.dtype,
                                                                   .row_stride = 1,

@@ -59,7 +59,7 @@ bool takes_vectors(const GemmProblem& problem) {
            problem.n * bytes % 16 == 0 && gaps_fit;
 }
 
-// With no K there is nothing to sum or to mirror.
+// With K = 0, a summed GEMM is a plain one, and a symmetric GEMM a plain batch.
 Grouping grouping_of(const GemmProblem& problem) {
     const Grouping kind = problem.groups.kind;
     if (problem.k > 0 || !stacks_operands(kind)) {
@@ -78,7 +78,7 @@ int k_group_blocks(const GemmProblem& problem) {
 
 }  // namespace
 
-// Only for FP32, since a 16-bit sum would be rounded twice.
+// Only for an FP32 d: a 16-bit result would be rounded once before c is added, and again after.
 bool accumulates_in_place(const GemmProblem& problem) {
     return problem.epilogue.c.data == problem.d.data && problem.epilogue.beta == 1 && problem.d.dtype == DType::kFP32 &&
            takes_vectors(problem);

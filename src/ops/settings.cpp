@@ -3,7 +3,7 @@
 #include "core/os/cores.h"
 #include "core/os/environment.h"
 #include "core/settings.h"
-#include "dispatch/current_gpu.h"
+#include "dispatch/inspect.h"
 #include "ops/args/argument.h"
 
 namespace gemmsmith::ops {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "api/python/export.h"
-#include "backends/sm90/catalogue.h"
 #include "backends/sm90/correction.h"
 #include "backends/sm90/cost_constants.h"
+#include "backends/sm90/plan.h"
 #include "launch/fields.h"
 #include "launch/known_gpus.h"
 

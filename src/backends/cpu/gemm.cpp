@@ -14,8 +14,8 @@
 #include "backends/cpu/operations.h"
 #include "backends/cpu/subproblems.h"
 #include "backends/cpu/threads.h"
+#include "backends/generic/gemm_params.h"
 #include "core/settings.h"
-#include "core/view_of.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {
@@ -41,7 +41,7 @@ int scale_owner(const GemmProblem& problem, int b_row) {
 }
 
 // Adds one group's a times b to the tile's accumulator.
-void mainloop(const GemmProblem& problem, const Subproblem& subproblem, std::int64_t group, const Window& tile,
+void mainloop(const GemmProblem& problem, const Subproblem& subproblem, std::int64_t group, const Region& tile,
               TileBuffers& buffers) {
     const Microkernel microkernel = microkernels().back();
     Operand a = problem.a;
@@ -78,7 +78,7 @@ void mainloop(const GemmProblem& problem, const Subproblem& subproblem, std::int
 }
 
 // Runs the epilogue in FP32, and rounds its result to d's type.
-void store_tile(const GemmProblem& problem, const Window& tile, const TileBuffers& buffers) {
+void store_tile(const GemmProblem& problem, const Region& tile, const TileBuffers& buffers) {
     const Epilogue& epilogue = problem.epilogue;
     // An absent bias or c counts as -0, which changes no sum, not even the sign of a zero.
     std::array<float, kMaxTileColumns> bias;
@@ -89,7 +89,7 @@ void store_tile(const GemmProblem& problem, const Window& tile, const TileBuffer
         load(epilogue.bias, {.column = tile.column, .rows = 1, .columns = tile.columns}, bias.data(), 0, 1);
     }
     for (int row = 0; row < tile.rows; ++row) {
-        const Window line{.row = tile.row + row, .column = tile.column, .rows = 1, .columns = tile.columns};
+        const Region line{.row = tile.row + row, .column = tile.column, .rows = 1, .columns = tile.columns};
         if (epilogue.c.data != nullptr) {
             load(epilogue.c, line, c.data(), 0, 1);
         }
@@ -117,7 +117,7 @@ double cost_of(const Subproblem& subproblem, const GemmProblem& problem) {
 
 struct Task {
     const Subproblem* subproblem;
-    Window tile;
+    Region tile;
 };
 
 // Cuts a subproblem into tiles of about equal size, as large as they can be while each of `threads` gets one.
@@ -166,17 +166,6 @@ void compute_ungated(const GemmProblem& problem) {
     });
 }
 
-SwigluStep swiglu_step_of(const GemmProblem& gated, const Matrix& gate_and_up, const int* rows) {
-    const Swiglu& swiglu = gated.epilogue.swiglu.value();
-    const auto columns = static_cast<int>(gated.n / 2);
-    const Activations h{view_of(gated.d), view_of(swiglu.d_scales), columns, gated.a.format.block_k, swiglu.ue8m0};
-    return {.gating = {h, swiglu.row_weights, swiglu.clamp, swiglu.interleaved},
-            .gate = view_of(gate_and_up),
-            .up = view_of(shifted(gate_and_up, 0, 0, swiglu.interleaved ? kInterleavedRun : columns)),
-            .rows = rows,
-            .most_rows = static_cast<int>(gated.m)};
-}
-
 void run_gemm(const GemmProblem& problem) {
     if (problem.epilogue.swiglu) {
         std::vector<u16> gate_and_up(problem.m * problem.n);
@@ -184,7 +173,7 @@ void run_gemm(const GemmProblem& problem) {
         ungated.d = {.data = gate_and_up.data(), .dtype = DType::kBF16, .row_stride = problem.n, .column_stride = 1};
         compute_ungated(ungated);
         const int rows = clamp_to(problem.groups.layout[problem.groups.count - 1], static_cast<int>(problem.m));
-        run(swiglu_step_of(problem, ungated.d, &rows));
+        run(generic::swiglu_step_of(problem, ungated.d, &rows));
     } else {
         compute_ungated(problem);
     }

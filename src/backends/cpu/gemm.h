@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/problems/gemm.h"
-#include "kernels/generic/moe/params.h"
 
 namespace gemmsmith::cpu {
 
@@ -9,10 +8,7 @@ namespace gemmsmith::cpu {
 // its own row of `a` and row of `b`: not on M, N, the grouping of rows or the number of threads.
 void run_gemm(const GemmProblem& problem);
 
-// A gated GEMM, whose groups are Grouping::kRowEnds, gives the same bits as these two in turn. The first ignores the
-// gate, so its d is [m, n], and it is not counted in counters.cpu_calls. The second only describes the step that
-// turns that d, in BF16, into the gated one. It takes the first `*rows` rows, and may run on any device.
+// The same without the gate, if there is one, so d is [m, n]. It is not counted in counters.cpu_calls.
 void compute_ungated(const GemmProblem& problem);
-SwigluStep swiglu_step_of(const GemmProblem& gated, const Matrix& gate_and_up, const int* rows);
 
 }  // namespace gemmsmith::cpu

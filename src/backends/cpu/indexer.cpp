@@ -79,7 +79,7 @@ private:
             return;
         }
         for (int block = 0; block < blocks(); ++block) {
-            const Window part{
+            const Region part{
                 .column = std::int64_t{block} * kScaleBlock, .rows = problem_.heads, .columns = depth_of(block)};
             load(heads, part, query_[block].data(), kScaleBlock, 1);
         }

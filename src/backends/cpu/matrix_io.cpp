@@ -30,29 +30,29 @@ float nearest_tf32(float value) {
 }
 
 template <typename Code, typename Decode>
-void load_as(const Matrix& matrix, const Window& window, float* out, std::int64_t row_step, std::int64_t column_step,
+void load_as(const Matrix& matrix, const Region& region, float* out, std::int64_t row_step, std::int64_t column_step,
              Decode decode) {
     const Code* corner =
-        static_cast<const Code*>(matrix.data) + window.row * matrix.row_stride + window.column * matrix.column_stride;
-    for (int row = 0; row < window.rows; ++row) {
+        static_cast<const Code*>(matrix.data) + region.row * matrix.row_stride + region.column * matrix.column_stride;
+    for (int row = 0; row < region.rows; ++row) {
         const Code* codes = corner + row * matrix.row_stride;
         float* values = out + row * row_step;
 #pragma GCC unroll 8
-        for (int column = 0; column < window.columns; ++column) {
+        for (int column = 0; column < region.columns; ++column) {
             values[column * column_step] = decode(codes[column * matrix.column_stride]);
         }
     }
 }
 
 // A byte holds two neighbours along K, or two neighbouring rows. The first is in its low half.
-void load_fp4(const Operand& operand, const Window& window, float* out, std::int64_t row_step,
+void load_fp4(const Operand& operand, const Region& region, float* out, std::int64_t row_step,
               std::int64_t column_step) {
     const auto* bytes = static_cast<const std::uint8_t*>(operand.values.data);
     const std::int64_t line_stride = operand.pairs_rows ? operand.values.column_stride : operand.values.row_stride;
-    for (int row = 0; row < window.rows; ++row) {
-        for (int column = 0; column < window.columns; ++column) {
-            const std::int64_t line = operand.pairs_rows ? window.column + column : window.row + row;
-            const std::int64_t index = operand.pairs_rows ? window.row + row : window.column + column;
+    for (int row = 0; row < region.rows; ++row) {
+        for (int column = 0; column < region.columns; ++column) {
+            const std::int64_t line = operand.pairs_rows ? region.column + column : region.row + row;
+            const std::int64_t index = operand.pairs_rows ? region.row + row : region.column + column;
             out[row * row_step + column * column_step] =
                 kE2M1Values[bytes[line * line_stride + index / 2] >> index % 2 * 4];
         }
@@ -61,29 +61,26 @@ void load_fp4(const Operand& operand, const Window& window, float* out, std::int
 
 }  // namespace
 
-void load(const Matrix& matrix, const Window& window, float* out, int row_step, int column_step) {
-    const auto load_with = [&]<typename Code>(Code /*type*/, auto decode) {
-        load_as<Code>(matrix, window, out, row_step, column_step, decode);
-    };
+void load(const Matrix& matrix, const Region& region, float* out, int row_step, int column_step) {
     if (is_fp8(matrix.dtype)) {
         const auto& table = matrix.dtype == DType::kE4M3 ? kE4M3Values : kE5M2Values;
-        load_with(std::uint8_t{}, [&table](std::uint8_t code) { return table[code]; });
+        load_as<u8>(matrix, region, out, row_step, column_step, [&table](u8 code) { return table[code]; });
     } else if (matrix.dtype == DType::kBF16) {
-        load_with(std::uint16_t{}, [](std::uint16_t code) { return from_bf16(code); });
+        load_as<u16>(matrix, region, out, row_step, column_step, [](u16 code) { return from_bf16(code); });
     } else if (matrix.dtype == DType::kFP16) {
-        load_with(std::uint16_t{}, [](std::uint16_t code) { return from_fp16(code); });
+        load_as<u16>(matrix, region, out, row_step, column_step, [](u16 code) { return from_fp16(code); });
     } else {
-        load_with(float{}, [](float value) { return value; });
+        load_as<float>(matrix, region, out, row_step, column_step, [](float value) { return value; });
     }
 }
 
-void load_values(const Operand& operand, const Window& window, float* out, int row_step, int column_step) {
+void load_values(const Operand& operand, const Region& region, float* out, int row_step, int column_step) {
     if (operand.format.is_fp4()) {
-        load_fp4(operand, window, out, row_step, column_step);
+        load_fp4(operand, region, out, row_step, column_step);
     } else if (operand.format.element == DType::kFP32) {
-        load_as<float>(operand.values, window, out, row_step, column_step, [](float x) { return nearest_tf32(x); });
+        load_as<float>(operand.values, region, out, row_step, column_step, [](float x) { return nearest_tf32(x); });
     } else {
-        load(operand.values, window, out, row_step, column_step);
+        load(operand.values, region, out, row_step, column_step);
     }
 }
 

@@ -19,9 +19,9 @@ struct MicrokernelArguments {
     int depth;  // the elements of K in this block, up to kScaleBlock
 };
 
-// accumulator[i, j] = fma(partial, a_scales[i] * b_scales[j], accumulator[i, j]), where `partial` adds a[i, k] * b[k,
-// j] in ascending k. Products of 8-bit, 16-bit and TF32 values are exact in FP32 unless they leave its range, so every
-// instruction set gives the same bits.
+// accumulator[i, j] = fma(partial, a_scales[i] * b_scales[j], accumulator[i, j]), where `partial` adds
+// a[i, k] * b[k, j] in ascending k. Products of 8-bit, 16-bit and TF32 values are exact in FP32 unless they leave its
+// range, so every instruction set gives the same bits.
 using Microkernel = void (*)(const MicrokernelArguments&);
 
 // One for each instruction set that this processor has, the fastest last.

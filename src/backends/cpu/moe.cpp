@@ -1,6 +1,5 @@
 // The steps of an MoE layer around its two GEMMs.
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <span>
@@ -8,8 +7,6 @@
 
 #include "backends/cpu/float_formats.h"
 #include "backends/cpu/operations.h"
-#include "backends/cpu/swiglu.h"
-#include "kernels/common/quantizing.h"
 #include "kernels/common/ue8m0.h"
 
 namespace gemmsmith::cpu {
@@ -56,16 +53,9 @@ void store_activations(std::span<const float> values, const Activations& target,
         return;
     }
     for (int first = 0; first < target.columns; first += target.block) {
-        const int end = std::min(first + target.block, target.columns);
-        float magnitude = 0;
-        for (const float value : values.subspan(first, end - first)) {
-            magnitude = std::isnan(value) ? value : std::max(magnitude, std::abs(value));
-        }
-        const float scale = block_scale(magnitude, target.ue8m0);
+        const float scale = quantize_block(&values[first], 1, std::min(target.block, target.columns - first),
+                                           target.values.at(row, first), target.values, target.ue8m0);
         write(target.scales.at(row, first / target.block), scale);
-        for (int column = first; column < end; ++column) {
-            *target.values.at(row, column) = static_cast<u8>(round_to_e4m3(values[column] * (1 / scale)));
-        }
     }
 }
 

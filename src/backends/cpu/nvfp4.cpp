@@ -26,7 +26,7 @@ std::vector<u16> decode(Operand& operand, std::int64_t rows, std::int64_t k) {
         const float scale =
             tiled_scale(static_cast<const u8*>(operand.scales.data), block / blocks, block % blocks, blocks);
         for (std::int64_t i = block * kNvfp4.block_k; i < (block + 1) * kNvfp4.block_k; ++i) {
-            values[i] = to_bf16(finite_value<2, 1>((codes[i / 2] >> (i % 2 * 4)) & 0xFU) * scale);
+            values[i] = to_bf16(from_e2m1(codes[i / 2] >> (i % 2 * 4)) * scale);
         }
     }
     operand = {.values = {.data = values.data(), .dtype = DType::kBF16, .row_stride = k, .column_stride = 1},

@@ -7,7 +7,6 @@
 #include "backends/cpu/matrix_io.h"
 #include "backends/cpu/one_lane.h"
 #include "backends/cpu/operations.h"
-#include "backends/cpu/swiglu.h"
 #include "backends/cpu/threads.h"
 
 namespace gemmsmith::cpu {
@@ -32,26 +31,6 @@ void load_tile(const Quantization& step, const Tile& tile, i64 first_column, flo
     load(source, {tile.rows.first, first_column, tile.rows.length, tile.columns.length}, values, kQuantizeTile, 1);
     std::fill(values + i64{tile.rows.length} * kQuantizeTile, values + i64{tile.transposed_rows.length} * kQuantizeTile,
               0);
-}
-
-// Quantises one block, whose first code goes to `to`, and returns its scale.
-float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const MatrixView& codes, bool ue8m0) {
-    u32 magnitude = 0;  // magnitudes compare like their bits, and NaN is the largest
-    for (i64 row = 0; row < rows; ++row) {
-        for (i64 column = 0; column < columns; ++column) {
-            magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
-        }
-    }
-    const float scale = block_scale(float_of_bits(magnitude), ue8m0);
-    const float factor = 1 / scale;
-    const MatrixView block = codes;  // a copy, which the bytes stored below cannot alias
-    for (i64 row = 0; row < rows; ++row) {
-        for (i64 column = 0; column < columns; ++column) {
-            to[row * block.row_stride + column * block.column_stride] =
-                static_cast<u8>(round_to_e4m3(values[row * kQuantizeTile + column] * factor));
-        }
-    }
-    return scale;
 }
 
 void write_tile(const Quantization& step, const Tile& tile, Span rows, const float* values, ScaleSpan span,
@@ -94,6 +73,25 @@ void quantize_tile(const Quantization& step, const Tile& tile, float* values) {
 }
 
 }  // namespace
+
+float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const MatrixView& codes, bool ue8m0) {
+    u32 magnitude = 0;  // magnitudes compare like their bits, and NaN is the largest
+    for (i64 row = 0; row < rows; ++row) {
+        for (i64 column = 0; column < columns; ++column) {
+            magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
+        }
+    }
+    const float scale = block_scale(float_of_bits(magnitude), ue8m0);
+    const float factor = 1 / scale;
+    const MatrixView block = codes;  // a copy, which the bytes stored below cannot alias
+    for (i64 row = 0; row < rows; ++row) {
+        for (i64 column = 0; column < columns; ++column) {
+            to[row * block.row_stride + column * block.column_stride] =
+                static_cast<u8>(round_to_e4m3(values[row * kQuantizeTile + column] * factor));
+        }
+    }
+    return scale;
+}
 
 void run(const Quantization& step) {
     const RowGroups& groups = step.groups;

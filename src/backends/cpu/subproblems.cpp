@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "backends/cpu/matrix_io.h"
+#include "core/view_of.h"
 
 namespace gemmsmith::cpu {
 namespace {

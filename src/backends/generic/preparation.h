@@ -1,5 +1,5 @@
-// Plans the launches that every backend needs before its GEMM kernel: the table of groups along K, and the repacks of
-// operands that cannot be read in place. backends/generic/repack.h binds them.
+// Plans and binds the launches that every backend needs before its GEMM kernel: the table of groups along K, and
+// the repacks of operands that cannot be read in place.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,18 @@
 #include "kernels/generic/repack/params.h"
 #include "launch/plan.h"
 
-namespace gemmsmith::generic {
+namespace gemmsmith {
+
+jit::KernelSource source_of(const RepackConfig& config);
+
+namespace generic {
+
+// The kernel that writes the table of groups along K, with their spans but no tensor maps.
+struct KTableConfig {
+    bool operator==(const KTableConfig&) const = default;
+};
+
+jit::KernelSource source_of(const KTableConfig& config);
 
 // Copies an operand into aligned K-major rows in the workspace.
 struct RepackStep {
@@ -47,4 +58,25 @@ launch::Plan plan_of(const GemmPlan& gemm, const KTable& k_table) {
     return plan;
 }
 
-}  // namespace gemmsmith::generic
+// The values of a or b where the GEMM kernel reads them: in the caller's memory, or repacked in the workspace.
+struct Input {
+    Matrix values;
+    int matrices = 1;
+    int rows = 0;
+    int columns = 0;  // FP4 counts bytes
+    bool transposed = false;
+    KOperand groups{};  // where each group along K lies; its tensor map is left to the backend
+};
+
+struct Inputs {
+    Input a;  // neither is set if k is 0
+    Input b;
+    KTableParams* k_table = nullptr;  // in the binding, for a backend to add tensor maps to
+};
+
+// Adds the parameters of the preparation's launches to the binding.
+Inputs bind(const Preparation& preparation, const launch::Request& request, bool pdl_trigger,
+            const GemmProblem& problem, launch::Binding& binding);
+
+}  // namespace generic
+}  // namespace gemmsmith

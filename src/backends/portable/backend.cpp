@@ -1,7 +1,5 @@
 #include "backends/portable/backend.h"
 
-#include "backends/generic/repack.h"
-#include "backends/portable/bind.h"
 #include "backends/portable/indexer.h"
 #include "backends/portable/plan.h"
 #include "backends/portable/source.h"

@@ -1,9 +1,8 @@
-#include "backends/portable/bind.h"
-
+// Gives each launch of a plan its parameters, from the addresses of one call.
 #include <bit>
 
 #include "backends/generic/gemm_params.h"
-#include "backends/generic/repack.h"
+#include "backends/portable/plan.h"
 
 namespace gemmsmith::portable {
 namespace {

@@ -73,8 +73,7 @@ double expected_tiles(const GemmPlan& plan) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
     if (request.grouping == Grouping::kMasked) {
-        const int rows = request.expected_rows > 0 ? request.expected_rows : request.m;
-        return 1.0 * request.groups * ceil_div(rows, shape.tile_m) * shape.cluster_tile_columns;
+        return 1.0 * request.groups * ceil_div(request.mean_rows(), shape.tile_m) * shape.cluster_tile_columns;
     }
     if (groups_rows(request.grouping) && request.alignment % shape.tile_m != 0) {
         return shape.cluster_tiles +

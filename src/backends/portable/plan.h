@@ -42,4 +42,7 @@ launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu);
 // For serving: E4M3 or BF16 operands, and E4M3 with FP4 weights.
 std::vector<PortableConfig> gemm_kernels(bool serving_only);
 
+// Joins a plan with a problem's addresses, which gives each of the plan's launches its parameters (bind.cpp).
+void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding);
+
 }  // namespace gemmsmith::portable

@@ -2,9 +2,6 @@
 
 #include <array>
 
-#include "backends/generic/repack.h"
-#include "backends/sm90/bind.h"
-#include "backends/sm90/catalogue.h"
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/indexer.h"
 #include "backends/sm90/source.h"

@@ -1,9 +1,8 @@
-#include "backends/sm90/bind.h"
-
+// Gives each launch of a plan its parameters, from the addresses of one call.
 #include <ostream>
 
 #include "backends/generic/gemm_params.h"
-#include "backends/generic/repack.h"
+#include "backends/sm90/plan.h"
 #include "cuda/tensor_map.h"
 
 namespace gemmsmith::sm90 {
@@ -82,10 +81,10 @@ struct TileMaps {
     // The K table's kernel fills in each group's address and size.
     [[nodiscard]] TensorMap group_template() const { return operand_map(input.values, {1, 1, 1}, box(), log); }
 
-    // `paired` says that the two CTAs of a cluster take adjacent tiles of this operand, so one may lie past its end.
-    [[nodiscard]] Edge edge(bool paired) const {
+    // If the two CTAs of a cluster take adjacent tiles of this operand, one of those may lie past its end.
+    [[nodiscard]] Edge edge(bool cluster_takes_two) const {
         const int rows = input.rows;
-        if (input.transposed || rows % (paired ? 2 * tile_rows : tile_rows) == 0) {
+        if (input.transposed || rows % (cluster_takes_two ? 2 * tile_rows : tile_rows) == 0) {
             return {};
         }
         const int last_tile_row = (rows - 1) / tile_rows * tile_rows;

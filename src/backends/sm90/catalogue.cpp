@@ -1,10 +1,9 @@
-#include "backends/sm90/catalogue.h"
-
+// The finite set of Hopper GEMM kernels that plans are made of.
 #include <algorithm>
 #include <span>
 
+#include "backends/sm90/plan.h"
 #include "backends/sm90/tilings.h"
-#include "kernels/sm90/gemm/params.h"
 
 namespace gemmsmith::sm90 {
 namespace {

@@ -5,7 +5,6 @@
 #include <array>
 
 #include "backends/sm90/cost_model.h"
-#include "backends/sm90/workload.h"
 
 namespace gemmsmith::sm90 {
 

@@ -92,12 +92,8 @@ double multicast_penalty(const GemmPlan& plan, const CostConstants& constants) {
 }
 
 Estimate scaled(const Estimate& parts, double factor) {
-    return {.fixed = factor * parts.fixed,
-            .sm = factor * parts.sm,
-            .latency = factor * parts.latency,
-            .memory = factor * parts.memory,
-            .l2 = factor * parts.l2,
-            .power = factor * parts.power};
+    const auto [fixed, sm, latency, memory, l2, power] = parts;
+    return {factor * fixed, factor * sm, factor * latency, factor * memory, factor * l2, factor * power};
 }
 
 }  // namespace

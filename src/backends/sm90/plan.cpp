@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/sm90/catalogue.h"
 #include "backends/sm90/cost_model.h"
 #include "launch/fields.h"
 #include "launch/planning.h"
@@ -58,7 +57,7 @@ bool is_possible(const Choice& choice, const GemmConfig& config, const Request& 
            request.m >= tiling.m() && request.n > tiling.n();
 }
 
-// For groups of rows, this only allows the kernel to split its last wave.
+// For groups of rows only the kernel knows the tile count, so true merely allows it to split its tail wave.
 bool gains_by_tail_split(ScheduleShape shape) {
     constexpr int kLeastKBlocks = 4;  // the fewest that were measured to gain
     shape.splits_tail = shape.k_blocks >= kLeastKBlocks;
@@ -85,8 +84,8 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
     Buffering buffering = deepest({.store_buffers = config.least_store_buffers()});
     if (shape.split_k > 1) {
         const Buffering aliased = deepest({.reduction_aliases_tiles = true});
-        // A reduction buffer that aliases the stages needs one more cluster barrier. With few stages, another one gains
-        // more.
+        // A reduction buffer that aliases the stages costs one more cluster barrier, which pays only if it makes room
+        // for two more stages, or for one more where there are fewer than six.
         if (buffering.stages < std::min(aliased.stages, std::max(aliased.stages - 1, 6))) {
             buffering = aliased;
         }
@@ -140,7 +139,7 @@ void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     plan.pdl_trigger_late = late && plan.pdl_trigger && request.pdl && !request.constant_weights;
 }
 
-// None of these changes a result.
+// Sets the prefetches, early loads and L2 policies, none of which changes a result.
 void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;

@@ -1,4 +1,4 @@
-// The planner for Hopper's GEMM kernels (kernels/sm90/gemm/).
+// The planner for Hopper's GEMM kernels (kernels/sm90/gemm/), and their catalogue.
 #pragma once
 
 #include <optional>
@@ -55,5 +55,14 @@ std::vector<GemmPlan> ranked_plans(const launch::Request& request, const Gpu& gp
 // The plan for a choice's fields, which may also override what the planner derives, such as `stages`.
 // Throws Error if it cannot run the request.
 GemmPlan plan_from_fields(std::string_view fields, const launch::Request& request, const Gpu& gpu);
+
+// Joins a plan with a problem's addresses, which gives each of the plan's launches its parameters (bind.cpp).
+void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding);
+
+// The tilings that exist for a variant, which is a canonical config whose own tiling is ignored.
+std::vector<Tiling> tilings_for(const GemmConfig& variant);
+
+// For serving: E4M3 or BF16 operands, or FP4 weights, K-major, with BF16 output; dense, batched or in groups of rows.
+std::vector<GemmConfig> gemm_kernels(bool serving_only);
 
 }  // namespace gemmsmith::sm90

@@ -1,20 +1,21 @@
-#include "backends/sm90/workload.h"
-
+// Counts the tiles, mainloop iterations and bytes of a plan, for the cost model.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
 
+#include "backends/sm90/cost_model.h"
+
 namespace gemmsmith::sm90 {
 namespace {
 
-// Sums over one column of tiles.
+// Totals over one column of tiles.
 struct Column {
     double cluster_tiles = 0;
     double rows = 0;
     double busy_warpgroups = 0;
     double loaded_rows = 0;
-    double stackable = 0;  // tiles that can pair up with the next one of their group, and multicast b
+    double stackable = 0;  // tiles that can share a cluster with the next one of their group, and multicast b
 
     // Adds `count` GEMMs of this many rows.
     void add(const GemmPlan& plan, int gemm_rows, double count) {

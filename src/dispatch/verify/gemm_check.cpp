@@ -7,11 +7,10 @@
 
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/matrix_io.h"
+#include "backends/cpu/operations.h"
 #include "backends/cpu/subproblems.h"
-#include "backends/cpu/swiglu.h"
 #include "dispatch/verify/checked_run.h"
 #include "dispatch/verify/host_copy.h"
-#include "dispatch/verify/layout_check.h"
 #include "dispatch/verify/sampling.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/generic/moe/params.h"
@@ -60,9 +59,9 @@ public:
         const auto k = static_cast<int>(plain.k);
         std::vector<int> scale_rows(rows.size());
         std::ranges::transform(rows, scale_rows.begin(), [&](int row) { return a.format.scale_row(row); });
-        a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, cpu::scale_columns(a, k), reader));
+        a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, scale_columns(a, k), reader));
         a.format.block_rows = 1;
-        b.scales = keep(HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, cpu::scale_columns(b, k), reader));
+        b.scales = keep(HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, scale_columns(b, k), reader));
         if (a.format.is_fp4()) {
             copy_as_e4m3(a, rows, cpu::first_column(a, subproblem), reader);
         } else {
@@ -218,8 +217,7 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
             reader.read(&weight, swiglu->row_weights + rows[index], sizeof(weight));
             elements = apply_gate(elements, *swiglu, weight);
         }
-        expected.push_back(
-            {subproblem.group, rows[index], cpu::shifted(plain.d, 0, rows[index], 0), std::move(elements)});
+        expected.push_back({subproblem.group, rows[index], shifted(plain.d, 0, rows[index], 0), std::move(elements)});
     }
 }
 
@@ -249,7 +247,7 @@ std::vector<float> read_row(const Epilogue& epilogue, const ExpectedRow& expecte
     std::vector<float> values = read(expected.place, epilogue.gaps.place(columns - 1) + 1);
     std::vector<float> scales(ceil_div(columns, kScaleBlock), 1);
     if (epilogue.swiglu) {
-        scales = read(cpu::shifted(epilogue.swiglu->d_scales, 0, expected.row, 0), static_cast<int>(scales.size()));
+        scales = read(shifted(epilogue.swiglu->d_scales, 0, expected.row, 0), static_cast<int>(scales.size()));
     }
     for (int column = 0; column < columns; ++column) {
         values[column] = values[epilogue.gaps.place(column)] * scales[column / kScaleBlock];

@@ -59,11 +59,11 @@ HostMatrix HostMatrix::copy_rows(const Matrix& source, std::span<const int> rows
     for (std::int64_t group = 0; group < groups; ++group) {
         for (const int row : rows) {
             if (!interleaved) {
-                fetched = copy(cpu::shifted(source, 0, row, 0), 1, columns, reader);
+                fetched = copy(shifted(source, 0, row, 0), 1, columns, reader);
             }
             const Matrix from = fetched.view();
             for (std::int64_t column = 0; column < columns; ++column) {
-                std::memcpy(to, cpu::shifted(from, group, interleaved ? row : 0, column).data, element_bytes);
+                std::memcpy(to, shifted(from, group, interleaved ? row : 0, column).data, element_bytes);
                 to += element_bytes;
             }
         }
@@ -85,9 +85,8 @@ std::vector<float> HostMatrix::row(std::int64_t index, std::int64_t columns) {
 
 void HostMatrix::drop_signs() {
     static_assert(std::endian::native == std::endian::little, "the sign is the top bit of an element's last byte");
-    if (layout_.dtype == DType::kInt32 || layout_.dtype == DType::kUE8M0 ||
-        layout_.dtype == DType::kUInt8) {  // UE8M0 scales have no sign
-        return;
+    if (layout_.dtype == DType::kInt32 || layout_.dtype == DType::kUE8M0 || layout_.dtype == DType::kUInt8) {
+        return;  // UE8M0 scales have no sign
     }
     const std::size_t element_bytes = bytes_of(layout_.dtype);
     const auto magnitude = static_cast<std::byte>(layout_.dtype == DType::kE2M1 ? 0x77 : 0x7F);

@@ -76,16 +76,15 @@ ExpectedLogits expected_logits(const IndexerProblem& problem, int query, const s
                                const Reader& reader) {
     const auto count = static_cast<int>(sampled.size());
     const int heads = problem.heads;
-    HostMatrix queries =
-        HostMatrix::copy(cpu::shifted(problem.queries, query, 0, 0), heads, problem.head_bytes(), reader);
-    HostMatrix query_scales = HostMatrix::copy(cpu::shifted(problem.query_scales, 0, query, 0), 1, heads, reader);
-    HostMatrix weights = HostMatrix::copy(cpu::shifted(problem.weights, 0, query, 0), 1, heads, reader);
+    HostMatrix queries = HostMatrix::copy(shifted(problem.queries, query, 0, 0), heads, problem.head_bytes(), reader);
+    HostMatrix query_scales = HostMatrix::copy(shifted(problem.query_scales, 0, query, 0), 1, heads, reader);
+    HostMatrix weights = HostMatrix::copy(shifted(problem.weights, 0, query, 0), 1, heads, reader);
     HostMatrix keys(problem.queries.dtype, count, problem.head_bytes());
     HostMatrix scales(problem.is_fp4() ? DType::kInt32 : DType::kFP32, 1, count);
     for (int index = 0; index < count; ++index) {
         const cpu::Key key = cpu::find_key(problem, query, sampled[index]);
-        reader.read(cpu::shifted(keys.view(), 0, index, 0).data, key.values, problem.head_bytes());
-        reader.read(cpu::shifted(scales.view(), 0, 0, index).data, key.scale, sizeof(float));
+        reader.read(shifted(keys.view(), 0, index, 0).data, key.values, problem.head_bytes());
+        reader.read(shifted(scales.view(), 0, 0, index).data, key.scale, sizeof(float));
     }
     const auto compute = [&] {
         std::vector<float> logits(count);
@@ -120,7 +119,7 @@ ExpectedLogits expected_logits(const IndexerProblem& problem, int query, const s
 // Checks all of the query's cleaned columns, and a sample of its logits.
 void require_row_matches(const IndexerProblem& problem, int query, const Reader& reader) {
     const std::vector<float> found =
-        HostMatrix::copy(cpu::shifted(problem.logits, 0, query, 0), 1, problem.columns, reader).row(0, problem.columns);
+        HostMatrix::copy(shifted(problem.logits, 0, query, 0), 1, problem.columns, reader).row(0, problem.columns);
     const auto report = [&](int column, float expected) {
         report_mismatch(problem.call, concat("the logits at row ", query, ", column ", column), found[column],
                         expected);

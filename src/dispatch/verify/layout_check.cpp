@@ -1,6 +1,6 @@
-#include "dispatch/verify/layout_check.h"
-
+// GEMMSMITH_CHECK=1 for grouped GEMMs.
 #include "core/error.h"
+#include "dispatch/verify/checked_run.h"
 
 namespace gemmsmith::dispatch {
 namespace {

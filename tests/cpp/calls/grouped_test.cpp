@@ -75,7 +75,7 @@ TEST(Grouped, KeepsAnyLayoutWithinTheTensors) {
             }
             for (int row = 0; row < subproblem.rows.length; ++row) {
                 written.push_back(
-                    cpu::shifted(cpu::plain_problem(problem, subproblem).d, 0, subproblem.rows.first + row, 0).data);
+                    shifted(cpu::plain_problem(problem, subproblem).d, 0, subproblem.rows.first + row, 0).data);
             }
         }
         std::ranges::sort(written);
@@ -199,7 +199,7 @@ protected:
                                   .n = kN,
                                   .k = kK,
                                   .a = {a, scales, kFp8Rows},
-                                  .b = {cpu::shifted(a, 0, kM, 0), scales, kFp8Rows},
+                                  .b = {shifted(a, 0, kM, 0), scales, kFp8Rows},
                                   .d = {d.data(), DType::kFP32, kN, 1}};
         return complaint_about(problem, [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) {
             for (int index = 0; index < kM * kN; ++index) {

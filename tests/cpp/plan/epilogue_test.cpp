@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "backends/generic/gemm_params.h"
-#include "backends/sm90/catalogue.h"
+#include "backends/sm90/plan.h"
 #include "kernels/portable/gemm/config.h"
 
 namespace gemmsmith {

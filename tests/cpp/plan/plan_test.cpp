@@ -6,9 +6,9 @@
 #include <set>
 
 #include "backends/portable/plan.h"
-#include "backends/sm90/catalogue.h"
 #include "backends/sm90/correction.h"
 #include "backends/sm90/cost_constants.h"
+#include "backends/sm90/plan.h"
 #include "backends/sm90/source.h"
 #include "dispatch/backends.h"
 #include "dispatch/inspect.h"
