@@ -38,9 +38,9 @@ def test_both_pairs_follow_the_rule(device, dtype, block):
     x = varied(device, (2, 150, 264), dtype)
     x[1, 3, 5], x[0, 140, 260], x[1, 130:] = math.nan, -math.inf, 0
     for options in ({}, {"ue8m0": True, "aligned": True}):
-        straight, turned = gemmsmith.quantize_with_transpose(x, block, **options)
-        assert_follows_the_rule(straight, x, block, bool(options))
-        assert_follows_the_rule(turned, x.mT, block, bool(options))
+        plain, transposed = gemmsmith.quantize_with_transpose(x, block, **options)
+        assert_follows_the_rule(plain, x, block, bool(options))
+        assert_follows_the_rule(transposed, x.mT, block, bool(options))
 
 
 @seeded(25)

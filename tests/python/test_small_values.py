@@ -35,9 +35,9 @@ def test_every_path_gives_the_same_bits_around_the_floor(device, block, dtype, u
     assert not gemmsmith.dequantize(expected, block).isnan().any()
     assert_same_bits(gemmsmith.quantize(x.to(device), block, ue8m0=ue8m0), expected)
     assert_same_bits(quantize.quantize_in_pytorch(x.to(device), block, ue8m0), expected)
-    straight, turned = gemmsmith.quantize_with_transpose(x.to(device), block, ue8m0=ue8m0)
-    assert_same_bits(straight, expected)
-    assert_same_bits(turned, quantize.quantize_in_pytorch(x.T, block, ue8m0))
+    plain, transposed = gemmsmith.quantize_with_transpose(x.to(device), block, ue8m0=ue8m0)
+    assert_same_bits(plain, expected)
+    assert_same_bits(transposed, quantize.quantize_in_pytorch(x.T, block, ue8m0))
 
 
 @pytest.mark.parametrize("size", [1e-10, 1e-20, 1e-35])

@@ -9,6 +9,13 @@ namespace gemmsmith::sm90 {
 
 // Spells a Tiling as the size of its tile, m x n, and then what sets it apart. See Tiling for each field.
 struct TilingBuilder : Tiling {
+    template <typename Field>
+    [[nodiscard]] constexpr TilingBuilder with(Field Tiling::*field, Field value) const {
+        TilingBuilder copy = *this;
+        copy.*field = value;
+        return copy;
+    }
+
     // Two warpgroups, with two MMA subtiles each: side by side for m = 128, and one above the other for m = 256.
     [[nodiscard]] constexpr TilingBuilder two_subtiles() const {
         const int left = m() / 128;
@@ -21,13 +28,6 @@ struct TilingBuilder : Tiling {
     [[nodiscard]] constexpr TilingBuilder overlap_epilogue() const { return with(&Tiling::overlaps_epilogue, true); }
     [[nodiscard]] constexpr TilingBuilder rotate_loop() const { return with(&Tiling::rotated, true); }
     [[nodiscard]] constexpr TilingBuilder dequant_warpgroup() const { return with(&Tiling::dequant_warpgroups, 1); }
-
-    template <typename Field>
-    [[nodiscard]] constexpr TilingBuilder with(Field Tiling::*field, Field value) const {
-        TilingBuilder copy = *this;
-        copy.*field = value;
-        return copy;
-    }
 };
 
 // A consumer warpgroup for each 64 rows of a.
