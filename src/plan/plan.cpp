@@ -104,6 +104,21 @@ void add_memory_hints(Plan& plan, const Gpu& gpu) {
     }
 }
 
+// The cost model is fitted to GEMMs that follow each other, where one CTA per SM leaves room for the next GEMM to set
+// up. Inside an expert layer a small kernel comes next, and two CTAs per SM stream the weights faster. On an H200 that
+// gains about 3% on layers of 16 to 512 experts, and up to 10% with skewed routing.
+void favour_two_ctas_per_sm(std::vector<Plan>& plans) {
+    constexpr double kTimeRatio = 0.97;
+    for (Plan& plan : plans) {
+        Choice single = plan.choice;
+        single.residents = 1;
+        const auto twin = std::ranges::find(plans, single, &Plan::choice);
+        if (plan.choice.residents == 2 && plan.config.tiling.skinny() && twin != plans.end()) {
+            plan.estimated_us = std::min(plan.estimated_us, kTimeRatio * twin->estimated_us);
+        }
+    }
+}
+
 }  // namespace
 
 std::optional<Plan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
@@ -153,6 +168,9 @@ std::vector<Plan> ranked_plans(const Request& request, const Gpu& gpu) {
                 consider({.tiling = tiling, .residents = residents, .sharing = sharing});
             }
         }
+    }
+    if (request.constant_layout && is_fp8(request.b)) {
+        favour_two_ctas_per_sm(plans);
     }
     rank(plans);
     return plans;

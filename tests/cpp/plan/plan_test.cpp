@@ -187,6 +187,14 @@ std::vector<std::string> choices_of(const std::vector<Plan>& plans) {
     return choices;
 }
 
+TEST(Plans, AnExpertLayerStreamsItsWeightsWithTwoCtasPerSm) {
+    Request request{.m = 1024, .n = 1536, .k = 2048, .grouping = Grouping::kRowEnds, .groups = 128, .expected_rows = 8};
+    request.constant_layout = true;
+    const plan::Choice choice = plan::ranked_plans(request, plan::known_gpu("h200")).front().choice;
+    EXPECT_TRUE(choice.tiling.skinny());
+    EXPECT_EQ(choice.residents, 2);
+}
+
 TEST(PortablePlans, FitEachCardAndComeFromTheCatalogue) {
     const Catalogue catalogue(plan::portable_catalogue(false));
     Random random(5);
