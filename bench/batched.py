@@ -1,4 +1,4 @@
-"""Times the symmetric products and the BF16 einsums against PyTorch. Needs a Hopper GPU.
+"""Times the symmetric GEMMs and the BF16 einsums against PyTorch. Needs a Hopper GPU.
 
 python bench/batched.py --json batched.json --candidates 4
 """
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith import _tuning
-from gemmsmith.cli.timing import Call, Operands, median_times, record, rotating_copies
+from gemmsmith._ffi import tuning
+from gemmsmith._harness.timing import Call, Operands, median_times, record, rotating_copies
 from gemmsmith.testing import calc_diff
 
 LARGEST_DIFF = 1e-5  # from the FP32 result. Rounding to BF16 alone gives about 1.4e-6
@@ -81,14 +81,14 @@ def cases() -> Iterator[Case]:
 def measure(case: Case, candidates: int) -> dict[str, Any]:
     """Times in microseconds, and each result's distance from PyTorch's in FP32. The planner's choice is first."""
     call = functools.partial(case.ours, case.operands)
-    plans = _tuning.candidates(call)[: max(candidates, 1)]
-    _tuning.compile_all(plans)
+    plans = tuning.candidates(call)[: max(candidates, 1)]
+    tuning.compile_all(plans)
     expected = torch.as_tensor(case.theirs({name: tensor.float() for name, tensor in case.operands.items()}))
     copies = rotating_copies(case.operands)
     stopwatches = {"torch": record(case.theirs, copies)}
     diffs = {}
     for plan in plans:
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             case.operands["d"].fill_(torch.nan)
             call()
             diffs[plan.fields] = calc_diff(case.operands["d"], expected).item()
@@ -134,8 +134,8 @@ def main() -> None:
         parser.error("PyTorch sees no GPU")
 
     torch.manual_seed(0)
-    card = torch.cuda.get_device_name()
-    print(f"{card:44}{'ours us':>10}{'torch us':>10}{'ratio':>8}{'diff':>10}")
+    gpu_name = torch.cuda.get_device_name()
+    print(f"{gpu_name:44}{'ours us':>10}{'torch us':>10}{'ratio':>8}{'diff':>10}")
     rows = []
     try:
         for case in cases():
@@ -144,7 +144,7 @@ def main() -> None:
                 print_row(rows[-1], arguments.candidates > 0)
     finally:
         if arguments.json:
-            arguments.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
+            arguments.json.write_text(json.dumps({"card": gpu_name, "rows": rows}, indent=1))
     if not all(plan["right"] for row in rows for plan in row["plans"]):
         sys.exit("Some results differ from PyTorch's.")
 

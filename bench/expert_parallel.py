@@ -13,9 +13,10 @@ import torch
 import torch.distributed as distributed
 
 import gemmsmith
-from gemmsmith.cli import dropin, timing
+from gemmsmith._harness import timing
+from gemmsmith.plugins import DROPIN_FOLDER
 
-sys.path.insert(0, str(dropin.FOLDER))
+sys.path.insert(0, str(DROPIN_FOLDER))
 import deep_gemm
 
 EXPERTS = 32

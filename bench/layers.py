@@ -1,8 +1,5 @@
 """Times the quantisers, linear, nn.Linear and grouped_mm in CUDA graphs, with operands that are not in the cache."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import argparse
 import math
 import statistics
@@ -16,8 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import gemmsmith
-from gemmsmith.cli import measure, timing
-from gemmsmith.cli.shapes import DENSE_LAYERS
+from gemmsmith._harness import measure, timing
+from gemmsmith._harness.shapes import DENSE_LAYERS
 
 TOKENS = 4096
 N, K = 7168, 4096
@@ -43,7 +40,7 @@ def random(*shape: int) -> Tensor:
 
 
 def quantizers() -> Iterator[Case]:
-    """The floor is the time to read and write the same bytes at the card's streaming bandwidth."""
+    """The floor is the time to read and write the same bytes at the GPU's streaming bandwidth."""
     bytes_per_us = measure.Ceilings(torch.device("cuda")).bytes_per_us
     print(f"Streaming bandwidth: {bytes_per_us / 1e6:.2f} TB/s")
     functions: dict[str, Callable[[Tensor], object]] = {

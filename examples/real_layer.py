@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith
-from gemmsmith.cli import bench, cases, checkpoint, measure, report, terminal, timing
+from gemmsmith._harness import cases, measure, timing
+from gemmsmith.cli import bench, checkpoint, report, terminal
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = topics["execmodel"]  # prose that every machine has: a chapter of Python's manual

@@ -6,8 +6,8 @@
 
 A kernel fails when it spills registers, or when ptxas leaves a C75xx note: that it serialised `wgmma`, added a wait or
 a fence, or dropped `setmaxnreg`. Three faults that ptxas does not report are read from the cubin: a config that is
-loaded at run time, descriptors of `wgmma` outside uniform registers, and sums in the register bank of their partial
-sums. GEMMSMITH_NVRTC chooses the compiler.
+loaded at run time, descriptors of `wgmma` outside uniform registers, and accumulators in the same register bank as
+the partial sums promoted into them. GEMMSMITH_NVRTC chooses the compiler.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from gemmsmith import _tools
+from gemmsmith._ffi import tools
 
 SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 PTXAS_NOTE = re.compile(r"\bC75\d\d\b")
@@ -35,8 +35,8 @@ LOAD_CONSTANT = (0xB82, 0xAB9)  # the first 12 bits of LDC and ULDC
 BANK_OF_ADDRESSES = 4  # the constant bank that holds the addresses of global variables
 TEMPLATE_ARGUMENT_IN_MEMORY = b"_ZTA"  # how the symbol of a struct that is a template argument begins
 MOST_CONFLICTS = 0.1  # as a share of the multiply-adds that update a sum
-# Wide FP8 tiles with a scale for each block of b. In the others a multiply-add reads three registers in any case.
-BOUND_BY_BANKS = re.compile(r"kWide.*\.expanders = 0.*\.a = DType::kE.*\.b_row_scales = false", re.DOTALL)
+# Wide FP8 tiles whose mainloop has no scale for each row of b. In the others an FFMA reads three registers in any case.
+BOUND_BY_BANKS = re.compile(r"kWide.*\.b = \{\.element = DType::kE[45]M[^}]*\.block_(rows = 128|k = 0)", re.DOTALL)
 
 
 def unpack_instructions(layout: str, cubin: bytes) -> Iterator[tuple[int, ...]]:
@@ -58,7 +58,7 @@ def bank_faults(cubin: bytes) -> list[str]:
 
 
 def descriptor_faults(cubin: bytes) -> list[str]:
-    """Moving descriptors between the wgmmas of a run costs a large product up to 17%."""
+    """Moving descriptors between the wgmmas of a run costs a large GEMM up to 17%."""
     operations = [word % 512 for (word,) in unpack_instructions("<H14x", cubin)]
     wgmmas = [place for place, operation in enumerate(operations) if operation in WGMMA_OPERATIONS]
     if not wgmmas:
@@ -89,9 +89,9 @@ def faults_in(log: str) -> list[str]:
     ]
 
 
-def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
+def faults_of(source: tools.KernelSource, target: str, *, may_be_slow: bool = False) -> list[str]:
     try:
-        compilation = _tools.compile_kernel(source, target)
+        compilation = tools.compile_kernel(source, target)
     except RuntimeError as error:
         return [str(error)]
     if may_be_slow:
@@ -103,13 +103,13 @@ def faults_of(source: _tools.KernelSource, target: str, *, may_be_slow: bool = F
 
 def choose(
     target: str, pattern: str, serving_count: int | None, other_count: int, seed: int
-) -> list[_tools.KernelSource]:
+) -> list[tools.KernelSource]:
     serving, every = (
-        [source for source in _tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
+        [source for source in tools.kernel_sources(target, serving_only=only) if re.search(pattern, source.name)]
         for only in (True, False)
     )
-    served = set(serving)
-    others = [source for source in every if source not in served]
+    served = {source.text for source in serving}
+    others = [source for source in every if source.text not in served]
     sample = random.Random(seed).sample
     if serving_count is not None:
         serving = sample(serving, min(serving_count, len(serving)))
@@ -127,8 +127,8 @@ def main() -> int:
     parser.add_argument("--may-be-slow", action="store_true", help="allow spills and notes, as for an old NVRTC")
     arguments = parser.parse_args()
 
-    _tools.load_without_torch()
-    nvrtc = _tools.nvrtc_report()
+    tools.load_without_torch()
+    nvrtc = tools.nvrtc_report()
     if nvrtc.problem:
         sys.exit(f"{nvrtc.problem} {nvrtc.fix}")
     if arguments.nvrtc not in (None, nvrtc.version):
@@ -144,7 +144,7 @@ def main() -> int:
     began = time.monotonic()
     failed = 0
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        outcomes = pool.map(lambda job: faults_of(*job, may_be_slow=arguments.may_be_slow), sources)
+        outcomes = pool.map(lambda chosen: faults_of(*chosen, may_be_slow=arguments.may_be_slow), sources)
         for (source, target), faults in zip(sources, outcomes, strict=True):
             if faults:
                 failed += 1

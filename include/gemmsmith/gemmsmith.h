@@ -83,7 +83,7 @@ GEMMSMITH_API gemmsmith_tensor gemmsmith_vector(const void* data, gemmsmith_dtyp
 
 /* ---- Operations ---- */
 
-/* Where a GPU call runs and gets its scratch memory. Calls on the CPU do not use it. */
+/* Where a GPU call runs and gets its workspace. Calls on the CPU do not use it. */
 typedef struct gemmsmith_context {
     size_t size;
     void* stream; /* a cudaStream_t or CUstream of the tensors' device; NULL is the default stream */
@@ -103,7 +103,9 @@ typedef struct gemmsmith_gemm_options {
     const double* alpha;          /* in host memory; NULL means 1 */
     /* The rows and the elements of K that share a scale. Give both or neither. `recipe_a` has 1 row, `recipe_b` has
      * 1, 32 or 128, and each has 32 or 128 of K. The defaults are {1, 128} and {128, 128}; but {1, 128} for packed
-     * scales of b and in k_grouped calls, and outside those calls {1, 32} for scales that are bytes. */
+     * scales of b and in k_grouped calls, and outside those calls {1, 32} for scales that are bytes.
+     * Outside k_grouped calls, a size may also be the call's own M, N or K, for FP8 with FP32 scales: {1, K} is one
+     * scale for each row, and {N, K} one for the whole of b. */
     int64_t recipe_a[2];
     int64_t recipe_b[2];
     int64_t constant_weights; /* not 0: a promise that no earlier kernel still writes b or its scales */
@@ -115,7 +117,7 @@ typedef struct gemmsmith_gemm_options {
     int64_t use_padded_sf_layout;
 } gemmsmith_gemm_options;
 
-/* Every product below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
+/* Every GEMM below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
  * the CPU it returns with the result. `options` and `context` may be NULL.
  *
  * In an fp8 call, a and b are each E4M3, E5M2 or FP4, whose two values in a byte are neighbours along the dimension
@@ -218,7 +220,7 @@ GEMMSMITH_API gemmsmith_status gemmsmith_set_num_sms(int64_t count);
 /* The limit, or else the current GPU's SMs, or with no GPU the CPU's threads. */
 GEMMSMITH_API gemmsmith_status gemmsmith_get_num_sms(int64_t* count);
 
-/* Programmatic dependent launch, which is on by default and never changes a result. */
+/* Programmatic dependent launch (PDL), which is on by default and never changes a result. */
 GEMMSMITH_API gemmsmith_status gemmsmith_set_pdl(int enabled);
 GEMMSMITH_API gemmsmith_status gemmsmith_get_pdl(int* enabled);
 
@@ -251,8 +253,8 @@ typedef struct gemmsmith_stats {
     int64_t cache_hits;    /* kernels read from the disk cache */
     int64_t loaded;        /* kernels handed to the driver */
     int64_t launches;      /* kernels queued */
-    int64_t scratch_bytes; /* requested in all */
-    int64_t cpu_calls;     /* products computed on the CPU */
+    int64_t scratch_bytes; /* workspace requested in all */
+    int64_t cpu_calls;     /* GEMMs computed on the CPU */
 } gemmsmith_stats;
 
 /* Fills the first `stats->size` bytes with this process's counters, and with 0 for any that it does not know. */

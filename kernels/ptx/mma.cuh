@@ -1,18 +1,17 @@
-// A warp's own tensor-core product, which every GPU since SM80 has.
+// Warp-level tensor-core instructions (mma.sync), which every GPU since SM80 has.
 //
-// One step takes 32 bytes along K of 16 rows of a and of 8 rows of b. Lane 4g + q holds these [row, word of 4 bytes]:
+// One mma takes 32 bytes along K of 16 rows of a and of 8 rows of b. Lane 4g + q holds these [row, word of 4 bytes]:
 //
 //     a     [g, q]   [g + 8, q]    [g, q + 4]    [g + 8, q + 4]
 //     b     [g, q]   [g, q + 4]
 //
-// and these [row of a, row of b] of the sums:
+// and these [row of a, row of b] of the accumulator:
 //
 //     sums  [g, 2q]  [g, 2q + 1]   [g + 8, 2q]   [g + 8, 2q + 1]
 #pragma once
 
 #include "kernels/common/dtype.h"
 #include "kernels/ptx/convert.cuh"
-#include "kernels/ptx/tf32.cuh"
 
 namespace gemmsmith::ptx {
 
@@ -20,53 +19,19 @@ namespace gemmsmith::ptx {
 constexpr bool kHasFp8Mma =
     (kInstructionSet == 89 || kInstructionSet >= 120) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204;
 
-// Lanes 8i to 8i + 7 give the addresses of block i's rows of 16 bytes. Lane 4g + q gets word q of each block's row g.
-DEVICE_INLINE void load_matrices(u32 (&blocks)[4], u32 row) {
+// Lanes 8i to 8i + 7 give the addresses of matrix i's rows of 16 bytes. Lane 4g + q gets word q of each matrix's row g.
+DEVICE_INLINE void load_matrices(u32 (&matrices)[4], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
+                 : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                  : "r"(row)
                  : "memory");
 }
 
-DEVICE_INLINE void load_matrices(u32 (&blocks)[2], u32 row) {
+DEVICE_INLINE void load_matrices(u32 (&matrices)[2], u32 row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(blocks[0]), "=r"(blocks[1])
+                 : "=r"(matrices[0]), "=r"(matrices[1])
                  : "r"(row)
                  : "memory");
-}
-
-DEVICE_INLINE u32 multiply_add_fp16_pairs(u32 left, u32 right, u32 addend) {
-    u32 result = 0;
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(left), "r"(right), "r"(addend));
-    return result;
-}
-
-// The low (0) or high (1) two FP8 values of a word as two FP16 values. It is exact, and keeps NaN and infinity.
-template <DType kType, int kHalf>
-DEVICE_INLINE u32 widen_fp8(u32 word) {
-    if constexpr (kType == DType::kE5M2) {
-        return permute_bytes(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
-    } else if constexpr (kInstructionSet >= 89) {
-        u16 halves[2];
-        u32 pair = 0;
-        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[kHalf]));
-        return pair;
-    } else {
-        // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
-        // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
-        constexpr u32 kMinusZeros = 0x80008000;
-        const u32 small = permute_bytes(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
-        const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
-        return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
-    }
-}
-
-// The low (0) or high (1) four FP4 values of a word as four E5M2 values, in order. It is exact.
-template <int kHalf>
-DEVICE_INLINE u32 widen_fp4(u32 word) {
-    const u32 magnitudes = permute_bytes(0x3e3c3800, 0x46444240, (word & 0x77777777) >> 16 * kHalf);
-    return magnitudes | (permute_bytes(word << 4, word, kHalf == 0 ? 0x5140 : 0x7362) & 0x80808080);
 }
 
 #define GEMMSMITH_MMA(shape, types)                                           \
@@ -81,7 +46,7 @@ DEVICE_INLINE u32 widen_fp4(u32 word) {
 template <DType kA, DType kB = kA>
 DEVICE_INLINE void multiply(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     if constexpr (kA == DType::kFP32) {
-        multiply_tf32(sums, a, b);
+        GEMMSMITH_MMA("m16n8k8", "tf32.tf32");
     } else if constexpr (kA == DType::kBF16) {
         GEMMSMITH_MMA("m16n8k16", "bf16.bf16");
     } else if constexpr (kA == DType::kFP16) {

@@ -1,16 +1,16 @@
-// Moving vectors through shared memory without the copy engine, and reading them from another block of the cluster.
+// Asynchronous copies from global to shared memory (cp.async).
 #pragma once
 
 #include "kernels/ptx/base.cuh"
 
 namespace gemmsmith::ptx {
 
-// 16 bytes that pass neither through registers nor through L1. L2 fetches their neighbours along with them.
+// Copies 16 bytes, which pass neither through registers nor through L1. L2 fetches their neighbours along with them.
 DEVICE_INLINE void copy_vector_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// A predicate keeps a main loop in one piece. With `zeros` it writes those, and reads nothing.
+// With a predicate, so that a mainloop stays one basic block. With `zeros` it writes zeros, and reads nothing.
 DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from, bool zeros) {
     asm volatile(
         "{ .reg .pred p, z; setp.ne.b32 p, %2, 0; setp.ne.b32 z, %3, 0; "
@@ -23,6 +23,20 @@ DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from, b
 // Reads only the first `bytes`, and writes zeros for the rest. It takes seven more instructions.
 DEVICE_INLINE void copy_part_of_vector_async(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Reads only the word's first `bytes`, and writes zeros for the rest.
+DEVICE_INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+// Writes zeros, and reads nothing, unless `exists`.
+DEVICE_INLINE void copy_word_or_zeros_async(u32 to, const void* from, bool exists) {
+    copy_bytes_async(to, from, exists ? 4 : 0);
 }
 
 // Makes a group of this thread's copies since the last one. It may be empty.
@@ -47,23 +61,9 @@ DEVICE_INLINE void wait_for_copy_groups(int pending) {
     }
 }
 
-DEVICE_INLINE void store_shared_words(u32 to, const u32 (&words)[4]) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
-}
-
-// Returns once every thread of the cluster has come here, and what each wrote before is visible.
-DEVICE_INLINE void publish_to_cluster() {
-    asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
-}
-
-// `from` is a result of address_in_block.
-DEVICE_INLINE float load_from_block(u32 from) {
-    float value = 0;
-    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
-    return value;
+// Waits for all of this thread's copies, in a group or not.
+DEVICE_INLINE void wait_for_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 }  // namespace gemmsmith::ptx

@@ -1,7 +1,7 @@
 // Hopper's asynchronous tensor-core instructions.
 //
 // `wgmma` itself names each accumulator register in its text, so no template can spell it for every width. The host
-// writes it out for one kernel (src/plan/mma_source.cpp), as a struct that the kernel takes as `Mma`:
+// writes it out for one kernel (src/backends/sm90/mma_source.cpp), as a struct that the kernel takes as `Mma`:
 //
 //     static void run(float (&d)[width / 2], u64 left, u64 right, bool add);
 //
@@ -14,17 +14,18 @@
 
 namespace gemmsmith::ptx {
 
-// The low word of a descriptor. Byte offsets are added to it in units of 16.
+// A tile's handle is the low word of its wgmma descriptor. Byte offsets are added to it in units of 16.
 DEVICE_INLINE u32 tile_handle(u32 address) {
     return (address & 0x3FFFF) >> 4;
 }
 
-// In the block's own shared memory.
+// The inverse of tile_handle, in the CTA's own shared memory.
 DEVICE_INLINE u32 address_of_handle(u32 handle, u32 base) {
     return 16 * handle + (base & ~0x3FFFFU);
 }
 
-// A row is 128 bytes. That also holds for runs of 64 rows of a transposed tile.
+// The handle of the part of a tile from `row` on. Rows are 128 bytes apart, and in a transposed tile that holds for
+// multiples of 64 rows.
 DEVICE_INLINE u32 handle_of_row(u32 handle, int row) {
     return handle + row * (128 / 16);
 }

@@ -1,13 +1,11 @@
 #include "cuda/cublaslt_library.h"
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
-#include "core/environment.h"
 #include "core/error.h"
-#include "core/fork_safe.h"
-#include "core/library_search.h"
+#include "core/os/fork_safe.h"
+#include "core/os/library_search.h"
 #include "cuda/driver.h"
 
 namespace gemmsmith::cuda::cublaslt {
@@ -21,23 +19,8 @@ struct Found {
     std::string path;
 };
 
-struct Folders {
-    ForkSafeMutex mutex;
-    std::vector<std::string> paths;
-};
-
+constinit LibrarySearch search;
 constinit Lazy<Found> found_library;
-
-Folders& folders() {
-    static constinit Lazy<Folders> value;
-    return value.get([] { return Folders{}; });
-}
-
-std::vector<std::string> added_folders() {
-    Folders& shared = folders();
-    const std::lock_guard lock(shared.mutex);
-    return shared.paths;
-}
 
 // A driver runs the libraries of its own major version and of older ones.
 int newest_usable_major() {
@@ -53,41 +36,24 @@ std::vector<std::string> usable_names() {
     return names;
 }
 
-std::string adopt(const SharedLibrary& candidate, std::optional<Found>& found) {
-    api::Functions functions;
+std::string adopt(const SharedLibrary& candidate, Found& found) {
+    found.path = candidate.path();
     bool complete = true;
-#define GEMMSMITH_BIND(result, name, ...) complete &= candidate.bind(functions.name, #name);
+#define GEMMSMITH_BIND(result, name, ...) complete &= candidate.bind(found.functions.name, #name);
     GEMMSMITH_CUBLASLT_FUNCTIONS(GEMMSMITH_BIND)
 #undef GEMMSMITH_BIND
-    if (!complete) {
-        return "is not cuBLASLt";
-    }
-    found = {.functions = functions, .path = candidate.path()};
-    return "";
+    return complete ? "" : "is not cuBLASLt";
 }
 
-// Throws Error with the problem alone.
+// Its Error lacks the fix, which the callers add.
 Found find() {
-    const std::string chosen = environment_path("GEMMSMITH_CUBLASLT");
-    std::optional<Found> found;
-    LibrarySearch search(usable_names(), [&](const SharedLibrary& candidate) { return adopt(candidate, found); });
-    if (chosen.empty()) {
-        search.try_loaded();
-        for (const std::string& folder : added_folders()) {
-            search.try_folder(folder);
-        }
-        search.try_system();
-    } else {
-        search.try_file_or_folder(chosen);
-    }
-    if (found) {
-        return *found;
-    }
-    const std::string details = search.details();
-    if (!chosen.empty()) {
-        fail(ErrorKind::kUnavailable, "GEMMSMITH_CUBLASLT is '", chosen, "', which gives no usable cuBLASLt", details);
-    }
-    fail(ErrorKind::kUnavailable, "no usable cuBLASLt was found", details);
+    Found found;
+    search.find({.title = "cuBLASLt",
+                 .variable = "GEMMSMITH_CUBLASLT",
+                 .names = usable_names(),
+                 .prefers_loaded = true,
+                 .adopt = [&](const SharedLibrary& candidate) { return adopt(candidate, found); }});
+    return found;
 }
 
 std::string fix() {
@@ -98,11 +64,7 @@ std::string fix() {
 }  // namespace
 
 void add_search_folder(const std::string& folder) {
-    Folders& shared = folders();
-    const std::lock_guard lock(shared.mutex);
-    if (!folder.empty() && std::ranges::find(shared.paths, folder) == shared.paths.end()) {
-        shared.paths.push_back(folder);
-    }
+    search.add_folder(folder);
 }
 
 const api::Functions& library() {
@@ -113,7 +75,7 @@ const api::Functions& library() {
     }
 }
 
-Report report() try {
+LibraryReport report() try {
     const Found& found = found_library.get(find);
     const std::size_t version = found.functions.cublasLtGetVersion();
     return {.path = found.path, .version = concat(version / 10000, '.', version / 100 % 100, '.', version % 100)};

@@ -5,9 +5,9 @@
 #include <charconv>
 #include <cstdint>
 
-#include "core/environment.h"
-#include "cuda/backend.h"
+#include "core/os/environment.h"
 #include "cuda/driver.h"
+#include "cuda/instruction_set.h"
 #include "cuda/per_device.h"
 
 namespace gemmsmith::cuda {
@@ -38,12 +38,12 @@ std::string choose_target(const Gpu& gpu) {
     return target.empty() ? target_for(gpu) : target;
 }
 
-// Hopper's own kernels are planned for all that Hopper has.
+// GEMMSMITH_SHARED_MEMORY_KB lets one GPU stand in for a smaller one. The wgmma kernels need all that Hopper has.
 int limited_shared_bytes(const Gpu& gpu) {
     constexpr int kFewestKilobytes = 99;  // of any GPU that has kernels
     const std::string text = environment_text("GEMMSMITH_SHARED_MEMORY_KB");
-    if (text.empty() || !backend_for(choose_target(gpu)).portable) {
-        return gpu.shared_bytes_per_block;
+    if (text.empty() || instruction_set_for(choose_target(gpu)).has_wgmma) {
+        return gpu.shared_bytes_per_cta;
     }
     int kilobytes = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), kilobytes);
@@ -51,13 +51,7 @@ int limited_shared_bytes(const Gpu& gpu) {
         fail(ErrorKind::kInvalidArgument, "GEMMSMITH_SHARED_MEMORY_KB is '", text, "'. Set it to an integer from ",
              kFewestKilobytes, " up, or unset it.");
     }
-    return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_block, std::int64_t{1024} * kilobytes));
-}
-
-// Some virtual and integrated GPUs report no memory clock or bus. The planner then assumes an H100's 25 GB/s for each
-// SM.
-double typical_bytes_per_us(const Gpu& gpu) {
-    return 25e3 * gpu.sms;
+    return static_cast<int>(std::min<std::int64_t>(gpu.shared_bytes_per_cta, std::int64_t{1024} * kilobytes));
 }
 
 Gpu read_description(int device) {
@@ -74,21 +68,15 @@ Gpu read_description(int device) {
             .major = attribute(api::kCapabilityMajor),
             .minor = attribute(api::kCapabilityMinor),
             .sms = attribute(api::kMultiprocessorCount),
-            .shared_bytes_per_block = attribute(api::kMaxSharedBytesPerBlock),
+            .shared_bytes_per_cta = attribute(api::kMaxSharedBytesPerBlock),
             .l2_bytes = attribute(api::kL2Bytes),
             .memory_bytes_per_us = transfers_per_us * attribute(api::kMemoryBusBits) / 8};
-    gpu.shared_bytes_per_block = limited_shared_bytes(gpu);
+    gpu.shared_bytes_per_cta = limited_shared_bytes(gpu);
     if (gpu.memory_bytes_per_us <= 0) {
-        gpu.memory_bytes_per_us = typical_bytes_per_us(gpu);
+        // Some virtual and integrated GPUs report no memory clock or bus, so assume an H100's 25 GB/s for each SM.
+        gpu.memory_bytes_per_us = 25e3 * gpu.sms;
     }
     return gpu;
-}
-
-api::Handle retain_primary_context(int device) {
-    const RelaxedCapture relaxed;
-    api::Handle context = nullptr;
-    check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open a context on cuda:", device);
-    return context;
 }
 
 api::Handle current_context() {
@@ -98,7 +86,12 @@ api::Handle current_context() {
 }
 
 api::Handle primary_context(int device) {
-    return primary_contexts.get(device, [&] { return retain_primary_context(device); });
+    return primary_contexts.get(device, [&] {
+        const RelaxedCapture relaxed;
+        api::Handle context = nullptr;
+        check(driver().cuDevicePrimaryCtxRetain(&context, handle_of(device)), "open a context on cuda:", device);
+        return context;
+    });
 }
 
 // Needs a current context.

@@ -6,9 +6,9 @@
 #include <functional>
 
 #include "core/error.h"
+#include "core/settings.h"
 #include "jit/compile.h"
 #include "jit/embedded.h"
-#include "jit/yields.h"
 
 namespace gemmsmith::jit {
 namespace {
@@ -86,7 +86,7 @@ std::optional<EntryName> EntryName::parse_prefix(std::string_view text) {
 
 std::string entry_stem(const KernelSource& source, std::string_view target) {
     Hash key;
-    key.add(source.name).add(source.text).add(embedded_fingerprint()).add(concat(yield_period(source.text)));
+    key.add(source.name).add(source.text).add(embedded_fingerprint()).add(source.patch.key);
     for (const std::string& option : compile_options(target)) {
         key.add(option);
     }
@@ -104,6 +104,7 @@ std::optional<Binary> read_entry(const std::vector<Folder>& folders, const Entry
         }
         std::string cubin = bytes->substr(0, bytes->size() - kHashDigits);
         if (bytes->ends_with(checksum(file_name, cubin))) {
+            ++counters.cache_hits;
             return Binary{.cubin = std::move(cubin), .file = concat(folder.path, '/', file_name)};
         }
     }

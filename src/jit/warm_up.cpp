@@ -1,6 +1,7 @@
 #include "jit/warm_up.h"
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -8,22 +9,46 @@
 #include <thread>
 #include <vector>
 
-#include "core/cores.h"
+#include "core/os/cores.h"
 
 namespace gemmsmith::jit {
 namespace {
 
 constexpr std::chrono::milliseconds kCallbackInterval{50};
 
-// What the workers and the calling thread share.
-class Queue {
+// Threads that take the kernels in order, and compile those that are not in the cache.
+class Workers {
 public:
-    Queue(std::span<const KernelSource> sources, std::string_view target)
+    Workers(std::span<const KernelSource> sources, std::string_view target)
         : sources_(sources), target_(target), progress_{.total = static_cast<int>(sources.size())} {}
+    ~Workers() { stop(); }
 
-    void work(const std::stop_token& stop) {
+    void start(int threads) {
+        for (int i = 0; i < std::min(threads, static_cast<int>(sources_.size())); ++i) {
+            threads_.emplace_back([this] { work(); });
+        }
+    }
+
+    // Waits for the compiles in flight, and starts no more.
+    void stop() {
+        stopped_ = true;
+        threads_.clear();
+    }
+
+    // Waits a short while for more than `done` kernels to be done. Throws a worker's error.
+    WarmUpProgress progress_after(int done) {
         std::unique_lock lock(mutex_);
-        while (next_ < sources_.size() && !error_ && !stop.stop_requested()) {
+        changed_.wait_for(lock, kCallbackInterval, [&] { return progress_.done > done || error_; });
+        if (error_) {
+            std::rethrow_exception(error_);
+        }
+        return progress_;
+    }
+
+private:
+    void work() {
+        std::unique_lock lock(mutex_);
+        while (next_ < sources_.size() && !error_ && !stopped_) {
             const KernelSource& source = sources_[next_++];
             lock.unlock();
             try {
@@ -40,17 +65,6 @@ public:
         }
     }
 
-    // Waits a short while for more than `done` kernels to be done. Throws a worker's error.
-    WarmUpProgress progress_after(int done) {
-        std::unique_lock lock(mutex_);
-        changed_.wait_for(lock, kCallbackInterval, [&] { return progress_.done > done || error_; });
-        if (error_) {
-            std::rethrow_exception(error_);
-        }
-        return progress_;
-    }
-
-private:
     std::span<const KernelSource> sources_;
     std::string_view target_;
     std::mutex mutex_;
@@ -58,22 +72,7 @@ private:
     std::size_t next_ = 0;
     WarmUpProgress progress_;
     std::exception_ptr error_;
-};
-
-// Stops all of its threads before it waits for any.
-class Workers {
-public:
-    Workers() = default;
-    ~Workers() { stop_.request_stop(); }
-    Workers(const Workers&) = delete;
-    Workers& operator=(const Workers&) = delete;
-
-    void add(Queue& queue) {
-        threads_.emplace_back([&queue, stop = stop_.get_token()] { queue.work(stop); });
-    }
-
-private:
-    std::stop_source stop_;
+    std::atomic<bool> stopped_ = false;
     std::vector<std::jthread> threads_;
 };
 
@@ -86,18 +85,13 @@ WarmUpProgress warm_up(std::span<const KernelSource> sources, std::string_view t
     if (!go_on(progress) || sources.empty()) {
         return progress;
     }
-    Queue queue(sources, target);
-    {
-        Workers workers;
-        const int count = std::min(threads > 0 ? threads : usable_cores(), progress.total);
-        for (int i = 0; i < count; ++i) {
-            workers.add(queue);
-        }
-        do {
-            progress = queue.progress_after(progress.done);
-        } while (go_on(progress) && progress.done < progress.total);
-    }
-    return queue.progress_after(-1);  // with the compiles that were in flight
+    Workers workers(sources, target);
+    workers.start(threads > 0 ? threads : usable_cores());
+    do {
+        progress = workers.progress_after(progress.done);
+    } while (go_on(progress) && progress.done < progress.total);
+    workers.stop();
+    return workers.progress_after(-1);  // with the compiles that were in flight
 }
 
 }  // namespace gemmsmith::jit

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from gemmsmith import _tuning
+from gemmsmith._ffi import tuning
 from support.data import BF16, FP4_WEIGHTS, PER_ROW
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
@@ -73,9 +73,9 @@ CALLS = {
 
 
 def verify_each(gemm, plans):
-    _tuning.compile_all(plans)
+    tuning.compile_all(plans)
     for plan in plans:
-        with _tuning.forced(plan.fields):
+        with tuning.forced(plan.fields):
             try:
                 gemm.verify()
             except AssertionError as failure:
@@ -85,12 +85,12 @@ def verify_each(gemm, plans):
 @pytest.mark.parametrize("make", CALLS.values(), ids=CALLS)
 def test_every_candidate(make):
     gemm = make(torch.device("cuda"))
-    plans = _tuning.candidates(gemm.run)
+    plans = tuning.candidates(gemm.run)
     assert len(plans) > 1
     verify_each(gemm, plans)
 
 
-HALVED = {
+TAIL_SPLITS = {
     "dense": partial(DenseGemm, m=600, n=1416, k=1040, alpha=2.0, bias=BF16),
     "one short column": partial(DenseGemm, m=1300, n=200, k=1040),
     "into fp32": partial(DenseGemm, m=600, n=1416, k=1040, dtype=torch.float32, c="in-place"),
@@ -102,23 +102,23 @@ HALVED = {
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("make", HALVED.values(), ids=HALVED)
+@pytest.mark.parametrize("make", TAIL_SPLITS.values(), ids=TAIL_SPLITS)
 def test_halved_last_rounds(make):
-    """The number of SMs decides whether the last round is halved, and which tiles are in it.
+    """The number of SMs decides whether the tail wave is split, and which tiles are in it.
 
     A kernel that cannot halve refuses the field.
     """
     gemm = make(torch.device("cuda"))
     for _ in each_sm_limit(torch.device("cuda"), (4, 6, 8, 10, 14, 18, 22, 26)):
-        plans = [plan for plan in _tuning.candidates(gemm.run) if re.search("rotated=1|left_parts=2", plan.fields)]
+        plans = [plan for plan in tuning.candidates(gemm.run) if re.search("rotated=1|left_parts=2", plan.fields)]
         assert plans
-        verify_each(gemm, [plan._replace(fields=f"{plan.fields} halves=1") for plan in plans])
+        verify_each(gemm, [plan._replace(fields=f"{plan.fields} splits_tail=1") for plan in plans])
 
 
 @every_operation
 def test_best_candidates_of_every_operation(make):
     """Small enough to run under compute-sanitizer."""
     gemm = make(torch.device("cuda"))
-    for plan in _tuning.candidates(gemm.run)[:2]:
-        with _tuning.forced(plan.fields):
+    for plan in tuning.candidates(gemm.run)[:2]:
+        with tuning.forced(plan.fields):
             gemm.verify()

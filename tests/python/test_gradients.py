@@ -22,7 +22,7 @@ def seeded_and_with_a_fresh_compiler():
 
 
 def assert_near(got, wanted):
-    """FP8 operands give about 4% in each product, and a lost term far more."""
+    """FP8 operands give about 4% in each GEMM, and a lost term far more."""
     for one, other in zip(*((value,) if torch.is_tensor(value) else value for value in (got, wanted)), strict=True):
         assert (one - other).norm() < 0.12 * other.norm()
 
@@ -35,7 +35,7 @@ def layers(name, device):
         pair = gemmsmith.quantize(weight, (128, 128))
         return lambda x, bias: gemmsmith.linear(x, pair, bias), lambda x, bias: x @ weight.T + bias, (x, bias)
     if name == "trainable":
-        return gemmsmith._linear.trainable_linear, torch.nn.functional.linear, (x, weight, bias)
+        return gemmsmith._ops.linear.trainable_linear, torch.nn.functional.linear, (x, weight, bias)
     offs = torch.tensor([2, M], dtype=torch.int32, device=device)
     return (
         lambda a, b_t: gemmsmith.grouped_mm(a, b_t, offs),
@@ -294,7 +294,7 @@ def test_a_parameter_never_gets_part_of_its_gradient(device, tracer):
         value.backward()
 
 
-def test_products_serve_inside_an_autograd_function(device):
+def test_gemms_serve_inside_an_autograd_function(device):
     class Product(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight):

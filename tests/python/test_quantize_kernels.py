@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import gemmsmith
-from gemmsmith._quantize import quantize_in_pytorch
-from gemmsmith._quantize_kernels import quantize_into
+from gemmsmith._ops.quantize import quantize_in_pytorch
+from gemmsmith._ops.quantize_kernels import quantize_into
 from support.data import FP8, RandomData
 from support.memory import bits
 from support.sampling import seeded
@@ -39,9 +38,9 @@ def test_both_pairs_follow_the_rule(device, dtype, block):
     x = varied(device, (2, 150, 264), dtype)
     x[1, 3, 5], x[0, 140, 260], x[1, 130:] = math.nan, -math.inf, 0
     for options in ({}, {"ue8m0": True, "aligned": True}):
-        straight, turned = gemmsmith.quantize_with_transpose(x, block, **options)
-        assert_follows_the_rule(straight, x, block, bool(options))
-        assert_follows_the_rule(turned, x.mT, block, bool(options))
+        plain, transposed = gemmsmith.quantize_with_transpose(x, block, **options)
+        assert_follows_the_rule(plain, x, block, bool(options))
+        assert_follows_the_rule(transposed, x.mT, block, bool(options))
 
 
 @seeded(25)

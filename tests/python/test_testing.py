@@ -27,7 +27,7 @@ class LargestFloat64(TorchFunctionMode):
 
 @pytest.mark.parametrize("shape", [(), (1001,), (37, 41), (1, 3, 250), (3, 1000)], ids=str)
 def test_calc_diff_follows_its_formula_in_small_pieces(device, shape, monkeypatch):
-    monkeypatch.setattr(numeric, "_PIECE_ELEMENTS", 100)
+    monkeypatch.setattr(numeric, "_CHUNK_ELEMENTS", 100)
     data = RandomData(device)
     x = data.values(shape, torch.bfloat16)
     y = x + data.values(shape[::-1], torch.float32).permute(tuple(reversed(range(len(shape)))))
@@ -140,7 +140,7 @@ def test_bench_kineto_stands_aside_for_nvidia_tools(monkeypatch):
 def test_both_timers_measure_a_stall_of_known_length(tmp_path):
     calls = []
 
-    def stall():  # 1 to 2 ms, at the clocks of any Hopper card
+    def stall():  # 1 to 2 ms, at the clocks of any Hopper GPU
         calls.append("stall")
         torch.cuda._sleep(2_000_000)
 

@@ -1,5 +1,6 @@
-// The ring of stages. Every thread copies its share of each, and one barrier a stage both publishes the next stage and
-// frees the last. What lies past K is zero. Rows past the edge are not copied, since they only spoil unused sums.
+// The cp.async pipeline. Every thread copies its share of each stage, and one barrier for each stage both publishes the
+// next stage and frees the previous one. Elements past K are zeros. Rows past the edge are not copied, since they only
+// reach results that are never stored.
 #pragma once
 
 #include "kernels/common/ue8m0.h"
@@ -37,18 +38,18 @@ public:
         from_ = operand_.data + work.tile.group * operand_.group_stride + work.span.first * operand_.stride_of_first +
                 work.span.first_block * operand_.stride_of_block + (first_row + row) * row_stride_ + 16 * chunk;
         if constexpr (config.scaled()) {
-            const ScaleParams& scales = operand_.scales;
+            const MatrixView& scales = operand_.scales;
             const int scale_row = static_cast<int>(threadIdx.x % kRows);
             const int span = static_cast<int>(threadIdx.x / kRows);
             span_start_ = kept(scale_row < rows && span < kSpans ? span * kSpanElements : kNever);
             const int place = first_row + scale_row >> operand_.scale_row_shift;
             scales_ = scales.data + work.tile.group * scales.group_stride +
                       (kIsB && operand_.shuffled_scales ? shuffled_row(place) : place) * scales.row_stride +
-                      work.span.first_block * scales.block_stride + scale_offset(span);
+                      work.span.first_block * scales.column_stride + scale_offset(span);
         }
     }
 
-    // It leaves out a vector that K ends in.
+    // Leaves out any 16-byte vector in which K ends: copy_cut_vectors() takes those.
     DEVICE_INLINE void copy(u32 stage, int left) const {
         const int rows = left > 0 && !is_cut(left) ? rows_ : 0;
         const u8* from = from_;
@@ -92,7 +93,7 @@ private:
     static constexpr int kChunks = config.tiling.slices * kRowChunks;  // of a row, over all slices
     static constexpr int kRowsPerPass = kThreads / kChunks;
     static constexpr int kSpans = config.tiling.slices * config.spans();
-    static constexpr int kSpanElements = config.fine_scales ? kMxScaleBlock : kScaleBlock;
+    static constexpr int kSpanElements = config.a.block_k;
     static constexpr int kNever = 0x7fffffff;
 
     static DEVICE_INLINE int kept(int value) {
@@ -108,10 +109,10 @@ private:
     }
 
     [[nodiscard]] DEVICE_INLINE i64 scale_offset(int spans) const {
-        return (config.fine_scales ? spans >> operand_.scale_k_shift : spans) * operand_.scales.block_stride;
+        return (config.a.has_mx_blocks() ? spans >> operand_.scale_k_shift : spans) * operand_.scales.column_stride;
     }
 
-    // Each row and span gets its own copy of its scale, so that one main loop serves every recipe.
+    // Each row and span gets its own copy of its scale, so that one mainloop serves every format.
     DEVICE_INLINE void copy_scales(u32 to, int left) const {
         static_assert(kThreads % kRows == 0);
 #pragma unroll
@@ -126,7 +127,7 @@ private:
     const PortableOperand& operand_;
     i64 row_stride_;
     const u8* from_;
-    int rows_;          // from this thread's first on
+    int rows_;          // that are left, from this thread's first row on
     int vector_start_;  // this thread's first element in a stage
     u32 place_;
     const u8* scales_ = nullptr;
@@ -161,7 +162,7 @@ public:
         }
     }
 
-    // Returns the next stage once it has landed. No thread may read the one before again.
+    // Returns the next stage once it has landed. No thread may read the previous stage after this.
     DEVICE_INLINE u32 acquire() {
         close_stage();
         ptx::wait_for_copy_groups<PortableConfig::kMaxStages - 2>(params_.stages - 2);

@@ -9,17 +9,14 @@ from typing import Annotated
 import typer
 
 import gemmsmith
-from gemmsmith import _tools
-from gemmsmith.cli import doctor as diagnosis
-from gemmsmith.cli import dropin as launcher
-from gemmsmith.cli import explain as explanation
-from gemmsmith.cli import kernel_cache
-from gemmsmith.cli.operations import OPERATIONS, Product, choose_operation, deterministic_mode
-from gemmsmith.cli.shapes import parse_shape, parse_tokens
+from gemmsmith._ffi import tools
+from gemmsmith._harness.operations import OPERATIONS, Gemm, choose_operation, deterministic_mode
+from gemmsmith._harness.shapes import parse_shape, parse_tokens
+from gemmsmith.cli import doctor as diagnosis, dropin as launcher, explain as explanation, kernel_cache
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
 
 app = typer.Typer(
-    help="Fast FP8 and BF16 matrix products for language models.",
+    help="Fast FP8 and BF16 GEMMs for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,7 +52,7 @@ def _options(
 def bench(
     *,
     shapes: Annotated[
-        list[str] | None, typer.Option(metavar="MxNxK...", help="Products to run on random data.", show_default=False)
+        list[str] | None, typer.Option(metavar="MxNxK...", help="GEMMs to run on random data.", show_default=False)
     ] = None,
     model: Annotated[
         str | None,
@@ -112,7 +109,7 @@ def warmup(
     ] = None,
 ) -> None:
     """Compile the serving kernels ahead of time. Needs no GPU."""
-    _tools.load_without_torch()
+    tools.load_without_torch()
     kernel_cache.warm_up(arch)
 
 
@@ -131,12 +128,12 @@ def explain(
     groups: Groups = None,
     deterministic: Deterministic = False,
 ) -> None:
-    """Print the plan for a product, and why it won."""
+    """Print the plan for a GEMM, and why it won."""
     operation = choose_operation(op, groups)
-    product = Product(operation, parse_shape(shape), groups or operation.groups)
-    _tools.load_without_torch()
+    gemm = Gemm(operation, parse_shape(shape), groups or operation.groups)
+    tools.load_without_torch()
     with deterministic_mode(deterministic):
-        explanation.run(product, printable(gpu or "").lower())
+        explanation.run(gemm, printable(gpu or "").lower())
 
 
 @app.command()
@@ -158,7 +155,7 @@ def selftest() -> None:
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False) -> None:
     """Show the size of the kernel cache, or clear it."""
-    _tools.load_without_torch()
+    tools.load_without_torch()
     if clear:
         kernel_cache.clear()
     else:
@@ -212,7 +209,7 @@ def _check_chart(path: Path) -> None:
 
 
 def _check_writable(option: str, path: Path) -> None:
-    """Fails now, and not after the run."""
+    """Refuses an output path before the benchmark runs, so that no results are lost."""
     if path.is_dir():
         raise CommandError(f"{option} {printable(path)} is a folder. Name a file.")
     if not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -1,10 +1,10 @@
-"""`gemmsmith explain`: the plan for a product, and why it won, in 80 columns."""
+"""`gemmsmith explain`: the plan for a GEMM, and why it won, in 80 columns."""
 
 import textwrap
 
 import gemmsmith
-from gemmsmith import _tools
-from gemmsmith.cli.operations import Product
+from gemmsmith._ffi import tools
+from gemmsmith._harness.operations import Gemm
 from gemmsmith.cli.terminal import CommandError, console, counted, printable
 
 _WIDTH = 80
@@ -13,16 +13,14 @@ _RUNNERS_UP = 5
 _BAR_WIDTH = 30
 
 
-def run(product: Product, gpu: str) -> None:
-    operation, extents = product.operation, product.extents()
-    if max(*extents, product.groups) >= 1 << 62:
-        raise CommandError(f"{counted(product.groups, 'group')} of {product.shape} cannot be addressed. Use fewer.")
-    found = _tools.explain(
-        operation.family, operation.fp8, extents, product.groups, product.shape.m, gpu, fp4=operation.fp4
-    )
+def run(gemm: Gemm, gpu: str) -> None:
+    operation, extents = gemm.operation, gemm.extents()
+    if max(*extents, gemm.groups) >= 1 << 62:
+        raise CommandError(f"{counted(gemm.groups, 'group')} of {gemm.shape} cannot be addressed. Use fewer.")
+    found = tools.explain(operation.family, operation.fp8, extents, gemm.groups, gemm.shape.m, gpu, fp4=operation.fp4)
     mode = ", deterministic" if gemmsmith.are_deterministic_algorithms_enabled() else ""
     output = console()
-    output.print(operation.describe(product.groups), style="bold")
+    output.print(operation.describe(gemm.groups), style="bold")
     output.print(textwrap.fill(f"{found.request}{mode}, on {printable(found.gpu)}", _WIDTH), end="\n\n")
     for line in found.plan.splitlines():
         output.print(textwrap.fill(line, _WIDTH, subsequent_indent=_PLAN_INDENT))
@@ -31,7 +29,7 @@ def run(product: Product, gpu: str) -> None:
     output.print("\nThese times are estimates from a cost model. `gemmsmith bench` measures.", style="dim")
 
 
-def _reasons(found: _tools.Explanation) -> list[str]:
+def _reasons(found: tools.Explanation) -> list[str]:
     winner = found.ranking[0]
     longest = max(part.time_us for part in found.parts)
     summary = (
@@ -46,7 +44,7 @@ def _reasons(found: _tools.Explanation) -> list[str]:
     return [*textwrap.wrap(summary, _WIDTH), "", *bars]
 
 
-def _ranking(found: _tools.Explanation) -> list[str]:
+def _ranking(found: tools.Explanation) -> list[str]:
     def line(headline: str, time: str, slower: str, limit: str) -> str:
         return f"  {headline:32}{time:>13}{slower:>9}  {limit}"
 

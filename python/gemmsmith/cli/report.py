@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from gemmsmith.cli.cases import Baseline, Case
-from gemmsmith.cli.measure import OURS, Outcome
+from gemmsmith._harness.cases import Baseline, Case
+from gemmsmith._harness.measure import OURS, Outcome
 from gemmsmith.cli.terminal import CommandError, counted, printable
 
 _LABEL_WIDTH = 19
@@ -135,7 +135,7 @@ def _row_text(row: Row) -> Text:
 
 
 def _outcome_json(outcome: Outcome) -> dict[str, object]:
-    """Without what is absent, or infinite, which JSON cannot hold."""
+    """Drops the fields that are absent, and the infinite ones, which JSON cannot hold."""
     return {key: value for key, value in asdict(outcome).items() if value is not None and value != math.inf}
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from gemmsmith._quantize import WEIGHT_BLOCK
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._eligibility import computes_swiglu, is_experts, is_linear
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
 from gemmsmith.nn._kept import fp32_patterns, is_kept_in_fp32
@@ -94,7 +94,7 @@ _WEIGHT_READ = re.compile(r"(\w+)(?:\[[^\]]*\])?\.weight\b(?!\.(?:device|shape|s
 
 @functools.cache
 def _attributes_whose_weight_is_read(holder: type) -> frozenset[str]:
-    """By the text of the class's methods. A false alarm only makes a checkpoint larger."""
+    """Searches the source of the class's methods. A false match only makes a checkpoint larger."""
     found: set[str] = set()
     for base in holder.__mro__:
         if base.__module__.startswith(("torch.", "transformers.")) and ".models." not in base.__module__:

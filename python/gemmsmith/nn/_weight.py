@@ -1,8 +1,5 @@
 """A tensor that is held as E4M3 data and scales, and acts as the values that they stand for."""
 
-# Parts of PyTorch have no types.
-# mypy: allow-untyped-calls
-
 import copy
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +9,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith._quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
 from gemmsmith.nn._rounding import requantize
 
 FP8 = torch.float8_e4m3fn
@@ -85,7 +82,7 @@ class QuantizedWeight(Tensor):
         return self.shape == self._data.shape and self.is_contiguous()
 
     def _own_pair(self) -> tuple[Tensor, Tensor] | None:
-        """That of a view of whole matrices, which may be transposed."""
+        """The `(data, scales)` behind a view of whole matrices, which may be transposed."""
         if self._is_whole():
             return self._data, self._scales
         data, scales, offset = self._spanned()
@@ -120,7 +117,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """That it exists keeps PyTorch's fused transformer layers from bypassing the FP8 layers inside them."""
+        """Defining this also turns off the fast path of PyTorch's transformer layers, which would bypass FP8 ones."""
         with torch._C.DisableTorchFunctionSubclass():
             if torch.compiler.is_exporting():
                 return _exported(function, args, kwargs or {})
@@ -145,7 +142,7 @@ class QuantizedWeight(Tensor):
                 return args[0]
         return _on_values(operator, args, kwargs)
 
-    # What does not reach the dispatcher
+    # Methods that do not go through PyTorch's dispatcher
 
     @property
     def data(self) -> Tensor:
@@ -312,7 +309,7 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     outputs = [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
     written = [tensor for tensor in tree_leaves(outputs) if isinstance(tensor, QuantizedWeight)]
-    # Views of one weight share one draft, since a foreach operator may write several.
+    # Views of one weight share one dequantised copy, its draft, since a foreach operator may write several.
     drafts: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
     stand_ins = {}
     is_from_fp32 = operator is _aten.copy_.default and getattr(args[1], "dtype", None) == torch.float32

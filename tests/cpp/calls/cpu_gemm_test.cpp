@@ -8,14 +8,18 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <numbers>
 #include <random>
+#include <utility>
 #include <vector>
 
-#include "core/cores.h"
-#include "cpu/block_product.h"
-#include "cpu/float_formats.h"
-#include "cpu/gemm.h"
-#include "cpu/threads.h"
+#include "backends/cpu/float_formats.h"
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/microkernel.h"
+#include "backends/cpu/threads.h"
+#include "core/error.h"
+#include "core/os/cores.h"
+#include "dispatch/verify/checked_run.h"
 #include "kernels/common/arithmetic.h"
 
 namespace gemmsmith::cpu {
@@ -58,14 +62,14 @@ void put(const Matrix& matrix, std::int64_t row, std::int64_t column, float valu
     }
 }
 
-// The whole product in float64, row-major.
+// The whole GEMM in float64, row-major.
 std::vector<double> reference(const GemmProblem& problem) {
     const auto dequantise = [&](const Operand& operand, std::int64_t rows) {
         std::vector<double> values;
         for (std::int64_t row = 0; row < rows; ++row) {
             for (std::int64_t k = 0; k < problem.k; ++k) {
                 const bool scaled = operand.scales.data != nullptr;
-                const double scale = scaled ? get(operand.scales, row / operand.rows_per_scale, k / kScaleBlock) : 1;
+                const double scale = scaled ? get(operand.scales, row / operand.format.block_rows, k / kScaleBlock) : 1;
                 values.push_back(get(operand.values, row, k) * scale);
             }
         }
@@ -80,9 +84,9 @@ std::vector<double> reference(const GemmProblem& problem) {
             for (std::int64_t k = 0; k < problem.k; ++k) {
                 sum += a[row * problem.k + k] * b[column * problem.k + k];
             }
-            const double c = problem.c.data != nullptr ? get(problem.c, row, column) : 0;
-            const double bias = problem.bias.data != nullptr ? get(problem.bias, 0, column) : 0;
-            d.push_back(c + problem.alpha * sum + bias);
+            const double c = problem.epilogue.c.data != nullptr ? get(problem.epilogue.c, row, column) : 0;
+            const double bias = problem.epilogue.bias.data != nullptr ? get(problem.epilogue.bias, 0, column) : 0;
+            d.push_back(c + problem.epilogue.alpha * sum + bias);
         }
     }
     return d;
@@ -125,26 +129,32 @@ protected:
 
     // The output is the last of `buffers`.
     GemmProblem real_problem(std::int64_t m, std::int64_t n, std::int64_t k, DType output) {
-        const auto operand = [&](std::int64_t rows, int rows_per_scale) {
-            return Operand{matrix(DType::kE4M3, rows, k, Fill::kReals),
-                           matrix(DType::kFP32, ceil_div(rows, rows_per_scale), ceil_div(k, kScaleBlock), Fill::kReals),
-                           rows_per_scale};
+        const auto operand = [&](std::int64_t rows, const OperandFormat& format) {
+            return Operand{
+                matrix(DType::kE4M3, rows, k, Fill::kReals),
+                matrix(DType::kFP32, ceil_div(rows, format.block_rows), ceil_div(k, kScaleBlock), Fill::kReals),
+                format};
         };
-        return {
-            .m = m, .n = n, .k = k, .a = operand(m, 1), .b = operand(n, 128), .d = matrix(output, m, n, Fill::kNan)};
+        return {.m = m,
+                .n = n,
+                .k = k,
+                .a = operand(m, kFp8Rows),
+                .b = operand(n, kFp8Blocks),
+                .d = matrix(output, m, n, Fill::kNan)};
     }
 
     Operand integer_operand(std::int64_t rows, std::int64_t k) {
         const DType dtype = one_of({DType::kE4M3, DType::kE5M2, DType::kBF16, DType::kFP16});
-        Operand operand{.values = matrix(dtype, rows, k, Fill::kIntegers, true), .rows_per_scale = one_of({1, 128})};
+        Operand operand{.values = matrix(dtype, rows, k, Fill::kIntegers, true), .format = {.element = dtype}};
         if (is_fp8(dtype)) {
-            operand.scales = matrix(DType::kFP32, ceil_div(rows, operand.rows_per_scale), ceil_div(k, kScaleBlock),
+            operand.format = one_of({kFp8Rows, kFp8Blocks}).with_element(dtype);
+            operand.scales = matrix(DType::kFP32, ceil_div(rows, operand.format.block_rows), ceil_div(k, kScaleBlock),
                                     Fill::kPowersOfTwo, true);
         }
         return operand;
     }
 
-    // The bytes of the last buffer after the product, with none left from an earlier one.
+    // The bytes of the last buffer after the GEMM, with none left from an earlier one.
     Bytes output_of(const GemmProblem& problem) {
         std::ranges::fill(buffers.back(), kNanByte);
         run_gemm(problem);
@@ -162,21 +172,22 @@ TEST_F(CpuGemm, IsExactOnSmallIntegersAndWritesNothingElse) {
         const std::int64_t n = one_of({1, between(2, 70), between(120, 140), between(250, 300)});
         const std::int64_t k = one_of({0, between(1, 20), 128, between(129, 300)});
         const DType output = one_of({DType::kBF16, DType::kFP16, DType::kFP32});
-        GemmProblem problem{.m = m, .n = n, .k = k, .alpha = one_of({1.0F, -0.5F})};
+        GemmProblem problem{.m = m, .n = n, .k = k, .epilogue = {.alpha = one_of({1.0F, -0.5F})}};
         if (k > 0) {
             problem.a = integer_operand(m, k);
             problem.b = integer_operand(n, k);
         }
         if (between(0, 1) == 1) {
-            problem.bias = matrix(one_of({DType::kBF16, DType::kFP16, DType::kFP32}), 1, n, Fill::kIntegers, true);
+            problem.epilogue.bias =
+                matrix(one_of({DType::kBF16, DType::kFP16, DType::kFP32}), 1, n, Fill::kIntegers, true);
         }
         const bool in_place = between(0, 2) == 0;
         problem.d = matrix(output, m, n, in_place ? Fill::kIntegers : Fill::kNan);
         const Bytes& written = buffers.back();
         if (in_place) {
-            problem.c = problem.d;
+            problem.epilogue.c = problem.d;
         } else if (between(0, 1) == 1) {
-            problem.c = matrix(output, m, n, Fill::kIntegers);
+            problem.epilogue.c = matrix(output, m, n, Fill::kIntegers);
         }
         const std::vector<double> expected = reference(problem);
         const Matrix rounded = matrix(output, 1, 1, Fill::kNan);
@@ -227,6 +238,82 @@ TEST_F(CpuGemm, AddsInTheDocumentedOrder) {
                 std::fma(partial, get(problem.a.scales, row, block) * get(problem.b.scales, column / 128, block), sum);
         }
         ASSERT_EQ(get(problem.d, row, column), sum) << index;
+    }
+}
+
+void run_checked(const GemmProblem& problem, const GemmProblem& computed) {
+    dispatch::run_checked(problem, {}, {}, CheckLevel::kResults,
+                          [&](const GemmProblem& /*problem*/, const CallContext& /*context*/) { run_gemm(computed); });
+}
+
+TEST_F(CpuGemm, ReadsAScaleForAWholeRowOrTensorAsIfItWereRepeated) {
+    for (const int a_rows : {1, kWholeExtent}) {
+        for (const int b_rows : {1, kScaleRows, kWholeExtent}) {
+            GemmProblem spanning = real_problem(20, 300, 400, DType::kFP32);
+            GemmProblem repeated = spanning;
+            const auto set_scales = [&](Operand GemmProblem::*operand, int rows, int block_rows) {
+                const OperandFormat format{
+                    .scale = ScaleType::kFP32, .block_rows = block_rows, .block_k = kWholeExtent};
+                Matrix scales = matrix(DType::kFP32, format.scale_row(rows - 1) + 1, 1, Fill::kReals);
+                (spanning.*operand).scales = scales;
+                (spanning.*operand).format = format;
+                scales.column_stride = 0;
+                scales.row_stride *= block_rows == kWholeExtent ? 0 : 1;
+                (repeated.*operand).scales = scales;
+                (repeated.*operand).format.block_rows = std::max(block_rows, 1);
+            };
+            set_scales(&GemmProblem::a, 20, a_rows);
+            set_scales(&GemmProblem::b, 300, b_rows);
+            repeated.d = spanning.d = matrix(DType::kFP32, 20, 300, Fill::kNan);
+            EXPECT_TRUE(output_of(spanning) == output_of(repeated)) << a_rows << " " << b_rows;
+            run_checked(spanning, repeated);
+            repeated.epilogue.alpha = 1.1F;
+            EXPECT_THROW(run_checked(spanning, repeated), Error);
+        }
+    }
+}
+
+constexpr std::array kActivations = {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu, Activation::kRelu,
+                                     Activation::kRelu2};
+
+TEST_F(CpuGemm, ActivatesAfterTheBiasAndBeforeC) {
+    GemmProblem problem = real_problem(5, 70, 64, DType::kFP32);
+    problem.epilogue = {.alpha = 0.02F, .bias = matrix(DType::kBF16, 1, 70, Fill::kReals)};
+    const std::vector<double> arguments = reference(problem);
+    problem.epilogue.c = matrix(DType::kFP32, 5, 70, Fill::kReals);
+    for (std::size_t kind = 0; kind < kActivations.size(); ++kind) {
+        problem.epilogue.activation = kActivations[kind];
+        run_gemm(problem);
+        for (std::int64_t index = 0; index < std::ssize(arguments); ++index) {
+            const double x = arguments[index];
+            const double relu = std::max(x, 0.0);
+            const std::array exact = {
+                x / 2 * std::erfc(-x / std::numbers::sqrt2),
+                x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))),
+                x / (1 + std::exp(-x)), relu, relu * relu};
+            ASSERT_NEAR(get(problem.d, index / 70, index % 70),
+                        exact[kind] + get(problem.epilogue.c, index / 70, index % 70), 1e-5 * (1 + exact[kind]))
+                << kind << " at " << x;
+        }
+    }
+}
+
+// A c that cancels the activation's result leaves a small value with a large error.
+TEST_F(CpuGemm, CheckModeAllowsAnActivationTheErrorOfItsArgumentAndNoMore) {
+    for (const Activation activation : kActivations) {
+        GemmProblem problem = real_problem(5, 70, 64, DType::kFP32);
+        problem.epilogue.activation = activation;
+        run_gemm(problem);
+        problem.epilogue.c = std::exchange(problem.d, matrix(DType::kFP32, 5, 70, Fill::kNan));
+        problem.epilogue.beta = -1;
+        GemmProblem computed = problem;
+        computed.epilogue.alpha = 1 - 0x1p-7F;
+        run_checked(problem, computed);
+        computed.epilogue.alpha = 0.9F;
+        EXPECT_THROW(run_checked(problem, computed), Error);
+        computed.epilogue.alpha = 1;
+        computed.epilogue.activation = Activation::kNone;
+        EXPECT_THROW(run_checked(problem, computed), Error);
     }
 }
 
@@ -297,14 +384,14 @@ TEST_F(CpuGemm, GivesTheSameBitsWithEveryInstructionSet) {
     const std::vector<float> b = values(kScaleBlock * kStripWidth);
     const std::vector<float> scales = values(kRows + kStripWidth);
     const std::vector<float> before = values(kRows * kStripWidth);
-    const auto sums_by = [&](AddBlockProduct add) {
+    const auto sums_by = [&](Microkernel add) {
         std::vector<float> sums = before;
         add({a.data(), scales.data(), b.data(), &scales[kRows], sums.data(), kRows, 101});
         return sums;
     };
-    const std::vector<float> fastest = sums_by(block_product_versions().back());
+    const std::vector<float> fastest = sums_by(microkernels().back());
     EXPECT_FALSE(fastest == before);
-    for (const AddBlockProduct add : block_product_versions()) {
+    for (const Microkernel add : microkernels()) {
         EXPECT_TRUE(sums_by(add) == fastest);
     }
 }

@@ -7,9 +7,9 @@
 #include "cuda/device.h"
 #include "cuda/driver.h"
 #include "cuda/kernel.h"
-#include "cuda/scratch.h"
 #include "cuda/stream.h"
 #include "cuda/tensor_map.h"
+#include "cuda/workspace.h"
 #include "jit/cache.h"
 #include "jit/cache_folders.h"
 #include "stand_in/stand_in.h"
@@ -31,9 +31,9 @@ cuda::Kernel load_tiny(int device) {
 ISOLATED_TEST(Driver, IsNotInitialisedAtStartOrToReadItsVersion) {
     EXPECT_EQ(cuda::driver_version(), 13000);
     EXPECT_TRUE(record().calls.empty());
-    const cuda::DriverReport report = cuda::driver_report();
+    const LibraryReport report = cuda::driver_report();
     EXPECT_EQ(report.problem, "");
-    EXPECT_EQ(report.version, 13000);
+    EXPECT_EQ(report.version, "13.0");
     EXPECT_TRUE(report.path.ends_with("libcuda.so.1"));
 }
 
@@ -46,17 +46,17 @@ ISOLATED_TEST(Driver, NamesEachProblemAndWorksOnceItIsGone) {
     expect_problem({.driver_version = 0}, "is a stub", "LD_LIBRARY_PATH");
     expect_problem({.driver_version = 11080}, "CUDA 11.8", "525");
     expect_problem({.missing_function = "cuLaunchKernelEx"}, "lacks cuLaunchKernelEx", "525");
-    expect_problem({.cards = {}}, "sees no GPU", "CUDA_VISIBLE_DEVICES");
+    expect_problem({.gpus = {}}, "sees no GPU", "CUDA_VISIBLE_DEVICES");
     machine() = {.driver_version = 12000};
     EXPECT_EQ(cuda::device_count(), 2);
 }
 
-NVRTC_TEST(Driver, AChildForkedAfterACompileStillHasItsGpus) {
+ISOLATED_TEST(Driver, AChildForkedAfterACompileStillHasItsGpus) {
     jit::find_or_compile(tiny_kernel(), kTarget);
     in_child([] { EXPECT_EQ(cuda::device_count(), 2); });
 }
 
-NVRTC_TEST(Driver, AChildForkedAfterInitialisationGetsAClearErrorAndCanCompile) {
+ISOLATED_TEST(Driver, AChildForkedAfterInitialisationGetsAClearErrorAndCanCompile) {
     const cuda::DeviceScope scope(0);
     in_child([] {
         expect_error(ErrorKind::kUnavailable, {"forked", "'spawn'"}, [] { cuda::DeviceScope(0); });
@@ -71,11 +71,10 @@ ISOLATED_TEST(Driver, TheForkErrorIsAsClearWhenAnotherLibraryInitialised) {
     in_child([] { expect_error(ErrorKind::kUnavailable, {"forked", "'spawn'"}, [] { cuda::DeviceScope(0); }); });
 }
 
-NVRTC_TEST(Driver, ACuda12DriverNeverGetsANewerCompiler) {
+ISOLATED_TEST(Driver, ACuda12DriverNeverGetsANewerCompiler) {
     machine().driver_version = 12080;
-    const jit::NvrtcReport report = jit::nvrtc_report();
-    if (report.problem.empty()) {
-        EXPECT_EQ(report.version.major, 12);
+    if (jit::nvrtc_report().problem.empty()) {
+        EXPECT_EQ(jit::nvrtc().version.major, 12);
     } else {
         expect_error(ErrorKind::kUnavailable, {"too new", "nvidia-cuda-nvrtc-cu12"}, jit::nvrtc);
     }
@@ -101,7 +100,7 @@ ISOLATED_TEST(Device, EachHasItsOwnDescription) {
     EXPECT_EQ(cuda::describe(1).sms, 114);
     const Gpu& gpu = cuda::describe(0);
     EXPECT_EQ(gpu.sms, 132);
-    EXPECT_EQ(gpu.shared_bytes_per_block, 232448);
+    EXPECT_EQ(gpu.shared_bytes_per_cta, 232448);
     EXPECT_EQ(gpu.l2_bytes, 50 << 20);
     EXPECT_NEAR(gpu.memory_bytes_per_us, 3.35e6, 0.01e6);  // an H100's 3.35 TB/s
     EXPECT_EQ(record().calls["cuDevicePrimaryCtxRetain"], 0);
@@ -112,9 +111,9 @@ ISOLATED_TEST(Device, EachHasItsOwnDescription) {
 }
 
 ISOLATED_TEST(Device, TheTargetFollowsTheCapabilityAndNotTheName) {
-    machine().cards = {{.name = "NVIDIA L20X"},
-                       {.name = "NVIDIA H100", .major = 8, .minor = 9},
-                       {.name = "", .major = 12, .minor = 0}};
+    machine().gpus = {{.name = "NVIDIA L20X"},
+                      {.name = "NVIDIA H100", .major = 8, .minor = 9},
+                      {.name = "", .major = 12, .minor = 0}};
     EXPECT_EQ(cuda::describe(0).name, "NVIDIA L20X");
     EXPECT_EQ(cuda::target_of(0), "sm_90a");
     EXPECT_EQ(cuda::target_of(1), "sm_89");
@@ -122,7 +121,7 @@ ISOLATED_TEST(Device, TheTargetFollowsTheCapabilityAndNotTheName) {
 }
 
 ISOLATED_TEST(Device, TheVariableOverridesTheTargetAndIsChecked) {
-    machine().cards = {{.major = 8, .minor = 9}};
+    machine().gpus = {{.major = 8, .minor = 9}};
     set_variable("GEMMSMITH_ARCH", "9.0");
     expect_error(ErrorKind::kInvalidArgument, {"GEMMSMITH_ARCH", "'9.0'", "sm_90a"}, [] { cuda::target_of(0); });
     set_variable("GEMMSMITH_ARCH", "sm_90a");
@@ -142,20 +141,17 @@ ISOLATED_TEST(Device, AScopeSwitchesOnlyWhenItMustAndSwitchesBack) {
     EXPECT_EQ(stand_in::thread_device(), 1);
 }
 
-NVRTC_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
+ISOLATED_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
     for (const int device : {0, 1}) {
         const cuda::DeviceScope scope(device);
         void* stream = stand_in::create_stream(device);
-        load_tiny(device).launch({.blocks = 6,
-                                  .threads = 256,
-                                  .cluster = device + 1,
-                                  .shared_bytes = kSharedBytes,
-                                  .dependent = device == 1},
-                                 &kParameters, stream);
+        load_tiny(device).launch(
+            {.ctas = 6, .threads = 256, .cluster = device + 1, .shared_bytes = kSharedBytes, .dependent = device == 1},
+            &kParameters, stream);
         const stand_in::Launch& launch = record().launches.at(device);
         EXPECT_EQ(launch.device, device);
         EXPECT_EQ(launch.stream, stream);
-        EXPECT_EQ(launch.blocks, 6);
+        EXPECT_EQ(launch.ctas, 6);
         EXPECT_EQ(launch.threads, 256);
         EXPECT_EQ(launch.cluster, device + 1);
         EXPECT_EQ(launch.shared_bytes, kSharedBytes);
@@ -167,7 +163,7 @@ NVRTC_TEST(Kernel, RunsOnOneGpuAndThenTheOther) {
     EXPECT_EQ(counters.launches, 2);
 }
 
-NVRTC_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
+ISOLATED_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
     const cuda::Kernel kernel = load_tiny(1);
     std::jthread([&] {
         {
@@ -179,24 +175,24 @@ NVRTC_TEST(Kernel, RunsFromANewThreadAndLeavesItWithNoContext) {
     EXPECT_EQ(record().launches.at(0).device, 1);
 }
 
-NVRTC_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
+ISOLATED_TEST(Kernel, AWarmLaunchMakesTwoDriverCalls) {
     stand_in::set_thread_device(0);
     const cuda::Kernel kernel = load_tiny(0);
     record().calls.clear();
     const cuda::DeviceScope scope(0);
     cuda::describe(0);
     cuda::target_of(0);
-    const cuda::Scratch none(0, 0, {});
+    const cuda::Workspace none(0, 0, {});
     kernel.launch({}, &kParameters, nullptr);
     EXPECT_EQ(record().calls, (decltype(record().calls){{"cuCtxGetCurrent", 1}, {"cuLaunchKernelEx", 1}}));
 }
 
-NVRTC_TEST(Kernel, AFirstCallWorksDuringCapture) {
+ISOLATED_TEST(Kernel, AFirstCallWorksDuringCapture) {
     void* stream = stand_in::create_stream(0);
     stand_in::begin_capture(stream);
     {
         const cuda::DeviceScope scope(0);
-        const cuda::Scratch scratch(1024, 0, {.stream = stream});
+        const cuda::Workspace workspace(1024, 0, {.stream = stream});
         load_tiny(0).launch({}, &kParameters, stream);
     }
     EXPECT_TRUE(stand_in::end_capture(stream));
@@ -206,14 +202,14 @@ NVRTC_TEST(Kernel, AFirstCallWorksDuringCapture) {
     EXPECT_EQ(mode, 0) << "the thread was left in the relaxed mode";
 }
 
-NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
+ISOLATED_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
     const cuda::DeviceScope scope(0);
     const cuda::Kernel kernel = load_tiny(0);
     const auto expect_refusal = [&](const cuda::LaunchShape& shape, std::string_view error) {
         expect_error(ErrorKind::kInternal, {error, "tiny", concat(shape)},
                      [&] { kernel.launch(shape, &kParameters, nullptr); });
     };
-    expect_refusal({.blocks = 5, .cluster = 2}, "CUDA_ERROR_INVALID_CLUSTER_SIZE");
+    expect_refusal({.ctas = 5, .cluster = 2}, "CUDA_ERROR_INVALID_CLUSTER_SIZE");
     expect_refusal({.shared_bytes = kSharedBytes + 1}, "CUDA_ERROR_INVALID_VALUE");
     expect_refusal({.threads = 257}, "CUDA_ERROR_INVALID_VALUE");
     const cuda::DeviceScope other(1);
@@ -221,7 +217,7 @@ NVRTC_TEST(Kernel, ARefusedLaunchNamesTheKernelTheShapeAndTheError) {
     EXPECT_EQ(counters.launches, 0);
 }
 
-NVRTC_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
+ISOLATED_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
     set_variable("GEMMSMITH_ARCH", "sm_80");
     const std::string cubin = jit::find_or_compile(tiny_kernel(), kTarget).cubin;
     expect_error(ErrorKind::kInternal, {"absent", "CUDA_ERROR_NOT_FOUND"},
@@ -232,7 +228,7 @@ NVRTC_TEST(Kernel, AFailedLoadIsExplainedAndLeavesNothingLoaded) {
     EXPECT_EQ(counters.loaded, 0);
 }
 
-NVRTC_TEST(Kernel, CountsTheClustersThatFit) {
+ISOLATED_TEST(Kernel, CountsTheClustersThatFit) {
     const cuda::DeviceScope scope(0);
     const cuda::Kernel kernel = load_tiny(0);
     const auto count = [&](int cluster, int shared_bytes) {
@@ -246,7 +242,7 @@ NVRTC_TEST(Kernel, CountsTheClustersThatFit) {
 
 alignas(16) constexpr std::array<char, 32> kTensor{};
 const cuda::TensorMapSpec kSpec = {
-    .data = kTensor.data(), .rank = 3, .shape = {200, 77, 5}, .byte_strides = {1024, 1ULL << 33}, .box = {16, 64, 1}};
+    .data = kTensor.data(), .shape = {200, 77, 5}, .byte_strides = {1024, 1ULL << 33}, .box = {16, 64, 1}};
 
 ISOLATED_TEST(TensorMap, ReachesTheDriverAsSpecified) {
     const cuda::DeviceScope scope(1);
@@ -281,7 +277,7 @@ ISOLATED_TEST(TensorMap, ReachesTheDriverAsSpecified) {
 
 ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
     const cuda::DeviceScope scope(0);
-    std::vector<cuda::TensorMapSpec> specs(8, kSpec);
+    std::vector<cuda::TensorMapSpec> specs(7, kSpec);
     specs[0].data = kTensor.data() + 8;
     specs[1].byte_strides[0] = 200;
     specs[2].shape[1] = 0;
@@ -289,20 +285,21 @@ ISOLATED_TEST(TensorMap, ARefusalPrintsTheSpecification) {
     specs[4].box[0] = 24;
     specs[5].box[0] = 256;
     specs[6].swizzle_bytes = 48;
-    specs[7].rank = 5;
     for (const cuda::TensorMapSpec& spec : specs) {
         expect_error(ErrorKind::kInternal, {concat(spec), "float8_e4m3fn", "shape [200, "},
                      [&] { cuda::encode(spec); });
     }
     EXPECT_TRUE(record().maps.empty());
+    EXPECT_TRUE(concat(kSpec).ends_with(
+        ", shape [200, 77, 5], byte strides [1024, 8589934592], box [16, 64, 1], swizzle 128, L2 promotion 256}"));
 }
 
-ISOLATED_TEST(Scratch, ComesFromOnePoolForEachDeviceInStreamOrder) {
+ISOLATED_TEST(Workspace, ComesFromOnePoolForEachDeviceInStreamOrder) {
     for (const int device : {0, 1, 0}) {
         void* stream = stand_in::create_stream(device);
         {
-            const cuda::Scratch scratch(1000, device, {.stream = stream});
-            std::memset(scratch.data(), 1, 1000);
+            const cuda::Workspace workspace(1000, device, {.stream = stream});
+            std::memset(workspace.data(), 1, 1000);
             EXPECT_FALSE(record().allocations.back().freed);
         }
         const stand_in::Allocation& allocation = record().allocations.back();
@@ -312,19 +309,19 @@ ISOLATED_TEST(Scratch, ComesFromOnePoolForEachDeviceInStreamOrder) {
         EXPECT_TRUE(allocation.freed);
     }
     EXPECT_EQ(record().calls["cuMemPoolCreate"], 2);
-    EXPECT_EQ(counters.scratch_bytes, 3000);
-    expect_error(ErrorKind::kOutOfMemory, {"2147483648 bytes", "cuda:1"}, [] { cuda::Scratch(1ULL << 31, 1, {}); });
+    EXPECT_EQ(counters.workspace_bytes, 3000);
+    expect_error(ErrorKind::kOutOfMemory, {"2147483648 bytes", "cuda:1"}, [] { cuda::Workspace(1ULL << 31, 1, {}); });
 }
 
-ISOLATED_TEST(Scratch, DoesNotSpoilAnotherStreamsCapture) {
+ISOLATED_TEST(Workspace, DoesNotSpoilAnotherStreamsCapture) {
     void* captured = stand_in::create_stream(0);
     stand_in::begin_capture(captured);
-    EXPECT_NE(cuda::Scratch(256, 0, {.stream = stand_in::create_stream(0)}).data(), nullptr);
+    EXPECT_NE(cuda::Workspace(256, 0, {.stream = stand_in::create_stream(0)}).data(), nullptr);
     EXPECT_TRUE(stand_in::end_capture(captured));
     EXPECT_TRUE(record().allocations.at(0).freed);
 }
 
-ISOLATED_TEST(Scratch, UsesTheCallersAllocatorAndChecksIt) {
+ISOLATED_TEST(Workspace, UsesTheCallersAllocatorAndChecksIt) {
     struct Lender {
         std::byte* offer;
         std::vector<void*> returned;
@@ -341,12 +338,12 @@ ISOLATED_TEST(Scratch, UsesTheCallersAllocatorAndChecksIt) {
         static_cast<Lender*>(user)->returned.push_back(address);
     };
     const CallContext context = {.stream = &lender, .allocator = {allocate, release, &lender}};
-    EXPECT_EQ(cuda::Scratch(0, 1, context).data(), nullptr);
-    EXPECT_EQ(cuda::Scratch(100, 1, context).data(), memory.data());
+    EXPECT_EQ(cuda::Workspace(0, 1, context).data(), nullptr);
+    EXPECT_EQ(cuda::Workspace(100, 1, context).data(), memory.data());
     lender.offer = memory.data() + 16;
-    expect_error(ErrorKind::kInvalidArgument, {"aligned to 256"}, [&] { cuda::Scratch(100, 1, context); });
+    expect_error(ErrorKind::kInvalidArgument, {"aligned to 256"}, [&] { cuda::Workspace(100, 1, context); });
     lender.offer = nullptr;
-    expect_error(ErrorKind::kOutOfMemory, {"100 bytes"}, [&] { cuda::Scratch(100, 1, context); });
+    expect_error(ErrorKind::kOutOfMemory, {"100 bytes"}, [&] { cuda::Workspace(100, 1, context); });
     EXPECT_EQ(lender.returned, (std::vector<void*>{memory.data(), memory.data() + 16}));
     EXPECT_TRUE(record().calls.empty());
 }

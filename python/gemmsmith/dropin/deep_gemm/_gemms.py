@@ -12,8 +12,8 @@ import torch
 
 import gemmsmith
 from deep_gemm._batch_invariance import follow_servers
-from gemmsmith._arguments import Pair, Tensor, check_torch_tensor
-from gemmsmith._tracing import operator
+from gemmsmith._ffi.arguments import Pair, Tensor, check_torch_tensor
+from gemmsmith._torch.decorator import operator
 from gemmsmith.utils import ceil_div
 
 Gemm = Callable[..., None]
@@ -23,7 +23,7 @@ _NO_FP8_OUTPUT = "gemmsmith's einsum has no FP8 output. Pass a bfloat16 d, and q
 
 
 def served(function: Gemm) -> Gemm:
-    """`function`, which is batch-invariant whenever a server promises that."""
+    """Wraps `function` so that it first turns deterministic mode on if the server needs batch invariance."""
 
     def call(*arguments: Any, **keywords: Any) -> None:
         follow_servers()
@@ -116,7 +116,7 @@ def _tf32_hc_prenorm_gemm_dual(
 
 
 def _check_second_gemm(call: str, b: Any, b2: Any, d: Any, d2: Any) -> None:
-    """That it is like the first but for N, so that it is not refused after the first has been written."""
+    """Checks that it differs from the first only in N, so that it cannot be refused once `d` has been written."""
     for name, tensor in (("b", b), ("b2", b2), ("d", d), ("d2", d2)):
         check_torch_tensor(call, name, tensor)
     rows = list(b2.shape[:1])

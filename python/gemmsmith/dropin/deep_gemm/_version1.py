@@ -7,7 +7,7 @@ from typing import ParamSpec
 import torch
 
 from deep_gemm import _C
-from gemmsmith._arguments import Pair, Tensor, check_integers, split_pair, wrong_type
+from gemmsmith._ffi.arguments import Pair, Tensor, check_integers, check_torch_tensor, split_pair
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor, get_tma_aligned_size
 
 __all__ = [
@@ -60,7 +60,7 @@ def m_grouped_gemm_fp8_fp8_bf16_nt_masked(lhs: Pair, rhs: Pair, out: Tensor, mas
 
 @_named_in_errors
 def wgrad_gemm_fp8_fp8_fp32_nt(lhs: Pair, rhs: Pair, out: Tensor) -> None:
-    """Adds the product to `out`, with the recipe (1, 1, 128). Scales are [S, mn] if that fits, and else [mn, S]."""
+    """Adds `lhs @ rhs.T` to `out`, with the recipe (1, 1, 128). Scales are [S, mn] if that fits, and else [mn, S]."""
     call = "wgrad_gemm_fp8_fp8_fp32_nt"
     a = _with_scales_by_row(*_tensors_of(call, "lhs", lhs))
     b = _with_scales_by_row(*_tensors_of(call, "rhs", rhs))
@@ -98,8 +98,7 @@ def get_col_major_tma_aligned_tensor(x: torch.Tensor) -> torch.Tensor:
 def _tensors_of(call: str, name: str, pair: Pair) -> tuple[torch.Tensor, torch.Tensor]:
     data, scales = split_pair(call, name, pair)
     for part, tensor in (("data", data), ("scales", scales)):
-        if not isinstance(tensor, torch.Tensor):
-            raise wrong_type(call, f"{name}'s {part}", tensor, "a PyTorch tensor")
+        check_torch_tensor(call, f"{name}'s {part}", tensor)
     return data, scales
 
 

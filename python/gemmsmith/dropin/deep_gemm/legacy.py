@@ -1,4 +1,4 @@
-"""DeepGEMM's Triton kernels for BF16, as a gather in PyTorch and then a grouped product. Nothing waits for the GPU.
+"""DeepGEMM's Triton kernels for BF16, as a gather in PyTorch and then a grouped GEMM. Nothing waits for the GPU.
 
 A wrong shape or dtype raises AssertionError, as it does there. An index that names no row counts as negative.
 """
@@ -12,8 +12,8 @@ from torch import Tensor
 
 import gemmsmith
 from deep_gemm._legacy_checks import Check
-from gemmsmith import _native
-from gemmsmith._tracing import operator
+from gemmsmith._ffi import native
+from gemmsmith._torch.decorator import operator
 
 __all__ = [
     "a_fused_k_grouped_bf16_gemm_tn_contiguous_tl",
@@ -106,13 +106,13 @@ def _gather_groups(
     starts = k_start.clamp(0, k)
     lengths = (k_end.clamp(0, k) - starts).clamp_min(0)
 
-    # A group that finds no room must not pass for right, so it gets one spare row, of NaN.
+    # A group that does not fit into the gathered rows gets one row of NaN, so that its result is visibly wrong.
     room = _room_for(lengths, k)
     is_cut = (lengths.cumsum(0) > room) & (lengths > 0)
     lengths = lengths.masked_fill(is_cut, 1)
     places = torch.arange(room + len(lengths), device=direct.device)
 
-    # Places past the last group are given to it. The product never reads them.
+    # Places past the last group are given to it. The GEMM never reads them.
     ends = lengths.cumsum(0)
     groups = torch.searchsorted(ends, places, right=True).clamp_max(len(lengths) - 1)
     direct_rows = (places + (starts + lengths - ends)[groups]).clamp_max(k - 1)
@@ -143,8 +143,8 @@ def _gather(matrix: Tensor, rows: Tensor, is_kept: Tensor, filler: Tensor) -> Te
 
 @contextmanager
 def _kernel_named(name: str) -> Iterator[None]:
-    _native.set_kernel_name(name)
+    native.set_kernel_name(name)
     try:
         yield
     finally:
-        _native.set_kernel_name("")
+        native.set_kernel_name("")

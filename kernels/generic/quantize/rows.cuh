@@ -1,0 +1,83 @@
+// Quantises in blocks along a row, after SwiGLU if asked. In each pass, sixteen lanes hold 128 columns of a row and
+// find their largest magnitude by shuffles. Lane i then computes the scale of pass i, so that the divisions run in
+// parallel. With few registers and no shared memory, a CTA fits on an SM beside the GEMMs before and after it.
+#pragma once
+
+#include "kernels/generic/quantize/runs.cuh"
+
+namespace gemmsmith::generic {
+
+template <const QuantizeConfig& config>
+DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePlace& place) {
+    constexpr int kLanesAcross = kQuantizeTile / kQuantizeRun;
+    constexpr int kLanesPerBlock = config.block / kQuantizeRun;
+    constexpr int kRowsPerPass = config.threads() / kLanesAcross;
+    constexpr int kPasses = config.tile_rows() / kRowsPerPass;
+    static_assert(kPasses <= kLanesPerBlock);
+    const Quantization& step = params.step;
+    const int first_row = place.down * config.tile_rows() + static_cast<int>(threadIdx.x / kLanesAcross);
+    const int column = place.across * kQuantizeTile + static_cast<int>(threadIdx.x % kLanesAcross) * kQuantizeRun;
+    const int own_pass = static_cast<int>(threadIdx.x % kLanesPerBlock);
+    const auto count_at = [&](int pass) {
+        return first_row + pass * kRowsPerPass < step.rows ? step.columns - column : 0;
+    };
+    const i64 stride = config.vectors ? bytes_of(config.type) : step.source.column_stride;
+    const u8* from = step.source.at(place.matrix, first_row, 0) + column * stride;
+    u8* to = step.plain.codes.at(place.matrix, first_row, 0) + column;
+    // The prefetch also keeps ptxas from sinking the address arithmetic above below the PDL wait.
+    if (config.short_tiles && count_at(0) > 0) {
+        ptx::prefetch_line(from);
+    }
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
+
+    Run<config.type> runs[kPasses];
+    Run<config.type> ups[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+        runs[pass].template load<config.vectors>(from, stride, count_at(pass));
+        if constexpr (config.swiglu) {
+            ups[pass].template load<config.vectors>(from + step.columns * stride, stride, count_at(pass));
+        }
+        from += kRowsPerPass * step.source.row_stride;
+    }
+
+    float values[kPasses][kQuantizeRun];
+    float own_magnitude = 0;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+#pragma unroll
+        for (int i = 0; i < kQuantizeRun; ++i) {
+            values[pass][i] =
+                config.swiglu ? ptx::swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit) : runs[pass][i];
+        }
+        const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
+        own_magnitude = pass == 0 || pass == own_pass ? magnitude : own_magnitude;
+    }
+    const float scale = block_scale(own_magnitude, step.ue8m0);
+    const float own_factor = 1 / scale;
+
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+        const float factor = kPasses == 1 ? own_factor : __shfl_sync(kAllLanes, own_factor, pass, kLanesPerBlock);
+        store_codes<config.vectors>(to, encode_run([&](int i) { return values[pass][i] * factor; }), count_at(pass));
+        to += kRowsPerPass * step.plain.codes.row_stride;
+    }
+    const int row = first_row + own_pass * kRowsPerPass;
+    const int block = static_cast<int>(static_cast<u32>(column) / config.block);
+    if (own_pass < kPasses && row < step.rows && block * config.block < step.columns) {
+        step.store_row_scale(place.matrix, row, block, scale);
+    }
+}
+
+template <const QuantizeConfig& config>
+DEVICE_INLINE void quantize_rows(const QuantizeParams& params) {
+    if (params.step.pdl_trigger_early) {
+        ptx::launch_dependents();
+    }
+#pragma unroll 1
+    for (u32 index = blockIdx.x; index < params.tiles; index += gridDim.x) {
+        quantize_row_tile<config>(params, place_of_tile(params, index));
+    }
+}
+
+}  // namespace gemmsmith::generic

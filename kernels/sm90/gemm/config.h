@@ -1,0 +1,187 @@
+// What a Hopper GEMM kernel is compiled for. Sizes, strides, stage counts and split-K are run-time values.
+//
+// `wgmma` multiplies 64 rows of a *left* operand by `width` rows of a *right* one. The wide family has a on the left.
+// The swap-AB family has b there, so that a tile can have as few as 8 rows of a.
+//
+// Kernels take a config as a `const GemmConfig&` template argument. NVRTC 13.2 and 13.5 would load one that is passed
+// by value from global memory.
+#pragma once
+
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/epilogue.h"
+#include "kernels/common/format.h"
+#include "kernels/sm90/registers.h"
+
+namespace gemmsmith::sm90 {
+
+constexpr int kMmaRows = 64;
+constexpr int kWarpRows = 16;     // each warp's share of a wgmma's 64 rows
+constexpr int kBlockBytes = 128;  // a *block* of K: what one row of a tile holds in one pipeline stage
+constexpr int kFp4RowBytes = kBlockBytes / 2;
+
+enum class Family : unsigned char { kWide, kSwapAB };
+
+// Each consumer warpgroup computes left_parts x right_parts *MMA subtiles* of 64 x width, one for each wgmma shape. The
+// warpgroups divide the left operand's rows between them.
+struct Tiling {
+    Family family = Family::kWide;
+    int warpgroups = 1;
+    int left_parts = 1;
+    int right_parts = 1;
+    int width = 8;
+    int partials = 1;                // with 2, a subtile is multiplied while the one before it is promoted
+    int unroll = 1;                  // K blocks between two points at which no wgmma of the warpgroup is in flight
+    bool overlaps_epilogue = false;  // a tile is stored while the next one's first wgmmas run
+    int max_ctas_per_sm = 1;         // sets the register budget
+    bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
+    int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
+
+    GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
+                     max_ctas_per_sm, rotated, dequant_warpgroups)
+    constexpr bool operator==(const Tiling&) const = default;
+
+    [[nodiscard]] constexpr bool swap_ab() const { return family == Family::kSwapAB; }
+    [[nodiscard]] constexpr int subtiles() const { return left_parts * right_parts; }
+    [[nodiscard]] constexpr int left_part(int subtile) const { return subtile / right_parts; }
+    [[nodiscard]] constexpr int right_part(int subtile) const { return subtile % right_parts; }
+    [[nodiscard]] constexpr int left_rows() const { return warpgroups * left_parts * kMmaRows; }
+    [[nodiscard]] constexpr int right_rows() const { return right_parts * width; }
+    [[nodiscard]] constexpr int m() const { return swap_ab() ? right_rows() : left_rows(); }
+    [[nodiscard]] constexpr int n() const { return swap_ab() ? left_rows() : right_rows(); }
+    [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
+    [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1 + dequant_warpgroups); }
+    [[nodiscard]] constexpr RegisterBudget registers() const {
+        return {warpgroups, max_ctas_per_sm, dequant_warpgroups};
+    }
+};
+
+enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups, kBatch, kSymmetric, kSummed };
+
+struct GemmConfig {
+    Tiling tiling;
+    OperandFormat a = kFp8Rows;
+    OperandFormat b = kFp8Blocks;
+    EpilogueConfig epilogue;
+    Store store = Store::kVectors;
+    Schedule schedule = Schedule::kDense;
+    bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
+    bool b_transposed = false;
+
+    GEMMSMITH_FIELDS(tiling, a, b, epilogue, store, schedule, a_transposed, b_transposed)
+    constexpr bool operator==(const GemmConfig&) const = default;
+
+    // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
+    [[nodiscard]] constexpr GemmConfig canonical() const {
+        GemmConfig config = *this;
+        if (fp4()) {
+            config.b = kMxFp4.with_scale(b.scale);
+        } else if (scaled() && !b.has_row_scales() && !b.has_channel_scales()) {
+            config.b = kFp8Blocks.with_element(b.element);  // a scale that spans more is read with a stride of 0
+        }
+        if (scaled()) {
+            config.a = kFp8Rows.with_element(a.element);
+        }
+        if (epilogue.is_gated()) {
+            config.epilogue.gate = Gate::kSwiglu;
+        }
+        return config;
+    }
+
+    [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
+    [[nodiscard]] constexpr bool fp4() const { return b.is_fp4(); }
+    [[nodiscard]] constexpr bool swiglu() const { return epilogue.is_gated(); }
+    [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
+    // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
+    [[nodiscard]] constexpr bool b_row_scales() const { return b.has_row_scales() && !fp4(); }
+    // The scales of b are applied once, by the epilogue. The mainloop promotes with those of a alone.
+    [[nodiscard]] constexpr bool has_column_scale() const { return b.has_channel_scales(); }
+    // Whether the epilogue changes the accumulator even without alpha and a bias.
+    [[nodiscard]] constexpr bool always_applies_epilogue() const {
+        return has_column_scale() || epilogue.activation != Activation::kNone;
+    }
+    [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.swap_ab() && tiling.width > 16; }
+    [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
+    [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a.element); }
+    [[nodiscard]] constexpr bool left_transposed() const { return tiling.swap_ab() ? b_transposed : a_transposed; }
+    [[nodiscard]] constexpr bool right_transposed() const { return tiling.swap_ab() ? a_transposed : b_transposed; }
+
+    // Whether the host knows every tile. Otherwise the tiles depend on a layout of groups in GPU memory.
+    [[nodiscard]] constexpr bool has_known_tiles() const {
+        return schedule != Schedule::kRowGroups && schedule != Schedule::kKGroups;
+    }
+    [[nodiscard]] constexpr bool has_one_output() const {
+        return schedule == Schedule::kDense || schedule == Schedule::kSummed;
+    }
+    [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu(); }
+    [[nodiscard]] constexpr bool can_split_k() const { return !tiling.overlaps_epilogue && has_one_output(); }
+
+    // Whether the epilogue is that of kernels/sm90/gemm/pipelined_epilogue.cuh.
+    [[nodiscard]] constexpr bool pipelines_epilogue() const { return tiling.rotated && d_bytes() == 2 && !swiglu(); }
+    [[nodiscard]] constexpr int least_store_buffers() const { return pipelines_epilogue() ? 2 : 1; }
+
+    // Whether the last wave can give each of a tile's two MMA subtiles to a CTA of its own (TailWave in
+    // kernels/common/schedule/schedule.h).
+    [[nodiscard]] constexpr bool can_split_tail() const {
+        const bool whole_epi_tiles = tiling.right_parts == 1 || tiling.width % epi_tile_width() == 0;
+        // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
+        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2 && !swiglu();
+        return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && store == Store::kVectors &&
+               (schedule == Schedule::kDense || plain_groups);
+    }
+    // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
+    [[nodiscard]] constexpr bool tail_splits_b() const { return can_split_tail() && tiling.right_parts == 2; }
+
+    // Whether a TMA reduction can add the result to d.
+    [[nodiscard]] constexpr bool can_accumulate() const {
+        return !tiling.swap_ab() && store == Store::kVectors && epilogue.d == DType::kFP32 &&
+               schedule != Schedule::kRowGroups;
+    }
+
+    [[nodiscard]] constexpr bool can_multicast() const { return schedule != Schedule::kSymmetric; }
+
+    // Each of two CTAs multicasts half of the tile. A half must be whole TMA boxes and whole groups of 8 rows.
+    [[nodiscard]] constexpr bool can_multicast_a() const {
+        return can_multicast() && !tiling.swap_ab() && tiling.m() % (a_transposed ? 2 * kMmaRows : 16) == 0;
+    }
+    [[nodiscard]] constexpr bool can_multicast_b() const {
+        return can_multicast() && tiling.n() % (b_transposed ? 2 * kMmaRows : 16) == 0 &&
+               (has_known_tiles() || !tiling.swap_ab());  // a small group would leave one CTA idle
+    }
+
+    // A group of rows may fill little of a tile. Then a is loaded in TMA boxes of this many rows, up to the group's
+    // end. 0 if the kernel always loads whole tiles.
+    [[nodiscard]] constexpr int short_box_rows() const {
+        const int rows = tiling.m() > 64 ? 32 : 16;
+        return schedule == Schedule::kRowGroups && !a_transposed && rows < tiling.m() ? rows : 0;
+    }
+
+    // A *segment* is a run of a tile's columns that always share one scale of b, wherever the tile starts.
+    [[nodiscard]] constexpr int segment_columns() const {
+        if (fp4() || has_column_scale()) {
+            return tiling.n();
+        }
+        const int lowest_set_bit = tiling.n() & -tiling.n();
+        return b_row_scales() ? 1 : smaller(lowest_set_bit, kScaleRows);
+    }
+    [[nodiscard]] constexpr int segments() const { return tiling.n() / segment_columns(); }
+
+    // A symmetric GEMM stores each tile a second time, transposed, as the swap-AB family would store it.
+    [[nodiscard]] constexpr GemmConfig mirrored() const {
+        GemmConfig config = *this;
+        config.tiling.family = Family::kSwapAB;
+        return config;
+    }
+
+    // An *epilogue subtile* (epi_tile) is what one warp stores at once: its 16 rows of the left operand by this many
+    // rows of the right one.
+    [[nodiscard]] constexpr int epi_tile_width() const {
+        return smaller(tiling.swap_ab() ? 16 : kBlockBytes / d_bytes(), tiling.right_rows());
+    }
+    [[nodiscard]] constexpr int epi_tiles_per_part() const { return ceil_div(tiling.right_rows(), epi_tile_width()); }
+    [[nodiscard]] constexpr int epi_tiles_per_warp() const { return tiling.left_parts * epi_tiles_per_part(); }
+    [[nodiscard]] constexpr int width_of_epi_tile(int epi_tile) const {
+        return smaller(epi_tile_width(), tiling.right_rows() - epi_tile % epi_tiles_per_part() * epi_tile_width());
+    }
+};
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,79 @@
+// The one parameter of every Hopper GEMM kernel.
+#pragma once
+
+#include "kernels/common/matrix_view.h"
+#include "kernels/common/schedule/k_groups.h"
+#include "kernels/common/schedule/schedule.h"
+#include "kernels/common/tensor_map.h"
+#include "kernels/sm90/gemm/layout.h"
+
+namespace gemmsmith::sm90 {
+
+// Describes an operand's last tile if that is partial, and any tile past it that only keeps a cluster's CTAs in step.
+// Such tiles are loaded through a tensor map with a shorter box.
+struct Edge {
+    int first_row = 0x7fffffff;  // tiles from this row on load the short box
+    int last_tile_row = 0;
+    int bytes = 0;  // of the short box; 0 when there is none
+};
+
+// With SwiGLU, a tile of b is one scale block of gate rows and the same block of up rows. They give one block of d.
+constexpr int kSwigluTileColumns = 2 * kScaleBlock;
+
+// As in Swiglu (src/core/problems/gemm.h). If interleaved, b's map has a matrix for each run of gate and up rows.
+struct SwigluOutput {
+    u8* scales;
+    i64 scale_row_stride;  // in bytes, like the next
+    i64 scale_column_stride;
+    const float* row_weights;
+    float clamp;
+    bool interleaved;
+    bool ue8m0;
+
+    [[nodiscard]] constexpr u8* scale_at(i64 row, i64 block) const {
+        return scales + row * scale_row_stride + block * scale_column_stride;
+    }
+};
+
+struct GemmParams {
+    TensorMap a;
+    TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
+    TensorMap b;
+    TensorMap b_short;     // for b_edge
+    TensorMap d;           // wide only: an epilogue subtile with 128-byte rows, swizzled
+    TensorMap d_tail;      // wide only: the tile's last epilogue subtile if it is narrower, not swizzled
+    union {                // overlaid, since every byte of a kernel's parameter adds to its launch's latency
+        TensorMap d_rows;  // for prefetching: its box is prefetch_rows rows of a tile
+        SwigluOutput swiglu;
+    };
+    ScheduleShape schedule;
+    const int* group_layout;  // for groups of rows
+    const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
+    SharedLayout layout;
+    MatrixView a_scales;
+    MatrixView b_scales;
+    i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
+    int last_steps;     // FP4: how many steps of 32 elements the last block of K has
+    OutputParams output;
+    int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
+    int prefetch_blocks;       // of b, prefetched into L2 before the PDL wait, which is always safe
+    bool pdl_trigger_late;     // after the last load, so that the next kernel prefetches while memory is idle
+    bool constant_layout;      // group_layout may be read before the PDL wait
+    bool clears_padding_last;  // by the consumers at the end, and not by the spare warp meanwhile
+    CachePolicy b_policy = CachePolicy::kNormal;
+    Edge a_edge;
+    Edge b_edge;
+    int term_k;           // K of each summed group, rounded up to whole blocks
+    u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
+    int prefetch_rows;    // rows of d to prefetch with each block of K, or 0
+    bool pdl_trigger;     // whether the next kernel may start early
+    int watchdog_ms;      // 0 for none
+
+    // Which tensor maps have a matrix for each group. Operands in a batch always do.
+    [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }
+    [[nodiscard]] constexpr bool d_is_grouped() const {
+        return a_is_grouped() || groups_k(schedule.grouping) || is_batch(schedule.grouping);
+    }
+};
+
+}  // namespace gemmsmith::sm90

@@ -1,0 +1,47 @@
+// The small kernels of an MoE layer.
+#include "backends/generic/step_kernel.h"
+
+namespace gemmsmith::generic {
+namespace {
+
+constexpr StepKernel kRoute{"moe_route", "moe/gather.cuh", "moe::route", "Routing", kRouteThreads, 1};
+constexpr StepKernel kGather{"moe_gather", "moe/gather.cuh", "moe::gather", "Gather", kMoeThreads, 4};
+constexpr StepKernel kSpread{"moe_spread_scales", "moe/activate.cuh", "moe::spread_scales",
+                             "ScaleSpreading",    kMoeThreads,        4};
+constexpr StepKernel kSwiglu{"moe_swiglu", "moe/activate.cuh", "moe::activate", "SwigluStep", kMoeThreads, 4};
+constexpr StepKernel kCombine{"moe_combine", "moe/combine.cuh", "moe::combine<DType::kBF16>",
+                              "Combination", kMoeThreads,       3};
+constexpr StepKernel kCombineFloats{"moe_combine_f32", "moe/combine.cuh", "moe::combine<DType::kFP32>",
+                                    "Combination",     kMoeThreads,       3};
+
+// A warp for each chunk of each row.
+i64 chunk_threads(int rows, int columns) {
+    return i64{32} * rows * ceil_div(columns, kWarpColumns);
+}
+
+}  // namespace
+
+void run(const Gather& step, const launch::GpuCall& call) {
+    launch_step({kRoute, kRouteThreads}, step.routing, call);
+    launch_step({kGather, chunk_threads(step.routing.tokens, step.tokens.columns)}, step, call);
+}
+
+void run(const ScaleSpreading& step, const launch::GpuCall& call) {
+    launch_step({kSpread, chunk_threads(step.lines(), step.rows)}, step, call);
+}
+
+void run(const SwigluStep& step, const launch::GpuCall& call) {
+    launch_step({kSwiglu, chunk_threads(step.most_rows, step.gating.h.columns)}, step, call);
+}
+
+void run(const Combination& step, const launch::GpuCall& call) {
+    const bool reads_floats = step.rows > 0 && step.source.type == DType::kFP32;
+    launch_step({reads_floats ? kCombineFloats : kCombine, chunk_threads(step.tokens, step.columns)}, step, call);
+}
+
+std::vector<jit::KernelSource> moe_sources() {
+    return {source_of(kRoute),  source_of(kGather),  source_of(kSpread),
+            source_of(kSwiglu), source_of(kCombine), source_of(kCombineFloats)};
+}
+
+}  // namespace gemmsmith::generic

@@ -1,0 +1,171 @@
+// The finite set of Hopper GEMM kernels that plans are made of.
+#include <algorithm>
+#include <span>
+
+#include "backends/sm90/plan.h"
+#include "backends/sm90/tilings.h"
+
+namespace gemmsmith::sm90 {
+namespace {
+
+std::span<const Tiling> list_for(const GemmConfig& variant) {
+    if (variant.schedule == Schedule::kSymmetric) {
+        return kSymmetricTilings;
+    }
+    if (variant.schedule == Schedule::kSummed) {
+        return kSummedTilings;
+    }
+    if (variant.fp4()) {
+        return kFp4Tilings;
+    }
+    const bool dense = variant.has_known_tiles();
+    if (!variant.scaled()) {
+        return dense ? std::span<const Tiling>(kPlainTilings) : kPlainGroupTilings;
+    }
+    if (variant.b_row_scales()) {
+        return kRowScaledTilings;
+    }
+    return dense ? std::span<const Tiling>(kScaledTilings) : kScaledGroupTilings;
+}
+
+// The largest FP8 and FP4 tiles have no register to spare, and would spill with a costlier epilogue.
+int most_accumulators(const GemmConfig& variant) {
+    if (variant.b_row_scales() && (variant.store != Store::kVectors || variant.schedule == Schedule::kRowGroups)) {
+        return 256 * 96;
+    }
+    return variant.fp4() && variant.epilogue.d == DType::kFP32 ? 256 * 112 : 256 * 256;
+}
+
+// An activation makes tilings with two MMA subtiles spill, or have register bank conflicts, unless their epilogue is
+// pipelined and so takes one subtile at a time.
+bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
+    variant.tiling = tiling;
+    return variant.epilogue.activation == Activation::kNone || tiling.subtiles() == 1 || variant.pipelines_epilogue();
+}
+
+bool is_for_serving(const GemmConfig& variant) {
+    const bool vectors = variant.store == Store::kVectors;
+    const bool row_groups = variant.schedule == Schedule::kRowGroups;
+    const bool dense_or_row_groups = variant.schedule == Schedule::kDense || row_groups;
+    if (variant.epilogue != EpilogueConfig{} || variant.has_column_scale() || variant.a_transposed ||
+        variant.b_transposed) {
+        return false;
+    }
+    if (variant.fp4()) {
+        return dense_or_row_groups && vectors && variant.b.has_packed_scales();
+    }
+    const DType type = variant.a.element;
+    if ((type != DType::kE4M3 && type != DType::kBF16) || variant.b.element != type) {
+        return false;
+    }
+    // Experts have a scale for each row where a tensor-parallel shard cuts their blocks.
+    if (variant.b_row_scales()) {
+        return row_groups && vectors;
+    }
+    return dense_or_row_groups || (variant.schedule == Schedule::kBatch && vectors);
+}
+
+// Whether some call takes these operands with this schedule.
+bool exists(const GemmConfig& variant) {
+    if (variant.has_column_scale() && variant.schedule == Schedule::kKGroups) {
+        return false;
+    }
+    if (variant.fp4()) {
+        return variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups;
+    }
+    if (variant.epilogue.has_gaps) {
+        return variant.schedule == Schedule::kDense;
+    }
+    if (variant.schedule == Schedule::kSymmetric) {
+        return !variant.scaled() && variant.a_transposed == variant.b_transposed;
+    }
+    return variant.schedule == Schedule::kSummed ? !variant.scaled()
+                                                 : variant.has_known_tiles() || variant.a.element != DType::kFP32;
+}
+
+// Every way to read the operands, and FP8 with gaps in d.
+std::vector<GemmConfig> input_variants() {
+    std::vector<GemmConfig> variants = {{.a = {DType::kFP32}, .b = {DType::kFP32}}};
+    for (const bool first : {false, true}) {
+        variants.push_back({.b = kMxFp4.with_scale(first ? ScaleType::kUE8M0 : ScaleType::kFP32)});
+        for (const bool second : {false, true}) {
+            const OperandFormat a = kFp8Rows.with_element(first ? DType::kE5M2 : DType::kE4M3);
+            for (const bool has_gaps : {false, true}) {
+                for (const OperandFormat& b : {kFp8Blocks, kFp8Rows, kFp8Channels}) {
+                    variants.push_back({.a = a,
+                                        .b = b.with_element(second ? DType::kE5M2 : DType::kE4M3),
+                                        .epilogue = {.has_gaps = has_gaps}});
+                }
+            }
+            for (const DType type : {DType::kBF16, DType::kFP16}) {
+                variants.push_back({.a = {type}, .b = {type}, .a_transposed = first, .b_transposed = second});
+            }
+        }
+    }
+    return variants;
+}
+
+}  // namespace
+
+std::vector<Tiling> tilings_for(const GemmConfig& variant) {
+    std::vector<Tiling> tilings;
+    for (Tiling tiling : list_for(variant)) {
+        // Only TMA stores are worth overlapping, and an empty group along K has no mainloop to hide them.
+        tiling.overlaps_epilogue &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
+        // The plain mainloop holds the previous tile as 16-bit pairs, in half as many registers as the accumulator.
+        tiling.overlaps_epilogue &= variant.scaled() || variant.d_bytes() == 2;
+        tiling.rotated &= tiling.overlaps_epilogue;
+        const bool whole_boxes = (!variant.a_transposed || tiling.m() % kMmaRows == 0) &&
+                                 (!variant.b_transposed || tiling.n() % kMmaRows == 0);
+        const bool fits_gaps =
+            !variant.epilogue.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
+        const bool fits_registers =
+            tiling.m() * tiling.n() <= most_accumulators(variant) && has_registers_for_activation(variant, tiling);
+        const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
+        const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
+                                                     !variant.has_column_scale());
+        if (whole_boxes && fits_gaps && fits_gate && fits_scales && fits_registers &&
+            std::ranges::find(tilings, tiling) == tilings.end()) {
+            tilings.push_back(tiling);
+        }
+    }
+    return tilings;
+}
+
+std::vector<GemmConfig> gemm_kernels(bool serving_only) {
+    std::vector<GemmConfig> kernels;
+    const auto add = [&](GemmConfig variant) {
+        for (const Tiling& tiling : tilings_for(variant)) {
+            variant.tiling = tiling;
+            kernels.push_back(variant);
+        }
+    };
+    const auto add_with_each_activation = [&](GemmConfig variant) {
+        for (const Activation activation : kActivations) {
+            variant.epilogue.activation = activation;
+            add(variant);
+        }
+    };
+    add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = Schedule::kRowGroups});
+    for (GemmConfig variant : input_variants()) {
+        for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
+            for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups,
+                                            Schedule::kBatch, Schedule::kSymmetric, Schedule::kSummed}) {
+                for (const Store store : {Store::kVectors, Store::kElements}) {
+                    variant.epilogue.d = output;
+                    variant.schedule = schedule;
+                    variant.store = store;
+                    if (serving_only ? is_for_serving(variant) : exists(variant)) {
+                        add(variant);
+                        if (!serving_only && schedule == Schedule::kDense && !variant.epilogue.has_gaps) {
+                            add_with_each_activation(variant);
+                        }
+                    }
+                }
+            }
+        }
+    }
+    return kernels;
+}
+
+}  // namespace gemmsmith::sm90

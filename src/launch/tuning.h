@@ -1,0 +1,36 @@
+// How the sweeps in bench/, the catalogue's tests and the drop-in steer this thread's GPU calls. It is not public.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/settings.h"
+#include "jit/jit.h"
+
+namespace gemmsmith::launch {
+
+struct Tuning {
+    std::string forced;  // the fields of a plan (Summary::fields) to run in place of the planner's
+    bool lists = false;  // a call launches nothing, and each of its GEMMs appends its candidates, the fastest first
+    std::string kernel_name;  // an identifier that the GEMM kernel gets in place of its own, for profilers
+
+    struct Candidate {
+        std::string request;
+        std::string fields;
+        jit::KernelSource kernel;
+        double estimated_us;
+    };
+    std::vector<Candidate> candidates;
+};
+
+inline Tuning& thread_tuning() {
+    thread_local Tuning tuning;
+    return tuning;
+}
+
+// Whether this thread's GPU calls only compile kernels or list plans. Their tensors may then hold anything.
+inline bool launches_nothing() {
+    return settings.compiles_only || thread_tuning().lists;
+}
+
+}  // namespace gemmsmith::launch
