@@ -211,6 +211,17 @@ def test_the_layers_that_a_checkpoint_excludes_are_kept(settings, part):
     assert model.config.quantization_config == {"quant_method": "fp8", **settings}
 
 
+def test_the_list_holds_after_transformers_has_dequantised_the_checkpoint(tmp_path):
+    saved = make("llama", intermediate_size=256)
+    saved.config.quantization_config = {"quant_method": "fp8", "modules_to_not_convert": sorted(KEPT)}
+    nn.convert(saved).save_pretrained(tmp_path)
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert not hasattr(model.config, "quantization_config")
+    nn.convert(model)
+    assert {name for name, module in model.named_modules() if type(module) is torch.nn.Linear} == {*KEPT, "lm_head"}
+
+
 def test_the_list_holds_inside_a_wrapper_and_adapters_stay_trainable():
     peft = pytest.importorskip("peft")
     model = make("llama")

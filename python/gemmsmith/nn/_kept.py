@@ -27,6 +27,17 @@ def quantization_settings(module: Module) -> dict[str, Any]:
     return {}
 
 
+def _published_settings(whole: Any) -> dict[str, Any]:
+    """The `quantization_config` of the checkpoint that a model came from. transformers drops it when it dequantises."""
+    if not getattr(getattr(whole, "config", None), "name_or_path", None):
+        return {}
+    try:
+        published, _ = whole.config.get_config_dict(whole.config.name_or_path, local_files_only=True)
+    except OSError:  # the checkpoint is no longer there
+        return {}
+    return dict(published.get("quantization_config") or {})
+
+
 def exclusions_in(settings: Mapping[str, Any]) -> list[str]:
     return [entry for field in EXCLUSION_FIELDS for entry in settings.get(field) or ()]
 
@@ -49,8 +60,9 @@ class KeptLayers:
         self.settings = next(filter(None, map(quantization_settings, modules)), {})
         self._fp32 = fp32_patterns(modules if wholes else [*modules, *_model_classes_beside(modules)])
 
-        entries = exclusions_in(self.settings)
-        root = next((name for name, whole in wholes.items() if quantization_settings(whole)), None)
+        found = ((name, quantization_settings(whole) or _published_settings(whole)) for name, whole in wholes.items())
+        root, root_settings = next((item for item in found if item[1]), (None, {}))
+        entries = exclusions_in(self.settings or root_settings)
         self._root = f"{root}." if root else ""
         if root is None:  # `model` is a part with an unknown path, so try each entry without its leading names
             starts = [entry[dot.end() :] for entry in entries for dot in re.finditer(r"\.(?=\w|\*\.)", entry)]
