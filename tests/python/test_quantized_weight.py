@@ -173,9 +173,9 @@ def test_new_data_and_scales_are_copied_in_and_saved_whole(device, write, scales
     assert_same_pair(layer.state_dict().values(), pair)
 
 
-def test_a_captured_graph_sees_writes(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
+@pytest.mark.gpu
+def test_a_captured_graph_sees_writes():
+    device = torch.device("cuda")
     layer, x = frozen(device), torch.randn(4, K, device=device)
     layer(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

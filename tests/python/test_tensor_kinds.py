@@ -156,13 +156,13 @@ def test_fake_tensors_give_fake_results(device):
     assert (type(result), result.shape) == (type(x), (M - 1, N))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
-@pytest.mark.filterwarnings("ignore")
-def test_jit_trace_is_refused():
+def test_jit_trace_is_refused(monkeypatch):
+    """Newer releases of PyTorch have no torch.jit.trace, so this only sets the flag that it would."""
     make = Samples("cpu")
-    weight = make.blocks(N, K)
+    x, weight = make.plain(M, K), make.blocks(N, K)
+    monkeypatch.setattr("gemmsmith._torch.eager._is_tracing", lambda: True)
     with pytest.raises(RuntimeError, match=r"linear: torch\.jit\.trace cannot record"):
-        torch.jit.trace(lambda x: gemmsmith.linear(x, weight), make.plain(M, K))
+        gemmsmith.linear(x, weight)
 
 
 def test_a_dtensor_is_refused():

@@ -499,7 +499,7 @@ TEST(Planner, HonoursTileMultiplesThatSomeTilingMeets) {
     EXPECT_GT(std::ranges::min(unmet_and_met), 100);
 }
 
-TEST(Planner, CorrectsWhatTheSweepsCoverAndNothingElse) {
+TEST(Planner, CorrectsOnlyTheMainloopsThatTheSweepsCover) {
     const Gpu gpu = launch::known_gpu("h200");
     const auto is_corrected = [&](Request request) {
         request.m = 300;
@@ -512,9 +512,9 @@ TEST(Planner, CorrectsWhatTheSweepsCoverAndNothingElse) {
     EXPECT_TRUE(is_corrected({}));
     EXPECT_TRUE(is_corrected({.b = kFp8Rows, .epilogue = {DType::kFP32}}));
     EXPECT_TRUE(is_corrected({.b = kMxFp4}));
+    EXPECT_TRUE(is_corrected({.store = Store::kElements}));
+    EXPECT_TRUE(is_corrected({.a = {DType::kBF16}, .b = {DType::kBF16}, .b_access = Access::kTransposed}));
     EXPECT_FALSE(is_corrected({.epilogue = {DType::kFP32}}));
-    EXPECT_FALSE(is_corrected({.store = Store::kElements}));
-    EXPECT_FALSE(is_corrected({.a = {DType::kBF16}, .b = {DType::kBF16}, .b_access = Access::kTransposed}));
     EXPECT_FALSE(is_corrected({.sm_limit = 112}));
 }
 
