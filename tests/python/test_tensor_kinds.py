@@ -160,7 +160,7 @@ def test_jit_trace_is_refused(monkeypatch):
     """Newer releases of PyTorch have no torch.jit.trace, so this only sets the flag that it would."""
     make = Samples("cpu")
     x, weight = make.plain(M, K), make.blocks(N, K)
-    monkeypatch.setattr("gemmsmith._torch.eager._is_tracing", lambda: True)
+    monkeypatch.setattr("gemmsmith._torch.eager.is_jit_tracing", lambda: True)
     with pytest.raises(RuntimeError, match=r"linear: torch\.jit\.trace cannot record"):
         gemmsmith.linear(x, weight)
 
