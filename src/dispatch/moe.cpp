@@ -101,7 +101,7 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
                                    i64{2} * problem.intermediate, problem.x.columns, layout.h.values.in(workspace));
     gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace),
                             .row_weights = static_cast<const float*>(layout.row_weights.in(workspace).data),
-                            .clamp = problem.clamp,
+                            .function = {.clamp = problem.clamp},
                             .interleaved = problem.interleaved,
                             .ue8m0 = problem.x.ue8m0};
     return gemm;

@@ -1,6 +1,7 @@
 // The one parameter of every Hopper GEMM kernel.
 #pragma once
 
+#include "kernels/common/gating.h"
 #include "kernels/common/matrix_view.h"
 #include "kernels/common/schedule/k_groups.h"
 #include "kernels/common/schedule/schedule.h"
@@ -26,7 +27,7 @@ struct SwigluOutput {
     i64 scale_row_stride;  // in bytes, like the next
     i64 scale_column_stride;
     const float* row_weights;
-    float clamp;
+    GateFunction function;
     bool interleaved;
     bool ue8m0;
 

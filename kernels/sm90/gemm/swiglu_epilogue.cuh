@@ -63,18 +63,14 @@ public:
         }
         const int row = tile.row + first_row_;
         const int block = tile.column / kSwigluTileColumns;
-        float weights[2];
+        float weights[2] = {1, 1};
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
+        for (int half = 0; half < 2 && config.schedule == Schedule::kRowGroups; ++half) {
             const float* weight = params_.swiglu.row_weights + row + smaller(lane_index() / 4 + 8 * half, rows - 1);
             weights[half] = __uint_as_float(ptx::load_global_32(weight));
         }
         float h[kValues];
-        if (isinf(params_.swiglu.clamp)) {
-            apply_gate(h, accumulator);
-        } else {
-            apply_gate(h, accumulator, params_.swiglu.clamp);
-        }
+        with_gate_function(params_.swiglu.function, [&](const auto& apply) { apply_gate(h, accumulator, apply); });
         __syncwarp();
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -98,12 +94,11 @@ private:
     static constexpr int kValues = kScaleBlock / 2;
     static_assert(kTiling.left_parts == 1 && kTiling.right_parts == 2 && kTiling.n() == kSwigluTileColumns);
 
-    // The tensor cores idle meanwhile, and clamping is a third of the work. So there is a version without it.
-    DEVICE_INLINE static void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator, auto... clamp) {
+    DEVICE_INLINE static void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator, const auto& apply) {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
             const u32 rounded = ptx::pack_pair<DType::kBF16>(accumulator.subtile(0)[i], accumulator.subtile(1)[i]);
-            h[i] = ptx::swiglu(__uint_as_float(rounded << 16), __uint_as_float(rounded & 0xffff0000), clamp...);
+            h[i] = apply(__uint_as_float(rounded << 16), __uint_as_float(rounded & 0xffff0000));
         }
     }
 

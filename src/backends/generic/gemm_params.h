@@ -48,7 +48,7 @@ inline SwigluStep swiglu_step_of(const GemmProblem& gated, const Matrix& gate_an
     const Swiglu& swiglu = gated.epilogue.swiglu.value();
     const auto columns = static_cast<int>(gated.n / 2);
     const Activations h{view_of(gated.d), view_of(swiglu.d_scales), columns, gated.a.format.block_k, swiglu.ue8m0};
-    return {.gating = {h, swiglu.row_weights, swiglu.clamp, swiglu.interleaved},
+    return {.gating = {h, swiglu.row_weights, swiglu.function.clamp, swiglu.interleaved},
             .gate = view_of(gate_and_up),
             .up = view_of(shifted(gate_and_up, 0, 0, swiglu.interleaved ? kInterleavedRun : columns)),
             .rows = rows,

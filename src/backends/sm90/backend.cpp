@@ -23,7 +23,7 @@ bool supports_gate(const GemmProblem& problem) {
     const bool has_block_layout =
         request.b == kFp8Blocks ||
         request.b == OperandFormat{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
-    return request.k > 0 && request.a == kFp8Rows && has_block_layout && request.b_access == launch::Access::kDirect &&
+    return request.k > 0 && problem.groups.kind == Grouping::kRowEnds && request.a == kFp8Rows && has_block_layout && request.b_access == launch::Access::kDirect &&
            request.n % kSwigluTileColumns == 0 && (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
 }
 

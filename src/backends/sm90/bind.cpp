@@ -167,7 +167,7 @@ void bind_output(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& prob
                        .scale_row_stride = scales.row_stride,
                        .scale_column_stride = scales.column_stride,
                        .row_weights = swiglu->row_weights,
-                       .clamp = swiglu->clamp,
+                       .function = swiglu->function,
                        .interleaved = swiglu->interleaved,
                        .ue8m0 = swiglu->ue8m0};
         return;

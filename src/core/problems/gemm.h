@@ -12,6 +12,7 @@
 #include "core/tensor.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/format.h"
+#include "kernels/common/gating.h"
 #include "kernels/common/schedule/grouping.h"
 
 namespace gemmsmith {
@@ -47,15 +48,15 @@ struct Operand {
     bool pairs_rows = false;  // a byte of FP4 holds two rows, not two columns
 };
 
-// Makes a GEMM the first half of an expert. With gate and up rounded to BF16, and all else in FP32:
+// Makes a GEMM the first half of an MLP or an expert. With gate and up rounded to BF16, and all else in FP32:
 //
-//     d = quantize(silu(min(gate, clamp)) * min(max(up, -clamp), clamp) * row_weight)
+//     d = quantize(function(gate, up) * row_weight)
 //
 // d is then E4M3 [m, n / 2] in blocks of 1 x 128, and its rows start on 16-byte boundaries.
 struct Swiglu {
     Matrix d_scales;                     // FP32
-    const float* row_weights = nullptr;  // [m]
-    float clamp = 0;                     // infinite for none
+    const float* row_weights = nullptr;  // [m], or null for ones
+    GateFunction function;               // one that has an up
     bool interleaved = false;            // see Gate
     bool ue8m0 = false;                  // d's scales are rounded up to powers of two
 };
@@ -68,7 +69,7 @@ struct Epilogue {
     Matrix c;         // absent, or d itself, or apart from d; d's dtype, column stride 1. Not with groups of rows
     ColumnGaps gaps;  // only for FP8 without groups, c or bias. With them d is wider than n, but within kMaxExtent
     Activation activation = Activation::kNone;  // not with groups or gaps
-    std::optional<Swiglu> swiglu;               // only with kRowEnds, and with none of the above
+    std::optional<Swiglu> swiglu;               // only with kRowEnds or no groups, and with none of the above
 
     [[nodiscard]] EpilogueConfig config(DType d) const {
         if (swiglu) {

@@ -155,7 +155,7 @@ double rounding_error(double value, DType type) {
 std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Swiglu& swiglu, float weight) {
     constexpr double kSiluSlope = 1.1;  // the steepest that it gets
     const auto clamped_error = [&](double value, double allowance) {
-        return value - kElementSlack * allowance > swiglu.clamp ? 0 : allowance;
+        return value - kElementSlack * allowance > swiglu.function.clamp ? 0 : allowance;
     };
     const auto columns = static_cast<int>(gate_and_up.size() / 2);
     const SwigluStep step{.gating = {.interleaved = swiglu.interleaved}};
@@ -163,9 +163,9 @@ std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Sw
     for (int column = 0; column < columns; ++column) {
         const Expected& gate = gate_and_up[step.source_column(column)];
         const Expected& up = gate_and_up[step.source_column(column) + (swiglu.interleaved ? kInterleavedRun : columns)];
-        const float value = cpu::swiglu(gate.value, up.value, swiglu.clamp) * weight;
-        const double silu = std::abs(cpu::swiglu(std::min(gate.value, swiglu.clamp), 1, INFINITY));
-        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.clamp);
+        const float value = cpu::swiglu(gate.value, up.value, swiglu.function.clamp) * weight;
+        const double silu = std::abs(cpu::swiglu(std::min(gate.value, swiglu.function.clamp), 1, INFINITY));
+        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.function.clamp);
         const double error = kSiluSlope * clamped_error(gate.value, gate.allowance) * most_up +
                              silu * clamped_error(std::abs(up.value), up.allowance);
         // The GPU's approximate SiLU is off by less than BF16's rounding.

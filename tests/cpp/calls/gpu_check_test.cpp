@@ -148,7 +148,7 @@ ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
     };
     const auto nothing = [] {};
     expect_mismatch(
-        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->clamp = INFINITY; }, nothing);
+        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->function.clamp = INFINITY; }, nothing);
     expect_mismatch(
         "row 0", [](GemmProblem& given) { given.epilogue.swiglu->interleaved = true; }, nothing);
     expect_mismatch("row 8", unchanged, [&] { gemm.d_scales.back() *= 1.25F; });
