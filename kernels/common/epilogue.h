@@ -41,10 +41,11 @@ enum class Gate : unsigned char {
     kInterleavedSwiglu,  // runs of kInterleavedRun gate rows alternate with as many up rows
 };
 
-// How results leave the SM. Two kernels compile much faster than one that holds both ways.
+// How results leave the SM. Separate kernels compile much faster than one that holds every way.
 enum class Store : unsigned char {
-    kVectors,   // d is aligned to 16 bytes, and c is absent or is an FP32 d
-    kElements,  // any d and any c
+    kVectors,       // d is aligned to 16 bytes, and c is absent or is an FP32 d
+    kElements,      // any d and any c
+    kVectorsWithC,  // a dense GEMM's d and c are aligned to 16 bytes, and of a 16-bit type
 };
 
 // The part of an epilogue that selects a kernel. Requests and kernel configs copy it whole.

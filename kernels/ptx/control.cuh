@@ -12,7 +12,13 @@ DEVICE_INLINE bool elect_one() {
     return elected != 0;
 }
 
-// Waits for kThreads at a named barrier, and tells whether the condition holds in any of them.
+// Waits for kThreads at a named barrier.
+template <int kThreads>
+DEVICE_INLINE void sync_at_barrier(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// The same, and tells whether the condition holds in any of them.
 template <int kThreads>
 DEVICE_INLINE bool any_at_barrier(int barrier, bool condition) {
     u32 any = 0;

@@ -84,6 +84,13 @@ DEVICE_INLINE u32 load_bits(const u8* from, DType type) {
     return type == DType::kFP32 ? load_global_32(from) : load_global_16(from);
 }
 
+// An int32 or an int64.
+DEVICE_INLINE i64 load_integer(const u8* from, DType type) {
+    const u32 low = load_global_32(from);
+    const u32 high = load_global_32(from + (type == DType::kInt64 ? 4 : 0));
+    return type == DType::kInt64 ? static_cast<i64>(u64{high} << 32 | low) : static_cast<int>(low);
+}
+
 DEVICE_INLINE float to_float(u32 bits, DType type) {
     if (type == DType::kFP16) {
         float value = 0;

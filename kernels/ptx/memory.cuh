@@ -171,6 +171,14 @@ DEVICE_INLINE void send_to_cta(u32 to, const float (&values)[4], u32 barrier) {
                  : "memory");
 }
 
+// The same for one word.
+DEVICE_INLINE void send_to_cta(u32 to, u32 word, u32 barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :
+                 : "r"(to), "r"(word), "r"(barrier)
+                 : "memory");
+}
+
 // stmatrix stores 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 give the row addresses of matrix i.
 DEVICE_INLINE void store_matrices(u32 row, const u32 (&matrices)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"

@@ -49,6 +49,13 @@ DEVICE_INLINE u64 descriptor(u32 handle, int step) {
     return descriptor_at<128>(handle + offset, 0);
 }
 
+// For a K-major tile with no swizzle, in which the rows of each 16 bytes of K follow each other. `to_next_chunk` is the
+// distance to the next 16 bytes of K, in units of 16 bytes.
+DEVICE_INLINE u64 unswizzled_descriptor(u32 handle, u32 to_next_chunk) {
+    constexpr u64 kToNextEightRows = 8;
+    return kToNextEightRows << 32 | (handle + (to_next_chunk << 16));
+}
+
 DEVICE_INLINE void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

@@ -31,7 +31,8 @@ public:
 
     // The GEMM's operands have been through backends/generic/conversions.h.
     [[nodiscard]] virtual bool supports(const GemmProblem& problem) const = 0;
-    // Every way to run the request, the fastest by the cost model first. There is at least one.
+    // Every way to run the request, the fastest by the cost model first. There is at least one, unless the request has
+    // a prologue.
     [[nodiscard]] virtual std::vector<launch::Choice> choices(const launch::Request& request, const Gpu& gpu) const = 0;
     [[nodiscard]] virtual launch::Plan plan(const launch::Choice& choice, const launch::Request& request,
                                             const Gpu& gpu) const = 0;
@@ -41,7 +42,8 @@ public:
     [[nodiscard]] virtual launch::Summary summary(const launch::Plan& plan, const Gpu& gpu) const = 0;
     // Adds the parameters of the launches that this backend put into the plan.
     virtual void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const = 0;
-    // For a supported request with a gate: whether that beats a plain GEMM and an activation kernel.
+    // For a supported request with a prologue or a gated epilogue: whether it has a plan, and that beats a plain GEMM
+    // with a small kernel before or after it.
     [[nodiscard]] virtual bool gains_by_fusing(const launch::Request& /*request*/, const Gpu& /*gpu*/) const {
         return true;
     }

@@ -59,6 +59,22 @@ bool takes_vectors(const GemmProblem& problem) {
            problem.n * bytes % 16 == 0 && gaps_fit;
 }
 
+Store store_of(const GemmProblem& problem) {
+    const Matrix& c = problem.epilogue.c;
+    if (problem.epilogue.swiglu) {
+        return Store::kVectors;
+    }
+    if (!takes_vectors(problem)) {
+        return Store::kElements;
+    }
+    if (c.data == nullptr || accumulates_in_place(problem)) {
+        return Store::kVectors;
+    }
+    const bool is_dense = problem.groups.kind == Grouping::kNone && problem.k > 0;
+    const bool has_vectors = bytes_of(c.dtype) == 2 && addressable(c, 1, problem.m, problem.n);
+    return is_dense && has_vectors ? Store::kVectorsWithC : Store::kElements;
+}
+
 // With K = 0, a summed GEMM is a plain one, and a symmetric GEMM a plain batch.
 Grouping grouping_of(const GemmProblem& problem) {
     const Grouping kind = problem.groups.kind;
@@ -88,28 +104,30 @@ Request request_for(const GemmProblem& problem) {
     const Groups& groups = problem.groups;
     const bool contiguous = groups.kind == Grouping::kRowIndices || groups.kind == Grouping::kRowEnds;
     const Grouping grouping = grouping_of(problem);
-    const bool loads_c = problem.epilogue.c.data != nullptr && !accumulates_in_place(problem);
-    const EpilogueConfig epilogue = problem.epilogue.config(problem.d.dtype);
-    Request request{
-        .m = static_cast<int>(problem.m),
-        .n = static_cast<int>(problem.n),
-        .k = static_cast<int>(problem.k),
-        .epilogue = epilogue,
-        .a_access = access_to(problem.a, a_matrices(groups.kind, groups.count), problem.m, !contiguous, problem),
-        .b_access = access_to(problem.b, b_matrices(groups.kind, groups.count), problem.n, true, problem),
-        .store = epilogue.is_gated() || (takes_vectors(problem) && !loads_c) ? Store::kVectors : Store::kElements,
-        .grouping = grouping,
-        .groups = grouping == Grouping::kNone ? 1 : static_cast<int>(groups.count),
-        .alignment = static_cast<int>(groups.alignment),
-        .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
-        .k_group_blocks = k_group_blocks(problem),
-        .deterministic = settings.deterministic,
-        .constant_weights = problem.constant_weights,
-        .constant_layout = groups.constant_layout,
-        .pdl = settings.pdl,
-        .sm_limit = settings.sm_limit,
-        .tile_multiple_m = settings.tile_multiple_m,
-        .tile_multiple_n = settings.tile_multiple_n};
+    Request request{.m = static_cast<int>(problem.m),
+                    .n = static_cast<int>(problem.n),
+                    .k = static_cast<int>(problem.k),
+                    .prologue = problem.prologue ? problem.prologue->kind() : PrologueKind::kNone,
+                    .epilogue = problem.epilogue.config(problem.d.dtype),
+                    .a_access = problem.prologue ? Access::kDirect
+                                                 : access_to(problem.a, a_matrices(groups.kind, groups.count),
+                                                             problem.m, !contiguous, problem),
+                    .b_access = access_to(problem.b, b_matrices(groups.kind, groups.count), problem.n, true, problem),
+                    .store = store_of(problem),
+                    .grouping = grouping,
+                    .groups = grouping == Grouping::kNone ? 1 : static_cast<int>(groups.count),
+                    .alignment = static_cast<int>(groups.alignment),
+                    .expected_rows = clamp_to(groups.expected_rows, static_cast<int>(problem.m)),
+                    .k_group_blocks = k_group_blocks(problem),
+                    .top_k = groups.slots != nullptr ? groups.slots->top_k : 0,
+                    .expert_numbers = groups.slots != nullptr ? groups.slots->numbers : 0,
+                    .deterministic = settings.deterministic,
+                    .constant_weights = problem.constant_weights,
+                    .constant_layout = groups.constant_layout,
+                    .pdl = settings.pdl,
+                    .sm_limit = settings.sm_limit,
+                    .tile_multiple_m = settings.tile_multiple_m,
+                    .tile_multiple_n = settings.tile_multiple_n};
     if (problem.k > 0) {
         request.a = problem.a.format;
         request.b = problem.b.format;
@@ -121,10 +139,21 @@ std::ostream& operator<<(std::ostream& out, const Request& request) {
     out << request.m << "x" << request.n << "x" << request.k << ", " << request.a << " x " << request.b << " -> "
         << request.epilogue;
     if (request.grouping != Grouping::kNone) {
-        constexpr std::array kNames = {
-            "",         "contiguous groups",  "psum groups",    "masked groups", "K-groups", "psum K-groups",
-            "products", "symmetric products", "summed products"};
+        constexpr std::array kNames = {"",
+                                       "contiguous groups",
+                                       "psum groups",
+                                       "masked groups",
+                                       "K-groups",
+                                       "psum K-groups",
+                                       "products",
+                                       "symmetric products",
+                                       "summed products",
+                                       "experts by slot",
+                                       "experts summed by token"};
         out << ", " << request.groups << " " << kNames.at(static_cast<std::size_t>(request.grouping));
+    }
+    if (request.prologue != PrologueKind::kNone) {
+        out << (request.prologue == PrologueKind::kGate ? ", gating and quantising a" : ", quantising a");
     }
     if (request.expected_rows > 0) {
         out << " of about " << request.expected_rows << " rows";

@@ -25,6 +25,7 @@ struct Request {
     int k = 0;
     OperandFormat a = kFp8Rows;
     OperandFormat b = kFp8Blocks;
+    PrologueKind prologue = PrologueKind::kNone;
     EpilogueConfig epilogue;
     Access a_access = Access::kDirect;
     Access b_access = Access::kDirect;
@@ -34,6 +35,8 @@ struct Request {
     int alignment = 1;
     int expected_rows = 0;   // of a group; 0 when unknown
     int k_group_blocks = 0;  // the most blocks of a.block_k that groups along K can have in all
+    int top_k = 0;           // these two are those of Slots
+    int expert_numbers = 0;
     bool deterministic = false;
     bool constant_weights = false;
     bool constant_layout = false;
@@ -85,7 +88,7 @@ constexpr int a_matrices(Grouping kind, std::int64_t groups) {
 }
 
 constexpr int b_matrices(Grouping kind, std::int64_t groups) {
-    return groups_rows(kind) || stacks_operands(kind) ? static_cast<int>(groups) : 1;
+    return groups_rows(kind) || stacks_operands(kind) || has_slots(kind) ? static_cast<int>(groups) : 1;
 }
 
 constexpr int d_matrices(Grouping kind, std::int64_t groups) {

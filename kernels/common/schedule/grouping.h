@@ -23,7 +23,15 @@ enum class Grouping : unsigned char {
     kBatch,      // and its own c and d
     kSymmetric,  // the same, and b is a, so only one triangle of each result is computed
     kSummed,     // the results are added up into one d
+
+    // A router's slots, unsorted (Slots in kernels/common/prologue.h). Each is a GEMM with one row, and its expert's b.
+    kSlots,        // a has a row for each token, and d for each slot. That of a slot with no expert is left alone
+    kSummedSlots,  // a has a row for each slot, and d for each token: the sum of its slots' results, each in BF16
 };
+
+constexpr bool has_slots(Grouping kind) {
+    return kind == Grouping::kSlots || kind == Grouping::kSummedSlots;
+}
 
 constexpr bool is_batch(Grouping kind) {
     return kind == Grouping::kBatch || kind == Grouping::kSymmetric;

@@ -42,15 +42,15 @@ template <const GemmConfig& config>
 class WideScales {
 public:
     template <int kSubtile>
-    DEVICE_INLINE void read(u32 header, int warp_row) {
+    DEVICE_INLINE void read(const auto& stage, int warp_row) {
         if constexpr (kSubtile == 0 && !config.has_column_scale()) {
 #pragma unroll
             for (int i = 0; i < config.segments(); i += kVector) {
-                ptx::load_shared<kVector>(segments_ + i, header + kLayout.b_scales + 4 * i);
+                ptx::load_shared<kVector>(segments_ + i, stage.header + kLayout.b_scales + 4 * i);
             }
         }
         if constexpr (kTiling.right_part(kSubtile) == 0) {
-            read_left_scales(rows_, header + kLayout.a_scales, warp_row + kTiling.left_part(kSubtile) * kMmaRows);
+            read_left_scales(rows_, stage.a_scales(), warp_row + kTiling.left_part(kSubtile) * kMmaRows);
         }
     }
 
@@ -94,13 +94,13 @@ template <const GemmConfig& config>
 class SwapABScales {
 public:
     template <int kSubtile>
-    DEVICE_INLINE void read(u32 header, int warp_row) {
-        if constexpr (config.has_column_scale()) {
-            weight_ = 1;
+    DEVICE_INLINE void read(const auto& stage, int warp_row) {
+        if constexpr (config.has_column_scale() || config.has_slots()) {
+            weight_ = 1;  // the epilogue applies b's scale, or the prologue has
         } else {
-            ptx::load_shared<1>(&weight_, header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
+            ptx::load_shared<1>(&weight_, stage.header + kLayout.b_scales + 4 * (warp_row / config.segment_columns()));
         }
-        read_right_scales<kTiling>(factors_, header + kLayout.a_scales, 0);
+        read_right_scales<kTiling>(factors_, stage.a_scales(), 0);
     }
 
     template <int kSubtile>
@@ -132,12 +132,12 @@ template <const GemmConfig& config>
 class OuterScales {
 public:
     template <int kSubtile>
-    DEVICE_INLINE void read(u32 header, int warp_row) {
+    DEVICE_INLINE void read(const auto& stage, int warp_row) {
         if constexpr (kTiling.right_part(kSubtile) == 0) {
-            read_left_scales(rows_, header + kLayout.a_scales, warp_row + kTiling.left_part(kSubtile) * kMmaRows);
+            read_left_scales(rows_, stage.a_scales(), warp_row + kTiling.left_part(kSubtile) * kMmaRows);
         }
         if constexpr (kTiling.left_part(kSubtile) == 0) {
-            read_right_scales<kTiling>(columns_, header + kLayout.b_scales, kTiling.right_part(kSubtile));
+            read_right_scales<kTiling>(columns_, stage.header + kLayout.b_scales, kTiling.right_part(kSubtile));
         }
     }
 

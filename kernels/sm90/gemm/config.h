@@ -10,6 +10,7 @@
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/format.h"
+#include "kernels/common/prologue.h"
 #include "kernels/sm90/registers.h"
 
 namespace gemmsmith::sm90 {
@@ -18,6 +19,7 @@ constexpr int kMmaRows = 64;
 constexpr int kWarpRows = 16;     // each warp's share of a wgmma's 64 rows
 constexpr int kBlockBytes = 128;  // a *block* of K: what one row of a tile holds in one pipeline stage
 constexpr int kFp4RowBytes = kBlockBytes / 2;
+constexpr int kResidualBoxColumns = kBlockBytes / 2;
 
 enum class Family : unsigned char { kWide, kSwapAB };
 
@@ -55,19 +57,20 @@ struct Tiling {
     }
 };
 
-enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups, kBatch, kSymmetric, kSummed };
+enum class Schedule : unsigned char { kDense, kRowGroups, kKGroups, kBatch, kSymmetric, kSummed, kSlots, kSummedSlots };
 
 struct GemmConfig {
     Tiling tiling;
     OperandFormat a = kFp8Rows;
     OperandFormat b = kFp8Blocks;
+    PrologueKind prologue = PrologueKind::kNone;
     EpilogueConfig epilogue;
     Store store = Store::kVectors;
     Schedule schedule = Schedule::kDense;
     bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
     bool b_transposed = false;
 
-    GEMMSMITH_FIELDS(tiling, a, b, epilogue, store, schedule, a_transposed, b_transposed)
+    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed)
     constexpr bool operator==(const GemmConfig&) const = default;
 
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
@@ -84,8 +87,28 @@ struct GemmConfig {
         if (epilogue.is_gated()) {
             config.epilogue.gate = Gate::kSwiglu;
         }
+        // A swap-AB tile has so few values of c that single loads do, and FP4's ring of stages has no room for them.
+        if (has_slots() || (loads_c_by_tma() && (tiling.swap_ab() || fp4()))) {
+            config.store = Store::kElements;
+        }
         return config;
     }
+
+    [[nodiscard]] constexpr bool has_prologue() const { return prologue != PrologueKind::kNone; }
+    // Whether the kernel is that of kernels/sm90/gemm/slot_gemm.cuh.
+    [[nodiscard]] constexpr bool has_slots() const {
+        return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots;
+    }
+    [[nodiscard]] constexpr int threads() const {
+        return has_slots() ? 32 * (tiling.consumer_warps() + 1) : tiling.threads();
+    }
+    [[nodiscard]] constexpr bool stores_vectors() const { return store != Store::kElements; }
+    [[nodiscard]] constexpr bool loads_c_by_tma() const { return store == Store::kVectorsWithC; }
+    // The TMA boxes of a tile of c, and the stages that they take (kernels/sm90/gemm/residual.cuh).
+    [[nodiscard]] constexpr int c_boxes() const {
+        return loads_c_by_tma() ? ceil_div(tiling.n(), kResidualBoxColumns) : 0;
+    }
+    [[nodiscard]] constexpr int c_stages() const { return ceil_div(c_boxes(), (tiling.m() + tiling.n()) / tiling.m()); }
 
     [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
     [[nodiscard]] constexpr bool fp4() const { return b.is_fp4(); }
@@ -124,8 +147,8 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool can_split_tail() const {
         const bool whole_epi_tiles = tiling.right_parts == 1 || tiling.width % epi_tile_width() == 0;
         // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
-        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2 && !swiglu();
-        return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && store == Store::kVectors &&
+        const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2;
+        return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && stores_vectors() && !swiglu() &&
                (schedule == Schedule::kDense || plain_groups);
     }
     // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
@@ -137,7 +160,7 @@ struct GemmConfig {
                schedule != Schedule::kRowGroups;
     }
 
-    [[nodiscard]] constexpr bool can_multicast() const { return schedule != Schedule::kSymmetric; }
+    [[nodiscard]] constexpr bool can_multicast() const { return schedule != Schedule::kSymmetric && !has_prologue(); }
 
     // Each of two CTAs multicasts half of the tile. A half must be whole TMA boxes and whole groups of 8 rows.
     [[nodiscard]] constexpr bool can_multicast_a() const {

@@ -7,7 +7,7 @@
 //     scale loader       adds their scales to the stages
 //     spare              clears the padding between groups, and is the watchdog when one is asked for
 //     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
-//     consumers          multiply, reduce a split K across the cluster, and store
+//     consumers          quantise a if there is a prologue, multiply, reduce a split K across the cluster, and store
 //
 // Nothing reads a tensor into the SM, or writes one, before the PDL wait, except b and the groups' layout where those
 // are promised to be constant. The PDL trigger comes after that wait, so the next kernel never overlaps the previous
@@ -20,6 +20,7 @@
 #include "kernels/sm90/gemm/padding.cuh"
 #include "kernels/sm90/gemm/pipelined_epilogue.cuh"
 #include "kernels/sm90/gemm/plain_main_loop.cuh"
+#include "kernels/sm90/gemm/prologue.cuh"
 #include "kernels/sm90/gemm/scaled_main_loop.cuh"
 #include "kernels/sm90/gemm/scheduler.cuh"
 #include "kernels/sm90/gemm/split_k.cuh"
@@ -50,7 +51,9 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     const Control& control = control_of(params);
     if (warp == kConsumerWarps + kTileLoader && config.schedule != Schedule::kKGroups && params.schedule.k_blocks > 0) {
         ptx::prefetch_map(params.b_edge.first_row == 0 ? params.b_short : params.b);
-        ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
+        if constexpr (!config.has_prologue()) {
+            ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
+        }
     }
     StageRing<config>::init_barriers(params, warp);
     if (config.tiling.dequant_warpgroups > 0 && warp >= kConsumerWarps + kProducerWarps) {
@@ -80,7 +83,10 @@ DEVICE_INLINE void prefetch_later_maps(const GemmParams& params) {
     if (params.b_edge.bytes > 0) {
         ptx::prefetch_map(params.b_short);
     }
-    if constexpr (!config.tiling.swap_ab() && config.store == Store::kVectors && !config.swiglu()) {
+    if constexpr (config.loads_c_by_tma()) {
+        ptx::prefetch_map(params.c);
+    }
+    if constexpr (!config.tiling.swap_ab() && config.stores_vectors() && !config.swiglu()) {
         constexpr int kRowBytes = config.tiling.n() * config.d_bytes();
         if constexpr (kRowBytes >= kBlockBytes) {
             ptx::prefetch_map(params.d);
@@ -123,6 +129,8 @@ template <const GemmConfig& config>
 DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
     if constexpr (config.tiling.dequant_warpgroups > 0) {
         return DequantizedStageReader<config>(params);
+    } else if constexpr (config.has_prologue()) {
+        return ResidentStageReader<config>(params);
     } else {
         return StageReader<config>(params);
     }
@@ -189,11 +197,20 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         queue.pop();
         work = work_of<config>(queue.peek(), params, warp);
     };
+    const auto add_residual = [&] {
+        if constexpr (config.loads_c_by_tma()) {
+            epilogue.aim_at(queue.front());
+            epilogue.add_residual(accumulator, stages);
+        }
+    };
+    if constexpr (config.has_prologue()) {
+        quantize_rows_of<config>(params, queue.front());
+    }
 
     while (work.blocks >= 0) {
         if (!work.has_work) {
 #pragma unroll 1
-            for (int block = 0; block < work.blocks; block += stages.progress()) {
+            for (int block = 0; block < work.blocks + config.c_stages(); block += stages.progress()) {
                 const auto stage = stages.acquire();
                 stages.look_ahead();
                 stages.release(stage);
@@ -205,6 +222,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         } else if (config.can_split_tail() && work.part != Part::kWhole) {
             if constexpr (config.can_split_tail()) {
                 const u32 owned = main_loop.run_subtile(accumulator, work.blocks, work.part);
+                add_residual();
                 epilogue.store(accumulator, queue.front(), owned);
             }
             take_next_tile();
@@ -213,8 +231,17 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
                 epilogue.aim_at(queue.front());
                 take_next_tile();
             });
+            if constexpr (config.loads_c_by_tma()) {
+                epilogue.add_residual(accumulator, stages);
+            }
             epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
         } else {
+            if constexpr (kTiling.swap_ab() && !config.stores_vectors()) {
+                epilogue.prefetch_c(queue.front());
+            }
+            if constexpr (config.has_prologue()) {
+                stages.rewind();
+            }
             main_loop.run(accumulator, work.blocks, epilogue, [] {});
             u32 owned = ~0U;
             if constexpr (config.can_split_k()) {
@@ -222,6 +249,7 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
                     owned = reduce_split_k(params, accumulator, warp);
                 }
             }
+            add_residual();
             epilogue.store(accumulator, queue.front(), owned);
             take_next_tile();
         }

@@ -5,7 +5,8 @@
 //     reordered         two copies of a's tile for each warpgroup, aligned likewise; only for fp4_folding_loop.cuh
 //     reduction buffer  for split-K: the other CTAs' partial results, sent through DSMEM. It may alias the tiles
 //     headers           stages x (full barrier, empty barrier, b's scales, a's scales, FP4 scales)
-//     control           the tile queue and the remaining barriers
+//     control           the tile queue, or the list of slots, and the remaining barriers
+//     resident a        with a prologue, which leaves a and its scales out of the stages
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -31,6 +32,42 @@ struct Control {
     int exponent_ranges[4][2];
 };
 
+struct ListedSlot {
+    int expert;
+    int source_row;
+    float weight;
+};
+
+// Takes the place of Control in kernels/sm90/gemm/slot_gemm.cuh. It lists the slots that name a local expert.
+struct SlotList {
+    u64 delivered;
+    u64 finished;
+    int count;
+    int first;  // of this CTA's share
+    int end;
+    ListedSlot slots[kMostSlotsOfToken];
+};
+
+constexpr int kSlotResultBytes = 2 * kMmaRows;  // a slot's tile in BF16
+
+// What a prologue leaves of a: its codes, and then for each block of K its scales, ordered as in a stage's header.
+//
+// The codes have no swizzle, so that they take no more room than a has rows. Each *chunk* of 16 bytes of K holds
+// `pitch` rows. A wgmma reads the tile's full height, and what it finds past the last row only reaches results that are
+// never stored.
+struct ResidentA {
+    int pitch = 0;  // odd, so that the eight chunks of a row's block lie in different banks
+    int blocks = 0;
+
+    [[nodiscard]] constexpr int code_offset(int row, int chunk) const { return 16 * (chunk * pitch + row); }
+    [[nodiscard]] constexpr int scale_offset(const Tiling& tiling, int block) const {
+        return code_offset(tiling.width, blocks * (kBlockBytes / 16)) + 4 * tiling.width * block;
+    }
+    [[nodiscard]] constexpr int bytes(const Tiling& tiling) const {
+        return pitch == 0 ? 0 : scale_offset(tiling, blocks);
+    }
+};
+
 // Offsets within a stage's tiles (a, b) and within its header (the rest), and the sizes of both.
 struct StageLayout {
     int a;
@@ -47,9 +84,9 @@ struct StageLayout {
     constexpr explicit StageLayout(const GemmConfig& config)
         : a(config.tiling.swap_ab() ? config.tiling.n() * config.b_row_bytes() : 0),
           b(config.tiling.swap_ab() ? 0 : config.tiling.m() * kBlockBytes),
-          tile_bytes(a + b + config.tiling.right_rows() * kBlockBytes),
+          tile_bytes(a + b + (config.has_prologue() ? 0 : config.tiling.right_rows() * kBlockBytes)),
           a_scales(b_scales + round_up(4 * config.segments(), 16)),
-          fp4_scales(a_scales + 4 * config.tiling.m()),
+          fp4_scales(a_scales + (config.has_prologue() ? 0 : 4 * config.tiling.m())),
           header_bytes(config.scaled() ? fp4_scales : b_scales) {
         if (config.fp4()) {
             header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
@@ -63,6 +100,9 @@ constexpr int fp4_chunk_offset(int row, int step) {
 }
 
 constexpr int store_buffer_bytes(const GemmConfig& config) {
+    if (config.has_slots()) {
+        return 0;
+    }
     return config.tiling.swap_ab() ? kWarpRows * 16 * 2 : kWarpRows * kBlockBytes;
 }
 
@@ -83,6 +123,9 @@ constexpr int mirror_bytes(const GemmConfig& config) {
 // The CTAs of a split own the tile's epilogue subtiles round-robin. For each one that it owns, a CTA has a slot for
 // every other CTA's partial result.
 constexpr int reduction_buffer_bytes(const GemmConfig& config, int split_k) {
+    if (config.has_slots()) {
+        return 0;
+    }
     const int epi_tiles = config.tiling.consumer_warps() * config.epi_tiles_per_warp();
     return ceil_div(epi_tiles, split_k) * (split_k - 1) * reduction_slot_bytes(config);
 }
@@ -101,12 +144,16 @@ struct SharedLayout {
     int reduction_buffer = 0;
     int headers = 0;
     int control = 0;
+    int resident_a = 0;
     int bytes = 0;
 };
 
-constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffering, int split_k) {
+// `summed_slots` is how many slots' results a CTA may have to add up. They lie in the reduction buffer's place.
+constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffering, int split_k,
+                               const ResidentA& resident = {}, int summed_slots = 0) {
     const StageLayout stage(config);
-    const int reduction_buffer = reduction_buffer_bytes(config, split_k) + mirror_bytes(config);
+    const int reduction_buffer =
+        reduction_buffer_bytes(config, split_k) + mirror_bytes(config) + summed_slots * kSlotResultBytes;
     const int tiles = buffering.stages * stage.tile_bytes;
     SharedLayout layout{.buffering = buffering};
     layout.staging = buffering.reduction_aliases_tiles ? larger(tiles, round_up(reduction_buffer, 1024)) : tiles;
@@ -116,7 +163,9 @@ constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffer
     layout.reduction_buffer = buffering.reduction_aliases_tiles ? 0 : buffers_end;
     layout.headers = buffering.reduction_aliases_tiles ? buffers_end : buffers_end + reduction_buffer;
     layout.control = layout.headers + buffering.stages * stage.header_bytes;
-    layout.bytes = layout.control + static_cast<int>(sizeof(Control));
+    const int control_end = layout.control + static_cast<int>(config.has_slots() ? sizeof(SlotList) : sizeof(Control));
+    layout.resident_a = config.has_prologue() ? round_up(control_end, kBlockBytes) : control_end;
+    layout.bytes = layout.resident_a + resident.bytes(config.tiling);
     return layout;
 }
 

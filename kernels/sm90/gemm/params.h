@@ -36,14 +36,44 @@ struct SwigluOutput {
     }
 };
 
+// Divides by multiplying. It is exact while the dividend times the divisor is below 2^31.
+struct Divisor {
+    u32 reciprocal;
+
+    static constexpr Divisor of(int divisor) { return {static_cast<u32>(ceil_div(i64{1} << 31, divisor))}; }
+    [[nodiscard]] constexpr int divide(int dividend) const {
+        return static_cast<int>(u64{2U * dividend} * reciprocal >> 32);
+    }
+};
+
+// As in Prologue (src/core/problems/gemm.h).
+struct PrologueParams {
+    const u8* source;
+    i64 row_stride;  // in bytes, like the next
+    i64 to_up;       // from a gate to its up
+    int k;
+    ResidentA resident;
+    Divisor divisor;  // by m, or with slots by a slot's blocks of K
+    GateFunction gate;
+    bool ue8m0;
+};
+
+// Members that no kernel uses together are overlaid, since every byte of a parameter adds to the launch's latency.
 struct GemmParams {
-    TensorMap a;
-    TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
+    union {
+        TensorMap a;
+        PrologueParams prologue;
+    };
+    union {
+        TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
+        Slots slots;
+    };
     TensorMap b;
-    TensorMap b_short;     // for b_edge
-    TensorMap d;           // wide only: an epilogue subtile with 128-byte rows, swizzled
-    TensorMap d_tail;      // wide only: the tile's last epilogue subtile if it is narrower, not swizzled
-    union {                // overlaid, since every byte of a kernel's parameter adds to its launch's latency
+    TensorMap b_short;  // for b_edge
+    TensorMap d;        // wide only: an epilogue subtile with 128-byte rows, swizzled
+    TensorMap d_tail;   // wide only: the tile's last epilogue subtile if it is narrower, not swizzled
+    union {
+        TensorMap c;       // for kernels/sm90/gemm/residual.cuh
         TensorMap d_rows;  // for prefetching: its box is prefetch_rows rows of a tile
         SwigluOutput swiglu;
     };

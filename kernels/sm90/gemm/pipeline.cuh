@@ -76,8 +76,9 @@ public:
 
     // A warp initialises barriers one at a time even with several lanes, so the stages are divided among the warps.
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
-        constexpr int kWarps = config.tiling.threads() / 32;
-        constexpr int kLoaders = config.scaled() ? 1 + 32 : 1;  // one thread loads tiles, and a warp loads scales
+        constexpr int kWarps = config.threads() / 32;
+        // One thread loads tiles, and a warp loads scales.
+        constexpr int kLoaders = config.scaled() && !config.has_slots() ? 1 + 32 : 1;
         const int readers = config.tiling.consumer_warps() * (params.schedule.multicast == Multicast::kNone ? 1 : 2);
         StageRing ring(params);
 #pragma unroll 1
@@ -107,6 +108,8 @@ public:
     struct Stage {
         u32 handle;  // of its first tile, for wgmma
         u32 header;
+
+        [[nodiscard]] DEVICE_INLINE u32 a_scales() const { return header + StageRing<config>::kLayout.a_scales; }
     };
 
     // With multicast, lane i releases a stage in CTA i. Otherwise lane 0 releases it in its own CTA.

@@ -18,6 +18,7 @@ class PipelinedEpilogue : WideEpilogue<config> {
     using Wide = WideEpilogue<config>;
 
 public:
+    using Wide::add_residual;
     using Wide::aim_at;
     using Wide::finish;
 

@@ -27,6 +27,11 @@ constexpr int row_of_scale_slot(const Tiling& tiling, bool left, int slot) {
     return slot;
 }
 
+// The inverse, for the right operand.
+constexpr int right_scale_slot_of(const Tiling& tiling, int row) {
+    return right_scale_vector(tiling) == 4 ? row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2 : row;
+}
+
 // One lane's position in an operand's scales. For each block of K it copies every 32nd of kCount rows.
 template <int kCount>
 class ScaleStream {
@@ -117,10 +122,14 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
     TileQueue queue(params);
     StageRing<config> ring(params);
 
-    ptx::pdl_wait();
+    if (config.has_prologue() && params.preload_blocks > 0) {
+        ptx::fence_gpu();  // b's scales are constant, but L1 may hold what an earlier call kept at their address
+    } else {
+        ptx::pdl_wait();
+    }
     for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
         queue.pop();
-        ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
+        [[maybe_unused]] ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
         [[maybe_unused]] auto b = stream_b_scales<config>(params, tile);
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
@@ -128,10 +137,17 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
             if constexpr (!config.has_column_scale()) {
                 b.copy_block(ring.header() + (config.fp4() ? kLayout.fp4_scales : kLayout.b_scales));
             }
-            a.copy_block(ring.header() + kLayout.a_scales);
+            if constexpr (!config.has_prologue()) {
+                a.copy_block(ring.header() + kLayout.a_scales);
+            }
             ring.full().arrive_after_copies();
             ring.advance();
         }
+        unrolled<config.c_stages()>([&](auto /*stage*/) {
+            ring.wait_until_empty();
+            ring.full().arrive_if(true);
+            ring.advance();
+        });
         // The epilogue loads these a few stages later, while the tensor cores may be idle.
         if constexpr (config.has_column_scale()) {
             const int column = tile.column + lane_index() * (config.tiling.n() - 1) / 31;

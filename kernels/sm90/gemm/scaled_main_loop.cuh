@@ -106,7 +106,7 @@ private:
                 acquire(mma);
             }
             if constexpr (!kReadsLate) {
-                scales.template read<kSubtile>(stage.header, warp_row_);
+                scales.template read<kSubtile>(stage, warp_row_);
             }
             if constexpr (kStartsItself) {
                 start(mma);
@@ -120,7 +120,7 @@ private:
             }
             if constexpr (kReadsLate) {
                 const int row = static_cast<int>(opaque(warp_row_));  // or ptxas keeps their address live
-                unrolled<kSubtile + 1>([&](auto subtile) { scales.template read<subtile>(stage.header, row); });
+                unrolled<kSubtile + 1>([&](auto subtile) { scales.template read<subtile>(stage, row); });
             }
             scales.template combine<kSubtile>();
             if constexpr (kSubtile == kSubtiles - 1) {
@@ -149,7 +149,7 @@ private:
 
         const auto open_block = [&](const auto& during_first_subtile) {
             stage = stages_.acquire();
-            scales.template read<0>(stage.header, warp_row_);
+            scales.template read<0>(stage, warp_row_);
             multiply<0>(partial, stage);
             during_first_subtile();
             scales.template combine<0>();
@@ -157,7 +157,7 @@ private:
             ptx::pin(partial);
             promote<0, false>(accumulator, partial, scales);
 
-            scales.template read<1>(stage.header, warp_row_);
+            scales.template read<1>(stage, warp_row_);
             multiply<1>(partial, stage);
             scales.template combine<1>();
             stages_.look_ahead();
@@ -197,7 +197,7 @@ private:
 #pragma unroll 1
         for (; blocks > 0; --blocks) {
             const Stage stage = stages_.acquire();
-            unrolled<kSubtile + 1>([&](auto subtile) { scales.template read<subtile>(stage.header, warp_row_); });
+            unrolled<kSubtile + 1>([&](auto subtile) { scales.template read<subtile>(stage, warp_row_); });
             multiply<kSubtile>(partial, stage);
             scales.template combine<kSubtile>();
             stages_.look_ahead();
@@ -217,7 +217,11 @@ private:
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = 0; step < ptx::kMmasPerBlock; ++step) {
-            Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
+            if constexpr (config.has_prologue()) {
+                Mma::run(partial, ptx::descriptor(left, step), stages_.a_descriptor(stage, step), step > 0);
+            } else {
+                Mma::run(partial, ptx::descriptor(left, step), ptx::descriptor(right, step), step > 0);
+            }
         }
         ptx::wgmma_commit();
         __syncwarp();  // keeps ptxas from moving work on the scales between the wgmmas, which would stall them

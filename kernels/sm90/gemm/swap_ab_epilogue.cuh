@@ -40,6 +40,15 @@ public:
         }
     }
 
+    // Before the mainloop, so that the loads of c do not wait for memory after it.
+    DEVICE_INLINE void prefetch_c(const Tile& tile) const {
+        const int column = first_column(tile, 0);
+        if (params_.output.c != nullptr && lane_index() < tile.rows && column < params_.schedule.n) {
+            ptx::prefetch_line_to_l1(params_.output.c_row(tile.group, tile.row + lane_index()) + i64{column} * kBytes);
+        }
+        __syncwarp();
+    }
+
     // Nothing is deferred, but NVRTC before 12.4 looks this up even in a discarded branch.
     template <int kSubtile>
     DEVICE_INLINE static void store_deferred(Accumulator<config>& /*accumulator*/) {}

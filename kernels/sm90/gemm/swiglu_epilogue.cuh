@@ -1,4 +1,4 @@
-// The fused SwiGLU of a grouped GEMM (Swiglu in src/core/problems/gemm.h). A tile's two MMA subtiles are 128 gate
+// The fused gate of an MLP or an expert (Swiglu in src/core/problems/gemm.h). A tile's two MMA subtiles are 128 gate
 // columns and the matching 128 up columns. So each thread holds both for its columns of d, and four lanes hold all the
 // values that share a scale of d.
 #pragma once
@@ -23,6 +23,11 @@ struct GateUpSource {
             row_ = 0;
             up_rows_ = kInterleavedRun;
         }
+    }
+
+    DEVICE_INLINE void prefetch(int k) const {
+        ptx::tma_prefetch(params_.b, {k, row_, matrix_}, params_.b_policy);
+        ptx::tma_prefetch(params_.b, {k, row_ + up_rows_, matrix_}, params_.b_policy);
     }
 
     template <bool kMulticast>

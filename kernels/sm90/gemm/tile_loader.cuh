@@ -4,6 +4,7 @@
 
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
+#include "kernels/sm90/gemm/residual.cuh"
 #include "kernels/sm90/gemm/swiglu_epilogue.cuh"
 
 namespace gemmsmith::sm90 {
@@ -74,6 +75,15 @@ struct TileSource {
     }
 };
 
+// Stands for an a that the prologue provides.
+struct NoSource {
+    static constexpr int bytes = 0;
+    static constexpr bool is_edge = false;
+
+    template <bool kMulticast>
+    DEVICE_INLINE static void load(u32 /*stage*/, KPosition /*from*/, ptx::Barrier /*full*/) {}
+};
+
 template <const GemmConfig& config>
 class TileLoader {
 public:
@@ -99,6 +109,9 @@ public:
                 }
             }
             load(tile);
+            if constexpr (config.loads_c_by_tma()) {
+                Residual<config>::load(params_, tile, ring_);
+            }
             tile = queue.copy_front();
         }
 
@@ -138,7 +151,11 @@ private:
         return kRowGroups ? Multicast::kNone : params_.schedule.multicast;
     }
 
-    [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const {
+    [[nodiscard]] DEVICE_INLINE NoSource a_of(const Tile& /*tile*/) const requires(config.has_prologue()) {
+        return {};
+    }
+
+    [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const requires(!config.has_prologue()) {
         SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a,
                   tile.row,
                   kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0,
@@ -175,14 +192,14 @@ private:
     // are promised to be constant, it only prefetches them into L2, which is coherent. Memory would otherwise idle
     // between two small GEMMs, which costs 5% to 11%.
     DEVICE_INLINE void start_early(Tile& tile) {
-        const SourceA a = a_of(tile);
-        const SourceB b = b_of(tile);
+        const auto a = a_of(tile);
+        const auto b = b_of(tile);
         const int blocks = smaller(params_.preload_blocks, tile.blocks);
         StageRing<config> early = ring_;
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             early.full().arrive_expecting(a.bytes + b.bytes);
-            b.template load<false>(16 * early.tiles(), {(tile.first_block + block) * kStep}, early.full());
+            b.template load<false>(16 * early.tiles(), KPosition{(tile.first_block + block) * kStep}, early.full());
             early.advance();
         }
 #pragma unroll 1
@@ -201,7 +218,7 @@ private:
 
     // Only whole tiles are multicast. Both CTAs see the same rows of that operand, so they agree on which are whole.
     DEVICE_INLINE void load(const Tile& tile) {
-        const SourceA a = a_of(tile);
+        const auto a = a_of(tile);
         const auto b = b_of(tile);
         const bool half_of_b = config.tail_splits_b() && tile.part != Part::kWhole;
         const bool multicasts_a = config.can_multicast_a() && multicast_of(tile) == Multicast::kA && !a.is_edge;
@@ -263,6 +280,8 @@ private:
             ring_.advance();
             if constexpr (config.can_accumulate()) {
                 prefetch_output(tile, (end - k) / kStep - 1);
+            } else if constexpr (config.loads_c_by_tma()) {
+                Residual<config>::prefetch(params_, tile, (end - k) / kStep - 1);
             }
         }
     }

@@ -1,6 +1,6 @@
 // Stores a wide tile. Each warp stores its own 16 rows through its own staging buffers, so no barrier joins the warps.
 // Store::kVectors hands epilogue subtiles to TMA, which clips them at d's edge. Store::kElements takes any alignment
-// and any c.
+// and any c. Store::kVectorsWithC is like the first, after add_residual().
 //
 // `owned` has a bit for each of the warp's epilogue subtiles that this CTA stores: split-K and a split tail wave leave
 // the others to other CTAs.
@@ -9,7 +9,7 @@
 #include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/accumulator.cuh"
-#include "kernels/sm90/gemm/pipeline.cuh"
+#include "kernels/sm90/gemm/residual.cuh"
 
 namespace gemmsmith::sm90 {
 
@@ -41,6 +41,12 @@ public:
         if constexpr (config.has_column_scale() && !config.has_one_output()) {
             group_ = uniform(tile.group);
         }
+    }
+
+    // For the tile of aim_at(). c is added last, so this applies the rest of the epilogue too.
+    DEVICE_INLINE void add_residual(Accumulator<config>& accumulator, StageReader<config>& stages) const {
+        apply_to_columns<0, kTiling.n()>(accumulator);
+        Residual<config>::add(accumulator, stages, params_.output.beta, warp_);
     }
 
     // Finishes the tile of aim_at(). If a mainloop follows, the store is deferred so that it overlaps that one.
@@ -102,6 +108,13 @@ protected:
 
     template <int kFirstColumn = 0, int kColumns = kTiling.n()>
     DEVICE_INLINE void apply_epilogue(Accumulator<config>& accumulator) const {
+        if constexpr (!config.loads_c_by_tma()) {
+            apply_to_columns<kFirstColumn, kColumns>(accumulator);
+        }
+    }
+
+    template <int kFirstColumn, int kColumns>
+    DEVICE_INLINE void apply_to_columns(Accumulator<config>& accumulator) const {
         constexpr int kRuns = ceil_div(kColumns, 32);
         const OutputParams& output = params_.output;
         if (!config.always_applies_epilogue() && !output.affine) [[likely]] {

@@ -4,7 +4,10 @@
 
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/indexer.h"
+#include "backends/sm90/slot_plan.h"
 #include "backends/sm90/source.h"
+#include "backends/sm90/tilings.h"
+#include "core/view_of.h"
 #include "launch/diagnostics.h"
 #include "launch/fields.h"
 
@@ -13,18 +16,42 @@ namespace {
 
 using launch::Request;
 
+// A scale for the whole of b is read like those of 128 x 128 blocks.
+bool has_block_layout(const OperandFormat& b) {
+    return b == kFp8Blocks ||
+           b == OperandFormat{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
+}
+
+bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
+    const Request request = launch::request_for(problem);
+    const bool can_read = request.prologue != PrologueKind::kNone && view_of(prologue.source).has_vectors &&
+                          request.k > 0 && request.k % kPrologueLaneElements == 0;
+    const bool has_few_rows =
+        has_slots(request.grouping) ? request.top_k <= kMostSlotsOfToken : request.m <= kPrologueTilings.back().m();
+    return can_read && has_few_rows && (has_block_layout(request.b) || request.b == kFp8Channels) &&
+           request.b_access == launch::Access::kDirect && !problem.epilogue.swiglu && !request.epilogue.has_gaps;
+}
+
 bool supports_gate(const GemmProblem& problem) {
     const Request request = launch::request_for(problem);
     const Matrix& b = problem.b.values;
     // One tensor map walks the interleaved runs of all the experts, so those must be evenly spaced.
     const bool has_even_runs = (problem.groups.count == 1 || b.group_stride == problem.n * b.row_stride) &&
                                problem.groups.count * problem.n <= kMaxExtent;
-    // A scale for the whole of b is read like those of 128 x 128 blocks.
-    const bool has_block_layout =
-        request.b == kFp8Blocks ||
-        request.b == OperandFormat{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
-    return request.k > 0 && problem.groups.kind == Grouping::kRowEnds && request.a == kFp8Rows && has_block_layout && request.b_access == launch::Access::kDirect &&
-           request.n % kSwigluTileColumns == 0 && (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
+    return request.k > 0 && request.a == kFp8Rows && has_block_layout(request.b) &&
+           request.b_access == launch::Access::kDirect && request.n % kSwigluTileColumns == 0 &&
+           (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
+}
+
+// What it costs to do the work of a prologue or a gated epilogue in a kernel of its own.
+double small_kernel_us(const Request& request, const Gpu& gpu) {
+    constexpr double kLaunchUs = 2;
+    if (!request.epilogue.is_gated()) {
+        return kLaunchUs;
+    }
+    // It reads gate and up, and writes half as many FP8 values.
+    const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.mean_rows());
+    return kLaunchUs + rows * request.n * (bytes_of(request.epilogue.d) + 0.5) / gpu.memory_bytes_per_us;
 }
 
 launch::Plan plan_of(GemmPlan gemm) {
@@ -52,6 +79,9 @@ public:
     bool supports(const GemmProblem& problem) const override {
         const OperandFormat& a = problem.a.format;
         const OperandFormat& b = problem.b.format;
+        if (problem.prologue) {
+            return supports_prologue(problem, *problem.prologue);
+        }
         if (problem.epilogue.swiglu) {
             return supports_gate(problem);
         }
@@ -104,15 +134,18 @@ public:
         if (request.epilogue.gate == Gate::kInterleavedSwiglu) {
             return true;
         }
+        const std::vector<GemmPlan> fused = ranked_plans(request, gpu);
+        if (fused.empty()) {
+            return false;
+        }
+        if (has_slots(request.grouping)) {
+            return request.grouping == Grouping::kSummedSlots || slots_beat_sorting(fused.front(), gpu);
+        }
         Request plain = request;
+        plain.prologue = PrologueKind::kNone;
         plain.epilogue.gate = Gate::kNone;
-        // The activation kernel costs a launch, reads gate and up, and writes half as many FP8 values.
-        constexpr double kLaunchUs = 2;
-        const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.expected_rows);
-        const double bytes = rows * request.n * (bytes_of(plain.epilogue.d) + 0.5);
-        const double activation_us = kLaunchUs + bytes / gpu.memory_bytes_per_us;
-        return ranked_plans(request, gpu).front().estimated_us <=
-               ranked_plans(plain, gpu).front().estimated_us + activation_us;
+        const GemmPlan unfused = ranked_plans(plain, gpu).front();
+        return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 
     bool supports(const IndexerProblem& problem) const override { return !problem.is_fp4(); }

@@ -131,10 +131,14 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
         gemm.term_k = round_up(plan.request.k, config.block_elements());
         gemm.term_reciprocal = ~u64{0} / gemm.term_k;
     }
-    if (config.has_known_tiles()) {
-        gemm.a_edge = a.edge(shape.may_multicast_b());
+    if (config.has_slots()) {
+        gemm.b = b.map(b.box());
+        return;
     }
-    a.encode(gemm.a, gemm.a_short, gemm.a_edge);
+    if (!config.has_prologue()) {
+        gemm.a_edge = config.has_known_tiles() ? a.edge(shape.may_multicast_b()) : Edge{};
+        a.encode(gemm.a, gemm.a_short, gemm.a_edge);
+    }
     if (config.swiglu()) {
         gemm.b = logged_map(gate_up_spec(inputs.b, plan.request.epilogue.gate == Gate::kInterleavedSwiglu), log);
     } else {
@@ -156,6 +160,22 @@ void bind_scales(GemmParams& gemm, const GemmProblem& problem, const generic::In
             gemm.b_step_stride = gemm.b_scales.column_stride;
             gemm.b_scales.column_stride *= kScaleBlock / kMxScaleBlock;
         }
+    }
+}
+
+void bind_prologue(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& problem, const Prologue& prologue) {
+    const MatrixView source = view_of(prologue.source);
+    const GateFunction gate = prologue.gate.value_or(GateFunction{});
+    gemm.prologue = {.source = source.data,
+                     .row_stride = source.row_stride,
+                     .to_up = gate.has_up() ? problem.k * source.column_stride : 0,
+                     .k = plan.request.k,
+                     .resident = plan.resident_a,
+                     .divisor = Divisor::of(plan.config.has_slots() ? plan.schedule.k_blocks : plan.schedule.m),
+                     .gate = gate,
+                     .ue8m0 = prologue.ue8m0};
+    if (problem.groups.slots != nullptr) {
+        gemm.slots = *problem.groups.slots;
     }
 }
 
@@ -184,6 +204,9 @@ void bind_output(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& prob
         gemm.prefetch_rows = plan.prefetch_rows;
         gemm.d_rows = logged_map(spec_of(problem.d, extents, {plan.prefetch_rows, row_bytes}), log);
     }
+    if (plan.config.loads_c_by_tma()) {
+        gemm.c = operand_map(problem.epilogue.c, extents, {plan.schedule.tile_m}, log);
+    }
     if (row_bytes >= kBlockBytes) {
         gemm.d = logged_map(spec_of(problem.d, extents, {kWarpRows}), log);
     }
@@ -211,6 +234,9 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     if (problem.k > 0) {
         bind_values(gemm, plan, inputs, binding.log);
         bind_scales(gemm, problem, inputs);
+    }
+    if (problem.prologue) {
+        bind_prologue(gemm, plan, problem, *problem.prologue);
     }
     bind_output(gemm, plan, problem, binding.log);
 }

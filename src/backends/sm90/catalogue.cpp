@@ -9,6 +9,9 @@ namespace gemmsmith::sm90 {
 namespace {
 
 std::span<const Tiling> list_for(const GemmConfig& variant) {
+    if (variant.has_prologue()) {
+        return variant.has_slots() ? std::span(&kSlotTiling, 1) : std::span<const Tiling>(kPrologueTilings);
+    }
     if (variant.schedule == Schedule::kSymmetric) {
         return kSymmetricTilings;
     }
@@ -40,16 +43,23 @@ int most_accumulators(const GemmConfig& variant) {
 // pipelined and so takes one subtile at a time.
 bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
     variant.tiling = tiling;
-    return variant.epilogue.activation == Activation::kNone || tiling.subtiles() == 1 || variant.pipelines_epilogue();
+    return variant.epilogue.activation == Activation::kNone || tiling.subtiles() == 1 ||
+           (variant.pipelines_epilogue() && !variant.loads_c_by_tma());
 }
 
 bool is_for_serving(const GemmConfig& variant) {
     const bool vectors = variant.store == Store::kVectors;
     const bool row_groups = variant.schedule == Schedule::kRowGroups;
     const bool dense_or_row_groups = variant.schedule == Schedule::kDense || row_groups;
+    if (variant.loads_c_by_tma()) {
+        return variant == GemmConfig{.store = Store::kVectorsWithC};
+    }
     if (variant.epilogue != EpilogueConfig{} || variant.has_column_scale() || variant.a_transposed ||
         variant.b_transposed) {
         return false;
+    }
+    if (variant.has_prologue()) {
+        return variant.prologue != PrologueKind::kQuantizeFP16;
     }
     if (variant.fp4()) {
         return dense_or_row_groups && vectors && variant.b.has_packed_scales();
@@ -67,6 +77,10 @@ bool is_for_serving(const GemmConfig& variant) {
 
 // Whether some call takes these operands with this schedule.
 bool exists(const GemmConfig& variant) {
+    if (variant.loads_c_by_tma()) {
+        return variant.schedule == Schedule::kDense && variant.d_bytes() == 2 && !variant.fp4() &&
+               !variant.epilogue.has_gaps;
+    }
     if (variant.has_column_scale() && variant.schedule == Schedule::kKGroups) {
         return false;
     }
@@ -105,13 +119,36 @@ std::vector<GemmConfig> input_variants() {
     return variants;
 }
 
+// The GEMMs of linear, mlp and moe with few rows.
+std::vector<GemmConfig> prologue_variants() {
+    std::vector<GemmConfig> variants;
+    for (const OperandFormat& b : {kFp8Blocks, kFp8Channels}) {
+        const auto add = [&](PrologueKind prologue, DType d, Schedule schedule) {
+            for (const Store store : {Store::kVectors, Store::kElements}) {
+                variants.push_back(
+                    {.b = b, .prologue = prologue, .epilogue = {d}, .store = store, .schedule = schedule});
+            }
+        };
+        for (const DType d : {DType::kBF16, DType::kFP16, DType::kFP32}) {
+            for (const auto prologue :
+                 {PrologueKind::kQuantizeBF16, PrologueKind::kQuantizeFP16, PrologueKind::kGate}) {
+                add(prologue, d, Schedule::kDense);
+            }
+        }
+        add(PrologueKind::kQuantizeBF16, DType::kBF16, Schedule::kSlots);
+        add(PrologueKind::kGate, DType::kBF16, Schedule::kSummedSlots);
+        add(PrologueKind::kGate, DType::kFP32, Schedule::kSummedSlots);
+    }
+    return variants;
+}
+
 }  // namespace
 
 std::vector<Tiling> tilings_for(const GemmConfig& variant) {
     std::vector<Tiling> tilings;
     for (Tiling tiling : list_for(variant)) {
         // Only TMA stores are worth overlapping, and an empty group along K has no mainloop to hide them.
-        tiling.overlaps_epilogue &= variant.store == Store::kVectors && variant.schedule != Schedule::kKGroups;
+        tiling.overlaps_epilogue &= variant.stores_vectors() && variant.schedule != Schedule::kKGroups;
         // The plain mainloop holds the previous tile as 16-bit pairs, in half as many registers as the accumulator.
         tiling.overlaps_epilogue &= variant.scaled() || variant.d_bytes() == 2;
         tiling.rotated &= tiling.overlaps_epilogue;
@@ -137,7 +174,9 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
     const auto add = [&](GemmConfig variant) {
         for (const Tiling& tiling : tilings_for(variant)) {
             variant.tiling = tiling;
-            kernels.push_back(variant);
+            if (variant.canonical() == variant) {
+                kernels.push_back(variant);
+            }
         }
     };
     const auto add_with_each_activation = [&](GemmConfig variant) {
@@ -146,12 +185,22 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
             add(variant);
         }
     };
-    add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = Schedule::kRowGroups});
+    for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups}) {
+        add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = schedule});
+    }
+    for (const GemmConfig& variant : prologue_variants()) {
+        if (!serving_only || is_for_serving(variant)) {
+            add(variant);
+        }
+        if (!serving_only && !variant.has_slots() && variant.prologue != PrologueKind::kGate) {
+            add_with_each_activation(variant);
+        }
+    }
     for (GemmConfig variant : input_variants()) {
         for (const DType output : {DType::kBF16, DType::kFP16, DType::kFP32}) {
             for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups, Schedule::kKGroups,
                                             Schedule::kBatch, Schedule::kSymmetric, Schedule::kSummed}) {
-                for (const Store store : {Store::kVectors, Store::kElements}) {
+                for (const Store store : {Store::kVectors, Store::kElements, Store::kVectorsWithC}) {
                     variant.epilogue.d = output;
                     variant.schedule = schedule;
                     variant.store = store;

@@ -5,6 +5,7 @@
 
 #include "backends/sm90/correction.h"
 #include "backends/sm90/cost_constants.h"
+#include "backends/sm90/slot_plan.h"
 
 namespace gemmsmith::sm90 {
 namespace {
@@ -91,6 +92,17 @@ double multicast_penalty(const GemmPlan& plan, const CostConstants& constants) {
                : 0;
 }
 
+// Part of a prologue hides behind the first loads of b.
+double prologue_time(const GemmPlan& plan, const Workload& work) {
+    constexpr double kQuantizeUs = 0.0045;  // for each row's block of K
+    constexpr double kGateUs = 0.012;
+    if (!plan.config.has_prologue()) {
+        return 0;
+    }
+    const double blocks = work.ctas_on_sm * plan.request.m * plan.resident_a.blocks;
+    return blocks * (plan.config.prologue == PrologueKind::kGate ? kGateUs : kQuantizeUs);
+}
+
 Estimate scaled(const Estimate& parts, double factor) {
     const auto [fixed, sm, latency, memory, l2, power] = parts;
     return {factor * fixed, factor * sm, factor * latency, factor * memory, factor * l2, factor * power};
@@ -158,9 +170,14 @@ Estimate uncorrected_estimate(const GemmPlan& plan, const Gpu& gpu, const Worklo
 }
 
 Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
+    if (plan.config.has_slots()) {
+        return slot_estimate(plan, gpu);
+    }
     const Workload work = workload_of(plan, gpu);
     const Estimate parts = uncorrected_estimate(plan, gpu, work, kFittedConstants);
-    return scaled(parts, correction(plan, gpu, work, parts));
+    Estimate corrected = scaled(parts, correction(plan, gpu, work, parts));
+    corrected.fixed += prologue_time(plan, work);
+    return corrected;
 }
 
 }  // namespace gemmsmith::sm90

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/sm90/cost_model.h"
+#include "backends/sm90/slot_plan.h"
 #include "launch/fields.h"
 #include "launch/planning.h"
 
@@ -23,6 +24,10 @@ Schedule schedule_of(Grouping kind) {
             return Schedule::kSymmetric;
         case Grouping::kSummed:
             return Schedule::kSummed;
+        case Grouping::kSlots:
+            return Schedule::kSlots;
+        case Grouping::kSummedSlots:
+            return Schedule::kSummedSlots;
         default:
             return groups_k(kind) ? Schedule::kKGroups : Schedule::kRowGroups;
     }
@@ -38,6 +43,10 @@ bool is_possible(const Choice& choice, const GemmConfig& config, const Request& 
         return false;
     }
     if (config.tiling.overlaps_epilogue && request.k == 0) {
+        return false;
+    }
+    // All of a CTA's tiles share its resident a.
+    if (config.has_prologue() && (!tiling.swap_ab() || tiling.warpgroups > 1 || request.m > tiling.m())) {
         return false;
     }
     if (choice.split_k > 1) {
@@ -65,24 +74,28 @@ bool gains_by_tail_split(ScheduleShape shape) {
 }
 
 // Spends a CTA's shared memory on stages first, and the rest on store buffers. Nothing if two stages do not fit.
-std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleShape& shape, const Gpu& gpu) {
-    constexpr int kMaxStages = 24;
-    constexpr int kReservedSharedBytes = 1024;  // by the driver, for each resident CTA
+std::optional<SharedLayout> layout_for(const GemmPlan& plan, const Gpu& gpu) {
+    const GemmConfig& config = plan.config;
+    const ScheduleShape& shape = plan.schedule;
+    const auto layout_of = [&](const Buffering& buffering) {
+        return lay_out(config, buffering, shape.split_k, plan.resident_a);
+    };
     // Leave room for the next kernel's CTAs, unless they will find idle SMs.
     const int ctas =
         2 * shape.clusters <= gpu.cluster_capacity.at(shape.cluster_size()) ? 1 : config.tiling.max_ctas_per_sm;
-    const int budget = (gpu.shared_bytes_per_cta + kReservedSharedBytes) / ctas - kReservedSharedBytes;
+    const int budget = shared_budget(ctas, gpu);
     const bool one_tile = shape.grouping == Grouping::kNone && shape.cluster_tiles == static_cast<u32>(shape.clusters);
-    const int useful = one_tile ? std::clamp(ceil_div(shape.k_blocks, shape.split_k), 2, kMaxStages) : kMaxStages;
+    const int tile_stages = ceil_div(shape.k_blocks, shape.split_k) + config.c_stages();
+    const int useful = one_tile ? std::clamp(tile_stages, 2, kMaxStages) : kMaxStages;
     const auto deepest = [&](Buffering buffering) {
         buffering.stages = std::min(useful, budget / StageLayout(config).tile_bytes);
-        while (buffering.stages > 0 && lay_out(config, buffering, shape.split_k).bytes > budget) {
+        while (buffering.stages > 0 && layout_of(buffering).bytes > budget) {
             --buffering.stages;
         }
         return buffering;
     };
     Buffering buffering = deepest({.store_buffers = config.least_store_buffers()});
-    if (shape.split_k > 1) {
+    if (shape.split_k > 1 && !config.loads_c_by_tma()) {  // c waits in a stage during the reduction
         const Buffering aliased = deepest({.reduction_aliases_tiles = true});
         // A reduction buffer that aliases the stages costs one more cluster barrier, which pays only if it makes room
         // for two more stages, or for one more where there are fewer than six.
@@ -93,7 +106,7 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
     while (!config.tiling.swap_ab() && buffering.store_buffers < 4) {
         Buffering more = buffering;
         more.store_buffers *= 2;
-        if (lay_out(config, more, shape.split_k).bytes > budget) {
+        if (layout_of(more).bytes > budget) {
             break;
         }
         buffering = more;
@@ -101,7 +114,7 @@ std::optional<SharedLayout> layout_for(const GemmConfig& config, const ScheduleS
     if (buffering.stages < 2) {
         return std::nullopt;
     }
-    return lay_out(config, buffering, shape.split_k);
+    return layout_of(buffering);
 }
 
 // After a late PDL trigger, the next kernel's CTAs crowd onto the first SMs that are free. What that costs grows with
@@ -186,12 +199,20 @@ void favour_two_ctas_per_sm(std::vector<GemmPlan>& plans) {
     }
 }
 
+// A prologue must not change the result, and the order of the sums depends on the split.
+void keep_split_of_plain_gemm(std::vector<GemmPlan>& plans, Request request, const Gpu& gpu) {
+    request.prologue = PrologueKind::kNone;
+    const int split_k = ranked_plans(request, gpu).front().choice.split_k;
+    std::erase_if(plans, [&](const GemmPlan& plan) { return plan.choice.split_k != split_k; });
+}
+
 }  // namespace
 
 GemmConfig config_for(const Request& request, const Tiling& tiling) {
     return GemmConfig{.tiling = tiling,
                       .a = request.a,
                       .b = request.b,
+                      .prologue = request.prologue,
                       .epilogue = request.epilogue,
                       .store = request.store,
                       .schedule = schedule_of(request.grouping),
@@ -201,6 +222,9 @@ GemmConfig config_for(const Request& request, const Tiling& tiling) {
 }
 
 std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
+    if (has_slots(request.grouping)) {
+        return slot_plan(choice, request, gpu);
+    }
     const GemmConfig config = config_for(request, choice.tiling);
     if (!is_possible(choice, config, request)) {
         return std::nullopt;
@@ -217,7 +241,13 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     }
     GemmPlan plan{.request = request, .choice = choice, .config = config, .schedule = *schedule};
     plan.schedule.splits_tail = plan.config.can_split_tail() && gains_by_tail_split(plan.schedule);
-    const std::optional<SharedLayout> layout = layout_for(plan.config, plan.schedule, gpu);
+    if (config.has_prologue()) {
+        plan.resident_a = {.pitch = request.m | 1, .blocks = ceil_div(schedule->k_blocks, choice.split_k)};
+        if (i64{plan.resident_a.pitch} * plan.resident_a.blocks * kBlockBytes > gpu.shared_bytes_per_cta) {
+            return std::nullopt;
+        }
+    }
+    const std::optional<SharedLayout> layout = layout_for(plan, gpu);
     if (!layout) {
         return std::nullopt;
     }
@@ -226,7 +256,7 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     plan.preparation = generic::preparation_for(request, gpu);
     add_memory_hints(plan, gpu);
     plan.launch = {.ctas = schedule->clusters * schedule->cluster_size(),
-                   .threads = choice.tiling.threads(),
+                   .threads = config.threads(),
                    .cluster = schedule->cluster_size(),
                    .shared_bytes = layout->bytes,
                    .dependent = request.pdl};
@@ -254,6 +284,9 @@ std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
     if (request.constant_layout && request.b.is_fp8()) {
         favour_two_ctas_per_sm(plans);
     }
+    if (request.prologue != PrologueKind::kNone && request.grouping == Grouping::kNone && !plans.empty()) {
+        keep_split_of_plain_gemm(plans, request, gpu);
+    }
     launch::rank(plans);
     return plans;
 }
@@ -267,6 +300,10 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     // Any tiling may be tried with a plain epilogue, but a gate needs particular columns in one thread.
     if (!plan || (plan->config.swiglu() && std::ranges::count(tilings_for(plan->config), choice.tiling) == 0)) {
         launch::refuse_fields(fields, request);
+    }
+    if (has_slots(request.grouping)) {
+        read.require_all_read();
+        return *plan;
     }
     ScheduleShape& shape = plan->schedule;
     Buffering buffering = plan->layout.buffering;
@@ -284,10 +321,11 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     read("d_policy", plan->d_policy);
     read.require_all_read();
     if (buffering.store_buffers < plan->config.least_store_buffers() || shape.wave_rotation < 0 ||
-        shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail())) {
+        shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail()) ||
+        (buffering.reduction_aliases_tiles && plan->config.loads_c_by_tma())) {
         launch::refuse_fields(fields, request);
     }
-    plan->layout = lay_out(plan->config, buffering, choice.split_k);
+    plan->layout = lay_out(plan->config, buffering, choice.split_k, plan->resident_a);
     plan->preload_blocks = smaller(plan->preload_blocks, buffering.stages);
     plan->launch.shared_bytes = plan->layout.bytes;
     if (plan->layout.bytes > gpu.shared_bytes_per_cta) {

@@ -29,6 +29,7 @@ struct GemmPlan {
     generic::Preparation preparation;
     GemmConfig config;
     ScheduleShape schedule;
+    ResidentA resident_a;
     SharedLayout layout;
     int preload_blocks = 0;
     int prefetch_blocks = 0;
@@ -43,13 +44,22 @@ struct GemmPlan {
     double estimated_us = 0;
 };
 
+constexpr int kMaxStages = 24;
+
+// The shared memory that a CTA may take if an SM is to hold this many.
+inline int shared_budget(int ctas_per_sm, const Gpu& gpu) {
+    constexpr int kReservedSharedBytes = 1024;  // by the driver, for each resident CTA
+    return (gpu.shared_bytes_per_cta + kReservedSharedBytes) / ctas_per_sm - kReservedSharedBytes;
+}
+
 // The kernel for a request, with the given tiling.
 GemmConfig config_for(const launch::Request& request, const Tiling& tiling);
 
 // Nothing if the choice cannot run this request.
 std::optional<GemmPlan> plan_with(const Choice& choice, const launch::Request& request, const Gpu& gpu);
 
-// A plan for every choice that can run the request, the fastest by the cost model first. There is at least one.
+// A plan for every choice that can run the request, the fastest by the cost model first. There is at least one,
+// unless the request has a prologue.
 std::vector<GemmPlan> ranked_plans(const launch::Request& request, const Gpu& gpu);
 
 // The plan for a choice's fields, which may also override what the planner derives, such as `stages`.

@@ -31,27 +31,31 @@ int yield_period(const GemmConfig& config) {
 
 std::string name_of(const GemmConfig& config) {
     const Tiling& tiling = config.tiling;
-    // The last is spelled as the profiles of DeepGEMM's users expect it.
-    constexpr std::array kSchedules = {"",         "m_grouped_", "k_grouped_",
-                                       "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_"};
+    // That of summed groups is spelled as the profiles of DeepGEMM's users expect it.
+    constexpr std::array kSchedules = {
+        "", "m_grouped_", "k_grouped_", "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_", "slot_", "summed_slot_"};
+    constexpr std::array kPrologues = {"", "_quantizing_bf16", "_quantizing_f16", "_gating"};
+    constexpr std::array kStores = {"", "_elements", "_with_c"};
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
                   config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
                   tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
                   config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  config.store == Store::kElements ? "_elements" : "", config.has_column_scale() ? "_per_channel" : "",
-                  generic::name_suffix(config.epilogue.activation));
+                  kStores.at(static_cast<std::size_t>(config.store)),
+                  kPrologues.at(static_cast<std::size_t>(config.prologue)),
+                  config.has_column_scale() ? "_per_channel" : "", generic::name_suffix(config.epilogue.activation));
 }
 
 jit::KernelSource source_of(const GemmConfig& config) {
+    const std::string function = config.has_slots() ? "slot_gemm" : "gemm";
     return launch::write_source({.name = name_of(config),
-                                 .header = "kernels/sm90/gemm/gemm.cuh",
+                                 .header = concat("kernels/sm90/gemm/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_source(mma_shape(config)),
-                                 .function = "sm90::gemm<kConfig, Mma>",
+                                 .function = concat("sm90::", function, "<kConfig, Mma>"),
                                  .params = "sm90::GemmParams",
-                                 .threads = config.tiling.threads(),
+                                 .threads = config.threads(),
                                  .ctas_per_sm = config.tiling.max_ctas_per_sm,
                                  .has_dynamic_shared_memory = true,
-                                 .entry_registers = config.tiling.registers().entry,
+                                 .entry_registers = config.has_slots() ? 0 : config.tiling.registers().entry,
                                  .patch = yield_patch(yield_period(config))});
 }
 

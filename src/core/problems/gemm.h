@@ -13,6 +13,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/format.h"
 #include "kernels/common/gating.h"
+#include "kernels/common/prologue.h"
 #include "kernels/common/schedule/grouping.h"
 
 namespace gemmsmith {
@@ -46,6 +47,23 @@ struct Operand {
     Matrix scales;            // FP32, or int32 if they are packed
     OperandFormat format;     // block_rows is 1 for a, and 1, 32 or 128 for b; block_k is 32 or 128
     bool pairs_rows = false;  // a byte of FP4 holds two rows, not two columns
+};
+
+// Makes a GEMM quantise its own a, to E4M3 in blocks of 1 x 128. The problem's a then has only its format:
+//
+//     a = quantize(source), or with a gate quantize(gate(source[:, :k], source[:, k:]) * the slot's weight, if any)
+struct Prologue {
+    Matrix source;  // BF16, FP16 or FP32; with a gate BF16
+    std::optional<GateFunction> gate;
+    bool ue8m0 = false;  // the scales are rounded up to powers of two
+
+    // kNone for a source that no kernel reads.
+    [[nodiscard]] PrologueKind kind() const {
+        if (source.dtype == DType::kBF16) {
+            return gate ? PrologueKind::kGate : PrologueKind::kQuantizeBF16;
+        }
+        return source.dtype == DType::kFP16 ? PrologueKind::kQuantizeFP16 : PrologueKind::kNone;
+    }
 };
 
 // Makes a GEMM the first half of an MLP or an expert. With gate and up rounded to BF16, and all else in FP32:
@@ -87,6 +105,7 @@ struct Groups {
     std::int64_t alignment = 1;            // the alignment setting, from 1 to kMaxExtent; a hint for kRowIndices
     std::int64_t expected_rows = 0;        // of a group; only a hint, and 0 for none
     bool constant_layout = false;          // no earlier kernel still writes the layout
+    const Slots* slots = nullptr;          // on the host. It takes the layout's place, and needs a prologue
 
     // For groups along K.
     bool packed = false;               // each group is its own row-major matrix, and the values' strides mean nothing
@@ -105,6 +124,7 @@ struct GemmProblem {
     Operand a;           // [m, k]
     Operand b;           // [n, k]
     Matrix d;            // [m, n], column stride 1
+    std::optional<Prologue> prologue;  // without groups, or with slots
     Epilogue epilogue;
     bool constant_weights = false;  // no earlier kernel still writes b or its scales
     Groups groups;

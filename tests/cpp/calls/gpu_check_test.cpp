@@ -85,9 +85,9 @@ struct GatedGemm {
             .a = {{a.data(), DType::kE4M3, kK, 1}, {a_scales.data(), DType::kFP32, 2, 1}, kFp8Rows},
             .b = {{b.data(), DType::kE4M3, kK, 1, i64{kN} * kK}, {b_scales.data(), DType::kFP32, 2, 1, 8}, kFp8Blocks},
             .d = {d.data(), DType::kE4M3, kColumns, 1},
-            .epilogue = {.swiglu =
-                             Swiglu{
-                                 {d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), clamp, interleaved, ue8m0}},
+            .epilogue =
+                {.swiglu =
+                     Swiglu{{d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), {clamp}, interleaved, ue8m0}},
             .groups = {.kind = Grouping::kRowEnds, .count = 2, .layout = ends.data()}};
     }
 
