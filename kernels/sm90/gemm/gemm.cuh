@@ -14,6 +14,7 @@
 // one. That order is safe whatever the previous kernel is.
 #pragma once
 
+#include "kernels/generic/watchdog.cuh"
 #include "kernels/sm90/gemm/fp4_dequantizer.cuh"
 #include "kernels/sm90/gemm/fp4_folding_loop.cuh"
 #include "kernels/sm90/gemm/fp4_stepwise_loop.cuh"
@@ -26,7 +27,6 @@
 #include "kernels/sm90/gemm/split_k.cuh"
 #include "kernels/sm90/gemm/symmetric_epilogue.cuh"
 #include "kernels/sm90/gemm/tile_loader.cuh"
-#include "kernels/sm90/watchdog.cuh"
 
 namespace gemmsmith::sm90 {
 

@@ -12,11 +12,11 @@
 // whose slots name no local expert ends at once.
 #pragma once
 
+#include "kernels/generic/watchdog.cuh"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/sm90/gemm/prologue.cuh"
 #include "kernels/sm90/gemm/scaled_main_loop.cuh"
 #include "kernels/sm90/gemm/swap_ab_epilogue.cuh"
-#include "kernels/sm90/watchdog.cuh"
 
 namespace gemmsmith::sm90 {
 

@@ -13,10 +13,10 @@
 #pragma once
 
 #include "kernels/generic/indexer/clean_logits.cuh"
+#include "kernels/generic/watchdog.cuh"
 #include "kernels/sm90/indexer/consumer.cuh"
 #include "kernels/sm90/indexer/key_loader.cuh"
 #include "kernels/sm90/indexer/query_loader.cuh"
-#include "kernels/sm90/watchdog.cuh"
 
 namespace gemmsmith::sm90::indexer {
 

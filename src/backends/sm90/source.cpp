@@ -61,8 +61,8 @@ jit::KernelSource source_of(const GemmConfig& config) {
 
 jit::KernelSource source_of(const KTableConfig& /*config*/) {
     return launch::write_source({.name = "k_group_table",
-                                 .header = "kernels/sm90/gemm/k_table.cuh",
-                                 .function = "sm90::write_k_table",
+                                 .header = "kernels/generic/repack/k_maps.cuh",
+                                 .function = "write_k_table",
                                  .params = "KTableParams"});
 }
 

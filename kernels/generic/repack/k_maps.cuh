@@ -5,7 +5,7 @@
 #include "kernels/generic/repack/k_table.cuh"
 #include "kernels/ptx/map_editing.cuh"
 
-namespace gemmsmith::sm90 {
+namespace gemmsmith {
 
 DEVICE_INLINE void write_map(TensorMap& to, const KOperand& operand, const KSpan& span, u32 (&draft)[32]) {
     const u32 map = shared_address(draft);
@@ -31,4 +31,4 @@ DEVICE_INLINE void write_k_table(const KTableParams& params) {
     });
 }
 
-}  // namespace gemmsmith::sm90
+}  // namespace gemmsmith

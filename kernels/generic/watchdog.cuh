@@ -4,7 +4,7 @@
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/control.cuh"
 
-namespace gemmsmith::sm90 {
+namespace gemmsmith {
 
 struct Watchdog {
     ptx::Barrier finished;  // counts the warps that are watched
@@ -29,4 +29,4 @@ struct Watchdog {
     }
 };
 
-}  // namespace gemmsmith::sm90
+}  // namespace gemmsmith
