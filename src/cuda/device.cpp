@@ -38,11 +38,11 @@ std::string choose_target(const Gpu& gpu) {
     return target.empty() ? target_for(gpu) : target;
 }
 
-// GEMMSMITH_SHARED_MEMORY_KB lets one GPU stand in for a smaller one. The wgmma kernels need all that Hopper has.
+// GEMMSMITH_SHARED_MEMORY_KB lets one GPU stand in for a smaller one. Only the portable kernels can do with less.
 int limited_shared_bytes(const Gpu& gpu) {
     constexpr int kFewestKilobytes = 99;  // of any GPU that has kernels
     const std::string text = environment_text("GEMMSMITH_SHARED_MEMORY_KB");
-    if (text.empty() || instruction_set_for(choose_target(gpu)).has_wgmma) {
+    if (text.empty() || instruction_set_for(choose_target(gpu)).uses_tma_and_clusters()) {
         return gpu.shared_bytes_per_cta;
     }
     int kilobytes = 0;

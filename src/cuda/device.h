@@ -17,7 +17,7 @@ int device_count();
 int current_device();
 
 // Read once for each device. `cluster_capacity` is left empty, since only a loaded kernel can measure it.
-// Where kernels do not use wgmma, GEMMSMITH_SHARED_MEMORY_KB limits `shared_bytes_per_cta`.
+// Where all kernels are portable, GEMMSMITH_SHARED_MEMORY_KB limits `shared_bytes_per_cta`.
 const Gpu& describe(int device);
 
 // The compiler's target for the device, such as "sm_90a". GEMMSMITH_ARCH, read once for each device, overrides it.

@@ -35,7 +35,15 @@ enum DeviceAttribute : int {
 
 enum FunctionAttribute : int { kMaxDynamicSharedBytes = 8, kSharedCarveoutPercent = 9 };
 enum LaunchAttributeId : int { kClusterDimension = 4, kProgrammaticSerialization = 6 };
-enum TensorMapType : int { kUint8 = 0, kInt32 = 3, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9, kTensorFloat32 = 11 };
+enum TensorMapType : int {
+    kUint8 = 0,
+    kInt32 = 3,
+    kFloat16 = 6,
+    kFloat32 = 7,
+    kBfloat16 = 9,
+    kTensorFloat32 = 11,
+    kPaddedFp4 = 14,
+};
 
 constexpr std::uint64_t kLookUpLegacyStream = 1;  // a null stream means the legacy default stream
 constexpr std::uintptr_t kPerThreadStream = 2;    // the last of the handles that mean a default stream

@@ -16,8 +16,11 @@ constinit PerDevice<InstructionSet> device_sets;
 
 InstructionSet read_allowed() {
     const std::string name = environment_text("GEMMSMITH_BACKEND");
-    if (name.empty() || name == "portable") {
-        return {.generation = INT_MAX, .has_wgmma = name.empty()};
+    if (name.empty() || name == "sm100") {
+        return {.generation = INT_MAX, .has_wgmma = true, .has_tcgen05 = true};
+    }
+    if (name == "portable") {
+        return {.generation = INT_MAX};
     }
     for (const int generation : {80, 89}) {
         if (name == concat("portable-sm", generation)) {
@@ -25,7 +28,7 @@ InstructionSet read_allowed() {
         }
     }
     fail(ErrorKind::kInvalidArgument, "GEMMSMITH_BACKEND is '", name,
-         "', which is not a backend. Set it to portable, portable-sm80 or portable-sm89, or unset it.");
+         "', which is not a backend. Set it to sm100, portable, portable-sm80 or portable-sm89, or unset it.");
 }
 
 }  // namespace
@@ -40,7 +43,8 @@ int capability_of(std::string_view target) {
 InstructionSet instruction_set_for(std::string_view target) {
     const InstructionSet& limit = allowed.get(read_allowed);
     return {.generation = std::min(limit.generation, capability_of(target)),
-            .has_wgmma = limit.has_wgmma && target == "sm_90a"};
+            .has_wgmma = limit.has_wgmma && target == "sm_90a",
+            .has_tcgen05 = limit.has_tcgen05 && (target == "sm_100a" || target == "sm_103a")};
 }
 
 const InstructionSet& instruction_set_of(int device) {

@@ -1,5 +1,5 @@
-// The instructions that kernels may use on a compiler target. GEMMSMITH_BACKEND, read once, can rule out Hopper's own,
-// and can hold a GPU to an older generation's.
+// The instructions that kernels may use on a compiler target. GEMMSMITH_BACKEND, read once, can rule out Hopper's and
+// Blackwell's own, and can hold a GPU to an older generation's.
 #pragma once
 
 #include <string_view>
@@ -9,9 +9,11 @@ namespace gemmsmith::cuda {
 constexpr int kOldestCapability = 80;
 
 struct InstructionSet {
-    int generation = 0;      // such as 89: kInstructionSet in device code
-    bool has_wgmma = false;  // sm_90a. Only then do kernels use TMA and clusters
+    int generation = 0;        // such as 89: kInstructionSet in device code
+    bool has_wgmma = false;    // sm_90a
+    bool has_tcgen05 = false;  // sm_100a and sm_103a
 
+    [[nodiscard]] bool uses_tma_and_clusters() const { return has_wgmma || has_tcgen05; }
     [[nodiscard]] bool has_pdl() const { return generation >= 90; }
 };
 

@@ -9,9 +9,10 @@
 namespace gemmsmith::cuda {
 namespace {
 
-api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
+api::TensorMapType type_code(const TensorMapSpec& spec) {
+    const DType dtype = spec.dtype;
     if (bytes_of(dtype) == 1) {
-        return api::kUint8;
+        return spec.pads_fp4 ? api::kPaddedFp4 : api::kUint8;
     }
     switch (dtype) {
         case DType::kBF16:
@@ -19,7 +20,7 @@ api::TensorMapType type_code(DType dtype, bool rounds_to_tf32) {
         case DType::kFP16:
             return api::kFloat16;
         case DType::kFP32:
-            return rounds_to_tf32 ? api::kTensorFloat32 : api::kFloat32;
+            return spec.rounds_to_tf32 ? api::kTensorFloat32 : api::kFloat32;
         case DType::kInt32:
             return api::kInt32;
         default:
@@ -55,10 +56,10 @@ TensorMap encode(const TensorMapSpec& spec) {
     constexpr int kNoInterleave = 0;
     constexpr int kFillWithZeros = 0;
     alignas(128) TensorMap map{};  // CUDA 13 declares this alignment; kernels need only 64
-    check(driver().cuTensorMapEncodeTiled(
-              &map, type_code(spec.dtype, spec.rounds_to_tf32), TensorMapSpec::kRank, const_cast<void*>(spec.data),
-              spec.shape.data(), spec.byte_strides.data(), spec.box.data(), kEveryElement.data(), kNoInterleave,
-              width_code(spec.swizzle_bytes, 32, spec), width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
+    check(driver().cuTensorMapEncodeTiled(&map, type_code(spec), TensorMapSpec::kRank, const_cast<void*>(spec.data),
+                                          spec.shape.data(), spec.byte_strides.data(), spec.box.data(),
+                                          kEveryElement.data(), kNoInterleave, width_code(spec.swizzle_bytes, 32, spec),
+                                          width_code(spec.l2_promotion_bytes, 64, spec), kFillWithZeros),
           "encode the tensor map ", spec);
     return TensorMap{map};  // a copy, or the compiler may encode straight into the caller's less aligned object
 }

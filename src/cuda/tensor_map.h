@@ -20,6 +20,7 @@ struct TensorMapSpec {
     int swizzle_bytes = 128;       // 0, 32, 64 or 128
     int l2_promotion_bytes = 256;  // 0, 64, 128 or 256
     bool rounds_to_tf32 = false;   // FP32 as it is loaded. The tensor cores would cut the last bits off
+    bool pads_fp4 = false;         // Blackwell: 16 values take 16 bytes of shared memory, and dimension 0 counts values
 };
 
 std::ostream& operator<<(std::ostream& out, const TensorMapSpec& spec);

@@ -16,6 +16,13 @@ std::string headline_of(const launch::Summary& summary) {
                   summary.multicast);
 }
 
+// Those that a call would use now.
+cuda::InstructionSet usable_instructions(int device) {
+    cuda::InstructionSet instructions = cuda::instruction_set_of(device);
+    instructions.has_tcgen05 = instructions.has_tcgen05 && launch::obstacle_to_tcgen05(device).empty();
+    return instructions;
+}
+
 std::vector<Explanation::Part> parts_of(const launch::Estimate& estimate) {
     return {{estimate.fixed, "start-up"},
             {estimate.sm, "the busiest SM"},
@@ -56,10 +63,11 @@ Explanation explain(const GemmProblem& problem, std::string_view gpu_name) {
     const bool is_here = gpu_name.empty() && cuda::device_count() > 0;
     const Gpu gpu = is_here ? launch::measured_gpu(cuda::DeviceScope(cuda::current_device()))
                             : launch::known_gpu(gpu_name.empty() ? "h100" : gpu_name);
-    const std::string target = is_here ? cuda::target_of(cuda::current_device()) : cuda::target_for(gpu);
+    const cuda::InstructionSet instructions =
+        is_here ? usable_instructions(cuda::current_device()) : cuda::instruction_set_for(cuda::target_for(gpu));
     const generic::Conversions conversions(problem);
     const launch::Request request = launch::request_for(conversions.problem());
-    const Backend& backend = *backend_for(conversions.problem(), cuda::instruction_set_for(target));
+    const Backend& backend = *backend_for(conversions.problem(), instructions);
 
     Explanation explanation{.request = concat(request), .gpu = gpu.name};
     std::vector<Explanation::Contender>& ranking = explanation.ranking;
@@ -95,14 +103,14 @@ std::vector<jit::KernelSource> kernel_sources(std::string_view target, bool serv
         if (backend->runs_on(catalogue.instructions)) {
             const std::vector<jit::KernelSource> own = backend->kernels(catalogue);
             sources.insert(sources.begin() + shared, own.begin(), own.end());
-            catalogue.is_fallback = true;
+            catalogue.is_fallback = backend != &sm100::kBackend;  // which may turn out not to be certified
         }
     }
     return sources;
 }
 
 std::string backend_name(int device) {
-    const cuda::InstructionSet& instructions = cuda::instruction_set_of(device);
+    const cuda::InstructionSet instructions = usable_instructions(device);
     const auto runs = [&](const Backend* backend) { return backend->runs_on(instructions); };
     return (*std::ranges::find_if(kBackends, runs))->name(instructions);
 }

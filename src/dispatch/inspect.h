@@ -42,7 +42,7 @@ std::string plan_text(const launch::Plan& plan, const launch::Summary& summary);
 // All the kernels for a target such as "sm_90a", or those that `warmup` compiles. Throws Error if it has none.
 std::vector<jit::KernelSource> kernel_sources(std::string_view target, bool serving_only);
 
-// The preferred backend of a GPU: "sm90", or such as "portable-sm89".
+// The preferred backend of a GPU: "sm90", "sm100", or such as "portable-sm89".
 std::string backend_name(int device);
 
 // The SMs of the calling thread's current GPU. Empty on a machine without one.

@@ -29,3 +29,14 @@ foreach(patcher ${patchers})
     set_property(SOURCE ${patcher} TARGET_DIRECTORY gemmsmith_internal
         APPEND PROPERTY COMPILE_DEFINITIONS GEMMSMITH_PATCHER_HASH="${hash}")
 endforeach()
+
+# A certificate of the sm100 kernels holds only for the host code that planned and bound them too.
+file(GLOB certified CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/sm100/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${certified})
+set(build ${PROJECT_VERSION})
+foreach(source ${certified})
+    file(SHA256 ${source} hash)
+    string(SHA256 build ${build}${hash})
+endforeach()
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/launch/certificate.cpp TARGET_DIRECTORY gemmsmith_internal
+    APPEND PROPERTY COMPILE_DEFINITIONS GEMMSMITH_CERTIFIED_BUILD="${build}")

@@ -8,7 +8,6 @@
 #include "cuda/driver.h"
 #include "cuda/instruction_set.h"
 #include "cuda/per_device.h"
-#include "launch/diagnostics.h"
 
 namespace gemmsmith::launch {
 namespace {
@@ -40,7 +39,7 @@ Gpu measure(const cuda::DeviceScope& scope) {
     const cuda::Kernel& probe = loaded_kernel(probe_source(), scope.device()).kernel;
     Gpu gpu = cuda::describe(scope.device());
     gpu.sms = scope.sms();
-    const int largest = cuda::instruction_set_of(scope.device()).has_wgmma ? kMaxClusterSize : 1;
+    const int largest = cuda::instruction_set_of(scope.device()).uses_tma_and_clusters() ? kMaxClusterSize : 1;
     for (int size = 1; size <= largest; ++size) {
         const cuda::LaunchShape shape{.threads = 128, .cluster = size, .shared_bytes = gpu.shared_bytes_per_cta};
         gpu.cluster_capacity.at(size) = std::min(probe.max_active_clusters(shape, scope), gpu.sms / size);
@@ -60,7 +59,6 @@ void require_kernels_for(std::string_view target) {
 const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     require_kernels_for(cuda::target_of(device));
     require_driver_for(cuda::target_of(device));
-    give_portable_notice(cuda::target_of(device));
     KernelTable& table = kernel_tables.get(device, [] { return KernelTable{}; });
     {
         const std::lock_guard lock(table.mutex);

@@ -25,6 +25,11 @@ Gpu known_gpu(std::string_view name) {
         gpu.name = "H200";
         gpu.l2_bytes = 60 << 20;
         gpu.memory_bytes_per_us = 4.814e6;
+    } else if (name == "b200" || name == "b300") {
+        // From the data sheets. The capacities assume GPCs of 16 to 20 SMs, and have not been read from a card.
+        const bool ultra = name == "b300";
+        gpu = {ultra ? "B300" : "B200", 10, ultra ? 3 : 0, 148, 232448, 126 << 20, ultra ? 8e6 : 7.7e6};
+        gpu.cluster_capacity = {0, 148, 74, 45, 33, 26, 22, 15, 15};
     } else if (name == "a100") {
         gpu = without_clusters({"A100 80GB", 8, 0, 108, 166912, 40 << 20, 2.039e6});
     } else if (name == "l40s") {
@@ -33,7 +38,7 @@ Gpu known_gpu(std::string_view name) {
         gpu = without_clusters({"RTX 5090", 12, 0, 170, 101376, 96 << 20, 1.792e6});
     } else if (name != "h100") {
         fail(ErrorKind::kInvalidArgument, "explain: gpu is '", name,
-             "', which is not known. Pass h100, h200, a100, l40s or rtx5090.");
+             "', which is not known. Pass h100, h200, b200, b300, a100, l40s or rtx5090.");
     }
     return gpu;
 }
