@@ -13,14 +13,26 @@ struct Watchdog {
     // Each of those warps calls this last.
     DEVICE_INLINE void report_finished() const { finished.arrive_if(milliseconds != 0 && lane_index() == 0); }
 
-    // Only a producer may trap: a trap in a consumer makes ptxas ignore the registers that setmaxnreg gives it.
+    // Only a producer may call these: a trap in a consumer makes ptxas ignore the registers that setmaxnreg gives it.
     DEVICE_INLINE void watch() const {
-        if (milliseconds == 0) {
-            return;
+        if (milliseconds != 0) {
+            wait_or_trap(finished, 0);
         }
+    }
+
+    // For a watching warp that has other work first.
+    DEVICE_INLINE void wait(ptx::Barrier barrier, u32 parity) const {
+        if (milliseconds == 0) {
+            barrier.wait(parity);
+        } else {
+            wait_or_trap(barrier, parity);
+        }
+    }
+
+    DEVICE_INLINE void wait_or_trap(ptx::Barrier barrier, u32 parity) const {
         ptx::pdl_wait();
         const u64 deadline = ptx::nanoseconds() + milliseconds * u64{1000000};
-        while (!finished.test(0)) {
+        while (!barrier.test(parity)) {
             __nanosleep(200);
             if (ptx::nanoseconds() > deadline) {
                 ptx::trap();

@@ -46,6 +46,9 @@ std::string plan_text(const launch::Plan& plan, const launch::Summary& summary) 
     if (shape.splits_tail) {
         out << "  last      a round that fills at most half the blocks has its tiles halved\n";
     }
+    if (plan.optional_bytes > 0) {
+        out << "  order     tiles come from a counter of " << plan.optional_bytes << " bytes, given an allocator\n";
+    }
     out << "  stages    " << summary.stages << "\n"
         << "  launch    " << gemm.shape << "\n"
         << "  scratch   " << plan.workspace_bytes << " bytes\n";

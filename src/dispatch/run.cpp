@@ -122,8 +122,11 @@ void list_candidates(const ChoiceKey& key, launch::Tuning& tuning) {
 void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem, const CallContext& context,
                  const GpuCall& call, std::ostream* log) {
     const Plan& plan = loaded.plan;
-    const cuda::Workspace workspace(plan.workspace_bytes, call.device(), context);
+    const std::size_t optional_bytes = context.allocator.allocate != nullptr ? plan.optional_bytes : 0;
+    const std::size_t needed_bytes = round_up(plan.workspace_bytes, launch::kWorkspaceAlignment);
+    const cuda::Workspace workspace(needed_bytes + optional_bytes, call.device(), context);
     launch::Binding binding(workspace.data(), log);
+    binding.optional_workspace = optional_bytes > 0 ? workspace.data() + needed_bytes : nullptr;
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes));
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);

@@ -35,6 +35,9 @@ struct Launch {
 struct Plan {
     std::vector<Launch> launches;  // in stream order, the GEMM kernel last
     std::size_t workspace_bytes = 0;
+    // After those, but only if the caller has an allocator. The plan is right without them, so a call from C that has
+    // none is spared the pool, and the allocation nodes that it would put into a graph.
+    std::size_t optional_bytes = 0;
     std::any details;  // only the backend that made the plan knows their type
 };
 
@@ -76,7 +79,8 @@ public:
     [[nodiscard]] const void* parameters(std::size_t launch) const { return &slots_.at(launch); }
 
     std::byte* workspace;  // the plan's, aligned to kWorkspaceAlignment
-    std::ostream* log;     // null, or where to list the tensor maps
+    std::byte* optional_workspace = nullptr;
+    std::ostream* log;  // null, or where to list the tensor maps
 
 private:
     struct alignas(128) Slot {

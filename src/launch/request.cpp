@@ -128,6 +128,9 @@ Request request_for(const GemmProblem& problem) {
                     .sm_limit = settings.sm_limit,
                     .tile_multiple_m = settings.tile_multiple_m,
                     .tile_multiple_n = settings.tile_multiple_n};
+    if (groups.row_sources && request.a_access == Access::kDirect) {
+        request.a_access = Access::kGathered;
+    }
     if (problem.k > 0) {
         request.a = problem.a.format;
         request.b = problem.b.format;
@@ -154,6 +157,9 @@ std::ostream& operator<<(std::ostream& out, const Request& request) {
     }
     if (request.prologue != PrologueKind::kNone) {
         out << (request.prologue == PrologueKind::kGate ? ", gating and quantising a" : ", quantising a");
+    }
+    if (request.a_access == Access::kGathered) {
+        out << ", gathering a";
     }
     if (request.expected_rows > 0) {
         out << " of about " << request.expected_rows << " rows";

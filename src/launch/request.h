@@ -16,6 +16,7 @@ enum class Access : std::uint8_t {
     kTransposed,        // MN-major, aligned, and of a 16-bit type
     kRepack,            // its rows are misaligned, overlap or are strided
     kRepackTransposed,  // MN-major, and either misaligned or not of a 16-bit type
+    kGathered,          // like kDirect, through Groups::row_sources
 };
 
 // With the GPU, it determines the plan. It holds no address, so equal requests share one.

@@ -26,20 +26,22 @@ constexpr bool is_needless(const Tile& tile, const ScheduleShape& shape) {
 
 // For a group number in each row. It takes the tiles of a dense GEMM, cuts each into runs of rows of one group, and
 // drops the padding. So it is right for any layout, and loses nothing when the groups are aligned to the tiles.
-template <typename Lanes>
+template <typename Lanes, typename Counter = NoCounter>
 class RowIndexSchedule {
 public:
-    constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), cursor_(shape, shape.cluster_tiles, cluster), rank_(rank) {}
+    constexpr RowIndexSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank,
+                               Counter counter = {})
+        : shape_(shape), layout_(layout), cursor_(shape, shape.cluster_tiles, cluster, counter), rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
             Tile stacked;
             if (rest_.rows == 0) {
-                if (cursor_.cluster_tile() >= shape_.cluster_tiles) {
+                const u32 index = cursor_.next(shape_);
+                if (index >= shape_.cluster_tiles) {
                     return {};
                 }
-                stacked = open_dense_tile();
+                stacked = open_dense_tile(index);
             }
             Tile tile = first_run(rest_);
             rest_.row += tile.rows;
@@ -83,8 +85,7 @@ private:
 
     // The dense tiles of a raster group begin with the same expert, so their first runs can be stacked. If they are,
     // this returns the tile whose first run replaces that of the opened one.
-    constexpr Tile open_dense_tile() {
-        const u32 index = cursor_.cluster_tile();
+    constexpr Tile open_dense_tile(u32 index) {
         const Span raster_group = raster_group_around(static_cast<int>(index / shape_.cluster_tile_columns));
         const u32 within = index - raster_group.first * shape_.cluster_tile_columns;
         const int depth = static_cast<int>(within % raster_group.length);
@@ -92,14 +93,13 @@ private:
                                                static_cast<int>(within / raster_group.length)};
         rest_ = tile_at(shape_, shape_.m, cluster_tile, rank_);
         rest_.part = cursor_.part();
-        cursor_.advance(shape_);
         const bool stacks = shape_.multicast == Multicast::kEither && (depth | 1) < raster_group.length;
         return stacks ? stacked_tile(shape_, shape_.m, cluster_tile, depth % 2, rank_) : Tile{};
     }
 
     const ScheduleShape& shape_;
     const int* layout_;
-    ListCursor cursor_;
+    ListCursor<Counter> cursor_;
     int rank_;
     Tile rest_;  // the rows of the open dense tile that are still to be handed out
 };
@@ -110,13 +110,14 @@ struct Skipped {
 };
 
 // For end offsets and masks. The groups' cluster tiles form one list, which the clusters take in turn.
-template <typename Lanes>
+template <typename Lanes, typename Counter = NoCounter>
 class RowSpanSchedule {
 public:
-    constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
+    constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank,
+                              Counter counter = {})
         : shape_(shape),
           layout_(layout),
-          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster),
+          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, counter),
           rank_(rank) {}
 
     constexpr Tile next() {
@@ -130,7 +131,7 @@ public:
 
 private:
     constexpr Tile next_of_list() {
-        const u32 index = cursor_.cluster_tile();
+        const u32 index = cursor_.next(shape_);
         const Skipped skipped = Lanes::skip_within(shape_.groups - group_, index - earlier_cluster_tiles_,
                                                    [&](int ahead) { return cluster_tiles_of(group_ + ahead); });
         group_ += skipped.count;
@@ -148,7 +149,6 @@ private:
         tile.row += rows.first;
         tile.group = group_;
         tile.part = cursor_.part();
-        cursor_.advance(shape_);
         return tile;
     }
 
@@ -170,28 +170,28 @@ private:
 
     const ScheduleShape& shape_;
     const int* layout_;
-    ListCursor cursor_;
+    ListCursor<Counter> cursor_;
     int group_ = 0;
     u32 earlier_cluster_tiles_ = 0;  // of the groups before group_. It may wrap around, like the cursor
     int rank_;
 };
 
 // For groups along K, which all have the same cluster tiles.
-template <typename Lanes>
+template <typename Lanes, typename Counter = NoCounter>
 class KGroupSchedule {
 public:
     constexpr KGroupSchedule(const ScheduleShape& shape, const KGroup* table, int block_elements, bool skips_empty,
-                             int cluster, int rank)
+                             int cluster, int rank, Counter counter = {})
         : shape_(shape),
           table_(table),
           block_elements_(block_elements),
           skips_empty_(skips_empty),
-          cursor_(cluster),
+          cursor_(cluster, counter),
           rank_(rank) {}
 
     constexpr Tile next() {
         while (true) {
-            if (!cursor_.find_group(shape_)) {
+            if (!cursor_.next(shape_)) {
                 return {};
             }
             const KSpan span = Lanes::load(table_[cursor_.group()].span);
@@ -199,7 +199,6 @@ public:
             tile.group = cursor_.group();
             tile.first_block = span.first_block;
             tile.blocks = ceil_div(span.length, block_elements_);
-            cursor_.advance(shape_);
             if (tile.blocks > 0 || !skips_empty_) {
                 return tile;
             }
@@ -211,7 +210,7 @@ private:
     const KGroup* table_;
     int block_elements_;
     bool skips_empty_;  // d is c, so an empty group's d is right already
-    GroupCursor cursor_;
+    GroupCursor<Counter> cursor_;
     int rank_;
 };
 

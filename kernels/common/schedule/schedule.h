@@ -33,7 +33,7 @@ struct ScheduleShape {
     int cluster_tile_columns = 0;
     u32 cluster_tiles = 0;  // of one GEMM with m rows
     int clusters = 1;
-    int wave_rotation = 0;  // see WaveRotation; from 0 to `clusters`
+    int wave_rotation = 0;  // see Stride; from 0 to `clusters`
     int raster_group = 1;   // rows of cluster tiles that are walked together, so that a wave shares operands in L2
     Grouping grouping = Grouping::kNone;
     int groups = 1;
@@ -52,22 +52,41 @@ struct ScheduleShape {
     [[nodiscard]] constexpr int cluster_tile_n() const { return may_multicast_a() ? 2 * tile_n : tile_n; }
 };
 
-// Rotates a cluster's slot in each wave. A partial tile recurs in the list with every column. If the slots were fixed,
-// some clusters could get all the partial tiles, run ahead, and no longer share the others' operands in L2.
-class WaveRotation {
-public:
-    constexpr explicit WaveRotation(int cluster) : slot_(cluster) {}
+// For a schedule whose tiles are all dealt in advance. kernels/sm90/gemm/tile_counter.cuh is the other kind.
+struct NoCounter {
+    static constexpr bool is_used() { return false; }
+    static constexpr u32 take() { return 0; }
+};
 
-    // Moves on to the next wave, and returns how far down the list that takes the cluster.
+// Which of the list's cluster tiles a cluster takes. Its first is its own number, and the rest come from a counter if
+// there is one. Otherwise it takes one of each wave, and its slot rotates from wave to wave. A partial tile recurs in
+// the list with every column. If the slots were fixed, some clusters could get all the partial tiles, run ahead, and no
+// longer share the others' operands in L2.
+template <typename Counter>
+class Stride {
+public:
+    constexpr Stride(int cluster, Counter counter) : slot_(cluster), counter_(counter) {}
+
+    // Must come before each cluster tile. Returns how far down the list that is from the last, and at first 0.
     constexpr u32 advance(const ScheduleShape& shape) {
-        const int moved =
-            slot_ + shape.wave_rotation < shape.clusters ? shape.wave_rotation : shape.wave_rotation - shape.clusters;
-        slot_ += moved;
-        return shape.clusters + moved;
+        if (!started_) {
+            started_ = true;
+            return 0;
+        }
+        const u32 previous = slot_;
+        if (counter_.is_used()) {
+            slot_ = shape.clusters + counter_.take();
+            return slot_ - previous;
+        }
+        slot_ += shape.wave_rotation;
+        slot_ -= slot_ < static_cast<u32>(shape.clusters) ? 0 : shape.clusters;
+        return shape.clusters + slot_ - previous;
     }
 
 private:
-    int slot_;
+    u32 slot_;  // in the wave, or with a counter in the whole list
+    Counter counter_;
+    bool started_ = false;
 };
 
 // If the last wave would leave at least half the clusters idle, each of its cluster tiles goes to two clusters, which
@@ -101,19 +120,23 @@ private:
 };
 
 // A cluster's position in a list of `cluster_tiles` cluster tiles.
+template <typename Counter>
 class ListCursor {
 public:
-    constexpr ListCursor(const ScheduleShape& shape, i64 cluster_tiles, int cluster)
-        : tail_wave_(shape, cluster_tiles), position_(cluster), rotation_(cluster) {}
+    constexpr ListCursor(const ScheduleShape& shape, i64 cluster_tiles, int cluster, Counter counter)
+        : tail_wave_(shape, cluster_tiles), position_(cluster), stride_(cluster, counter) {}
 
-    [[nodiscard]] constexpr u32 cluster_tile() const { return tail_wave_.cluster_tile_at(position_); }
+    // Moves on to the cluster's next cluster tile, which may be past the end of the list.
+    constexpr u32 next(const ScheduleShape& shape) {
+        position_ += stride_.advance(shape);
+        return tail_wave_.cluster_tile_at(position_);
+    }
     [[nodiscard]] constexpr Part part() const { return tail_wave_.part_at(position_); }
-    constexpr void advance(const ScheduleShape& shape) { position_ += rotation_.advance(shape); }
 
 private:
     TailWave tail_wave_;
     u32 position_;
-    WaveRotation rotation_;
+    Stride<Counter> stride_;
 };
 
 struct ClusterTilePosition {
@@ -173,12 +196,14 @@ constexpr Tile tile_of_triangle(const ScheduleShape& shape, u32 index) {
 }
 
 // A cluster's position in a list that holds the same cluster tiles for each group in turn.
+template <typename Counter>
 class GroupCursor {
 public:
-    constexpr explicit GroupCursor(int cluster) : cluster_tile_(cluster), rotation_(cluster) {}
+    constexpr GroupCursor(int cluster, Counter counter) : cluster_tile_(cluster), stride_(cluster, counter) {}
 
-    // Must come before group() and cluster_tile() in each wave. Returns false past the last group.
-    constexpr bool find_group(const ScheduleShape& shape) {
+    // Moves on to the cluster's next cluster tile. Returns false past the last group.
+    constexpr bool next(const ScheduleShape& shape) {
+        cluster_tile_ += stride_.advance(shape);
         group_ += static_cast<int>(cluster_tile_ / shape.cluster_tiles);
         cluster_tile_ %= shape.cluster_tiles;
         return group_ < shape.groups;
@@ -186,51 +211,49 @@ public:
 
     [[nodiscard]] constexpr int group() const { return group_; }
     [[nodiscard]] constexpr u32 cluster_tile() const { return cluster_tile_; }
-    constexpr void advance(const ScheduleShape& shape) { cluster_tile_ += rotation_.advance(shape); }
 
 private:
     int group_ = 0;
     u32 cluster_tile_;
-    WaveRotation rotation_;
+    Stride<Counter> stride_;
 };
 
-template <bool kSymmetric>
+template <bool kSymmetric, typename Counter = NoCounter>
 class BatchSchedule {
 public:
-    constexpr BatchSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), cursor_(cluster), rank_(rank) {}
+    constexpr BatchSchedule(const ScheduleShape& shape, int cluster, int rank, Counter counter = {})
+        : shape_(shape), cursor_(cluster, counter), rank_(rank) {}
 
     constexpr Tile next() {
-        if (!cursor_.find_group(shape_)) {
+        if (!cursor_.next(shape_)) {
             return {};
         }
         const u32 cluster_tile = cursor_.cluster_tile();
         Tile tile =
             kSymmetric ? tile_of_triangle(shape_, cluster_tile) : tile_of_cta(shape_, shape_.m, cluster_tile, rank_);
         tile.group = cursor_.group();
-        cursor_.advance(shape_);
         return tile;
     }
 
 private:
     const ScheduleShape& shape_;
-    GroupCursor cursor_;
+    GroupCursor<Counter> cursor_;
     int rank_;
 };
 
+template <typename Counter = NoCounter>
 class DenseSchedule {
 public:
-    constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank)
-        : shape_(shape), cursor_(shape, shape.cluster_tiles, cluster), rank_(rank) {}
+    constexpr DenseSchedule(const ScheduleShape& shape, int cluster, int rank, Counter counter = {})
+        : shape_(shape), cursor_(shape, shape.cluster_tiles, cluster, counter), rank_(rank) {}
 
     constexpr Tile next() {
-        const u32 cluster_tile = cursor_.cluster_tile();
+        const u32 cluster_tile = cursor_.next(shape_);
         if (cluster_tile >= shape_.cluster_tiles) {
             return {};
         }
         Tile tile = tile_of_cta(shape_, shape_.m, cluster_tile, rank_);
         tile.part = cursor_.part();
-        cursor_.advance(shape_);
         if (shape_.split_k > 1) {
             tile.first_block = shape_.k_blocks * rank_ / shape_.split_k;
             tile.blocks = shape_.k_blocks * (rank_ + 1) / shape_.split_k - tile.first_block;
@@ -240,7 +263,7 @@ public:
 
 private:
     const ScheduleShape& shape_;
-    ListCursor cursor_;
+    ListCursor<Counter> cursor_;
     int rank_;
 };
 

@@ -69,8 +69,9 @@ struct GemmConfig {
     Schedule schedule = Schedule::kDense;
     bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
     bool b_transposed = false;
+    bool a_gathered = false;  // through an index for each row (kernels/sm90/gemm/row_gather.cuh)
 
-    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed)
+    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed, a_gathered)
     constexpr bool operator==(const GemmConfig&) const = default;
 
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
@@ -102,6 +103,11 @@ struct GemmConfig {
     [[nodiscard]] constexpr int threads() const {
         return has_slots() ? 32 * (tiling.consumer_warps() + 1) : tiling.threads();
     }
+    [[nodiscard]] constexpr bool loads_a_by_tma() const { return !has_prologue() && !a_gathered; }
+    // The warps that work on a full stage before the consumers: they dequantise b, or fence a gathered a.
+    [[nodiscard]] constexpr int finishing_warps() const { return a_gathered ? 1 : 4 * tiling.dequant_warpgroups; }
+    // Whether tiles can come from kernels/sm90/gemm/tile_counter.cuh. Swap-AB tiles are too short to hide its latency.
+    [[nodiscard]] constexpr bool can_count_tiles() const { return !tiling.swap_ab(); }
     [[nodiscard]] constexpr bool stores_vectors() const { return store != Store::kElements; }
     [[nodiscard]] constexpr bool loads_c_by_tma() const { return store == Store::kVectorsWithC; }
     // The TMA boxes of a tile of c, and the stages that they take (kernels/sm90/gemm/residual.cuh).
@@ -135,7 +141,9 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_one_output() const {
         return schedule == Schedule::kDense || schedule == Schedule::kSummed;
     }
-    [[nodiscard]] constexpr bool has_padding() const { return schedule == Schedule::kRowGroups && !swiglu(); }
+    [[nodiscard]] constexpr bool has_padding() const {
+        return schedule == Schedule::kRowGroups && !swiglu() && !a_gathered;
+    }
     [[nodiscard]] constexpr bool can_split_k() const { return !tiling.overlaps_epilogue && has_one_output(); }
 
     // Whether the epilogue is that of kernels/sm90/gemm/pipelined_epilogue.cuh.
@@ -175,7 +183,7 @@ struct GemmConfig {
     // end. 0 if the kernel always loads whole tiles.
     [[nodiscard]] constexpr int short_box_rows() const {
         const int rows = tiling.m() > 64 ? 32 : 16;
-        return schedule == Schedule::kRowGroups && !a_transposed && rows < tiling.m() ? rows : 0;
+        return schedule == Schedule::kRowGroups && !a_transposed && !a_gathered && rows < tiling.m() ? rows : 0;
     }
 
     // A *segment* is a run of a tile's columns that always share one scale of b, wherever the tile starts.

@@ -81,7 +81,7 @@ private:
         for (int step = 0; step < kSteps; ++step) {
             write(row.codes[step], ~0U, step, ptx::Fp4Table(ptx::permute_bytes(shifts, 0, 0x4440 + step)));
         }
-        publish(ring_.dequantized(), false);
+        publish(ring_.ready(), false);
     }
 
     DEVICE_INLINE void dequantize_in_passes(const Row& row, bool inside) {
@@ -93,7 +93,7 @@ private:
             const bool has_values = ((codes.x | codes.y | codes.z | codes.w) & 0x77777777) != 0;
             pending |= (inside && has_values && row.exponent(step) != kNan ? 1 : 0) << step;
         }
-        ptx::Barrier written = ring_.dequantized();
+        ptx::Barrier written = ring_.ready();
 #pragma unroll 1
         while (true) {
             choose_exponent_range(row, pending);

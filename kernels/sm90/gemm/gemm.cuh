@@ -4,10 +4,10 @@
 //
 //     scheduler          works out the CTA's tiles and queues them
 //     tile loader        fills the pipeline's stages with a and b, by TMA
-//     scale loader       adds their scales to the stages
-//     spare              clears the padding between groups, and is the watchdog when one is asked for
-//     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
-//     consumers          quantise a if there is a prologue, multiply, reduce a split K across the cluster, and store
+//     scale loader       adds their scales to the stages, and gathers the rows of a where they are scattered
+//     spare              clears the padding between groups or fences gathered rows, and is the watchdog when one is
+//     asked for dequant warpgroup  only for wide tiles of FP4, which it turns into FP8 consumers          quantise a if
+//     there is a prologue, multiply, reduce a split K across the cluster, and store
 //
 // Nothing reads a tensor into the SM, or writes one, before the PDL wait, except b and the groups' layout where those
 // are promised to be constant. The PDL trigger comes after that wait, so the next kernel never overlaps the previous
@@ -51,7 +51,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     const Control& control = control_of(params);
     if (warp == kConsumerWarps + kTileLoader && config.schedule != Schedule::kKGroups && params.schedule.k_blocks > 0) {
         ptx::prefetch_map(params.b_edge.first_row == 0 ? params.b_short : params.b);
-        if constexpr (!config.has_prologue()) {
+        if constexpr (config.loads_a_by_tma()) {
             ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
         }
     }
@@ -62,10 +62,13 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
             barrier_at(control.pass_written).init(4);
         }
     } else if (warp >= kConsumerWarps) {
-        const int readers = kConsumerWarps + 4 * config.tiling.dequant_warpgroups + (config.scaled() ? 2 : 1);
+        const int readers = kConsumerWarps + config.finishing_warps() + (config.scaled() ? 2 : 1);
         TileQueue(params).init_barriers(warp - kConsumerWarps, readers);
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
+    }
+    if (warp == kConsumerWarps - 2 && TileCounter<config>::is_used(params)) {
+        TileCounter<config>::init_barriers(params);
     }
     if (warp == kConsumerWarps - 1) {
         barrier_at(control.reduction_buffer_free).init(kConsumerWarps * params.schedule.split_k);
@@ -120,6 +123,9 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             if (!params.clears_padding_last) {
                 clear_padding<config>(params, 0, 1);
             }
+        }
+        if constexpr (config.a_gathered) {
+            fence_gathered_stages<config>(params, watchdog_of(params));
         }
         watchdog_of(params).watch();
     }

@@ -26,6 +26,12 @@ struct Control {
     u64 reduction_buffer_free;
     u64 finished;
 
+    // For tile_counter.cuh.
+    u64 tile_wanted;
+    u64 position_wanted;
+    u64 position_sent;
+    u32 position;
+
     // For the dequant warpgroup (fp4_dequantizer.cuh).
     u64 pass_read;
     u64 pass_written;
@@ -76,7 +82,7 @@ struct StageLayout {
     int full = 0;
     int empty = 8;
     int b_scales = 16;
-    int dequantized = 24;  // a dequantised b has one scale, which leaves room for this barrier
+    int ready = 24;  // see StageRing. A dequantised b has one scale, which leaves room for this barrier
     int a_scales;
     int fp4_scales;
     int header_bytes;
@@ -90,6 +96,10 @@ struct StageLayout {
           header_bytes(config.scaled() ? fp4_scales : b_scales) {
         if (config.fp4()) {
             header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
+        }
+        if (config.a_gathered) {
+            ready = header_bytes;
+            header_bytes += 16;
         }
     }
 };

@@ -58,11 +58,26 @@ struct PrologueParams {
     bool ue8m0;
 };
 
+// Row i of the GEMM is row sources[i] of the values. The scales are in the GEMM's order.
+struct GatheredRows {
+    const u8* values;
+    const int* sources;
+    u32 row_stride;
+};
+
+// See kernels/sm90/gemm/tile_counter.cuh. It may hold anything before a launch.
+struct CounterState {
+    u64 claimed;  // holds the key once a cluster has begun to clear `counts`
+    u64 cleared;  // and this once it has done so
+    u64 counts;   // the tiles taken, and in the high word the clusters that have left
+};
+
 // Members that no kernel uses together are overlaid, since every byte of a parameter adds to the launch's latency.
 struct GemmParams {
     union {
         TensorMap a;
         PrologueParams prologue;
+        GatheredRows gathered;
     };
     union {
         TensorMap a_short;  // for a_edge, or with groups of rows for short_box_rows
@@ -80,6 +95,9 @@ struct GemmParams {
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
     const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
+    CounterState* counter;    // null if the tiles are dealt in advance
+    u64 counter_key;
+    int lead_blocks;  // the tile loader asks for the next tile when this many blocks of K are left
     SharedLayout layout;
     MatrixView a_scales;
     MatrixView b_scales;

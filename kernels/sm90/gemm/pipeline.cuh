@@ -54,10 +54,9 @@ public:
     [[nodiscard]] DEVICE_INLINE u32 header() const { return header_; }
     [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return {header_ + kLayout.full}; }
     [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return {header_ + kLayout.empty}; }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier dequantized() const { return {header_ + kLayout.dequantized}; }
-    // The barrier that the consumers wait on.
+    // The barrier that the consumers wait on. It differs from `full` where other warps have work on a full stage first.
     [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
-        return config.tiling.dequant_warpgroups > 0 ? dequantized() : full();
+        return {header_ + (config.finishing_warps() > 0 ? kLayout.ready : kLayout.full)};
     }
     [[nodiscard]] DEVICE_INLINE u32 parity() const { return parity_; }
 
@@ -86,8 +85,8 @@ public:
              ring.header_ += kWarps * kLayout.header_bytes) {
             ring.full().init(kLoaders);
             ring.empty().init(readers);
-            if constexpr (config.tiling.dequant_warpgroups > 0) {
-                ring.dequantized().init(4);
+            if constexpr (config.finishing_warps() > 0) {
+                ring.ready().init(config.finishing_warps());
             }
         }
     }

@@ -5,7 +5,7 @@
 
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/staging.cuh"
-#include "kernels/sm90/gemm/pipeline.cuh"
+#include "kernels/sm90/gemm/row_gather.cuh"
 
 namespace gemmsmith::sm90 {
 
@@ -116,6 +116,15 @@ DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
 }
 
 template <const GemmConfig& config>
+DEVICE_INLINE auto gather_rows(const GemmParams& params, const Tile& tile) {
+    if constexpr (config.a_gathered) {
+        return RowGather<config>(params, tile);
+    } else {
+        return nullptr;
+    }
+}
+
+template <const GemmConfig& config>
 DEVICE_INLINE void load_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
     const int row = row_of_scale_slot(config.tiling, !config.tiling.swap_ab(), lane_index());
@@ -131,9 +140,13 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
         queue.pop();
         [[maybe_unused]] ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
         [[maybe_unused]] auto b = stream_b_scales<config>(params, tile);
+        [[maybe_unused]] auto rows = gather_rows<config>(params, tile);
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
             ring.wait_until_empty();
+            if constexpr (config.a_gathered) {
+                rows.copy_block(16 * ring.tiles() + kLayout.a);
+            }
             if constexpr (!config.has_column_scale()) {
                 b.copy_block(ring.header() + (config.fp4() ? kLayout.fp4_scales : kLayout.b_scales));
             }

@@ -2,19 +2,29 @@
 #pragma once
 
 #include "kernels/ptx/lanes.cuh"
-#include "kernels/sm90/gemm/pipeline.cuh"
+#include "kernels/sm90/gemm/tile_counter.cuh"
 
 namespace gemmsmith::sm90 {
 
-template <typename AnySchedule>
-DEVICE_INLINE void queue_tiles(const GemmParams& params, AnySchedule schedule) {
+// With a counter, a tile is taken only when the tile loader is about to need it.
+DEVICE_INLINE void queue_tiles(const GemmParams& params, auto& counter, auto schedule) {
     TileQueue queue(params);
-    Tile tile;
 #pragma unroll 1
-    do {
-        tile = schedule.next();
+    for (u32 parity = 0;; parity ^= 1) {
+        const Tile tile = schedule.next();
         queue.push(tile);
-    } while (tile.exists());
+        if (counter.is_used()) {
+            counter.join();
+            if (tile.exists()) {
+                barrier_at(control_of(params).tile_wanted).wait(parity);
+            } else {
+                counter.leave();
+            }
+        }
+        if (!tile.exists()) {
+            return;
+        }
+    }
 }
 
 template <const GemmConfig& config>
@@ -22,15 +32,19 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();
     const int rank = ptx::cluster_rank();
+    using Counter = TileCounter<config>&;
+    TileCounter<config> counter(params);
     if constexpr (config.has_one_output()) {
-        queue_tiles(params, DenseSchedule(shape, cluster, rank));
+        queue_tiles(params, counter, DenseSchedule<Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.has_known_tiles()) {
-        queue_tiles(params, BatchSchedule<config.schedule == Schedule::kSymmetric>(shape, cluster, rank));
+        queue_tiles(params, counter,
+                    BatchSchedule<config.schedule == Schedule::kSymmetric, Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.schedule == Schedule::kKGroups) {
         ptx::pdl_wait();
         const bool in_place = params.output.c == params.output.d;
-        queue_tiles(params, KGroupSchedule<WarpLanes>(shape, params.k_groups, config.block_elements(), in_place,
-                                                      cluster, rank));
+        queue_tiles(params, counter,
+                    KGroupSchedule<WarpLanes, Counter>(shape, params.k_groups, config.block_elements(), in_place,
+                                                       cluster, rank, counter));
     } else {
         if (params.constant_layout) {
             ptx::fence_gpu();  // L1 may hold what an earlier call kept at this address
@@ -38,13 +52,15 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
             ptx::pdl_wait();
         }
         if (shape.grouping == Grouping::kRowIndices) {
-            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
+            queue_tiles(params, counter,
+                        RowIndexSchedule<WarpLanes, Counter>(shape, params.group_layout, cluster, rank, counter));
         } else {
             // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 at each step.
             if (32 * lane_index() < shape.groups) {
                 ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
             }
-            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, rank));
+            queue_tiles(params, counter,
+                        RowSpanSchedule<WarpLanes, Counter>(shape, params.group_layout, cluster, rank, counter));
         }
     }
 }

@@ -6,6 +6,7 @@
 #include "kernels/sm90/gemm/pipeline.cuh"
 #include "kernels/sm90/gemm/residual.cuh"
 #include "kernels/sm90/gemm/swiglu_epilogue.cuh"
+#include "kernels/sm90/gemm/tile_counter.cuh"
 
 namespace gemmsmith::sm90 {
 
@@ -75,7 +76,7 @@ struct TileSource {
     }
 };
 
-// Stands for an a that the prologue provides.
+// Stands for an a that does not come by TMA.
 struct NoSource {
     static constexpr int bytes = 0;
     static constexpr bool is_edge = false;
@@ -151,11 +152,11 @@ private:
         return kRowGroups ? Multicast::kNone : params_.schedule.multicast;
     }
 
-    [[nodiscard]] DEVICE_INLINE NoSource a_of(const Tile& /*tile*/) const requires(config.has_prologue()) {
+    [[nodiscard]] DEVICE_INLINE NoSource a_of(const Tile& /*tile*/) const requires(!config.loads_a_by_tma()) {
         return {};
     }
 
-    [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const requires(!config.has_prologue()) {
+    [[nodiscard]] DEVICE_INLINE SourceA a_of(const Tile& tile) const requires(config.loads_a_by_tma()) {
         SourceA a{kKGroups ? &params_.k_groups[tile.group].a : &params_.a,
                   tile.row,
                   kBatch || (kRowGroups && params_.a_is_grouped()) ? tile.group : 0,
@@ -270,8 +271,17 @@ private:
     DEVICE_INLINE void load_blocks(const Tile& tile, const auto& b, int a_bytes, const LoadA& load_a) {
         const int first = kKGroups ? 0 : tile.first_block * kStep;  // a group's maps start where it does
         const int end = first + tile.blocks * kStep;
+        const bool counts = TileCounter<config>::is_used(params_);
+        const ptx::Barrier tile_wanted = barrier_at(control_of(params_).tile_wanted);
+        if (counts && tile.blocks < params_.lead_blocks) {
+            tile_wanted.arrive_if(true);
+        }
+        const int asks_at = counts ? end - params_.lead_blocks * kStep : -1;
 #pragma unroll 1
         for (int k = first; k < end; k += kStep) {
+            if constexpr (config.can_count_tiles()) {
+                tile_wanted.arrive_if(k == asks_at);
+            }
             const KPosition from = position_of(k);
             ring_.wait_until_empty();
             b.template load<kMulticastsB>(16 * ring_.tiles(), from, ring_.full());

@@ -78,7 +78,7 @@ Preparation preparation_for(const launch::Request& request, const Gpu& gpu) {
     constexpr int kCtasPerSm = 8;
     Preparation steps;
     const auto repack_step = [&](Access access, int matrices, int rows) -> std::optional<RepackStep> {
-        if (access == Access::kDirect || access == Access::kTransposed) {
+        if (access != Access::kRepack && access != Access::kRepackTransposed) {
             return std::nullopt;
         }
         const std::int64_t k =

@@ -37,7 +37,7 @@ public:
         return sources;
     }
 
-    bool supports(const GemmProblem& problem) const override { return !problem.epilogue.swiglu && !problem.prologue; }
+    bool supports(const GemmProblem& problem) const override { return !problem.has_fusion(); }
 
     std::vector<launch::Choice> choices(const Request& request, const Gpu& gpu) const override {
         return launch::choices_of(ranked_plans(request, gpu));

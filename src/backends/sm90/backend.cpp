@@ -32,6 +32,13 @@ bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
            request.b_access == launch::Access::kDirect && !problem.epilogue.swiglu && !request.epilogue.has_gaps;
 }
 
+bool supports_gather(const GemmProblem& problem) {
+    const Request request = launch::request_for(problem);
+    return request.a_access == launch::Access::kGathered && request.a == kFp8Rows && request.k % kScaleBlock == 0 &&
+           (has_block_layout(request.b) || request.b == kFp8Channels) && request.epilogue.d == DType::kBF16 &&
+           request.store == Store::kVectors;
+}
+
 bool supports_gate(const GemmProblem& problem) {
     const Request request = launch::request_for(problem);
     const Matrix& b = problem.b.values;
@@ -43,20 +50,25 @@ bool supports_gate(const GemmProblem& problem) {
            (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
 }
 
-// What it costs to do the work of a prologue or a gated epilogue in a kernel of its own.
+// What it costs to leave the work of a gather, a prologue or a gated epilogue to a small kernel.
 double small_kernel_us(const Request& request, const Gpu& gpu) {
     constexpr double kLaunchUs = 2;
+    const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.mean_rows());
+    if (request.a_access == launch::Access::kGathered) {
+        return rows * request.k / gpu.memory_bytes_per_us;  // that kernel runs anyway, to quantise the tokens
+    }
     if (!request.epilogue.is_gated()) {
         return kLaunchUs;
     }
     // It reads gate and up, and writes half as many FP8 values.
-    const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.mean_rows());
     return kLaunchUs + rows * request.n * (bytes_of(request.epilogue.d) + 0.5) / gpu.memory_bytes_per_us;
 }
 
 launch::Plan plan_of(GemmPlan gemm) {
     gemm.watchdog_ms = launch::watchdog_ms();
-    return generic::plan_of(gemm, KTableConfig{});
+    launch::Plan plan = generic::plan_of(gemm, KTableConfig{});
+    plan.optional_bytes = gemm.lead_blocks > 0 ? sizeof(CounterState) : 0;
+    return plan;
 }
 
 class Sm90Backend final : public Backend {
@@ -81,6 +93,9 @@ public:
         const OperandFormat& b = problem.b.format;
         if (problem.prologue) {
             return supports_prologue(problem, *problem.prologue);
+        }
+        if (problem.groups.row_sources && !supports_gather(problem)) {
+            return false;
         }
         if (problem.epilogue.swiglu) {
             return supports_gate(problem);
@@ -131,7 +146,8 @@ public:
 
     bool gains_by_fusing(const Request& request, const Gpu& gpu) const override {
         // A plain GEMM of interleaved weights needs a scale for each row of b, which is slower with any m.
-        if (request.epilogue.gate == Gate::kInterleavedSwiglu) {
+        const bool gathers = request.a_access == launch::Access::kGathered;
+        if (request.epilogue.gate == Gate::kInterleavedSwiglu && !gathers) {
             return true;
         }
         const std::vector<GemmPlan> fused = ranked_plans(request, gpu);
@@ -142,8 +158,12 @@ public:
             return request.grouping == Grouping::kSummedSlots || slots_beat_sorting(fused.front(), gpu);
         }
         Request plain = request;
-        plain.prologue = PrologueKind::kNone;
-        plain.epilogue.gate = Gate::kNone;
+        if (gathers) {
+            plain.a_access = launch::Access::kDirect;
+        } else {
+            plain.prologue = PrologueKind::kNone;
+            plain.epilogue.gate = Gate::kNone;
+        }
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
         return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }

@@ -1,8 +1,10 @@
 // Gives each launch of a plan its parameters, from the addresses of one call.
 #include <ostream>
+#include <random>
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/plan.h"
+#include "core/os/fork_safe.h"
 #include "cuda/tensor_map.h"
 
 namespace gemmsmith::sm90 {
@@ -135,7 +137,7 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
         gemm.b = b.map(b.box());
         return;
     }
-    if (!config.has_prologue()) {
+    if (config.loads_a_by_tma()) {
         gemm.a_edge = config.has_known_tiles() ? a.edge(shape.may_multicast_b()) : Edge{};
         a.encode(gemm.a, gemm.a_short, gemm.a_edge);
     }
@@ -215,6 +217,15 @@ void bind_output(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& prob
     }
 }
 
+// Random, so that no data that the workspace held before can be made to look like a cleared counter. It is never 0.
+u64 counter_key() {
+    static constinit Lazy<u64> key;
+    return key.get([] {
+        std::random_device entropy;
+        return std::uniform_int_distribution<u64>(1)(entropy);
+    });
+}
+
 }  // namespace
 
 void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
@@ -234,6 +245,15 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     if (problem.k > 0) {
         bind_values(gemm, plan, inputs, binding.log);
         bind_scales(gemm, problem, inputs);
+    }
+    if (plan.lead_blocks > 0 && binding.optional_workspace != nullptr) {
+        gemm.counter = reinterpret_cast<CounterState*>(binding.optional_workspace);
+        gemm.counter_key = counter_key();
+        gemm.lead_blocks = plan.lead_blocks;
+    }
+    if (const auto& sources = problem.groups.row_sources) {
+        gemm.gathered = {static_cast<const u8*>(problem.a.values.data), *sources,
+                         static_cast<u32>(problem.a.values.row_stride)};
     }
     if (problem.prologue) {
         bind_prologue(gemm, plan, problem, *problem.prologue);

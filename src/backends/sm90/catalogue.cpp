@@ -161,7 +161,9 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
         const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
                                                      !variant.has_column_scale());
-        if (whole_boxes && fits_gaps && fits_gate && fits_scales && fits_registers &&
+        // The warp that gathers needs the larger of the producers' register budgets.
+        const bool fits_gather = !variant.a_gathered || (!tiling.swap_ab() && tiling.warpgroups < 3);
+        if (whole_boxes && fits_gather && fits_gaps && fits_gate && fits_scales && fits_registers &&
             std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
         }
@@ -187,6 +189,12 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
     };
     for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups}) {
         add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = schedule});
+    }
+    for (const Gate gate : {Gate::kNone, Gate::kSwiglu}) {
+        add({.epilogue = {.gate = gate}, .schedule = Schedule::kRowGroups, .a_gathered = true});
+    }
+    if (!serving_only) {
+        add({.b = kFp8Channels, .schedule = Schedule::kRowGroups, .a_gathered = true});
     }
     for (const GemmConfig& variant : prologue_variants()) {
         if (!serving_only || is_for_serving(variant)) {

@@ -1,6 +1,7 @@
 #include "backends/sm90/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/slot_plan.h"
@@ -43,6 +44,9 @@ bool is_possible(const Choice& choice, const GemmConfig& config, const Request& 
         return false;
     }
     if (config.tiling.overlaps_epilogue && request.k == 0) {
+        return false;
+    }
+    if (config.a_gathered && tiling.swap_ab()) {
         return false;
     }
     // All of a CTA's tiles share its resident a.
@@ -184,6 +188,21 @@ void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
     }
 }
 
+// Tiles come from a counter if there are several waves of them, and each lasts long enough to hide the counter's
+// latency.
+int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
+    constexpr double kLeadUs = 1.5;  // from the tile loader's request until it has the next tile
+    if (!plan.config.can_count_tiles() || plan.schedule.split_k > 1 || plan.request.k == 0) {
+        return 0;
+    }
+    const Workload work = workload_of(plan, gpu);
+    const double tile_us = plan.estimated_us / work.tiles_per_cta;
+    if (work.tiles <= plan.launch.ctas || tile_us < 2 * kLeadUs) {
+        return 0;
+    }
+    return static_cast<int>(std::ceil(work.k_blocks * kLeadUs / tile_us));
+}
+
 // The cost model is fitted to GEMMs that follow each other, where one CTA per SM leaves room for the next GEMM to set
 // up. Inside an expert layer a small kernel comes next, and two CTAs per SM stream the weights faster. On an H200 that
 // gains about 3% on layers of 16 to 512 experts, and up to 10% with skewed routing.
@@ -217,7 +236,8 @@ GemmConfig config_for(const Request& request, const Tiling& tiling) {
                       .store = request.store,
                       .schedule = schedule_of(request.grouping),
                       .a_transposed = request.a_access == launch::Access::kTransposed,
-                      .b_transposed = request.b_access == launch::Access::kTransposed}
+                      .b_transposed = request.b_access == launch::Access::kTransposed,
+                      .a_gathered = request.a_access == launch::Access::kGathered}
         .canonical();
 }
 
@@ -261,6 +281,7 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
                    .shared_bytes = layout->bytes,
                    .dependent = request.pdl};
     plan.estimated_us = estimate(plan, gpu).total();
+    plan.lead_blocks = lead_blocks_for(plan, gpu);
     return plan;
 }
 
@@ -317,12 +338,15 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     read("pdl_trigger_late", plan->pdl_trigger_late);
     read("clears_padding_last", plan->clears_padding_last);
     read("prefetch_rows", plan->prefetch_rows);
+    read("lead_blocks", plan->lead_blocks);
     read("b_policy", plan->b_policy);
     read("d_policy", plan->d_policy);
     read.require_all_read();
     if (buffering.store_buffers < plan->config.least_store_buffers() || shape.wave_rotation < 0 ||
         shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail()) ||
-        (buffering.reduction_aliases_tiles && plan->config.loads_c_by_tma())) {
+        (buffering.reduction_aliases_tiles && plan->config.loads_c_by_tma()) || plan->lead_blocks < 0 ||
+        plan->lead_blocks > shape.k_blocks ||
+        (plan->lead_blocks > 0 && (!plan->config.can_count_tiles() || choice.split_k > 1))) {
         launch::refuse_fields(fields, request);
     }
     plan->layout = lay_out(plan->config, buffering, choice.split_k, plan->resident_a);

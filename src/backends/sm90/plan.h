@@ -37,6 +37,7 @@ struct GemmPlan {
     bool pdl_trigger_late = false;
     bool clears_padding_last = false;
     int prefetch_rows = 0;
+    int lead_blocks = 0;  // 0 if the tiles are dealt in advance
     CachePolicy b_policy = CachePolicy::kNormal;
     CachePolicy d_policy = CachePolicy::kNormal;
     int watchdog_ms = 0;

@@ -41,7 +41,7 @@ std::string name_of(const GemmConfig& config) {
                   tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
                   config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
                   kStores.at(static_cast<std::size_t>(config.store)),
-                  kPrologues.at(static_cast<std::size_t>(config.prologue)),
+                  kPrologues.at(static_cast<std::size_t>(config.prologue)), config.a_gathered ? "_gathering" : "",
                   config.has_column_scale() ? "_per_channel" : "", generic::name_suffix(config.epilogue.activation));
 }
 

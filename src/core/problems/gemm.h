@@ -106,6 +106,8 @@ struct Groups {
     std::int64_t expected_rows = 0;        // of a group; only a hint, and 0 for none
     bool constant_layout = false;          // no earlier kernel still writes the layout
     const Slots* slots = nullptr;          // on the host. It takes the layout's place, and needs a prologue
+    // With kRowEnds and an alignment of 1: row i takes its values, but not its scales, from this row of a.
+    std::optional<const std::int32_t*> row_sources;
 
     // For groups along K.
     bool packed = false;               // each group is its own row-major matrix, and the values' strides mean nothing
@@ -128,6 +130,9 @@ struct GemmProblem {
     Epilogue epilogue;
     bool constant_weights = false;  // no earlier kernel still writes b or its scales
     Groups groups;
+
+    // Whether it does the work of a small kernel as well. Only some GPU kernels can (dispatch/run.h).
+    [[nodiscard]] bool has_fusion() const { return prologue || epilogue.swiglu || groups.row_sources; }
 };
 
 // For logs and messages.
