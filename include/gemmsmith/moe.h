@@ -2,7 +2,7 @@
 #ifndef GEMMSMITH_MOE_H
 #define GEMMSMITH_MOE_H
 
-#include "gemmsmith/gemmsmith.h"
+#include "gemmsmith/mlp.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -19,10 +19,17 @@ typedef struct gemmsmith_moe_options {
     /* INT32 or INT64: for each number that topk_idx may hold, the expert's place in the weights, or -1. */
     const gemmsmith_tensor* expert_map;
     const double* activation_clamp; /* in host memory; NULL means none */
+    /* These are as in gemmsmith_mlp_options, with a row of each bias for each expert. */
+    int64_t activation;
+    const double* activation_alpha;
+    const double* activation_beta;
+    int64_t alternating_rows;
+    const gemmsmith_tensor* gate_up_bias;
+    const gemmsmith_tensor* down_bias;
 } gemmsmith_moe_options;
 
-/* out[t] = the sum over t's slots of w_down[e] * (silu(gate) * up * weight), where gate and up are the halves of
- * w_gate_up[e] * x[t]. A slot that names no expert adds nothing.
+/* out[t] = the sum over t's slots of weight * (w_down[e] * activation(gate, up) + down_bias[e]), where gate and up
+ * are the halves of w_gate_up[e] * x[t] + gate_up_bias[e]. A slot that names no expert adds nothing.
  *
  *   x             [T, H]      BF16, or with quantised weights E4M3 in blocks of 1x128 or 1x32
  *   w_gate_up     [E, 2I, H]  BF16, FP8 in blocks of 128x128 or 1x128, or MXFP4 as INT8 with half the columns

@@ -50,9 +50,11 @@ typedef struct gemmsmith_linear_options {
     const gemmsmith_tensor* bias; /* [N]: BF16, FP16 or FP32 */
     int64_t constant_weights;     /* not 0: a promise that no earlier kernel still writes the weight or its scales */
     int64_t activation;           /* one of the constants above; it is applied in FP32 */
+    /* Of out's shape and dtype, with evenly spaced rows and last stride 1: out itself, or apart from it. */
+    const gemmsmith_tensor* residual;
 } gemmsmith_linear_options;
 
-/* out = activation(x * transpose(weight) + bias), with x quantised into a workspace in blocks of 1 x 128.
+/* out = activation(x * transpose(weight) + bias) + residual, with x quantised into a workspace in blocks of 1 x 128.
  *
  *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
  *   weight  [N, K]    FP8 with FP32 scales: for blocks of 128 x 128, per channel ([N, 1] or [N]), or per tensor

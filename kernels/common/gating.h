@@ -14,6 +14,15 @@ enum class GateKind : unsigned char {
     kRelu2,      // relu(g)^2. It has no up, so the first GEMM is as wide as the second is long
 };
 
+constexpr GateKind kGateKinds[] = {GateKind::kSwiglu, GateKind::kGeglu, GateKind::kGegluTanh, GateKind::kSitu,
+                                   GateKind::kRelu2};
+
+// As users spell it.
+constexpr const char* name_of(GateKind kind) {
+    constexpr const char* kNames[] = {"swiglu", "geglu", "geglu_tanh", "situ", "relu2"};
+    return kNames[static_cast<int>(kind)];
+}
+
 struct GateFunction {
     float clamp = 0;  // infinite for none
     float alpha = 1;
@@ -21,6 +30,8 @@ struct GateFunction {
     GateKind kind = GateKind::kSwiglu;
 
     [[nodiscard]] constexpr bool has_up() const { return kind != GateKind::kRelu2; }
+    // How many of the first GEMM's columns give one value.
+    [[nodiscard]] constexpr int inputs() const { return has_up() ? 2 : 1; }
 };
 
 // Unlike fminf and fmaxf, these keep a NaN in `value`.
@@ -58,6 +69,11 @@ __attribute__((always_inline)) inline float gated(const GateFunction& function, 
     } else {
         return activate(kKind == GateKind::kGeglu ? Activation::kGelu : Activation::kGeluTanh, g) * u;
     }
+}
+
+// Adding a beta of -0 changes no value, so the compiler drops it.
+__attribute__((always_inline)) inline float clamped_swiglu(float gate, float up, float clamp) {
+    return gated<GateKind::kSwiglu>({.clamp = clamp, .beta = -0.0F}, gate, up);
 }
 
 // Calls body(apply), where apply(gate, up) is the function. So a kernel branches on the kind once, outside its loops.

@@ -1,22 +1,15 @@
 // The steps of quantising, for SM80 and later. kernels/common/quantizing.h has the rule.
 #pragma once
 
-#include "kernels/common/activation.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/ptx/convert.cuh"
 
 namespace gemmsmith::ptx {
 
-// Unlike fmaxf, these keep a NaN.
+// Unlike fmaxf, this keeps a NaN.
 DEVICE_INLINE float max_or_nan(float left, float right) {
     float result = 0;
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
-    return result;
-}
-
-DEVICE_INLINE float min_or_nan(float left, float right) {
-    float result = 0;
-    asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
     return result;
 }
 
@@ -59,15 +52,6 @@ DEVICE_INLINE float max_across_lanes(float value) {
         value = max_or_nan(value, __shfl_xor_sync(kAllLanes, value, distance));
     }
     return value;
-}
-
-DEVICE_INLINE float swiglu(float gate, float up) {
-    return activate(Activation::kSilu, gate) * up;
-}
-
-// silu(min(gate, limit)) * clamp(up, -limit, limit). The limit may be infinite.
-DEVICE_INLINE float swiglu(float gate, float up, float limit) {
-    return swiglu(min_or_nan(gate, limit), max_or_nan(min_or_nan(up, limit), -limit));
 }
 
 // The largest magnitude in a scale block of which kLanes neighbouring lanes hold kCount values each.

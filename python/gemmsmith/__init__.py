@@ -67,6 +67,7 @@ from gemmsmith._ops.m_grouped import (
     m_grouped_fp8_gemm_nt_contiguous as m_grouped_fp8_gemm_nt_contiguous,
     m_grouped_fp8_gemm_nt_masked as m_grouped_fp8_gemm_nt_masked,
 )
+from gemmsmith._ops.mlp import mlp as mlp
 from gemmsmith._ops.prenorm import tf32_hc_prenorm_gemm as tf32_hc_prenorm_gemm
 from gemmsmith._ops.quantize import (
     dequantize as dequantize,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/generic/gemm_params.h"
+#include "dispatch/arena.h"
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
@@ -10,66 +11,20 @@
 namespace gemmsmith::dispatch {
 namespace {
 
-constexpr int kBufferAlignment = 256;
-constexpr int kCacheLineColumns = 128;  // rows that start on a cache line are read in fewer requests
-constexpr int kFloatsPerSector = 8;
-
-// A matrix with a place in the workspace. It has no address before the workspace is allocated.
-struct Buffer {
-    Matrix matrix;
-    i64 offset = -1;  // negative when absent
-
-    [[nodiscard]] Matrix in(std::byte* workspace) const {
-        Matrix placed = matrix;
-        placed.data = workspace == nullptr || offset < 0 ? nullptr : workspace + offset;
-        return placed;
+// Operand a of either GEMM, with a row for each slot. It is quantised if the weights are.
+OperandBuffer take_activations(Arena& arena, const MoeProblem& problem, i64 columns) {
+    const int rows = problem.routing.slots();
+    if (!problem.w_gate_up.format.has_scales()) {
+        return {.values = arena.take_rows(rows, columns, DType::kBF16), .format = {.element = DType::kBF16}};
     }
-};
-
-// Operand a of either GEMM, with a row for each slot.
-struct OperandBuffer {
-    Buffer values;
-    Buffer scales;
-    OperandFormat format;
-
-    [[nodiscard]] Operand in(std::byte* workspace) const {
-        return {values.in(workspace), scales.in(workspace), format};
-    }
-};
-
-// Places buffers one after another.
-struct Arena {
-    i64 bytes = 0;
-
-    Buffer take(i64 elements, const Matrix& matrix = {}) {
-        const Buffer buffer{matrix, bytes};
-        bytes += round_up(elements * bytes_of(matrix.dtype), kBufferAlignment);
-        return buffer;
-    }
-
-    Buffer take_rows(i64 rows, i64 columns, DType type) {
-        const i64 pitch = round_up(columns, columns < kCacheLineColumns ? kLaneColumns : kCacheLineColumns);
-        return take(rows * pitch, {.dtype = type, .row_stride = pitch, .column_stride = 1});
-    }
-
-    // Activations are quantised if the weights are.
-    OperandBuffer take_activations(const MoeProblem& problem, i64 columns) {
-        const int rows = problem.routing.slots();
-        if (!problem.w_gate_up.format.has_scales()) {
-            return {.values = take_rows(rows, columns, DType::kBF16), .format = {.element = DType::kBF16}};
-        }
-        const i64 pitch = round_up(rows, kFloatsPerSector);
-        return {.values = take_rows(rows, columns, DType::kE4M3),
-                .scales = take(pitch * ceil_div(columns, problem.x.block), {.row_stride = 1, .column_stride = pitch}),
-                .format = {.scale = ScaleType::kFP32, .block_k = problem.x.block}};
-    }
-};
+    return arena.take_quantised(rows, columns, problem.x.block);
+}
 
 struct Layout {
     Buffer ends, places, slot_rows, row_weights;  // as in Routing
-    OperandBuffer h;                              // the result of SwiGLU
+    OperandBuffer h;                              // the result of the gate function
     OperandBuffer x;                              // the tokens, sorted by expert
-    Buffer gate_up;                               // absent if SwiGLU is the first GEMM's epilogue
+    Buffer gate_up;                               // absent if the gate is the first GEMM's epilogue
     Buffer spread_scales;                         // absent unless ScaleSpreading runs
     Buffer down;                                  // lies over x, gate_up and spread_scales, which are dead by then
     i64 bytes = 0;
@@ -95,20 +50,22 @@ GemmProblem expert_gemm(const MoeProblem& problem, const Matrix& ends, const Ope
                        .constant_layout = true}};
 }
 
-// The first GEMM with SwiGLU as its epilogue, which writes h.
+// The first GEMM with the gate as its epilogue, which writes h.
 GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byte* workspace) {
-    GemmProblem gemm = expert_gemm(problem, layout.ends.in(workspace), layout.x.in(workspace), problem.w_gate_up,
-                                   i64{2} * problem.intermediate, problem.x.columns, layout.h.values.in(workspace));
+    GemmProblem gemm =
+        expert_gemm(problem, layout.ends.in(workspace), layout.x.in(workspace), problem.w_gate_up,
+                    problem.gate.first_width(problem.intermediate), problem.x.columns, layout.h.values.in(workspace));
     gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace),
                             .row_weights = static_cast<const float*>(layout.row_weights.in(workspace).data),
-                            .function = {.clamp = problem.clamp},
+                            .function = problem.gate.function,
                             .interleaved = problem.interleaved,
                             .ue8m0 = problem.x.ue8m0};
     return gemm;
 }
 
 // Runs a gated GEMM as a plain GEMM and an activation kernel.
-void run_unfused(const GemmProblem& gated, const Layout& layout, std::byte* workspace, const CallContext& context) {
+void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layout& layout, std::byte* workspace,
+                 const CallContext& context) {
     GemmProblem gemm = gated;
     gemm.d = layout.gate_up.in(workspace);
     gemm.epilogue = {};
@@ -124,23 +81,26 @@ void run_unfused(const GemmProblem& gated, const Layout& layout, std::byte* work
         gemm.constant_weights = gemm.groups.constant_layout = false;  // the kernel just before it writes these scales
     }
     run(gemm, context);
-    const int* rows = gemm.groups.layout + gemm.groups.count - 1;
-    run_step(gemm.call, gemm.device, generic::swiglu_step_of(gated, gemm.d, rows), context);
+    GatingStep step = generic::gating_step_of(gated, gemm.d);
+    step.bias = view_of(problem.gate.gate_up_bias);
+    step.interleaved_run = problem.gate.alternating_rows ? 1 : step.interleaved_run;
+    run_step(gemm.call, gemm.device, step, context);
 }
 
 Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     const int slots = problem.routing.slots();
-    const i64 n = i64{2} * problem.intermediate;
+    const i64 n = problem.gate.first_width(problem.intermediate);
     Arena arena;
     Layout layout{.ends = arena.take(problem.routing.experts),
                   .places = arena.take(slots),
                   .slot_rows = arena.take(slots),
                   .row_weights = arena.take(slots),
-                  .h = arena.take_activations(problem, problem.intermediate)};
+                  .h = take_activations(arena, problem, problem.intermediate)};
     Arena overlay = arena;
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
-    layout.x = arena.take_activations(problem, problem.x.columns);
-    if (!layout.h.format.has_scales() || !fuses_gating(gated_gemm(problem, layout, nullptr), context)) {
+    layout.x = take_activations(arena, problem, problem.x.columns);
+    if (!layout.h.format.has_scales() || !problem.gate.fits_epilogue() ||
+        !fuses_gating(gated_gemm(problem, layout, nullptr), context)) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
@@ -174,10 +134,10 @@ void run(const MoeProblem& problem, const CallContext& context) {
     const Activations rows{view_of(x.values), view_of(x.scales), hidden, problem.x.block, problem.x.ue8m0};
     run_step(problem.call, problem.device, Gather{.routing = routing, .tokens = problem.x, .rows = rows}, context);
 
-    if (const GemmProblem gated = gated_gemm(problem, layout, workspace); layout.gate_up.offset < 0) {
+    if (const GemmProblem gated = gated_gemm(problem, layout, workspace); !layout.gate_up.is_present()) {
         run(gated, context);
     } else {
-        run_unfused(gated, layout, workspace, context);
+        run_unfused(problem, gated, layout, workspace, context);
     }
     const Matrix down = layout.down.in(workspace);
     run(expert_gemm(problem, layout.ends.in(workspace), layout.h.in(workspace), problem.w_down, hidden,
@@ -190,7 +150,9 @@ void run(const MoeProblem& problem, const CallContext& context) {
                                   .tokens = routing.tokens,
                                   .top_k = routing.top_k,
                                   .rows = routing.slots(),
-                                  .columns = hidden};
+                                  .columns = hidden,
+                                  .bias = view_of(problem.gate.down_bias),
+                                  .routed = {routing.ends, routing.row_weights, routing.experts}};
     run_step(problem.call, problem.device, combination, context);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/call_context.h"
-#include "core/problems/gemm.h"
+#include "core/problems/gate.h"
 #include "kernels/generic/moe/params.h"
 
 namespace gemmsmith::dispatch {
@@ -18,8 +18,8 @@ struct MoeProblem {
     TypedView out;
     int intermediate = 0;
     int expected_rows = 0;
-    float clamp = 0;
-    bool interleaved = false;
+    LayerGate gate;
+    bool interleaved = false;  // as in Swiglu. Only for a function with an up, and not with alternating rows
 };
 
 void run(const MoeProblem& problem, const CallContext& context);

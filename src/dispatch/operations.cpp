@@ -61,7 +61,7 @@ template void run_step(const char*, Device, const ScaleConversion&, const CallCo
 template void run_step(const char*, Device, const GroupPacking&, const CallContext&);
 template void run_step(const char*, Device, const Gather&, const CallContext&);
 template void run_step(const char*, Device, const ScaleSpreading&, const CallContext&);
-template void run_step(const char*, Device, const SwigluStep&, const CallContext&);
+template void run_step(const char*, Device, const GatingStep&, const CallContext&);
 template void run_step(const char*, Device, const Combination&, const CallContext&);
 
 void run(const PrenormProblem& problem, const CallContext& context) {

@@ -12,7 +12,7 @@ namespace gemmsmith::dispatch {
 // `Step` is one of these, and has elements to write. `call` names the public function in errors.
 //   quantize/params.h  Quantization, TailClearing
 //   scales/params.h    ScaleConversion, GroupPacking
-//   moe/params.h       Gather, ScaleSpreading, SwigluStep, Combination
+//   moe/params.h       Gather, ScaleSpreading, GatingStep, Combination
 template <typename Step>
 void run_step(const char* call, Device device, const Step& step, const CallContext& context);
 

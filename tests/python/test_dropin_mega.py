@@ -11,6 +11,7 @@ from support import memory
 from support.data import BF16, FP8, each_part
 from support.dropin import deep_gemm
 from support.dropin_experts import ExpertLayer
+from support.gates import GATES, GPT_OSS
 from support.opcheck import check_operators_of
 from support.ranks import group_of, only_rank, own_weights
 from support.streams import capture
@@ -32,7 +33,7 @@ FORMS = {
 }
 
 
-def transformed(form, l1, l2):
+def transformed(form, l1, l2, activation="swiglu"):
     if form == "sglang":
         return deep_gemm.transform_weights_for_mega_moe_sm90(l1, l2)
     if form == "vllm blocks":
@@ -41,26 +42,30 @@ def transformed(form, l1, l2):
         return (data, transform(*l1, True)), (l2[0], transform(*l2, False))
     if form != "bf16":
         l1, l2 = ((data, deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)) for data, scales in (l1, l2))
-    return deep_gemm.transform_weights_for_mega_moe(l1, l2)
+    return deep_gemm.transform_weights_for_mega_moe(l1, l2, activation)
 
 
 class Mega:
     """One rank's part of a call, with its tokens in the buffer."""
 
-    def __init__(self, form, device, group, tokens=None, shared=0, hidden=HIDDEN, intermediate=INTERMEDIATE):
+    def __init__(
+        self, form, device, group, tokens=None, shared=0, hidden=HIDDEN, intermediate=INTERMEDIATE, activation="swiglu"
+    ):
         self.form = form
         self.name, kind, shared_kind = FORMS[form]
-        self.layer = ExpertLayer(device, kind, shared_kind, shared, tokens, EXPERTS, hidden, intermediate)
+        self.layer = ExpertLayer(
+            device, kind, shared_kind, shared, tokens, EXPERTS, hidden, intermediate, activation != "relu2"
+        )
         mma_type = {"bf16": "bf16xbf16", "fp4": "fp8xfp4"}.get(kind, "fp8xfp8")
         sizes = EXPERTS, 20, TOPK, hidden, intermediate, shared
-        self.buffer = deep_gemm.SymmBuffer(group, *sizes, mma_type=mma_type, device=device)
+        self.buffer = deep_gemm.SymmBuffer(group, *sizes, mma_type=mma_type, activation=activation, device=device)
         self.views = self.buffer.x, self.buffer.x_sf, self.buffer.topk_idx, self.buffer.topk_weights
 
-        self.l1, self.l2 = transformed(form, *own_weights(self.layer, group))
+        self.l1, self.l2 = transformed(form, *own_weights(self.layer, group), activation)
         self.counts = torch.ones(EXPERTS // group.size(), dtype=torch.int32, device=device)
         self.options = {"cumulative_local_expert_recv_stats": self.counts, "activation_clamp": CLAMP}
         if shared:
-            l1, l2 = transformed(form, *self.layer.shared)
+            l1, l2 = transformed(form, *self.layer.shared, activation)
             self.options |= {"shared_l1_weights": l1, "shared_l2_weights": l2}
         if form.startswith("vllm"):
             self.options["num_tokens_for_block_m"] = len(self.layer.x)
@@ -118,6 +123,23 @@ def test_one_rank_eagerly_and_in_a_graph(device, lone_group, form, shared):
 @pytest.mark.parametrize("form", ["mxfp4", "vllm mxfp4", "vllm blocks"])
 def test_rows_of_one_word_of_scales(device, lone_group, form):
     Mega(form, device, lone_group, shared=1, hidden=128, intermediate=128).verify()
+
+
+@pytest.mark.parametrize("form", ["mxfp4", "bf16"])
+@pytest.mark.parametrize(
+    ("spelling", "gate"),
+    [
+        ({"activation_alpha": 1.702, "activation_beta": 1.0, "activation_clamp": 7.0}, GPT_OSS),
+        ({"activation": "swigluoai", "activation_clamp": 7.0}, GPT_OSS),
+        ({"activation": "situ"}, {"activation": "situ", "activation_alpha": 4.0, "activation_beta": 25.0}),
+        ({"activation": "situ", "activation_alpha": 2.0}, GATES["half situ"]),
+        ({"activation": "relu2", "activation_alpha": 1.0}, GATES["relu2"]),
+    ],
+)
+def test_other_activations_as_the_servers_spell_them(device, lone_group, form, spelling, gate):
+    mega = Mega(form, device, lone_group, shared=1, activation=spelling.get("activation", "swiglu"))
+    mega.run(**{"activation_clamp": None} | spelling)
+    mega.layer.check(mega.y, **gate, **{"block": 32, "ue8m0": True} if form == "mxfp4" else {})
 
 
 def test_hints_and_localized_weights_change_no_bit(cpu_group):
@@ -279,7 +301,7 @@ def test_spellings_of_the_buffer(cpu_group):
         ({"num_shared_experts": True}, "num_shared_experts must be a count"),
         ({"mma_type": "bf16xbf16", "base": small}, r"base has \d+ bytes"),
         ({"mma_type": "nvfp4xnvfp4"}, "mma_type is 'nvfp4xnvfp4'"),
-        ({"activation": "situ"}, "activation is 'situ'"),
+        ({"activation": "gelu"}, "activation is 'gelu'"),
     ]:
         with pytest.raises((RuntimeError, TypeError), match=message):
             make(**keywords)
@@ -295,7 +317,7 @@ def test_bad_shared_experts_are_named_and_nothing_is_written(cpu_group):
         ({"shared_l2_weights": (data, scales.repeat(128, 1))}, "shared_l2_weights has scales of shape"),
         ({"sym_buffer": deep_gemm.SymmBuffer(*sizes, device=CPU)}, "shared_l1_weights was given. Make sym_buffer"),
         ({"sym_buffer": deep_gemm.SymmBuffer(*sizes, 2, device=CPU)}, r"shared_l1_weights .* shape \[1024, 256\]"),
-        ({"activation_beta": 1.0}, "activation_beta is 1.0"),
+        ({"activation": "situ", "activation_beta": -1.0}, "activation_beta is -1"),
         ({"x_bf16": mega.layer.x}, "gemmsmith's Mega MoE has no argument x_bf16"),
     ]:
         with pytest.raises((RuntimeError, TypeError), match=f"^fp8_fp4_mega_moe: {message}"):

@@ -228,7 +228,7 @@ def test_many_rows_make_swiglu_the_epilogue(sms, hidden, intermediate):
     layer.topk_idx[layer.topk_idx == 2] = -1
     layer.topk_idx[:3, 0] = 2
     names = kernels_of(layer.run)
-    assert "moe_swiglu" not in names
+    assert "activate" not in names
     assert [name for name in names if "gemm" in name and "swiglu" in name]
     layer.check(layer.run())
     result = layer.run_local(activation_clamp=2.1, ue8m0=True)

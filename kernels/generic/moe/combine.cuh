@@ -33,12 +33,22 @@ DEVICE_INLINE void store_sums(const float* sums, const TypedView& target, int to
     }
 }
 
-template <DType kSource>
+DEVICE_INLINE void add_bias(float (&values)[8], const Combination& step, int expert, float weight, int column) {
+    float bias[8];
+    load_eight(step.bias, expert, column, step.columns - column, bias);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        values[i] = fmaf(weight, bias[i], values[i]);
+    }
+}
+
+template <DType kSource, bool kHasBias = false>
 DEVICE_INLINE void combine(const StepParams<Combination>& params) {
     constexpr int kBytes = bytes_of(kSource);
     constexpr int kPerVector = kVectorBytes / kBytes;
     constexpr int kVectors = kLaneColumns / kPerVector;
-    constexpr int kRowsInFlight = kSource == DType::kBF16 ? 4 : 1;
+    constexpr int kRowsInFlight = kSource == DType::kBF16 && !kHasBias ? 4 : 1;
+    static_assert(!kHasBias || kPerVector == 8);
     const Combination& step = params.step;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
     visit_chunks(step.tokens, step.columns, [&](int token, int chunk) {
@@ -49,9 +59,17 @@ DEVICE_INLINE void combine(const StepParams<Combination>& params) {
             const int choice = first + lane_index();
             const int row =
                 choice < step.top_k ? static_cast<int>(ptx::load_global_32(step.slot_rows.at(token, choice))) : -1;
-            u32 lanes = __ballot_sync(kAllLanes, row >= 0 && row < step.rows);
+            const bool has_row = row >= 0 && row < step.rows;
+            int expert = 0;
+            float weight = 0;
+            if (kHasBias && has_row) {
+                weight = __uint_as_float(ptx::load_global_32(step.routed.weights + row));
+                expert = step.routed.expert_of<WarpLanes>(row);
+            }
+            u32 lanes = __ballot_sync(kAllLanes, has_row);
 #pragma unroll 1
             while (lanes != 0) {
+                const int slot_lane = WarpLanes::lowest_bit(lanes);  // with a bias, of the one row in flight
                 uint4 loaded[kRowsInFlight][kVectors];
 #pragma unroll
                 for (auto& vectors : loaded) {
@@ -69,6 +87,10 @@ DEVICE_INLINE void combine(const StepParams<Combination>& params) {
                     for (int i = 0; i < kVectors; ++i) {
                         float values[kPerVector];
                         widen<kSource>(vectors[i], values);
+                        if constexpr (kHasBias) {
+                            add_bias(values, step, __shfl_sync(kAllLanes, expert, slot_lane),
+                                     __shfl_sync(kAllLanes, weight, slot_lane), column_of(i));
+                        }
 #pragma unroll
                         for (int j = 0; j < kPerVector; ++j) {
                             sums[i][j] += values[j];

@@ -1,4 +1,5 @@
-// The steps of an MoE layer around its two GEMMs, as the kernels and the CPU backend take them.
+// The steps of an MoE layer around its two GEMMs, as the kernels and the CPU backend take them. A dense MLP
+// shares GatingStep.
 //
 // A *slot* is one of a token's choices. Each slot that names a local expert gets a *row*, and an expert's rows are
 // adjacent, with no padding. Their order within an expert is arbitrary, since no row's result depends on its place.
@@ -6,6 +7,7 @@
 
 #include "kernels/common/arithmetic.h"
 #include "kernels/common/epilogue.h"
+#include "kernels/common/gating.h"
 #include "kernels/common/matrix_view.h"
 #include "kernels/generic/step_params.h"
 
@@ -57,29 +59,52 @@ struct Gather {
     Activations rows;
 };
 
-// h = silu(min(gate, clamp)) * min(max(up, -clamp), clamp) * weight, from BF16 gate and up, in FP32.
-struct Gating {
-    Activations h;
-    const float* row_weights = nullptr;
-    float clamp = 0;  // infinite for none
-    bool interleaved = false;
-};
+// The experts' rows, once the routing has sorted them.
+struct ExpertRows {
+    const int* ends = nullptr;       // where each expert's rows end
+    const float* weights = nullptr;  // each row's routing weight
+    int experts = 0;
 
-// Gating as a step of its own, when it is not fused into the first GEMM's epilogue.
-struct SwigluStep {
-    Gating gating;
-    TypedView gate;
-    TypedView up;
-    const int* rows = nullptr;  // the row count, which the routing writes
-    int most_rows = 0;
-
-    // The column of gate and of up that gives a column of h.
-    [[nodiscard]] constexpr int source_column(int column) const {
-        return gating.interleaved ? column + column / kInterleavedRun * kInterleavedRun : column;
+    // For a row before the last end.
+    template <typename Lanes>
+    [[nodiscard]] constexpr int expert_of(int row) const {
+        int first = 0;
+        for (int last = experts - 1; first < last;) {
+            const int middle = (first + last) / 2;
+            const bool is_later = Lanes::load(ends[middle]) <= row;
+            first = is_later ? middle + 1 : first;
+            last = is_later ? last : middle;
+        }
+        return first;
     }
 };
 
+// h = function(gate + bias, up + bias) * weight, in FP32, when that is not the first GEMM's epilogue.
+struct GatingStep {
+    TypedView source;  // the first GEMM's result in BF16
+    TypedView bias;    // absent, or [experts, the source's columns]: BF16, FP16 or FP32
+    Activations h;
+    ExpertRows routed;  // without ends, all `most_rows` rows count. Without weights, each is 1
+    int most_rows = 0;
+    GateFunction function;
+    int interleaved_run = 0;  // 1 or kInterleavedRun gate columns alternate with as many of up. 0: all gates come first
+
+    template <typename Lanes>
+    [[nodiscard]] constexpr int rows() const {
+        return routed.ends == nullptr ? most_rows : smaller(Lanes::load(routed.ends[routed.experts - 1]), most_rows);
+    }
+
+    // The source's column that is the gate of a column of h.
+    [[nodiscard]] constexpr int gate_column(int column) const {
+        return interleaved_run == 0 ? column : column + column / interleaved_run * interleaved_run;
+    }
+
+    // From a gate's column to that of its up.
+    [[nodiscard]] constexpr int up_offset() const { return interleaved_run == 0 ? h.columns : interleaved_run; }
+};
+
 // Adds up each token's rows in FP32, in the order of its slots. A slot whose row is out of range adds nothing.
+// With a bias, a slot adds fma(its weight, its expert's bias, its row).
 struct Combination {
     TypedView source;     // [rows, columns], BF16 or FP32
     TypedView slot_rows;  // [tokens, top_k], int32
@@ -88,6 +113,8 @@ struct Combination {
     int top_k = 0;
     int rows = 0;
     int columns = 0;
+    TypedView bias;     // absent, or with a BF16 source [experts, columns]: BF16, FP16 or FP32
+    ExpertRows routed;  // read only with a bias
 };
 
 // Where a row of interleaved weights was before: among all gate rows followed by all up rows, `rows` in total.

@@ -60,6 +60,21 @@ DEVICE_INLINE void widen(uint4 vector, float* values) {
     }
 }
 
+// Loads eight values of BF16, FP16 or FP32, at a multiple of eight columns. Those from `count` on are zeros.
+DEVICE_INLINE void load_eight(const TypedView& matrix, int row, int column, int count, float* values) {
+    if (matrix.type == DType::kFP32) {
+        widen<DType::kFP32>(load_vector<4>(matrix, row, column, count), values);
+        widen<DType::kFP32>(load_vector<4>(matrix, row, column + 4, count - 4), values + 4);
+        return;
+    }
+    const uint4 vector = load_vector<2>(matrix, row, column, count);
+    const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        values[i] = ptx::to_float(words[i / 2] >> 16 * (i % 2), matrix.type);
+    }
+}
+
 DEVICE_INLINE uint4 narrow(const float* values) {
     const auto pack = [&](int i) { return ptx::pack_pair<DType::kBF16>(values[i], values[i + 1]); };
     return {pack(0), pack(2), pack(4), pack(6)};

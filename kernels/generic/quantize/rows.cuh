@@ -3,6 +3,7 @@
 // parallel. With few registers and no shared memory, a CTA fits on an SM beside the GEMMs before and after it.
 #pragma once
 
+#include "kernels/common/gating.h"
 #include "kernels/generic/quantize/runs.cuh"
 
 namespace gemmsmith::generic {
@@ -48,7 +49,7 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
 #pragma unroll
         for (int i = 0; i < kQuantizeRun; ++i) {
             values[pass][i] =
-                config.swiglu ? ptx::swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit) : runs[pass][i];
+                config.swiglu ? clamped_swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit) : runs[pass][i];
         }
         const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
         own_magnitude = pass == 0 || pass == own_pass ? magnitude : own_magnitude;

@@ -14,15 +14,26 @@ if TYPE_CHECKING:
     import torch
 
 _CALL = "linear"
-_MAX_DIMENSIONS = 4  # of a tensor that the library takes
+MAX_DIMENSIONS = 4  # of a tensor that the library takes
 
 
-def _empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
+def empty_result(x: torch.Tensor, weight: Any, **_: object) -> torch.Tensor:
     data = weight[0] if isinstance(weight, list) else weight
     return x.new_empty((*x.shape[:-1], *data.shape[:1]))
 
 
-@operator(fake=_empty_result)
+def as_rows(call: str, x: torch.Tensor, result: torch.Tensor, residual: torch.Tensor | None) -> tuple[Any, Any, Any]:
+    """The three as matrices, for tensors whose leading dimensions the library cannot read as one."""
+    if residual is not None and residual.shape != result.shape:
+        raise RuntimeError(
+            f"{call}: residual has shape {list(residual.shape)}, but the result has {list(result.shape)}. Pass a "
+            "residual of that shape."
+        )
+    rows = None if residual is None else residual.contiguous().unsqueeze(0).flatten(0, -2)
+    return x.unsqueeze(0).flatten(0, -2), result.unsqueeze(0).flatten(0, -2), rows
+
+
+@operator(fake=empty_result)
 def linear(
     x: torch.Tensor,
     weight: Pair,
@@ -30,11 +41,12 @@ def linear(
     *,
     constant_weights: bool = False,
     activation: str | None = None,
+    residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`activation(x @ weight.T + bias)`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
+    """`activation(x @ weight.T + bias) + residual`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
 
     Without an activation, the result has the bits of `quantize` followed by `fp8_gemm_nt`.
-    It is differentiable in `x` and `bias`.
+    It is differentiable in `x`, `bias` and `residual`.
 
     Args:
         x: BF16, FP16 or FP32, [..., K].
@@ -45,6 +57,7 @@ def linear(
         constant_weights: A promise that no earlier kernel still writes the weight, so its load may start earlier.
         activation: "gelu", "gelu_tanh", "silu", "relu" or "relu2", the square of ReLU. The GEMM applies it in FP32.
             When a derivative is needed it runs apart, on the result rounded to `x`'s dtype.
+        residual: Of the result's shape and dtype. It is added in FP32, before the result is rounded.
 
     Returns:
         A contiguous [..., N] in `x`'s dtype.
@@ -56,15 +69,15 @@ def linear(
     if getattr(scales, "itemsize", 4) == 2:
         scales, constant_weights = widen_whole_scales(data, scales), False  # the conversion writes the new scales
     result = x.new_empty(*x.shape[:-1], *data.shape[:1])  # PyTorch parses a tuple of sizes more slowly
-    if x.is_contiguous() and x.dim() <= _MAX_DIMENSIONS:
-        native.linear(x, data, scales, bias, result, constant_weights, activation)
+    if x.is_contiguous() and x.dim() <= MAX_DIMENSIONS and (residual is None or residual.is_contiguous()):
+        native.linear(x, data, scales, bias, result, constant_weights, activation, residual)
     else:
-        rows = x.unsqueeze(0).flatten(0, -2)
-        native.linear(rows, data, scales, bias, result.unsqueeze(0).flatten(0, -2), constant_weights, activation)
+        rows, out, residual = as_rows(_CALL, x, result, residual)
+        native.linear(rows, data, scales, bias, out, constant_weights, activation, residual)
     return result
 
 
-@operator(fake=_empty_result, public_name="nn.Linear")
+@operator(fake=empty_result, public_name="nn.Linear")
 def trainable_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`linear`, for a weight that is not quantised yet. It is differentiable in all three."""
     return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)

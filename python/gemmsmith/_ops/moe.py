@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import Pair, Tensor, split_pair, wrong_type
+from gemmsmith._ffi.arguments import Pair, Tensor, split_pair, to_flag, wrong_type
 from gemmsmith._ops.formats import widen_whole_scales
 from gemmsmith._torch.declaration import DECLARED
 from gemmsmith._torch.decorator import operator
@@ -35,12 +35,31 @@ def _moe(
     *,
     activation_clamp: float | None = None,
     expert_map: Tensor | None = None,
+    activation: str = "swiglu",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alternating_rows: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> torch.Tensor:
     """`local_moe` into a new tensor."""
     out = empty_result("moe", x)
     run_layer = DECLARED["local_moe"].function  # its wrapper would only test the same tensors again
     run_layer(
-        out, x, w_gate_up, w_down, topk_idx, topk_weights, activation_clamp=activation_clamp, expert_map=expert_map
+        out,
+        x,
+        w_gate_up,
+        w_down,
+        topk_idx,
+        topk_weights,
+        activation_clamp=activation_clamp,
+        expert_map=expert_map,
+        activation=activation,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        alternating_rows=alternating_rows,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
     )
     return out
 
@@ -63,6 +82,12 @@ def local_moe(
     counts: Tensor | None = None,
     expected_m: int = 0,
     call: str = "moe",
+    activation: str = "swiglu",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alternating_rows: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
     """The layer on one rank, with the options that expert parallelism and Mega MoE need.
 
@@ -76,13 +101,22 @@ def local_moe(
         expected_m: The rows that an expert usually gets, if that is not an even share of the slots. Only a hint.
         call: The public function's name, for messages.
     """
+    if alternating_rows is not False:
+        alternating_rows = to_flag(call, "alternating_rows", alternating_rows)
     operands = (
         *_data_and_scales(call, "x", x),
-        *_weights(call, "w_gate_up", w_gate_up, has_halves=not interleaved),
+        *_weights(
+            call,
+            "w_gate_up",
+            w_gate_up,
+            has_halves=not interleaved and activation != "relu2",
+            alternates=alternating_rows,
+        ),
         *_weights(call, "w_down", w_down, has_halves=False),
     )
-    options = (activation_clamp, scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
-    native.moe(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options)
+    gate = activation, activation_clamp, activation_alpha, activation_beta, alternating_rows, gate_up_bias, down_bias
+    options = (scale_block or 0, expected_m, ue8m0, interleaved, shuffled_scales)
+    native.moe(call, out, *operands, topk_idx, topk_weights, expert_map, counts, *options, *gate)
 
 
 @operator(writes="out", public_name="moe")
@@ -91,14 +125,15 @@ def combine(out: Tensor, rows: Tensor, positions: Tensor) -> None:
     native.moe_combine(out, rows, positions)
 
 
-def _weights(call: str, name: str, weights: Tensor | Pair, *, has_halves: bool) -> Any:
+def _weights(call: str, name: str, weights: Tensor | Pair, *, has_halves: bool, alternates: bool = False) -> Any:
     """The data, and scales that the library takes. With `has_halves`, scales [E, 2] are those of gate and of up."""
     data, scales = _data_and_scales(call, name, weights)
     if getattr(scales, "itemsize", 4) == 2:
         scales = widen_whole_scales(data, scales)
     may_be_halves = has_halves and getattr(scales, "ndim", 3) == 2 and hasattr(scales, "expand")
     if may_be_halves and data.ndim == 3 and scales.shape == (data.shape[0], 2) and data.is_floating_point():
-        scales = scales[:, :, None].expand(-1, -1, data.shape[1] // 2).flatten(1)
+        halves = scales[:, :, None].expand(-1, -1, data.shape[1] // 2)
+        scales = (halves.mT if alternates else halves).flatten(1)
     return data, scales
 
 

@@ -56,7 +56,8 @@ gemmsmith_status gemmsmith_linear(const gemmsmith_tensor* x, const gemmsmith_ten
                                              .bias = to_optional_tensor(call, "bias", given.bias),
                                              .out = to_tensor(call, "out", out),
                                              .constant_weights = given.constant_weights != 0,
-                                             .activation = to_activation(given.activation)};
+                                             .activation = to_activation(given.activation),
+                                             .residual = to_optional_tensor(call, "residual", given.residual)};
         ops::linear(arguments, to_context(call, context));
     });
 }

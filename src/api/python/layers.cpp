@@ -31,14 +31,15 @@ void quantize(const tvm::ffi::String& name, DLTensor* x, DLTensor* data, DLTenso
 }
 
 void linear(DLTensor* x, DLTensor* weight, DLTensor* scales, const OptionalTensor& bias, DLTensor* out,
-            bool constant_weights, const Optional<tvm::ffi::String>& activation) {
+            bool constant_weights, const Optional<tvm::ffi::String>& activation, const OptionalTensor& residual) {
     const char* call = ops::kLinearName;
     ops::LinearArguments arguments{.x = to_tensor(x, call, "x"),
                                    .weight = to_tensor(weight, call, "weight"),
                                    .weight_scales = to_tensor(scales, call, "weight's scales"),
                                    .bias = to_tensor(bias, call, "bias"),
                                    .out = to_tensor(out, call, "out"),
-                                   .constant_weights = constant_weights};
+                                   .constant_weights = constant_weights,
+                                   .residual = to_tensor(residual, call, "residual")};
     if (const auto name = to_optional(activation)) {
         arguments.activation = ops::activation_named({name->data(), name->size()});
     }

@@ -172,8 +172,7 @@ void run_gemm(const GemmProblem& problem) {
         GemmProblem ungated = problem;
         ungated.d = {.data = gate_and_up.data(), .dtype = DType::kBF16, .row_stride = problem.n, .column_stride = 1};
         compute_ungated(ungated);
-        const int rows = clamp_to(problem.groups.layout[problem.groups.count - 1], static_cast<int>(problem.m));
-        run(generic::swiglu_step_of(problem, ungated.d, &rows));
+        run(generic::gating_step_of(problem, ungated.d));
     } else {
         compute_ungated(problem);
     }

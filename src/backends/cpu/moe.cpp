@@ -1,11 +1,13 @@
 // The steps of an MoE layer around its two GEMMs.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <span>
 #include <vector>
 
 #include "backends/cpu/float_formats.h"
+#include "backends/cpu/one_lane.h"
 #include "backends/cpu/operations.h"
 #include "kernels/common/ue8m0.h"
 
@@ -128,28 +130,41 @@ void run(const ScaleSpreading& step) {
     }
 }
 
-void run(const SwigluStep& step) {
-    const Gating& gating = step.gating;
-    std::vector<float> values(gating.h.columns);
-    for (int row = 0; row < *step.rows; ++row) {
-        for (int column = 0; column < gating.h.columns; ++column) {
-            const int source = step.source_column(column);
-            const float gate = float_at(step.gate, row, source);
-            const float up = float_at(step.up, row, source);
-            values[column] = swiglu(gate, up, gating.clamp) * gating.row_weights[row];
-        }
-        store_activations(values, gating.h, row);
+void run(const GatingStep& step) {
+    const bool has_bias = step.bias.data != nullptr;
+    std::vector<float> values(step.h.columns);
+    for (int row = 0; row < step.rows<OneLane>(); ++row) {
+        const int expert = has_bias ? step.routed.expert_of<OneLane>(row) : 0;
+        const float weight = step.routed.weights != nullptr ? step.routed.weights[row] : 1;
+        const auto input = [&](int column) {
+            return float_at(step.source, row, column) + (has_bias ? float_at(step.bias, expert, column) : -0.0F);
+        };
+        with_gate_function(step.function, [&](const auto& apply) {
+            for (int column = 0; column < step.h.columns; ++column) {
+                const int gate = step.gate_column(column);
+                values[column] =
+                    apply(input(gate), step.function.has_up() ? input(gate + step.up_offset()) : 0) * weight;
+            }
+        });
+        store_activations(values, step.h, row);
     }
 }
 
 void run(const Combination& step) {
+    const bool has_bias = step.bias.data != nullptr;
     std::vector<float> sums(step.columns);
     for (int token = 0; token < step.tokens; ++token) {
         std::ranges::fill(sums, 0.0F);
         for (int choice = 0; choice < step.top_k; ++choice) {
-            const i64 row = integer_at(step.slot_rows, token, choice);
-            for (int column = 0; column < step.columns && row >= 0 && row < step.rows; ++column) {
-                sums[column] += float_at(step.source, row, column);
+            const auto row = static_cast<int>(integer_at(step.slot_rows, token, choice));
+            if (row < 0 || row >= step.rows) {
+                continue;
+            }
+            const int expert = has_bias ? step.routed.expert_of<OneLane>(row) : 0;
+            for (int column = 0; column < step.columns; ++column) {
+                const float value = float_at(step.source, row, column);
+                sums[column] +=
+                    has_bias ? std::fma(step.routed.weights[row], float_at(step.bias, expert, column), value) : value;
             }
         }
         store_floats(sums, step.target, token);

@@ -1,8 +1,6 @@
 // The operations other than GEMMs and the indexer, on the CPU. Each has finished when it returns.
 #pragma once
 
-#include <cmath>
-
 #include "core/problems/prenorm.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
@@ -18,18 +16,11 @@ void run(const GroupPacking& step);
 
 void run(const Gather& step);
 void run(const ScaleSpreading& step);
-void run(const SwigluStep& step);
+void run(const GatingStep& step);
 void run(const Combination& step);
 
 void run(const PrenormProblem& problem);
 void run_nvfp4_gemm(GemmProblem problem);
-
-// silu(min(gate, limit)) * min(max(up, -limit), limit), with comparisons that let a NaN through.
-inline float swiglu(float gate, float up, float limit) {
-    gate = gate > limit ? limit : gate;
-    up = std::abs(up) > limit ? std::copysign(limit, up) : up;
-    return gate / (1 + std::exp(-gate)) * up;
-}
 
 // Quantises one block of values, whose rows are kQuantizeTile apart. Its first code goes to `to`. Returns its scale.
 float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const MatrixView& codes, bool ue8m0);

@@ -64,7 +64,7 @@ void quantize_tile(const Quantization& step, const Tile& tile, float* values) {
         load_tile(step, tile, i64{step.columns} + tile.columns.first, ups);
         for (int first = 0; first < tile.rows.length * kQuantizeTile; first += kQuantizeTile) {
             for (int i = first; i < first + tile.columns.length; ++i) {
-                values[i] = swiglu(values[i], ups[i], step.swiglu_limit);
+                values[i] = clamped_swiglu(values[i], ups[i], step.swiglu_limit);
             }
         }
     }

@@ -43,16 +43,16 @@ inline OutputParams output_params(const GemmProblem& problem) {
             .affine = bias.data != nullptr || epilogue.alpha != 1};
 }
 
-// For a gated GEMM that runs unfused: the step that turns the first `*rows` rows of its BF16 gate and up into its d.
-inline SwigluStep swiglu_step_of(const GemmProblem& gated, const Matrix& gate_and_up, const int* rows) {
+// For a gated GEMM that runs unfused: the step that turns its BF16 gate and up into its d.
+inline GatingStep gating_step_of(const GemmProblem& gated, const Matrix& gate_and_up) {
     const Swiglu& swiglu = gated.epilogue.swiglu.value();
-    const auto columns = static_cast<int>(gated.n / 2);
-    const Activations h{view_of(gated.d), view_of(swiglu.d_scales), columns, gated.a.format.block_k, swiglu.ue8m0};
-    return {.gating = {h, swiglu.row_weights, swiglu.function.clamp, swiglu.interleaved},
-            .gate = view_of(gate_and_up),
-            .up = view_of(shifted(gate_and_up, 0, 0, swiglu.interleaved ? kInterleavedRun : columns)),
-            .rows = rows,
-            .most_rows = static_cast<int>(gated.m)};
+    const auto columns = static_cast<int>(gated.n / swiglu.function.inputs());
+    return {.source = view_of(gate_and_up),
+            .h = {view_of(gated.d), view_of(swiglu.d_scales), columns, gated.a.format.block_k, swiglu.ue8m0},
+            .routed = {gated.groups.layout, swiglu.row_weights, static_cast<int>(gated.groups.count)},
+            .most_rows = static_cast<int>(gated.m),
+            .function = swiglu.function,
+            .interleaved_run = swiglu.interleaved ? kInterleavedRun : 0};
 }
 
 inline std::string name_suffix(Activation activation) {

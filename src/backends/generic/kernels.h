@@ -20,7 +20,7 @@ void run(const GroupPacking& step, const launch::GpuCall& call);
 
 void run(const Gather& step, const launch::GpuCall& call);
 void run(const ScaleSpreading& step, const launch::GpuCall& call);
-void run(const SwigluStep& step, const launch::GpuCall& call);
+void run(const GatingStep& step, const launch::GpuCall& call);
 void run(const Combination& step, const launch::GpuCall& call);
 
 void run(const PrenormProblem& problem, const launch::GpuCall& call);

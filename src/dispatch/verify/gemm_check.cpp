@@ -7,7 +7,6 @@
 
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/matrix_io.h"
-#include "backends/cpu/operations.h"
 #include "backends/cpu/subproblems.h"
 #include "dispatch/verify/checked_run.h"
 #include "dispatch/verify/host_copy.h"
@@ -151,25 +150,42 @@ double rounding_error(double value, DType type) {
     return (type == DType::kBF16 ? 0x1p-7 : 0x1p-23) * std::abs(value) + std::numeric_limits<float>::min();
 }
 
+float gate_value(const GateFunction& function, double gate, double up) {
+    float value = 0;
+    with_gate_function(function,
+                       [&](const auto& apply) { value = apply(static_cast<float>(gate), static_cast<float>(up)); });
+    return value;
+}
+
+// How far the function's value may move if gate and up are off by their allowances. The slope can be far greater a
+// little further out, as beside a clamp, so this also takes the mean slope over the most that an element is allowed.
+double gate_error(const GateFunction& function, const Expected& gate, const Expected& up) {
+    const double value = gate_value(function, gate.value, up.value);
+    double error = 0;
+    for (const double reach : {1.0, kElementSlack}) {
+        for (const double gate_step : {-gate.allowance, gate.allowance}) {
+            for (const double up_step : {-up.allowance, up.allowance}) {
+                const double moved = gate_value(function, gate.value + reach * gate_step, up.value + reach * up_step);
+                error = std::isnan(moved - value) ? HUGE_VAL : std::max(error, std::abs(moved - value) / reach);
+            }
+        }
+    }
+    return error;
+}
+
 // Turns a row of gate and up into a row of d. Its values are not quantised: a right kernel may round them either way.
 std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Swiglu& swiglu, float weight) {
-    constexpr double kSiluSlope = 1.1;  // the steepest that it gets
-    const auto clamped_error = [&](double value, double allowance) {
-        return value - kElementSlack * allowance > swiglu.function.clamp ? 0 : allowance;
-    };
-    const auto columns = static_cast<int>(gate_and_up.size() / 2);
-    const SwigluStep step{.gating = {.interleaved = swiglu.interleaved}};
+    const auto columns = static_cast<int>(gate_and_up.size()) / swiglu.function.inputs();
+    const GatingStep step{.h = {.columns = columns}, .interleaved_run = swiglu.interleaved ? kInterleavedRun : 0};
     std::vector<Expected> row;
     for (int column = 0; column < columns; ++column) {
-        const Expected& gate = gate_and_up[step.source_column(column)];
-        const Expected& up = gate_and_up[step.source_column(column) + (swiglu.interleaved ? kInterleavedRun : columns)];
-        const float value = cpu::swiglu(gate.value, up.value, swiglu.function.clamp) * weight;
-        const double silu = std::abs(cpu::swiglu(std::min(gate.value, swiglu.function.clamp), 1, INFINITY));
-        const double most_up = std::min<double>(std::abs(up.value) + up.allowance, swiglu.function.clamp);
-        const double error = kSiluSlope * clamped_error(gate.value, gate.allowance) * most_up +
-                             silu * clamped_error(std::abs(up.value), up.allowance);
-        // The GPU's approximate SiLU is off by less than BF16's rounding.
-        row.push_back({value, error * std::abs(weight) + rounding_error(value, DType::kBF16)});
+        const Expected& gate = gate_and_up[step.gate_column(column)];
+        const Expected up =
+            swiglu.function.has_up() ? gate_and_up[step.gate_column(column) + step.up_offset()] : Expected{};
+        const float value = gate_value(swiglu.function, gate.value, up.value) * weight;
+        // The GPU's approximate functions are off by less than BF16's rounding.
+        row.push_back(
+            {value, gate_error(swiglu.function, gate, up) * std::abs(weight) + rounding_error(value, DType::kBF16)});
     }
     // E4M3 rounds to within 2^-4 of a normal value, and to within 2^-10 of the block's scale below that.
     for (int first = 0; first < columns; first += kScaleBlock) {
@@ -213,8 +229,10 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
             elements.push_back({values[column], error + rounding_error(comparable(values[column], output), output)});
         }
         if (const auto& swiglu = plain.epilogue.swiglu) {
-            float weight = 0;
-            reader.read(&weight, swiglu->row_weights + rows[index], sizeof(weight));
+            float weight = 1;
+            if (swiglu->row_weights != nullptr) {
+                reader.read(&weight, swiglu->row_weights + rows[index], sizeof(weight));
+            }
             elements = apply_gate(elements, *swiglu, weight);
         }
         expected.push_back({subproblem.group, rows[index], shifted(plain.d, 0, rows[index], 0), std::move(elements)});

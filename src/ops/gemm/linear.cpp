@@ -7,89 +7,11 @@
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
-#include "ops/args/packed_block.h"
+#include "ops/args/dense_layer.h"
 #include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
 namespace {
-
-// The tensor as a matrix, with all dimensions but the last as its rows.
-Tensor as_matrix(const Argument& argument) {
-    const Tensor& tensor = argument.tensor();
-    if (tensor.rank == 0) {
-        refuse(kLinearName, argument.name(), " has shape [], but must be [..., features]. Give it a dimension.");
-    }
-    argument.require_rank(std::clamp(tensor.rank, 1, Tensor::kMaxRank), "[..., features]");
-    const int last = tensor.rank - 1;
-    const auto leading = argument.shape().values.first(last);
-    const bool has_rows = std::ranges::find(leading, 0) == leading.end();
-    const bool has_elements = has_rows && tensor.shape[last] > 0;
-    if (has_elements) {
-        argument.require_addressable();
-    }
-    Tensor matrix{.data = tensor.data,
-                  .dtype = tensor.dtype,
-                  .device = tensor.device,
-                  .rank = 2,
-                  .shape = {has_rows ? 1 : 0, tensor.shape[last]},
-                  .strides = {0, tensor.strides[last]}};
-    for (int axis = last - 1; axis >= 0 && has_rows; --axis) {
-        if (matrix.shape[0] == 1) {
-            matrix.strides[0] = tensor.strides[axis];
-        } else if (has_elements && tensor.shape[axis] > 1 &&
-                   tensor.strides[axis] != matrix.shape[0] * matrix.strides[0]) {
-            refuse(kLinearName, argument.name(), " has shape ", argument.shape(), " and strides ", argument.strides(),
-                   ", so its rows are not evenly spaced. Pass a contiguous copy.");
-        }
-        matrix.shape[0] *= tensor.shape[axis];
-        if (matrix.shape[0] > kMaxExtent) {
-            refuse(kLinearName, argument.name(), " has shape ", argument.shape(), ", but a call takes at most ",
-                   kMaxExtent, " rows. Split it into smaller ones.");
-        }
-    }
-    return matrix;
-}
-
-// The weight, with FP4 counted in values.
-Argument checked_weight(const Argument& given, const Argument& x) {
-    given.require(2, "[N, K]", kQuantizedTypes, x, "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
-    const bool fp4 = holds_fp4(given);
-    if (const std::int64_t features = x.shape().values.back(); given.columns() * (fp4 ? 2 : 1) != features) {
-        refuse(kLinearName, "x is ", x.shape(), " and weight is ", given.shape(), ", but they must be [..., K] and ",
-               fp4 ? "[N, K / 2]. " : "[N, K]. ",
-               !fp4 && given.rows() == features ? "weight looks transposed: pass weight.t() and scales.t()."
-                                                : "Pass operands with the same K.");
-    }
-    return paired_along_k(given);
-}
-
-// The dtypes decide the block: 1 x 32 for FP4, and for FP8 128 x 128, or 1 x 128 if its scales are packed.
-// FP32 scales of FP8 may also be per channel or per tensor, which their shape shows.
-Operand weight_operand(const Argument& weight, const std::optional<Tensor>& given, const Outputs& outputs) {
-    const bool fp4 = holds_fp4(weight);
-    const Argument scales = fp4 ? checked_scales(weight, given)
-                                : checked_scales(weight, given, {DType::kFP32, DType::kInt32},
-                                                 "Convert it to float32, or give the pair to nn.Linear.from_pair.");
-    const std::array blocks = {
-        ScaleBlock{fp4 || holds_words(given) ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock}, kPerTensor,
-        kPerChannel};
-    const auto advice = [fp4] {
-        return fp4 ? "Quantise it in such blocks."
-                   : "Quantise it in such blocks, or pass one scale for each row, or one in all.";
-    };
-    return checked_operand(weight, scales, {.blocks = blocks, .advice = advice}, outputs);
-}
-
-void require_out_fits(const Argument& out, const Argument& x, const Argument& weight) {
-    std::array needed = x.tensor().shape;
-    needed[x.rank() - 1] = weight.rows();
-    if (const List shape{std::span(needed).first(x.rank())}; !out.has_shape(shape)) {
-        refuse(kLinearName, "out has shape ", out.shape(), ", but x is ", x.shape(), " and weight is ", weight.shape(),
-               ", which needs ", shape, ". Pass an output of that shape.");
-    }
-    out.require_dtype(kFloatTypes);
-    out.require_device_of(x);
-}
 
 // Quantises x into a workspace, laid out as the GEMM reads it fastest: aligned rows, and scales column by column.
 void quantize_and_multiply(GemmProblem& problem, const Argument& x, bool constant_weights, const CallContext& context) {
@@ -143,18 +65,17 @@ void linear(const LinearArguments& arguments, const CallContext& context) {
         describe_output(d, {.bias = arguments.bias, .constant_weights = true}, weight.columns());
     const std::optional<Tensor> scales = with_full_rank(arguments.weight_scales, weight);
     const Operand b = weight_operand(weight, scales, d);
+    const Matrix residual = checked_residual(arguments.residual, out, d);
     if (!problem) {
         return;
     }
     problem->epilogue.activation = arguments.activation;
+    problem->epilogue.c = residual;
     if (problem->k == 0) {
         dispatch::run(*problem, context);
         return;
     }
-    require_words_show_block(weight, scales, b.format.block_k,
-                             "Pass MXFP4's scales as plain bytes, and pack FP8's for blocks of 1x128 with "
-                             "get_mn_major_tma_aligned_packed_ue8m0_tensor. fp8_gemm_nt takes other blocks.",
-                             context);
+    require_weight_shows_block(weight, scales, b, context);
     problem->b = b;
     quantize_and_multiply(*problem, {kLinearName, "x", x_rows}, arguments.constant_weights, context);
 }

@@ -20,6 +20,7 @@ struct LinearArguments {
     Tensor out;  // [..., N]
     bool constant_weights = false;
     Activation activation = Activation::kNone;  // applied after the bias
+    std::optional<Tensor> residual;             // like out, or out itself; added after the activation
 };
 
 // Refuses a name that is none of kActivations.

@@ -7,7 +7,6 @@
 #include "dispatch/operations.h"
 #include "ops/args/packed_block.h"
 #include "ops/args/recipe.h"
-#include "ops/quantize/quantize.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -77,11 +76,14 @@ Operand checked_weights(const Argument& given, const std::optional<Tensor>& scal
     return operand;
 }
 
-void require_layer(const Argument& x, const Argument& gate_up, const Argument& down, bool interleaved) {
+void require_layer(const Argument& x, const Argument& gate_up, const Argument& down, const GateFunction& function,
+                   bool interleaved) {
     const char* call = x.call();
+    const int inputs = function.inputs();
+    const char* width = function.has_up() ? "2I" : "I";
     const auto weight_types = {DType::kBF16, DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1};
     x.require(2, "[T, H]", {DType::kBF16, DType::kE4M3}, x);
-    gate_up.require(3, "[E, 2I, H]", weight_types, x);
+    gate_up.require(3, function.has_up() ? "[E, 2I, H]" : "[E, I, H]", weight_types, x);
     down.require(3, "[E, H, I]", weight_types, x);
 
     const bool plain = gate_up.dtype() == DType::kBF16;
@@ -92,21 +94,21 @@ void require_layer(const Argument& x, const Argument& gate_up, const Argument& d
     if (plain && x.dtype() != DType::kBF16) {
         refuse(call, "x is quantised, but the weights are bfloat16. Pass bfloat16 tokens, or quantise the weights.");
     }
-    const int row_multiple = 2 * (interleaved ? kInterleavedRun : 1);
+    const int row_multiple = inputs * (interleaved ? kInterleavedRun : 1);
     if (gate_up.rows() == 0 || gate_up.rows() % row_multiple != 0 || x.columns() == 0 ||
         length_of(gate_up) != x.columns()) {
-        refuse(call, "w_gate_up has shape ", gate_up.shape(), " and x has ", x.shape(), ", but they must be ",
-               holds_fp4(gate_up) ? "[E, 2I, H / 2]" : "[E, 2I, H]", " and [T, H], with H positive and 2I a positive ",
-               "multiple of ", row_multiple, ". ",
+        refuse(call, "w_gate_up has shape ", gate_up.shape(), " and x has ", x.shape(), ", but they must be ", "[E, ",
+               width, holds_fp4(gate_up) ? ", H / 2]" : ", H]", " and [T, H], with H positive and ", width,
+               " a positive multiple of ", row_multiple, ". ",
                gate_up.rows() == x.columns() && length_of(gate_up) != x.columns()
                    ? "It looks transposed: pass w_gate_up.mT."
                    : "Pass each expert's gate rows and up rows together.");
     }
-    if (down.groups() != gate_up.groups() || down.rows() != x.columns() || 2 * length_of(down) != gate_up.rows()) {
+    if (down.groups() != gate_up.groups() || down.rows() != x.columns() || inputs * length_of(down) != gate_up.rows()) {
         refuse(call, "w_down has shape ", down.shape(), ", but must be ",
                holds_fp4(down) ? "[E, H, I / 2]" : "[E, H, I]", ", where w_gate_up gives E = ", gate_up.groups(),
-               ", H = ", x.columns(), " and I = ", gate_up.rows() / 2, ". ",
-               down.columns() == x.columns() && 2 * down.rows() == gate_up.rows()
+               ", H = ", x.columns(), " and I = ", gate_up.rows() / inputs, " for '", name_of(function.kind), "'. ",
+               down.columns() == x.columns() && inputs * down.rows() == gate_up.rows()
                    ? "It looks transposed: pass w_down.mT."
                    : "Pass the same layer's weights.");
     }
@@ -197,7 +199,12 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
     const Argument x(call, "x", arguments.x.values);
     const Argument gate_up(call, "w_gate_up", arguments.w_gate_up.values);
     const Argument down(call, "w_down", arguments.w_down.values);
-    require_layer(x, gate_up, down, arguments.interleaved);
+    const GateFunction function = checked_gate_function(call, arguments.gate);
+    if (arguments.interleaved && (arguments.gate.alternating_rows || !function.has_up())) {
+        refuse(call, "interleaved is on, but ", function.has_up() ? "so is alternating_rows" : "there are no up rows",
+               ". Turn it off.");
+    }
+    require_layer(x, gate_up, down, function, arguments.interleaved);
 
     Outputs outputs;
     const TypedView out = checked_out({call, "out", arguments.out}, {{x.rows(), x.columns()}, 2}, x, outputs);
@@ -213,9 +220,9 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
                                        .w_gate_up = w_gate_up,
                                        .w_down = w_down,
                                        .out = out,
-                                       .intermediate = static_cast<int>(gate_up.rows() / 2),
+                                       .intermediate = static_cast<int>(length_of(down)),
                                        .expected_rows = expected_rows(arguments, routing),
-                                       .clamp = checked_clamp(call, arguments.activation_clamp),
+                                       .gate = checked_gate(arguments.gate, function, gate_up, down, outputs),
                                        .interleaved = arguments.interleaved};
     if (routing.slots() > 0 && routing.experts > 0 && routing.numbers > 0) {
         dispatch::run(problem, context);

@@ -6,6 +6,7 @@
 
 #include "core/call_context.h"
 #include "core/tensor.h"
+#include "ops/args/gate.h"
 
 namespace gemmsmith::ops {
 
@@ -26,11 +27,11 @@ struct MoeArguments {
     Tensor out;
     std::optional<Tensor> expert_map;
     std::optional<Tensor> counts;
-    std::optional<double> activation_clamp;
+    GateArguments gate;
     std::int64_t scale_block = 0;  // of the activations; 0 for that of quantised tokens, or else 128
     std::int64_t expected_m = 0;   // rows of an expert; only a hint, and 0 for none
     bool ue8m0 = false;
-    bool interleaved = false;
+    bool interleaved = false;      // in runs of kInterleavedRun rows
     bool shuffled_scales = false;  // of both weights
 };
 

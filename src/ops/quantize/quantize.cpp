@@ -1,10 +1,10 @@
 #include "ops/quantize/quantize.h"
 
-#include <limits>
 #include <utility>
 
 #include "core/view_of.h"
 #include "dispatch/operations.h"
+#include "ops/args/gate.h"
 #include "ops/args/group_layout.h"
 #include "ops/args/operand.h"
 
@@ -125,15 +125,6 @@ std::optional<Quantization> checked_step(const Argument& x, const QuantizeArgume
 }
 
 }  // namespace
-
-float checked_clamp(const char* call, std::optional<double> activation_clamp) {
-    constexpr float kNone = std::numeric_limits<float>::infinity();
-    const double clamp = activation_clamp.value_or(kNone);
-    if (!(clamp >= 0)) {
-        refuse(call, "activation_clamp is ", clamp, ", but must be at least 0. Leave it out for no clamp.");
-    }
-    return clamp > std::numeric_limits<float>::max() ? kNone : static_cast<float>(clamp);
-}
 
 void quantize(const char* call, const QuantizeArguments& arguments, const CallContext& context) {
     if (const auto step = checked_step({call, "x", arguments.x}, arguments, 0)) {

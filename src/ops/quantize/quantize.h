@@ -34,7 +34,4 @@ void quantize(const char* call, const QuantizeArguments& arguments, const CallCo
 void quantize_groups(const char* call, const QuantizeArguments& arguments, const Tensor& ends,
                      const Tensor& padded_lengths, const CallContext& context);
 
-// SwiGLU's limit, which is infinite if there is none.
-float checked_clamp(const char* call, std::optional<double> activation_clamp);
-
 }  // namespace gemmsmith::ops

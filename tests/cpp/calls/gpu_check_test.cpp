@@ -85,9 +85,9 @@ struct GatedGemm {
             .a = {{a.data(), DType::kE4M3, kK, 1}, {a_scales.data(), DType::kFP32, 2, 1}, kFp8Rows},
             .b = {{b.data(), DType::kE4M3, kK, 1, i64{kN} * kK}, {b_scales.data(), DType::kFP32, 2, 1, 8}, kFp8Blocks},
             .d = {d.data(), DType::kE4M3, kColumns, 1},
-            .epilogue = {.swiglu =
-                             Swiglu{
-                                 {d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), clamp, interleaved, ue8m0}},
+            .epilogue =
+                {.swiglu =
+                     Swiglu{{d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), {clamp}, interleaved, ue8m0}},
             .groups = {.kind = Grouping::kRowEnds, .count = 2, .layout = ends.data()}};
     }
 
@@ -135,6 +135,20 @@ ISOLATED_TEST(GpuCheck, PassesARightGatedResultInEitherRowOrder) {
             check_gated(interleaved.describe(true, clamp, ue8m0), unchanged);
             EXPECT_TRUE(plain.d == interleaved.d && plain.d_scales == interleaved.d_scales);
         }
+    }
+}
+
+ISOLATED_TEST(GpuCheck, TellsTheGateFunctionsApartWithNoGroupsOrRowWeights) {
+    GatedGemm gemm;
+    GemmProblem problem = gemm.describe();
+    problem.groups = {};
+    problem.epilogue.swiglu->row_weights = nullptr;
+    for (const GateKind kind : {GateKind::kSwiglu, GateKind::kGeglu, GateKind::kGegluTanh, GateKind::kSitu}) {
+        problem.epilogue.swiglu->function = {.clamp = INFINITY, .alpha = 1.702F, .beta = 1, .kind = kind};
+        check_gated(problem, unchanged);
+        expect_error(ErrorKind::kInternal, {"GEMMSMITH_CHECK=2 found"}, [&] {
+            check_gated(problem, [](GemmProblem& given) { given.epilogue.swiglu->function = {.clamp = INFINITY}; });
+        });
     }
 }
 
@@ -193,7 +207,7 @@ void run_layer(GatedGemm& gemm) {
                                        .w_down = weights,
                                        .out = tokens,
                                        .intermediate = GatedGemm::kColumns,
-                                       .clamp = INFINITY,
+                                       .gate = {.function = {.clamp = INFINITY}},
                                        .interleaved = true},
                   {.stream = stand_in::create_stream(0), .allocator = allocator});
 }

@@ -1,6 +1,7 @@
 #include "gemmsmith/moe.h"
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -35,6 +36,18 @@ TEST(Moe, RunsOnTheCpuFromC) {
               GEMMSMITH_INVALID_ARGUMENT);
     ASSERT_EQ(gemmsmith_moe(&x, &gate_up, &down, &indices, &weights, &out, &options, nullptr), GEMMSMITH_OK)
         << gemmsmith_last_error();
+    EXPECT_EQ(result, 28 * 28 / 2 * 3);
+
+    const double beta = 4;
+    const gemmsmith_tensor bias = gemmsmith_matrix(&scales[1], GEMMSMITH_FLOAT32, GEMMSMITH_CPU, 1, 1);
+    gemmsmith_moe_options biased = options;
+    biased.activation_beta = &beta;
+    biased.down_bias = &bias;
+    ASSERT_EQ(gemmsmith_moe(&x, &gate_up, &down, &indices, &weights, &out, &biased, nullptr), GEMMSMITH_OK);
+    EXPECT_EQ(result, (28 * 32 * 3 + 2) / 2);
+
+    biased.size = offsetof(gemmsmith_moe_options, activation);  // as release 0.1 had it
+    ASSERT_EQ(gemmsmith_moe(&x, &gate_up, &down, &indices, &weights, &out, &biased, nullptr), GEMMSMITH_OK);
     EXPECT_EQ(result, 28 * 28 / 2 * 3);
 }
 

@@ -15,8 +15,8 @@ def _stored(kind, weights):
 class ExpertLayer:
     """All the routed experts, this rank's tokens, and in `shared` the 2-D weights of `shared_count` experts in one."""
 
-    def __init__(self, device, kind, shared_kind, shared_count, tokens, experts, hidden, intermediate):
-        sizes = {"experts": experts, "hidden": hidden, "intermediate": intermediate}
+    def __init__(self, device, kind, shared_kind, shared_count, tokens, experts, hidden, intermediate, has_up=True):
+        sizes = {"experts": experts, "hidden": hidden, "intermediate": intermediate, "has_up": has_up}
         self._routed = layer_of_this_rank(device, kind.replace("mxfp8", "fp4"), tokens, **sizes)
         self.x, self.topk_idx, self.topk_weights = self._routed.x, self._routed.topk_idx, self._routed.topk_weights
         self.w_gate_up, self.w_down = _stored(kind, self._routed.w_gate_up), _stored(kind, self._routed.w_down)

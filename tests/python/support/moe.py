@@ -8,6 +8,7 @@ import torch
 import gemmsmith
 from gemmsmith._ops.moe import local_moe
 from support.data import BF16, FP8, each_part
+from support.gates import activated
 
 BLOCKS = {"fp8": (128, 128), "fp8 rows": (1, 128), "fp4": (1, 32)}
 
@@ -60,12 +61,14 @@ class Layer:
     topk_weights: torch.Tensor
 
     @classmethod
-    def make(cls, device, kind="fp8", tokens=9, top_k=3, experts=4, hidden=256, intermediate=128, numbers=None):
+    def make(
+        cls, device, kind="fp8", tokens=9, top_k=3, experts=4, hidden=256, intermediate=128, numbers=None, has_up=True
+    ):
         """Some slots are -1, and some of a token's slots name the same expert."""
         generator = torch.Generator().manual_seed(tokens)
         tensors = (
             make_tokens(tokens, hidden, generator),
-            make_weights(kind, (experts, 2 * intermediate, hidden), generator),
+            make_weights(kind, (experts, (1 + has_up) * intermediate, hidden), generator),
             make_weights(kind, (experts, hidden, intermediate), generator),
             torch.randint(-1, numbers or experts, (tokens, top_k), generator=generator),
             torch.rand(tokens, top_k, generator=generator),
@@ -91,7 +94,7 @@ class Layer:
             return interleaved(self.w_gate_up[0]), self.w_gate_up[1]
         return each_part(self.w_gate_up, interleaved)
 
-    def expected(self, clamp=torch.inf, block=128, ue8m0=False):
+    def expected(self, clamp=torch.inf, block=128, ue8m0=False, gate_up_bias=None, down_bias=None, **gate):
         """In FP32, before the last rounding. With it comes a (token, change to its row) for each tie in h."""
         gate_up, down = (
             (weights if self.kind == "bf16" else gemmsmith.dequantize(weights, BLOCKS[self.kind])).double()
@@ -102,9 +105,10 @@ class Layer:
         for expert in set(self.topk_idx.flatten().tolist()) & set(range(len(down))):
             chosen = self.topk_idx == expert
             tokens = chosen.nonzero()[:, 0]
-            gate, up = (self.x[tokens].double() @ gate_up[expert].T).to(BF16).float().chunk(2, 1)
-            h = torch.nn.functional.silu(gate.clamp_max(clamp)) * up.clamp(-clamp, clamp)
-            h = h * self.topk_weights[chosen].float()[:, None]
+            sums = (self.x[tokens].double() @ gate_up[expert].T).to(BF16).float()
+            sums = sums if gate_up_bias is None else sums + gate_up_bias[expert]
+            weights = self.topk_weights[chosen].float()[:, None]
+            h = activated(sums, **{"activation_clamp": clamp} | gate) * weights
             if self.kind == "bf16":
                 h = h.to(BF16)
             else:
@@ -113,6 +117,8 @@ class Layer:
                 changes = steps[rows, columns, None] * down[expert].T[columns].float()
                 ties += zip(tokens[rows].tolist(), changes, strict=True)
             slots[chosen] = (h.double() @ down[expert].T).to(BF16).float()
+            if down_bias is not None:
+                slots[chosen] += weights * down_bias[expert]
         return slots.sum(1), ties
 
     def check(self, result, **arithmetic):

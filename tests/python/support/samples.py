@@ -71,6 +71,8 @@ class Samples:
         choices = self.integers([0, 1], [1, -1])
         layer = (self.blocks(GROUPS, 2 * N, K), self.blocks(GROUPS, K, N), choices, self.plain(2, 2))
         yield "moe", (self.plain(2, K), *layer), {"activation_clamp": 7.0}
+        gate = {"activation_beta": 1.0, "alternating_rows": True, "gate_up_bias": self.plain(GROUPS, 2 * N)}
+        yield "moe", (self.plain(2, K), *layer), gate | {"down_bias": self.plain(GROUPS, K)}
 
     def indexer(self):
         q, weights = self.plain(2, 32, 128, dtype=FP8), self.plain(2, 32, dtype=torch.float32)
@@ -107,5 +109,13 @@ class Samples:
         yield "quantize_with_transpose", (self.plain(M, 200),), {"aligned": True}
         yield "swiglu_quantize", (self.plain(M, 400),), {"activation_clamp": 3.0}
         yield "linear", (self.plain(2, M, K), self.blocks(N, K), self.plain(N)), {}
+        yield "linear", (self.plain(M, K), self.blocks(N, K)), {"residual": self.plain(M, N)}
+        gate = {
+            "activation": "situ",
+            "activation_alpha": 2.0,
+            "down_bias": self.plain(K),
+            "residual": self.plain(2, M, K),
+        }
+        yield "mlp", (self.plain(2, M, K), self.blocks(2 * N, K), self.blocks(K, N)), gate
         yield "grouped_mm", (self.plain(M, K), self.plain(GROUPS, K, N), self.integers(2, 5)), {}
         yield "dequantize", (self.rows(M, 200),), {}

@@ -205,8 +205,8 @@ def get_symm_buffer_for_sm90_mega_moe(
 
 
 def check_activation(call: str, activation: object) -> None:
-    if activation != "swiglu":
-        raise RuntimeError(f"{call}: activation is {activation!r}. Use 'swiglu', which is the only one.")
+    if activation not in ("swiglu", "swigluoai", "situ", "relu2"):
+        raise RuntimeError(f"{call}: activation is {activation!r}. Use 'swiglu', 'swigluoai', 'situ' or 'relu2'.")
 
 
 def _check_mma_type(call: str, mma_type: str) -> None:

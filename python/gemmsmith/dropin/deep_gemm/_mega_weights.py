@@ -22,14 +22,15 @@ def transform_weights_for_mega_moe(
 ) -> tuple[Weights, Weights]:
     """BF16 weights, or pairs of MXFP4 or MXFP8 data and scales, as `bf16_mega_moe` and `fp8_fp4_mega_moe` take them.
 
-    In L1, 8 gate rows alternate with 8 up rows. Then, in each 128 rows of either layer's scales, row 32q + r moves to
-    4r + q. Shapes, dtypes and strides stay as they are, and L2's data is not copied.
+    In L1, 8 gate rows alternate with 8 up rows, except for "relu2", which has no up. Then, in each 128 rows of either
+    layer's scales, row 32q + r moves to 4r + q. Shapes, dtypes and strides stay as they are. L2's data is not copied.
     """
     call = "transform_weights_for_mega_moe"
     check_activation(call, activation)
+    in_order = _unchanged if activation == "relu2" else _interleaved
     if isinstance(l1_weights, Tensor):
         _check_matrices(call, "l2_weights", l2_weights)
-        return _interleaved(call, "l1_weights", l1_weights), l2_weights
+        return in_order(call, "l1_weights", l1_weights), l2_weights
     l1_data, l1_scales = split_pair(call, "l1_weights", l1_weights)
     l2_data, l2_scales = split_pair(call, "l2_weights", l2_weights)
     for name, data, scales in [("l1_weights", l1_data, l1_scales), ("l2_weights", l2_data, l2_scales)]:
@@ -40,7 +41,7 @@ def transform_weights_for_mega_moe(
                 f"{call}: {name} has data of shape {list(data.shape)} and scales of shape {list(scales.shape)}, but "
                 "each row needs its own scales. For 128x128 blocks use transform_weights_for_mega_moe_sm90."
             )
-    l1 = _interleaved(call, "l1_weights[0]", l1_data), _shuffled(_interleaved(call, "l1_weights[1]", l1_scales))
+    l1 = in_order(call, "l1_weights[0]", l1_data), _shuffled(in_order(call, "l1_weights[1]", l1_scales))
     return l1, (l2_data, _shuffled(l2_scales))
 
 
@@ -109,6 +110,11 @@ def _check_matrices(call: str, name: str, tensor: Any, row_multiple: int = 1) ->
         raise RuntimeError(
             f"{call}: {name} has shape {list(tensor.shape)}, but its rows must be a multiple of {row_multiple}. Pad it."
         )
+
+
+def _unchanged(call: str, name: str, tensor: Tensor) -> Tensor:
+    _check_matrices(call, name, tensor)
+    return tensor
 
 
 def _interleaved(call: str, name: str, tensor: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ __all__ = [
 
 _FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
 _HINTS = ("global_num_tokens", "num_tokens_bound", "num_tokens_for_block_m")
-_PLAIN_SWIGLU = {"activation_alpha": 1.0, "activation_beta": 0.0}
+_FACTORS = ("activation_alpha", "activation_beta")
+_GPT_OSS_ALPHA = 1.702
 
 
 class _Form(NamedTuple):
@@ -243,14 +244,8 @@ def _check(form: _Form, y: Tensor, buffer: SymmBuffer, options: _Options) -> Non
     call = form.call
     check_activation(call, options.activation)
     to_flag(call, "fast_math", options.fast_math)
-    for name, value in options.hints.items():
-        if name in _PLAIN_SWIGLU:
-            if value != _PLAIN_SWIGLU[name]:
-                raise RuntimeError(
-                    f"{call}: {name} is {value!r}, but the only activation is silu(gate) * up. Run this model's "
-                    "experts on another backend."
-                )
-        elif name not in _HINTS:
+    for name in options.hints:
+        if name not in _HINTS and name not in _FACTORS:
             raise TypeError(f"{call}: gemmsmith's Mega MoE has no argument {name}. Leave it out.")
     recipe = tuple(options.recipe) if isinstance(options.recipe, list) else options.recipe
     if recipe != form.recipe:
@@ -271,9 +266,10 @@ def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
     experts = [] if prefix else [buffer.num_experts // buffer.group.size()]
     width = buffer.intermediate_hidden * (buffer.num_shared_experts if prefix else 1)
     dtypes = form.weight_dtypes[-1:] if prefix else form.weight_dtypes
-    l1 = _checked_layer(form, f"{prefix}l1_weights", l1, dtypes, [*experts, 2 * width, buffer.hidden])
+    has_up = options.activation != "relu2"
+    l1 = _checked_layer(form, f"{prefix}l1_weights", l1, dtypes, [*experts, (1 + has_up) * width, buffer.hidden])
     l2 = _checked_layer(form, f"{prefix}l2_weights", l2, dtypes, [*experts, buffer.hidden, width])
-    if form.alternates_blocks:
+    if form.alternates_blocks and has_up:
         l1 = l1[0], with_gate_blocks_first(l1[1])
     is_shuffled = form.has_mx_weights
     # Only the portable GEMM reads shuffled scales, and Hopper's MXFP4 kernel is several times faster, which pays for a
@@ -285,11 +281,28 @@ def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
         l1,
         l2,
         options.activation_clamp,
-        interleaved=True,
+        interleaved=has_up,
         shuffled_scales=is_shuffled,
         scale_block=form.token_block,
         counts=None if prefix else options.counts,
+        **_gate_keywords(options),
     )
+
+
+def _gate_keywords(options: _Options) -> dict[str, Any]:
+    """The activation as `local_moe` spells it.
+
+    vLLM leaves out an alpha of 1 and a beta of 0. SGLang leaves out both, and means those of Kimi K3 or of gpt-oss.
+    """
+    name = options.activation
+    alpha, beta = [options.hints.get(factor) for factor in _FACTORS]
+    if name == "swigluoai":
+        name, alpha, beta = "swiglu", _GPT_OSS_ALPHA if alpha is None else alpha, 1.0 if beta is None else beta
+    elif name == "situ" and (alpha is not None or beta is not None):
+        alpha, beta = 1.0 if alpha is None else alpha, 0.0 if beta is None else beta
+    elif name == "relu2":
+        alpha, beta = None if alpha == 1 else alpha, None if beta == 0 else beta
+    return {"activation": name, "activation_alpha": alpha, "activation_beta": beta}
 
 
 def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.dtype], shape: list[int]) -> Any:
