@@ -47,6 +47,12 @@ class Experts(NamedTuple):
     shuffled_scales: bool = False
     scale_block: int | None = None
     counts: Tensor | None = None
+    activation: str = "swiglu"
+    activation_alpha: float | None = None
+    activation_beta: float | None = None
+    alternating_rows: bool = False
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
     def keywords(self) -> dict[str, Any]:
         """`_asdict`, which PyTorch 2.8 cannot trace."""
@@ -89,15 +95,15 @@ def moe_across_ranks(
         if refusal is not None:
             raise refusal
         result: Tensor = empty_result(call, x) if out is None else out
-        options = capacity, pads_only_in_graphs, sum_dtype
-        _moe_in_group(call, result, x, topk_idx, topk_weights, *experts, group.group_name, *options)
+        exchange = {"capacity": capacity, "pads_only_in_graphs": pads_only_in_graphs, "sum_dtype": sum_dtype}
+        options = {"group_name": group.group_name, **exchange, **experts.keywords()}
+        _moe_in_group(call, result, x, topk_idx, topk_weights, **options)
         return result
 
     routing = topk_idx, topk_weights
     result = _run(call, out, x, *routing, experts, group, capacity, pads_only_in_graphs, sum_dtype, refusal)
     # Autograd is told only now: an error from it must not keep this rank out of the collectives.
-    weights = {"w_gate_up": experts.w_gate_up, "w_down": experts.w_down}
-    arguments = {"x": x, **weights, "topk_weights": topk_weights, "out": out}
+    arguments = {"x": x, **experts.keywords(), "topk_weights": topk_weights, "out": out}
     if tracked := [
         (name, tensor)
         for name, value in arguments.items()
@@ -159,11 +165,18 @@ def _moe_in_group(
     capacity: int | None,
     pads_only_in_graphs: bool,
     sum_dtype: torch.dtype | None,
+    activation: str = "swiglu",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alternating_rows: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
 ) -> None:
     """`moe_across_ranks` for traced code, whose operators know a group only by its name."""
     groups: Any = distributed.distributed_c10d  # its types differ between versions
     group = groups._resolve_process_group(group_name)
-    experts = Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts)
+    gate = activation, activation_alpha, activation_beta, alternating_rows, gate_up_bias, down_bias
+    experts = Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts, *gate)
     _run(call, out, x, topk_idx, topk_weights, experts, group, capacity, pads_only_in_graphs, sum_dtype, None)
 
 

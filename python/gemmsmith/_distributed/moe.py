@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import Pair, Tensor
 from gemmsmith._ops.moe import _moe, local_moe
@@ -22,13 +22,19 @@ def moe(
     topk_idx: Tensor,
     topk_weights: Tensor,
     *,
+    activation: str = "swiglu",
     activation_clamp: float | None = None,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alternating_rows: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     expert_map: Tensor | None = None,
     out: torch.Tensor | None = None,
     group: torch.distributed.ProcessGroup | None = None,
     max_tokens_per_rank: int | None = None,
 ) -> torch.Tensor:
-    """Sends each token through its experts, `w_down @ (silu(gate) * up * weight)`, and adds up the results.
+    """Sends each token through its experts, `w_down @ (activation(gate, up) * weight)`, and adds up the results.
 
     It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
     captured in a CUDA graph. The result is repeatable. A backward pass through it raises.
@@ -41,7 +47,13 @@ def moe(
         w_down: [E, H, I], quantised if `w_gate_up` is.
         topk_idx: [T, top-k] in int32 or int64. A slot that names no expert, as -1 does, adds nothing.
         topk_weights: [T, top-k] in float32, bfloat16 or float16.
+        activation: "swiglu", "geglu", "geglu_tanh", "situ" or "relu2", as in `mlp`. With the last, 2I is only I.
         activation_clamp: Holds gate at or below it, and up within it on both sides.
+        activation_alpha: As in `mlp`.
+        activation_beta: As in `mlp`.
+        alternating_rows: `w_gate_up` is interleaved as in gpt-oss: its even rows are gate, and its odd rows up.
+        gate_up_bias: [E, 2I] in bfloat16, float16 or float32, in the order of the weight's rows.
+        down_bias: [E, H], likewise. Each slot adds it times the slot's weight.
         expert_map: For each number that `topk_idx` may hold, the expert's place in the weights, or -1 if it has none.
         out: Where to write the result: [T, H] in bfloat16, or in float32 for sums that are not rounded.
         group: Spreads the experts over a process group, all of whose ranks make the call. The weights are then this
@@ -56,10 +68,19 @@ def moe(
         RuntimeError: A shape, dtype or device is wrong, or `out` overlaps another tensor. Nothing is written.
         TypeError: An argument is not of the type shown.
     """
+    options: dict[str, Any] = {
+        "activation_clamp": activation_clamp,
+        "activation": activation,
+        "activation_alpha": activation_alpha,
+        "activation_beta": activation_beta,
+        "alternating_rows": alternating_rows,
+        "gate_up_bias": gate_up_bias,
+        "down_bias": down_bias,
+    }
     if group is not None:
         from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
 
-        experts = Experts(w_gate_up, w_down, activation_clamp)
+        experts = Experts(w_gate_up, w_down, **options)
         refusal = None if expert_map is None else RuntimeError(_MAP_WITH_GROUP)
         routing = topk_idx, topk_weights
         return moe_across_ranks("moe", out, x, *routing, experts, group, capacity=max_tokens_per_rank, refusal=refusal)
@@ -67,6 +88,6 @@ def moe(
         raise RuntimeError(f"moe: max_tokens_per_rank is {max_tokens_per_rank}, but there is no group. Leave it out.")
     layer = (x, w_gate_up, w_down, topk_idx, topk_weights)
     if out is None:
-        return _moe(*layer, activation_clamp=activation_clamp, expert_map=expert_map)
-    local_moe(out, *layer, activation_clamp=activation_clamp, expert_map=expert_map)
+        return _moe(*layer, expert_map=expert_map, **options)
+    local_moe(out, *layer, expert_map=expert_map, **options)
     return out

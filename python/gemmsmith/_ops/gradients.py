@@ -111,12 +111,20 @@ def _times_fp8_weight(gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     return linear(gradient, (data.mT, scales.mT))
 
 
+def times_weight(gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
+    """`gradient @ weight`, for any weight that `linear` takes."""
+    if not holds_fp4(data) and scales.is_floating_point():
+        return _times_fp8_weight(gradient, data, scales)
+    # Scales of one-row blocks do not fit the transposed weight.
+    return gradient @ dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK).to(gradient.dtype)
+
+
 class _FrozenLinear(Function):
     """`linear`, whose weight is a pair and gets no gradient."""
 
     @staticmethod
-    def forward(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, constant: bool) -> Tensor:
-        return linear(x, (data, scales), bias, constant_weights=constant)
+    def forward(x: Tensor, data: Tensor, scales: Tensor, bias: Tensor | None, constant: bool, residual: Any) -> Tensor:
+        return linear(x, (data, scales), bias, constant_weights=constant, residual=residual)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -126,19 +134,21 @@ class _FrozenLinear(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        data, scales = ctx.saved_tensors
-        x_gradient = None
-        if ctx.needs_input_grad[0] and not holds_fp4(data) and scales.is_floating_point():
-            x_gradient = _times_fp8_weight(gradient, data, scales)
-        elif ctx.needs_input_grad[0]:  # scales of one-row blocks do not fit the transposed weight
-            weight = dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK)
-            x_gradient = gradient @ weight.to(gradient.dtype)
-        return x_gradient, None, None, _column_sums(gradient) if ctx.needs_input_grad[3] else None, None
+        needs = ctx.needs_input_grad
+        x_gradient = times_weight(gradient, *ctx.saved_tensors) if needs[0] else None
+        return (
+            x_gradient,
+            None,
+            None,
+            _column_sums(gradient) if needs[3] else None,
+            None,
+            gradient if needs[5] else None,
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        x_tangent, _, _, bias_tangent, _ = tangents  # zeros stand for a missing one
-        return linear(x_tangent, ctx.saved_tensors, bias_tangent)
+        x_tangent, _, _, bias_tangent, _, residual_tangent = tangents  # zeros stand for a missing one
+        return linear(x_tangent, ctx.saved_tensors, bias_tangent, residual=residual_tangent)
 
 
 class _TrainableLinear(Function):
@@ -267,14 +277,25 @@ def _has_own_derivative(tensor: Any) -> bool:
     return is_tracked(tensor) and (tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None)
 
 
-def _linear_rule(x: Tensor, weight: Any, bias: Tensor | None, constant_weights: bool, activation: str | None) -> Any:
+def _linear_rule(
+    x: Tensor, weight: Any, bias: Tensor | None, constant_weights: bool, activation: str | None, residual: Any
+) -> Any:
     data, scales = split_pair("linear", "weight", weight)
     if any(_has_own_derivative(part) for part in (data, scales)):
         return None
     if activation not in (None, *_ACTIVATIONS):
         return None  # the call itself then refuses it
-    result = _FrozenLinear.apply(x, data, scales, bias, constant_weights)
-    return result if activation is None else _ACTIVATIONS[activation](result)
+    if activation is None:
+        return _FrozenLinear.apply(x, data, scales, bias, constant_weights, residual)
+    result = _ACTIVATIONS[activation](_FrozenLinear.apply(x, data, scales, bias, constant_weights, None))
+    if residual is None:
+        return result
+    fits = isinstance(residual, Tensor) and (residual.shape, residual.dtype, residual.device) == (
+        result.shape,
+        result.dtype,
+        result.device,
+    )
+    return result + residual if fits else None
 
 
 def _trainable_linear_rule(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
