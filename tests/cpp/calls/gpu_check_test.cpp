@@ -138,6 +138,20 @@ ISOLATED_TEST(GpuCheck, PassesARightGatedResultInEitherRowOrder) {
     }
 }
 
+ISOLATED_TEST(GpuCheck, TellsTheGateFunctionsApartWithNoGroupsOrRowWeights) {
+    GatedGemm gemm;
+    GemmProblem problem = gemm.describe();
+    problem.groups = {};
+    problem.epilogue.swiglu->row_weights = nullptr;
+    for (const GateKind kind : {GateKind::kSwiglu, GateKind::kGeglu, GateKind::kGegluTanh, GateKind::kSitu}) {
+        problem.epilogue.swiglu->function = {.clamp = INFINITY, .alpha = 1.702F, .beta = 1, .kind = kind};
+        check_gated(problem, unchanged);
+        expect_error(ErrorKind::kInternal, {"GEMMSMITH_CHECK=2 found"}, [&] {
+            check_gated(problem, [](GemmProblem& given) { given.epilogue.swiglu->function = {.clamp = INFINITY}; });
+        });
+    }
+}
+
 ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
     GatedGemm gemm;
     const GemmProblem problem = gemm.describe(false, 0.7F);
@@ -193,7 +207,7 @@ void run_layer(GatedGemm& gemm) {
                                        .w_down = weights,
                                        .out = tokens,
                                        .intermediate = GatedGemm::kColumns,
-                                       .clamp = INFINITY,
+                                       .gate = {.function = {.clamp = INFINITY}},
                                        .interleaved = true},
                   {.stream = stand_in::create_stream(0), .allocator = allocator});
 }
