@@ -10,6 +10,10 @@ namespace stand_in {
 struct KernelInfo {
     std::size_t parameter_bytes = 0;
     unsigned max_threads = 1024;  // from __launch_bounds__
+    // Only a Simulator fills in the rest.
+    std::size_t static_shared_bytes = 0;
+    std::size_t max_ctas_per_sm = 32;  // that its registers allow
+    void* code = nullptr;
 };
 
 struct Cubin {

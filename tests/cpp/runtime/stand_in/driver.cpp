@@ -27,14 +27,14 @@ enum Refusal : Result {
     kInvalidContext = 201,
     kInvalidHandle = 400,
     kNotFound = 500,
+    kLaunchFailed = 719,
     kNotSupported = 801,
     kCaptureUnsupported = 900,
 };
 
-constexpr int kFirstHandle = 100;  // so that a device's number, passed in place of its handle, is caught
-constexpr int kSharedBytesPerBlock = 232448;
-constexpr int kSharedBytesPerSm = 233472;
-constexpr int kGpcs = 8;
+constexpr int kFirstHandle = 100;           // so that a device's number, passed in place of its handle, is caught
+constexpr int kReservedSharedBytes = 1024;  // for each CTA
+constexpr int kMostBoxBytes = 233472;
 
 struct Context {
     int device;
@@ -85,6 +85,7 @@ struct State {
     std::deque<Pool> pools;
     std::vector<Copy> queued_copies;
     std::map<void*, std::size_t> live_memory;  // to its index in record.allocations
+    std::string failure;
 };
 
 State state;  // NOLINT(bugprone-throwing-static-initialization)
@@ -141,11 +142,14 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
               .context = context_of(config.stream),
               .ctas = config.grid[0] * config.grid[1] * config.grid[2],
               .threads = config.block[0] * config.block[1] * config.block[2],
-              .shared_bytes = config.shared_bytes};
+              .shared_bytes = config.shared_bytes,
+              .grid = std::to_array(config.grid),
+              .block = std::to_array(config.block)};
     for (unsigned i = 0; i < config.attribute_count; ++i) {
         const LaunchAttribute& attribute = config.attributes[i];
         if (attribute.id == kClusterDimension) {
             launch.cluster = attribute.value[0] * attribute.value[1] * attribute.value[2];
+            launch.cluster_shape = {attribute.value[0], attribute.value[1], attribute.value[2]};
         } else if (attribute.id == kProgrammaticSerialization) {
             launch.dependent = attribute.value[0] != 0;
         } else {
@@ -163,27 +167,60 @@ Result read_launch(const LaunchConfig& config, const Function& function, Launch&
     return kSuccess;
 }
 
-int max_ctas_per_sm(std::size_t threads, std::size_t shared_bytes) {
-    return static_cast<int>(std::min({std::size_t{32}, 2048 / threads, kSharedBytesPerSm / (shared_bytes + 1024)}));
+int max_ctas_per_sm(const Function& function, std::size_t threads, std::size_t shared_bytes) {
+    const std::size_t on_sm = state.machine.gpus[function.device].shared_bytes_per_cta + kReservedSharedBytes;
+    const std::size_t of_cta = shared_bytes + function.info.static_shared_bytes + kReservedSharedBytes;
+    return static_cast<int>(std::min({function.info.max_ctas_per_sm, 2048 / threads, on_sm / of_cta}));
+}
+
+int max_resident_clusters(const Function& function, const Launch& launch) {
+    const GpuModel& gpu = state.machine.gpus[launch.device];
+    const int green_sms = static_cast<Context*>(launch.context)->green_sms;
+    const int sms = green_sms > 0 ? green_sms : gpu.sms;
+    const int ctas_per_sm = max_ctas_per_sm(function, launch.threads, launch.shared_bytes);
+    if (launch.cluster == 1) {
+        return sms * ctas_per_sm;
+    }
+    // Pairs of SMs are assigned to the GPCs round-robin, and a cluster must fit in one GPC.
+    int clusters = 0;
+    for (int gpc = 0; gpc < gpu.gpcs; ++gpc) {
+        clusters += 2 * ((sms / 2 + gpc) / gpu.gpcs) * ctas_per_sm / static_cast<int>(launch.cluster);
+    }
+    return clusters;
+}
+
+// 0 for a type that is not modelled.
+unsigned element_bits(int type) {
+    constexpr int kDenseFp4 = 13;
+    constexpr int kPaddedFp4 = 14;
+    const std::map<int, unsigned> bits = {{kUint8, 8},     {kInt32, 32},         {kFloat16, 16}, {kFloat32, 32},
+                                          {kBfloat16, 16}, {kTensorFloat32, 32}, {kDenseFp4, 4}, {kPaddedFp4, 4}};
+    return bits.contains(type) ? bits.at(type) : 0;
 }
 
 bool is_valid(const Map& map) {
-    const std::map<int, std::uint64_t> element_bytes = {{kUint8, 1},   {kInt32, 4},    {kFloat16, 2},
-                                                        {kFloat32, 4}, {kBfloat16, 2}, {kTensorFloat32, 4}};
-    if (!element_bytes.contains(map.type) || map.swizzle < 0 || map.swizzle > 3 || map.l2_promotion < 0 ||
-        map.l2_promotion > 3) {
+    if (map.element_bits == 0 || map.swizzle < 0 || map.swizzle > 3 || map.l2_promotion < 0 || map.l2_promotion > 3) {
         return false;
     }
-    const std::uint64_t row_bytes = map.box[0] * element_bytes.at(map.type);
-    std::uint64_t box_bytes = element_bytes.at(map.type);
+    const std::uint64_t row_bytes = std::uint64_t{map.box[0]} * map.element_bits / 8;
+    std::uint64_t box_bits = map.element_bits;
     for (const std::uint32_t side : map.box) {
-        box_bytes *= side;
+        box_bits *= side;
     }
     return reinterpret_cast<std::uintptr_t>(map.data) % 16 == 0 &&
            std::ranges::all_of(map.shape, [](auto size) { return size >= 1 && size <= 1ULL << 32; }) &&
            std::ranges::all_of(map.byte_strides, [](auto step) { return step % 16 == 0 && step < 1ULL << 40; }) &&
            std::ranges::all_of(map.box, [](auto side) { return side >= 1 && side <= 256; }) && row_bytes % 16 == 0 &&
-           (map.swizzle == 0 || row_bytes <= 16U << map.swizzle) && box_bytes <= kSharedBytesPerSm;
+           (map.swizzle == 0 || row_bytes <= 16U << map.swizzle) && box_bits / 8 <= kMostBoxBytes;
+}
+
+void finish_copies(Handle stream) {
+    std::erase_if(state.queued_copies, [&](const Copy& copy) {
+        if (copy.stream == stream) {
+            std::memcpy(copy.to, copy.from, copy.bytes);
+        }
+        return copy.stream == stream;
+    });
 }
 
 // ---- The driver's functions. They run one at a time, through `enter` below.
@@ -208,14 +245,15 @@ Result cuGetErrorName(Result result, const char** name) {
                                                  {kNoBinaryForGpu, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
                                                  {kInvalidHandle, "CUDA_ERROR_INVALID_HANDLE"},
                                                  {kNotFound, "CUDA_ERROR_NOT_FOUND"},
+                                                 {kLaunchFailed, "CUDA_ERROR_LAUNCH_FAILED"},
                                                  {kCaptureUnsupported, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"},
                                                  {kInvalidClusterSize, "CUDA_ERROR_INVALID_CLUSTER_SIZE"}};
     *name = names.contains(result) ? names.at(result) : nullptr;
     return *name == nullptr ? Result{kInvalidValue} : kSuccess;
 }
 
-Result cuGetErrorString(Result /*result*/, const char** text) {
-    *text = "refused by the stand-in driver";
+Result cuGetErrorString(Result result, const char** text) {
+    *text = result == kLaunchFailed ? state.failure.c_str() : "refused by the stand-in driver";
     return kSuccess;
 }
 
@@ -248,7 +286,7 @@ Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int device) {
                                        {kL2Bytes, 50 << 20},
                                        {kCapabilityMajor, gpu->major},
                                        {kCapabilityMinor, gpu->minor},
-                                       {kMaxSharedBytesPerBlock, kSharedBytesPerBlock}};
+                                       {kMaxSharedBytesPerBlock, gpu->shared_bytes_per_cta}};
     if (!values.contains(attribute)) {
         return kInvalidValue;
     }
@@ -298,7 +336,8 @@ Result cuModuleLoadData(Handle* module, const void* image) {
     if (thread_context() != primary_context(thread_device())) {
         return kInvalidContext;  // not modelled: such a module might end with its context
     }
-    const std::optional<Cubin> cubin = read_cubin(image);
+    Simulator* simulator = state.machine.simulator;
+    const std::optional<Cubin> cubin = simulator != nullptr ? simulator->load(image) : read_cubin(image);
     if (!cubin) {
         return kInvalidImage;
     }
@@ -325,9 +364,11 @@ Result cuModuleGetFunction(Handle* function, Handle module, const char* name) {
     return check_unsafe_call();
 }
 
-Result cuFuncSetAttribute(Handle function, FunctionAttribute attribute, int value) {
-    if (attribute == kMaxDynamicSharedBytes && value >= 0 && value <= kSharedBytesPerBlock) {
-        static_cast<Function*>(function)->max_shared_bytes = value;
+Result cuFuncSetAttribute(Handle handle, FunctionAttribute attribute, int value) {
+    Function& function = *static_cast<Function*>(handle);
+    const std::size_t room = state.machine.gpus[function.device].shared_bytes_per_cta;
+    if (attribute == kMaxDynamicSharedBytes && value >= 0 && value + function.info.static_shared_bytes <= room) {
+        function.max_shared_bytes = value;
     } else if (attribute != kSharedCarveoutPercent || value < -1 || value > 100) {
         return kInvalidValue;
     }
@@ -340,6 +381,11 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parame
     if (const Result result = read_launch(*config, function, launch)) {
         return result;
     }
+    if (state.machine.simulator != nullptr) {
+        finish_copies(launch.stream);
+        state.machine.simulator->run(function.info, launch, parameters, max_resident_clusters(function, launch));
+        return kSuccess;
+    }
     launch.parameters.assign(static_cast<const char*>(parameters[0]), function.info.parameter_bytes);
     state.record.launches.push_back(std::move(launch));
     return kSuccess;
@@ -350,14 +396,7 @@ Result cuOccupancyMaxActiveClusters(int* clusters, Handle function, const Launch
     if (const Result result = read_launch(*config, *static_cast<Function*>(function), launch)) {
         return result;
     }
-    // Pairs of SMs are assigned to the GPCs round-robin, and a cluster must fit in one GPC.
-    const int green_sms = context_of(config->stream)->green_sms;
-    const int pairs = (green_sms > 0 ? green_sms : state.machine.gpus[launch.device].sms) / 2;
-    *clusters = 0;
-    for (int gpc = 0; gpc < kGpcs; ++gpc) {
-        const int sms = 2 * ((pairs + gpc) / kGpcs);
-        *clusters += sms * max_ctas_per_sm(launch.threads, launch.shared_bytes) / static_cast<int>(launch.cluster);
-    }
+    *clusters = max_resident_clusters(*static_cast<Function*>(function), launch);
     return kSuccess;
 }
 
@@ -369,7 +408,7 @@ Result cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Handle handle, i
     if (threads <= 0) {
         return kInvalidValue;
     }
-    *blocks = shared_bytes > function.max_shared_bytes ? 0 : max_ctas_per_sm(threads, shared_bytes);
+    *blocks = shared_bytes > function.max_shared_bytes ? 0 : max_ctas_per_sm(function, threads, shared_bytes);
     return kSuccess;
 }
 
@@ -392,9 +431,14 @@ Result cuTensorMapEncodeTiled(void* encoded, TensorMapType type, std::uint32_t r
                      .byte_strides = {byte_strides, byte_strides + rank - 1},
                      .box = {box, box + rank},
                      .swizzle = swizzle,
-                     .l2_promotion = l2_promotion};
+                     .l2_promotion = l2_promotion,
+                     .element_bits = element_bits(type)};
     if (!is_valid(map)) {
         return kInvalidValue;
+    }
+    if (state.machine.simulator != nullptr) {
+        state.machine.simulator->encode(map, encoded);
+        return kSuccess;
     }
     const std::array<std::uint64_t, 16> content = {state.record.maps.size()};
     std::memcpy(encoded, content.data(), sizeof(content));
@@ -436,12 +480,7 @@ Result cuStreamSynchronize(Handle stream) {
         static_cast<Stream*>(stream)->spoiled = true;
         return kCaptureUnsupported;
     }
-    std::erase_if(state.queued_copies, [&](const Copy& copy) {
-        if (copy.stream == stream) {
-            std::memcpy(copy.to, copy.from, copy.bytes);
-        }
-        return copy.stream == stream;
-    });
+    finish_copies(stream);
     return check_unsafe_call();
 }
 
@@ -479,15 +518,25 @@ Result cuMemAllocFromPoolAsync(DevicePointer* memory, std::size_t bytes, Handle 
     state.live_memory[address] = state.record.allocations.size();
     state.record.allocations.push_back({pool.device, stream, bytes, pool.keeps_bytes});
     *memory = reinterpret_cast<DevicePointer>(address);
+    if (state.machine.simulator != nullptr) {
+        state.machine.simulator->allocate(address, bytes);
+    }
     return kSuccess;
 }
 
-Result cuMemsetD8Async(DevicePointer memory, unsigned char /*value*/, std::size_t /*bytes*/, Handle /*stream*/) {
-    if (!state.live_memory.contains(reinterpret_cast<void*>(memory))) {
+template <typename Value>
+Result fill(DevicePointer memory, Value value, std::size_t count, Handle stream) {
+    if (state.machine.simulator != nullptr) {
+        finish_copies(stream);
+        state.machine.simulator->fill(reinterpret_cast<void*>(memory), value, sizeof(Value), count);
+    } else if (!state.live_memory.contains(reinterpret_cast<void*>(memory))) {
         return kInvalidValue;
     }
     return kSuccess;
 }
+
+constexpr auto cuMemsetD8Async = fill<unsigned char>;
+constexpr auto cuMemsetD32Async = fill<unsigned>;
 
 Result cuMemFreeAsync(DevicePointer memory, Handle stream) {
     if (const Result result = is_capturing(stream) ? kSuccess : check_unsafe_call()) {
@@ -499,6 +548,10 @@ Result cuMemFreeAsync(DevicePointer memory, Handle stream) {
         return kInvalidValue;
     }
     state.record.allocations[live->second].freed = true;
+    if (state.machine.simulator != nullptr) {
+        finish_copies(stream);
+        state.machine.simulator->free(live->first);
+    }
     std::free(live->first);
     state.live_memory.erase(live);
     return kSuccess;
@@ -515,7 +568,12 @@ Result enter(Arguments... arguments) {
     if (state.initialised_by != getpid() && name != "cuInit" && !name.starts_with("cuGetError")) {
         return kNotInitialized;
     }
-    return Implementation(arguments...);
+    try {
+        return Implementation(arguments...);
+    } catch (const Failure& failure) {
+        state.failure = failure.text;
+        return kLaunchFailed;
+    }
 }
 
 template <auto Implementation, typename... Arguments>
@@ -596,6 +654,9 @@ extern "C" [[gnu::visibility("default")]] Result cuGetProcAddress_v2(const char*
         GEMMSMITH_GREEN_CONTEXT_FUNCTIONS(STAND_IN_OFFER)
     }
 #undef STAND_IN_OFFER
+    if (std::string_view(name) == "cuMemsetD32Async") {
+        *function = address_of<cuMemsetD32Async>(cuMemsetD32Async, "cuMemsetD32Async");
+    }
     return version > state.machine.driver_version ? Result{kInvalidValue} : kSuccess;
 }
 

@@ -1,13 +1,16 @@
-// A libcuda.so.1 that runs nothing. It models two Hopper GPUs with a context each, refuses what the real driver's
-// documented rules refuse, and records the rest. "Device memory" is host memory.
+// A libcuda.so.1 that runs nothing, unless it is given a Simulator. It models two Hopper GPUs with a context each,
+// refuses what the real driver's documented rules refuse, and records the rest. "Device memory" is host memory.
 //
 // This header is the tests' side door. Any other program can load the stand-in through LD_LIBRARY_PATH.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
+
+#include "cubin.h"
 
 #pragma GCC visibility push(default)
 namespace stand_in {
@@ -17,10 +20,14 @@ struct GpuModel {
     int major = 9;
     int minor = 0;
     int sms = 132;
+    int gpcs = 8;
+    int shared_bytes_per_cta = 232448;
     int memory_kilohertz = 2619000;
     unsigned largest_cluster = 8;
     bool disguised = false;  // it is a Hopper GPU, whatever capability it reports
 };
+
+class Simulator;
 
 // Change it before the first use of the driver.
 struct Machine {
@@ -28,6 +35,7 @@ struct Machine {
     std::vector<GpuModel> gpus = {{}, {.sms = 114}};
     std::size_t largest_allocation = std::size_t{1} << 30;
     std::string missing_function;
+    Simulator* simulator = nullptr;
 };
 
 struct Launch {
@@ -40,7 +48,10 @@ struct Launch {
     unsigned cluster = 1;
     unsigned shared_bytes = 0;
     bool dependent = false;
-    std::string parameters;  // as many bytes as the cubin declares
+    std::string parameters;          // as many bytes as the cubin declares
+    std::array<unsigned, 3> grid{};  // `ctas`, `threads` and `cluster`, by axis
+    std::array<unsigned, 3> block{};
+    std::array<unsigned, 3> cluster_shape = {1, 1, 1};
 };
 
 struct Map {
@@ -52,6 +63,7 @@ struct Map {
     std::vector<std::uint32_t> box;
     int swizzle = 0;
     int l2_promotion = 0;
+    unsigned element_bits = 0;
 };
 
 struct Allocation {
@@ -69,6 +81,23 @@ struct Record {
     std::vector<Allocation> allocations;
     std::map<std::string, int, std::less<>> calls;  // by the function's name
     int loaded_modules = 0;
+};
+
+// Runs the kernels: see tests/simulator/. Its functions are called one at a time.
+class Simulator {
+public:
+    virtual ~Simulator() = default;
+    virtual Cubin load(const void* image) = 0;
+    virtual void run(const KernelInfo& kernel, const Launch& launch, void** parameters, int resident_clusters) = 0;
+    virtual void encode(const Map& map, void* encoded) = 0;
+    virtual void allocate(void* memory, std::size_t bytes) = 0;
+    virtual void free(void* memory) = 0;
+    virtual void fill(void* memory, std::uint32_t value, std::size_t value_bytes, std::size_t count) = 0;
+};
+
+// What a Simulator throws. The call then fails, and cuGetErrorString gives the text.
+struct Failure {
+    std::string text;
 };
 
 Machine& machine();
