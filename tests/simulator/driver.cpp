@@ -1,6 +1,7 @@
 // Puts the simulator behind the stand-in driver, and exports what simulator.py needs beside the driver's own functions.
 #include <cstring>
 #include <list>
+#include <stdexcept>
 
 #include "image.h"
 #include "model/scheduler.h"
@@ -47,7 +48,7 @@ public:
                       .resident_clusters = static_cast<u32>(resident_clusters),
                       .parameters = std::vector<u8>(loaded.kernel.parameter_bytes),
                       .seed = seed,
-                      .checks_races = checks_races};
+                      .checks_races = checks_races, .tolerated_reads = tolerated_reads};
         for (const Parameter& parameter : loaded.kernel.parameters) {
             std::memcpy(&launch.parameters[parameter.offset], *parameters++, parameter.bytes);
         }
@@ -95,7 +96,8 @@ public:
     GlobalMemory memory;
     u64 seed = 0;
     bool checks_races = true;
-    Editor editor = nullptr;
+    std::set<std::string> tolerated_reads;
+Editor editor = nullptr;
 
 private:
     static void report(const std::string& subject, const std::function<void()>& work) {
@@ -103,7 +105,9 @@ private:
             work();
         } catch (const Fault& found) {
             throw stand_in::Failure{join(found.text, "\n  in ", subject)};
-        }
+} catch (const std::logic_error& error) {
+throw stand_in::Failure{join("unknown form of PTX (", error.what(), ")\n  in ", subject)};
+}
     }
 };
 
@@ -147,6 +151,11 @@ void simulator_add_memory(const void* start, u64 bytes) {
 
 void simulator_remove_memory(const void* start) {
     driver().memory.remove(start);
+}
+
+// Takes a `file:line`. It counts for the kernels that have not run yet.
+void simulator_tolerate_racy_reads(const char* place) {
+    driver().tolerated_reads.insert(place);
 }
 
 // Names the source file of each instruction that has run so far.

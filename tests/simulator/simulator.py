@@ -18,7 +18,8 @@ import torch
 
 from gemmsmith._ffi import native
 
-BUILD = Path(os.environ.get("SIMULATOR_BUILD", Path(__file__).parents[2] / "build" / "simulator"))
+ROOT = Path(native.__file__).parents[3]
+BUILD = Path(os.environ.get("SIMULATOR_BUILD", ROOT / "build" / "simulator"))
 SMS = int(os.environ.get("SIMULATOR_SMS", "8"))
 SEED = int(os.environ.get("SIMULATOR_SEED", "0"))
 CHECKS_RACES = os.environ.get("SIMULATOR_RACES") != "0"
@@ -73,6 +74,13 @@ def in_device_memory(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for tensor in tensors:
             driver.simulator_remove_memory(tensor.data_ptr())
+
+
+def tolerate_racy_reads(file: str, text: str) -> None:
+    """For a line of a kernel that reads on purpose what it will not use. `text` must be in that line alone."""
+    lines = (ROOT / file).read_text().splitlines()
+    (number,) = (number for number, line in enumerate(lines, 1) if text in line)
+    driver.simulator_tolerate_racy_reads(f"{file}:{number}".encode())
 
 
 def files_run() -> set[str]:
@@ -133,3 +141,5 @@ def _start():
 
 
 _start()
+# With a tile of 8 or 24 rows, it also copies the first rows of the next stage.
+tolerate_racy_reads("kernels/sm90/gemm/fp4_folding_loop.cuh", "ptx::load_matrices(words[round]")

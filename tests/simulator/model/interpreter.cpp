@@ -89,6 +89,7 @@ void step(Warp& warp, std::size_t chosen) {
     }
     if (!instruction.action) {
         decode(instruction);
+        instruction.may_read_anything = std::ranges::any_of(warp.grid.kernel.places_of(path.pc), [&](const std::string& place) { return warp.grid.launch.tolerated_reads.contains(place); });
     }
     if (const u32 absent = absent_members(warp, instruction, path)) {
         warp.paths[chosen].waits = !meet_at_other_syncs(warp, absent);

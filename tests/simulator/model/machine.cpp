@@ -68,7 +68,7 @@ Warp::Warp(Cta& owner, int number)
       constants(grid.kernel.constants.data()),
       local_memory(std::size_t{kLanes} * grid.kernel.local_bytes, kPoison),
       alive(low_bits(kAllLanes, volume(grid.launch.block) - number * kLanes)),
-      paths{{0, alive}},
+      paths{{grid.kernel.start, alive}},
       allowed_registers(grid.kernel.entry_registers()),
       register_uses(grid.kernel.has_asynchronous_registers ? grid.kernel.registers : 0) {
     clock.advance(agent, 1);

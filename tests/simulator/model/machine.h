@@ -217,6 +217,7 @@ struct Launch {
     std::vector<u8> parameters;
     u64 seed;
     bool checks_races;
+    std::set<std::string> tolerated_reads;  // each `file:line` whose reads may race, since the values go unused
 };
 
 struct Grid {

@@ -46,6 +46,8 @@ public:
         return token;
     }
 
+    [[nodiscard]] std::string_view peek_further() const { return Tokens(rest_).peek(); }
+
     bool take(std::string_view token) { return token_ == token && !next().empty(); }
 
     void expect(std::string_view token) {
@@ -110,7 +112,7 @@ public:
         if (kernel_.name.empty()) {
             fault("the PTX holds no kernel");
         }
-        kernel_.code.push_back({.text = "the kernel's end", .opcode = "ret"});
+        
         dynamic_shared_.append_to(kernel_.dynamic_shared_address);
         for (const std::size_t preset : dynamic_presets_) {
             kernel_.presets[preset].shared_address = kernel_.dynamic_shared_address;
@@ -123,6 +125,14 @@ private:
         std::unordered_map<std::string_view, Register> names;
         std::vector<std::string_view> numbered;                      // the prefixes of `%r<9>`
         std::vector<std::pair<std::string_view, Register>> unknown;  // names that were used before their label
+    };
+
+    // Without recursion, a function's results, arguments and return address can each have one fixed place.
+    struct Function {
+        std::vector<Parameter> results;  // both are in local memory
+        std::vector<Parameter> arguments;
+        Register start;
+        Register return_address;
     };
 
     void statement() {
@@ -146,13 +156,20 @@ private:
             variable(word);
         } else if (word == ".entry") {
             entry();
+        } else if (word == ".func") {
+            function();
+        } else if (word == ".param") {
+            const Declaration found = declaration();
+            declare_argument(found.name, {found.append_to(kernel_.local_bytes), found.bytes});
         } else if (word == ".target") {
             kernel_.capability = std::stoi(std::string(tokens_.next().substr(3)));
         } else if (word == ".file") {
             const std::size_t index = tokens_.integer();
             const std::string_view path = tokens_.next();
             kernel_.files.resize(std::max(kernel_.files.size(), index + 1));
-            kernel_.files[index] = path.substr(1, path.size() - 2);
+            // NVRTC puts the working directory before each name.
+            const std::size_t root = path.rfind("/kernels/");
+            kernel_.files[index] = path.substr(0, path.size() - 1).substr((root == path.npos ? path.rfind('/') : root) + 1);
         } else if (word == ".maxntid" || word == ".reqntid") {
             for (kernel_.max_threads = tokens_.small_integer(); tokens_.take(",");) {
                 kernel_.max_threads *= tokens_.small_integer();
@@ -166,7 +183,7 @@ private:
         } else if (word == ".section") {
             tokens_.skip_past("}");
         } else if (word != ".visible" && word != ".extern" && word != ".weak" && word != ".explicitcluster") {
-            fault("unknown directive ", word, word == ".func" ? ": every function must be inlined" : "");
+            fault("unknown directive ", word);
         }
     }
 
@@ -263,6 +280,8 @@ private:
             fault("the PTX holds a second kernel after ", kernel_.name);
         }
         kernel_.name = tokens_.next();
+        kernel_.start = static_cast<int>(kernel_.code.size());
+        return_address_.reset();
         tokens_.expect("(");
         while (!tokens_.take(")")) {
             const Declaration found = declaration();
@@ -272,14 +291,88 @@ private:
         }
     }
 
+    void declare_argument(std::string_view name, const Parameter& place) {
+        arguments_[name] = place;
+        scopes_.back().names[name] = constant(place.offset);
+    }
+
+    // Reads `(a, b)`, if it is there.
+    void each_in_parentheses(const std::function<void()>& read_one) {
+        for (const bool is_there = tokens_.take("("); is_there && !tokens_.take(")"); tokens_.take(",")) {
+            read_one();
+        }
+    }
+
+    // A definition, or the declaration before one.
+    void function() {
+        std::vector<Declaration> results;
+        std::vector<Declaration> arguments;
+        each_in_parentheses([&] { results.push_back(declaration()); });
+        const std::string_view name = tokens_.next();
+        each_in_parentheses([&] { arguments.push_back(declaration()); });
+        if (!functions_.contains(name)) {
+            functions_[name] = {.start = placeholder(), .return_address = kernel_.registers++};
+        }
+        Function& found = functions_[name];
+        const auto declare = [&](const std::vector<Declaration>& declared, std::vector<Parameter>& places) {
+            for (std::size_t i = 0; i < declared.size(); ++i) {
+                if (i == places.size()) {
+                    places.push_back({declared[i].append_to(kernel_.local_bytes), declared[i].bytes});
+                }
+                declare_argument(declared[i].name, places[i]);
+            }
+        };
+        declare(results, found.results);
+        declare(arguments, found.arguments);
+        kernel_.constants[~found.start].fill(kernel_.code.size());
+        return_address_ = found.return_address;
+        if (tokens_.peek() != "{") {
+            emit(join("call ", name), {});  // unknown, for a function such as vprintf that is never defined
+        }
+    }
+
+    // It becomes copies and branches.
+    void call() {
+        std::vector<Parameter> results;
+        std::vector<Parameter> arguments;
+        each_in_parentheses([&] { results.push_back(arguments_.at(tokens_.next())); });
+        tokens_.take(",");
+        const Function& callee = functions_.at(tokens_.next());
+        tokens_.take(",");
+        each_in_parentheses([&] { arguments.push_back(arguments_.at(tokens_.next())); });
+        const Register byte = kernel_.registers++;
+        const auto copy = [&](const std::vector<Parameter>& from, const std::vector<Parameter>& to) {
+            for (std::size_t i = 0; i < from.size(); ++i) {
+                for (u32 offset = 0; offset < from[i].bytes; ++offset) {
+                    emit("ld.local.b8", {byte, constant(from[i].offset + offset)});
+                    emit("st.local.b8", {constant(to.at(i).offset + offset), byte});
+                }
+            }
+        };
+        copy(arguments, callee.arguments);
+        emit("mov.b32", {callee.return_address, constant(kernel_.code.size() + 2)});
+        emit("bra", {callee.start});
+        copy(callee.results, results);
+    }
+
+    void emit(const std::string& opcode, std::initializer_list<Register> operands) {
+        kernel_.code.push_back({.text = opcode, .opcode = opcode});
+        for (const Register name : operands) {
+            kernel_.code.back().operands.push_back({name, {name}});
+        }
+    }
+
     void close_scope() {
         const Scope scope = std::move(scopes_.back());
         scopes_.pop_back();
-        for (const auto& [name, placeholder] : scope.unknown) {
+        if (scopes_.size() == 1) {
+            emit("exit", {});
+        }
+        for (const auto& [name, label] : scope.unknown) {
             if (const auto found = scope.names.find(name); found != scope.names.end() && found->second < 0) {
-                kernel_.constants[~placeholder] = kernel_.constants[~found->second];
+                kernel_.constants[~label] = kernel_.constants[~found->second];
             } else if (scopes_.size() > 1) {
-                scopes_.back().unknown.emplace_back(name, placeholder);
+                scopes_.back().unknown.emplace_back(name, label);
             } else {
                 fault("the PTX does not declare ", name);
             }
@@ -303,9 +396,20 @@ private:
             }
             return;
         }
+        if (word.starts_with("call") && !instruction.guard) {
+            call();
+            return;
+        }
         instruction.opcode = word;
+        if (word == "ret" && return_address_) {
+            instruction.opcode = "bra";
+            instruction.operands.push_back({*return_address_});
+        }
         kernel_.has_asynchronous_registers |= word.starts_with("wgmma") || word.starts_with("tcgen05.ld");
         while (tokens_.peek() != ";") {
+            if (tokens_.peek() == "[" && arguments_.contains(tokens_.peek_further())) {
+                instruction.opcode.replace(instruction.opcode.find("param"), std::strlen("param"), "local");
+            }
             instruction.operands.push_back(operand(word.ends_with("f64")));
             tokens_.take(",");
         }
@@ -395,8 +499,13 @@ private:
             kernel_.presets.push_back({kernel_.registers, std::string(name)});
             return scopes_.front().names[name] = kernel_.registers++;
         }
+        return scopes_.back().unknown.emplace_back(name, placeholder()).second;
+    }
+
+    // A constant that gets its value later.
+    Register placeholder() {
         kernel_.constants.emplace_back();
-        return scopes_.back().unknown.emplace_back(name, ~static_cast<int>(kernel_.constants.size() - 1)).second;
+        return ~static_cast<int>(kernel_.constants.size() - 1);
     }
 
     Register constant(u64 value) {
@@ -414,6 +523,9 @@ private:
     std::unordered_map<std::string_view, bool> is_predicate_;  // by the latest declaration of a name or a prefix
     std::map<std::string_view, std::vector<Register>> branch_tables_;
     std::map<std::array<i64, 3>, int> latest_line_at_;
+    std::map<std::string_view, Function> functions_;
+    std::map<std::string_view, Parameter> arguments_;  // the `.param` of functions and of calls
+    std::optional<Register> return_address_;  // of the function that is being read
     Declaration dynamic_shared_;
     std::vector<std::size_t> dynamic_presets_;
 };
@@ -425,13 +537,20 @@ int Kernel::entry_registers() const {
     return max_registers > 0 ? max_registers : std::min(share, 256);
 }
 
+std::vector<std::string> Kernel::places_of(int pc) const {
+    std::vector<std::string> places;
+    for (int index = code[pc].source_line; index >= 0; index = source_lines[index].inlined_at) {
+        places.push_back(join(files.at(source_lines[index].file), ":", source_lines[index].line));
+    }
+    return places;
+}
+
 std::string Kernel::describe(int pc) const {
     constexpr std::size_t kLongest = 140;
     std::string text = code[pc].text.substr(0, kLongest) + (code[pc].text.size() > kLongest ? "..." : "");
     std::erase_if(text, [](char letter) { return letter == '\t' || letter == '\n'; });
-    for (int index = code[pc].source_line; index >= 0; index = source_lines[index].inlined_at) {
-        const SourceLine& place = source_lines[index];
-        text += join("\n        at ", files.at(place.file), ":", place.line);
+    for (const std::string& place : places_of(pc)) {
+        text += "\n        at " + place;
     }
     return text;
 }

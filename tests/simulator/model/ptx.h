@@ -37,6 +37,7 @@ struct Instruction {
     std::optional<Operand> guard;
     std::vector<Operand> operands;
     int source_line = -1;
+bool may_read_anything = false;  // see Launch::tolerated_reads
 
     Action action;                    // these three are set by decode()
     std::optional<Register> members;  // the mask of the lanes that must run it together
@@ -65,6 +66,7 @@ struct Kernel {
     std::string name;
     int capability = 0;  // 90 for sm_90a
     std::vector<Instruction> code;
+int start = 0;
     int registers = 1;
     bool has_asynchronous_registers = false;  // which wgmma and tcgen05.ld write
     std::vector<Lanes> constants;
@@ -84,11 +86,14 @@ struct Kernel {
     // The most that the launch bounds allow, which is what ptxas gives a kernel that uses `setmaxnreg`.
     [[nodiscard]] int entry_registers() const;
 
-    // The instruction, and on further lines its source line and those that it was inlined into.
+    // The instruction's source line and those that it was inlined into, each as `file:line`.
+    [[nodiscard]] std::vector<std::string> places_of(int pc) const;
+
+    // The instruction, and on further lines its places.
     [[nodiscard]] std::string describe(int pc) const;
 };
 
-// The text must hold one kernel, which calls no function.
+// The text must hold one kernel, and any functions that it calls, without recursion.
 Kernel parse(std::string_view text);
 
 }  // namespace simulator

@@ -137,7 +137,15 @@ Action decode_control(Decoder& decoder) {
     const std::string_view name = decoder.name();
     if (name == "bra") {
         decoder.take("uni");
-        return [target = decoder[0].value](Warp& warp) { warp.jump(warp.active, static_cast<int>(warp[target][0])); };
+        return [target = decoder[0].value](Warp& warp) {
+            if (target < 0) {
+                warp.jump(warp.active, static_cast<int>(warp[target][0]));
+                return;
+            }
+            for (const int lane : LanesOf{warp.active}) {  // a function returns
+                warp.jump(1U << lane, static_cast<int>(warp[target][lane]));
+            }
+        };
     }
     if (name == "brx") {
         decoder.take("idx");
