@@ -63,7 +63,7 @@ public:
         const Grouping grouping = problem.groups.kind;
         const bool has_schedule =
             grouping == Grouping::kNone || grouping == Grouping::kBatch || groups_rows(grouping) || groups_k(grouping);
-        return has_schedule && problem.k > 0 && !problem.prologue && !problem.epilogue.swiglu &&
+        return has_schedule && problem.k > 0 && !problem.has_fusion() &&
                main_loop_for(problem.a.format, problem.b.format) &&
                (!problem.b.format.is_fp4() || can_pad_fp4(problem));
     }
