@@ -13,7 +13,13 @@ ROOT = Path(__file__).parents[2]
 # What each part may use besides itself. A file belongs to the longest name that it starts with.
 FOUNDATIONS = ["src/launch", "src/jit", "src/cuda", "src/core", "kernels/common"]
 SHARED_BY_BACKENDS = ["src/backends/backend.h", "src/backends/generic", "kernels/generic", *FOUNDATIONS]
-BACKENDS = ["src/backends/sm90", "src/backends/portable", "src/backends/cpu", "src/backends/cublaslt"]
+BACKENDS = [
+    "src/backends/sm90",
+    "src/backends/sm100",
+    "src/backends/portable",
+    "src/backends/cpu",
+    "src/backends/cublaslt",
+]
 BELOW_OPS = ["src/dispatch", "kernels/generic", *FOUNDATIONS]
 MAY_INCLUDE = {
     "include": [],
@@ -22,6 +28,7 @@ MAY_INCLUDE = {
     "src/ops": BELOW_OPS,
     "src/dispatch": [*BACKENDS, *SHARED_BY_BACKENDS],
     "src/backends/sm90": ["kernels/sm90", *SHARED_BY_BACKENDS],
+    "src/backends/sm100": ["kernels/sm100", *SHARED_BY_BACKENDS],
     "src/backends/portable": ["kernels/portable", *SHARED_BY_BACKENDS],
     "src/backends/cpu": SHARED_BY_BACKENDS,
     "src/backends/cublaslt": SHARED_BY_BACKENDS,
@@ -29,6 +36,7 @@ MAY_INCLUDE = {
     "src/backends/backend.h": FOUNDATIONS,
     **{layer: FOUNDATIONS[place + 1 :] for place, layer in enumerate(FOUNDATIONS)},
     "kernels/sm90": ["kernels/generic", "kernels/ptx", "kernels/common"],
+    "kernels/sm100": ["kernels/generic", "kernels/ptx", "kernels/common"],
     "kernels/portable": ["kernels/generic", "kernels/ptx", "kernels/common"],
     "kernels/generic": ["kernels/ptx", "kernels/common"],
     "kernels/ptx": ["kernels/common"],

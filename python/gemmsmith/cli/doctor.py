@@ -16,7 +16,7 @@ from rich.text import Text
 
 import gemmsmith
 from gemmsmith._ffi import native, tools
-from gemmsmith.cli import kernel_cache
+from gemmsmith.cli import certify, kernel_cache
 from gemmsmith.cli.terminal import console, printable
 from gemmsmith.plugins import SERVERS, SWITCH
 
@@ -126,6 +126,9 @@ def _gpus() -> Iterator[Finding]:
             yield Finding("missing", f"GPU {ordinal}", f"{text}\n{error}", fix)
         else:
             yield Finding("ok", f"GPU {ordinal}", text)
+    for candidate in certify.candidates():
+        if candidate.obstacle:
+            yield Finding("note", f"GPU {candidate.device}", f"The portable kernels serve, since {candidate.obstacle}.")
     if not gpus:
         target = override or kernel_cache.DEFAULT_TARGET
         yield Finding("missing", "GPU", f"None. `gemmsmith warmup` would use the target {target}{origin}.")

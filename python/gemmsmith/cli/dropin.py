@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
+from gemmsmith.cli import certify
 from gemmsmith.cli.terminal import CommandError, print_error, printable
 from gemmsmith.plugins import DROPIN_FOLDER, SWITCH
 
@@ -28,6 +29,7 @@ def run(command: list[str]) -> NoReturn:
     # An empty entry would stand for the current folder.
     search_path = f"{folder}{os.pathsep}{inherited}" if inherited else folder
     switch = os.environ.get(SWITCH) or "1"
+    certify.where_missing_in_new_process()
 
     # Python ignores these two, and the command would inherit that.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}

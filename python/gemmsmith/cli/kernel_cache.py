@@ -7,6 +7,7 @@ import time
 from rich.filesize import decimal
 
 from gemmsmith._ffi import tools
+from gemmsmith.cli import certify
 from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
 
 DEFAULT_TARGET = "sm_90a"
@@ -18,6 +19,7 @@ def warm_up(arch: str | None) -> None:
     targets = [chosen] if chosen is not None else sorted({gpu.target for gpu in tools.gpus()}) or [DEFAULT_TARGET]
     for target in targets:
         _warm_up_target(target)
+    certify.where_missing()
     show()
 
 
