@@ -120,7 +120,7 @@ def explain(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="h100, h200, a100, l40s or rtx5090. By default the GPU here, or else h100.",
+            help="h100, h200, b200, b300, a100, l40s or rtx5090. By default the GPU here, or else h100.",
             show_default=False,
         ),
     ] = None,

@@ -10,7 +10,7 @@ import torch
 
 from gemmsmith._harness import checks
 from gemmsmith._harness.checks.common import NotApplicableError
-from gemmsmith.cli import doctor
+from gemmsmith.cli import certify, doctor
 from gemmsmith.cli.terminal import console, printable
 
 
@@ -19,6 +19,7 @@ def run() -> bool:
     start = time.monotonic()
     for finding in doctor.examine():
         _print(f"{finding.subject:11}{' '.join(finding.text.splitlines())}")
+    are_native_kernels_right = not torch.cuda.is_available() or certify.afresh(_print)
     if torch.cuda.is_available():
         device = torch.device("cuda", 0)
         _print("\nChecking GPU 0.\n")
@@ -38,7 +39,7 @@ def run() -> bool:
             is_lost = not _still_works(device)
     totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
     _print(f"\n{totals}, in {time.monotonic() - start:.0f} s")
-    return not verdicts["FAILED"]
+    return are_native_kernels_right and not verdicts["FAILED"]
 
 
 def _judge(check: checks.Check, device: torch.device) -> tuple[str, str]:
