@@ -4,7 +4,6 @@
 // 2, the first CTA of a pair issues each MMA, copy and commit for both, and they use the same addresses.
 #pragma once
 
-#include "kernels/common/dtype.h"
 #include "kernels/ptx/tma.cuh"
 
 namespace gemmsmith::ptx {
@@ -50,35 +49,23 @@ DEVICE_INLINE void load_tmem(float* to, u32 address) {
         : "memory");
 }
 
-// A shared-memory descriptor with no swizzle, whose groups of 8 lines are `stride` bytes apart. Bit 46 is always set.
-DEVICE_INLINE u64 matrix_descriptor(u32 address, u32 stride) {
-    return u64{1} << 46 | u64{stride / 16} << 32 | (address & 0x3FFFF) >> 4;
+// The low word of the shared-memory descriptor of what starts at this address. Offsets are added in units of 16 bytes.
+DEVICE_INLINE u32 handle_of(u32 address) {
+    return (address & 0x3FFFF) >> 4;
+}
+
+// With no swizzle, for groups of 8 lines that are `stride` bytes apart. Bit 46 is always set.
+DEVICE_INLINE u64 unswizzled_descriptor_of(u32 handle, u32 stride) {
+    return u64{1} << 46 | u64{stride / 16} << 32 | handle;
 }
 
 // For MMA `step` of a block of K, in a tile with the 128-byte swizzle. A line of a transposed tile is 64 rows of a
 // 16-bit type at one K, and its boxes of 64 lines follow each other.
-DEVICE_INLINE u64 tile_descriptor(u32 address, int step, bool transposed) {
+DEVICE_INLINE u64 tile_descriptor(u32 handle, int step, bool transposed) {
     constexpr u64 kSwizzle = u64{2} << 61;
     constexpr u32 kToNextBox = (64 * 128 / 16) << 16;
     const u32 offset = transposed ? kToNextBox + step * (16 * 128 / 16) : step * (32 / 16);
-    return kSwizzle | (matrix_descriptor(address, 8 * 128) + offset);
-}
-
-struct MmaOperand {
-    DType type;
-    bool transposed;
-    int rows;  // in all CTAs of the group
-};
-
-// The sums are FP32. The left operand's rows are TMEM's lanes, and the right one's are its columns.
-DEVICE_INLINE u32 instruction_descriptor(MmaOperand left, MmaOperand right, bool block_scaled) {
-    const auto code = [](DType type) {
-        return type == DType::kE2M1 ? 5U : (type == DType::kBF16 || type == DType::kE5M2 ? 1U : 0U);
-    };
-    constexpr u32 kUe8m0Scales = 1U << 23;
-    constexpr u32 kFp32Sums = 1U << 4;
-    return (block_scaled ? kUe8m0Scales : kFp32Sums) | code(left.type) << 7 | code(right.type) << 10 |
-           u32{left.transposed} << 15 | u32{right.transposed} << 16 | right.rows / 8 << 17 | left.rows / 16 << 24;
+    return kSwizzle | unswizzled_descriptor_of(handle + offset, 8 * 128);
 }
 
 // One thread multiplies 32 bytes of K. Unless it `adds`, it overwrites the accumulator.
@@ -127,9 +114,9 @@ DEVICE_INLINE void block_scaled_mma(u32 accumulator, u64 left, u64 right, u32 in
 // Copies the words of scales of 128 rows into four columns of TMEM. In shared memory, row r's word is at
 // 4 * (r % 32) + r / 32. It runs before the MMAs that this thread issues later.
 template <int kCtas>
-DEVICE_INLINE void copy_scales_to_tmem(u32 to, u32 from) {
-    asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(matrix_descriptor(from, 8 * 16)),
-                 "n"(kCtas)
+DEVICE_INLINE void copy_scales_to_tmem(u32 to, u32 handle) {
+    asm volatile("tcgen05.cp.cta_group::%2.32x128b.warpx4 [%0], %1;" ::"r"(to),
+                 "l"(unswizzled_descriptor_of(handle, 8 * 16)), "n"(kCtas)
                  : "memory");
 }
 

@@ -84,12 +84,34 @@ struct GemmConfig {
     }
 };
 
+struct MmaOperand {
+    DType type;
+    bool transposed;
+};
+
+// The instruction descriptor of tcgen05.mma, whose left operand is b.
+constexpr u32 instruction_descriptor(const GemmConfig& config, MmaOperand b, MmaOperand a) {
+    const auto code = [](DType type) {
+        return type == DType::kE2M1 ? 5U : (type == DType::kBF16 || type == DType::kE5M2 ? 1U : 0U);
+    };
+    constexpr u32 kUe8m0Scales = 1U << 23;
+    constexpr u32 kFp32Sums = 1U << 4;
+    return (config.block_scaled() ? kUe8m0Scales : kFp32Sums) | code(b.type) << 7 | code(a.type) << 10 |
+           u32{b.transposed} << 15 | u32{a.transposed} << 16 | config.tiling.m / 8 << 17 |
+           config.tiling.ctas * kTileColumns / 16 << 24;
+}
+
+// Both are what Triton emits.
+static_assert(instruction_descriptor({MainLoop::kPlain, {128}}, {DType::kBF16, false}, {DType::kBF16, false}) ==
+              0x08200490);
+static_assert(instruction_descriptor({MainLoop::kBlockScaled, {128, 2}}, {DType::kE4M3, false},
+                                     {DType::kE2M1, false}) == 0x10A01400);
+
 struct OperandParams {
     MatrixView scales;
     int scale_row_shift;    // log2 of the rows that share a scale
     int scale_block_shift;  // log2 of the blocks of K that share a word of scales
     bool shuffled_scales;
-    DType element;
     bool transposed;
     bool grouped;  // the tensor map has a matrix for each group
     CachePolicy policy = CachePolicy::kNormal;
@@ -105,6 +127,7 @@ struct GemmParams {
     const KGroup* k_groups;   // for groups along K, in place of the two maps
     OutputParams output;
     int k;
+    u32 instruction;  // its descriptor
     int stage_bytes;  // that TMA delivers to all CTAs of the group. FP4 counts without its padding
     DType d_type;
     Activation activation;

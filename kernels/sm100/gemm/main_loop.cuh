@@ -12,27 +12,35 @@ template <const GemmConfig& config>
 DEVICE_INLINE void multiply_block(const GemmParams& params, u32 tmem, int stage, u32 accumulator, bool adds) {
     constexpr int kCtas = config.tiling.ctas;
     const Shared<config>& shared = shared_of<config>();
-    const ptx::MmaOperand left{params.b.element, !config.scaled() && params.b.transposed, kCtas * kTileColumns};
-    const ptx::MmaOperand right{params.a.element, !config.scaled() && params.a.transposed, config.tiling.m};
-    const u32 instruction = ptx::instruction_descriptor(left, right, config.block_scaled());
+    // The offsets are added to one handle, since with small tiles this thread's instructions can limit the kernel.
+    const u32 origin = ptx::handle_of(shared_address(&shared));
+    const auto handle_of = [&](const void* part) {
+        return origin + (shared_address(part) - shared_address(&shared)) / 16;
+    };
+    const u32 to_tiles = stage * (sizeof(shared.tiles[0]) / 16);
+    const u32 to_scales = stage * (sizeof(shared.scales[0]) / 16);
     const u32 b_scales = tmem + config.accumulators() * config.tiling.m + stage * config.scale_columns();
     const u32 a_scales = b_scales + kAtomColumns;
     if constexpr (config.block_scaled()) {
-        ptx::copy_scales_to_tmem<kCtas>(b_scales, shared_address(shared.scales[stage].b));
+        ptx::copy_scales_to_tmem<kCtas>(b_scales, handle_of(shared.scales[0].b) + to_scales);
 #pragma unroll
         for (int atom = 0; atom < config.a_atoms(); ++atom) {
-            const u32* words = config.promotes() ? shared.unit_scales : &shared.scales[stage].a[atom * kAtomRows];
-            ptx::copy_scales_to_tmem<kCtas>(a_scales + atom * kAtomColumns, shared_address(words));
+            const u32 from = config.promotes() ? handle_of(shared.unit_scales)
+                                               : handle_of(&shared.scales[0].a[atom * kAtomRows]) + to_scales;
+            ptx::copy_scales_to_tmem<kCtas>(a_scales + atom * kAtomColumns, from);
         }
     }
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) {
-        const u64 b = ptx::tile_descriptor(shared_address(shared.tiles[stage].b), step, left.transposed);
-        const u64 a = ptx::tile_descriptor(shared_address(shared.tiles[stage].a), step, right.transposed);
+        const u64 b = ptx::tile_descriptor(handle_of(shared.tiles[0].b) + to_tiles, step,
+                                           !config.scaled() && params.b.transposed);
+        const u64 a = ptx::tile_descriptor(handle_of(shared.tiles[0].a) + to_tiles, step,
+                                           !config.scaled() && params.a.transposed);
         if constexpr (config.block_scaled()) {
-            ptx::block_scaled_mma<kCtas>(accumulator, b, a, instruction, {b_scales, a_scales, step}, adds || step > 0);
+            ptx::block_scaled_mma<kCtas>(accumulator, b, a, params.instruction, {b_scales, a_scales, step},
+                                         adds || step > 0);
         } else {
-            ptx::mma<kCtas, config.scaled()>(accumulator, b, a, instruction, adds || step > 0);
+            ptx::mma<kCtas, config.scaled()>(accumulator, b, a, params.instruction, adds || step > 0);
         }
     }
 }

@@ -41,7 +41,6 @@ OperandParams operand_params(const generic::Input& input, const Operand& operand
             .scale_row_shift = std::countr_zero(static_cast<unsigned>(larger(format.block_rows, 1))),
             .scale_block_shift = format.has_packed_scales() && !format.has_mx_blocks() ? 2 : 0,
             .shuffled_scales = format.has_shuffled_scales(),
-            .element = format.element,
             .transposed = input.transposed,
             .grouped = is_grouped(input)};
 }
@@ -54,6 +53,8 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     // TMA takes longer to fill a row past the edge with zeros than to load one, so the box of a lone tile ends there.
     const int a_rows = tiling.ctas == 1 && !a.transposed ? std::min(tiling.m, a.rows) : tiling.loaded_rows();
     const int b_row_bytes = problem.b.format.is_fp4() ? kBlockBytes / 2 : kBlockBytes;
+    const u32 instruction = instruction_descriptor(plan.config, {problem.b.format.element, b.transposed},
+                                                   {problem.a.format.element, a.transposed});
     GemmParams& gemm =
         binding.add(GemmParams{.a = operand_params(a, problem.a),
                                .b = operand_params(b, problem.b),
@@ -62,6 +63,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                .k_groups = k_table != nullptr ? k_table->table : nullptr,
                                .output = generic::output_params(problem),
                                .k = plan.request.k,
+                               .instruction = instruction,
                                .stage_bytes = tiling.ctas * (a_rows * kBlockBytes + kTileColumns * b_row_bytes),
                                .d_type = problem.d.dtype,
                                .activation = problem.epilogue.activation,
