@@ -21,6 +21,12 @@ inline TypedView view_of(const Matrix& matrix) {
     return {view, matrix.dtype, aligned && matrix.column_stride == 1};
 }
 
+// The inverse, for a view of one matrix.
+inline Matrix matrix_of(const TypedView& view) {
+    const int bytes = bytes_of(view.type);
+    return {view.data, view.type, view.row_stride / bytes, view.column_stride / bytes};
+}
+
 // The submatrix that starts at [group, row, column]. An absent matrix stays absent.
 inline Matrix shifted(Matrix matrix, std::int64_t group, std::int64_t row, std::int64_t column) {
     if (matrix.data != nullptr) {

@@ -1,61 +1,85 @@
+// Each small step of the layer runs inside a GEMM where that is faster, and the bits are the same either way:
+//
+//     quantising x   the first GEMM's prologue, with few rows
+//     the gate       the first GEMM's epilogue, with many rows; or the second's prologue, with few
 #include "dispatch/mlp.h"
 
-#include "backends/generic/gemm_params.h"
 #include "dispatch/arena.h"
-#include "dispatch/operations.h"
+#include "dispatch/linear.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
 
 namespace gemmsmith::dispatch {
 namespace {
 
+// A buffer is absent where no kernel writes it.
 struct Layout {
-    OperandBuffer h;  // the result of the gate function
     OperandBuffer x;
-    Buffer gate_up;  // absent if the gate is the first GEMM's epilogue
+    Buffer gate_up;
+    OperandBuffer h;  // the result of the gate function
     i64 bytes = 0;
 };
 
-// Both GEMMs may load their first weights before their PDL wait: unless the caller has promised that those are
-// constant, the quantiser triggers PDL only after every earlier kernel has finished.
-GemmProblem layer_gemm(const MlpProblem& problem, const Operand& a, const Operand& b, i64 n, i64 k, const Matrix& d) {
-    return {.call = problem.call,
-            .device = problem.device,
-            .m = problem.rows,
-            .n = n,
-            .k = k,
-            .a = a,
-            .b = b,
-            .d = d,
-            .constant_weights = true};
-}
-
-// The first GEMM with the gate as its epilogue, which writes h.
-GemmProblem gated_gemm(const MlpProblem& problem, const Layout& layout, std::byte* workspace) {
-    GemmProblem gemm =
-        layer_gemm(problem, layout.x.in(workspace), problem.w_gate_up, problem.gate.first_width(problem.intermediate),
-                   problem.hidden, layout.h.values.in(workspace));
-    gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace), .function = problem.gate.function};
+// It writes gate and up, or if the layout has no place for those, h.
+GemmProblem first_gemm(const MlpProblem& problem, const Layout& layout, std::byte* workspace) {
+    GemmProblem gemm{.call = problem.call,
+                     .device = problem.device,
+                     .m = problem.rows,
+                     .n = problem.gate.first_width(problem.intermediate),
+                     .k = problem.hidden,
+                     .a = {.format = kFp8Rows},
+                     .b = problem.w_gate_up,
+                     .d = layout.gate_up.in(workspace),
+                     .prologue = Prologue{.source = problem.x},
+                     .epilogue = {.bias = problem.gate.gate_up_bias},
+                     .constant_weights = problem.constant_weights};
+    if (!layout.gate_up.is_present()) {
+        gemm.d = layout.h.values.in(workspace);
+        gemm.epilogue.swiglu = {.d_scales = layout.h.scales.in(workspace), .function = problem.gate.function};
+    }
     return gemm;
 }
 
-// Runs a gated GEMM as a plain GEMM into `gate_up` and an activation kernel.
-void run_unfused(const GemmProblem& gated, const LayerGate& gate, const Matrix& gate_up, const CallContext& context) {
-    GemmProblem gemm = gated;
-    gemm.d = gate_up;
-    gemm.epilogue = {.bias = gate.gate_up_bias};
-    run(gemm, context);
-    GatingStep step = generic::gating_step_of(gated, gate_up);
-    step.interleaved_run = gate.alternating_rows ? 1 : 0;
-    run_step(gemm.call, gemm.device, step, context);
+// Its weights count as constant: the first GEMM triggers PDL only after every earlier kernel has finished.
+GemmProblem second_gemm(const MlpProblem& problem, const Layout& layout, std::byte* workspace) {
+    GemmProblem gemm{.call = problem.call,
+                     .device = problem.device,
+                     .m = problem.rows,
+                     .n = problem.out_columns,
+                     .k = problem.intermediate,
+                     .a = {.format = kFp8Rows},
+                     .b = problem.w_down,
+                     .d = problem.out,
+                     .epilogue = {.bias = problem.gate.down_bias, .c = problem.residual},
+                     .constant_weights = true};
+    if (layout.gate_up.is_present()) {
+        gemm.prologue = {.source = layout.gate_up.in(workspace),
+                         .gate = problem.gate.function,
+                         .alternates = problem.gate.alternating_rows};
+    } else {
+        gemm.a = layout.h.in(workspace);
+    }
+    return gemm;
 }
 
 Layout lay_out(const MlpProblem& problem, const CallContext& context) {
     Arena arena;
-    Layout layout{.h = arena.take_quantised(problem.rows, problem.intermediate),
-                  .x = arena.take_quantised(problem.rows, problem.hidden)};
-    if (!problem.gate.fits_epilogue() || !fuses_gating(gated_gemm(problem, layout, nullptr), context)) {
-        layout.gate_up = arena.take_rows(problem.rows, problem.gate.first_width(problem.intermediate), DType::kBF16);
+    Layout layout{.x = arena.take_quantised(problem.rows, problem.hidden),
+                  .h = arena.take_quantised(problem.rows, problem.intermediate),
+                  .bytes = arena.bytes};
+    GemmProblem gated = first_gemm(problem, layout, nullptr);
+    gated.prologue.reset();
+    gated.a = layout.x.in(nullptr);
+    if (problem.gate.fits_epilogue() && fuses(gated, context)) {
+        return layout;
+    }
+    arena = {};
+    layout = {.gate_up = arena.take_rows(problem.rows, gated.n, DType::kBF16)};
+    if (!fuses(first_gemm(problem, layout, nullptr), context)) {
+        layout.x = arena.take_quantised(problem.rows, problem.hidden);
+    }
+    if (!fuses(second_gemm(problem, layout, nullptr), context)) {
+        layout.h = arena.take_quantised(problem.rows, problem.intermediate);
     }
     layout.bytes = arena.bytes;
     return layout;
@@ -67,25 +91,15 @@ void run(const MlpProblem& problem, const CallContext& context) {
     const Layout layout = lay_out(problem, context);
     Workspace allocation(problem.call, "scratch", layout.bytes, problem.device, context);
     std::byte* workspace = allocation.data();
-
-    const Operand x = layout.x.in(workspace);
-    const Quantization quantization{.config = {.type = problem.x.dtype, .plain = ScaleSpan::kAlongRow},
-                                    .source = view_of(problem.x),
-                                    .plain = {view_of(x.values), view_of(x.scales)},
-                                    .rows = static_cast<int>(problem.rows),
-                                    .columns = static_cast<int>(problem.hidden),
-                                    .pdl_trigger_early = problem.constant_weights};
-    run_step(problem.call, problem.device, quantization, context);
-
-    if (const GemmProblem gated = gated_gemm(problem, layout, workspace); !layout.gate_up.is_present()) {
-        run(gated, context);
-    } else {
-        run_unfused(gated, problem.gate, layout.gate_up.in(workspace), context);
-    }
-    GemmProblem down = layer_gemm(problem, layout.h.in(workspace), problem.w_down, problem.out_columns,
-                                  problem.intermediate, problem.out);
-    down.epilogue = {.bias = problem.gate.down_bias, .c = problem.residual};
-    run(down, context);
+    const auto run_gemm = [&](const GemmProblem& gemm, const OperandBuffer& a) {
+        if (gemm.prologue && a.values.is_present()) {
+            run_prologue_apart(gemm, a.in(workspace), context);
+        } else {
+            run(gemm, context);
+        }
+    };
+    run_gemm(first_gemm(problem, layout, workspace), layout.x);
+    run_gemm(second_gemm(problem, layout, workspace), layout.h);
 }
 
 }  // namespace gemmsmith::dispatch

@@ -4,6 +4,7 @@
 
 #include "backends/generic/gemm_params.h"
 #include "dispatch/arena.h"
+#include "dispatch/moe_slots.h"
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
@@ -22,16 +23,17 @@ OperandBuffer take_activations(Arena& arena, const MoeProblem& problem, i64 colu
 
 struct Layout {
     Buffer ends, places, slot_rows, row_weights;  // as in Routing
+    Buffer row_tokens;                            // absent unless the first GEMM gathers its rows
     OperandBuffer h;                              // the result of the gate function
-    OperandBuffer x;                              // the tokens, sorted by expert
-    Buffer gate_up;                               // absent if the gate is the first GEMM's epilogue
-    Buffer spread_scales;                         // absent unless ScaleSpreading runs
-    Buffer down;                                  // lies over x, gate_up and spread_scales, which are dead by then
+    OperandBuffer x;       // the tokens, sorted by expert; with row_tokens, only their scales are
+    Buffer gate_up;        // absent if the gate is the first GEMM's epilogue
+    Buffer spread_scales;  // absent unless ScaleSpreading runs
+    Buffer down;           // lies over the buffers of the first GEMM, which are dead by then
     i64 bytes = 0;
 };
 
-// A GEMM starts only after the kernel before it has passed its own PDL wait. The routing and the weights are complete
-// by then, so the GEMM may find its tiles and load its first weights while that kernel still runs.
+// A GEMM starts only after the gather has passed its PDL wait. The routing and the weights are complete by then, so the
+// GEMM may find its tiles and load its first weights while the kernels before it still run.
 GemmProblem expert_gemm(const MoeProblem& problem, const Matrix& ends, const Operand& a, const Operand& b, i64 n, i64 k,
                         const Matrix& d) {
     return {.call = problem.call,
@@ -60,15 +62,23 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
                             .function = problem.gate.function,
                             .interleaved = problem.interleaved,
                             .ue8m0 = problem.x.ue8m0};
+    if (layout.row_tokens.is_present()) {
+        gemm.groups.row_sources = static_cast<const int*>(layout.row_tokens.in(workspace).data);
+    }
+    return gemm;
+}
+
+// The same GEMM, up to the gate.
+GemmProblem ungated(GemmProblem gemm, const Layout& layout, std::byte* workspace) {
+    gemm.d = layout.gate_up.in(workspace);
+    gemm.epilogue = {};
     return gemm;
 }
 
 // Runs a gated GEMM as a plain GEMM and an activation kernel.
 void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layout& layout, std::byte* workspace,
                  const CallContext& context) {
-    GemmProblem gemm = gated;
-    gemm.d = layout.gate_up.in(workspace);
-    gemm.epilogue = {};
+    GemmProblem gemm = ungated(gated, layout, workspace);
     if (const Matrix spread = layout.spread_scales.in(workspace); spread.data != nullptr) {
         const ScaleSpreading spreading{.source = view_of(gemm.b.scales),
                                        .target = static_cast<u32*>(spread.data),
@@ -84,6 +94,7 @@ void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layo
     GatingStep step = generic::gating_step_of(gated, gemm.d);
     step.bias = view_of(problem.gate.gate_up_bias);
     step.interleaved_run = problem.gate.alternating_rows ? 1 : step.interleaved_run;
+    step.pdl_trigger_early = true;  // the routing and the weights are complete once the first GEMM has triggered
     run_step(gemm.call, gemm.device, step, context);
 }
 
@@ -100,7 +111,7 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
     layout.x = take_activations(arena, problem, problem.x.columns);
     if (!layout.h.format.has_scales() || !problem.gate.fits_epilogue() ||
-        !fuses_gating(gated_gemm(problem, layout, nullptr), context)) {
+        !fuses(gated_gemm(problem, layout, nullptr), context)) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
@@ -113,6 +124,16 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
                                                                   .group_stride = per_expert});
         }
     }
+    if (problem.routing.top_k > 1 && layout.x.format.has_scales() && !layout.spread_scales.is_present()) {
+        Arena with_tokens = arena;
+        layout.row_tokens = with_tokens.take(slots);
+        const GemmProblem gated = gated_gemm(problem, layout, nullptr);
+        if (fuses(layout.gate_up.is_present() ? ungated(gated, layout, nullptr) : gated, context)) {
+            arena = with_tokens;
+        } else {
+            layout.row_tokens = {};
+        }
+    }
     layout.bytes = std::max(arena.bytes, overlay.bytes);
     return layout;
 }
@@ -120,6 +141,9 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
 }  // namespace
 
 void run(const MoeProblem& problem, const CallContext& context) {
+    if (run_slot_by_slot(problem, context)) {
+        return;
+    }
     const Layout layout = lay_out(problem, context);
     Workspace allocation(problem.call, "scratch", layout.bytes, problem.device, context);
     std::byte* workspace = allocation.data();
@@ -130,6 +154,7 @@ void run(const MoeProblem& problem, const CallContext& context) {
     routing.places = static_cast<int*>(layout.places.in(workspace).data);
     routing.slot_rows = static_cast<int*>(layout.slot_rows.in(workspace).data);
     routing.row_weights = static_cast<float*>(layout.row_weights.in(workspace).data);
+    routing.row_tokens = static_cast<int*>(layout.row_tokens.in(workspace).data);
     const Operand x = layout.x.in(workspace);
     const Activations rows{view_of(x.values), view_of(x.scales), hidden, problem.x.block, problem.x.ue8m0};
     run_step(problem.call, problem.device, Gather{.routing = routing, .tokens = problem.x, .rows = rows}, context);

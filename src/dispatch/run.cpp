@@ -118,6 +118,19 @@ void list_candidates(const ChoiceKey& key, launch::Tuning& tuning) {
     }
 }
 
+// The fields of the forced plan or else of the planner's, followed by the amendments, which override them.
+std::string steered_fields(const ChoiceKey& key, const launch::Tuning& tuning) {
+    const auto& [request, backend, gpu] = key;
+    std::string fields = tuning.forced;
+    if (fields.empty()) {
+        fields = backend->summary(backend->plan(backend->choices(request, *gpu).front(), request, *gpu), *gpu).fields;
+    }
+    for (const auto& [where, amendment] : tuning.amendments) {
+        fields += concat(request).find(where) == std::string::npos ? "" : " " + amendment;
+    }
+    return fields;
+}
+
 // All that can fail on the host comes before the first launch.
 void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem, const CallContext& context,
                  const GpuCall& call, std::ostream* log) {
@@ -162,8 +175,8 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
         }
         if (tuning.lists) [[unlikely]] {
             list_candidates(key, tuning);
-        } else if (!tuning.forced.empty()) [[unlikely]] {
-            const Plan plan = key.backend->forced_plan(tuning.forced, key.request, *key.gpu);
+        } else if (tuning.steers_plans()) [[unlikely]] {
+            const Plan plan = key.backend->forced_plan(steered_fields(key, tuning), key.request, *key.gpu);
             LoadedPlan forced = load(plan, key, conversions, call.device());
             run_plan(forced, key, problem, context, call);
         } else {
@@ -183,7 +196,7 @@ void run(const GemmProblem& problem, const CallContext& context, std::span<const
     }
 }
 
-bool fuses_gating(const GemmProblem& problem, const CallContext& context) {
+bool fuses(const GemmProblem& problem, const CallContext& context) {
     if (problem.device.kind == Device::Kind::kCpu) {
         return false;
     }
@@ -191,6 +204,9 @@ bool fuses_gating(const GemmProblem& problem, const CallContext& context) {
         const ChoiceKey key = choice_key(problem, call);
         if (key.backend == nullptr) {
             return false;
+        }
+        if (const std::optional<bool> forced = launch::thread_tuning().fusion_of(key.request)) [[unlikely]] {
+            return *forced && !key.backend->choices(key.request, *key.gpu).empty();
         }
         const bool* known = thread_cache().fuses.find(key);
         return known != nullptr ? *known

@@ -13,8 +13,8 @@ namespace gemmsmith::dispatch {
 // checks that GEMMSMITH_CHECK asks for. For groups along K, `ks_cpu` is the caller's host copy of the lengths, if any.
 void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu = {});
 
-// For a GEMM with a gated epilogue: whether its GPU has a kernel for it, which also beats a plain GEMM and an
-// activation kernel. Only then may it be run there. False on the CPU. Of the addresses, only those of b matter.
-bool fuses_gating(const GemmProblem& problem, const CallContext& context);
+// For a GEMM that has a fusion: whether its GPU has a kernel for it, which also beats leaving that work to a small
+// kernel. Only then may it be run there. False on the CPU. A null address stands for any aligned one.
+bool fuses(const GemmProblem& problem, const CallContext& context);
 
 }  // namespace gemmsmith::dispatch

@@ -152,14 +152,17 @@ std::ostream& operator<<(std::ostream& out, const Request& request) {
                                        "symmetric products",
                                        "summed products",
                                        "experts by slot",
-                                       "experts summed by token"};
+                                       "experts by slot, summed"};
         out << ", " << request.groups << " " << kNames.at(static_cast<std::size_t>(request.grouping));
     }
-    if (request.prologue != PrologueKind::kNone) {
-        out << (request.prologue == PrologueKind::kGate ? ", gating and quantising a" : ", quantising a");
+    if (request.prologue != PrologueKind::kNone && !has_slots(request.grouping)) {
+        out << (request.prologue == PrologueKind::kGate ? ", gating a" : ", quantising a");
+    }
+    if (request.epilogue.is_gated() && request.a_access != Access::kGathered) {
+        out << ", gating d";
     }
     if (request.a_access == Access::kGathered) {
-        out << ", gathering a";
+        out << (request.epilogue.is_gated() ? ", gathering a for a gate" : ", gathering a");
     }
     if (request.expected_rows > 0) {
         out << " of about " << request.expected_rows << " rows";

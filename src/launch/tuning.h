@@ -1,11 +1,15 @@
 // How the sweeps in bench/, the catalogue's tests and the drop-in steer this thread's GPU calls. It is not public.
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "core/settings.h"
 #include "jit/jit.h"
+#include "launch/request.h"
 
 namespace gemmsmith::launch {
 
@@ -13,6 +17,20 @@ struct Tuning {
     std::string forced;  // the fields of a plan (Summary::fields) to run in place of the planner's
     bool lists = false;  // a call launches nothing, and each of its GEMMs appends its candidates, the fastest first
     std::string kernel_name;  // an identifier that the GEMM kernel gets in place of its own, for profilers
+    // For layers, whose GEMMs differ. Each key is a text, and selects the GEMMs whose request, as logged, contains it.
+    std::map<std::string, std::string> amendments;  // fields that override those of the plan
+    std::map<std::string, bool> fusions;            // whether to fuse wherever that is possible, or nowhere
+
+    [[nodiscard]] bool steers_plans() const { return !forced.empty() || !amendments.empty(); }
+
+    [[nodiscard]] std::optional<bool> fusion_of(const Request& request) const {
+        for (const auto& [where, fuses] : fusions) {
+            if (concat(request).find(where) != std::string::npos) {
+                return fuses;
+            }
+        }
+        return std::nullopt;
+    }
 
     struct Candidate {
         std::string request;

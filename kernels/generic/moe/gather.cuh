@@ -11,12 +11,6 @@
 
 namespace gemmsmith::generic::moe {
 
-DEVICE_INLINE i64 load_integer(const u8* from, DType type) {
-    const u32 low = ptx::load_global_32(from);
-    const u32 high = ptx::load_global_32(from + (type == DType::kInt64 ? 4 : 0));
-    return type == DType::kInt64 ? static_cast<i64>(u64{high} << 32 | low) : static_cast<int>(low);
-}
-
 // The experts of kCount slots that lie `step` apart. Each batch of loads is issued before any is used.
 template <int kCount>
 DEVICE_INLINE void load_experts(const Routing& routing, u32 first, u32 step, int (&experts)[kCount]) {
@@ -25,7 +19,8 @@ DEVICE_INLINE void load_experts(const Routing& routing, u32 first, u32 step, int
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
         const u32 slot = smaller(first + i * step, last);
-        numbers[i] = load_integer(routing.indices.at(slot / routing.top_k, slot % routing.top_k), routing.indices.type);
+        numbers[i] =
+            ptx::load_integer(routing.indices.at(slot / routing.top_k, slot % routing.top_k), routing.indices.type);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -36,7 +31,7 @@ DEVICE_INLINE void load_experts(const Routing& routing, u32 first, u32 step, int
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-        numbers[i] = load_integer(routing.expert_map.at(0, larger(experts[i], 0)), routing.expert_map.type);
+        numbers[i] = ptx::load_integer(routing.expert_map.at(0, larger(experts[i], 0)), routing.expert_map.type);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -117,6 +112,9 @@ DEVICE_INLINE void record_slot(const Routing& routing, int token, int choice, in
     if (row >= 0) {
         const u32 bits = ptx::load_bits(routing.weights.at(token, choice), routing.weights.type);
         routing.row_weights[row] = ptx::to_float(bits, routing.weights.type);
+        if (routing.row_tokens != nullptr) {
+            routing.row_tokens[row] = token;
+        }
     }
 }
 
@@ -139,11 +137,18 @@ DEVICE_INLINE void gather(const StepParams<Gather>& params) {
             }
 #pragma unroll 1
             for (u32 lanes = __ballot_sync(kAllLanes, has_slot && row >= 0); lanes != 0; lanes &= lanes - 1) {
-                store(lane, step.rows, __shfl_sync(kAllLanes, row, WarpLanes::lowest_bit(lanes)), column);
+                const int to = __shfl_sync(kAllLanes, row, WarpLanes::lowest_bit(lanes));
+                if (routing.row_tokens == nullptr) {
+                    store_values(lane, step.rows, to, column);
+                }
+                store_scale(lane, step.rows, to, column);
             }
             if (chunk == 0 && has_slot) {
                 record_slot(routing, token, first + lane_index(), row);
             }
+        }
+        if (routing.row_tokens != nullptr) {
+            store_values(lane, step.rows, token, column);
         }
     });
 }

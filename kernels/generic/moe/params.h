@@ -46,6 +46,7 @@ struct Routing {
     int* places = nullptr;         // each slot's position among those of its expert
     int* slot_rows = nullptr;      // each slot's row, or -1
     float* row_weights = nullptr;  // the routing weight of each row's slot
+    int* row_tokens = nullptr;     // null, or the token of each row
 
     [[nodiscard]] constexpr int slots() const { return tokens * top_k; }
     [[nodiscard]] constexpr bool is_known(i64 number) const { return number >= 0 && number < numbers; }
@@ -53,6 +54,7 @@ struct Routing {
 };
 
 // Fills in the routing, and copies each token to its rows, quantising it if they are FP8 and it is not.
+// With row_tokens, only a token's scales go to its rows. Its values go once, to the row that has the token's number.
 struct Gather {
     Routing routing;
     Activations tokens;
@@ -88,6 +90,7 @@ struct GatingStep {
     int most_rows = 0;
     GateFunction function;
     int interleaved_run = 0;  // 1 or kInterleavedRun gate columns alternate with as many of up. 0: all gates come first
+    bool pdl_trigger_early = false;  // before the PDL wait, so that the next GEMM loads weights while the last one ends
 
     template <typename Lanes>
     [[nodiscard]] constexpr int rows() const {

@@ -103,15 +103,18 @@ DEVICE_INLINE int block_of(const Activations& activations, int column) {
 }
 
 // The target is in the workspace, whose padded rows take whole vectors.
-DEVICE_INLINE void store(const LaneActivations& lane, const Activations& target, int row, int column) {
-    if (column >= target.columns) {
-        return;
+DEVICE_INLINE void store_values(const LaneActivations& lane, const Activations& target, int row, int column) {
+    if (column < target.columns) {
+        u8* to = target.values.at(row, column);
+        ptx::store_global_128(to, lane.vectors[0]);
+        if (!target.is_quantised()) {
+            ptx::store_global_128(to + kVectorBytes, lane.vectors[1]);
+        }
     }
-    u8* to = target.values.at(row, column);
-    ptx::store_global_128(to, lane.vectors[0]);
-    if (!target.is_quantised()) {
-        ptx::store_global_128(to + kVectorBytes, lane.vectors[1]);
-    } else if ((column & (target.block - 1)) == 0) {
+}
+
+DEVICE_INLINE void store_scale(const LaneActivations& lane, const Activations& target, int row, int column) {
+    if (column < target.columns && target.is_quantised() && (column & (target.block - 1)) == 0) {
         ptx::store_element<DType::kFP32>(target.scales.at(row, block_of(target, column)), lane.scale);
     }
 }

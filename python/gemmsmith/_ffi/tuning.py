@@ -1,6 +1,6 @@
 """Lists and forces the planner's candidates, for the sweeps in bench/ and the catalogue's tests."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -29,6 +29,22 @@ def forced(fields: str, *, lists: bool = False) -> Iterator[None]:
         yield
     finally:
         native.set_tuning("", False)
+
+
+@contextmanager
+def steered(*, fields: Mapping[str, str] | None = None, fusions: Mapping[str, bool] | None = None) -> Iterator[None]:
+    """Steers some of a layer's GEMMs: those whose request, as `GEMMSMITH_LOG` prints it, contains a key.
+
+    Args:
+        fields: Override those of the planner's choice, as in `{"summed": "split_k=2"}`.
+        fusions: Whether to fuse wherever a kernel can, or nowhere. The fusions are "quantising a", "gating a",
+            "gating d", "gathering a" and "by slot".
+    """
+    native.set_steering(dict(fields or {}), dict(fusions or {}))
+    try:
+        yield
+    finally:
+        native.set_steering({}, {})
 
 
 def candidates(call: Callable[[], object], fields: str = "") -> list[Candidate]:

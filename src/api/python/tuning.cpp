@@ -2,6 +2,7 @@
 #include "launch/tuning.h"
 
 #include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tuple.h>
 #include <tvm/ffi/string.h>
 
@@ -11,11 +12,21 @@
 namespace gemmsmith::python {
 namespace {
 
+using tvm::ffi::Map;
 using tvm::ffi::String;
 using Candidate = tvm::ffi::Tuple<String, String, Record, double>;
 
 void set_tuning(const String& forced, bool lists) {
-    launch::thread_tuning() = {.forced = forced, .lists = lists};
+    launch::Tuning& tuning = launch::thread_tuning();
+    tuning.forced = forced;
+    tuning.lists = lists;
+    tuning.candidates.clear();
+}
+
+void set_steering(const Map<String, String>& amendments, const Map<String, bool>& fusions) {
+    launch::Tuning& tuning = launch::thread_tuning();
+    tuning.amendments = {amendments.begin(), amendments.end()};
+    tuning.fusions = {fusions.begin(), fusions.end()};
 }
 
 void set_kernel_name(const String& name) {
@@ -34,6 +45,7 @@ tvm::ffi::Array<Candidate> listed_candidates() {
 }  // namespace
 
 GEMMSMITH_EXPORT(set_tuning, set_tuning)
+GEMMSMITH_EXPORT(set_steering, set_steering)
 GEMMSMITH_EXPORT(set_kernel_name, set_kernel_name)
 GEMMSMITH_EXPORT(listed_candidates, listed_candidates)
 

@@ -55,11 +55,12 @@ struct Operand {
 struct Prologue {
     Matrix source;  // BF16, FP16 or FP32; with a gate BF16
     std::optional<GateFunction> gate;
-    bool ue8m0 = false;  // the scales are rounded up to powers of two
+    bool alternates = false;  // the even columns are gate, and the odd ones up
+    bool ue8m0 = false;       // the scales are rounded up to powers of two
 
     // kNone for a source that no kernel reads.
     [[nodiscard]] PrologueKind kind() const {
-        if (source.dtype == DType::kBF16) {
+        if (source.dtype == DType::kBF16 && !alternates) {
             return gate ? PrologueKind::kGate : PrologueKind::kQuantizeBF16;
         }
         return source.dtype == DType::kFP16 ? PrologueKind::kQuantizeFP16 : PrologueKind::kNone;

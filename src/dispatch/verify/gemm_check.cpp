@@ -10,6 +10,7 @@
 #include "backends/cpu/subproblems.h"
 #include "dispatch/verify/checked_run.h"
 #include "dispatch/verify/host_copy.h"
+#include "dispatch/verify/host_prologue.h"
 #include "dispatch/verify/sampling.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/generic/moe/params.h"
@@ -39,10 +40,17 @@ struct ExpectedRow {
     std::vector<Expected> elements;
 };
 
+// How to read a, which a fusion may have moved or never stored.
+struct AccessToA {
+    Reader reader;
+    const std::int32_t* row_sources = nullptr;  // as in Groups
+};
+
 // Some rows of a plain GEMM, as a problem of their own on the host. Gating is left to apply_gate().
 class Sample {
 public:
-    Sample(const GemmProblem& plain, const cpu::Subproblem& subproblem, std::span<const int> rows, const Reader& reader)
+    Sample(const GemmProblem& plain, const cpu::Subproblem& subproblem, std::span<const int> rows, const Reader& reader,
+           const AccessToA& access)
         : problem_(plain) {
         problem_.m = std::ssize(rows);
         Epilogue& epilogue = problem_.epilogue;
@@ -58,13 +66,19 @@ public:
         const auto k = static_cast<int>(plain.k);
         std::vector<int> scale_rows(rows.size());
         std::ranges::transform(rows, scale_rows.begin(), [&](int row) { return a.format.scale_row(row); });
-        a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, scale_columns(a, k), reader));
+        a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, scale_columns(a, k), access.reader));
         a.format.block_rows = 1;
         b.scales = keep(HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, scale_columns(b, k), reader));
         if (a.format.is_fp4()) {
             copy_as_e4m3(a, rows, cpu::first_column(a, subproblem), reader);
         } else {
-            a.values = keep(HostMatrix::copy_rows(a.values, rows, k, reader, plain.groups.count));
+            std::vector<int> value_rows(rows.begin(), rows.end());
+            for (int& row : value_rows) {
+                if (access.row_sources != nullptr) {
+                    reader.read(&row, access.row_sources + row, sizeof(row));
+                }
+            }
+            a.values = keep(HostMatrix::copy_rows(a.values, value_rows, k, access.reader, plain.groups.count));
         }
         if (b.format.is_fp4()) {
             copy_as_e4m3(b, sample_indices(0, n, n), cpu::first_column(b, subproblem), reader);
@@ -204,11 +218,11 @@ std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Sw
 }
 
 void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& problem,
-                       const cpu::Subproblem& subproblem, const Reader& reader) {
+                       const cpu::Subproblem& subproblem, const Reader& reader, const AccessToA& access) {
     const GemmProblem plain = cpu::plain_problem(problem, subproblem);
     const DType output = plain.epilogue.config(plain.d.dtype).d;
     const std::vector<int> rows = sample_indices(subproblem.rows.first, subproblem.rows.length, kSampledRows);
-    Sample sample(plain, subproblem, rows, reader);
+    Sample sample(plain, subproblem, rows, reader, access);
     HostMatrix results = sample.compute(output);
     const Activation activation = plain.epilogue.activation;
     HostMatrix arguments = results;
@@ -240,7 +254,7 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
 }
 
 // A few rows of a few groups, and a few rows of padding. Only the problem's layout must be in host memory.
-std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader& reader) {
+std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader& reader, const AccessToA& access) {
     // Sampled apart, so that padding and empty groups never crowd out the groups that have something to compute.
     std::vector<cpu::Subproblem> computed;
     std::vector<cpu::Subproblem> empty;
@@ -250,10 +264,60 @@ std::vector<ExpectedRow> expected_rows(const GemmProblem& problem, const Reader&
     std::vector<ExpectedRow> expected;
     for (const std::vector<cpu::Subproblem>* subproblems : {&computed, &empty}) {
         for (const int index : sample_indices(0, std::ssize(*subproblems), kSampledSubproblems)) {
-            add_expected_rows(expected, problem, (*subproblems)[index], reader);
+            add_expected_rows(expected, problem, (*subproblems)[index], reader, access);
         }
     }
     return expected;
+}
+
+// A few rows of a GEMM with slots, whose a is on the host. Each slot is a GEMM with one row and a BF16 result.
+std::vector<ExpectedRow> expected_slot_rows(const GemmProblem& problem, std::span<const int> experts,
+                                            const Reader& reader, const AccessToA& access) {
+    const bool sums = problem.groups.kind == Grouping::kSummedSlots;
+    const int top_k = problem.groups.slots->top_k;
+    const int slots_of_row = sums ? top_k : 1;
+    std::vector<ExpectedRow> expected;
+    for (const int row : sample_indices(0, problem.m, sums ? 2 : kSampledSubproblems)) {
+        std::vector<ExpectedRow> terms;
+        for (int slot = row * slots_of_row; slot < (row + 1) * slots_of_row; ++slot) {
+            const int source_row = sums ? slot : slot / top_k;
+            GemmProblem one{
+                .call = problem.call, .m = 1, .n = problem.n, .k = problem.k, .a = problem.a, .b = problem.b};
+            one.a.values = shifted(one.a.values, 0, source_row, 0);
+            one.a.scales = shifted(one.a.scales, 0, source_row, 0);
+            one.d.dtype = DType::kBF16;
+            if (experts[slot] >= 0) {
+                add_expected_rows(terms, one,
+                                  {.group = experts[slot], .rows = {0, 1}, .k = {0, static_cast<int>(one.k)}}, reader,
+                                  access);
+            }
+        }
+        if (!sums && terms.empty()) {
+            continue;
+        }
+        std::vector<Expected> elements(problem.n);
+        for (int column = 0; column < problem.n; ++column) {
+            Expected& sum = elements[column];
+            for (const ExpectedRow& term : terms) {
+                sum.value += term.elements[column].value;
+                sum.allowance += term.elements[column].allowance;
+            }
+            sum.allowance += sums ? rounding_error(sum.value, problem.d.dtype) : 0;
+        }
+        expected.push_back({sums ? 0 : experts[row], row, shifted(problem.d, 0, row, 0), std::move(elements)});
+    }
+    return expected;
+}
+
+std::vector<ExpectedRow> expected_rows(GemmProblem problem, const Reader& reader) {
+    if (!problem.prologue) {
+        return expected_rows(problem, reader, {reader, problem.groups.row_sources.value_or(nullptr)});
+    }
+    HostPrologue prologue(problem, *problem.prologue, reader);
+    problem.a = prologue.a();
+    const AccessToA on_host{Reader(problem.call, Device{}, nullptr)};
+    return has_slots(problem.groups.kind) ? expected_slot_rows(problem, prologue.experts(), reader, on_host)
+                                          : expected_rows(problem, reader, on_host);
 }
 
 // The row of d as it is now, without the gaps between its columns, and dequantised if it has scales.
@@ -299,7 +363,8 @@ void require_row_matches(const GemmProblem& problem, const ExpectedRow& expected
         return;
     }
     std::string place = concat("d at row ", expected.row, ", column ", problem.epilogue.gaps.place(worst));
-    if (problem.groups.kind != Grouping::kNone && problem.groups.kind != Grouping::kSummed) {
+    if (const Grouping kind = problem.groups.kind;
+        kind != Grouping::kNone && kind != Grouping::kSummed && kind != Grouping::kSummedSlots) {
         place += expected.group == cpu::Subproblem::kPadding ? " (padding)" : concat(" of group ", expected.group);
     }
     report_mismatch(problem.call, place, found[worst], expected.elements[worst].value);
