@@ -65,12 +65,12 @@ struct NoCounter {
 template <typename Counter>
 class Stride {
 public:
-    constexpr Stride(int cluster, Counter counter) : slot_(cluster), counter_(counter) {}
+    constexpr Stride(int cluster, Counter counter) : slot_(cluster | kNotStarted), counter_(counter) {}
 
     // Must come before each cluster tile. Returns how far down the list that is from the last, and at first 0.
     constexpr u32 advance(const ScheduleShape& shape) {
-        if (!started_) {
-            started_ = true;
+        if (slot_ >= kNotStarted) {
+            slot_ -= kNotStarted;
             return 0;
         }
         const u32 previous = slot_;
@@ -84,9 +84,10 @@ public:
     }
 
 private:
+    static constexpr u32 kNotStarted = 0xffff0000;  // a flag of its own would cost the scheduler warp a register
+
     u32 slot_;  // in the wave, or with a counter in the whole list
     Counter counter_;
-    bool started_ = false;
 };
 
 // If the last wave would leave at least half the clusters idle, each of its cluster tiles goes to two clusters, which

@@ -6,7 +6,7 @@
 //     reduction buffer  for split-K: the other CTAs' partial results, sent through DSMEM. It may alias the tiles
 //     headers           stages x (full barrier, empty barrier, b's scales, a's scales, FP4 scales)
 //     control           the tile queue, or the list of slots, and the remaining barriers
-//     resident a        with a prologue, which leaves a and its scales out of the stages
+//     a side            a prologue's resident a, which is then left out of the stages; or the sources of gathered rows
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -31,6 +31,7 @@ struct Control {
     u64 position_wanted;
     u64 position_sent;
     u32 position;
+    u32 counter_steps;  // 1 once the CTA has joined, and one more for each tile that it has taken
 
     // For the dequant warpgroup (fp4_dequantizer.cuh).
     u64 pass_read;
@@ -154,7 +155,7 @@ struct SharedLayout {
     int reduction_buffer = 0;
     int headers = 0;
     int control = 0;
-    int resident_a = 0;
+    int a_side = 0;
     int bytes = 0;
 };
 
@@ -174,8 +175,8 @@ constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffer
     layout.headers = buffering.reduction_aliases_tiles ? buffers_end : buffers_end + reduction_buffer;
     layout.control = layout.headers + buffering.stages * stage.header_bytes;
     const int control_end = layout.control + static_cast<int>(config.has_slots() ? sizeof(SlotList) : sizeof(Control));
-    layout.resident_a = config.has_prologue() ? round_up(control_end, kBlockBytes) : control_end;
-    layout.bytes = layout.resident_a + resident.bytes(config.tiling);
+    layout.a_side = config.loads_a_by_tma() ? control_end : round_up(control_end, kBlockBytes);
+    layout.bytes = layout.a_side + (config.a_gathered ? 4 * config.tiling.m() : resident.bytes(config.tiling));
     return layout;
 }
 

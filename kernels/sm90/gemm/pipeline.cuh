@@ -174,6 +174,9 @@ public:
         return front();
     }
 
+    // How many tiles this warp has pushed or popped.
+    [[nodiscard]] DEVICE_INLINE u32 count() const { return count_; }
+
     // Only after peek().
     [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_.tiles[slot()]; }
 

@@ -12,43 +12,48 @@
 
 namespace gemmsmith::sm90 {
 
-// Eight lanes copy one row's block of K.
+// Eight lanes copy a row's block of K, for four rows of every sixteen. The tile's sources are kept in shared memory,
+// since a producer warp has too few registers for them. Past the tile's last row they repeat that one.
 template <const GemmConfig& config>
 class RowGather {
 public:
     DEVICE_INLINE RowGather(const GemmParams& params, const Tile& tile)
         : params_(params), from_(params.gathered.values + 16 * (lane_index() % 8)), rows_(tile.rows) {
+        __syncwarp();
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-            const int row = 32 * run + lane_index();
-            sources_[run] = row < rows_ ? ptx::load_global(params.gathered.sources[tile.row + row]) : 0;
+        for (int row = lane_index(); row < config.tiling.m(); row += 32) {
+            if (rows_ > 0) {
+                const int* source = params.gathered.sources + tile.row + smaller(row, rows_ - 1);
+                ptx::store_shared(sources() + 4 * row, __uint_as_float(ptx::load_global_32(source)));
+            }
         }
+        __syncwarp();
     }
 
     DEVICE_INLINE void copy_block(u32 tile) {
-        const int own_row = lane_index() / 8;
-        const u32 to = tile + own_row * kBlockBytes + 16 * (lane_index() % 8 ^ own_row);
+        const int own_row = lane_index() / 8 * 4;
+        const u32 to = tile + own_row * kBlockBytes + 16 * (lane_index() % 8 ^ own_row % 8);
+#pragma unroll 1
+        for (int row = 0; row < rows_; row += 16) {
+            const uint4 four = ptx::load_shared_128(sources() + 4 * (row + own_row));
+            const u32 rows[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-        for (int run = 0; run < kRuns; ++run) {
-            if (32 * run < rows_) {
-#pragma unroll
-                for (int row = 32 * run; row < 32 * (run + 1); row += 4) {
-                    const u32 source = __shfl_sync(kAllLanes, sources_[run], row % 32 + own_row);
-                    ptx::copy_vector_async_if(row + own_row < rows_, (to ^ 16 * (row % 8)) + row * kBlockBytes,
-                                              from_ + u64{source} * params_.gathered.row_stride, false);
-                }
+            for (int i = 0; i < 4; ++i) {
+                ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kBlockBytes,
+                                       from_ + u64{rows[i]} * params_.gathered.row_stride);
             }
         }
         from_ += kBlockBytes;
     }
 
 private:
-    static constexpr int kRuns = config.tiling.m() / 32;
+    [[nodiscard]] DEVICE_INLINE u32 sources() const {
+        return shared_base() + params_.layout.a_side;
+    }
 
     const GemmParams& params_;
     const u8* from_;
     int rows_;
-    int sources_[kRuns];
 };
 
 // The spare warp is also the watchdog, so its waits here have the same deadline.

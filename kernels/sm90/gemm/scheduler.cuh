@@ -7,16 +7,16 @@
 namespace gemmsmith::sm90 {
 
 // With a counter, a tile is taken only when the tile loader is about to need it.
-DEVICE_INLINE void queue_tiles(const GemmParams& params, auto& counter, auto schedule) {
+DEVICE_INLINE void queue_tiles(const GemmParams& params, const auto& counter, auto schedule) {
     TileQueue queue(params);
 #pragma unroll 1
-    for (u32 parity = 0;; parity ^= 1) {
+    while (true) {
         const Tile tile = schedule.next();
         queue.push(tile);
         if (counter.is_used()) {
             counter.join();
             if (tile.exists()) {
-                barrier_at(control_of(params).tile_wanted).wait(parity);
+                barrier_at(control_of(params).tile_wanted).wait((queue.count() - 1) % 2);
             } else {
                 counter.leave();
             }
@@ -32,8 +32,8 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();
     const int rank = ptx::cluster_rank();
-    using Counter = TileCounter<config>&;
-    TileCounter<config> counter(params);
+    using Counter = TileCounter<config>;
+    const Counter counter(params);
     if constexpr (config.has_one_output()) {
         queue_tiles(params, counter, DenseSchedule<Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.has_known_tiles()) {

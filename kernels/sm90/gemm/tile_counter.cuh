@@ -12,7 +12,7 @@
 
 namespace gemmsmith::sm90 {
 
-// Every member function is for the whole scheduler warp.
+// It is for the whole scheduler warp, which has no register to spare, so it keeps its state in shared memory.
 template <const GemmConfig& config>
 class TileCounter {
 public:
@@ -25,39 +25,41 @@ public:
 
     // For one thread.
     DEVICE_INLINE static void init_barriers(const GemmParams& params) {
-        const Control& control = control_of(params);
+        Control& control = control_of(params);
+        control.counter_steps = 0;
         barrier_at(control.tile_wanted).init(1);
         barrier_at(control.position_wanted).init(1);
         barrier_at(control.position_sent).init(1);
     }
 
     // How many times the grid's clusters have called this before. Both CTAs of a cluster get the same number.
-    DEVICE_INLINE u32 take() {
+    [[nodiscard]] DEVICE_INLINE u32 take() const {
         Control& control = control_of(params_);
         const ptx::Barrier wanted = barrier_at(control.position_wanted);
         const ptx::Barrier sent = barrier_at(control.position_sent);
         const u32 mailbox = shared_address(&control.position);
         u32 taken = 0;
         join();
+        const u32 parity = lane_index() == 0 ? ++control.counter_steps % 2 : 0;
         if (is_leader()) {
             taken = static_cast<u32>(ptx::atomic_add(params_.counter->counts, 1));
             if (params_.schedule.multicast != Multicast::kNone) {
-                wanted.wait(calls_ % 2);
+                wanted.wait(parity);
                 ptx::send_to_cta(ptx::address_in_cta(mailbox, 1), taken, ptx::address_in_cta(sent.address, 1));
             }
         } else if (lane_index() == 0) {
             sent.arrive_expecting(sizeof(u32));
             ptx::Barrier{ptx::address_in_cta(wanted.address, 0)}.arrive_in_cluster_if(true);
-            sent.wait_for_cluster(calls_ % 2);
+            sent.wait_for_cluster(parity);
             taken = ptx::load_shared_32(mailbox);
         }
-        ++calls_;
         return __shfl_sync(kAllLanes, taken, 0);
     }
 
     // Returns once the counter is cleared.
-    DEVICE_INLINE void join() {
-        if (!joined_ && is_leader()) {
+    DEVICE_INLINE void join() const {
+        u32& steps = control_of(params_).counter_steps;
+        if (is_leader() && steps == 0) {
             CounterState& state = *params_.counter;
             ptx::pdl_wait();
             if (ptx::atomic_exchange(state.claimed, params_.counter_key) != params_.counter_key) {
@@ -67,8 +69,10 @@ public:
             while (ptx::load_acquire(state.cleared) != params_.counter_key) {
             }
         }
+        if (lane_index() == 0 && steps == 0) {
+            steps = 1;
+        }
         __syncwarp();
-        joined_ = true;
     }
 
     // Every cluster must join and then leave, even one that had no tile.
@@ -88,8 +92,6 @@ private:
     DEVICE_INLINE static bool is_leader() { return lane_index() == 0 && ptx::cluster_rank() == 0; }
 
     const GemmParams& params_;
-    u32 calls_ = 0;
-    bool joined_ = false;
 };
 
 }  // namespace gemmsmith::sm90
