@@ -11,6 +11,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/format.h"
 #include "kernels/common/prologue.h"
+#include "kernels/common/schedule/grouping.h"
 #include "kernels/sm90/registers.h"
 
 namespace gemmsmith::sm90 {
@@ -107,7 +108,10 @@ struct GemmConfig {
     // The warps that work on a full stage before the consumers: they dequantise b, or fence a gathered a.
     [[nodiscard]] constexpr int finishing_warps() const { return a_gathered ? 1 : 4 * tiling.dequant_warpgroups; }
     // Whether tiles can come from kernels/sm90/gemm/tile_counter.cuh. Swap-AB tiles are too short to hide its latency.
-    [[nodiscard]] constexpr bool can_count_tiles() const { return !tiling.swap_ab(); }
+    // The schedule for a group number in each row leaves it no register in the smaller of the producers' budgets.
+    [[nodiscard]] constexpr bool can_count_tiles(Grouping grouping = Grouping::kNone) const {
+        return !tiling.swap_ab() && (grouping != Grouping::kRowIndices || tiling.registers().producer > 32);
+    }
     [[nodiscard]] constexpr bool stores_vectors() const { return store != Store::kElements; }
     [[nodiscard]] constexpr bool loads_c_by_tma() const { return store == Store::kVectorsWithC; }
     // The TMA boxes of a tile of c, and the stages that they take (kernels/sm90/gemm/residual.cuh).

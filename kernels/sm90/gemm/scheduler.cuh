@@ -51,9 +51,11 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (shape.grouping == Grouping::kRowIndices) {
-            queue_tiles(params, counter,
-                        RowIndexSchedule<WarpLanes, Counter>(shape, params.group_layout, cluster, rank, counter));
+        if (config.has_padding() && shape.grouping == Grouping::kRowIndices) {
+            using IndexCounter = TileCounter<config, Grouping::kRowIndices>;
+            queue_tiles(params, IndexCounter(params),
+                        RowIndexSchedule<WarpLanes, IndexCounter>(shape, params.group_layout, cluster, rank,
+                                                                  IndexCounter(params)));
         } else {
             // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 at each step.
             if (32 * lane_index() < shape.groups) {

@@ -75,7 +75,7 @@ public:
             weights[half] = __uint_as_float(ptx::load_global_32(weight));
         }
         float h[kValues];
-        with_gate_function(params_.swiglu.function, [&](const auto& apply) { apply_gate(h, accumulator, apply); });
+        apply_gate(h, accumulator);
         __syncwarp();
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -99,12 +99,21 @@ private:
     static constexpr int kValues = kScaleBlock / 2;
     static_assert(kTiling.left_parts == 1 && kTiling.right_parts == 2 && kTiling.n() == kSwigluTileColumns);
 
-    DEVICE_INLINE static void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator, const auto& apply) {
+    // Gate and up are rounded before the branch on the function. If its cases read the accumulators, ptxas would no
+    // longer keep those out of their partial sums' register banks.
+    DEVICE_INLINE void apply_gate(float (&h)[kValues], Accumulator<config>& accumulator) const {
 #pragma unroll
         for (int i = 0; i < kValues; ++i) {
-            const u32 rounded = ptx::pack_pair<DType::kBF16>(accumulator.subtile(0)[i], accumulator.subtile(1)[i]);
-            h[i] = apply(__uint_as_float(rounded << 16), __uint_as_float(rounded & 0xffff0000));
+            h[i] = __uint_as_float(ptx::pack_pair<DType::kBF16>(accumulator.subtile(0)[i], accumulator.subtile(1)[i]));
         }
+        ptx::pin(h);
+        with_gate_function(params_.swiglu.function, [&](const auto& apply) {
+#pragma unroll
+            for (float& value : h) {
+                const u32 pair = __float_as_uint(value);
+                value = apply(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+            }
+        });
     }
 
     // Quantises one row into the staging buffer, and returns its scale. The thread has two of every eight columns of

@@ -13,13 +13,13 @@
 namespace gemmsmith::sm90 {
 
 // It is for the whole scheduler warp, which has no register to spare, so it keeps its state in shared memory.
-template <const GemmConfig& config>
+template <const GemmConfig& config, Grouping kGrouping = Grouping::kNone>
 class TileCounter {
 public:
     DEVICE_INLINE explicit TileCounter(const GemmParams& params) : params_(params) {}
 
     [[nodiscard]] DEVICE_INLINE static bool is_used(const GemmParams& params) {
-        return config.can_count_tiles() && params.counter != nullptr;
+        return config.can_count_tiles(kGrouping) && params.counter != nullptr;
     }
     [[nodiscard]] DEVICE_INLINE bool is_used() const { return is_used(params_); }
 

@@ -192,7 +192,7 @@ void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
 // latency.
 int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kLeadUs = 1.5;  // from the tile loader's request until it has the next tile
-    if (!plan.config.can_count_tiles() || plan.schedule.split_k > 1 || plan.request.k == 0) {
+    if (!plan.config.can_count_tiles(plan.request.grouping) || plan.schedule.split_k > 1 || plan.request.k == 0) {
         return 0;
     }
     const Workload work = workload_of(plan, gpu);
@@ -346,7 +346,7 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
         shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail()) ||
         (buffering.reduction_aliases_tiles && plan->config.loads_c_by_tma()) || plan->lead_blocks < 0 ||
         plan->lead_blocks > shape.k_blocks ||
-        (plan->lead_blocks > 0 && (!plan->config.can_count_tiles() || choice.split_k > 1))) {
+        (plan->lead_blocks > 0 && (!plan->config.can_count_tiles(request.grouping) || choice.split_k > 1))) {
         launch::refuse_fields(fields, request);
     }
     plan->layout = lay_out(plan->config, buffering, choice.split_k, plan->resident_a);

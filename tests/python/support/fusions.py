@@ -104,13 +104,21 @@ def check_gather(device, most=None, *, gates_in_epilogue, channels=False):
         assert_same_bits(layer.run, fusions, plan.kernel_name, {"gathering a": plan.fields})
 
 
+def can_force(call, fields):
+    try:
+        tuning.candidates(call, fields)
+    except ValueError:
+        return False
+    return True
+
+
 def check_plans(device, most=None, *, make, kernel="", fields="", sms=0):
     """The first plan of each kernel, multicast and kind of split whose name contains `kernel`."""
     gemm = make(device)
     gemmsmith.set_num_sms(sms)
     plans = {}
     for plan in tuning.candidates(gemm.run):
-        if kernel in plan.kernel_name and not (fields and "split_k=1 " not in plan.fields):
+        if kernel in plan.kernel_name and can_force(gemm.run, f"{plan.fields} {fields}"):
             plans.setdefault((plan.kernel.text, "split_k=1 " in plan.fields, plan.fields.split()[-1]), plan)
     for plan in some_of(list(plans.values()), most):
         with tuning.forced(f"{plan.fields} {fields}"):
