@@ -138,7 +138,7 @@ private:
             const int expert = list_.slots[slot].expert;
 #pragma unroll 1
             for (int block = 0; block < params_.schedule.k_blocks; ++block) {
-                ring.wait_until_empty();
+                watchdog().wait(ring.empty(), ring.parity() ^ 1);
                 ptx::tma_load(16 * ring.tiles(), params_.b, {block * kBlockBytes, column_, expert}, ring.full(),
                               params_.b_policy);
                 ring.full().arrive_expecting(kLayout.tile_bytes);
