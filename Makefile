@@ -4,6 +4,7 @@
 #   make test     run the C++ tests and pytest, with the GPU tests where there is a GPU
 #   make test-gpu run the GPU tests on each backend, and fail if there is no GPU
 #   make test-servers  run vLLM's and SGLang's own layers through the plug-ins and the drop-in
+#   make simulate run the GPU kernels on the CPU, in a simulator. ARGS=--wide runs every plan
 #   make lint     clang-format, clang-tidy, ruff and mypy
 #   make format   rewrite the sources in the project's style
 #   make release  run the GPU tests, then build the wheel and the source distribution into dist/ and check them
@@ -21,16 +22,20 @@ export VIRTUAL_ENV := $(VENV)
 BUILD_NEEDS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/", /" /g')
 # Each version of these formats or warns a little differently.
 CLANG_TOOLS := clang-format==14.0.6 clang-tidy==22.1.8
+# The oracles use Gluon, whose interface changes from one version to the next.
+TRITON := 'triton==3.9.*'
 TOOLKIT := $(VENV)/toolkit/nvidia/cu13
 # One optimised build serves the editable install, the wheel and the C library.
 IN_PLACE := --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/python \
 	--config-settings=cmake.define.GEMMSMITH_C_WITH_PYTHON=ON
 GPU_TESTS = .venv/bin/python -m pytest -m gpu --require-gpu $(ARGS)
+SIMULATE = PYTHONPATH=.venv/triton TRITON_CACHE_DIR=build/simulator/triton OMP_NUM_THREADS=1 \
+	.venv/bin/python -m pytest -q $(ARGS)
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake include kernels src)
 CPP_FILES = $(shell find bench examples include kernels src tests tools -name build -prune -o -type f \
 	\( -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.hpp' \) -print)
 
-.PHONY: run test test-cpp test-python test-gpu test-servers servers lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
+.PHONY: run test test-cpp test-python test-gpu test-servers servers simulate simulate-kernels simulate-rest triton configure-simulator build-simulator lint format release tools packages install linters toolkit configure-tests build-tests wheel clean
 
 run: install
 	.venv/bin/gemmsmith bench $(ARGS)
@@ -54,12 +59,22 @@ test-servers: install servers
 	set -e; for server in vllm sglang; do for file in tests/servers/test_$${server}_*.py; do \
 		PYTHONPATH=.venv/servers/$$server .venv/bin/python -m pytest $$file $(ARGS); done; done
 
-lint: linters toolkit install configure-tests
+# Two processes, which take about as long as each other.
+simulate: install triton build-simulator
+	$(MAKE) --no-print-directory --jobs=2 --output-sync simulate-kernels simulate-rest
+
+simulate-kernels:
+	$(SIMULATE) tests/simulator/test_kernels.py
+
+simulate-rest:
+	$(SIMULATE) tests/simulator --ignore tests/simulator/test_kernels.py
+
+lint: linters toolkit install configure-tests configure-simulator
 	.venv/bin/clang-format --dry-run --Werror $(CPP_FILES)
 	.venv/bin/ruff format --check .
 	.venv/bin/ruff check .
 	.venv/bin/mypy
-	.venv/bin/python tools/tidy.py build/tests build/python --toolkit $(TOOLKIT)
+	.venv/bin/python tools/tidy.py build/tests build/python build/simulator --toolkit $(TOOLKIT)
 
 format: linters
 	.venv/bin/clang-format -i $(CPP_FILES)
@@ -82,6 +97,7 @@ packages: .venv/packages.done
 install: .venv/gemmsmith.done
 linters: .venv/linters.done
 toolkit: .venv/toolkit.done
+triton: .venv/triton.done
 servers: .venv/servers/vllm.done .venv/servers/sglang.done
 
 configure-tests: .venv/toolkit.done
@@ -91,6 +107,12 @@ configure-tests: .venv/toolkit.done
 
 build-tests: configure-tests
 	.venv/bin/cmake --build build/tests --parallel $(CORES)
+
+configure-simulator: .venv/tools.done
+	.venv/bin/cmake -S tests/simulator -B build/simulator -G Ninja --log-level=WARNING
+
+build-simulator: configure-simulator
+	.venv/bin/cmake --build build/simulator --parallel $(CORES)
 
 .venv/tools.done:
 	@command -v $(CXX) >/dev/null || { echo "No C++ compiler. On Debian or Ubuntu: apt install g++" >&2; exit 1; }
@@ -112,6 +134,12 @@ build-tests: configure-tests
 .venv/toolkit.done: .venv/tools.done Makefile
 	.venv/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --upgrade --target .venv/toolkit \
 		'cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,curand,nvrtc,cublas]==13.0.*'
+	@touch $@
+
+.venv/triton.done: .venv/packages.done Makefile
+	rm -rf .venv/triton
+	.venv/bin/uv pip install --quiet --no-deps --target .venv/triton $(TRITON) \
+		|| .venv/bin/python -m pip install --quiet --no-deps --no-compile --target .venv/triton $(TRITON)
 	@touch $@
 
 .venv/servers/%.done: tests/servers/%.txt .venv/tools.done

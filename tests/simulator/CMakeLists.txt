@@ -17,6 +17,7 @@ include_directories(${root}/src ${stand_in})
 file(GLOB_RECURSE model CONFIGURE_DEPENDS model/*.cpp)
 add_library(cuda SHARED driver.cpp ${model} ${stand_in}/cubin.cpp ${stand_in}/driver.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
+set_property(SOURCE ${stand_in}/driver.cpp PROPERTY COMPILE_OPTIONS -O0)  # it takes longer to optimise than to run
 
 add_library(nvrtc_to_ptx SHARED nvrtc.cpp)
 target_link_libraries(nvrtc_to_ptx PRIVATE ${CMAKE_DL_LIBS})

@@ -48,7 +48,8 @@ public:
                       .resident_clusters = static_cast<u32>(resident_clusters),
                       .parameters = std::vector<u8>(loaded.kernel.parameter_bytes),
                       .seed = seed,
-                      .checks_races = checks_races, .tolerated_reads = tolerated_reads};
+                      .checks_races = checks_races,
+                      .tolerated_reads = tolerated_reads};
         for (const Parameter& parameter : loaded.kernel.parameters) {
             std::memcpy(&launch.parameters[parameter.offset], *parameters++, parameter.bytes);
         }
@@ -97,7 +98,7 @@ public:
     u64 seed = 0;
     bool checks_races = true;
     std::set<std::string> tolerated_reads;
-Editor editor = nullptr;
+    Editor editor = nullptr;
 
 private:
     static void report(const std::string& subject, const std::function<void()>& work) {
@@ -105,9 +106,9 @@ private:
             work();
         } catch (const Fault& found) {
             throw stand_in::Failure{join(found.text, "\n  in ", subject)};
-} catch (const std::logic_error& error) {
-throw stand_in::Failure{join("unknown form of PTX (", error.what(), ")\n  in ", subject)};
-}
+        } catch (const std::logic_error& error) {
+            throw stand_in::Failure{join("unknown form of PTX (", error.what(), ")\n  in ", subject)};
+        }
     }
 };
 

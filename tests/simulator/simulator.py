@@ -9,7 +9,6 @@ Inside the block, the library takes every CPU tensor for one on that GPU. A faul
 import contextlib
 import ctypes
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -25,6 +24,19 @@ SEED = int(os.environ.get("SIMULATOR_SEED", "0"))
 CHECKS_RACES = os.environ.get("SIMULATOR_RACES") != "0"
 # The simulated machine has one GPU for each target, with this much shared memory for a CTA.
 TARGETS = {"sm_90a": 232448, "sm_80": 166912, "sm_89": 101376, "sm_100a": 232448, "sm_103a": 232448, "sm_120a": 101376}
+
+
+def _find_nvrtc():
+    """The real one: in the folder that GEMMSMITH_NVRTC names, or else from pip."""
+    chosen = os.environ.get("GEMMSMITH_NVRTC")
+    folders = [Path(chosen)] if chosen else native._installed(native._NVRTC_FOLDERS)
+    found = [path for folder in folders for path in folder.glob("libnvrtc.so.*")]
+    if not found:
+        raise ImportError(f"The simulator found no libnvrtc.so in {folders}. Set GEMMSMITH_NVRTC to its folder.")
+    return found[0]
+
+
+NVRTC = _find_nvrtc()
 
 _Editor = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 _DL_CUDA = 2
@@ -117,22 +129,13 @@ def _export(name):
     return call
 
 
-def _real_nvrtc():
-    """The one in the folder that GEMMSMITH_NVRTC names, or else the one from pip."""
-    chosen = os.environ.get("GEMMSMITH_NVRTC")
-    folders = [Path(chosen)] if chosen else native._installed(native._NVRTC_FOLDERS)
-    for path in (path for folder in folders for path in folder.glob("libnvrtc.so.*")):
-        for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-            ctypes.CDLL(builtins)
-        return ctypes.CDLL(path)
-    sys.exit(f"The simulator found no libnvrtc.so in {folders}. Set GEMMSMITH_NVRTC to its folder.")
-
-
 def _start():
     for target, shared_bytes in TARGETS.items():
         driver.simulator_add_gpu(int(target[3:].rstrip("a")), SMS, shared_bytes)
     compiler = BUILD / "libnvrtc_to_ptx.so"
-    ctypes.CDLL(compiler).simulator_use_nvrtc(ctypes.c_void_p(_real_nvrtc()._handle))
+    for builtins in NVRTC.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(builtins)
+    ctypes.CDLL(compiler).simulator_use_nvrtc(ctypes.c_void_p(ctypes.CDLL(NVRTC)._handle))
     # PTX must never be found where a real GPU looks for cubins.
     os.environ.update(GEMMSMITH_NVRTC=str(compiler), GEMMSMITH_CACHE_DIR=str(BUILD / "kernels"))
     native.__getattr__ = _export

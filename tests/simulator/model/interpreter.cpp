@@ -52,11 +52,11 @@ bool meet_at_other_syncs(Warp& warp, u32 absent) {
     return true;
 }
 
-// The tensor cores' results are computed at once, so this is what keeps a kernel from using them before its wait. A
+// A wgmma's results are computed at once, so this is what keeps a kernel from using them before its wait. A
 // `mov` passes that duty on to its target, since ptxas gives both the same register.
 void track_registers(Warp& warp, const Instruction& instruction) {
     const std::vector<Operand>& operands = instruction.operands;
-    if (operands.empty() || instruction.opcode.starts_with("wgmma") || instruction.opcode.starts_with("tcgen05.ld")) {
+    if (operands.empty() || instruction.opcode.starts_with("wgmma")) {
         return;
     }
     const bool moves = instruction.opcode.starts_with("mov.");
@@ -67,7 +67,7 @@ void track_registers(Warp& warp, const Instruction& instruction) {
             if (moves) {
                 result = {std::max(result.busy_until, use.busy_until), std::max(result.needs_fences, use.needs_fences)};
             } else if (use.busy_until > warp.finished_groups) {
-                fault("missing wait: a register is read while a wgmma or tcgen05.ld may still write it");
+                fault("missing wait: a register is read while a wgmma may still write it");
             }
         }
     }
@@ -89,7 +89,9 @@ void step(Warp& warp, std::size_t chosen) {
     }
     if (!instruction.action) {
         decode(instruction);
-        instruction.may_read_anything = std::ranges::any_of(warp.grid.kernel.places_of(path.pc), [&](const std::string& place) { return warp.grid.launch.tolerated_reads.contains(place); });
+        instruction.may_read_anything = std::ranges::any_of(
+            warp.grid.kernel.places_of(path.pc),
+            [&](const std::string& place) { return warp.grid.launch.tolerated_reads.contains(place); });
     }
     if (const u32 absent = absent_members(warp, instruction, path)) {
         warp.paths[chosen].waits = !meet_at_other_syncs(warp, absent);

@@ -70,7 +70,7 @@ Warp::Warp(Cta& owner, int number)
       alive(low_bits(kAllLanes, volume(grid.launch.block) - number * kLanes)),
       paths{{grid.kernel.start, alive}},
       allowed_registers(grid.kernel.entry_registers()),
-      register_uses(grid.kernel.has_asynchronous_registers ? grid.kernel.registers : 0) {
+      register_uses(grid.kernel.has_wgmma ? grid.kernel.registers : 0) {
     clock.advance(agent, 1);
     clock.follows_previous_grid = !grid.launch.dependent;
     for (const Preset& preset : grid.kernel.presets) {

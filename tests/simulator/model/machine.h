@@ -54,7 +54,7 @@ struct BulkStore {
     std::function<void(u32 time)> write;
 };
 
-// What the tensor cores' asynchronous instructions need to know of a register.
+// What wgmma needs to know of a register.
 struct RegisterUse {
     u32 busy_until = 0;    // the group that produces it
     u32 needs_fences = 0;  // how many `wgmma.fence` the warp must have run before a wgmma may read it
@@ -120,9 +120,9 @@ struct Warp {
     std::vector<CopyGroups<SmallCopy>> small_copies;  // both are for each lane, from their first use
     std::vector<CopyGroups<BulkStore>> bulk_stores;
 
-    std::vector<RegisterUse> register_uses;  // empty if the kernel has no such instruction
+    std::vector<RegisterUse> register_uses;  // empty if the kernel has no wgmma
     u32 open_group = 1;                      // of wgmma or tcgen05.mma, and so the tensor cores' time
-    u32 finished_groups = 0;                 // of wgmma or tcgen05.ld
+    u32 finished_groups = 0;                 // of wgmma
     u32 wgmma_fences = 0;
     std::array<std::vector<std::pair<Span, Access>>, 2> tensor_memory_accesses;  // unfinished loads, and stores
 };

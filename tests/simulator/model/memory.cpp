@@ -78,7 +78,7 @@ std::string GlobalMemory::describe_miss(u64 address) const {
 
 void Span::record(const Warp& warp, const Access& access) const {
     if (history == nullptr || (!access.writes && warp.grid.kernel.code[access.pc].may_read_anything)) {
-return;
+        return;
     }
     if (allocation != nullptr && !warp.clock.follows_previous_grid) {
         if (access.writes) {

@@ -61,6 +61,8 @@ struct Span {
 Span locate(Warp& warp, int lane, Space space, u64 address, u64 bytes, u64 alignment);
 Span locate_shared(Cta& cta, u32 address, u64 bytes);
 
+constexpr int kChunkBytes = 16;  // what a swizzle moves
+
 // Where the 16 bytes at `address` lie in a tile whose rows are swizzled over `span` bytes. A span of 16 changes
 // nothing.
 constexpr u32 swizzled(u32 address, u32 span) {

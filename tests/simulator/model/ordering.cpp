@@ -1,6 +1,7 @@
 #include "ordering.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace simulator {
 namespace {
@@ -47,8 +48,7 @@ void Clock::fence_proxy(Memory memory) {
     }
 }
 
-[[gnu::always_inline]] inline void History::check(const Access& earlier, const Access& later, const Clock& clock,
-                                                  u64 offset) const {
+inline void History::check(const Access& earlier, const Access& later, const Clock& clock, u64 offset) const {
     if ((earlier.bytes & later.bytes) == 0 || (earlier.is_strong && later.is_strong)) {
         return;
     }
@@ -62,29 +62,42 @@ void Clock::fence_proxy(Memory memory) {
     }
 }
 
+inline void History::add_to(Word& word, Access access, const Clock& clock, u64 offset) const {
+    if (!access.repeats || word.write.time == Access::kUnfinished) {
+        check(word.write, access, clock, offset);
+    }
+    if (access.writes) {
+        check(word.read, access, clock, offset);
+    }
+    Access& latest = access.writes ? word.write : word.read;
+    if (access.writes || latest.time != Access::kUnfinished) {
+        access.bytes |= latest.agent == access.agent && latest.time == access.time ? latest.bytes : 0;
+        latest = access;
+    }
+}
+
 void History::add(u64 offset, u64 bytes, Access access, const Clock& clock) {
     const u64 end = offset + bytes;
-    for (u64 at = offset / 4 * 4; at < end; at += 4) {
+    for (u64 at = offset / 4 * 4; at < end;) {
+        const u64 page_end = std::min(end, (at / kPageBytes + 1) * kPageBytes);
         std::unique_ptr<Page>& page = pages_[at / kPageBytes];
         if (!page) {
             // Most of global memory is only read. A write that races with such a read is found in the other order.
             if (memory_ == Memory::kGlobal && !access.writes) {
-                at |= kPageBytes - 4;
+                at = page_end;
                 continue;
             }
             page = std::make_unique<Page>();
         }
-        Word& word = (*page)[at % kPageBytes / 4];
-        access.bytes = at >= offset && at + 4 <= end ? 0xf : bytes_within(at, offset, end);
-        check(word.write, access, clock, at);
-        if (access.writes) {
-            check(word.read, access, clock, at);
-        }
-        Access& latest = access.writes ? word.write : word.read;
-        if (access.writes || latest.time != Access::kUnfinished) {
-            const u32 kept = latest.agent == access.agent && latest.time == access.time ? latest.bytes : 0;
-            latest = access;
-            latest.bytes |= kept;
+        Word* word = &(*page)[at % kPageBytes / 4];
+        const Word before = *word;
+        access.bytes = bytes_within(at, offset, end);
+        add_to(*word, access, clock, at);
+        // Its neighbours mostly have the same history, and so get the same result.
+        const bool is_whole = at >= offset;
+        Word* next = word + 1;
+        for (at += 4; is_whole && at + 4 <= page_end && std::memcmp(next, &before, sizeof(Word)) == 0; at += 4) {
+            *next++ = *word;
         }
     }
 }

@@ -48,6 +48,7 @@ struct Access {
     u32 writes : 1 = 0;
     u32 is_strong : 1 = 0;  // atomic, volatile or with a scope. Two such accesses never race
     u32 in_async_proxy : 1 = 0;
+    u32 repeats : 1 = 0;  // it writes what is there already, as when several warps store one value
 };
 
 // Thrown for the later of the two accesses.
@@ -81,6 +82,7 @@ private:
     };
     using Page = std::array<Word, kPageBytes / 4>;
 
+    void add_to(Word& word, Access access, const Clock& clock, u64 offset) const;
     void check(const Access& earlier, const Access& later, const Clock& clock, u64 offset) const;
 
     Memory memory_;

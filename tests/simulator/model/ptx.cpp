@@ -112,7 +112,7 @@ public:
         if (kernel_.name.empty()) {
             fault("the PTX holds no kernel");
         }
-        
+
         dynamic_shared_.append_to(kernel_.dynamic_shared_address);
         for (const std::size_t preset : dynamic_presets_) {
             kernel_.presets[preset].shared_address = kernel_.dynamic_shared_address;
@@ -169,7 +169,8 @@ private:
             kernel_.files.resize(std::max(kernel_.files.size(), index + 1));
             // NVRTC puts the working directory before each name.
             const std::size_t root = path.rfind("/kernels/");
-            kernel_.files[index] = path.substr(0, path.size() - 1).substr((root == path.npos ? path.rfind('/') : root) + 1);
+            kernel_.files[index] =
+                path.substr(0, path.size() - 1).substr((root == path.npos ? path.rfind('/') : root) + 1);
         } else if (word == ".maxntid" || word == ".reqntid") {
             for (kernel_.max_threads = tokens_.small_integer(); tokens_.take(",");) {
                 kernel_.max_threads *= tokens_.small_integer();
@@ -405,7 +406,7 @@ private:
             instruction.opcode = "bra";
             instruction.operands.push_back({*return_address_});
         }
-        kernel_.has_asynchronous_registers |= word.starts_with("wgmma") || word.starts_with("tcgen05.ld");
+        kernel_.has_wgmma |= word.starts_with("wgmma");
         while (tokens_.peek() != ";") {
             if (tokens_.peek() == "[" && arguments_.contains(tokens_.peek_further())) {
                 instruction.opcode.replace(instruction.opcode.find("param"), std::strlen("param"), "local");
@@ -525,7 +526,7 @@ private:
     std::map<std::array<i64, 3>, int> latest_line_at_;
     std::map<std::string_view, Function> functions_;
     std::map<std::string_view, Parameter> arguments_;  // the `.param` of functions and of calls
-    std::optional<Register> return_address_;  // of the function that is being read
+    std::optional<Register> return_address_;           // of the function that is being read
     Declaration dynamic_shared_;
     std::vector<std::size_t> dynamic_presets_;
 };

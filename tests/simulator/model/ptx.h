@@ -37,7 +37,7 @@ struct Instruction {
     std::optional<Operand> guard;
     std::vector<Operand> operands;
     int source_line = -1;
-bool may_read_anything = false;  // see Launch::tolerated_reads
+    bool may_read_anything = false;  // see Launch::tolerated_reads
 
     Action action;                    // these three are set by decode()
     std::optional<Register> members;  // the mask of the lanes that must run it together
@@ -66,9 +66,9 @@ struct Kernel {
     std::string name;
     int capability = 0;  // 90 for sm_90a
     std::vector<Instruction> code;
-int start = 0;
+    int start = 0;
     int registers = 1;
-    bool has_asynchronous_registers = false;  // which wgmma and tcgen05.ld write
+    bool has_wgmma = false;
     std::vector<Lanes> constants;
     std::vector<Preset> presets;
     std::optional<Register> timer;  // every clock reads the same

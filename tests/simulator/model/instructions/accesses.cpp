@@ -12,8 +12,9 @@ bool is_in_scope(const Ordering& ordering, Memory memory) {
     return ordering.spans_gpu || memory == Memory::kShared;
 }
 
-void record(Warp& warp, const Span& span, const Ordering& ordering, bool writes) {
+void record(Warp& warp, const Span& span, const Ordering& ordering, bool writes, bool repeats = false) {
     Access access = warp.access(writes);
+    access.repeats = repeats;
     access.is_strong = ordering.is_strong;
     span.record(warp, access);
 }
@@ -47,13 +48,14 @@ u64 read_element(const u8* from, int bytes) {
     return value;
 }
 
-void write_element(Warp& warp, const Span& span, std::size_t index, int bytes, u64 value) {
-    if (std::memcmp(span.data + index * bytes, &value, bytes) != 0) {
-        std::memcpy(span.data + index * bytes, &value, bytes);
-        if (span.owner != nullptr || span.allocation != nullptr) {
-            warp.note_progress();
-        }
+// Tells whether it was there already.
+bool write_element(Warp& warp, const Span& span, std::size_t index, int bytes, u64 value) {
+    const bool repeats = std::memcmp(span.data + index * bytes, &value, bytes) == 0;
+    std::memcpy(span.data + index * bytes, &value, bytes);
+    if (!repeats && (span.owner != nullptr || span.allocation != nullptr)) {
+        warp.note_progress();
     }
+    return repeats;
 }
 
 // What the modifiers of a load, a store or an atomic say.
@@ -100,11 +102,12 @@ Action store(Decoder& decoder) {
     return [form = Form(decoder), &address = decoder[0], &values = decoder[1].items](Warp& warp) {
         for (const int lane : LanesOf{warp.active}) {
             const Span span = form.locate_in(warp, lane, address);
-            record(warp, span, form.ordering, true);
-            release_to(warp, span, form.ordering);
+            bool repeats = true;
             for (std::size_t i = 0; i < values.size(); ++i) {
-                write_element(warp, span, i, form.type.bytes(), warp[values[i]][lane]);
+                repeats &= write_element(warp, span, i, form.type.bytes(), warp[values[i]][lane]);
             }
+            record(warp, span, form.ordering, true, repeats);
+            release_to(warp, span, form.ordering);
         }
     };
 }

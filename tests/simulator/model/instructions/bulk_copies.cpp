@@ -9,7 +9,6 @@
 namespace simulator {
 namespace {
 
-constexpr u32 kChunkBytes = 16;
 constexpr u32 kMapBytes = 128;
 
 // One side of a copy. It is contiguous in shared memory, apart from its swizzle.
@@ -152,7 +151,7 @@ void start_load(Warp& warp, const std::shared_ptr<const Box>& box, const Span& t
 }
 
 // To shared memory. With `cta_group::2` the mbarrier may be in the other CTA of the receiver's pair.
-Action load(Decoder& decoder, bool has_map) {
+Action bulk_load(Decoder& decoder, bool has_map) {
     const bool multicasts = decoder.take("multicast::cluster");
     const bool pairs = decoder.take_number_after("cta_group::", 1) == 2;
     const Space to = decoder.take("shared::cluster") ? Space::kCluster : Space::kShared;
@@ -214,7 +213,7 @@ CopyGroups<BulkStore>& stores_of(Warp& warp, int lane) {
 }
 
 // To global memory.
-Action store(Decoder& decoder, bool has_map, bool reduces) {
+Action bulk_store(Decoder& decoder, bool has_map, bool reduces) {
     require_known(decoder.take("global") && decoder.take("shared::cta"));
     const std::optional<Reduction> reduction = reduces ? decoder.take_reduction() : std::nullopt;
     const Type named = reduces && !has_map ? decoder.take_type() : Type{};
@@ -326,10 +325,10 @@ Action decode_bulk_copy(Decoder& decoder) {
         };
     }
     if (decoder.take("bulk_group")) {
-        return store(decoder, has_map, decoder.take("reduce"));
+        return bulk_store(decoder, has_map, decoder.take("reduce"));
     }
     require_known(decoder.take("mbarrier::complete_tx::bytes"));
-    return load(decoder, has_map);
+    return bulk_load(decoder, has_map);
 }
 
 }  // namespace simulator

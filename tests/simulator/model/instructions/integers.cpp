@@ -17,7 +17,7 @@ Type scalar_type(Decoder& decoder) {
 }
 
 // `mul` is `mad` without an addend.
-Action multiply(Decoder& decoder) {
+Action multiply_integers(Decoder& decoder) {
     const int half = decoder.take_one_of({"lo", "wide", "hi"});
     const Type type = scalar_type(decoder);
     if (half < 2) {
@@ -193,7 +193,7 @@ Action decode_integer(Decoder& decoder) {
         });
     }
     if (name == "mul" || name == "mad") {
-        return multiply(decoder);
+        return multiply_integers(decoder);
     }
     if (name == "div" || name == "rem") {
         return divide(decoder);

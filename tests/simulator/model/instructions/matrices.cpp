@@ -5,8 +5,6 @@
 namespace simulator {
 namespace {
 
-constexpr int kChunkBytes = 16;
-
 // The address of 16 bytes along M or N, at one K.
 u32 transposed_chunk(const Descriptor& descriptor, int index, int k) {
     const u32 span = descriptor.swizzle_bytes;

@@ -38,7 +38,7 @@ struct Descriptor {
           leading_offset(16 * bit_field(bits, 16, 14)),
           stride_offset(16 * bit_field(bits, 32, 14)),
           swizzle_bytes(swizzle) {
-        require_known(bit_field(bits, 49, 4) == 0);  // a base offset
+        require_known(bit_field(bits, 49, 4) == 0 || swizzle == 16);  // a base offset, which only a swizzle uses
     }
 
     // The address of 16 bytes of a K-major tile.

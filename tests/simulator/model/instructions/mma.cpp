@@ -6,7 +6,7 @@
 namespace simulator {
 namespace {
 
-Action multiply(Decoder& decoder) {
+Action mma_sync(Decoder& decoder) {
     const int depth = decoder.take_number_after("m16n8k", 0);
     require_known(depth > 0 && decoder.take("row") && decoder.take("col") && decoder.take("f32") &&
                   decoder.take("f32"));
@@ -58,7 +58,7 @@ Action decode_mma(Decoder& decoder) {
         return {};
     }
     decoder.take_aligned();
-    return name == "mma" ? multiply(decoder) : move_matrices(decoder, name == "stmatrix");
+    return name == "mma" ? mma_sync(decoder) : move_matrices(decoder, name == "stmatrix");
 }
 
 }  // namespace simulator

@@ -7,7 +7,7 @@
 namespace simulator {
 namespace {
 
-Action move(Decoder& decoder) {
+Action move_bits(Decoder& decoder) {
     const int bits = decoder.take_type().bits;
     const std::vector<Register>& targets = decoder[0].items;
     const std::vector<Register>& sources = decoder[1].items;
@@ -118,7 +118,7 @@ Action convert_address(Decoder& decoder) {
 Action decode_move(Decoder& decoder) {
     const std::string_view name = decoder.name();
     if (name == "mov") {
-        return move(decoder);
+        return move_bits(decoder);
     }
     if (name == "setp" || name == "set") {
         return compare(decoder);

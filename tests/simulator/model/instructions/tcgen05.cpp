@@ -86,7 +86,8 @@ Action deallocate(const Decoder& decoder) {
     };
 }
 
-// `ld` and `st`, between registers and the quarter of the rows that belongs to the warp.
+// `ld` and `st`, between registers and the quarter of the rows that belongs to the warp. A load's registers may be
+// used with no wait, as Triton does, but its cells count as in use until one.
 Action move_registers(Decoder& decoder, bool stores) {
     const int shape = decoder.take_one_of({"32x32b", "16x256b", "16x32bx2"});
     require_known(shape >= 0 && decoder.take_number_after("x", 0) > 0);
@@ -110,9 +111,6 @@ Action move_registers(Decoder& decoder, bool stores) {
                 std::memcpy(stores ? static_cast<void*>(cell.data) : &warp.registers[names[i]][lane],
                             stores ? static_cast<const void*>(&warp[names[i]][lane]) : cell.data, 4);
             }
-            if (!stores) {
-                warp.register_uses[names[i]].busy_until = warp.finished_groups + 1;
-            }
         }
     };
 }
@@ -122,7 +120,6 @@ Action wait_for(bool stores) {
         for (const auto& [cell, access] : std::exchange(warp.tensor_memory_accesses[stores ? 1 : 0], {})) {
             cell.finish(access, warp.time());
         }
-        warp.finished_groups += stores ? 0 : 1;
     };
 }
 
@@ -155,7 +152,7 @@ Action copy_scales(Decoder& decoder, int group) {
     };
 }
 
-enum Kind { kKindF16, kKindTf32, kKindF8F6F4, kKindMxF8F6F4, kKindMxF4, kKindNvF4 };
+enum MmaKind { kKindF16, kKindTf32, kKindF8F6F4, kKindMxF8F6F4, kKindMxF4, kKindNvF4 };
 
 // The instruction descriptor.
 struct Shape {
@@ -239,7 +236,7 @@ void accumulate(Warp& warp, Cta& cta, u32 address, const Matrix& a, const Matrix
 }
 
 // Each CTA of a pair has its own rows of a, and half of b.
-Action multiply(Decoder& decoder, int group) {
+Action tcgen05_mma(Decoder& decoder, int group) {
     const int kind = decoder.take_one_of(
         {"kind::f16", "kind::tf32", "kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4"});
     const bool is_scaled = decoder.take("block_scale");
@@ -304,7 +301,7 @@ Action decode_tcgen05(Decoder& decoder) {
     const int group = decoder.take_number_after("cta_group::", 1);
     decoder.take_one_of({"b32", "b64"});
     if (decoder.take("mma")) {
-        return multiply(decoder, group);
+        return tcgen05_mma(decoder, group);
     }
     if (decoder.take("cp")) {
         return copy_scales(decoder, group);

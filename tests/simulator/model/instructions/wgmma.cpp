@@ -21,7 +21,7 @@ void require_fence(const Warp& warp, const std::vector<Register>& names) {
     }
 }
 
-Action multiply(Decoder& decoder) {
+Action mma_async(Decoder& decoder) {
     const std::string shape(decoder.take_after("m64n").value_or(""));
     require_known(!shape.empty() && decoder.take("f32"));
     const int width = std::stoi(shape);
@@ -74,7 +74,7 @@ Action decode_wgmma(Decoder& decoder) {
         };
     }
     require_known(decoder.take("mma_async"));
-    return multiply(decoder);
+    return mma_async(decoder);
 }
 
 }  // namespace simulator

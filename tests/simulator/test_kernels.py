@@ -1,0 +1,158 @@
+"""The library's kernels are right on the simulator, which finds no fault in them."""
+
+import re
+
+import pytest
+import simulator
+import torch
+from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, SMALL, SPLIT, VARIANTS
+
+import gemmsmith
+from gemmsmith._ffi import tools, tuning
+from support.data import parts
+from support.moe import Layer
+from support.samples import Samples
+
+TARGETS = ("sm_90a", "sm_80")  # between them they have every backend
+OTHER_TARGETS = [pytest.param(name, marks=pytest.mark.wide) for name in simulator.TARGETS if name not in TARGETS]
+each_target = pytest.mark.parametrize("target", [*TARGETS, *OTHER_TARGETS])
+
+fields_run = set()
+
+
+def fields_of(source):
+    """The `(group, field, value)` of a kernel's config. The numbers of a tiling count only as 0, 1 or more."""
+    fields = set()
+    for group, line in re.findall(r"^    \.(\w+) = (.*)", source, re.MULTILINE):
+        for field, value in re.findall(r"(?:\.(\w+) = )?([\w:]+)", line):
+            fields.add((group, field, min(int(value), 2) if group == "tiling" and value.isdigit() else value))
+    return fields
+
+
+def choices_of(plan):
+    choices = {(field, min(int(value), 2)) for field, value in re.findall(r"(\w+)=(\d+)", plan.fields)}
+    return choices | set(re.findall(r"multicast=\d+", plan.fields))
+
+
+def few_with_every_choice(plans, done=()):
+    missing = set().union(*map(choices_of, plans)).difference(*map(choices_of, done))
+    chosen = []
+    while missing:
+        chosen.append(max(plans, key=lambda plan: len(choices_of(plan) & missing)))
+        missing -= choices_of(chosen[-1])
+    return chosen
+
+
+def candidates(call, target):
+    with simulator.gpu(target):
+        return tuning.candidates(call.run)
+
+
+def verify_each(call, target, plans, first_seed):
+    for seed, plan in enumerate(plans, simulator.SEED + first_seed):
+        with simulator.gpu(target, seed=seed), tuning.forced(plan.fields):
+            try:
+                call.verify()
+            except (AssertionError, RuntimeError) as failure:
+                raise AssertionError(f"{plan.kernel_name} with {plan.fields} and seed {seed}") from failure
+        fields_run.update(fields_of(plan.kernel.text))
+
+
+@each_target
+@pytest.mark.parametrize("name", MAINLOOPS)
+def test_mainloops(name, target, pytestconfig):
+    done = []
+    for shape in (PERSISTENT, SPLIT) if target == "sm_90a" else (SMALL,):
+        call = MAINLOOPS[name](CPU, **shape)
+        plans = candidates(call, target)
+        plans = plans if pytestconfig.getoption("wide") else few_with_every_choice(plans, done)
+        verify_each(call, target, plans, len(done))
+        done += plans
+
+
+@each_target
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants(name, target, pytestconfig):
+    call = VARIANTS[name](CPU)
+    plans = candidates(call, target)
+    verify_each(call, target, plans if pytestconfig.getoption("wide") else plans[:1], list(VARIANTS).index(name))
+
+
+def test_a_split_tail_wave():
+    call = MAINLOOPS["fp8"](CPU, m=300, n=584, k=1040)
+    plan = next(plan for plan in candidates(call, "sm_90a") if "rotated=1" in plan.fields)
+    verify_each(call, "sm_90a", [plan._replace(fields=f"{plan.fields} splits_tail=1")], 0)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_120a"])
+def test_fp8_on_the_tensor_cores_of_the_portable_backend(target):
+    call = MAINLOOPS["fp8"](CPU, **SMALL)
+    verify_each(call, target, candidates(call, target)[:1], 0)
+
+
+@each_target
+def test_an_expert_layer(target):
+    layer = Layer.make(CPU, hidden=128)
+    with simulator.gpu(target):
+        result = layer.run()
+    layer.check(result)
+
+
+def test_an_expert_layer_with_swiglu_in_the_epilogue():
+    layer = Layer.make(CPU, tokens=700, top_k=2, experts=2, hidden=128, intermediate=256)
+    plan = candidates(layer, "sm_90a")[0]
+    assert "swiglu" in plan.kernel_name
+    with simulator.gpu("sm_90a"):
+        result = layer.run()
+    layer.check(result)
+    fields_run.update(fields_of(plan.kernel.text))
+
+
+@each_target
+@pytest.mark.parametrize("name", INDEXERS)
+def test_indexers(name, target):
+    with simulator.gpu(target, seed=simulator.SEED + list(INDEXERS).index(name)):
+        INDEXERS[name](CPU).verify()
+
+
+def steps():
+    """The calls that have no planner."""
+    samples = Samples(CPU)
+    prenorm = [call for call in samples.dense() if "prenorm" in call[0]]
+    return [*prenorm, *samples.scale_layouts(), *samples.quantizers()]
+
+
+@each_target
+@pytest.mark.parametrize("index", range(len(steps())), ids=[name for name, _, _ in steps()])
+def test_generic_kernels_agree_with_the_cpu(index, target):
+    def outcome():
+        name, arguments, keywords = steps()[index]
+        result = getattr(gemmsmith, name)(*arguments, **keywords)
+        return arguments if result is None else [tensor for part in parts(result) for tensor in parts(part)]
+
+    expected = outcome()
+    with simulator.gpu(target, seed=simulator.SEED + index):
+        results = outcome()
+    # The GPU computes SwiGLU in another way, which changes the last bit of a scale.
+    is_swiglu = steps()[index][0] == "swiglu_quantize"
+    for result, right in zip(results, expected, strict=True):
+        torch.testing.assert_close(result, right, rtol=2**-22 if is_swiglu and right.itemsize == 4 else 0, atol=0)
+
+
+# These two come last. A new kernel that the calls do not reach needs a new one in calls.py.
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_value_in_the_catalogue_has_run(target):
+    """On some target, since the portable backend has the same code for all."""
+    gemms = (source.text for source in tools.kernel_sources(target, serving_only=False) if "GemmParams" in source.text)
+    lines = {line for text in gemms for line in text.partition("};")[0].splitlines()}
+    catalogue = fields_of("\n".join(lines))
+    assert catalogue
+    assert not catalogue - fields_run
+
+
+def test_every_file_of_device_code_has_run():
+    files = {str(path.relative_to(simulator.ROOT)) for path in simulator.ROOT.glob("kernels/**/*.cuh")}
+    assert files
+    assert not files - simulator.files_run()
