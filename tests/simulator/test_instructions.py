@@ -48,6 +48,10 @@ def bytes_of(word, code="4B"):
     return struct.unpack(code, struct.pack("I", word))
 
 
+def large_lanes(values):
+    return sum(1 << lane for lane, value in enumerate(values) if value >= 99)
+
+
 INTEGERS = {
     "mul.hi.s32 d, a, b": lambda a, b, c: signed(a) * signed(b) >> 32,
     "mad.hi.u32 d, a, b, c": lambda a, b, c: (a * b >> 32) + c,
@@ -85,12 +89,8 @@ COLLECTIVES = {
     "redux.sync.add.u32 d, a, -1": lambda a, lane: sum(a),
     "redux.sync.min.s32 d, a, -1": lambda a, lane: min(map(signed, a)),
     "match.any.sync.b32 d, a, -1": lambda a, lane: sum(1 << i for i in range(32) if a[i] == a[lane]),
-    "setp.lt.u32 p, a, 99; vote.sync.ballot.b32 d, !p, -1": lambda a, lane: sum(
-        1 << i for i in range(32) if a[i] >= 99
-    ),
-    "setp.lt.u32 p, a, 99; @p bra END; activemask.b32 d; END: ": (
-        lambda a, lane: sum(1 << i for i in range(32) if a[i] >= 99) * (a[lane] >= 99)
-    ),
+    "setp.lt.u32 p, a, 99; vote.sync.ballot.b32 d, !p, -1": lambda a, lane: large_lanes(a),
+    "setp.lt.u32 p, a, 99; @p bra END; activemask.b32 d; END: ": (lambda a, lane: large_lanes(a) * (a[lane] >= 99)),
 }
 
 

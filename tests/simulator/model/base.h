@@ -40,7 +40,7 @@ std::string join(const Parts&... parts) {
 }
 
 template <typename... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fault(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fault(const Parts&... parts) {
     throw Fault{join(parts...)};
 }
 

@@ -381,7 +381,7 @@ private:
     }
 
     void label_or_instruction() {
-        const char* start = tokens_.peek().data();
+        const auto start = tokens_.peek().begin();
         Instruction instruction{.source_line = static_cast<int>(kernel_.source_lines.size()) - 1};
         if (tokens_.take("@")) {
             instruction.guard = operand(false);
@@ -414,7 +414,7 @@ private:
             instruction.operands.push_back(operand(word.ends_with("f64")));
             tokens_.take(",");
         }
-        instruction.text.assign(start, tokens_.next().data());
+        instruction.text.assign(start, tokens_.next().begin());
         kernel_.code.push_back(std::move(instruction));
     }
 

@@ -53,7 +53,7 @@ Action named_barrier(Decoder& decoder) {
     };
 }
 
-// The manual lets a warp that has exited count as arrived. An H200 hangs then, and so does this.
+// The manual lets a warp that has exited count as arrived. Hopper hangs then, and so does this.
 void arrive_in_cluster(Warp& warp, bool releases) {
     Cluster& cluster = warp.cta.cluster;
     Barrier& barrier = cluster.barrier;

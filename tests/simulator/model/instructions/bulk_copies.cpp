@@ -34,8 +34,8 @@ struct Box {
     template <typename Visit>
     void each_chunk(const Span& shared, const Visit& visit) const {
         for (u32 offset = 0; offset < bytes; offset += kChunkBytes / spread) {
-            visit(&shared.owner->shared[swizzled(shared.offset + offset * spread, swizzle_bytes)], offset,
-                  kChunkBytes / spread);
+            visit(&shared.owner->shared[swizzled(static_cast<u32>(shared.offset) + offset * spread, swizzle_bytes)],
+                  offset, kChunkBytes / spread);
         }
     }
 };
