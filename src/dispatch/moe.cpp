@@ -62,9 +62,6 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
                             .function = problem.gate.function,
                             .interleaved = problem.interleaved,
                             .ue8m0 = problem.x.ue8m0};
-    if (layout.row_tokens.is_present()) {
-        gemm.groups.row_sources = static_cast<const int*>(layout.row_tokens.in(workspace).data);
-    }
     return gemm;
 }
 
@@ -72,6 +69,9 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
 GemmProblem ungated(GemmProblem gemm, const Layout& layout, std::byte* workspace) {
     gemm.d = layout.gate_up.in(workspace);
     gemm.epilogue = {};
+    if (layout.row_tokens.is_present()) {
+        gemm.groups.row_sources = static_cast<const int*>(layout.row_tokens.in(workspace).data);
+    }
     return gemm;
 }
 
@@ -124,11 +124,10 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
                                                                   .group_stride = per_expert});
         }
     }
-    if (problem.routing.top_k > 1 && layout.x.format.has_scales() && !layout.spread_scales.is_present()) {
+    if (problem.routing.top_k > 1 && layout.gate_up.is_present() && !layout.spread_scales.is_present()) {
         Arena with_tokens = arena;
         layout.row_tokens = with_tokens.take(slots);
-        const GemmProblem gated = gated_gemm(problem, layout, nullptr);
-        if (fuses(layout.gate_up.is_present() ? ungated(gated, layout, nullptr) : gated, context)) {
+        if (fuses(ungated(gated_gemm(problem, layout, nullptr), layout, nullptr), context)) {
             arena = with_tokens;
         } else {
             layout.row_tokens = {};

@@ -158,11 +158,11 @@ std::ostream& operator<<(std::ostream& out, const Request& request) {
     if (request.prologue != PrologueKind::kNone && !has_slots(request.grouping)) {
         out << (request.prologue == PrologueKind::kGate ? ", gating a" : ", quantising a");
     }
-    if (request.epilogue.is_gated() && request.a_access != Access::kGathered) {
+    if (request.epilogue.is_gated()) {
         out << ", gating d";
     }
     if (request.a_access == Access::kGathered) {
-        out << (request.epilogue.is_gated() ? ", gathering a for a gate" : ", gathering a");
+        out << ", gathering a";
     }
     if (request.expected_rows > 0) {
         out << " of about " << request.expected_rows << " rows";

@@ -35,7 +35,7 @@ bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
 bool supports_gather(const GemmProblem& problem) {
     const Request request = launch::request_for(problem);
     return request.a_access == launch::Access::kGathered && request.a == kFp8Rows && request.k % kScaleBlock == 0 &&
-           (has_block_layout(request.b) || request.b == kFp8Channels) && request.epilogue.d == DType::kBF16 &&
+           (has_block_layout(request.b) || request.b == kFp8Channels) && request.epilogue == EpilogueConfig{} &&
            request.store == Store::kVectors;
 }
 
@@ -94,8 +94,8 @@ public:
         if (problem.prologue) {
             return supports_prologue(problem, *problem.prologue);
         }
-        if (problem.groups.row_sources && !supports_gather(problem)) {
-            return false;
+        if (problem.groups.row_sources) {
+            return supports_gather(problem);
         }
         if (problem.epilogue.swiglu) {
             return supports_gate(problem);
@@ -146,8 +146,7 @@ public:
 
     bool gains_by_fusing(const Request& request, const Gpu& gpu) const override {
         // A plain GEMM of interleaved weights needs a scale for each row of b, which is slower with any m.
-        const bool gathers = request.a_access == launch::Access::kGathered;
-        if (request.epilogue.gate == Gate::kInterleavedSwiglu && !gathers) {
+        if (request.epilogue.gate == Gate::kInterleavedSwiglu) {
             return true;
         }
         const std::vector<GemmPlan> fused = ranked_plans(request, gpu);
@@ -157,14 +156,15 @@ public:
         if (has_slots(request.grouping)) {
             return request.grouping == Grouping::kSummedSlots || slots_beat_sorting(fused.front(), gpu);
         }
+        const bool gathers = request.a_access == launch::Access::kGathered;
         Request plain = request;
-        if (gathers) {
-            plain.a_access = launch::Access::kDirect;
-        } else {
-            plain.prologue = PrologueKind::kNone;
-            plain.epilogue.gate = Gate::kNone;
-        }
+        plain.a_access = gathers ? launch::Access::kDirect : request.a_access;
+        plain.prologue = PrologueKind::kNone;
+        plain.epilogue.gate = Gate::kNone;
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
+        if (gathers && unfused.choice.tiling != fused.front().choice.tiling) {
+            return false;  // on an H200, another tiling loses more than the copies cost
+        }
         return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 

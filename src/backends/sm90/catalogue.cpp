@@ -161,8 +161,9 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
         const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
                                                      !variant.has_column_scale());
-        // The warp that gathers needs the larger of the producers' register budgets.
-        const bool fits_gather = !variant.a_gathered || (!tiling.swap_ab() && tiling.warpgroups < 3);
+        // Beside a busy mainloop, one warp gathers about 16 rows in 0.1 us. Tiles of 128 rows would wait for it, which
+        // costs an expert layer up to 37% on an H200.
+        const bool fits_gather = !variant.a_gathered || (!tiling.swap_ab() && tiling.m() == kMmaRows);
         if (whole_boxes && fits_gather && fits_gaps && fits_gate && fits_scales && fits_registers &&
             std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
@@ -190,9 +191,7 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
     for (const Schedule schedule : {Schedule::kDense, Schedule::kRowGroups}) {
         add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = schedule});
     }
-    for (const Gate gate : {Gate::kNone, Gate::kSwiglu}) {
-        add({.epilogue = {.gate = gate}, .schedule = Schedule::kRowGroups, .a_gathered = true});
-    }
+    add({.schedule = Schedule::kRowGroups, .a_gathered = true});
     if (!serving_only) {
         add({.b = kFp8Channels, .schedule = Schedule::kRowGroups, .a_gathered = true});
     }

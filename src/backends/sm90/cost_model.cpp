@@ -94,8 +94,8 @@ double multicast_penalty(const GemmPlan& plan, const CostConstants& constants) {
 
 // Part of a prologue hides behind the first loads of b.
 double prologue_time(const GemmPlan& plan, const Workload& work) {
-    constexpr double kQuantizeUs = 0.0045;  // for each row's block of K
-    constexpr double kGateUs = 0.012;
+    constexpr double kQuantizeUs = 0.012;  // for each row's block of K
+    constexpr double kGateUs = 0.028;
     if (!plan.config.has_prologue()) {
         return 0;
     }

@@ -145,7 +145,10 @@ void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     const bool fits_gap = 1.0 * request.n * plan.schedule.k_blocks * row_bytes < kGapUs * gpu.memory_bytes_per_us;
     const bool streams = request.m <= 2 * kMmaRows && !plan.config.fp4();
     const bool late = streams && !fits_gap && can_trigger_late(plan);
-    plan.preload_blocks = request.constant_weights ? plan.layout.buffering.stages : 0;
+    // A prologue that quantises runs sooner with a short prefetch and a late trigger, by up to 1.5 us on an H200.
+    const bool preloads =
+        request.constant_weights && (!plan.config.has_prologue() || request.prologue == PrologueKind::kGate);
+    plan.preload_blocks = preloads ? plan.layout.buffering.stages : 0;
     // The estimate depends on this, so it must ignore PDL and constant_weights: neither may change the choice, and so
     // the bits.
     plan.prefetch_blocks = fits_gap || late || (streams && request.m <= kFewRows) ? kPrefetchedRowBytes / row_bytes : 0;
@@ -153,7 +156,7 @@ void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     if (plan.config.fp4() && request.m <= kFewRows && plan.config.tiling.max_ctas_per_sm > 1) {
         plan.prefetch_blocks = fits_gap || plan.choice.ctas_per_sm > 1 ? 2 : 4;
     }
-    plan.pdl_trigger_late = late && plan.pdl_trigger && request.pdl && !request.constant_weights;
+    plan.pdl_trigger_late = late && plan.pdl_trigger && request.pdl && !preloads;
 }
 
 // Sets the prefetches, early loads and L2 policies, none of which changes a result.
@@ -191,16 +194,18 @@ void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
 // Tiles come from a counter if there are several waves of them, and each lasts long enough to hide the counter's
 // latency.
 int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
-    constexpr double kLeadUs = 1.5;  // from the tile loader's request until it has the next tile
+    // From the tile loader's request until it has the next tile. With groups of rows that includes a search of the
+    // layout, and their tiles can be far shorter than the mean.
+    const double lead_us = groups_rows(plan.request.grouping) ? 5 : 1.5;
     if (!plan.config.can_count_tiles(plan.request.grouping) || plan.schedule.split_k > 1 || plan.request.k == 0) {
         return 0;
     }
     const Workload work = workload_of(plan, gpu);
     const double tile_us = plan.estimated_us / work.tiles_per_cta;
-    if (work.tiles <= plan.launch.ctas || tile_us < 2 * kLeadUs) {
+    if (work.tiles <= plan.launch.ctas || tile_us < 2.5 * lead_us) {
         return 0;
     }
-    return static_cast<int>(std::ceil(work.k_blocks * kLeadUs / tile_us));
+    return static_cast<int>(std::ceil(work.k_blocks * lead_us / tile_us));
 }
 
 // The cost model is fitted to GEMMs that follow each other, where one CTA per SM leaves room for the next GEMM to set
@@ -334,6 +339,8 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     read("stages", buffering.stages);
     read("store_buffers", buffering.store_buffers);
     read("reduction_aliases_tiles", buffering.reduction_aliases_tiles);
+    int preload_blocks = plan->preload_blocks;
+    read("preload_blocks", preload_blocks);
     read("prefetch_blocks", plan->prefetch_blocks);
     read("pdl_trigger_late", plan->pdl_trigger_late);
     read("clears_padding_last", plan->clears_padding_last);
@@ -350,7 +357,7 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
         launch::refuse_fields(fields, request);
     }
     plan->layout = lay_out(plan->config, buffering, choice.split_k, plan->resident_a);
-    plan->preload_blocks = smaller(plan->preload_blocks, buffering.stages);
+    plan->preload_blocks = std::min({plan->preload_blocks, preload_blocks, buffering.stages});
     plan->launch.shared_bytes = plan->layout.bytes;
     if (plan->layout.bytes > gpu.shared_bytes_per_cta) {
         fail(ErrorKind::kInvalidArgument, "forced plan: '", fields, "' needs ", plan->layout.bytes,

@@ -11,8 +11,7 @@ namespace {
 
 using launch::Request;
 
-constexpr double kSmBytesPerUs = 70e3;  // the most that one SM can load
-constexpr double kCtaStartUs = 1.5;     // from a CTA's launch until its first weights arrive
+constexpr int kBestCtasPerSm = 2;
 
 int slot_count(const Request& request) {
     return request.grouping == Grouping::kSlots ? request.m : request.m * request.top_k;
@@ -21,6 +20,19 @@ int slot_count(const Request& request) {
 // The share of a router's choices that name a local expert, if all experts are equally popular.
 double local_share(const Request& request) {
     return std::min(1.0, 1.0 * request.groups / request.expert_numbers);
+}
+
+double local_slots(const Request& request) {
+    return std::max(1.0, slot_count(request) * local_share(request));
+}
+
+double busy_ctas(const GemmPlan& plan) {
+    return std::min<double>(plan.launch.ctas, local_slots(plan.request) * ceil_div(plan.request.n, kSlotTiling.n()));
+}
+
+// Of CTAs that only find that they have no slot.
+double idle_waves(const GemmPlan& plan, const Gpu& gpu) {
+    return (plan.launch.ctas - busy_ctas(plan)) / (kBestCtasPerSm * gpu.sms);
 }
 
 double weight_bytes(const Request& request) {
@@ -77,33 +89,35 @@ std::optional<GemmPlan> slot_plan(const Choice& choice, const Request& request, 
     return plan;
 }
 
+// The constants here and below are from bench/fusions.py on an H200.
 launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
-    constexpr double kLoadUs = 1;        // from a stage's release until it is full again
-    constexpr double kBlockUs = 0.07;    // of the mainloop
-    constexpr double kClusterUs = 0.04;  // for each CTA of a cluster
+    constexpr double kStartUs = 2.5;
+    constexpr double kCtaBytesPerUs = 40e3;  // what one CTA streams, beside others
+    constexpr double kClusterUs = 0.12;      // for each CTA of a cluster
+    constexpr double kIdleWaveUs = 2;
+    constexpr double kOtherDepthUs = 0.3;  // with more stages the next GEMM finds no room, and fewer starve a CTA
     const Request& request = plan.request;
-    const double local_slots = std::max(1.0, slot_count(request) * local_share(request));
-    const double bytes = local_slots * weight_bytes(request);
-    const double busy_ctas = std::min<double>(plan.launch.ctas, local_slots * ceil_div(request.n, kSlotTiling.n()));
-    const double cta_blocks = std::max<double>(request.k_blocks(), plan.resident_a.blocks * local_share(request));
-    const double waves = std::max(1.0, busy_ctas / (gpu.sms * plan.choice.ctas_per_sm));
-    const double idle_waves = (plan.launch.ctas - busy_ctas) / (gpu.sms * plan.choice.ctas_per_sm);
-    return {.fixed = kCtaStartUs * (1 + idle_waves) + kClusterUs * plan.choice.split_k,
-            .sm = std::ceil(busy_ctas / gpu.sms) * cta_blocks * kSlotTiling.n() * kBlockBytes / kSmBytesPerUs,
-            .latency = waves * (kCtaStartUs + cta_blocks * std::max(kBlockUs, kLoadUs / plan.layout.buffering.stages)),
-            .memory = bytes / gpu.memory_bytes_per_us};
+    const double waves = std::max(1.0, busy_ctas(plan) / (kBestCtasPerSm * gpu.sms));
+    // Where only some experts are local, the CTA with the most slots has more than its share.
+    const double cta_blocks =
+        std::max<double>(request.k_blocks(), plan.resident_a.blocks * std::sqrt(local_share(request)));
+    return {.fixed = kStartUs + kIdleWaveUs * idle_waves(plan, gpu) + kClusterUs * plan.choice.split_k * waves +
+                     kOtherDepthUs * std::abs(plan.choice.ctas_per_sm - kBestCtasPerSm),
+            .latency = waves * cta_blocks * kSlotTiling.n() * kBlockBytes / kCtaBytesPerUs,
+            .memory = local_slots(request) * weight_bytes(request) / gpu.memory_bytes_per_us};
 }
 
 bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
-    constexpr double kSortingUs = 10;  // what routing, gathering, activating and combining add as kernels of their own
-    constexpr double kBothGemms = 1.5;
+    constexpr double kSortingUs = 8;        // what routing, gathering, activating and combining add as kernels
+    constexpr double kLayoutUs = 0.02;      // more for each expert, since the grouped GEMMs search the layout
+    constexpr double kRereadFactor = 0.75;  // both GEMMs read half as much again as the first, but mostly from L2
+    constexpr double kIdleWaveUs = 0.7;
     const Request& request = first.request;
-    const double local_slots = request.m * local_share(request);
     const double tokens = 1.0 * request.m / request.top_k;
     const double chance = std::min(1.0, 1.0 * request.top_k / request.expert_numbers);  // that a token takes an expert
     const double experts = request.groups * (1 - std::pow(1 - chance, tokens));
-    const double reread_us = (local_slots - experts) * weight_bytes(request) / gpu.memory_bytes_per_us;
-    return kBothGemms * (reread_us + slot_estimate(first, gpu).fixed - kCtaStartUs) < kSortingUs;
+    const double reread_us = (local_slots(request) - experts) * weight_bytes(request) / gpu.memory_bytes_per_us;
+    return kRereadFactor * reread_us + kIdleWaveUs * idle_waves(first, gpu) < kSortingUs + kLayoutUs * request.groups;
 }
 
 }  // namespace gemmsmith::sm90

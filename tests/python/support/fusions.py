@@ -89,7 +89,7 @@ def check_slots(device, tokens, top_k, split, gate="swiglu", *, scales=None, dty
     assert_same_bits(partial(layer.run_local, dtype, **options), ["by slot"], "summed_slot", fields)
 
 
-def check_gather(device, most=None, *, gates_in_epilogue, channels=False):
+def check_gather(device, most=None, *, channels=False):
     """Every plan that gathers, with an expert that has two tiles, one that has few rows, and one that has none."""
     layer = Layer.make(device, tokens=90, top_k=3, experts=4, hidden=640, intermediate=256)
     layer = layer.but(x=normal(device, 90, 640))
@@ -97,7 +97,7 @@ def check_gather(device, most=None, *, gates_in_epilogue, channels=False):
     layer.topk_idx[5:][layer.topk_idx[5:] == 2] = 0
     if channels:
         layer = layer.but(w_gate_up=(layer.w_gate_up[0], normal(device, 4, 512, dtype=torch.float32) / 8))
-    fusions = ["gathering a", "gating d"] if gates_in_epilogue else ["gathering a"]
+    fusions = ["gathering a"]
     with only(*fusions):
         plans = [plan for plan in tuning.candidates(layer.run) if "gathering" in plan.kernel_name]
     for plan in some_of(plans, most):
@@ -166,9 +166,8 @@ CHECKS = {
 
 # Each of these tries many plans, or at most as many as its second argument says.
 PLAN_CHECKS = {
-    "gather": partial(check_gather, gates_in_epilogue=False),
-    "gather per channel": partial(check_gather, gates_in_epilogue=False, channels=True),
-    "gather and gate": partial(check_gather, gates_in_epilogue=True),
+    "gather": check_gather,
+    "gather per channel": partial(check_gather, channels=True),
     "c": partial(check_plans, make=partial(WITH_C, alpha=2.0, bias=BF16), kernel="with_c", sms=6),
     "c with split K": partial(check_plans, make=partial(WITH_C, m=70, n=88, k=528, c="in-place"), kernel="with_c"),
     "c in fp16": partial(
