@@ -17,6 +17,7 @@ from gemmsmith.testing import assert_bitwise_equal
 from support.data import A_BLOCK, BF16, FP8, ExactData, real_values
 from support.dropin import deep_gemm
 from support.dropin_cases import Contiguous, Dense, Einsum, Indexer, K, Masked, Prenorm, int32, run_all
+from support.indexer import PagedIndexer, UnpagedIndexer
 from support.processes import in_new_process
 from support.streams import capture
 
@@ -60,7 +61,7 @@ def test_modules_and_aliases():
 
 
 def test_probes_for_missing_features_find_nothing():
-    missing = "epilogue bf16_mega_gate get_bf16_mega_gate_config mega_mhc fp8_fp4_sparse_mqa_logits nvfp4_mega_moe"
+    missing = "epilogue bf16_mega_gate get_bf16_mega_gate_config mega_mhc nvfp4_mega_moe"
     assert not [name for name in missing.split() if hasattr(deep_gemm, name)]
     assert not {"x_bf16", "activation_alpha"} & set(inspect.signature(deep_gemm.fp8_fp4_mega_moe).parameters)
 
@@ -121,6 +122,43 @@ def test_einsum_takes_block_scales_under_blackwells_recipe_and_refuses_an_fp8_ou
         deep_gemm.fp8_einsum(*operands, case.b, (case.d.to(FP8), case.b[1]), use_128x4_sfd_layout=True)
     with pytest.raises(RuntimeError, match="use_128x4_sfd_layout is True"):
         deep_gemm.fp8_einsum(*operands, case.b, case.d, use_128x4_sfd_layout=True)
+
+
+def test_on_blackwell_the_transform_gives_each_row_packed_scales_that_the_gemms_take(device, monkeypatch):
+    monkeypatch.setattr("deep_gemm._layouts._is_on_blackwell", lambda sf: True)
+    transform = deep_gemm.transform_sf_into_required_layout
+    einsum, dense = Einsum(device), Dense(device)
+    groups, rows, k = einsum.b[0].shape
+    scales = transform(einsum.b[1], rows, k, (1, 128, 128), groups, False)
+    assert (scales.dtype, scales.shape[:2]) == (torch.int32, (groups, rows))
+    deep_gemm.fp8_einsum("bhr,hdr->bhd", einsum.a, (einsum.b[0], scales), einsum.d, recipe=(1, 1, 128))
+    einsum.verify()
+    assert transform(einsum.b[1], rows, k, (1, 128, 128), groups, False, disable_ue8m0_cast=True) is einsum.b[1]
+
+    b = dense.b[0], transform(dense.b[1], *dense.b[0].shape, (128, 128))
+    for a_scales in (dense.a[1], transform(dense.a[1], *dense.a[0].shape, (1, 128))):
+        deep_gemm.fp8_gemm_nt((dense.a[0], a_scales), b, dense.d)
+        dense.verify()
+
+
+def test_the_scales_of_a_shared_expert_are_expanded_on_any_device(device):
+    data, scales = ExactData(device).quantized((256, 256), (128, 32))
+    words = deep_gemm.transform_sf_into_required_layout(scales, mn=256, k=256, recipe=(128, 32))
+    assert torch.equal(words, deep_gemm.pack_ue8m0_to_int(scales.repeat_interleave(128, 0)))
+    for _, shuffled in deep_gemm.transform_weights_for_mega_moe((data, words), (data, words)):
+        assert shuffled.shape == words.shape
+
+
+def test_mxfp8_logits_as_vllm_asks_for_them(device):
+    flat = UnpagedIndexer(device, [0, 0], [70, 9], 70, 32, mxfp8=True, max_seqlen_k=70, dtype=BF16, weights=BF16)
+    pages = PagedIndexer(device, [[70], [9]], 70, 32, mxfp8=True, clean=False, dtype=BF16, weights=BF16)
+    flat.logits = deep_gemm.fp8_fp4_mqa_logits(
+        (flat.q, flat.q_scales), flat.kv, flat.weights, flat.starts, flat.ends, 70
+    )
+    keys = pages.lengths, pages.table, pages.metadata, 70, int32([0, 1], device)
+    pages.logits = deep_gemm.fp8_fp4_paged_mqa_logits((pages.q, pages.q_scales), pages.cache, pages.weights, *keys)
+    flat.check()
+    pages.check()
 
 
 def test_both_orders_of_the_unpaged_logits(device):
@@ -205,8 +243,6 @@ def test_bad_spellings_are_named():
     ]:
         with pytest.raises((RuntimeError, TypeError), match=f"^fp8_fp4_mqa_logits: {message}"):
             deep_gemm.fp8_fp4_mqa_logits(case.q, *operands, *options, **keywords)
-    with pytest.raises(RuntimeError, match="no MXFP8 logits"):
-        deep_gemm.fp8_fp4_mqa_logits((case.q, case.weights.int()), *operands, 192)
 
     case = Masked(CPU)
     with pytest.raises(RuntimeError, match="enable_overlap is True"):

@@ -31,9 +31,11 @@ UNPAGED = {
     "fp4 20x96 bf16": {"fp4": True, "heads": 20, "head_size": 96, "dtype": BF16, "weights": BF16},
     "fp4 101x64": {"fp4": True, "heads": 101, "head_size": 64},
     "fp4 1x32": {"fp4": True, "heads": 1, "head_size": 32},
+    "mxfp8 64x128": {"mxfp8": True},
+    "mxfp8 20x32 bf16": {"mxfp8": True, "heads": 20, "head_size": 32, "dtype": BF16, "weights": BF16},
 }
 
-# The key starts with FP4 or with how FP8 pages load on Hopper, and with next_n.
+# The key starts with an MX format or with how FP8 pages load on Hopper, and with next_n.
 PAGED = {
     "tma 1 64x128": {"next_n": 1},
     "tma 1 1x16": {"next_n": 1, "heads": 1, "head_size": 16, "page_size": 8},
@@ -55,6 +57,9 @@ PAGED = {
     "fp4 2 32x64 bf16": {"fp4": True, "next_n": 2, "heads": 32, "head_size": 64, "page_size": 32, "dtype": BF16},
     "fp4 3 128x96": {"fp4": True, "next_n": 3, "heads": 128, "head_size": 96, "page_size": 3},
     "fp4 9 8x32": {"fp4": True, "next_n": 9, "heads": 8, "head_size": 32, "page_size": 24, "cache_offset": 4},
+    "mxfp8 1 32x128 bf16": {"mxfp8": True, "next_n": 1, "heads": 32, "dtype": BF16, "weights": BF16},
+    "mxfp8 3 128x96": {"mxfp8": True, "next_n": 3, "heads": 128, "head_size": 96, "page_size": 3},
+    "mxfp8 9 8x64": {"mxfp8": True, "next_n": 9, "heads": 8, "head_size": 64, "page_size": 32},
 }
 
 KEYS = 2125
@@ -123,6 +128,15 @@ def test_every_pair_of_fp8_codes(device):
     q = torch.stack([codes, codes ^ 0x80], 1)[..., None].repeat(1, 1, 128)
     keys = torch.eye(128, dtype=torch.uint8, device=device).repeat(2, 1) * codes[:, None]
     assert_every_product_is_exact(q.view(FP8), None, keys.view(FP8), torch.ones(256, device=device))
+
+
+def test_every_pair_of_mxfp8_codes_at_every_place_and_at_large_and_small_scales(device):
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    q = torch.stack([codes, codes ^ 0x80], 1)[..., None].repeat(1, 1, 128)
+    keys = torch.eye(128, dtype=torch.uint8, device=device).repeat(2, 1) * codes[:, None]
+    exponents = torch.tensor([10, 100, 126, 127, 160, 200, 246], dtype=torch.uint8, device=device)
+    words = exponents[(codes[:, None].long() + torch.arange(4, device=device)) % len(exponents)].view(torch.int32)
+    assert_every_product_is_exact(q.view(FP8), words.expand(-1, 2), keys.view(FP8), words[:, 0])
 
 
 def test_every_pair_of_fp4_codes_at_every_place_and_at_extreme_scales(device):

@@ -40,7 +40,7 @@ def queries(*shape):
 # Each has the words of the message, and a function from a good call to the arguments that spoil it.
 SHARED_MISTAKES = [
     (["q", "FP4", "no scales"], lambda call: {"q": (call.q.view(torch.int8), None)}),
-    (["q has scales", "(q, None)"], lambda call: {"q": (call.q, call.weights)}),
+    (["q's scale tensor", "MXFP8", "(q, None)"], lambda call: {"q": (call.q, call.q[..., 0].float())}),
     (["q", "float8_e5m2", "float8_e4m3fn"], lambda call: {"q": (call.q.view(E5M2), None)}),
     (["q", "H, D]"], lambda call: {"q": (call.q.flatten(), None)}),
     (["q", "129 heads", "128"], lambda call: queries(*call.q.shape[:-2], 129, 32)),
@@ -66,6 +66,9 @@ UNPAGED_MISTAKES = [
     (["kv has strides", "[65, 1]"], lambda call: {"kv": (laid_out(call.kv[0], ODD_PITCH), call.kv[1])}),
     (["kv's scale tensor", "[89]", "90 entries"], lambda call: {"kv": (call.kv[0], call.kv[1][1:])}),
     (["kv's scale tensor", "bfloat16"], lambda call: {"kv": (call.kv[0], call.kv[1].bfloat16())}),
+    (["kv's scale tensor", "q has no scales"], lambda call: {"kv": (call.kv[0], call.kv[1].int())}),
+    (["kv's scale tensor", "q has scales"], lambda call: {"q": (call.q, call.weights.int())}),
+    (["q", "head size of 48 in MXFP8", "32"], lambda call: {"q": (call.q[..., :48], call.weights.int())}),
     (["cu_seq_len_k_start", "[2]", "3 entries"], lambda call: {"cu_seq_len_k_start": call.starts[1:]}),
     (["cu_seq_len_k_end", "int64"], lambda call: {"cu_seq_len_k_end": call.ends.long()}),
     (["cu_seq_len_k_end", "cuda:0"], lambda call: {"cu_seq_len_k_end": on_device(call.ends, "cuda")}),

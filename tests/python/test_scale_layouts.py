@@ -247,3 +247,20 @@ def test_the_manual_has_the_signatures():
         parameters = inspect.signature(function).parameters.values()
         listed = ", ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
         assert f"{function.__name__}({listed})" in " ".join(page.split())
+
+
+@pytest.mark.parametrize("block", [(128, 128), (32, 32), (128, 32), (1, 128)])
+@pytest.mark.parametrize("mn", [0, 1, 261])
+def test_expanded_rows_each_have_the_scales_of_their_block(device, block, mn):
+    k = 5 * block[1]
+    shape = (2, -(-mn // block[0]), 5)
+    exponents = torch.randint(1, 255, shape, generator=torch.Generator().manual_seed(0)).to(device, torch.uint8)
+    floats = (exponents.int() << 23).view(torch.float32)
+    expected = floats.repeat_interleave(block[0], 1)[:, :mn]
+    for sf in (floats, exponents, exponents.view(torch.float8_e8m0fnu), pack(floats)):
+        words = transform(sf, mn, k, (1, *block), 2, False, expand_rows=True)
+        assert torch.equal(words, pack(expected))
+        assert words.stride() == pack(expected).stride()
+    plain = transform(floats[0], mn, k, block, disable_ue8m0_cast=True, expand_rows=True)
+    assert torch.equal(plain, expected[0])
+    assert plain.stride() == transpose(expected[0]).stride()

@@ -18,7 +18,9 @@ from support.data import A_BLOCK, B_BLOCK, BF16, FP8, ExactData, RandomData
 from support.dropin import deep_gemm
 from support.dropin_cases import GROUPS, PAGE, Contiguous, Dense, Einsum, Indexer, K, Masked, N, Prenorm, int32
 from support.dropin_experts import ExpertLayer
+from support.indexer import PagedIndexer, UnpagedIndexer
 from support.ranks import only_rank
+from support.sparse_indexer import SparseIndexer
 
 EXPERTS = 4
 TOP_K = 3
@@ -27,9 +29,9 @@ INTERMEDIATE = 256
 CLAMP = 3.0
 
 
-def test_it_finds_the_drop_in_and_no_feature_that_is_missing():
+def test_it_finds_the_drop_in_and_its_sparse_logits():
     assert wrappers._import_deep_gemm() is deep_gemm
-    assert not wrappers.has_deep_gemm_sparse_mqa()
+    assert wrappers.has_deep_gemm_sparse_mqa()
 
 
 @pytest.mark.parametrize("m", [1, 37, 300])
@@ -86,6 +88,19 @@ def test_the_indexers_decode(device, next_n):
     assert metadata.shape == (67 if next_n == 4 else 133, 2)  # vLLM copies it into a buffer of this shape
     keys = lengths, table, metadata, case.LENGTH
     case.verify(wrappers.fp8_fp4_paged_mqa_logits((q, None), case.cache, case.weights, *keys, indices=indices))
+
+
+def test_the_indexers_sparse_logits(device):
+    flat = SparseIndexer(UnpagedIndexer(device, [0, 37], [90, 200], 200, 32, mxfp8=True, weights=BF16), 8, 16)
+    pages = SparseIndexer(PagedIndexer(device, [90, 200], 200, 32, fp4=True, weights=BF16), 8, 16)
+    *windows, _ = flat.metadata_arguments().values()  # the wrapper sets use_unaligned_ks itself
+    flat.metadata = wrappers.get_sparse_mqa_logits_metadata(*windows)
+    flat.logits = wrappers.fp8_fp4_sparse_mqa_logits(**flat.arguments())
+    flat.check()
+    contexts = pages.metadata_arguments() | {"indices": int32([0, 1], device)}
+    pages.metadata = wrappers.get_paged_sparse_mqa_logits_metadata(**contexts)
+    pages.logits = wrappers.fp8_fp4_paged_sparse_mqa_logits(**pages.arguments())
+    pages.check()
 
 
 @pytest.mark.parametrize("m", [1, 130])

@@ -6,7 +6,7 @@
 
 namespace gemmsmith {
 
-// A value for each query and head: the weights, or the scales of FP4 queries.
+// A value for each query and head: the weights, or the scales of MX queries.
 struct WeightParams {
     const u8* data;
     i64 query_stride;

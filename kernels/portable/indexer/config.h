@@ -12,15 +12,18 @@ constexpr int kHeadStep = 16;      // the heads that a warp multiplies its keys 
 
 struct IndexerConfig {
     DType values = DType::kE4M3;    // or kE2M1
-    DType operands = DType::kE4M3;  // of the mma. FP8 may be widened to FP16, and FP4 is always scaled into BF16
+    DType operands = DType::kE4M3;  // of the mma. FP8 may be widened to FP16. MX formats are scaled into BF16
     int head_size = 128;            // 64, 128 or 256. Smaller heads are padded with zeros
     bool paged = false;
+    int sparse_block = 0;  // the keys of a block of sparse logits, or 0
     int warps = 8;
-    GEMMSMITH_FIELDS(values, operands, head_size, paged, warps)
+    GEMMSMITH_FIELDS(values, operands, head_size, paged, sparse_block, warps)
 
     constexpr bool operator==(const IndexerConfig&) const = default;
 
     [[nodiscard]] constexpr bool is_fp4() const { return values == DType::kE2M1; }
+    [[nodiscard]] constexpr bool is_mx() const { return operands == DType::kBF16; }
+    [[nodiscard]] constexpr bool is_sparse() const { return sparse_block > 0; }
     // A head or a key takes this many vectors of 16 bytes as it is given, and as an operand.
     [[nodiscard]] constexpr int vectors() const { return head_size / (is_fp4() ? 32 : 16); }
     [[nodiscard]] constexpr int operand_vectors() const { return head_size * bytes_of(operands) / 16; }
@@ -65,13 +68,16 @@ struct IndexerParams : IndexerCommonParams {
     const u8* queries;
     i64 query_stride;
     i64 head_stride;
-    WeightParams query_scales;  // of FP4
+    WeightParams query_scales;  // of the MX formats
     const u8* keys;             // if they are flat
     i64 key_stride;
     int head_bytes;
     bool pages_in_vectors;  // pages are aligned to 16 bytes, and not just to 4
     DType logit_type;
     IndexerLayout layout;
+    const int* metadata;  // of sparse logits
+    int metadata_words;   // of each query
+    int key_count;        // of flat keys
 };
 
 }  // namespace gemmsmith::portable

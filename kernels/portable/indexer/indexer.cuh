@@ -1,4 +1,4 @@
-// The attention indexer on `mma.sync`, for FP8 and FP4, and for flat and paged keys.
+// The attention indexer on `mma.sync`, for FP8, MXFP8 and MXFP4, for flat and paged keys, and for sparse logits.
 //
 // CTAs are persistent, and each takes a range of the work (kernels/common/indexer/schedule.h). A segment's queries stay
 // in shared memory. Each warp streams its own tiles of 32 keys into registers, and multiplies a tile by every head of

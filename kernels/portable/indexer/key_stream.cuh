@@ -1,6 +1,8 @@
-// A warp's own cp.async pipeline of keys: through the page table, into one or two stages, and then into registers.
+// A warp's own cp.async pipeline of keys: through the page table or the metadata of sparse logits, into one or two
+// stages, and then into registers.
 #pragma once
 
+#include "kernels/common/indexer/sparse.h"
 #include "kernels/portable/indexer/shared.cuh"
 #include "kernels/ptx/staging.cuh"
 
@@ -22,6 +24,7 @@ DEVICE_INLINE int own_key() {
 
 // The warps of a CTA take a segment's warp tiles round-robin. Key indices are unsigned, since the one after the last
 // may pass 2^31. A tile that reaches past the segment's last key repeats that key, so no later page is ever looked up.
+// For sparse logits these indices are columns, which the metadata maps to keys.
 template <const IndexerConfig& config>
 class KeyStream {
 public:
@@ -73,33 +76,50 @@ private:
         return smaller(next_key_ + lane_index(), end_key_ - 1);
     }
 
-    // Reads the page table one tile ahead of the copies, so that they do not wait for it.
+    // Reads the page table or the metadata one tile ahead of the copies, so that they do not wait for it.
     DEVICE_INLINE void look_up() {
-        if constexpr (config.paged) {
+        if constexpr (config.is_sparse()) {
+            offset_ = lanes_key() % config.sparse_block;
+            entry_ = ptx::load_global_32(params_.metadata + request_ * params_.metadata_words + kFirstEntryWord +
+                                         lanes_key() / config.sparse_block);
+        } else if constexpr (config.paged) {
             const PageParams& pages = params_.pages;
             const u32 entry = lanes_key() / pages.size;
-            slot_ = lanes_key() - entry * pages.size;
-            page_ = ptx::load_global_32(pages.table + request_ * pages.table_request_stride +
-                                        entry * pages.table_entry_stride);
+            offset_ = lanes_key() - entry * pages.size;
+            entry_ = ptx::load_global_32(pages.table + request_ * pages.table_request_stride +
+                                         entry * pages.table_entry_stride);
         }
     }
 
     DEVICE_INLINE void refill() {
         if (next_key_ < end_key_) {
-            if constexpr (config.paged) {
-                const PageParams& pages = params_.pages;
-                const u8* page = pages.data + clamp_page(static_cast<int>(page_), pages.count) * pages.stride;
-                copy(page + i64{slot_} * params_.head_bytes,
-                     page + i64{pages.size} * params_.head_bytes + i64{slot_} * 4);
+            const auto entry = static_cast<int>(entry_);
+            if constexpr (config.is_sparse() && config.paged) {
+                const PageSlot place =
+                    slot_of_entry(entry, static_cast<int>(offset_), config.sparse_block, params_.pages.size);
+                copy_from_page(place.page, place.slot);
+            } else if constexpr (config.is_sparse()) {
+                copy_flat(key_of_entry(entry, static_cast<int>(offset_), params_.key_count));
+            } else if constexpr (config.paged) {
+                copy_from_page(entry, offset_);
             } else {
-                copy(params_.keys + lanes_key() * params_.key_stride,
-                     params_.key_scales + lanes_key() * params_.key_scale_stride);
+                copy_flat(lanes_key());
             }
             next_key_ += kCtaKeys;
             look_up();
         }
         ptx::close_copy_group();
         stage_ = params_.layout.stages - 1 - stage_;
+    }
+
+    DEVICE_INLINE void copy_from_page(int number, u32 slot) const {
+        const PageParams& pages = params_.pages;
+        const u8* page = pages.data + clamp_page(number, pages.count) * pages.stride;
+        copy(page + i64{slot} * params_.head_bytes, page + i64{pages.size} * params_.head_bytes + i64{slot} * 4);
+    }
+
+    DEVICE_INLINE void copy_flat(u32 key) const {
+        copy(params_.keys + key * params_.key_stride, params_.key_scales + key * params_.key_scale_stride);
     }
 
     // Each lane knows where one key is, and neighbouring lanes copy neighbouring bytes. Padding is never written.
@@ -141,7 +161,7 @@ private:
     }
 
     DEVICE_INLINE void read(WarpTile<config>& tile) const {
-        tile.scale = config.is_fp4() ? 1 : __uint_as_float(scales()[own_key()]);
+        tile.scale = config.is_mx() ? 1 : __uint_as_float(scales()[own_key()]);
 #pragma unroll
         for (int fragment = 0; fragment < 2; ++fragment) {
 #pragma unroll
@@ -160,7 +180,7 @@ private:
     // `word` is this lane's part of one vector of the eight keys from `row`.
     DEVICE_INLINE void widen(u32 (&steps)[WarpTile<config>::kSteps][4], u32 word, int row, int vector) const {
         const u32 scale =
-            config.is_fp4() ? scale_pair(scales()[row + lane_index() / 4], vector, params_.head_bytes) : 0;
+            config.is_mx() ? scale_pair<config>(scales()[row + lane_index() / 4], vector, params_.head_bytes) : 0;
         unrolled<config.widening()>([&](auto part) {
             const int place = vector * config.widening() + part;
             steps[place / 2][place % 2 * 2 + row / 8 % 2] = operand_word<config, part>(word, scale);
@@ -172,8 +192,8 @@ private:
     u32 next_key_;  // the first that is yet to be copied
     u32 end_key_;
     u32 stage_ = 0;
-    u32 page_ = 0;  // of this lane's key in the next tile, not yet clamped
-    u32 slot_ = 0;
+    u32 entry_ = 0;   // of the page table or the metadata, for this lane's key in the next tile, not yet clamped
+    u32 offset_ = 0;  // of that key in its page or block
 };
 
 }  // namespace gemmsmith::portable::indexer

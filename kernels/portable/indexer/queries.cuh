@@ -9,7 +9,7 @@ namespace gemmsmith::portable::indexer {
 // Each thread loads 16-byte vectors, in the order of the shared-memory layout, with several loads in flight.
 template <const IndexerConfig& config>
 DEVICE_INLINE void load_query_values(const IndexerParams& params, int first_row, int queries) {
-    constexpr int kAtOnce = config.is_fp4() ? 2 : 4;
+    constexpr int kAtOnce = config.is_mx() ? 2 : 4;
     constexpr int kVectors = config.vectors();
     const int total = queries * params.layout.heads * kVectors;
     const int vector = static_cast<int>(threadIdx.x / 8 % kVectors);
@@ -26,7 +26,7 @@ DEVICE_INLINE void load_query_values(const IndexerParams& params, int first_row,
             if (index < total && head < params.heads && 16 * vector < params.head_bytes) {
                 values[i] = ptx::load_global_128(params.queries + row * params.query_stride +
                                                  head * params.head_stride + 16 * vector);
-                if constexpr (config.is_fp4()) {
+                if constexpr (config.is_mx()) {
                     const WeightParams& from = params.query_scales;
                     scales[i] = ptx::load_global_32(from.data + row * from.query_stride + head * from.head_stride);
                 }
@@ -37,7 +37,7 @@ DEVICE_INLINE void load_query_values(const IndexerParams& params, int first_row,
             const u32 index = first + i * config.threads();
             if (index < total) {
                 uint4* to = shared_at<uint4>(params.layout.operands) + index / 8 * 8 * config.widening() + index % 8;
-                const u32 scale = scale_pair(scales[i], vector, params.head_bytes);
+                const u32 scale = scale_pair<config>(scales[i], vector, params.head_bytes);
                 unrolled<config.widening()>([&](auto part) {
                     constexpr int kPart = part;
                     const auto widen = [&](u32 word) { return operand_word<config, kPart>(word, scale); };

@@ -19,9 +19,11 @@ DEVICE_INLINE IndexerLayout::Control& control_of(const IndexerParams& params) {
     return *shared_at<IndexerLayout::Control>(params.layout.control);
 }
 
-// The scale of 16 bytes of FP4, as a pair of equal BF16 values. A vector of padding gets 0, whatever its byte holds.
+// The MX scale of 16 bytes, as a pair of equal BF16 values. A vector of padding gets 0, whatever its byte holds.
+template <const IndexerConfig& config>
 DEVICE_INLINE u32 scale_pair(u32 scales, int vector, int head_bytes) {
-    return 16 * vector < head_bytes ? ptx::permute_bytes(unpacked_scale(scales, vector), 0, 0x3232) : 0;
+    const int block = config.is_fp4() ? vector : vector / 2;
+    return 16 * vector < head_bytes ? ptx::permute_bytes(unpacked_scale(scales, block), 0, 0x3232) : 0;
 }
 
 // Converts a word of FP4 or FP8 values exactly to the mma's operand type, and returns word kPart of the result. It
@@ -36,6 +38,11 @@ DEVICE_INLINE u32 operand_word(u32 word, u32 scale) {
         const u32 codes = word >> 8 * (kPart / 2) & 0x000f000f << kShift;
         const u32 small = codes * (0x1040 >> kShift) & 0x81c081c0;
         return ptx::multiply_bf16_pairs(ptx::multiply_bf16_pairs(small, kTwoToThe126), scale);
+    } else if constexpr (config.is_mx()) {
+        // With its fields moved into place a value is 2^120 times too small, subnormals included. NaN reads as 480.
+        constexpr u32 kTwoToThe120 = 0x7b807b80;
+        const u32 small = ptx::permute_bytes(word, 0, kPart == 0 ? 0x9180 : 0xb3a2) << 4 & 0x87f087f0;
+        return ptx::multiply_bf16_pairs(ptx::multiply_bf16_pairs(small, kTwoToThe120), scale);
     } else if constexpr (config.operands == DType::kFP16) {
         return ptx::widen_fp8<DType::kE4M3, kPart>(word);
     } else {

@@ -20,14 +20,14 @@ _SPARE_COLUMNS = 256  # and leaves this many after the last key of an uncompress
 def _fake_logits(q: Any, kv: Any, max_seqlen_k: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
     data = q[0] if isinstance(q, list) else q
     if max_seqlen_k:
-        return _new_logits("fp8_fp4_mqa_logits", data, data.shape[0], max_seqlen_k, 0, logits_dtype)
-    return _new_logits("fp8_fp4_mqa_logits", data, data.shape[0], kv[0].shape[0], _SPARE_COLUMNS, logits_dtype)
+        return new_logits("fp8_fp4_mqa_logits", data, data.shape[0], max_seqlen_k, 0, logits_dtype)
+    return new_logits("fp8_fp4_mqa_logits", data, data.shape[0], kv[0].shape[0], _SPARE_COLUMNS, logits_dtype)
 
 
 def _fake_paged_logits(q: Any, max_context_len: int, logits_dtype: Any = None, **_: Any) -> torch.Tensor:
     data = q[0] if isinstance(q, list) else q
     rows = data.shape[0] * data.shape[1]
-    return _new_logits("fp8_fp4_paged_mqa_logits", data, rows, max_context_len, 0, logits_dtype)
+    return new_logits("fp8_fp4_paged_mqa_logits", data, rows, max_context_len, 0, logits_dtype)
 
 
 def _fake_metadata(context_lens: torch.Tensor, num_sms: int, **_: Any) -> torch.Tensor:
@@ -82,13 +82,14 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int = 0,
     logits_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`fp8_mqa_logits` for FP8 or FP4, with logits of float32 (None) or bfloat16.
+    """`fp8_mqa_logits` for FP8, MXFP8 or MXFP4, with logits of float32 (None) or bfloat16.
 
-    For FP8, `q` is `(q, None)`. For FP4, `q` is int8 [Q, H, D / 2] with int32 [Q, H], and `kv` is int8 [L, D / 2] with
-    int32 [L]. Each int32 holds a UE8M0 scale for every 32 elements, lowest byte first. D is 32, 64, 96 or 128.
+    For FP8, `q` is `(q, None)`. For MXFP8, `q` has int32 [Q, H] as its scales, and `kv` int32 [L]. Each int32 holds a
+    UE8M0 scale for every 32 elements, lowest byte first, and D is 32, 64, 96 or 128. MXFP4 has such scales too, and
+    its data is int8 with a last size of D / 2.
     """
     call = "fp8_fp4_mqa_logits"
-    data, scales = _split_queries(call, q)
+    data, scales = split_queries(call, q)
     keys = (kv, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k)
     return _unpaged(call, data, scales, weights, keys, clean_logits, logits_dtype)
 
@@ -146,13 +147,13 @@ def fp8_fp4_paged_mqa_logits(
     logits_dtype: torch.dtype | None = None,
     indices: Tensor | None = None,
 ) -> torch.Tensor:
-    """`fp8_paged_mqa_logits` for FP8 or FP4, with logits of float32 (None) or bfloat16.
+    """`fp8_paged_mqa_logits` for FP8, MXFP8 or MXFP4, with logits of float32 (None) or bfloat16.
 
-    For FP8, `q` is `(q, None)`. For FP4, as in `fp8_fp4_mqa_logits`, it is int8 [B, next_n, H, D / 2] with int32
-    [B, next_n, H]. `kv_cache` is then [pages, block_kv, 1, D / 2 + 4]: a page's keys, and then an int32 for each.
+    The formats are those of `fp8_fp4_mqa_logits`. If `q` has scales, which are int32 [B, next_n, H], a page holds its
+    keys and then an int32 for each. For MXFP4, `kv_cache` is [pages, block_kv, 1, D / 2 + 4].
     """
     call = "fp8_fp4_paged_mqa_logits"
-    data, scales = _split_queries(call, q)
+    data, scales = split_queries(call, q)
     keys = (kv_cache, context_lens, block_table, schedule_meta, max_context_len, indices)
     return _paged(call, data, scales, weights, keys, clean_logits, logits_dtype)
 
@@ -172,10 +173,10 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_zeros((num_sms + 1, 2))
 
 
-def _split_queries(call: str, q: Any) -> Any:
+def split_queries(call: str, q: Any) -> Any:
     if isinstance(q, (tuple, list)) and len(q) == 2:
         return q
-    raise wrong_type(call, "q", q, "the pair (q, None), or for FP4 (q, q_scales)")
+    raise wrong_type(call, "q", q, "the pair (q, None), or for MXFP8 and MXFP4 (q, q_scales)")
 
 
 def _unpaged(
@@ -188,9 +189,9 @@ def _unpaged(
     _check_torch_tensor(call, "kv", data)
     rows = q.shape[0] if q.ndim == 3 and data.ndim == 2 else 0
     if max_seqlen_k or data.ndim != 2:
-        logits = _new_logits(call, q, rows, max_seqlen_k, 0, dtype)
+        logits = new_logits(call, q, rows, max_seqlen_k, 0, dtype)
     else:
-        logits = _new_logits(call, q, rows, data.shape[0], _SPARE_COLUMNS, dtype)
+        logits = new_logits(call, q, rows, data.shape[0], _SPARE_COLUMNS, dtype)
     getattr(native, call)(q, q_scales, weights, logits, clean_logits, data, scales, starts, ends, max_seqlen_k)
     return logits
 
@@ -202,7 +203,7 @@ def _paged(
     _check_torch_tensor(call, "q", q)
     _, _, _, _, max_context_len, _ = keys
     shape = q.shape
-    logits = _new_logits(call, q, shape[0] * shape[1] if len(shape) == 4 else 0, max_context_len, 0, dtype)
+    logits = new_logits(call, q, shape[0] * shape[1] if len(shape) == 4 else 0, max_context_len, 0, dtype)
     getattr(native, call)(q, q_scales, weights, logits, clean_logits, *keys)
     return logits
 
@@ -220,7 +221,7 @@ def _check_torch_tensor(call: str, name: str, value: object) -> None:
         raise wrong_type(call, name, value, "a PyTorch tensor")
 
 
-def _new_logits(call: str, q: torch.Tensor, rows: int, columns: int, spare: int, dtype: Any) -> torch.Tensor:
+def new_logits(call: str, q: torch.Tensor, rows: int, columns: int, spare: int, dtype: Any) -> torch.Tensor:
     """Uninitialised logits. The last row has its padding too, since callers' kernels may read whole strides."""
     pytorch = _torch()
     if dtype is None:

@@ -43,12 +43,23 @@ def _fake_k_grouped(
 
 
 def _fake_transformed(
-    sf: torch.Tensor, recipe: Sequence[int], is_sfa: bool | None, disable_ue8m0_cast: bool, **_: Any
+    sf: torch.Tensor,
+    mn: int,
+    recipe: Sequence[int],
+    is_sfa: bool | None,
+    disable_ue8m0_cast: bool,
+    expand_rows: bool,
+    **_: Any,
 ) -> torch.Tensor:
+    block_rows = _block_rows(recipe, is_sfa)
+    if expand_rows:
+        sf = sf if block_rows == 1 else sf.new_empty((*sf.shape[:-2], mn, sf.shape[-1]))
+        if _holds_words(sf):
+            return sf if block_rows == 1 else _fake_transposed(sf)
+        return _fake_transposed(sf) if disable_ue8m0_cast and sf.itemsize > 1 else _empty_packed(sf)
     if sf.itemsize == 1:
         return _empty_packed(sf)
-    block_rows = recipe[0 if len(recipe) == 2 or is_sfa else 1]
-    if not sf.is_floating_point() or block_rows != 1:
+    if _holds_words(sf) or block_rows != 1:
         return sf
     return _fake_transposed(sf) if recipe[-1] == 128 or disable_ue8m0_cast else _empty_packed(sf)
 
@@ -147,8 +158,9 @@ def transform_sf_into_required_layout(
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
     psum_layout: torch.Tensor | None = None,
+    expand_rows: bool = False,
 ) -> torch.Tensor:
-    """Checks the scales of an [mn, k] operand, and returns them in the layout that DeepGEMM uses on Hopper.
+    """Checks the scales of an [mn, k] operand, and returns them in a layout that DeepGEMM uses: by default Hopper's.
 
     Args:
         sf: float32 scales, packed int32 ones, or UE8M0 bytes (uint8 or float8_e8m0fnu). They are
@@ -160,6 +172,8 @@ def transform_sf_into_required_layout(
         is_sfa: Whether these are the scales of `a` (`gran_m` applies) or of `b` (`gran_n`). None with a pair.
         disable_ue8m0_cast: Forbids packing float32 scales. Those of (1, 32) blocks then become MN-major.
         psum_layout: As for `get_mn_major_tma_aligned_packed_ue8m0_tensor`, if the scales are packed here.
+        expand_rows: Asks for Blackwell's layout. A block's scales are repeated for each of its rows, so a GEMM takes
+            the result with a recipe of single rows. It is packed, or with `disable_ue8m0_cast` MN-major.
 
     Returns:
         For float32 scales: MN-major ones for (1, 128) blocks, packed ones for (1, 32), and `sf` itself for blocks of
@@ -173,10 +187,35 @@ def transform_sf_into_required_layout(
     if is_sfa is not None:
         is_sfa = to_flag(call, "is_sfa", is_sfa)
     may_pack = not to_flag(call, "disable_ue8m0_cast", disable_ue8m0_cast)
+    expand_rows = to_flag(call, "expand_rows", expand_rows)
     transform = native.required_scale_transform(sf, mn, k, recipe, num_groups, is_sfa, may_pack, psum_layout)
+    if expand_rows:
+        block_rows = _block_rows(recipe, is_sfa)
+        if block_rows != 1:
+            sf = _repeated_for_rows(sf, mn, block_rows)
+        if not _holds_words(sf):
+            transform = _PACK if may_pack or sf.itemsize == 1 else _TRANSPOSE
     if transform == _KEEP:
         return sf
     return _transposed(call, sf) if transform == _TRANSPOSE else _packed(call, sf, psum_layout)
+
+
+def _block_rows(recipe: Sequence[int], is_sfa: bool | None) -> int:
+    return recipe[0 if len(recipe) == 2 or is_sfa else 1]
+
+
+def _holds_words(sf: torch.Tensor) -> bool:
+    return sf.itemsize > 1 and not sf.is_floating_point()
+
+
+def _repeated_for_rows(sf: torch.Tensor, mn: int, block_rows: int) -> torch.Tensor:
+    """An MN-major copy with `mn` rows. Bytes become uint8, since PyTorch has few operations for float8_e8m0fnu."""
+    import torch
+
+    source = sf.view(torch.uint8) if sf.itemsize == 1 else sf
+    shape = (*sf.shape[:-2], mn, sf.shape[-1])
+    blocks = torch.arange(mn, device=sf.device) // block_rows
+    return source.new_empty_strided(shape, _mn_major_strides(shape)).copy_(source.detach().index_select(-2, blocks))
 
 
 def _mn_major_strides(shape: Sequence[int]) -> tuple[int, ...]:

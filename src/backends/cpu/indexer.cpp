@@ -18,15 +18,15 @@ namespace {
 constexpr int kPanelColumns = 2048;
 constexpr int kMaxBlocks = kMaxHeadSize / kScaleBlock;  // K blocks of a head
 
-// Puts the scaled value of element i of an MXFP4 head or key at out[i * step].
-void load_fp4(const void* values, const void* scales, int size, float* out, int step) {
-    const Operand operand{.values = {.data = const_cast<void*>(values), .dtype = kMxFp4.element},
+// Puts the scaled value of element i of an MXFP8 or MXFP4 head or key at out[i * step].
+void load_mx(DType element, const void* values, const void* scales, int size, float* out, int step) {
+    const Operand operand{.values = {.data = const_cast<void*>(values), .dtype = element, .column_stride = 1},
                           .scales = {.data = const_cast<void*>(scales), .dtype = DType::kInt32},
-                          .format = kMxFp4};
+                          .format = kMxFp4.with_element(element)};
     load_values(operand, {.rows = 1, .columns = size}, out, 0, step);
-    for (int first = 0; first < size; first += kMxFp4.block_k) {
+    for (int first = 0; first < size; first += kMxScaleBlock) {
         const float scale = scale_of(operand, 0, first);
-        for (std::ptrdiff_t i = first; i < std::min(size, first + kMxFp4.block_k); ++i) {
+        for (std::ptrdiff_t i = first; i < std::min(size, first + kMxScaleBlock); ++i) {
             out[i * step] *= scale;
         }
     }
@@ -71,10 +71,11 @@ private:
     void load_query(int query) {
         load(problem_.weights, {.row = query, .rows = 1, .columns = problem_.heads}, weights_.data(), 0, 1);
         const Matrix heads = shifted(problem_.queries, query, 0, 0);
-        if (problem_.is_fp4()) {
+        if (problem_.is_mx()) {
             for (std::int64_t head = 0; head < problem_.heads; ++head) {
-                load_fp4(shifted(heads, 0, head, 0).data, shifted(problem_.query_scales, 0, query, head).data,
-                         problem_.head_size, &query_[0][head * kScaleBlock], 1);
+                load_mx(problem_.queries.dtype, shifted(heads, 0, head, 0).data,
+                        shifted(problem_.query_scales, 0, query, head).data, problem_.head_size,
+                        &query_[0][head * kScaleBlock], 1);
             }
             return;
         }
@@ -89,8 +90,8 @@ private:
     void load_keys(int query, int first_key, int count) {
         for (int index = 0; index < count; ++index) {
             const Key key = find_key(problem_, query, first_key + index);
-            if (problem_.is_fp4()) {
-                load_fp4(key.values, key.scale, problem_.head_size, &keys_[index], kStripWidth);
+            if (problem_.is_mx()) {
+                load_mx(problem_.queries.dtype, key.values, key.scale, problem_.head_size, &keys_[index], kStripWidth);
                 scales_[index] = 1;
                 continue;
             }
@@ -149,20 +150,31 @@ double cost_of(const IndexerProblem& problem, int queries) {
 
 Span window_of_query(const IndexerProblem& problem, int query) {
     const int tokens = problem.windows.tokens;
-    return window_of(problem.windows, query / tokens, query % tokens, [](const int& bound) { return bound; });
+    return window_of(problem.windows, query / tokens, query % tokens, HostLoad{});
 }
 
 int page_number(const Pages& pages, int request, int index) {
     return *static_cast<const int*>(shifted(pages.table, 0, request, index).data);
 }
 
+int metadata_word(const SparseKeys& sparse, int query, int place) {
+    return *static_cast<const int*>(shifted(sparse.metadata, 0, query, place).data);
+}
+
 Key find_key(const IndexerProblem& problem, int query, int key) {
+    const int block_size = problem.sparse.block_size;
+    const auto entry = [&] { return metadata_word(problem.sparse, query, kFirstEntryWord + key / block_size); };
     if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
-        return {.values = shifted(flat->values, 0, key, 0).data, .scale = shifted(flat->scales, 0, 0, key).data};
+        const int row = problem.is_sparse() ? key_of_entry(entry(), key % block_size, flat->count) : key;
+        return {.values = shifted(flat->values, 0, row, 0).data, .scale = shifted(flat->scales, 0, 0, row).data};
     }
     const auto& pages = std::get<Pages>(problem.keys);
-    const int page = clamp_page(page_number(pages, query / problem.windows.tokens, key / pages.size), pages.count);
-    const std::int64_t slot = key % pages.size;
+    const PageSlot place =
+        problem.is_sparse()
+            ? slot_of_entry(entry(), key % block_size, block_size, pages.size)
+            : PageSlot{page_number(pages, query / problem.windows.tokens, key / pages.size), key % pages.size};
+    const int page = clamp_page(place.page, pages.count);
+    const std::int64_t slot = place.slot;
     const std::byte* values = static_cast<const std::byte*>(pages.data) + page * pages.stride;
     const std::byte* scales = values + std::int64_t{pages.size} * problem.head_bytes();
     return {.values = values + slot * problem.head_bytes(), .scale = scales + slot * sizeof(float)};
@@ -182,6 +194,12 @@ void compute_logits(const IndexerProblem& problem) {
 void run_indexer(const IndexerProblem& problem) {
     compute_logits(problem);
     ++counters.cpu_calls;
+}
+
+void run(const SparseResolution& step) {
+    for (int index = 0; index < step.words(); ++index) {
+        step.metadata[index] = step.word(index, HostLoad{});
+    }
 }
 
 }  // namespace gemmsmith::cpu

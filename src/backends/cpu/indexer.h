@@ -10,13 +10,19 @@ constexpr float kCleanedLogit = -std::numeric_limits<float>::infinity();
 
 struct Key {
     const void* values;  // IndexerProblem::head_bytes() of them
-    const void* scale;   // FP32, or for FP4 a word of UE8M0
+    const void* scale;   // FP32, or for the MX formats a word of UE8M0
 };
 
-// These three read only the windows and the page table, so the rest of the problem may be on any device.
+// The `load` of window_of, for host memory.
+struct HostLoad {
+    int operator()(const int& from) const { return from; }
+};
+
+// These four read only the windows, the page table and the metadata, so the rest of the problem may be on any device.
 Span window_of_query(const IndexerProblem& problem, int query);
 // The page table's entry, which is not clamped.
 int page_number(const Pages& pages, int request, int index);
+int metadata_word(const SparseKeys& sparse, int query, int place);
 // `key` lies in the query's window.
 Key find_key(const IndexerProblem& problem, int query, int key);
 
@@ -24,5 +30,7 @@ Key find_key(const IndexerProblem& problem, int query, int key);
 void compute_logits(const IndexerProblem& problem);
 // The same, and it adds to counters.cpu_calls.
 void run_indexer(const IndexerProblem& problem);
+
+void run(const SparseResolution& step);
 
 }  // namespace gemmsmith::cpu

@@ -12,6 +12,10 @@
 
 namespace gemmsmith::generic {
 
+// Queues the kernel that writes the metadata of sparse logits.
+void run(const SparseResolution& step, const launch::GpuCall& call);
+jit::KernelSource sparse_metadata_source();
+
 inline WeightParams per_head_params(const Matrix& matrix) {
     return {.data = static_cast<const u8*>(matrix.data),
             .query_stride = matrix.row_stride * bytes_of(matrix.dtype),

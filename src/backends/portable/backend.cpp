@@ -18,14 +18,10 @@ public:
         return concat("portable-sm", instructions.generation);
     }
 
-    // As a fallback it gets the FP4 indexer, and the GEMMs with unusual scales, which servers do not use.
+    // As a fallback it gets the MX indexer, and the GEMMs with unusual scales, which servers do not use.
     std::vector<jit::KernelSource> kernels(const Catalogue& catalogue) const override {
         const auto [instructions, serving_only, is_fallback] = catalogue;
-        std::vector<jit::KernelSource> sources = indexer_kernels(DType::kE2M1, instructions.generation, serving_only);
-        if (!is_fallback) {
-            std::ranges::copy(indexer_kernels(DType::kE4M3, instructions.generation, serving_only),
-                              std::back_inserter(sources));
-        }
+        std::vector<jit::KernelSource> sources = indexer_kernels(instructions.generation, serving_only, is_fallback);
         if (!serving_only) {
             sources.push_back(source_of(generic::KTableConfig{}));
         }

@@ -12,14 +12,27 @@ namespace {
 
 constexpr int kMinHeadSize = 64;
 
-IndexerConfig config_for(DType values, int head_size, bool paged, int generation) {
+int padded_head_size(int head_size) {
+    return std::max(kMinHeadSize, static_cast<int>(std::bit_ceil<unsigned>(head_size)));
+}
+
+// For FP8 with a float32 scale for each key.
+IndexerConfig fp8_config(int head_size, bool paged, int generation) {
     // From SM90 to SM103 an FP8 mma.sync is a macro, which would widen both operands again for every mma.
-    const DType fp8_operands = generation == 89 || generation >= 120 ? DType::kE4M3 : DType::kFP16;
-    return {.values = values,
-            .operands = values == DType::kE2M1 ? DType::kBF16 : fp8_operands,
-            .head_size = std::max(kMinHeadSize, static_cast<int>(std::bit_ceil<unsigned>(head_size))),
+    return {.operands = generation == 89 || generation >= 120 ? DType::kE4M3 : DType::kFP16,
+            .head_size = padded_head_size(head_size),
             .paged = paged,
             .warps = head_size > 128 ? 4 : 6};
+}
+
+// Models use sparse logits only with heads of 128, so smaller ones get no kernels of their own.
+IndexerConfig mx_config(DType values, int head_size, bool paged, int sparse_block) {
+    return {.values = values,
+            .operands = DType::kBF16,
+            .head_size = sparse_block > 0 ? kMaxMxHeadSize : padded_head_size(head_size),
+            .paged = paged,
+            .sparse_block = sparse_block,
+            .warps = 6};
 }
 
 }  // namespace
@@ -28,7 +41,9 @@ IndexerPlan plan_indexer(const IndexerProblem& problem, int generation, int shar
     constexpr int kReservedBytes = 1024;  // by the driver, for the second CTA
     constexpr int kEnoughQueries = 4;     // to pay for loading and widening a key
     const bool paged = std::holds_alternative<Pages>(problem.keys);
-    IndexerConfig config = config_for(problem.queries.dtype, problem.head_size, paged, generation);
+    IndexerConfig config = problem.is_mx()
+                               ? mx_config(problem.queries.dtype, problem.head_size, paged, problem.sparse.block_size)
+                               : fp8_config(problem.head_size, paged, generation);
     const auto fits = [&](int queries, int stages, int max_ctas_per_sm) {
         const int bytes = IndexerLayout::of(config, problem.heads, queries, stages).bytes;
         return (bytes + kReservedBytes) * max_ctas_per_sm <= shared_bytes + kReservedBytes;
@@ -54,22 +69,37 @@ IndexerPlan plan_indexer(const IndexerProblem& problem, int generation, int shar
     return {config, IndexerLayout::of(config, problem.heads, queries, stages), max_ctas_per_sm};
 }
 
-std::vector<jit::KernelSource> indexer_kernels(DType values, int generation, bool serving_only) {
+std::vector<jit::KernelSource> indexer_kernels(int generation, bool serving_only, bool is_fallback) {
+    const bool has_blackwell_calls = !serving_only || generation >= 100;  // servers make them on no other GPU
     std::vector<jit::KernelSource> sources;
-    const int largest = values == DType::kE2M1 ? kMaxFp4HeadSize : kMaxHeadSize;
-    for (int head_size = kMinHeadSize; head_size <= largest; head_size *= 2) {
-        for (const bool paged : {false, true}) {
-            if (!serving_only || head_size == 128) {
-                sources.push_back(source_of(config_for(values, head_size, paged, generation)));
+    const auto add = [&](bool is_wanted, const IndexerConfig& config) {
+        if (is_wanted && (!serving_only || config.head_size == 128)) {
+            sources.push_back(source_of(config));
+        }
+    };
+    for (const bool paged : {false, true}) {
+        for (int head_size = kMinHeadSize; head_size <= kMaxHeadSize; head_size *= 2) {
+            add(!is_fallback, fp8_config(head_size, paged, generation));
+        }
+        for (const DType values : {DType::kE2M1, DType::kE4M3}) {
+            for (int head_size = kMinHeadSize; head_size <= kMaxMxHeadSize; head_size *= 2) {
+                add(values == DType::kE2M1 || has_blackwell_calls, mx_config(values, head_size, paged, 0));
+            }
+            for (const int sparse_block : {8, 16}) {
+                add(has_blackwell_calls, mx_config(values, kMaxMxHeadSize, paged, sparse_block));
             }
         }
+    }
+    if (has_blackwell_calls) {
+        sources.push_back(generic::sparse_metadata_source());
     }
     return sources;
 }
 
 jit::KernelSource source_of(const IndexerConfig& config) {
+    const std::string sparse = config.is_sparse() ? concat("sparse", config.sparse_block, "_") : "";
     return launch::write_source(
-        {.name = concat(config.is_fp4() ? "fp4_" : "fp8_", config.paged ? "paged_" : "", "mqa_logits_portable_",
+        {.name = concat(config.is_fp4() ? "fp4_" : "fp8_", sparse, config.paged ? "paged_" : "", "mqa_logits_portable_",
                         config.head_size, "_as_", launch::ptx_name(config.operands)),
          .header = "kernels/portable/indexer/indexer.cuh",
          .definitions = launch::define_config(config),
@@ -94,12 +124,15 @@ void run_indexer(const IndexerProblem& problem, const launch::GpuCall& call) {
     if (const auto* flat = std::get_if<FlatKeys>(&problem.keys)) {
         params.keys = static_cast<const u8*>(flat->values.data);
         params.key_stride = flat->values.row_stride;
+        params.key_count = flat->count;
     }
     params.head_bytes = problem.head_bytes();
     params.pages_in_vectors =
         reinterpret_cast<std::uintptr_t>(params.pages.data) % 16 == 0 && params.pages.stride % 16 == 0;
     params.logit_type = problem.logits.dtype;
     params.layout = plan.layout;
+    params.metadata = static_cast<const int*>(problem.sparse.metadata.data);
+    params.metadata_words = static_cast<int>(problem.sparse.metadata.row_stride);
     const cuda::LaunchShape shape{.ctas = grid.ctas,
                                   .threads = plan.config.threads(),
                                   .shared_bytes = plan.layout.bytes,

@@ -1,4 +1,5 @@
-// Plans and launches the portable indexer: FP4 on every GPU, and FP8 on those that have no kernel of their own.
+// Plans and launches the portable indexer: the MX formats on every GPU, and other FP8 on those that have no kernel of
+// their own.
 #pragma once
 
 #include <string_view>
@@ -20,8 +21,8 @@ struct IndexerPlan {
 // planner's values (launch/fields.h), for sweeps.
 IndexerPlan plan_indexer(const IndexerProblem& problem, int generation, int shared_bytes, std::string_view forced = {});
 
-// The kernels for E4M3 or E2M1 values. Those for serving have heads of 128.
-std::vector<jit::KernelSource> indexer_kernels(DType values, int generation, bool serving_only);
+// Those for serving have heads of 128. A fallback needs only those of the MX formats.
+std::vector<jit::KernelSource> indexer_kernels(int generation, bool serving_only, bool is_fallback);
 
 jit::KernelSource source_of(const IndexerConfig& config);
 

@@ -148,7 +148,7 @@ public:
         return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 
-    bool supports(const IndexerProblem& problem) const override { return !problem.is_fp4(); }
+    bool supports(const IndexerProblem& problem) const override { return !problem.is_mx(); }
 
     void run(const IndexerProblem& problem, const launch::GpuCall& call) const override { run_indexer(problem, call); }
 };

@@ -24,6 +24,9 @@ void run_checked(const GemmProblem& problem, const CallContext& context, std::sp
 void run_checked(const IndexerProblem& problem, const CallContext& context, CheckLevel level,
                  const Runner<IndexerProblem>& run);
 
+// Refuses the first window, live block index or page number that the metadata of sparse logits would have to clamp.
+void require_valid_blocks(const SparseMetadataProblem& problem, const CallContext& context);
+
 // Refuses the first entry of a grouped GEMM's layout that a backend would have to clamp, or that disagrees with
 // `ks_cpu`. The layout is in host memory. `ks_cpu` is empty, or has a length for each group along K.
 void require_valid_layout(const GemmProblem& problem, std::span<const std::int64_t> ks_cpu);

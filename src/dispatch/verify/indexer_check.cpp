@@ -1,4 +1,5 @@
-// GEMMSMITH_CHECK for the indexer: its windows and page table before the call, and sampled logits after it.
+// GEMMSMITH_CHECK for the indexer: its windows, page table and sparse blocks before the call, and sampled logits after
+// it.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -19,20 +20,19 @@ constexpr int kSampledQueries = 8;
 constexpr int kSampledKeys = 16;
 
 // An empty window is valid, and so is one that runs past the last key.
-void require_valid_windows(const IndexerProblem& problem) {
-    const Windows& windows = problem.windows;
+void require_valid_windows(const char* call, const Windows& windows) {
     for (int query = 0; query < windows.tokens; ++query) {
         const int start = windows.starts[query * windows.start_stride];
         const int end = windows.ends[query * windows.end_token_stride];
         if (start < 0) {
-            refuse(problem.call, "cu_seq_len_k_start[", query, "] is ", start, ", but may not be negative.");
+            refuse(call, "cu_seq_len_k_start[", query, "] is ", start, ", but may not be negative.");
         }
         if (end < 0) {
-            refuse(problem.call, "cu_seq_len_k_end[", query, "] is ", end, ", but may not be negative.");
+            refuse(call, "cu_seq_len_k_end[", query, "] is ", end, ", but may not be negative.");
         }
         if (const int length = std::min(end, windows.keys) - start; length > windows.longest) {
-            refuse(problem.call, "cu_seq_len_k_end[", query, "] is ", end, ", but the window starts at ", start,
-                   " and max_seqlen_k is ", problem.columns, ". Pass a max_seqlen_k of at least ", length, ".");
+            refuse(call, "cu_seq_len_k_end[", query, "] is ", end, ", but the window starts at ", start,
+                   " and max_seqlen_k is ", windows.longest, ". Pass a max_seqlen_k of at least ", length, ".");
         }
     }
 }
@@ -66,6 +66,76 @@ void require_valid_requests(const IndexerProblem& problem, const Pages& pages) {
     }
 }
 
+void require_valid_entries(const IndexerProblem& problem, int query) {
+    const int block_size = problem.sparse.block_size;
+    const auto* pages = std::get_if<Pages>(&problem.keys);
+    const auto word = [&](int place) { return cpu::metadata_word(problem.sparse, query, place); };
+    const int page_size = pages != nullptr ? pages->size : 0;
+    const int live = word(kLiveColumnsWord);
+    if (word(kBlockSizeWord) != block_size || word(kPageSizeWord) != page_size || live < 0 || live > problem.columns) {
+        refuse(problem.call, "metadata's row ", query, " was not made for this call, which has ",
+               problem.columns / block_size, " blocks of ", block_size, " keys",
+               pages != nullptr ? concat(" in pages of ", page_size) : " and no pages",
+               ". Pass the same sizes to both calls.");
+    }
+    for (int index = 0; index * block_size < live; ++index) {
+        const int entry = word(kFirstEntryWord + index);
+        const int number = pages == nullptr || entry < 0 ? entry : slot_of_entry(entry, 0, block_size, page_size).page;
+        const int count = pages != nullptr ? pages->count : std::get<FlatKeys>(problem.keys).count;
+        if (number < 0 || number >= count) {
+            refuse(problem.call, "metadata puts block ", index, " of query ", query,
+                   pages != nullptr ? " in page " : " at key ", number,
+                   pages != nullptr ? ", but kv_cache has " : ", but kv has ", count,
+                   pages != nullptr ? " pages. Correct the block_table that it was made from."
+                                    : " keys. Make it with that num_kv_tokens.");
+        }
+    }
+}
+
+// Indices may repeat and come in any order, since vLLM pads a row by repeating its last block.
+void require_valid_indices(const char* call, const SparseResolution& step, int query) {
+    const Span window = step.window(query, cpu::HostLoad{});
+    if (window.length > 0 && !step.unaligned && window.first % step.block_size != 0) {
+        refuse(call, "cu_seq_len_k_start[", query, "] is ", window.first, ", which is not a multiple of ",
+               step.block_size, ". Turn use_unaligned_ks on.");
+    }
+    for (int entry = 0; entry < step.live_entries(window); ++entry) {
+        const int index = step.index_at(query, entry);
+        if (index < step.least_index(window) || index > step.most_index(window)) {
+            refuse(call, "sparse_kv_block_indices[", query, ", ", entry, "] is ", index,
+                   ", but must be a block that the query sees, from ", step.least_index(window), " to ",
+                   step.most_index(window), ".");
+        }
+        if (const int key = index * step.block_size; step.page_size > 0 && step.page_at(query, key) < 0) {
+            refuse(call, "block_table[", query, ", ", key / step.page_size, "] is ", step.page_at(query, key),
+                   ", but may not be negative.");
+        }
+    }
+}
+
+// Copies of int32 matrices on the host, which keep their strides.
+class HostIntegers {
+public:
+    explicit HostIntegers(const Reader& reader) : reader_(reader) {}
+
+    int* copy(const void* data, std::int64_t rows, std::int64_t row_stride, std::int64_t columns,
+              std::int64_t column_stride) {
+        const Matrix source{const_cast<void*>(data), DType::kInt32, row_stride, column_stride};
+        return static_cast<int*>(copies_.emplace_back(HostMatrix::copy(source, rows, columns, reader_)).view().data);
+    }
+
+    Windows copy(Windows windows) {
+        windows.starts = copy(windows.starts, 1, 0, windows.tokens, windows.start_stride);
+        windows.ends =
+            copy(windows.ends, windows.requests, windows.end_request_stride, windows.tokens, windows.end_token_stride);
+        return windows;
+    }
+
+private:
+    const Reader& reader_;
+    std::vector<HostMatrix> copies_;
+};
+
 struct ExpectedLogits {
     std::vector<float> values;
     std::vector<float> allowances;  // how far each right logit may be from its value
@@ -80,7 +150,7 @@ ExpectedLogits expected_logits(const IndexerProblem& problem, int query, const s
     HostMatrix query_scales = HostMatrix::copy(shifted(problem.query_scales, 0, query, 0), 1, heads, reader);
     HostMatrix weights = HostMatrix::copy(shifted(problem.weights, 0, query, 0), 1, heads, reader);
     HostMatrix keys(problem.queries.dtype, count, problem.head_bytes());
-    HostMatrix scales(problem.is_fp4() ? DType::kInt32 : DType::kFP32, 1, count);
+    HostMatrix scales(problem.is_mx() ? DType::kInt32 : DType::kFP32, 1, count);
     for (int index = 0; index < count; ++index) {
         const cpu::Key key = cpu::find_key(problem, query, sampled[index]);
         reader.read(shifted(keys.view(), 0, index, 0).data, key.values, problem.head_bytes());
@@ -94,7 +164,7 @@ ExpectedLogits expected_logits(const IndexerProblem& problem, int query, const s
                              .queries = queries.view(),
                              .query_scales = query_scales.view(),
                              .weights = weights.view(),
-                             .keys = FlatKeys{.values = keys.view(), .scales = scales.view()},
+                             .keys = FlatKeys{.values = keys.view(), .scales = scales.view(), .count = count},
                              .logits = {.data = logits.data(), .column_stride = 1},
                              .columns = count});
         return logits;
@@ -157,24 +227,23 @@ void run_checked(const IndexerProblem& problem, const CallContext& context, Chec
         return;
     }
 
-    // The same problem with its windows and page table on the host. Each has a row per request, and keeps its strides.
+    // The same problem with its windows, and its page table or metadata, on the host. Each has a row per request.
     IndexerProblem readable = problem;
-    Windows& windows = readable.windows;
-    std::vector<HostMatrix> copies;
-    const auto copy = [&](const void* data, std::int64_t row_stride, std::int64_t column_stride, std::int64_t columns) {
-        const Matrix source{const_cast<void*>(data), DType::kInt32, row_stride, column_stride};
-        return static_cast<int*>(
-            copies.emplace_back(HostMatrix::copy(source, windows.requests, columns, reader)).view().data);
-    };
-    windows.starts = copy(windows.starts, 0, windows.start_stride, windows.tokens);
-    windows.ends = copy(windows.ends, windows.end_request_stride, windows.end_token_stride, windows.tokens);
-    if (auto* pages = std::get_if<Pages>(&readable.keys)) {
+    HostIntegers host(reader);
+    const Windows& windows = readable.windows = host.copy(problem.windows);
+    if (problem.is_sparse()) {
+        Matrix& metadata = readable.sparse.metadata;
+        metadata.data = host.copy(metadata.data, windows.requests, metadata.row_stride, metadata.row_stride, 1);
+        for (int query = 0; query < windows.requests; ++query) {
+            require_valid_entries(readable, query);
+        }
+    } else if (auto* pages = std::get_if<Pages>(&readable.keys)) {
         Matrix& table = pages->table;
-        table.data =
-            copy(table.data, table.row_stride, table.column_stride, ceil_div<std::int64_t>(windows.keys, pages->size));
+        table.data = host.copy(table.data, windows.requests, table.row_stride,
+                               ceil_div<std::int64_t>(windows.keys, pages->size), table.column_stride);
         require_valid_requests(readable, *pages);
     } else {
-        require_valid_windows(readable);
+        require_valid_windows(problem.call, windows);
     }
 
     run(problem, context);
@@ -182,6 +251,34 @@ void run_checked(const IndexerProblem& problem, const CallContext& context, Chec
         for (const int query : sample_indices(0, std::int64_t{windows.requests} * windows.tokens, kSampledQueries)) {
             require_row_matches(readable, query, reader);
         }
+    }
+}
+
+void require_valid_blocks(const SparseMetadataProblem& problem, const CallContext& context) {
+    const Reader reader(problem.call, problem.device, context.stream);
+    if (!reader.can_read()) {
+        return;
+    }
+    SparseResolution step = problem.step;
+    HostIntegers host(reader);
+    const Windows& windows = step.windows = host.copy(step.windows);
+    step.indices =
+        host.copy(step.indices, step.queries(), step.index_query_stride, step.blocks, step.index_block_stride);
+    if (step.page_size == 0) {
+        require_valid_windows(problem.call, windows);
+    } else {
+        step.table = host.copy(step.table, step.queries(), step.table_query_stride,
+                               ceil_div<std::int64_t>(windows.keys, step.page_size), step.table_entry_stride);
+        for (int query = 0; query < step.queries(); ++query) {
+            if (const int length = windows.ends[query * windows.end_request_stride];
+                length < 0 || length > windows.keys) {
+                refuse(problem.call, "context_lens[", query, "] is ", length, ", but must be from 0 to ", windows.keys,
+                       ", the keys that block_table has room for.");
+            }
+        }
+    }
+    for (int query = 0; query < step.queries(); ++query) {
+        require_valid_indices(problem.call, step, query);
     }
 }
 

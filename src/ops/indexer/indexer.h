@@ -13,7 +13,7 @@ namespace gemmsmith::ops {
 // What the unpaged and the paged call share.
 struct IndexerArguments {
     Tensor q;
-    std::optional<Tensor> q_scales;  // only FP4 queries have them
+    std::optional<Tensor> q_scales;  // only MXFP8 and MXFP4 queries have them
     Tensor weights;
     Tensor logits;
     bool clean_logits = false;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string>
+#include <vector>
 
 #include "backends/cpu/indexer.h"
 #include "dispatch/verify/checked_run.h"
@@ -100,6 +101,70 @@ TEST(Indexer, Unpaged) {
     compressed.options.max_seqlen_k = 2;
     ASSERT_EQ(compressed.unpaged(compressed.output(2)), GEMMSMITH_OK) << gemmsmith_last_error();
     EXPECT_EQ(compressed.logits, (Logits{2, 20, 0, 10, kOld, kOld}));
+}
+
+// One query of one head, (2, 0, ...) times 2. Key j is (1, 0, ...) times 2^j, and each page has 8.
+TEST(Indexer, Sparse) {
+    constexpr int kMxSize = 32;
+    constexpr int kBlock = 8;
+    using Row = std::array<std::uint8_t, kMxSize>;
+    struct Page {
+        std::array<Row, kBlock> keys;
+        std::array<int, kBlock> scales;
+    };
+    alignas(16) const Row q = {0x40};
+    alignas(16) std::array<Row, 16> keys{};
+    std::array<int, 16> scales{};
+    std::array<Page, 2> pages{};
+    for (int key = 0; key < std::ssize(keys); ++key) {
+        Page& page = pages.at(1 - key / kBlock);
+        keys.at(key) = page.keys.at(key % kBlock) = {0x38};
+        scales.at(key) = page.scales.at(key % kBlock) = 127 + key;
+    }
+    const int q_scale = 128;
+    const float weight = 1;
+    const int start = 1;
+    const int end = 11;
+    const int index = 1;
+    const std::array table = {1, 0};
+
+    std::int64_t bytes = 0;
+    ASSERT_EQ(gemmsmith_get_sparse_mqa_logits_metadata_size(1, 1, &bytes), GEMMSMITH_OK);
+    std::vector<int> words(bytes / sizeof(int));
+    std::array<float, kBlock> logits{};
+    const gemmsmith_tensor metadata = Case::view(words.data(), GEMMSMITH_UINT8, {bytes});
+    const gemmsmith_tensor out = Case::view(&logits, GEMMSMITH_FLOAT32, {1, kBlock});
+    const gemmsmith_tensor weights = Case::view(&weight, GEMMSMITH_FLOAT32, {1, 1});
+    const gemmsmith_tensor ends = Case::view(&end, GEMMSMITH_INT32, {1});
+    const gemmsmith_tensor indices = Case::view(&index, GEMMSMITH_INT32, {1, 1});
+
+    const std::array flat = {Case::view(&q, GEMMSMITH_FLOAT8_E4M3, {1, 1, kMxSize}),
+                             Case::view(&q_scale, GEMMSMITH_INT32, {1, 1}),
+                             Case::view(&keys, GEMMSMITH_FLOAT8_E4M3, {16, kMxSize}),
+                             Case::view(&scales, GEMMSMITH_INT32, {16}), Case::view(&start, GEMMSMITH_INT32, {1})};
+    ASSERT_EQ(gemmsmith_get_sparse_mqa_logits_metadata(&flat[4], &ends, 16, &indices, kBlock, 1, &metadata, nullptr),
+              GEMMSMITH_OK)
+        << gemmsmith_last_error();
+    ASSERT_EQ(gemmsmith_fp8_fp4_sparse_mqa_logits(&flat[0], &flat[1], &flat[2], &flat[3], &weights, &metadata, 1,
+                                                  kBlock, &out, nullptr),
+              GEMMSMITH_OK)
+        << gemmsmith_last_error();
+    EXPECT_EQ(logits, (std::array<float, kBlock>{4 << 9, 4 << 10}));
+
+    const std::array paged = {
+        Case::view(&q, GEMMSMITH_FLOAT8_E4M3, {1, 1, 1, kMxSize}), Case::view(&q_scale, GEMMSMITH_INT32, {1, 1, 1}),
+        Case::view(&pages, GEMMSMITH_UINT8, {2, kBlock, 1, kMxSize + 4}), Case::view(&table, GEMMSMITH_INT32, {1, 2})};
+    ASSERT_EQ(
+        gemmsmith_get_paged_sparse_mqa_logits_metadata(&ends, &paged[3], kBlock, &indices, kBlock, &metadata, nullptr),
+        GEMMSMITH_OK)
+        << gemmsmith_last_error();
+    const auto run = [&](const gemmsmith_tensor* q_scales) {
+        return gemmsmith_fp8_fp4_paged_sparse_mqa_logits(&paged[0], q_scales, &paged[2], &weights, &metadata, 1, kBlock,
+                                                         &out, nullptr);
+    };
+    EXPECT_EQ(run(nullptr), GEMMSMITH_INVALID_ARGUMENT);
+    ASSERT_EQ(run(&paged[1]), GEMMSMITH_OK) << gemmsmith_last_error();
+    EXPECT_EQ(logits, (std::array<float, kBlock>{4 << 8, 4 << 9, 4 << 10}));
 }
 
 // Read as FP4, the heads are (1.5, -1.5) and (2, 1.5), and the keys 2, -1.5 and 2 before their scales.

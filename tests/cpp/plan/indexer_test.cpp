@@ -129,11 +129,14 @@ TEST(IndexerPlanner, EveryPortablePlanFitsOnAnSm) {
     Random random(3);
     for (int round = 0; round < 4000; ++round) {
         const bool fp4 = round % 4 == 0;
+        const bool mx = round % 4 < 2;
         const IndexerProblem problem{
             .heads = random.one_of({kMaxHeads, random.between(1, kMaxHeads)}),
-            .head_size = fp4 ? kMxScaleBlock * random.between(1, 4) : kHeadSizeStep * random.between(1, 16),
+            .head_size = mx ? kMxScaleBlock * random.between(1, 4) : kHeadSizeStep * random.between(1, 16),
             .windows = {.tokens = random.size(40)},
-            .queries = {.dtype = fp4 ? DType::kE2M1 : DType::kE4M3}};
+            .queries = {.dtype = fp4 ? DType::kE2M1 : DType::kE4M3},
+            .query_scales = {.data = mx ? &random : nullptr},
+            .sparse = {.block_size = mx ? random.one_of({0, 8, 16}) : 0}};
         const int shared_bytes = 1024 * random.one_of({99, 163, 227});
         const auto [config, layout, max_ctas_per_sm] =
             portable::plan_indexer(problem, random.one_of({80, 89}), shared_bytes);

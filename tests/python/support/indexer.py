@@ -18,12 +18,15 @@ FP4_VALUES = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 def real_rows(values, scales):
     """What heads or keys stand for, in float64. It shares no code with the library."""
-    if values.dtype == FP8:
-        return values.float().double() * (1 if scales is None else scales.double()[..., None])
-    codes = torch.stack([values & 15, values >> 4 & 15], -1).flatten(-2).long()
-    exponents = scales[..., None] >> 8 * (torch.arange(codes.shape[-1], device=codes.device) // 32) & 255
-    powers = (exponents.long() + 1023 - 127 << 52).view(torch.float64)
-    return torch.tensor(FP4_VALUES, dtype=torch.float64, device=codes.device)[codes] * powers
+    if values.dtype != FP8:
+        codes = torch.stack([values & 15, values >> 4 & 15], -1).flatten(-2).long()
+        unscaled = torch.tensor(FP4_VALUES, dtype=torch.float64, device=codes.device)[codes]
+    else:
+        unscaled = values.float().double()
+    if scales is None or scales.dtype == torch.float32:
+        return unscaled * (1 if scales is None else scales.double()[..., None])
+    exponents = scales[..., None] >> 8 * (torch.arange(unscaled.shape[-1], device=scales.device) // 32) & 255
+    return unscaled * (exponents.long() + 1023 - 127 << 52).view(torch.float64)
 
 
 def weighted_scores(q, keys, weights):
@@ -46,7 +49,7 @@ class IndexerCall:
 
     name = ""  # of the function
 
-    def __init__(self, device, query_shape, *, fp4, dtype, weights, clean, layouts, data, seed):
+    def __init__(self, device, query_shape, *, fp4, mxfp8, dtype, weights, clean, layouts, data, seed):
         self.device = torch.device(device)
         self.data = data(device, seed)
         self.arena = Arena(device)
@@ -57,9 +60,9 @@ class IndexerCall:
         self._layouts = dict(layouts or {})
         self._expected = None
         self._output_arena = None
-        values, scales = self._fp4(query_shape) if fp4 else (self.data.values(query_shape, FP8), None)
+        values, scales = self._mx(query_shape, fp4) if fp4 or mxfp8 else (self.data.values(query_shape, FP8), None)
         self.q = self._input("q", values)
-        self.q_scales = self._input("q_scales", scales) if fp4 else None
+        self.q_scales = None if scales is None else self._input("q_scales", scales)
         self.weights = self._input("weights", self._weights(self.q.shape[:-2].numel(), query_shape[-2]).to(weights))
 
     def arguments(self):
@@ -154,13 +157,14 @@ class IndexerCall:
         _, sizes = self.data.quantized((queries, heads), (1, 1))
         return torch.where(values < 0, -sizes, sizes)
 
-    def _fp4(self, shape):
-        """Any codes, with scales from 1/2 to 2, whose sums are still exact. The unused bytes of a word are NaN."""
+    def _mx(self, shape, fp4):
+        """Any FP4 codes, or FP8, with scales from 1/2 to 2, so that sums are exact. A word's unused bytes are NaN."""
         *rows, head_size = shape
         draw = partial(torch.randint, generator=self.data.generator, device=self.device, dtype=torch.uint8)
         scales = draw(126, 129, (*rows, 4))
         scales[..., head_size // 32 :] = POISON
-        return draw(0, 256, (*rows, head_size // 2)).view(torch.int8), scales.view(torch.int32)[..., 0]
+        values = draw(0, 256, (*rows, head_size // 2)).view(torch.int8) if fp4 else self.data.values(shape, FP8)
+        return values, scales.view(torch.int32)[..., 0]
 
     def _real_queries(self, some):
         return real_rows(self.q[some], None if self.q_scales is None else self.q_scales[some])
@@ -168,7 +172,8 @@ class IndexerCall:
     def _keys(self, count, used):
         """`count` keys like the queries, and their scales. They are NaN where `used` is false, unless that is None."""
         if self.q_scales is not None:
-            keys, scales = self._fp4((count, 2 * self.q.shape[-1]))
+            fp4 = self.q.dtype != FP8
+            keys, scales = self._mx((count, self.q.shape[-1] * (2 if fp4 else 1)), fp4)
             return keys, scales if used is None else scales.masked_fill(~used, -1)
         head_size = self.q.shape[-1]
         keys, scales = self.data.quantized((max(count, 1), head_size), (1, head_size))
@@ -202,6 +207,7 @@ class UnpagedIndexer(IndexerCall):
         *,
         max_seqlen_k=0,
         fp4=False,
+        mxfp8=False,
         dtype=torch.float32,
         weights=torch.float32,
         clean=True,
@@ -212,7 +218,7 @@ class UnpagedIndexer(IndexerCall):
     ):
         clean = clean and not max_seqlen_k
         options = {"dtype": dtype, "weights": weights, "clean": clean, "layouts": layouts, "data": data, "seed": seed}
-        super().__init__(device, (len(starts), heads, head_size), fp4=fp4, **options)
+        super().__init__(device, (len(starts), heads, head_size), fp4=fp4, mxfp8=mxfp8, **options)
         self.max_seqlen_k = max_seqlen_k
         self.columns = max_seqlen_k or keys
         self.starts = self._input("cu_seq_len_k_start", self._integers(starts))
@@ -277,6 +283,7 @@ class PagedIndexer(IndexerCall):
         page_padding=0,
         cache_offset=0,
         fp4=False,
+        mxfp8=False,
         dtype=torch.float32,
         weights=torch.float32,
         clean=True,
@@ -290,7 +297,7 @@ class PagedIndexer(IndexerCall):
         page_layout = Layout("pages", extra_pitch=page_padding, offset=cache_offset)
         layouts = {"kv_cache": page_layout, **(layouts or {})}
         options = {"dtype": dtype, "weights": weights, "clean": clean, "layouts": layouts, "data": data, "seed": seed}
-        super().__init__(device, (len(lengths), next_n, heads, head_size), fp4=fp4, **options)
+        super().__init__(device, (len(lengths), next_n, heads, head_size), fp4=fp4, mxfp8=mxfp8, **options)
         self.columns = columns
         self.page_size = page_size
         self.lengths = self._input("context_lens", lengths)

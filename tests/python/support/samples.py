@@ -88,6 +88,18 @@ class Samples:
         yield "fp8_fp4_paged_mqa_logits", ((q.unsqueeze(1), None), *paged), {}
         yield "get_paged_mqa_logits_metadata", (lengths, 64, 4), {}
 
+        mx_page = torch.cat([keys.view(torch.uint8).flatten(), ones.repeat(64).view(torch.uint8)]).view_as(page)
+        mx_flat = (q, ones.repeat(2, 32)), (keys, ones.repeat(64))
+        mx_paged = (q.unsqueeze(1), ones.repeat(2, 1, 32)), mx_page
+        # Metadata that names two whole blocks of 8 keys for each query, so that no logit is unspecified.
+        flat_metadata = self.integers(16, 8, 0, 0, 40, 16, 8, 0, 8, 16).view(torch.uint8)
+        paged_metadata = self.integers(16, 8, 64, 0, 5, 16, 8, 64, 1, 2).view(torch.uint8)
+        ends, blocks = self.integers(64, 40), (self.integers([0, 5], [1, 2]), FP8, 8)
+        yield "get_sparse_mqa_logits_metadata", (self.integers(0, 0), ends, 64, *blocks), {}
+        yield "get_paged_sparse_mqa_logits_metadata", (ends, self.integers([0], [0]), None, 64, *blocks), {}
+        yield "fp8_fp4_sparse_mqa_logits", (*mx_flat, weights, flat_metadata, 2, 8), {}
+        yield "fp8_fp4_paged_sparse_mqa_logits", (*mx_paged, weights, paged_metadata, 2, 8), {}
+
     def scale_layouts(self):
         scales = self.rows(M, 640)[1]
         yield "get_mn_major_tma_aligned_tensor", (scales,), {}
@@ -99,6 +111,7 @@ class Samples:
         yield "transform_sf_into_required_layout", (scales, M, 640, (1, 128, 128)), {"is_sfa": True}
         yield "transform_sf_into_required_layout", (scales, M * 128, 640, (1, 128, 128)), {"is_sfa": False}
         yield "transform_sf_into_required_layout", (scales, M, 160, (1, 32)), {}
+        yield "transform_sf_into_required_layout", (scales, M * 128 - 5, 640, (128, 128)), {"expand_rows": True}
 
     def quantizers(self):
         yield "quantize", (self.plain(M, 200),), {}

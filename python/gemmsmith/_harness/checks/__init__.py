@@ -75,8 +75,10 @@ def every_check() -> list[Check]:
     add("fp8_fp4_mqa_logits, 64 heads, to BF16", indexer.flat_logits, 64, torch.bfloat16)
     add("fp8_paged_mqa_logits, next_n = 1", indexer.paged_logits, 1, torch.float32)
     add("fp8_fp4_paged_mqa_logits, next_n = 3, to BF16", indexer.paged_logits, 3, torch.bfloat16)
-    add("fp8_fp4_mqa_logits, FP4", indexer.fp4_logits, False)
-    add("fp8_fp4_paged_mqa_logits, FP4", indexer.fp4_logits, True)
+    for (kind, fp4, size), paged in itertools.product([("MXFP4", True, 8), ("MXFP8", False, 16)], (False, True)):
+        prefix = "fp8_fp4_paged" if paged else "fp8_fp4"
+        add(f"{prefix}_mqa_logits, {kind}", indexer.mx_logits, fp4, paged)
+        add(f"{prefix}_sparse_mqa_logits, {kind}, blocks of {size}", indexer.sparse_logits, fp4, paged, size)
     for shape in (Shape(5, 24, 1168), Shape(333, 24, 400)):
         add(f"tf32_hc_prenorm_gemm {shape}", gemms.prenorm, shape)
     for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):

@@ -1,6 +1,7 @@
 """Checks of the attention indexer's logits."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,10 +9,11 @@ from torch import Tensor
 import gemmsmith
 from gemmsmith._harness.cases import Operand, RandomData
 from gemmsmith._harness.checks.common import Result, compare, exact_values, int32_vector
-from gemmsmith.utils.math import cast_back_from_fp4, per_token_cast_to_fp4
+from gemmsmith.utils.math import cast_back_from_fp4, cast_back_from_fp8, per_token_cast_to_fp4, per_token_cast_to_fp8
 
 _HEAD_SIZE = 128  # of the indexer
 _KEYS = 700
+_PAGE_SIZE = 48  # of the MX formats' checks
 
 
 def flat_logits(heads: int, dtype: torch.dtype, device: torch.device) -> Result:
@@ -47,32 +49,63 @@ def paged_logits(next_n: int, dtype: torch.dtype, device: torch.device) -> Resul
     return _compare_logits(logits, q, seen.repeat_interleave(next_n, 0), weights, torch.zeros_like(ends), ends)
 
 
-def fp4_logits(paged: bool, device: torch.device) -> Result:
-    queries, heads, page_size = 5, 40, 20
-    data = RandomData(device, fp8=False)
-    q, q_scales, real_q = _fp4_rows(data.addend((queries, heads, _HEAD_SIZE)))
-    keys, key_scales, real_keys = _fp4_rows(data.addend((_KEYS, _HEAD_SIZE)))
-    weights = data.addend((queries, heads))
-    ends = int32_vector(device, [_KEYS - 151 * query for query in range(queries)])
-    starts = torch.zeros_like(ends)
+def mx_logits(fp4: bool, paged: bool, device: torch.device) -> Result:
+    case = _MxCase(fp4, paged, device)
     if paged:
-        pages = _KEYS // page_size
-        cache = torch.cat([part.view(torch.uint8).view(pages, -1) for part in (keys, key_scales)], 1)
-        cache = cache.view(pages, page_size, 1, -1).flip(0)
-        table = int32_vector(device, list(reversed(range(pages))))[None]
-        request = (q[None], q_scales[None])
-        logits = gemmsmith.fp8_fp4_paged_mqa_logits(request, cache, weights, ends[None], table, None, _KEYS, True)
+        keys = case.keys, case.weights, case.ends, case.table, None, _KEYS
+        logits = gemmsmith.fp8_fp4_paged_mqa_logits(case.q, *keys, True)
     else:
-        logits = gemmsmith.fp8_fp4_mqa_logits((q, q_scales), (keys, key_scales), weights, starts, ends)
-    return _compare_logits(logits, real_q, real_keys.expand(queries, -1, -1), weights, starts, ends)
+        logits = gemmsmith.fp8_fp4_mqa_logits(case.q, case.keys, case.weights, case.starts, case.ends)
+    return _compare_logits(logits, case.real_q, case.real_keys, case.weights, case.starts, case.ends)
 
 
-def _fp4_rows(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Heads or keys in FP4, a word of scales for each, and what they stand for."""
+def sparse_logits(fp4: bool, paged: bool, size: int, device: torch.device) -> Result:
+    """Each query scores every third block of `size` keys."""
+    case = _MxCase(fp4, paged, device)
+    blocks = 64 // size
+    indices = int32_vector(device, [3 * block + query % 3 for query in range(5) for block in range(blocks)]).view(5, -1)
+    choice = indices, case.q[0].dtype, size
+    if paged:
+        metadata = gemmsmith.get_paged_sparse_mqa_logits_metadata(case.ends, case.table, None, _PAGE_SIZE, *choice)
+        logits = gemmsmith.fp8_fp4_paged_sparse_mqa_logits(case.q, case.keys, case.weights, metadata, blocks, size)
+    else:
+        metadata = gemmsmith.get_sparse_mqa_logits_metadata(case.starts, case.ends, _KEYS, *choice, True)
+        logits = gemmsmith.fp8_fp4_sparse_mqa_logits(case.q, case.keys, case.weights, metadata, blocks, size)
+    keys = ((size * indices + case.starts[:, None])[..., None] + torch.arange(size, device=device)).flatten(1)
+    return compare(logits, _expected_logits(case.real_q, case.real_keys, case.weights).gather(1, keys.long()))
+
+
+class _MxCase:
+    """Five queries and their keys in MXFP4 or MXFP8, as the unpaged or the paged call takes them."""
+
+    def __init__(self, fp4: bool, paged: bool, device: torch.device) -> None:
+        queries, heads, pages = 5, 40, math.ceil(_KEYS / _PAGE_SIZE)
+        data = RandomData(device, fp8=False)
+        q, q_scales, self.real_q = _mx_rows(data.addend((queries, heads, _HEAD_SIZE)), fp4)
+        keys, key_scales, real_keys = _mx_rows(data.addend((pages * _PAGE_SIZE, _HEAD_SIZE)), fp4)
+        self.real_keys = real_keys[:_KEYS]
+        self.weights = data.addend((queries, heads))
+        self.starts = int32_vector(device, [0 if paged else query for query in range(queries)])
+        self.ends = int32_vector(device, [_KEYS - 101 * query for query in range(queries)])
+        self.table = int32_vector(device, list(reversed(range(pages)))).expand(queries, -1)
+        cache = torch.cat([part.view(torch.uint8).view(pages, -1) for part in (keys, key_scales)], 1).flip(0)
+        self.q = (q[:, None], q_scales[:, None]) if paged else (q, q_scales)
+        self.keys: Any = cache.view(pages, _PAGE_SIZE, 1, -1) if paged else (keys[:_KEYS], key_scales[:_KEYS])
+
+
+def _mx_rows(values: Tensor, fp4: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Heads or keys in MXFP4 or MXFP8, a word of scales for each, and what they stand for."""
     rows = values.shape[:-1]
-    data, words = per_token_cast_to_fp4(values.flatten(0, -2), True, gran_k=32, use_packed_ue8m0=True)
-    real = cast_back_from_fp4(data, words, gran_k=32, use_packed_ue8m0=True)
+    cast, cast_back = (
+        (per_token_cast_to_fp4, cast_back_from_fp4) if fp4 else (per_token_cast_to_fp8, cast_back_from_fp8)
+    )
+    data, words = cast(values.flatten(0, -2), True, gran_k=32, use_packed_ue8m0=True)
+    real = cast_back(data, words, gran_k=32, use_packed_ue8m0=True)
     return data.view(*rows, -1), words.reshape(rows), real.double().view(values.shape)
+
+
+def _expected_logits(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
+    return ((q.double() @ keys.mT).relu() * weights[..., None]).sum(1)
 
 
 def _indexer_inputs(queries: int, heads: int, keys: int, device: torch.device) -> tuple[Tensor, Operand, Tensor]:
@@ -82,8 +115,8 @@ def _indexer_inputs(queries: int, heads: int, keys: int, device: torch.device) -
 
 
 def _compare_logits(logits: Tensor, q: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Result:
-    """`keys` has a matrix for each query. Logits outside a query's window must be -inf."""
-    expected = ((q.double() @ keys.mT).relu() * weights[..., None]).sum(1)
+    """`keys` is one matrix, or one for each query. Logits outside a query's window must be -inf."""
+    expected = _expected_logits(q, keys, weights)
     columns = torch.arange(_KEYS, device=logits.device)
     inside = (starts[:, None] <= columns) & (columns < ends[:, None])
     error, limit = compare(logits[inside], expected[inside])

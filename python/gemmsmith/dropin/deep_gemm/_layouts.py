@@ -1,10 +1,13 @@
-"""The layout functions that vLLM calls with other arguments than gemmsmith's."""
+"""The layout functions that the servers call with other arguments than gemmsmith's, or for another result."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import gemmsmith
-from gemmsmith._ffi.arguments import check_integer
+from gemmsmith._ffi.arguments import check_integer, to_flag
 from gemmsmith.utils import ceil_div
 
 
@@ -30,3 +33,29 @@ def get_theoretical_mk_alignment_for_contiguous_layout(
             check_integer(call, "expected_m", expected_m)
             expected_m = ceil_div(expected_m, num_groups)
     return gemmsmith.get_theoretical_mk_alignment_for_contiguous_layout(expected_m)
+
+
+def transform_sf_into_required_layout(
+    sf: torch.Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """As in gemmsmith, with `expand_rows` where the servers expect each row to get packed scales of its own.
+
+    That is on Blackwell, and on any device for blocks of 128x32, which only Mega MoE's shared experts have.
+    """
+    call = "transform_sf_into_required_layout"
+    may_pack = not to_flag(call, "disable_ue8m0_cast", disable_ue8m0_cast)
+    expand_rows = may_pack and (_is_on_blackwell(sf) or recipe in ((128, 32), [128, 32]))
+    return gemmsmith.transform_sf_into_required_layout(
+        sf, mn, k, recipe, num_groups, is_sfa, disable_ue8m0_cast, psum_layout, expand_rows
+    )
+
+
+def _is_on_blackwell(sf: object) -> bool:
+    return isinstance(sf, torch.Tensor) and sf.is_cuda and torch.cuda.get_device_capability(sf.device) >= (10, 0)

@@ -50,7 +50,7 @@ def fp8_fp4_mqa_logits(
             clean_logits = True
     windows = cu_seq_len_k_start, cu_seq_len_k_end
     dtype = _dtype_of_logits(logits_dtype, weights)
-    return gemmsmith.fp8_fp4_mqa_logits(_as_pair(call, q), kv, weights, *windows, clean_logits, max_seqlen_k, dtype)
+    return gemmsmith.fp8_fp4_mqa_logits(_as_pair(q), kv, weights, *windows, clean_logits, max_seqlen_k, dtype)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -79,7 +79,7 @@ def fp8_fp4_paged_mqa_logits(
     keys = context_lens, block_table, schedule_meta, max_context_len
     dtype = _dtype_of_logits(logits_dtype, weights)
     clean = False if clean_logits is None else clean_logits
-    return gemmsmith.fp8_fp4_paged_mqa_logits(_as_pair(call, q), kv_cache, weights, *keys, clean, dtype, indices)
+    return gemmsmith.fp8_fp4_paged_mqa_logits(_as_pair(q), kv_cache, weights, *keys, clean, dtype, indices)
 
 
 def fp8_fp4_mqa_logits_legacy(
@@ -94,7 +94,7 @@ def fp8_fp4_mqa_logits_legacy(
     schedule_meta: Tensor | None = None,
 ) -> Tensor:
     """SGLang's name for `gemmsmith.fp8_fp4_mqa_logits`. `schedule_meta` is not read."""
-    pair = _as_pair("fp8_fp4_mqa_logits_legacy", q)
+    pair = _as_pair(q)
     windows = cu_seq_len_k_start, cu_seq_len_k_end
     return gemmsmith.fp8_fp4_mqa_logits(pair, kv, weights, *windows, clean_logits, max_seqlen_k, logits_dtype)
 
@@ -141,13 +141,5 @@ def _dtype_of_logits(logits_dtype: torch.dtype | None, weights: object) -> torch
     return logits_dtype
 
 
-def _as_pair(call: str, q: Any) -> Any:
-    if isinstance(q, Tensor):
-        return q, None
-    is_scaled = isinstance(q, (tuple, list)) and len(q) == 2 and q[1] is not None
-    if is_scaled and isinstance(q[0], Tensor) and q[0].dtype == torch.float8_e4m3fn:
-        raise RuntimeError(
-            f"{call}: q is FP8 with scales, but gemmsmith has no MXFP8 logits. Pass (q, None) with q's scales folded "
-            "into weights, and a float32 scale for each key."
-        )
-    return q
+def _as_pair(q: Any) -> Any:
+    return (q, None) if isinstance(q, Tensor) else q
