@@ -99,6 +99,12 @@ from gemmsmith._ops.settings import (
     stats as stats,
     use_deterministic_algorithms as use_deterministic_algorithms,
 )
+from gemmsmith._ops.sparse_indexer import (
+    fp8_fp4_paged_sparse_mqa_logits as fp8_fp4_paged_sparse_mqa_logits,
+    fp8_fp4_sparse_mqa_logits as fp8_fp4_sparse_mqa_logits,
+    get_paged_sparse_mqa_logits_metadata as get_paged_sparse_mqa_logits_metadata,
+    get_sparse_mqa_logits_metadata as get_sparse_mqa_logits_metadata,
+)
 from gemmsmith._torch import compiler as _compiler
 
 __version__ = "0.1.0"

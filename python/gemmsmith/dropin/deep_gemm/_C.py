@@ -9,6 +9,7 @@ from deep_gemm._gemms import fp8_einsum as fp8_einsum, tf32_hc_prenorm_gemm_dual
 from deep_gemm._layouts import (
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor as get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,
     get_theoretical_mk_alignment_for_contiguous_layout as get_theoretical_mk_alignment_for_contiguous_layout,
+    transform_sf_into_required_layout as transform_sf_into_required_layout,
 )
 from deep_gemm._logits import (
     fp8_fp4_mqa_logits as fp8_fp4_mqa_logits,
@@ -22,6 +23,8 @@ from gemmsmith import (
     cublaslt_gemm_tn as cublaslt_gemm_tn,
     cublaslt_gemm_tt as cublaslt_gemm_tt,
     cublaslt_nvfp4_gemm_nt as cublaslt_nvfp4_gemm_nt,
+    fp8_fp4_paged_sparse_mqa_logits as fp8_fp4_paged_sparse_mqa_logits,
+    fp8_fp4_sparse_mqa_logits as fp8_fp4_sparse_mqa_logits,
     fp8_mqa_logits as fp8_mqa_logits,
     fp8_paged_mqa_logits as fp8_paged_mqa_logits,
     get_k_alignment_for_contiguous_layout as get_k_alignment_for_contiguous_layout,
@@ -31,7 +34,9 @@ from gemmsmith import (
     get_mn_major_tma_aligned_tensor as get_mn_major_tma_aligned_tensor,
     get_num_sms as get_num_sms,
     get_paged_mqa_logits_metadata as get_paged_mqa_logits_metadata,
+    get_paged_sparse_mqa_logits_metadata as get_paged_sparse_mqa_logits_metadata,
     get_pdl as get_pdl,
+    get_sparse_mqa_logits_metadata as get_sparse_mqa_logits_metadata,
     get_tc_util as get_tc_util,
     get_tma_aligned_size as get_tma_aligned_size,
     set_block_size_multiple_of as set_block_size_multiple_of,
@@ -40,7 +45,6 @@ from gemmsmith import (
     set_num_sms as set_num_sms,
     set_pdl as set_pdl,
     set_tc_util as set_tc_util,
-    transform_sf_into_required_layout as transform_sf_into_required_layout,
     use_deterministic_algorithms as use_deterministic_algorithms,
 )
 from gemmsmith._ffi import native
