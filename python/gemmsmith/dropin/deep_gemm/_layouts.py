@@ -58,4 +58,4 @@ def transform_sf_into_required_layout(
 
 
 def _is_on_blackwell(sf: object) -> bool:
-    return isinstance(sf, torch.Tensor) and sf.is_cuda and torch.cuda.get_device_capability(sf.device) >= (10, 0)
+    return isinstance(sf, torch.Tensor) and sf.is_cuda and torch.cuda.get_device_properties(sf.device).major >= 10
