@@ -15,6 +15,8 @@ typedef struct gemmsmith_einsum_options {
     int64_t recipe_a[2];       /* for the fp8 call, as in gemmsmith_gemm_options */
     int64_t recipe_b[2];
     int64_t use_cublaslt; /* not 0: the call without scales runs in cuBLASLt */
+    /* As in gemmsmith_gemm_options. With fewer dimensions than d, their last is for all the rest of d's together. */
+    const gemmsmith_tensor* d_scales;
 } gemmsmith_einsum_options;
 
 /* d = c + the product that `expr` describes, such as "bhr,hdr->bhd". Each tensor has up to 4 dimensions. Each letter is
@@ -33,8 +35,8 @@ GEMMSMITH_API gemmsmith_status gemmsmith_fp8_einsum(const char* expr, const gemm
                                                     const gemmsmith_einsum_options* options,
                                                     const gemmsmith_context* context);
 
-/* As the fp8 nt GEMM, without c or bias. `head_splits` is {left, mid, right}: the N columns of the result are H
- * heads of left + right, and d is [M, N + H * mid]. The mid columns between each head's two parts are left alone. */
+/* As the fp8 nt GEMM, without c, bias or d_scales. `head_splits` is {left, mid, right}: the N columns of the result are
+ * H heads of left + right, and d is [M, N + H * mid]. The mid columns between each head's two parts are left alone. */
 GEMMSMITH_API gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(
     const gemmsmith_tensor* a, const gemmsmith_tensor* a_scales, const gemmsmith_tensor* b,
     const gemmsmith_tensor* b_scales, const gemmsmith_tensor* d, const int64_t head_splits[3],

@@ -115,6 +115,10 @@ typedef struct gemmsmith_gemm_options {
     int64_t ks_cpu_count;     /* G, or 0 without ks_cpu */
     /* For k_grouped calls: above 0 if the gaps between groups have scales, below 0 if not, 0 to go by their size */
     int64_t use_padded_sf_layout;
+    /* Makes d E4M3: the result is rounded to BF16, and quantised along its rows as by gemmsmith_quantize. These have
+     * d's shape with the columns in blocks of 128 or of 32, which that shape tells apart: FP32, or powers of two packed
+     * as scales.h says. Packed ones cannot tell the block for 33 to 128 columns, and are then refused. Not with c. */
+    const gemmsmith_tensor* d_scales;
 } gemmsmith_gemm_options;
 
 /* Every GEMM below accumulates in FP32 and runs on the tensors' device. On a GPU it queues the work and returns; on
@@ -123,7 +127,7 @@ typedef struct gemmsmith_gemm_options {
  * In an fp8 call, a and b are each E4M3, E5M2 or FP4, whose two values in a byte are neighbours along the dimension
  * with stride 1, the first in the low half. Scales are FP32, E8M0 bytes, or packed as scales.h says. In a bf16 call,
  * both are BF16 or both are FP16.
- * d is BF16, FP16 or FP32, with last stride 1. Inputs may have any strides. */
+ * d is BF16, FP16 or FP32, or E4M3 with `d_scales`, and has last stride 1. Inputs may have any strides. */
 
 /* d = c + alpha * a * transpose(b) + bias. The shapes of an nt call are:
  *

@@ -49,6 +49,7 @@ struct GemmOptions {
     std::int64_t expected_m = 0;
     std::vector<std::int64_t> ks_cpu{};
     std::optional<bool> use_padded_sf_layout{};
+    std::optional<Tensor> d_scales{};
 };
 
 // A gemmsmith_context with its size set. A stream converts to one.
@@ -67,6 +68,7 @@ void gemm(Function function, const GemmOptions& options, const Context& context,
     plain.size = sizeof(plain);
     plain.c = options.c ? &*options.c : nullptr;
     plain.bias = options.bias ? &*options.bias : nullptr;
+    plain.d_scales = options.d_scales ? &*options.d_scales : nullptr;
     plain.alpha = &options.alpha;
     plain.recipe_a[0] = options.recipe_a[0];
     plain.recipe_a[1] = options.recipe_a[1];

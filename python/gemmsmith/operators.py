@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from gemmsmith._ffi.arguments import Tensor as DLPackTensor
+from gemmsmith._ops.cast import OUTPUT_PLACES, call_with_cast
 from gemmsmith._ops.gradients import RULES
 from gemmsmith._ops.mlp_gradients import mlp_rule
 from gemmsmith._torch import autograd, eager
@@ -39,11 +40,15 @@ _VARYING_LISTS = ("ks_cpu",)  # new values in any other list of integers compile
 
 def dispatch(name: str, values: Sequence[Any]) -> Any:
     """Calls the operator with the arguments of its function. The compiler traces this."""
+    if _writes_pair(name, values):
+        return call_with_cast(name, {key: values[place] for place, key in enumerate(DECLARED[name].names)})
     return eager.call_operator(name, eager.prepared(DECLARED[name].parameters, values))
 
 
 def call_eagerly(declaration: Declaration, values: Sequence[Any]) -> Any:
     """The slow path of an eager call: its tensors are not plain, or autograd or a mode must see it."""
+    if _writes_pair(declaration.name, values):
+        return call_with_cast(declaration.name, declaration.named(values))
     if eager.is_jit_tracing():
         raise RuntimeError(
             f"{declaration.call_name(values)}: torch.jit.trace cannot record this call. Use torch.export.export."
@@ -53,6 +58,10 @@ def call_eagerly(declaration: Declaration, values: Sequence[Any]) -> Any:
     if autograd.is_needed(declaration, values):
         return autograd.differentiate(declaration, values, _RULES.get(declaration.name))
     return eager.call_below_autograd(declaration, values)
+
+
+def _writes_pair(name: str, values: Sequence[Any]) -> bool:
+    return name in OUTPUT_PLACES and isinstance(values[OUTPUT_PLACES[name]], (tuple, list))
 
 
 def register(name: str) -> None:

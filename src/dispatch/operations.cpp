@@ -57,6 +57,8 @@ void run_step(const char* call, Device device, const Step& step, const CallConte
 
 template void run_step(const char*, Device, const Quantization&, const CallContext&);
 template void run_step(const char*, Device, const TailClearing&, const CallContext&);
+template void run_step(const char*, Device, const Fp8Cast&, const CallContext&);
+template void run_step(const char*, Device, const StochasticRounding&, const CallContext&);
 template void run_step(const char*, Device, const ScaleConversion&, const CallContext&);
 template void run_step(const char*, Device, const GroupPacking&, const CallContext&);
 template void run_step(const char*, Device, const Gather&, const CallContext&);

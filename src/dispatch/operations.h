@@ -3,6 +3,7 @@
 
 #include "core/call_context.h"
 #include "core/problems/prenorm.h"
+#include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
@@ -11,6 +12,7 @@ namespace gemmsmith::dispatch {
 
 // `Step` is one of these, and has elements to write. `call` names the public function in errors.
 //   quantize/params.h  Quantization, TailClearing
+//   cast/params.h      Fp8Cast, StochasticRounding
 //   scales/params.h    ScaleConversion, GroupPacking
 //   moe/params.h       Gather, ScaleSpreading, GatingStep, Combination
 template <typename Step>

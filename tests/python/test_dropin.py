@@ -60,7 +60,7 @@ def test_modules_and_aliases():
 
 
 def test_probes_for_missing_features_find_nothing():
-    missing = "epilogue bf16_mega_gate get_bf16_mega_gate_config mega_mhc fp8_fp4_sparse_mqa_logits nvfp4_mega_moe"
+    missing = "bf16_mega_gate get_bf16_mega_gate_config mega_mhc fp8_fp4_sparse_mqa_logits nvfp4_mega_moe"
     assert not [name for name in missing.split() if hasattr(deep_gemm, name)]
     assert not {"x_bf16", "activation_alpha"} & set(inspect.signature(deep_gemm.fp8_fp4_mega_moe).parameters)
 
@@ -97,7 +97,7 @@ def calls_with_every_argument():
     yield "fp8_einsum", case, ("bhr,hdr->bhd", case.a, case.b, case.d, None, (1, 128, 128))
 
 
-def test_epilogue_may_only_be_none():
+def test_epilogue_is_the_last_argument_or_a_keyword():
     for name, case, arguments in calls_with_every_argument():
         function = getattr(deep_gemm, name)
         with pytest.raises(RuntimeError, match=f"^{name}: epilogue is of type object"):
@@ -109,16 +109,17 @@ def test_epilogue_may_only_be_none():
         case.verify()
         function(*arguments, epilogue=None)
         case.verify()
+        case.d.fill_(torch.nan)
+        function(*arguments, deep_gemm.epilogue.Identity())
+        case.verify()
 
 
-def test_einsum_takes_block_scales_under_blackwells_recipe_and_refuses_an_fp8_output():
+def test_einsum_takes_block_scales_under_blackwells_recipe():
     case = Einsum(CPU)
     operands = "bhr,hdr->bhd", case.a
     for scales in (case.b[1], case.b[1].repeat_interleave(128, 1)):
         deep_gemm.fp8_einsum(*operands, (case.b[0], scales), case.d, recipe=(1, 1, 128), use_128x4_sfd_layout=False)
         case.verify()
-    with pytest.raises(RuntimeError, match=r"d is a \(data, scales\) pair"):
-        deep_gemm.fp8_einsum(*operands, case.b, (case.d.to(FP8), case.b[1]), use_128x4_sfd_layout=True)
     with pytest.raises(RuntimeError, match="use_128x4_sfd_layout is True"):
         deep_gemm.fp8_einsum(*operands, case.b, case.d, use_128x4_sfd_layout=True)
 

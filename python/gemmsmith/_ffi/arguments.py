@@ -3,7 +3,7 @@
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 
 class Tensor(Protocol):
@@ -14,6 +14,12 @@ class Tensor(Protocol):
 
 Pair: TypeAlias = Sequence[Tensor]
 """A quantised operand, `(data, scales)`, as a tuple or a list."""
+
+# A GEMM's `d`. Its operator takes only a tensor, and `gemmsmith.operators` gives a call with a pair to another one.
+if TYPE_CHECKING:
+    Output: TypeAlias = Tensor | Pair
+else:
+    Output = Tensor
 
 _INTEGER_LIMIT = 2**63
 

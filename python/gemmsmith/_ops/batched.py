@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag, wrong_type
+from gemmsmith._ffi.arguments import Output, Pair, Tensor, check_compiled_dims, to_flag, wrong_type
 from gemmsmith._ops.binding import scaled
 from gemmsmith._torch.decorator import operator
 
 
 @operator(writes="d")
-def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
+def einsum(expr: str, a: Tensor, b: Tensor, d: Output, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
     """Writes `c + torch.einsum(expr, a, b)` into `d`, from 16-bit operands, summing in FP32.
 
     The device and the stream are as for `fp8_gemm_nt`.
@@ -20,6 +20,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
         a: In bfloat16 or float16, with any strides.
         b: In `a`'s dtype, with any strides.
         d: The output, in bfloat16, float16 or float32. Its stride is 1 along a letter that only one operand has.
+            Or a pair, as for `fp8_gemm_nt`. Scales with fewer dimensions than the data join its last ones into a row.
         c: Added to the result. It has `d`'s shape, dtype and letter of stride 1, and may be `d` itself.
         use_cublaslt: Runs the GEMM in cuBLASLt, which cannot sum over a batch of GEMMs as "bmk,bnk->mn" does.
 
@@ -36,7 +37,7 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
 
 @operator(writes="d")
 def fp8_einsum(
-    expr: str, a: Pair, b: Pair, d: Tensor, c: Tensor | None = None, recipe: Sequence[int] | None = (1, 128, 128)
+    expr: str, a: Pair, b: Pair, d: Output, c: Tensor | None = None, recipe: Sequence[int] | None = (1, 128, 128)
 ) -> None:
     """`einsum` from block-scaled FP8 operands, with one summed letter.
 

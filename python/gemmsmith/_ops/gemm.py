@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, split_pair, to_flag
+from gemmsmith._ffi.arguments import Output, Pair, Tensor, check_compiled_dims, split_pair, to_flag
 from gemmsmith._ops.binding import USUAL_DIMS, gemm_operator, in_layout, scaled
 
 
@@ -12,7 +12,7 @@ def fp8_gemm_nt(
     call: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     c: Tensor | None = None,
     recipe: Sequence[int] | None = None,
     recipe_a: Sequence[int] | None = None,
@@ -36,6 +36,8 @@ def fp8_gemm_nt(
             along the dimension whose stride is 1, the first in the low half. Its scales may instead be UE8M0: bytes
             (uint8 or float8_e8m0fnu), or int32 words that each hold four blocks along K.
         d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1 and any row stride.
+            Or `(data, scales)` for an FP8 output, with the bits of `quantize` of the bfloat16 result, and no `c`. The
+            data is float8_e4m3fn. The scales are float32 or packed int32, whose shape gives blocks of 1x128 or 1x32.
         c: Added to the result. It has `d`'s shape and dtype, and may be `d` itself.
         recipe: The rows of `a`, rows of `b` and columns of both that share a scale. The default is (1, 128, 128).
             With (1, 1, 128), as for weight gradients, `b`'s scales are [N, ceil(K / 128)]. That is the default when
@@ -72,7 +74,7 @@ def bf16_gemm_nt(
     call: str,
     a: Tensor,
     b: Tensor,
-    d: Tensor,
+    d: Output,
     c: Tensor | None = None,
     compiled_dims: str = "nk",
     alpha: float | None = None,

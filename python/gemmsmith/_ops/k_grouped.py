@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag
+from gemmsmith._ffi.arguments import Output, Pair, Tensor, check_compiled_dims, to_flag
 from gemmsmith._ops.binding import Operands, gemm_operator, in_layout, plain, scaled
 
 _PER_ROW = (1, 1, 128)  # also the library's default, so it need not be converted on each call
@@ -15,7 +15,7 @@ def k_grouped_fp8_gemm_tn_contiguous(
     call: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     ks_cpu: Sequence[int] | None,
     grouped_layout: Tensor,
     c: Tensor | None = None,
@@ -70,7 +70,7 @@ def k_grouped_bf16_gemm_tn_contiguous(
     call: str,
     a: Tensor,
     b: Tensor,
-    d: Tensor,
+    d: Output,
     ks_cpu: Sequence[int] | None,
     grouped_layout: Tensor,
     c: Tensor | None = None,

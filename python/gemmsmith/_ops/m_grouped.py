@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmsmith._ffi import native
-from gemmsmith._ffi.arguments import Pair, Tensor, check_compiled_dims, to_flag
+from gemmsmith._ffi.arguments import Output, Pair, Tensor, check_compiled_dims, to_flag
 from gemmsmith._ops.binding import USUAL_DIMS, Operands, gemm_operator, plain, scaled
 
 
@@ -13,7 +13,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     call: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     grouped_layout: Tensor,
     recipe: Sequence[int] | None = None,
     recipe_a: Sequence[int] | None = None,
@@ -35,7 +35,7 @@ def m_grouped_fp8_gemm_nt_contiguous(
     Args:
         a: `(data, scales)`: FP8 [M, K] and float32 [M, ceil(K / 128)].
         b: `(data, scales)`: FP8 [G, N, K] and float32 [G, ceil(N / 128), ceil(K / 128)].
-        d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1.
+        d: The output, [M, N] in bfloat16, float16 or float32, with column stride 1, or a pair for FP8.
         grouped_layout: Contiguous int32 on the tensors' device. By default it is [M], and holds each row's group, or -1
             for padding. It is fastest when groups start at multiples of `get_mk_alignment_for_contiguous_layout()`.
         use_psum_layout: Takes `grouped_layout` as [G] end offsets. A group starts at the end of the one before, rounded
@@ -55,7 +55,7 @@ def m_grouped_fp8_gemm_nn_contiguous(
     call: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     grouped_layout: Tensor,
     recipe: Sequence[int] | None = None,
     recipe_a: Sequence[int] | None = None,
@@ -79,7 +79,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     call: str,
     a: Tensor,
     b: Tensor,
-    d: Tensor,
+    d: Output,
     grouped_layout: Tensor,
     compiled_dims: str = "nk",
     use_psum_layout: bool = False,
@@ -99,7 +99,7 @@ def m_grouped_bf16_gemm_nn_contiguous(
     call: str,
     a: Tensor,
     b: Tensor,
-    d: Tensor,
+    d: Output,
     grouped_layout: Tensor,
     compiled_dims: str = "nk",
     use_psum_layout: bool = False,
@@ -118,7 +118,7 @@ def m_grouped_fp8_gemm_nt_masked(
     call: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     masked_m: Tensor,
     expected_m: int,
     recipe: Sequence[int] | None = None,
@@ -138,7 +138,7 @@ def m_grouped_fp8_gemm_nt_masked(
     Args:
         a: `(data, scales)`: FP8 [G, M, K] and float32 [G, M, ceil(K / 128)]. M is a group's capacity.
         b: `(data, scales)`: FP8 [G, N, K] and float32 [G, ceil(N / 128), ceil(K / 128)].
-        d: The output, [G, M, N] in bfloat16, float16 or float32, with column stride 1.
+        d: The output, [G, M, N] in bfloat16, float16 or float32, with column stride 1, or a pair for FP8.
         masked_m: Contiguous int32 [G] on the tensors' device: each group's rows, from 0 to M.
         expected_m: The usual count, as a hint. True counts may be below or above it.
 
@@ -153,7 +153,7 @@ def m_grouped_bf16_gemm_nt_masked(
     call: str,
     a: Tensor,
     b: Tensor,
-    d: Tensor,
+    d: Output,
     masked_m: Tensor,
     expected_m: int,
     compiled_dims: str = "nk",

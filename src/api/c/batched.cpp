@@ -3,6 +3,7 @@
 #include "api/c/gemm_arguments.h"
 #include "api/c/status.h"
 #include "ops/einsum/einsum.h"
+#include "ops/gemm/cast.h"
 #include "ops/gemm/symmetric.h"
 
 using namespace gemmsmith;
@@ -17,8 +18,12 @@ gemmsmith_status contract(const ops::EinsumCall& call, const char* expr, const G
         const gemmsmith_gemm_options shared{.c = given.c,
                                             .recipe_a = {given.recipe_a[0], given.recipe_a[1]},
                                             .recipe_b = {given.recipe_b[0], given.recipe_b[1]}};
-        ops::einsum(call, &required(call.name, "expr", expr), to_arguments(call.name, tensors, shared),
-                    given.use_cublaslt != 0, to_context(call.name, context));
+        const char* text = &required(call.name, "expr", expr);
+        const CallContext where = to_context(call.name, context);
+        ops::run_with_cast(
+            call.name, to_arguments(call.name, tensors, shared),
+            {.scales = to_optional_tensor(call.name, "d_scales", given.d_scales)}, {}, where,
+            [&](const ops::GemmArguments& plain) { ops::einsum(call, text, plain, given.use_cublaslt != 0, where); });
     });
 }
 

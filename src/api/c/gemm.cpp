@@ -3,6 +3,7 @@
 #include "api/c/status.h"
 #include "gemmsmith/batched.h"
 #include "ops/args/argument.h"
+#include "ops/gemm/cast.h"
 
 using namespace gemmsmith;
 using namespace gemmsmith::c_api;
@@ -48,11 +49,13 @@ gemmsmith_status multiply(const Call& call, const GemmTensors& tensors, const ge
     return guarded([&] {
         const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
         const ops::GemmArguments arguments = to_arguments(call.name, tensors, given);
+        const ops::CastArguments cast{.scales = to_optional_tensor(call.name, "d_scales", given.d_scales)};
         if constexpr (std::is_same_v<Call, ops::DenseCall>) {
             require_no_groups(call, given);
-            ops::gemm(call, arguments, to_context(call.name, context));
+            ops::gemm_with_cast(call, arguments, cast, to_context(call.name, context));
         } else {
-            ops::gemm(call, arguments, to_groups(call, tensors.layout, given), to_context(call.name, context));
+            ops::gemm_with_cast(call, arguments, cast, to_context(call.name, context),
+                                to_groups(call, tensors.layout, given));
         }
     });
 }
@@ -96,6 +99,7 @@ gemmsmith_status gemmsmith_fp8_gemm_nt_skip_head_mid(const gemmsmith_tensor* a, 
         const ops::DenseCall& call = ops::kSkipHeadMid;
         const gemmsmith_gemm_options given = read_tagged(call.name, "options", options);
         require_no_groups(call, given);
+        ops::require_absent(call.name, "d_scales", given.d_scales != nullptr);
         required(call.name, "head_splits", head_splits);
         const GemmTensors tensors{a, a_scales, b, b_scales, d};
         ops::gemm_skipping_head_mid(to_arguments(call.name, tensors, given),

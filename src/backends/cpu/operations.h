@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problems/prenorm.h"
+#include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
@@ -10,6 +11,9 @@ namespace gemmsmith::cpu {
 
 void run(const Quantization& step);
 void run(const TailClearing& clearing);
+
+void run(const Fp8Cast& step);
+void run(const StochasticRounding& step);
 
 void run(const ScaleConversion& step);
 void run(const GroupPacking& step);

@@ -5,6 +5,7 @@
 
 #include "core/problems/prenorm.h"
 #include "jit/jit.h"
+#include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
@@ -14,6 +15,9 @@ namespace gemmsmith::generic {
 
 void run(Quantization step, const launch::GpuCall& call);  // chooses the config's `vectors` and `short_tiles` itself
 void run(const TailClearing& step, const launch::GpuCall& call);
+
+void run(const Fp8Cast& step, const launch::GpuCall& call);
+void run(const StochasticRounding& step, const launch::GpuCall& call);
 
 void run(const ScaleConversion& step, const launch::GpuCall& call);
 void run(const GroupPacking& step, const launch::GpuCall& call);
@@ -29,11 +33,13 @@ void run(const PrenormProblem& problem, const launch::GpuCall& call);
 std::vector<jit::KernelSource> scale_sources();
 std::vector<jit::KernelSource> moe_sources();
 std::vector<jit::KernelSource> quantize_sources();
+std::vector<jit::KernelSource> cast_sources();
 std::vector<jit::KernelSource> prenorm_sources(bool has_clusters);
 
 inline std::vector<jit::KernelSource> kernel_sources(bool has_clusters) {
     std::vector<jit::KernelSource> sources;
-    for (const auto& part : {scale_sources(), moe_sources(), quantize_sources(), prenorm_sources(has_clusters)}) {
+    for (const auto& part :
+         {scale_sources(), moe_sources(), quantize_sources(), cast_sources(), prenorm_sources(has_clusters)}) {
         sources.insert(sources.end(), part.begin(), part.end());
     }
     return sources;

@@ -3,7 +3,14 @@
 Callers probe it with `hasattr` and `inspect.signature`, so a name or a visible parameter promises the feature.
 """
 
-from deep_gemm import _C, legacy as legacy, locality_domain as locality_domain, mega as mega, testing as testing
+from deep_gemm import (
+    _C,
+    epilogue as epilogue,
+    legacy as legacy,
+    locality_domain as locality_domain,
+    mega as mega,
+    testing as testing,
+)
 from deep_gemm._C import *  # noqa: F403
 from deep_gemm._compile_mode import get_compile_mode as get_compile_mode, set_compile_mode as set_compile_mode
 from deep_gemm._version1 import *  # noqa: F403

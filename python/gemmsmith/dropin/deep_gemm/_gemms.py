@@ -1,6 +1,6 @@
 """What DeepGEMM's GEMMs take beyond gemmsmith's.
 
-An option that works only with its default value is accepted, but stays out of the signature that callers inspect.
+These options are accepted, but the signatures that callers inspect stay gemmsmith's.
 """
 
 import functools
@@ -12,14 +12,13 @@ import torch
 
 import gemmsmith
 from deep_gemm._batch_invariance import follow_servers
-from gemmsmith._ffi.arguments import Pair, Tensor, check_torch_tensor
+from deep_gemm._epilogues import cast_to_mxfp8, run_with_epilogue
+from deep_gemm.epilogue import FP8CastWithClamp
+from gemmsmith._ffi.arguments import Output, Pair, Tensor, check_torch_tensor, split_pair, to_flag
 from gemmsmith._torch.decorator import operator
 from gemmsmith.utils import ceil_div
 
 Gemm = Callable[..., None]
-
-_NO_EPILOGUE = "gemmsmith has no epilogue classes. Pass None, and scale with alpha= or quantise d afterwards."
-_NO_FP8_OUTPUT = "gemmsmith's einsum has no FP8 output. Pass a bfloat16 d, and quantise it with gemmsmith.quantize."
 
 
 def served(function: Gemm) -> Gemm:
@@ -33,21 +32,24 @@ def served(function: Gemm) -> Gemm:
 
 
 def with_epilogue(function: Gemm) -> Gemm:
-    """`served(function)`, which also takes `epilogue=None`, by name or as the last of all arguments."""
+    """`served(function)`, which also takes `epilogue`, by name or as the last of all arguments."""
     name = function.__name__
-    parameters = inspect.signature(function).parameters
+    signature = inspect.signature(function)
+    parameters = signature.parameters
     # DeepGEMM 2.8 has `epilogue` where other releases have these flags.
     flags = ("use_cublaslt", "use_padded_sf_layout")
     place = sum(value.kind is not value.KEYWORD_ONLY and key not in flags for key, value in parameters.items())
 
     def call(*arguments: Any, epilogue: object = None, **keywords: Any) -> None:
         if len(arguments) > place and not isinstance(arguments[-1], int):
-            _refuse_epilogue(name, arguments[-1])
-            arguments = arguments[:-1]
-        if epilogue is not None:
-            _refuse_epilogue(name, epilogue)
+            if epilogue is not None:
+                raise TypeError(f"{name}: epilogue was given both by name and as the last argument. Pass it once.")
+            arguments, epilogue = arguments[:-1], arguments[-1]
         follow_servers()
-        function(*arguments, **keywords)
+        if epilogue is None:
+            function(*arguments, **keywords)
+        else:
+            run_with_epilogue(name, dict(signature.bind(*arguments, **keywords).arguments), epilogue)
 
     return _in_place_of(function, call)
 
@@ -73,21 +75,29 @@ def _fp8_einsum(
     expr: str,
     a: Pair,
     b: Pair,
-    d: Tensor,
+    d: Output,
     c: Tensor | None = None,
     recipe: Sequence[int] | None = (1, 128, 128),
     epilogue: object = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    _refuse_epilogue("fp8_einsum", epilogue)
-    if isinstance(d, (tuple, list)):
-        raise RuntimeError(f"fp8_einsum: d is a (data, scales) pair, but {_NO_FP8_OUTPUT}")
-    if use_128x4_sfd_layout:
-        raise RuntimeError(f"fp8_einsum: use_128x4_sfd_layout is True, but {_NO_FP8_OUTPUT}")
+    call = "fp8_einsum"
     if expr == "bhr,hdr->bhd" and recipe in ((1, 1, 128), (1, 1, 32), [1, 1, 128], [1, 1, 32]):
         recipe = _recipe_of_weights(b, recipe[2])
     follow_servers()
-    gemmsmith.fp8_einsum(expr, a, b, d, c, recipe)
+    is_pair = isinstance(d, (tuple, list))
+    if epilogue is None and not is_pair and not use_128x4_sfd_layout:
+        gemmsmith.fp8_einsum(expr, a, b, d, c, recipe)
+        return
+    arguments = {"expr": expr, "a": a, "b": b, "d": d, "c": c, "recipe": recipe}
+    tiled = to_flag(call, "use_128x4_sfd_layout", use_128x4_sfd_layout)
+    if tiled and not is_pair:
+        raise RuntimeError(f"{call}: use_128x4_sfd_layout is True, but d is no (data, scales) pair. Turn it off.")
+    if epilogue is not None:
+        run_with_epilogue(call, arguments, epilogue)
+    else:
+        data, sfd = split_pair(call, "d", d)
+        cast_to_mxfp8(call, {**arguments, "d": data}, FP8CastWithClamp(sfd), tiled=tiled)
 
 
 def _recipe_of_weights(b: Any, block: int) -> tuple[int, int, int]:
@@ -126,11 +136,6 @@ def _check_second_gemm(call: str, b: Any, b2: Any, d: Any, d2: Any) -> None:
                 f"{call}: {name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}. To match {name[0]}, make "
                 f"it {like.dtype} {shape} on {like.device}."
             )
-
-
-def _refuse_epilogue(call: str, epilogue: object) -> None:
-    if epilogue is not None:
-        raise RuntimeError(f"{call}: epilogue is of type {type(epilogue).__name__}, but {_NO_EPILOGUE}")
 
 
 def _in_place_of(function: Gemm, call: Any) -> Gemm:
