@@ -178,6 +178,32 @@ class Experts:
         return torch.einsum("te,ehi,tei->th", shares, exact(self.down), h)
 
 
+def gated(gate_function, up_function=lambda up: up):
+    return lambda x: gate_function(x.chunk(2, -1)[0]) * up_function(x.chunk(2, -1)[1])
+
+
+def soft_gate(gate, bound):
+    return bound * torch.tanh(gate / bound) * torch.sigmoid(gate)
+
+
+GPT_OSS = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 1.5}
+OTHER_ACTIVATIONS = {
+    "gelu": ({"activation": "gelu"}, gated(torch.nn.GELU())),
+    "gelu_tanh": ({"activation": "gelu_tanh"}, gated(torch.nn.GELU("tanh"))),
+    "gpt-oss": (GPT_OSS, lambda x: fused_moe.swiglu_gpt_oss_sigmoid_alpha.__wrapped__(x, *GPT_OSS.values())),
+    "gpt-oss in halves": (
+        GPT_OSS | {"gate_up_interleaved": False},
+        lambda x: fused_moe.swiglu_no_interleaved_with_alpha_and_limit.__wrapped__(x, *GPT_OSS.values()),
+    ),
+    "situ": (
+        {"activation": "situ", "gemm1_alpha": 0.5, "gemm1_clamp_limit": 2.0},
+        gated(lambda gate: soft_gate(gate, 0.5), lambda up: 2 * torch.tanh(up / 2)),
+    ),
+    "half situ": ({"activation": "situ"}, gated(lambda gate: soft_gate(gate, 4))),
+    "relu2": ({"activation": "relu2", "is_gated": False}, lambda x: x.relu() ** 2),
+}
+
+
 def route(count, device):
     logits = torch.randn(count, EXPERTS).to(device)
     weights, ids = logits.softmax(-1).topk(TOP_K)
@@ -317,6 +343,23 @@ class TestExperts:
             y = experts.layer(device, swiglu_limit=10)(x.clone(), routing)
         assert error(y, experts.expected(x, routing, limit=10)) < EXPERT_ERROR < error(y, experts.expected(x, routing))
 
+    @pytest.mark.parametrize("name", OTHER_ACTIVATIONS)
+    def test_biases_and_other_activations(self, device, name):
+        options, activate = OTHER_ACTIVATIONS[name]
+        x, routing = tokens(9, HIDDEN, device=device), route(9, device)
+        with server():
+            layer = build(FusedMoE, EXPERTS, HIDDEN, 128, 0, TOP_K, device=device, with_bias=True, **options)
+            weights = [stored(*layer.w13_weight.shape), stored(*layer.w2_weight.shape)]
+            for key, (data, scales) in zip(("w13_weight", "w2_weight"), weights, strict=True):
+                getattr(layer, key).copy_(data)
+                scales_of(layer, key).copy_(scales)
+            biases = [bias.normal_().cpu().double() for bias in (layer.w13_weight_bias, layer.w2_weight_bias)]
+            y = ready(layer)(x.clone(), routing)
+        h = activate(torch.einsum("enh,th->ten", exact(weights[0]), as_quantised(x)) + biases[0])
+        results = torch.einsum("ehi,tei->teh", exact(weights[1]), h) + biases[1]
+        chosen = results[torch.arange(9)[:, None], routing.topk_ids.cpu().long()]
+        assert error(y, (chosen * routing.topk_weights.cpu()[..., None]).sum(1)) < EXPERT_ERROR
+
     @pytest.mark.parametrize("ep", [1, 2])
     def test_a_fused_shared_expert(self, device, ep):
         experts, x, routed = Experts(count=EXPERTS + 1), tokens(9, HIDDEN, device=device), route(9, device)
@@ -366,13 +409,11 @@ class TestExperts:
     @pytest.mark.parametrize(
         ("options", "settings", "reason"),
         [
-            ({"activation": "gelu"}, {}, "activation is gelu"),
-            ({"is_gated": False}, {}, "is_gated is False"),
+            ({"activation": "relu2"}, {}, "its activation is relu2"),
+            ({"is_gated": False}, {}, "its activation is ungated silu"),
             ({"apply_router_weight_on_input": True}, {}, "apply_router_weight_on_input is True"),
             ({"no_combine": True, "inplace": False}, {}, "no_combine is True"),
-            ({"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0}, {}, "gemm1_alpha is 1.702"),
-            ({"gemm1_clamp_limit": 7.0}, {}, "gemm1_clamp_limit is 7.0"),
-            ({"with_bias": True}, {}, "b13 is set"),
+            ({"gemm1_clamp_limit": 7.0}, {}, "its activation is silu, and gemm1_clamp_limit is 7.0"),
             ({"params_dtype": torch.float16}, {}, "the model is not BF16"),
             ({}, {"moe_runner_backend": "triton"}, "--moe-runner-backend is triton"),
             ({}, {"tp": 4}, "blocks of 64x128"),

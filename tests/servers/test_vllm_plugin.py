@@ -16,6 +16,7 @@ from vllm import envs
 from vllm.config import KernelConfig, ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.kernels import linear as linear_kernels
+from vllm.model_executor.layers import activation as activations
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation, get_input_quant_key
 from vllm.model_executor.layers.linear import (
@@ -210,6 +211,8 @@ class Experts:
     def build(self, config, **options):
         experts, hidden, intermediate = self.down[0].shape
         config.compilation_config.static_forward_context.clear()
+        if options.get("activation", "").endswith("_no_mul"):
+            options["ckpt_names"] = "up_proj", "down_proj", None
         sizes = experts, self.ids.shape[1], hidden, intermediate
         return FusedMoEFactory(*sizes, quant_config=config.quant_config, prefix="experts", **options).routed_experts
 
@@ -227,6 +230,8 @@ class Experts:
             ("w13", "w3", self.up),
             ("w2", "w2", self.down),
         ):
+            if shard == "w3" and not layer.moe_config.is_act_and_mul:
+                continue
             for key, tensors in ((f"{name}_weight", data), (f"{name}_weight_scale_inv", scales)):
                 for expert, tensor in enumerate(tensors):
                     parameter = getattr(layer, key)
@@ -257,6 +262,48 @@ def test_experts_clamp(config):
     case = Experts()
     assert error(case.exact(), case.exact(limit=1.5)) > 0.3
     assert error(case.run(case.load(config, swiglu_limit=1.5)), case.exact(limit=1.5)) < 0.06
+
+
+def native_form(layer_class, **fields):
+    """One of vLLM's activation layers in plain PyTorch. Building the layer itself needs its compiled kernels."""
+    return lambda x: layer_class.forward_native(SimpleNamespace(**fields), x)
+
+
+SITU = {"activation": "situ", "activation_situ_beta": 1.5}
+OTHER_ACTIVATIONS = {
+    "gelu": ({"activation": "gelu"}, native_form(activations.GeluAndMul, approximate="none")),
+    "gelu_tanh": ({"activation": "gelu_tanh"}, native_form(activations.GeluAndMul, approximate="tanh")),
+    "gpt-oss": ({"activation": "swigluoai"}, native_form(activations.SwigluOAIAndMul, alpha=1.702, limit=7.0)),
+    "gpt-oss in halves": (
+        {"activation": "swigluoai_uninterleave", "swiglu_limit": 2.0, "swiglu_alpha": 3.0, "swiglu_beta": 0.5},
+        native_form(activations.SiluAndMulWithClamp, alpha=3.0, beta=0.5, swiglu_limit=2.0),
+    ),
+    "situ": (
+        SITU | {"activation_situ_linear_beta": 2.0},
+        native_form(activations.SituAndMul, beta=1.5, linear_beta=2.0),
+    ),
+    "half situ": (SITU, native_form(activations.SituAndMul, beta=1.5, linear_beta=None)),
+    "relu2": ({"activation": "relu2_no_mul"}, native_form(activations.ReLUSquaredActivation)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_ACTIVATIONS)
+def test_experts_with_biases_and_vllms_other_activations(config, name):
+    options, activate = OTHER_ACTIVATIONS[name]
+    case = Experts()
+    layer = case.load(config, has_bias=True, **options)
+    gate_up = case.gate[2] if name == "relu2" else torch.cat([case.gate[2], case.up[2]], 1)
+    sums = torch.einsum("enh,th->ten", gate_up, case.x.double()) + layer.w13_bias.normal_()
+    results = torch.einsum("ehi,tei->teh", case.down[2], activate(sums)) + layer.w2_bias.normal_()
+    chosen = results[torch.arange(len(case.x))[:, None], case.ids.long()]
+    assert error(case.run(layer), (chosen * case.weights[..., None]).sum(1)) < 0.06
+
+
+@pytest.mark.parametrize("options", [{"has_bias": True}, {"activation": "swigluoai"}, {"activation": "relu2_no_mul"}])
+def test_a_shard_that_we_cannot_reorder_stays_with_vllm(config, options):
+    with as_rank(1, 2):
+        layer = Experts(384).build(config, **options)
+    assert "its shard cuts a block" in summary_of(layer)
 
 
 def test_experts_weight_their_input_if_the_model_does(config):
@@ -381,15 +428,11 @@ def test_we_can_be_named(config):
     assert summary_of(Experts().build(config)) == "gemmsmith runs 1 expert layer."
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [({"activation": "gelu"}, "GELU activation"), ({"has_bias": True}, "expert bias")],
-    ids=["activation", "bias"],
-)
-def test_experts_that_we_cannot_run_stay_with_vllm(config, options, reason):
-    layer = Experts().build(config, **options)
+@pytest.mark.parametrize("activation", ["swiglustep", "silu_no_mul"])
+def test_experts_that_we_cannot_run_stay_with_vllm(config, activation):
+    layer = Experts().build(config, activation=activation)
     assert layer.quant_method.experts_cls.__name__.startswith("Triton")
-    assert reason in summary_of(layer)
+    assert f"{activation.upper()} activation" in summary_of(layer)
 
 
 def test_models_that_reach_into_vllms_experts_keep_them(config, monkeypatch):

@@ -23,15 +23,17 @@ def _defaults(options: Any, *, but: str) -> dict[str, Any]:
 
 
 # Every option that is not named here must have its default, so one that a later SGLang adds is never ignored. Those
-# named are followed below, or leave the result as it is: `inplace` only permits overwriting the input, and
-# `gate_up_interleaved` is read only with `gemm1_alpha`.
+# named are followed below, or leave the result as it is: `inplace` only permits overwriting the input.
 _CONFIG_DEFAULTS = _defaults(
     MoeRunnerConfig,
     but="""num_experts num_local_experts hidden_size intermediate_size_per_partition layer_id top_k
     num_fused_shared_experts params_dtype routing_method_type runner_backend inplace routed_scaling_factor swiglu_limit
-    gate_up_interleaved layer""",
+    activation is_gated gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit layer""",
 )
-_WEIGHT_DEFAULTS = _defaults(TritonMoeQuantInfo, but="w13_weight w2_weight w13_scale w2_scale use_fp8_w8a8 block_shape")
+_WEIGHT_DEFAULTS = _defaults(
+    TritonMoeQuantInfo, but="w13_weight w2_weight w13_scale w2_scale use_fp8_w8a8 block_shape b13 b2"
+)
+_GEGLUS = {"gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 def build(original: Callable[..., None], runner: Any, *arguments: Any, **keywords: Any) -> None:
@@ -62,8 +64,41 @@ def refusal(runner: Any, weights: Any) -> str | None:
         or weight_refusal(weights.w2_weight, weights.w2_scale, weights.block_shape)
         or _changed_option(weights, _WEIGHT_DEFAULTS)
         or _changed_option(runner.config, _CONFIG_DEFAULTS)
+        or (_other_activation(runner.config) if _activation(runner.config) is None else None)
         or (None if runner.config.params_dtype == torch.bfloat16 else "the model is not BF16")
     )
+
+
+def _activation(config: Any) -> dict[str, Any] | None:
+    """The keywords of `moe` for what SGLang's Triton runner would compute. None if `moe` has no such activation."""
+    name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
+    if (
+        config.is_gated
+        and name == "silu"
+        and alpha is not None
+        and limit is not None
+        and config.gemm1_beta in (None, 1)
+    ):
+        numbers = {"activation_clamp": limit, "activation_alpha": alpha, "activation_beta": 1.0}
+        return {"alternating_rows": config.gate_up_interleaved, **numbers}
+    if config.gemm1_beta is not None:
+        return None
+    if config.is_gated and name == "situ":
+        return {"activation": "situ", "activation_alpha": alpha, "activation_beta": limit or 0.0}
+    if alpha is not None or limit is not None:  # alone, that limit comes after SiLU, and is a soft one for ReLU
+        return None
+    if not config.is_gated:
+        return {"activation": "relu2"} if name == "relu2" else None
+    if name == "silu":
+        return {"activation_clamp": config.swiglu_limit}
+    return {"activation": _GEGLUS[name]} if name in _GEGLUS else None
+
+
+def _other_activation(config: Any) -> str:
+    numbers = {"gemm1_alpha": None, "gemm1_beta": None, "gemm1_clamp_limit": None}
+    reason = f"its activation is {'' if config.is_gated else 'ungated '}{config.activation}"
+    changed = _changed_option(config, numbers)
+    return f"{reason}, and {changed}" if changed else reason
 
 
 def _changed_option(options: Any, defaults: dict[str, Any]) -> str | None:
@@ -98,8 +133,10 @@ def run(original: Callable[..., Any], runner: Any, dispatch_output: Any, quant_i
         (quant_info.w2_weight, quant_info.w2_scale),
         routing.topk_ids,
         topk_weights,
-        activation_clamp=config.swiglu_limit,
         expected_m=expected_rows,
+        gate_up_bias=quant_info.b13,
+        down_bias=quant_info.b2,
+        **_activation(config) or {},
     )
     return StandardCombineInput(hidden_states=result)
 

@@ -20,7 +20,11 @@ HOOKS: dict[str, tuple[str, ...]] = {
     f"{_LINEAR}.fp8.block_base:Fp8BlockLinearKernel.apply_block_scaled_mm": ("A", "B", "As", "Bs"),
     f"{_LINEAR}.fp8.block_base:Fp8BlockLinearKernel.input_quant_key": (),
     f"{_LINEAR}.fp8.block_base:FP8BlockParams.block_scale_attr": (),
-    f"{_MOE}.activation:ApplyMoEActivationConfig": ("clamp_limit",),
+    f"{_MOE}.activation:ApplyMoEActivationConfig": (
+        *("clamp_limit", "alpha", "beta", "activation_situ_beta", "activation_situ_linear_beta"),
+    ),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.w1_bias": (),
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.w2_bias": (),
     f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": (
         *("output", "hidden_states", "w1", "w2", "topk_weights", "topk_ids"),
         *("expert_map", "a1q_scale", "apply_router_weight_on_input"),

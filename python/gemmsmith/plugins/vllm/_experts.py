@@ -1,6 +1,7 @@
 """vLLM's block-FP8 experts, on `gemmsmith.moe`."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,11 +27,39 @@ REFUSAL_ATTRIBUTE = "gemmsmith_refusal"  # on a layer's FusedMoEConfig, once vLL
 _MODELS_WITH_OWN_EXPERT_STEPS = ("vllm.models.ergo", "vllm.models.glm5next", "vllm.models.muse_spark")
 _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
 
+# The keywords of `moe` for each activation, from the layer's ApplyMoEActivationConfig. They hold just those of its
+# numbers that vLLM's own `apply_moe_activation` reads.
+_ACTIVATIONS: dict[Any, Callable[[Any], dict[str, Any]]] = {
+    MoEActivation.SILU: lambda numbers: {"activation_clamp": numbers.clamp_limit},
+    MoEActivation.GELU: lambda _: {"activation": "geglu"},
+    MoEActivation.GELU_TANH: lambda _: {"activation": "geglu_tanh"},
+    MoEActivation.RELU2_NO_MUL: lambda _: {"activation": "relu2"},
+    MoEActivation.SWIGLUOAI: lambda _: {
+        "activation_clamp": 7.0,
+        "activation_alpha": 1.702,
+        "activation_beta": 1.0,
+        "alternating_rows": True,
+    },
+    MoEActivation.SWIGLUOAI_UNINTERLEAVE: lambda numbers: {
+        "activation_clamp": numbers.clamp_limit,
+        "activation_alpha": numbers.alpha,
+        "activation_beta": numbers.beta,
+    },
+    MoEActivation.SITU: lambda numbers: {
+        "activation": "situ",
+        "activation_alpha": numbers.activation_situ_beta,
+        "activation_beta": max(numbers.activation_situ_linear_beta or 0.0, 0.0),
+    },
+}
+
 
 def _refusal(config: Any, weight_key: Any) -> str | None:
     """The reasons that vLLM's own questions to a kernel do not cover."""
     if not _has_our_blocks(config, weight_key):
         return "not FP8 in 128x128 blocks"
+    has_plain_halves = config.is_act_and_mul and config.activation != MoEActivation.SWIGLUOAI and not config.has_bias
+    if weight_key != kFp8Static128BlockSym and not has_plain_halves:  # which is all that `align_shard` reorders
+        return "its shard cuts a block, and it has biases, interleaved rows or no up"
     if config.in_dtype != torch.bfloat16:
         return "its activations are not BF16"
     if refusal := preload_refusal(get_current_vllm_config()):
@@ -87,7 +116,11 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
-        return False
+        return True
+
+    @staticmethod
+    def _supports_expert_bias() -> bool:
+        return True
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
@@ -95,7 +128,7 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
-        return bool(activation == MoEActivation.SILU)
+        return activation in _ACTIVATIONS
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: Any) -> bool:
@@ -162,7 +195,9 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
             (w2, self.w2_scale),
             topk_ids,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
-            activation_clamp=self.activation_config.clamp_limit,
+            gate_up_bias=self.w1_bias,
+            down_bias=self.w2_bias,
             expert_map=expert_map,
             out=output,
+            **_ACTIVATIONS[activation](self.activation_config),
         )
