@@ -11,7 +11,7 @@ from torch import Tensor
 import gemmsmith
 from gemmsmith._harness.operations import BLOCK, MX_BLOCK, Gemm
 from gemmsmith._harness.shapes import Shape
-from gemmsmith._harness.timing import Call, Operands
+from gemmsmith._harness.timing import Call, Operands, rotating_copies
 from gemmsmith._ops.quantize import with_aligned_columns
 
 Pair = tuple[Tensor, Tensor]  # FP8 data and its scales
@@ -55,6 +55,7 @@ class Case:
     bytes: int  # the least that must cross the memory bus
     arithmetic: str  # a key of PEAK_CASES
     baselines: Baselines
+    copies: Callable[[Operands], list[Operands]] = rotating_copies  # the operands of the calls that are timed
 
 
 @dataclass(frozen=True)

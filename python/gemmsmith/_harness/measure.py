@@ -25,7 +25,7 @@ def measure(case: Case) -> dict[str, Outcome]:
     ours = _check(case, case.call)
     if ours.status != "ok":
         return {OURS: ours}
-    copies = rotating_copies(case.operands)
+    copies = case.copies(case.operands)
     outcomes, stopwatches = _record_baselines(case, copies)
     outcomes = {OURS: ours, **outcomes}
     for name, time_us in median_times({OURS: record(case.call, copies), **stopwatches}).items():

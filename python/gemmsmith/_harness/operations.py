@@ -1,21 +1,21 @@
 """The operations that `--op` chooses between. `bench` and `explain` both take their tensors' sizes from here."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
 import gemmsmith
 from gemmsmith._harness.messages import CommandError, counted
-from gemmsmith._harness.shapes import DENSE_LAYERS, EXPERT_LAYERS, Shape
+from gemmsmith._harness.shapes import DENSE_LAYERS, EXPERT_LAYERS, MLP_LAYERS, MOE_LAYERS, Shape
 
 BLOCK = 128
 MX_BLOCK = 32
 # Routing is uneven: the groups take these percentages of the mean in turn.
 _SPREAD = (100, 70, 130, 85, 115, 90, 110, 100)
 
-Family = Literal["dense", "wgrad", "contiguous", "masked", "k-grouped"]
+Family = Literal["dense", "wgrad", "contiguous", "masked", "k-grouped", "linear", "mlp", "moe"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Operation:
 
     @property
     def grouped(self) -> bool:
-        return self.family not in ("dense", "wgrad")
+        return self.family in ("contiguous", "masked", "k-grouped", "moe")
 
     @property
     def gradient(self) -> bool:
@@ -38,6 +38,8 @@ class Operation:
 
     @property
     def layers(self) -> tuple[tuple[int, int], ...]:
+        if self.family in ("mlp", "moe"):
+            return MLP_LAYERS if self.family == "mlp" else MOE_LAYERS
         return EXPERT_LAYERS if self.grouped else DENSE_LAYERS
 
     def shape_for(self, tokens: int, layer: tuple[int, int]) -> Shape:
@@ -46,7 +48,9 @@ class Operation:
     def describe(self, groups: int) -> str:
         """Two lines at most: the call, and what its shapes mean."""
         lines = [self.function + (", added to FP32" if self.gradient else ", with MXFP4 weights" if self.fp4 else "")]
-        if self.grouped:
+        if self.family in ("mlp", "moe"):
+            lines.append("M is the tokens, N the intermediate size and K the hidden size")
+        elif self.grouped:
             mean = "K is their mean length" if self.gradient else "M is their mean number of rows"
             lines.append(f"{counted(groups, 'group')} of uneven size; {mean}")
         return "\n".join(lines)
@@ -67,6 +71,12 @@ OPERATIONS = {
         "contiguous", True, "m_grouped_fp8_fp4_gemm_nt_contiguous", (128, 1024, 4096), 8, fp4=True
     ),
     "masked-mxfp4": Operation("masked", True, "m_grouped_fp8_fp4_gemm_nt_masked", (4, 16, 64, 256), 16, fp4=True),
+}
+# These are several kernels, so `explain` has no one plan to show for them.
+WHOLE_LAYERS = {
+    "linear": Operation("linear", True, "linear", (1, 16, 128, 1024, 4096)),
+    "mlp": Operation("mlp", True, "mlp", (1, 16, 128, 1024, 4096)),
+    "moe": Operation("moe", True, "moe", (1, 16, 128, 1024, 4096), 128),
 }
 
 
@@ -107,10 +117,10 @@ def aligned(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
-def choose_operation(name: str, groups: int | None) -> Operation:
-    operation = OPERATIONS.get(name.lower().replace("_", "-"))
+def choose_operation(name: str, groups: int | None, choices: Mapping[str, Operation] = OPERATIONS) -> Operation:
+    operation = choices.get(name.lower().replace("_", "-"))
     if operation is None:
-        raise CommandError(f"--op {name!r} is not known. Choose from {', '.join(OPERATIONS)}.")
+        raise CommandError(f"--op {name!r} is not known. Choose from {', '.join(choices)}.")
     if groups is not None and not operation.grouped:
         raise CommandError(f"--op {name} has no groups. Leave out --groups, or choose a grouped operation.")
     if groups is not None and groups < 1:

@@ -9,6 +9,10 @@ from gemmsmith._harness.messages import CommandError
 DENSE_LAYERS = ((2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048))
 # And of each of its experts.
 EXPERT_LAYERS = ((4096, 7168), (7168, 2048))
+# I and H of MLPs: DeepSeek-V3's on one of eight GPUs, and Qwen3-8B's.
+MLP_LAYERS = ((2304, 7168), (12288, 4096))
+# And of experts: DeepSeek-V3's on one of eight GPUs, and Qwen3-30B-A3B's.
+MOE_LAYERS = ((256, 7168), (768, 2048))
 
 
 class Shape(NamedTuple):

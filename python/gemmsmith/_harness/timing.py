@@ -20,7 +20,7 @@ Call = Callable[[Operands], object]
 Stopwatch = Callable[[], float]  # runs a recorded call, and gives microseconds for each
 
 _L2_MULTIPLE = 5  # the copies fill L2 this many times over
-_MAX_COPIES = 1024
+MAX_COPIES = 1024
 _ALIGNMENT = 512  # as PyTorch's allocator aligns; cuBLAS picks slower kernels for less
 _ROUNDS = 9
 _BUDGET_SECONDS = 3.0
@@ -41,7 +41,7 @@ def rotating_copies(operands: Operands, count: int | None = None) -> list[Operan
         device = _device_of(operands)
         if device.type == "cuda":
             wanted_bytes = _L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
-            count = min(_MAX_COPIES, max(2, math.ceil(wanted_bytes / sum(t.nbytes for t in operands.values()))))
+            count = min(MAX_COPIES, max(2, math.ceil(wanted_bytes / sum(t.nbytes for t in operands.values()))))
     copies = {name: replicate(tensor, count) for name, tensor in operands.items()}
     return [{name: tensors[index] for name, tensors in copies.items()} for index in range(count)]
 

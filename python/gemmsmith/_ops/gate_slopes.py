@@ -68,3 +68,6 @@ class Gate(NamedTuple):
             return u, 1.0
         tanh = torch.tanh(u / beta)
         return beta * tanh, 1 - tanh * tanh
+
+
+GPT_OSS = Gate("swiglu", 7.0, 1.702, 1.0, alternating_rows=True)

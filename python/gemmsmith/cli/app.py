@@ -10,7 +10,7 @@ import typer
 
 import gemmsmith
 from gemmsmith._ffi import tools
-from gemmsmith._harness.operations import OPERATIONS, Gemm, choose_operation, deterministic_mode
+from gemmsmith._harness.operations import OPERATIONS, WHOLE_LAYERS, Gemm, choose_operation, deterministic_mode
 from gemmsmith._harness.shapes import parse_shape, parse_tokens
 from gemmsmith.cli import doctor as diagnosis, dropin as launcher, explain as explanation, kernel_cache
 from gemmsmith.cli.terminal import CommandError, console, print_error, printable
@@ -27,6 +27,10 @@ _LIST_OPTIONS = ("--shapes", "--tokens")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 
 OperationName = Annotated[str, typer.Option("--op", metavar="NAME", help=f"One of {', '.join(OPERATIONS)}.")]
+_BENCH_OPERATIONS = OPERATIONS | WHOLE_LAYERS
+BenchOperationName = Annotated[
+    str, typer.Option("--op", metavar="NAME", help=f"One of {', '.join(_BENCH_OPERATIONS)}.")
+]
 Groups = Annotated[
     int | None, typer.Option("--groups", metavar="G", help="The experts of a grouped operation.", show_default=False)
 ]
@@ -56,7 +60,7 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="A folder or a hub name: runs its linear layers.", show_default=False),
+        typer.Option(metavar="NAME", help="A folder or a hub name: runs its layers.", show_default=False),
     ] = None,
     tokens: Annotated[
         list[str] | None, typer.Option(metavar="COUNT...", help="Tokens for each layer or group.", show_default=False)
@@ -67,14 +71,21 @@ def bench(
     chart_path: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Also draw speed against M here.", show_default=False)
     ] = None,
-    op: OperationName = "fp8",
+    op: BenchOperationName = "fp8",
     groups: Groups = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="The experts of each token, for moe.", show_default=False)
+    ] = None,
     deterministic: Deterministic = False,
 ) -> None:
     """Check results, and time them against cuBLAS."""
-    operation = choose_operation(op, groups)
-    if model is not None and operation != OPERATIONS["fp8"]:
-        raise CommandError(f"--model runs only --op fp8. Give --shapes for --op {op}.")
+    operation = choose_operation(op, groups, _BENCH_OPERATIONS)
+    if top_k is not None and operation.family != "moe":
+        raise CommandError(f"--op {op} has no top-k. Leave out --top-k, or choose --op moe.")
+    if model is not None and operation not in (OPERATIONS["fp8"], *WHOLE_LAYERS.values()):
+        raise CommandError(f"--model runs only --op fp8, linear, mlp and moe. Give --shapes for --op {op}.")
+    if model is not None and (groups is not None or top_k is not None):
+        raise CommandError("--model already gives the experts, so leave out --groups and --top-k.")
     if shapes and model is not None:
         raise CommandError("--shapes and --model each choose what to run. Give one of them.")
     if shapes and tokens:
@@ -92,6 +103,7 @@ def bench(
         if not run(
             operation,
             groups=groups,
+            top_k=top_k,
             shapes=parsed_shapes,
             model=model,
             tokens=parsed_tokens,

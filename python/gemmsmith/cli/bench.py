@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,17 +11,20 @@ from rich.console import Console
 
 import gemmsmith
 from gemmsmith._harness import cases, grouped_cases
+from gemmsmith._harness.layer_cases import WholeLayer
 from gemmsmith._harness.measure import Ceilings, measure
-from gemmsmith._harness.operations import OPERATIONS, Gemm, Operation
+from gemmsmith._harness.operations import OPERATIONS, WHOLE_LAYERS, Gemm, Operation
 from gemmsmith._harness.shapes import Shape
 from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.cli.layers import Layer, describe_left_out, distinct_layers, left_out, load_weight
+from gemmsmith.cli.model_config import ModelConfig
 from gemmsmith.cli.report import Row, Table, figure, write_json
 from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
 
 _CPU_TOKENS = (1, 16, 128)
 _CPU_GRADIENT_TOKENS = (256,)
 _CPU_GROUPS = 4
+_TOP_K = 8
 _CPU_LAYERS = ((576, 576), (1536, 576), (576, 1536), (2048, 2048))
 
 
@@ -33,13 +36,15 @@ class Entry:
     build: Callable[[], cases.Case]
     footprint: int
     group: object = None  # rows of one group stand together
-    layer: Layer | None = None
+    layer: str | None = None  # of a model
+    heading: str | None = None
 
 
 def run(
     operation: Operation,
     *,
     groups: int | None,
+    top_k: int | None,
     shapes: Sequence[Shape],
     model: str | None,
     tokens: Sequence[int],
@@ -57,20 +62,36 @@ def run(
     deterministic = gemmsmith.are_deterministic_algorithms_enabled()
     output.print(operation.describe(groups) + ("\nDeterministic mode is on" if deterministic else ""))
     settings: dict[str, object] = {"model": model, "groups": groups, "deterministic": deterministic}
-    if model is not None:
+    is_whole_layer = operation in WHOLE_LAYERS.values()
+    top_k = min(_TOP_K, groups) if top_k is None else top_k
+
+    def entry_of(shape: Shape, group: object = None) -> Entry:
+        if not is_whole_layer:
+            return _gemm_entry(Gemm(operation, shape, groups), device, group)
+        heading = f"{top_k} of {groups} experts" if operation.grouped else None
+        return _layer_entry(WholeLayer(operation.function, shape, groups, top_k), device, group, heading=heading)
+
+    if model is not None and is_whole_layer:
+        named = ModelConfig(model).layers(operation.function)
+        output.print(f"{printable(model)}: the sizes in its config, with random FP8 weights")
+        entries = [
+            _layer_entry(replace(layer, shape=layer.shape._replace(m=count)), device, name, name, name)
+            for name, layer in named.items()
+            for count in tokens
+        ]
+        groups, top_k = max((layer.experts, layer.top_k) for layer in named.values())
+    elif model is not None:
         checkpoint = Checkpoint(model)
         entries = _model_entries(checkpoint, tokens, device, output)
         settings["left_out"] = reasons = left_out(checkpoint)
         for line in describe_left_out(reasons):
             output.print(line, style="yellow")
     elif shapes:
-        entries = [_entry(Gemm(operation, shape, groups), device) for shape in shapes]
+        entries = [entry_of(shape) for shape in shapes]
     else:
-        entries = [
-            _entry(Gemm(operation, operation.shape_for(count, layer), groups), device, group=count)
-            for count in tokens
-            for layer in layers
-        ]
+        entries = [entry_of(operation.shape_for(count, layer), count) for count in tokens for layer in layers]
+    if operation.family == "moe":
+        settings |= {"groups": groups, "top_k": top_k}
     _refuse_what_cannot_fit(entries, device)
 
     rows: list[Row] = []
@@ -86,8 +107,8 @@ def run(
                 output.print(_describe(ceilings, device))
             elif entry.group != entries[index - 1].group:
                 output.print()
-            rows.append(Row.of(case, entry.label, entry.layer.name if entry.layer else None, floor_us, measure(case)))
-            table.add(rows[-1], case.baselines, entry.layer.title if entry.layer else None)
+            rows.append(Row.of(case, entry.label, entry.layer, floor_us, measure(case)))
+            table.add(rows[-1], case.baselines, entry.heading)
             del case
             torch.cuda.empty_cache()  # a graph's memory is not otherwise used again
             progress.advance(task)
@@ -123,12 +144,18 @@ def _random_case(gemm: Gemm, device: torch.device) -> cases.Case:
             return cases.weight_gradient(gemm.shape, device)
         case "contiguous" | "masked":
             return grouped_cases.m_grouped(gemm, device)
-        case "k-grouped":
+        case _:
             return grouped_cases.k_grouped(gemm, device)
 
 
-def _entry(gemm: Gemm, device: torch.device, group: object = None) -> Entry:
+def _gemm_entry(gemm: Gemm, device: torch.device, group: object = None) -> Entry:
     return Entry(str(gemm.shape), functools.partial(_random_case, gemm, device), cases.footprint(gemm), group)
+
+
+def _layer_entry(
+    layer: WholeLayer, device: torch.device, group: object, name: str | None = None, heading: str | None = None
+) -> Entry:
+    return Entry(str(layer.shape), functools.partial(layer.case, device), layer.footprint(), group, name, heading)
 
 
 def _model_entries(checkpoint: Checkpoint, tokens: Sequence[int], device: torch.device, output: Console) -> list[Entry]:
@@ -143,7 +170,12 @@ def _model_entries(checkpoint: Checkpoint, tokens: Sequence[int], device: torch.
         shape = Shape(m, layer.n, layer.k)
         footprint = cases.footprint(Gemm(OPERATIONS["fp8"], shape))
         return Entry(
-            str(shape), lambda: cases.random_fp8_dense(shape, device, weight_of(layer)), footprint, layer, layer
+            str(shape),
+            lambda: cases.random_fp8_dense(shape, device, weight_of(layer)),
+            footprint,
+            layer,
+            layer.name,
+            layer.title,
         )
 
     return [entry(layer, m) for layer in layers for m in tokens]

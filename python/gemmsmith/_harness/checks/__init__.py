@@ -81,10 +81,22 @@ def every_check() -> list[Check]:
         add(f"tf32_hc_prenorm_gemm {shape}", gemms.prenorm, shape)
     for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):
         add(f"moe, {kind} weights, {tokens} tokens", layers.moe, kind, tokens)
+    add("moe with gpt-oss's activation and biases", partial(layers.moe, is_gpt_oss=True), "fp8", "few")
+    for activation, tokens in (
+        ("swiglu", "few"),
+        ("swiglu", "many"),
+        ("geglu_tanh", "many"),
+        ("situ", "few"),
+        ("relu2", "few"),
+    ):
+        add(f"mlp, {activation}, {tokens} tokens", layers.mlp, activation, tokens)
+    add("bf16_gemm_nt into FP8", layers.fp8_output)
     for block in (ROW_BLOCK, WEIGHT_BLOCK):
         add(f"quantize_with_transpose in blocks of {block[0]}x{block[1]}", layers.quantized_pairs, block)
     add("swiglu_quantize", layers.swiglu)
-    add(f"linear {FEW_ROWS}", layers.linear)
+    add(f"linear {FEW_ROWS}", layers.linear, FEW_ROWS, False)
+    for shape in (FEW_ROWS, MANY_ROWS):
+        add(f"linear {shape}, with a residual", layers.linear, shape, True)
     add("grouped_mm and its gradients", layers.grouped_mm)
     add("get_mn_major_tma_aligned_tensor", scale_layouts.transposed_layout)
     add("get_mn_major_tma_aligned_packed_ue8m0_tensor", scale_layouts.packed_layout)
