@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+import gemmsmith._ops.split_mlp  # noqa: F401 (a saved program may call its operator)
 from gemmsmith._ffi.arguments import Tensor as DLPackTensor
 from gemmsmith._ops.cast import OUTPUT_PLACES, call_with_cast
 from gemmsmith._ops.gradients import RULES
