@@ -20,6 +20,7 @@ from gemmsmith.nn._eligibility import is_experts, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._mlp import fuse_mlps
 from gemmsmith.nn._saving import wrap_save_pretrained
 from gemmsmith.nn._summary import lines_by_kind
 from gemmsmith.nn._weight import FP8
@@ -79,6 +80,7 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
     # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
     for name in report.converted:
         model.set_submodule(name, _replacement(model.get_submodule(name), trainable, ue8m0, dtype))
+    fuse_mlps(model)
     model.__dict__["conversion_report"] = report
     logging.getLogger("gemmsmith").info("%s", report)
     if not report.converted:
