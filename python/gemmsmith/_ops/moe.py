@@ -13,7 +13,7 @@ from gemmsmith._torch.decorator import operator
 if TYPE_CHECKING:
     import torch
 
-LEARNS = "w_gate_up w_down"
+LEARNS = "x w_gate_up w_down"
 
 
 def empty_result(call: str, x: Tensor | Pair) -> torch.Tensor:
