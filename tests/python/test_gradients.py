@@ -178,7 +178,7 @@ def test_a_second_derivative_through_a_weight_gradient_is_refused(device, name):
 def without_derivative(name, device):
     """A function of one BF16 [2, K]."""
     make = Samples(device)
-    b = make.plain(K, K)
+    b, rows = make.plain(K, K), make.rows(2, K)
     experts = (make.blocks(2, 2 * N, K), make.blocks(2, K, N), make.integers([0, 1], [1, -1]), make.plain(2, 2))
 
     def product(x):
@@ -192,7 +192,7 @@ def without_derivative(name, device):
         return d
 
     return {
-        "moe": lambda x: gemmsmith.moe(x, *experts),
+        "moe": lambda x: gemmsmith.moe(rows, *experts[:3], x[:, :2]),  # whose tokens are quantised
         "moe with out": lambda x: gemmsmith.moe(x, *experts, out=x.new_empty(2, K)),
         "product": product,
         "overwritten": overwritten,
@@ -227,7 +227,7 @@ def test_a_compiled_output_that_the_loss_ignores_refuses_nothing(device):
     assert (x.grad == 3).all()
 
 
-def test_moe_over_a_group_refuses_a_backward_pass():
+def test_moe_over_a_group_refuses_a_backward_pass_with_out_or_from_make_fx():
     from torch import distributed
 
     make = Samples("cpu")
@@ -236,24 +236,19 @@ def test_moe_over_a_group_refuses_a_backward_pass():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
 
-        def across_ranks(x):
-            return gemmsmith.moe(torch._neg_view(-x), *layer, group=distributed.group.WORLD)
+        def across_ranks(x, out=None):
+            return gemmsmith.moe(torch._neg_view(-x), *layer, out=out, group=distributed.group.WORLD)
 
-        for function in (across_ranks, make_fx(across_ranks)(torch.zeros_like(x))):
+        for function in (
+            lambda x: across_ranks(x, torch.empty_like(x)),
+            make_fx(lambda x: across_ranks(x))(x.detach()),
+        ):
             result = function(x)
             assert torch.equal(result, gemmsmith.moe(x, *layer))
             with pytest.raises(RuntimeError, match=f"moe: {NO_DERIVATIVE}"):
                 result.sum().backward()
     finally:
         distributed.destroy_process_group()
-
-
-def test_experts_that_are_parameters_are_refused_a_gradient(device):
-    make = Samples(device)
-    weights = (torch.nn.Parameter(make.plain(*shape)) for shape in [(1, 2 * N, K), (1, K, N)])
-    result = gemmsmith.moe(make.plain(1, K), *weights, make.integers([0]), make.plain(1, 1))
-    with pytest.raises(RuntimeError, match=f"moe: {NO_DERIVATIVE}.* w_gate_up"):
-        result.sum().backward()
 
 
 def test_the_indexer_refuses_a_backward_pass(device):

@@ -11,7 +11,6 @@ A rank whose arguments are bad still attends the collectives that the others wai
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from torch.distributed import ProcessGroup
 
 from gemmsmith._distributed.rank_terms import Terms, check_rows, data_of, format_of, terms_of, tokens_of
 from gemmsmith._distributed.token_rows import Tokens
+from gemmsmith._distributed.transfers import Transfers, group_named, ranks_needed, returned_places
 from gemmsmith._ffi.arguments import Pair, check_integer, wrong_type
 from gemmsmith._ops.moe import LEARNS, combine, empty_result, local_moe
 from gemmsmith._ops.quantize import quantize
@@ -161,13 +161,12 @@ def _moe_in_group(
     sum_dtype: torch.dtype | None,
 ) -> None:
     """`moe_across_ranks` for traced code, whose operators know a group only by its name."""
-    groups: Any = distributed.distributed_c10d  # its types differ between versions
-    group = groups._resolve_process_group(group_name)
+    group = group_named(group_name)
     experts = Experts(w_gate_up, w_down, activation_clamp, interleaved, shuffled_scales, scale_block, counts)
     _run(call, out, x, topk_idx, topk_weights, experts, group, capacity, pads_only_in_graphs, sum_dtype, None)
 
 
-class _Exchange:
+class _Exchange(Transfers):
     """One call on one rank."""
 
     out: Tensor
@@ -176,10 +175,8 @@ class _Exchange:
     def __init__(
         self, call: str, experts: Experts, group: ProcessGroup, device: torch.device, refusal: Exception | None
     ) -> None:
-        self.call = call
+        super().__init__(call, group)
         self.experts = experts
-        self.group = group
-        self.ranks = group.size()
         self.device = device
         self.refusal = refusal
         self.may_serve = refusal is None
@@ -221,20 +218,19 @@ class _Exchange:
                 self.refusal = None  # the traceback would hold this object, and its tensors, in a cycle
 
     def announce_padding(self) -> None:
-        self._all_to_all(torch.full((self.ranks, _HEADER_LENGTH), _PADDING, device=self.device))
+        self.all_to_all(torch.full((self.ranks, _HEADER_LENGTH), _PADDING, device=self.device))
 
     def run_counted(self) -> bool:
         """False if only the headers were exchanged, because another rank pads."""
         if self.refusal is not None or self.terms is None:
             header = torch.full((self.ranks, _HEADER_LENGTH), _REFUSED, device=self.device)
-            return _PADDING not in self._all_to_all(header)[:, 0].tolist()
+            return _PADDING not in self.all_to_all(header)[:, 0].tolist()
 
-        owners = self.tokens.topk_idx // max(self.terms.local_experts, 1)
-        needs = (owners == torch.arange(self.ranks, device=self.device)[:, None, None]).any(-1)  # [rank, token]
+        needs = ranks_needed(self.tokens.topk_idx, self.terms.local_experts, self.ranks)
         known = torch.tensor([len(self.out), *self.terms], device="cpu", pin_memory=self.device.type == "cuda")
         known = known.to(self.device, non_blocking=True).expand(self.ranks, -1)
         header = torch.cat([needs.sum(1, keepdim=True), known], dim=1)
-        headers = torch.stack([header, self._all_to_all(header)])
+        headers = torch.stack([header, self.all_to_all(header)])
         row_format = format_of(self.terms)
         rows = row_format.empty(len(self.out), self.device)
         row_format.pack(self.tokens, rows)
@@ -247,12 +243,11 @@ class _Exchange:
         self._check_headers(self.terms, received_headers)
 
         order = needs.nonzero_static(size=sum(sent))[:, 1]
-        arrived = self._all_to_all(rows.index_select(0, order), sent, received)
+        arrived = self.all_to_all(rows.index_select(0, order), sent, received)
         sums = self._serve(self.terms, arrived, sum(tokens for _, tokens, *_ in received_headers))
-        returned = self._all_to_all(sums, received, sent)
+        returned = self.all_to_all(sums, received, sent)
         if self.refusal is None:
-            places = needs.flatten().cumsum(0, dtype=torch.int32).view_as(needs) * needs - 1
-            combine(self.out, returned, places.T)
+            combine(self.out, returned, returned_places(needs))
         return True
 
     def run_padded(self, capacity: int) -> None:
@@ -267,8 +262,8 @@ class _Exchange:
 
         # With room for every token at every rank there is nothing to sort: each rank skips the slots of the others.
         gathered = row_format.empty(self.ranks * capacity, self.device)
-        self._collective(distributed.all_gather_into_tensor, gathered, rows)
-        returned = self._all_to_all(self._serve(self.terms, gathered, len(gathered)))
+        self.run(distributed.all_gather_into_tensor, gathered, rows)
+        returned = self.all_to_all(self._serve(self.terms, gathered, len(gathered)))
         if self.refusal is None:
             sums = returned.view(self.ranks, capacity, returned.shape[1])[:, :count]
             if are_deterministic_algorithms_enabled():  # in rank order, as a counted call adds them
@@ -313,21 +308,6 @@ class _Exchange:
                         f"{self.call}: the ranks disagree on the {name.replace('_', ' ')}: {ours} here, and {theirs} "
                         f"on rank {rank} of the group. Give all the same shapes and types, apart from the token count."
                     )
-
-    def _all_to_all(self, rows: Tensor, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-        result = rows.new_empty(len(rows) if received is None else sum(received), rows.shape[1])
-        self._collective(distributed.all_to_all_single, result, rows, received, sent)
-        return result
-
-    def _collective(self, function: Callable[..., object], *arguments: object) -> None:
-        try:
-            function(*arguments, group=self.group)
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            raise type(error)(
-                f"{self.call}: the exchange with the other ranks failed. One has died, or has not made this call "
-                f"within the group's timeout, and the group cannot be used again. ({reason})"
-            ) from error
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -31,7 +31,10 @@ def moe(
     """Sends each token through its experts, `w_down @ (silu(gate) * up * weight)`, and adds up the results.
 
     It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
-    captured in a CUDA graph. The result is repeatable. A backward pass through it raises.
+    captured in a CUDA graph. The result is repeatable.
+
+    It is differentiable in `x`, `topk_weights` and bfloat16 weights, once and in reverse mode. With `out` or a
+    quantised `x`, a backward pass raises.
 
     Args:
         x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.
@@ -58,10 +61,13 @@ def moe(
     """
     if group is not None:
         from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
+        from gemmsmith._distributed.gradients import differentiable_moe, wants_gradients
 
         experts = Experts(w_gate_up, w_down, activation_clamp)
         refusal = None if expert_map is None else RuntimeError(_MAP_WITH_GROUP)
         routing = topk_idx, topk_weights
+        if out is None and refusal is None and wants_gradients(x, topk_weights, experts):
+            return differentiable_moe(x, *routing, experts, group, max_tokens_per_rank)
         return moe_across_ranks("moe", out, x, *routing, experts, group, capacity=max_tokens_per_rank, refusal=refusal)
     if max_tokens_per_rank is not None:
         raise RuntimeError(f"moe: max_tokens_per_rank is {max_tokens_per_rank}, but there is no group. Leave it out.")

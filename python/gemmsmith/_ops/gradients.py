@@ -28,9 +28,11 @@ from gemmsmith._ops.grouped_mm import (
     quantize_groups,
 )
 from gemmsmith._ops.linear import linear, trainable_linear
-from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
+from gemmsmith._ops.moe_gradients import MOE_RULES
+from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, dequantize, quantize, quantize_with_transpose
 from gemmsmith._ops.quantize_kernels import empty_pair
-from gemmsmith._torch.autograd import is_tracked
+from gemmsmith._ops.weight_pair import weight_pair
+from gemmsmith._torch.autograd import has_own_derivative, is_tracked
 from gemmsmith._torch.decorator import operator
 from gemmsmith._torch.eager import without_autograd
 from gemmsmith._torch.refusal import Function, refuse_derivative
@@ -87,7 +89,7 @@ def _empty_linear_results(x: Tensor, weight: Tensor, **_: object) -> tuple[Tenso
 def linear_keeping_input(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """`trainable_linear`, and the pair of the transpose of `x`."""
     rows, columns = quantize_with_transpose(_as_rows(x), aligned=True)
-    return _gemm(rows, quantize(weight, WEIGHT_BLOCK, aligned=True), x, bias), *columns
+    return _gemm(rows, weight_pair(weight), x, bias), *columns
 
 
 def _empty_grouped_results(a: Tensor, b_t: Tensor, offs: Tensor) -> tuple[Tensor, ...]:
@@ -162,7 +164,7 @@ class _TrainableLinear(Function):
         with without_autograd():
             rows, columns = quantize_with_transpose(_as_rows(gradient), aligned=True)
             if ctx.needs_input_grad[0] and not is_differentiated:
-                x_gradient = _gemm(rows, quantize(weight.mT, WEIGHT_BLOCK, aligned=True), gradient)
+                x_gradient = _gemm(rows, weight_pair(weight.mT), gradient)
             if ctx.needs_input_grad[1]:
                 weight_gradient = gradient.new_empty(weight.shape, dtype=weight.dtype)
                 fp8_gemm_nt(columns, x_columns, weight_gradient, recipe=_WEIGHT_GRADIENT_RECIPE)
@@ -251,7 +253,7 @@ def _gemm(rows: Sequence[Tensor], weight: Sequence[Tensor], like: Tensor, bias: 
 
 def _grouped_gemm(rows: Sequence[Tensor], weights: Tensor, like: Tensor, offs: Tensor) -> Tensor:
     result = like.new_empty((like.shape[0], weights.shape[1]))
-    multiply_row_groups(rows, quantize(weights, WEIGHT_BLOCK, aligned=True), result, offs)
+    multiply_row_groups(rows, weight_pair(weights), result, offs)
     return result
 
 
@@ -262,14 +264,9 @@ def _quantize_groups(x: Tensor, offs: Tensor, with_transpose: bool) -> tuple[Seq
     return results[:2], results[2:4], results[4]
 
 
-def _has_own_derivative(tensor: Any) -> bool:
-    """`is_tracked`, but not merely because `torch.func` has wrapped it."""
-    return is_tracked(tensor) and (tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None)
-
-
 def _linear_rule(x: Tensor, weight: Any, bias: Tensor | None, constant_weights: bool, activation: str | None) -> Any:
     data, scales = split_pair("linear", "weight", weight)
-    if any(_has_own_derivative(part) for part in (data, scales)):
+    if any(has_own_derivative(part) for part in (data, scales)):
         return None
     if activation not in (None, *_ACTIVATIONS):
         return None  # the call itself then refuses it
@@ -279,7 +276,7 @@ def _linear_rule(x: Tensor, weight: Any, bias: Tensor | None, constant_weights: 
 
 def _trainable_linear_rule(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if not is_tracked(weight):
-        return linear(x, quantize(weight, WEIGHT_BLOCK, aligned=True), bias)
+        return linear(x, weight_pair(weight), bias)
     return _TrainableLinear.apply(x, weight, bias)[0]
 
 
@@ -287,11 +284,13 @@ def _grouped_mm_rule(a: Tensor, b_t: Tensor, offs: Tensor) -> Any:
     return _GroupedGemm.apply(a, b_t, offs.contiguous(), is_tracked(b_t))[0]
 
 
-# Each takes its operator's arguments and gives its result, or None if it has no derivative in one that is tracked.
+# Each takes its operator's arguments and gives its result. If it has no derivative in one that is tracked, it gives
+# None, or the condition for `no_derivative`.
 RULES: dict[str, Callable[..., Any]] = {
     "linear": _linear_rule,
     "trainable_linear": _trainable_linear_rule,
     "linear_keeping_input": _TrainableLinear.apply,
     "grouped_mm": _grouped_mm_rule,
     "grouped_mm_keeping_input": lambda a, b_t, offs: _GroupedGemm.apply(a, b_t, offs, True),
+    **MOE_RULES,
 }

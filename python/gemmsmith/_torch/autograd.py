@@ -28,6 +28,11 @@ def is_tracked(tensor: object) -> bool:
     return has_tangents and forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def has_own_derivative(tensor: Any) -> bool:
+    """`is_tracked`, but not merely because `torch.func` has wrapped it."""
+    return is_tracked(tensor) and (tensor.requires_grad or forward_ad.unpack_dual(tensor).tangent is not None)
+
+
 def is_needed(declaration: Declaration, values: Sequence[Any]) -> bool:
     return any(is_tracked(tensor) for _, _, tensor in eager.tensors_of(declaration, values))
 
@@ -52,12 +57,13 @@ def differentiate(
         )
     if transforms.count(_functorch.TransformType.Jvp) > 1:  # PyTorch would drop the outer tangent
         raise RuntimeError(f"{call}: a second derivative needs reverse mode in one step. Use jacfwd(jacrev(f)).")
-    if rule and (result := rule(*values)) is not None:
+    result = rule(*values) if rule else None
+    if result is not None and not isinstance(result, str):
         return result
 
     tracked = [item for item in eager.tensors_of(declaration, values) if is_tracked(item[2])]
     sources = [tensor for _, _, tensor in tracked]
-    message = no_derivative(call, tracked[0][1])
+    message = no_derivative(call, tracked[0][1], result)
     outputs = [tensor for parameter, _, tensor in eager.tensors_of(declaration, values) if parameter.is_written]
     if (outputs and transforms) or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in outputs):
         raise RuntimeError(message)

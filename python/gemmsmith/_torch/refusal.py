@@ -12,10 +12,12 @@ from gemmsmith._torch.decorator import operator
 _autograd: Any = torch._C._autograd
 
 
-def no_derivative(call: str, name: str) -> str:
+def no_derivative(call: str, name: str, condition: str | None = None) -> str:
+    """A `condition`, such as "with out", is what keeps this call from the derivative that others have."""
+    when = f" {condition}" if condition else ""
     return (
-        f"{call}: the call has no derivative, but autograd wants the gradient or tangent of {name}. Make the call "
-        "under torch.no_grad() or inside an autograd.Function, or detach its arguments."
+        f"{call}: the call has no derivative{when}, but autograd wants the gradient or tangent of {name}. Make the "
+        "call under torch.no_grad() or inside an autograd.Function, or detach its arguments."
     )
 
 
