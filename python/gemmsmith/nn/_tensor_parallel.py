@@ -2,9 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gemmsmith._ops.linear import trainable_linear
+
+
+def is_sharded_linear(module: torch.nn.Module) -> bool:
+    """Whether it is PyTorch's own layer, with its own forward method, and a DTensor for a weight."""
+    is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
+    return is_plain and hasattr(module._parameters.get("weight"), "device_mesh")
 
 
 def sharded_linear(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
