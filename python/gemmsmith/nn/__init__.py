@@ -8,7 +8,16 @@ from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._load import load_checkpoint
 from gemmsmith.nn._peft import unfreeze_modules_to_save
 from gemmsmith.nn._weight import QuantizedWeight
+from gemmsmith.nn._weight_cache import cache_quantized_weights
 
-__all__ = ["ConversionReport", "Experts", "Linear", "QuantizedWeight", "convert", "load_checkpoint"]
+__all__ = [
+    "ConversionReport",
+    "Experts",
+    "Linear",
+    "QuantizedWeight",
+    "cache_quantized_weights",
+    "convert",
+    "load_checkpoint",
+]
 
 register_module_module_registration_hook(unfreeze_modules_to_save)

@@ -24,6 +24,7 @@ import torch
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._master_weight import values_to_save
 from gemmsmith.nn._save_plan import CALL, SavePlan
 from gemmsmith.nn._summary import lines_by_kind
 
@@ -136,7 +137,7 @@ def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, 
 
 
 def _entries_to_write(plan: SavePlan, model_dtype: torch.dtype) -> dict[str, Any]:
-    entries = dict(plan.entries)
+    entries = {key: values_to_save(entry) for key, entry in plan.entries.items()}
     for name, layer in plan.layers.items():
         for weight, (data, scales) in layer.weights.items():
             key = f"{name}.{weight}"
