@@ -325,19 +325,26 @@ def test_a_trainable_model_keeps_its_parameters_and_gets_their_gradients(device)
     parameters = [id(parameter) for parameter in model.parameters()]
     nn.convert(model, trainable=True)
     assert isinstance(model.model.layers[0].self_attn.q_proj, nn.Linear)
+    assert isinstance(model.model.layers[0].mlp.experts, nn.Experts)
     assert [id(parameter) for parameter in model.parameters()] == parameters
     model(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
-def test_a_converted_block_compiles_whole_and_its_experts_refuse_a_backward_pass(device):
+def test_a_model_whose_weights_are_cached_is_saved_as_its_parameters(tmp_path):
+    model = nn.cache_quantized_weights(nn.convert(make("qwen3_moe", num_hidden_layers=1), trainable=True))
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert all(torch.equal(*pair) for pair in zip(model.parameters(), loaded.parameters(), strict=True))
+
+
+def test_a_converted_block_compiles_whole_and_passes_gradients(device):
     block = nn.convert(make("deepseek_v3", device)).model.layers[1].mlp
     x = torch.randn(1, 5, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
     results = [block(x), torch.compile(block, backend="aot_eager", fullgraph=True)(x)]
     assert torch.equal(*results)
-    for result in results:
-        with pytest.raises(RuntimeError, match="no derivative"):
-            result.sum().backward()
+    eager, compiled = (torch.autograd.grad(result.sum(), x)[0] for result in results)
+    assert (eager - compiled).norm() < 0.01 * eager.norm()
 
 
 @pytest.mark.gpu

@@ -22,6 +22,7 @@ from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._saving import wrap_save_pretrained
 from gemmsmith.nn._summary import lines_by_kind
+from gemmsmith.nn._tensor_parallel import is_sharded_linear
 from gemmsmith.nn._weight import FP8
 
 _CALL = "nn.convert"
@@ -59,7 +60,7 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
         model: Any module. It may be on the CPU or on GPUs.
         skip: Patterns such as "model.layers.0" or "*.down_proj", for modules to leave alone with all that they hold.
         output_layer: Also converts a transformers model's output layer, unless it is tied to the token table.
-        trainable: Keeps the parameters, and quantises them in each step. Stacked experts are then left alone.
+        trainable: Keeps the parameters, and quantises them in each step. Layers that are already sharded need it.
 
     Returns:
         `model`.
@@ -161,7 +162,12 @@ def _pair(module: Module, key: str, ue8m0: bool) -> tuple[Tensor, Tensor]:
 def _replacement(module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:
     stored_dtype = next(iter(weights_of(module).values())).dtype
     dtype = model_dtype if stored_dtype == FP8 else stored_dtype
+    if is_sharded_linear(module):
+        module.__class__ = Linear  # in place, since the hooks that shard its input, and FSDP, hold this very module
+        return module  # type: ignore[no-any-return]
     if trainable and stored_dtype != FP8:
+        if is_experts(module):
+            return Experts(module.gate_up_proj, module.down_proj).train(module.training)
         return Linear.from_linear(module, trainable=True)
     layer: Linear | Experts
     if is_experts(module):

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
+from gemmsmith.nn._tensor_parallel import is_sharded_linear
 from gemmsmith.nn._weight import FP8
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
@@ -46,12 +47,14 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
         return f"it is a {type(module).__name__}, and not a plain linear layer or stack of experts"
     if getattr(module, "activation_scheme", None) == "static":
         return "its activations have calibrated static scales, which a new layer would lose"
+    if is_sharded_linear(module) and module.weight.dtype in _WEIGHT_DTYPES[:3]:
+        return None if trainable else "it is sharded, and a frozen layer cannot be: pass trainable=True"
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
     for weight in weights_of(module).values():
         if reason := _weight_obstacle(module, weight, trainable):
             return reason
-    return _experts_obstacle(module, trainable) if is_experts(module) else None
+    return _experts_obstacle(module) if is_experts(module) else None
 
 
 def _addition_to(module: Module) -> str | None:
@@ -83,9 +86,7 @@ def _weight_obstacle(module: Module, weight: Tensor, trainable: bool) -> str | N
     return None
 
 
-def _experts_obstacle(module: Any, trainable: bool) -> str | None:
-    if trainable:
-        return "nn.Experts has no backward pass"
+def _experts_obstacle(module: Any) -> str | None:
     if getattr(module, "_is_expert_parallel", False):
         return "its experts are spread over ranks"
     is_plain = all(getattr(module, flag, plain) == plain for flag, plain in _PLAIN_EXPERTS.items())
