@@ -10,9 +10,7 @@ import gemmsmith
 from gemmsmith import nn
 from support.data import B_BLOCK, BF16, FP8, RandomData
 from support.memory import bits
-from support.processes import in_new_processes
 from support.recipe import assert_matches, gradients_by_the_recipe, product_by_the_recipe
-from support.training import train_on_a_rank
 
 K, N = 300, 136
 
@@ -263,16 +261,3 @@ def test_bad_input():
         nn.Linear.from_linear(layer, trainable="no")
     with pytest.raises(TypeError, match=r"^nn.Linear.unfreeze: dtype must be a torch.dtype.* the str 'bfloat16'"):
         layer.unfreeze("bfloat16")
-
-
-@pytest.mark.process
-def test_ddp_fsdp_and_tensor_parallelism_on_two_ranks(tmp_path):
-    for outcomes in in_new_processes(2, train_on_a_rank, tmp_path, environment={"GLOO_SOCKET_IFNAME": "lo"}):
-        for wrapper in ("ddp", "fsdp"):
-            torch.testing.assert_close(outcomes[wrapper], outcomes["alone"], rtol=1e-6, atol=1e-7)
-        assert "0.weight is sharded" in outcomes["refusal"]
-        assert "each tensor of its .pair" in outcomes["broadcast"]
-        assert max(outcomes["tensor parallel"]) < 0.01
-        by_rows, by_columns = outcomes["frozen refusals"]
-        assert by_columns.startswith("nn.Linear: weight is frozen")
-        assert by_rows in (by_columns, "Invalid scalar type")  # in PyTorch 2.11, gloo refuses FP8 first

@@ -1,4 +1,4 @@
-"""Four gloo ranks on the loopback interface, which are started once and run one test after another."""
+"""Gloo ranks on the loopback interface, which are started once and run one test after another."""
 
 import contextlib
 import functools
@@ -20,7 +20,8 @@ TIMEOUT = timedelta(seconds=30)
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, count=COUNT):
+        self._count = count
         self._stack = contextlib.ExitStack()
         self._processes = []
 
@@ -29,9 +30,9 @@ class Ranks:
         if not self._processes:
             folder = self._stack.enter_context(tempfile.TemporaryDirectory())
             environment = {"GLOO_SOCKET_IFNAME": "lo"}
-            self._processes = [self._stack.enter_context(new_process(environment)) for _ in range(COUNT)]
+            self._processes = [self._stack.enter_context(new_process(environment)) for _ in range(self._count)]
             for rank, process in enumerate(self._processes):
-                process.submit(_join, rank, folder)
+                process.submit(_join, rank, self._count, folder)
         return [process.submit(_within_the_time_limit, function, *arguments) for process in self._processes]
 
     def run(self, function, *arguments):
@@ -89,5 +90,5 @@ def _within_the_time_limit(function, *arguments):
         signal.alarm(0)
 
 
-def _join(rank, folder):
-    distributed.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, COUNT, rank)
+def _join(rank, count, folder):
+    distributed.init_process_group("gloo", f"file://{folder}/store", TIMEOUT, count, rank)
