@@ -38,30 +38,37 @@ LEARNING_RATE = 3e-3
 TOLERANCE = 0.02
 
 
-def bf16_grouped_mm(a: Tensor, b_t: Tensor, offs: Tensor) -> Tensor:
-    parts = a.tensor_split(offs[:-1].tolist())
-    return torch.cat([part @ weight for part, weight in zip(parts, b_t.bfloat16(), strict=True)])
+class Bf16Experts(nn.Module):
+    """What `gemmsmith.nn.Experts` computes, in plain PyTorch."""
+
+    def __init__(self, gate_up: nn.Parameter, down: nn.Parameter) -> None:
+        super().__init__()
+        self.gate_up, self.down = gate_up, down
+
+    def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        result = torch.zeros_like(x)
+        for expert, (gate_up, down) in enumerate(zip(self.gate_up, self.down, strict=True)):
+            tokens, slots = torch.where(choices == expert)
+            gate, up = functional.linear(x[tokens], gate_up).chunk(2, -1)
+            outputs = functional.linear(functional.silu(gate) * up, down)
+            result = result.index_add(0, tokens, outputs * weights[tokens, slots, None])
+        return result
 
 
-class Experts(nn.Module):
+class Mixture(nn.Module):
     def __init__(self, fp8: bool) -> None:
         super().__init__()
-        self.grouped_mm = gemmsmith.grouped_mm if fp8 else bf16_grouped_mm
         self.router = nn.Linear(WIDTH, EXPERTS, bias=False)
-        self.gate_up = nn.Parameter(0.02 * torch.randn(EXPERTS, 2 * EXPERT_WIDTH, WIDTH))
-        self.down = nn.Parameter(0.02 * torch.randn(EXPERTS, WIDTH, EXPERT_WIDTH))
+        gate_up = nn.Parameter(0.02 * torch.randn(EXPERTS, 2 * EXPERT_WIDTH, WIDTH))
+        down = nn.Parameter(0.02 * torch.randn(EXPERTS, WIDTH, EXPERT_WIDTH))
+        self.experts = (gemmsmith.nn.Experts if fp8 else Bf16Experts)(gate_up, down)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The result for tokens [T, WIDTH], and a loss that is least when the experts are equally busy."""
         probabilities = self.router(x).float().softmax(-1)
         weights, choices = probabilities.topk(TOP_K)
-        experts, order = choices.flatten().sort(stable=True)
-        offs = torch.searchsorted(experts, torch.arange(EXPERTS, device=x.device), right=True, out_int32=True)
-        gate, up = self.grouped_mm(x.bfloat16()[order // TOP_K], self.gate_up.mT, offs).chunk(2, -1)
-        results = self.grouped_mm(functional.silu(gate) * up, self.down.mT, offs)
-        by_token = results[order.argsort()].unflatten(0, (-1, TOP_K))
-        shares = offs.diff(prepend=offs.new_zeros(1)) / len(order)
-        return (by_token * weights[..., None]).sum(1), EXPERTS * (shares * probabilities.mean(0)).sum()
+        shares = functional.one_hot(choices.flatten(), EXPERTS).float().mean(0)
+        return self.experts(x, choices, weights), EXPERTS * (shares * probabilities.mean(0)).sum()
 
 
 class Block(nn.Module):
@@ -71,15 +78,15 @@ class Block(nn.Module):
         self.attention_norm = nn.RMSNorm(WIDTH)
         self.query_key_value = linear(WIDTH, 3 * WIDTH, bias=False)
         self.projection = linear(WIDTH, WIDTH, bias=False)
-        self.experts_norm = nn.RMSNorm(WIDTH)
-        self.experts = Experts(fp8)
+        self.mixture_norm = nn.RMSNorm(WIDTH)
+        self.mixture = Mixture(fp8)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         heads = self.query_key_value(self.attention_norm(x)).unflatten(-1, (3, HEADS, -1))
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.projection(attended.transpose(1, 2).flatten(2))
-        mixed, imbalance = self.experts(self.experts_norm(x).flatten(0, 1))
+        mixed, imbalance = self.mixture(self.mixture_norm(x).flatten(0, 1))
         return x + mixed.view_as(x), imbalance
 
 
@@ -106,6 +113,8 @@ class Transformer(nn.Module):
 def train(fp8: bool, steps: int, batch: int, seed: int, device: torch.device) -> list[float]:
     torch.manual_seed(seed)
     model = Transformer(fp8).to(device)
+    if fp8:
+        gemmsmith.nn.cache_quantized_weights(model)  # only the optimiser's step then quantises weights
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(10 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)

@@ -47,3 +47,10 @@ def test_train_compares_and_plots_both_runs(run, tmp_path):
     output = run("train.py", "--steps", 1, "--batch", 1, "--plot", tmp_path / "losses.svg")
     assert re.search(r"FP8 ends [+-]\d\.\d\d% from BF16", output)
     assert "FP8" in (tmp_path / "losses.svg").read_text()
+
+
+def test_lora_trains_adapters_above_and_below_frozen_experts(run):
+    output = run("lora.py", "--steps", 3)
+    first, last = map(float, re.search(r"Loss (\S+) at first, and (\S+) after 3 steps", output).groups())
+    assert "Layers converted to FP8: 10." in output
+    assert last < first
