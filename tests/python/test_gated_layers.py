@@ -1,5 +1,7 @@
 """`mlp`, the residual of `linear`, and the activations that `mlp` shares with `moe`."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -10,6 +12,7 @@ from support import memory
 from support.data import B_BLOCK, BF16, FP8, MX_BLOCK, OUTPUT_DTYPES, ExactData, RandomData, each_part, real_values
 from support.gates import GATES, GPT_OSS, activated
 from support.moe import Layer
+from support.moe_training import BF16_ERROR, FP8_ERROR, assert_near, random_layer, result_and_gradients
 from support.refusals import assert_call_refused
 from support.streams import capture
 
@@ -284,6 +287,52 @@ def test_a_scale_for_gate_and_one_for_up_follow_alternating_rows(device):
     alternating = data.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
     result = layer.run(w_gate_up=(alternating, halves), alternating_rows=True)
     assert_bitwise_equal(result, layer.run(w_gate_up=(data, halves)))
+
+
+def plain_moe(x, w_gate_up, w_down, topk_idx, topk_weights, gate_up_bias=None, down_bias=None, **gate):
+    """Every expert runs on every token."""
+    gate_up = torch.einsum("th,enh->etn", x.float(), w_gate_up.float())
+    h = activated(gate_up if gate_up_bias is None else gate_up + gate_up_bias[:, None], **gate)
+    results = torch.einsum("eti,ehi->eth", h, w_down.float()) + (0 if down_bias is None else down_bias[:, None])
+    is_chosen = topk_idx == torch.arange(len(w_down), device=x.device)[:, None, None]
+    return torch.einsum("eth,et->th", results, (is_chosen * topk_weights).sum(-1))
+
+
+@pytest.mark.parametrize("has_biases", [False, True])
+@pytest.mark.parametrize(
+    "gate", [GPT_OSS | {"alternating_rows": True}, GATES["geglu"], GATES["tight situ"], GATES["relu2"]], ids=str
+)
+def test_the_gradients_of_moe(device, gate, has_biases):
+    x, w_gate_up, w_down, *routing = random_layer(device)
+    w_gate_up = w_gate_up[:, :136] if gate == GATES["relu2"] else w_gate_up
+    options = gate | (biases_for(Layer("bf16", x, w_gate_up, w_down, *routing), BF16) if has_biases else {})
+    ours, theirs = (functools.partial(function, **options) for function in (gemmsmith.moe, plain_moe))
+    arguments = x, w_gate_up, w_down, *routing
+    assert_near(result_and_gradients(ours, arguments), result_and_gradients(theirs, arguments), BF16_ERROR)
+
+    pairs = [gemmsmith.quantize(weight, B_BLOCK) for weight in (w_gate_up, w_down)]
+    values = [gemmsmith.dequantize(pair, B_BLOCK) for pair in pairs]
+    found = result_and_gradients(lambda x, *routing: ours(x, *pairs, *routing), [x, *routing])
+    assert_near(found, result_and_gradients(lambda x, *routing: theirs(x, *values, *routing), [x, *routing]), FP8_ERROR)
+
+
+def test_such_gradients_compile_and_other_ones_are_refused(device, lone_group):
+    layer = Layer.make(device)
+    layer = layer.but(w_gate_up=(layer.w_gate_up[0], torch.tensor([[0.25, 0.0625]] * 4, device=device)))
+    options = GPT_OSS | biases_for(layer, BF16) | {"alternating_rows": True}
+
+    def run(x, **changes):
+        return layer.run(x=x, **options | changes)
+
+    per_row = layer.w_gate_up[0], layer.w_gate_up[1].repeat(1, 128)
+    expected = result_and_gradients(functools.partial(run, w_gate_up=per_row), [layer.x])
+    assert_near(result_and_gradients(torch.compile(run, fullgraph=True, backend="aot_eager"), [layer.x]), expected, 0)
+    for changes, condition in [
+        ({"down_bias": options["down_bias"].clone().requires_grad_()}, "in its biases"),
+        ({"group": lone_group}, "with group and activation_alpha"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"^moe: the call has no derivative {condition},"):
+            result_and_gradients(functools.partial(run, **changes), [layer.x])
 
 
 @pytest.mark.parametrize("capacity", [None, 12])

@@ -23,6 +23,7 @@ from gemmsmith._distributed.token_rows import Tokens
 from gemmsmith._distributed.transfers import Transfers, group_named, ranks_needed, returned_places
 from gemmsmith._ffi.arguments import Pair, check_integer, wrong_type
 from gemmsmith._ops.moe import LEARNS, combine, empty_result, local_moe
+from gemmsmith._ops.moe_training import gate_option
 from gemmsmith._ops.quantize import quantize
 from gemmsmith._ops.settings import are_deterministic_algorithms_enabled
 from gemmsmith._torch import compiler
@@ -110,7 +111,9 @@ def moe_across_ranks(
         for tensor in (value if isinstance(value, tuple | list) else (value,))
         if is_tracked(tensor)
     ]:
-        refuse_derivative_in_place(no_derivative(call, tracked[0][0]), result, [tensor for _, tensor in tracked])
+        option = gate_option(arguments)
+        message = no_derivative(call, tracked[0][0], option and f"with group and {option}")
+        refuse_derivative_in_place(message, result, [tensor for _, tensor in tracked])
     return result
 
 

@@ -27,7 +27,7 @@ from gemmsmith._ops.moe_gradients import (
     unknown_option,
     weights_of,
 )
-from gemmsmith._ops.moe_training import Layer, Needs, layer_gradients
+from gemmsmith._ops.moe_training import Layer, Needs, gate_option, layer_gradients
 from gemmsmith._torch import compiler
 from gemmsmith._torch.decorator import operator
 
@@ -38,7 +38,10 @@ def wants_gradients(x: Any, topk_weights: Any, experts: Experts) -> bool:
     quantized = [part for operand in weights if isinstance(operand, (tuple, list)) for part in operand]
     if not torch.is_grad_enabled() or not _any_requires_grad([x, topk_weights, *weights]):
         return False
-    return isinstance(x, Tensor) and not _any_requires_grad(quantized) and unknown_option(experts.keywords()) is None
+    options = experts.keywords()
+    return isinstance(x, Tensor) and not (
+        _any_requires_grad(quantized) or unknown_option(options) or gate_option(options)
+    )
 
 
 def _any_requires_grad(items: Sequence[Any]) -> bool:

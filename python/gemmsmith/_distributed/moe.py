@@ -39,8 +39,8 @@ def moe(
     It runs on the tensors' device. On a GPU it is queued on the current stream with no synchronisation, and may be
     captured in a CUDA graph. The result is repeatable.
 
-    It is differentiable in `x`, `topk_weights` and bfloat16 weights, once and in reverse mode. With `out` or a
-    quantised `x`, a backward pass raises.
+    It is differentiable in `x`, `topk_weights` and bfloat16 weights, once and in reverse mode. With `out`, a
+    quantised `x` or a bias that learns, a backward pass raises. With `group`, only (clamped) SwiGLU has one.
 
     Args:
         x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.

@@ -7,7 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from gemmsmith._ops.moe import _moe
-from gemmsmith._ops.moe_training import Kept, Layer, Needs, layer_gradients, moe_keeping_gate_up, trainable_moe
+from gemmsmith._ops.moe_training import (
+    GATE_DEFAULTS,
+    Kept,
+    Layer,
+    Needs,
+    gate_option,
+    layer_gradients,
+    moe_keeping_gate_up,
+    trainable_moe,
+)
 from gemmsmith._ops.slot_gemms import Slots, Weights
 from gemmsmith._torch.autograd import has_own_derivative, is_tracked
 from gemmsmith._torch.declaration import DECLARED
@@ -90,11 +99,12 @@ class _Moe(MoeFunction):
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
         layer = layer_of(inputs)
         if _can_keep(layer):
-            return moe_keeping_gate_up(*inputs[:-1])
+            return moe_keeping_gate_up(*inputs[:7], layer.activation_clamp, layer.expert_map)
         arguments = layer.x, layer.w_gate_up.operand(), layer.w_down.operand(), layer.topk_idx, layer.topk_weights
         if layer.quantizes:
             return (trainable_moe(*arguments),)
-        return (_moe(*arguments, activation_clamp=layer.activation_clamp, expert_map=layer.expert_map),)
+        options = {name: getattr(layer, name) for name in ("activation_clamp", "expert_map", *GATE_DEFAULTS)}
+        return (_moe(*arguments, **options),)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -113,12 +123,12 @@ class _Moe(MoeFunction):
 
 
 def _can_keep(layer: Layer) -> bool:
-    """Not for an empty layer, nor for arguments whose fault a check on no tokens would miss."""
+    """Only for SwiGLU. Not for an empty layer, nor for arguments whose fault a check on no tokens would miss."""
     tensors = layer.x, layer.topk_idx, layer.topk_weights
     if not all(isinstance(tensor, Tensor) and tensor.dim() == 2 for tensor in tensors):
         return False
     has_same_tokens = all(tensor.shape[0] == layer.x.shape[0] for tensor in tensors)
-    return has_same_tokens and layer.trains_in_fp8() and not layer.is_empty()
+    return has_same_tokens and layer.trains_in_fp8() and not layer.is_empty() and not gate_option(layer._asdict())
 
 
 def _moe_rule(*values: Any) -> Any:
@@ -130,6 +140,8 @@ def _moe_rule(*values: Any) -> Any:
         return None  # the call itself then refuses them
     if any(has_own_derivative(part) for each in weights.values() if each.scales is not None for part in each):
         return "in quantised weights"
+    if any(has_own_derivative(named[name]) for name in ("gate_up_bias", "down_bias")):
+        return "in its biases"
     if name := unknown_option(named):
         return f"with {name}"
     layer = Layer(**{name: value for name, value in (named | weights).items() if name in Layer._fields})

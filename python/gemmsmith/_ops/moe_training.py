@@ -5,11 +5,13 @@ For a slot with token x and routing weight w, the layer computes `h = activation
 the down product's output is not kept, and of all that has a row for each slot, only `w_gate_up @ x` is.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemmsmith._ops.gate_slopes import Gate
 from gemmsmith._ops.moe import _moe, combine, empty_result
 from gemmsmith._ops.quantize import swiglu_quantize
 from gemmsmith._ops.slot_gemms import Bf16Gemms, Fp8Gemms, Operand, Slots, Weights, dequantize_experts
@@ -28,6 +30,12 @@ class Layer(NamedTuple):
     activation_clamp: float | None = None
     expert_map: Tensor | None = None
     quantizes: bool = False  # weights without scales are then multiplied in FP8, and not in BF16
+    activation: str = "swiglu"
+    activation_alpha: float | None = None
+    activation_beta: float | None = None
+    alternating_rows: bool = False
+    gate_up_bias: Tensor | None = None  # neither bias gets a gradient
+    down_bias: Tensor | None = None
 
     def trains_in_fp8(self) -> bool:
         """Scales of other shapes do not fit the transposed weights, so their backward pass is in BF16."""
@@ -35,6 +43,17 @@ class Layer(NamedTuple):
 
     def is_empty(self) -> bool:
         return self.topk_idx.numel() == 0 or self.w_down.data.numel() == 0
+
+
+def gate_option(options: Mapping[str, Any]) -> str | None:
+    """The name of an option that makes a layer other than clamped SwiGLU on halves. The compiler traces this."""
+    for name, default in GATE_DEFAULTS.items():
+        if isinstance(options[name], Tensor) or options[name] != default:
+            return name
+    return None
+
+
+GATE_DEFAULTS = {name: Layer._field_defaults[name] for name in Layer._fields[Layer._fields.index("activation") :]}
 
 
 class Needs(NamedTuple):
@@ -62,6 +81,23 @@ def activation_and_gradient(gate_up: Tensor, h_gradient: Tensor, clamp: float | 
     silu = torch.nn.functional.silu(gate)
     gradient = torch.cat([torch.ops.aten.silu_backward(h_gradient * up, gate), h_gradient * silu], 1)
     return silu * up, gradient if clamp is None else gradient.where(passes, 0)
+
+
+def _any_activation_and_gradient(
+    gate_up: Tensor, h_gradient: Tensor, layer: Layer, slots: Slots
+) -> tuple[Tensor, Tensor]:
+    """The same for any activation, with its bias. It takes several times the memory, since it works in FP32."""
+    gate = Gate(*(getattr(layer, name) for name in Gate._fields))
+    if layer.gate_up_bias is not None:
+        gate_up = gate_up.float() + layer.gate_up_bias.index_select(0, _experts_of_rows(slots))
+    h, slopes = gate.value_and_slopes(gate_up)
+    return h.bfloat16(), gate.joined([(h_gradient * slope).bfloat16() for slope in slopes])
+
+
+def _experts_of_rows(slots: Slots) -> Tensor:
+    """The last expert stands in for none."""
+    rows = torch.arange(slots.order.shape[0], dtype=torch.int32, device=slots.ends.device)
+    return torch.searchsorted(slots.ends, rows, right=True).clamp_max(slots.ends.shape[0] - 1)
 
 
 @operator(fake=lambda x, **_: empty_result("nn.Experts", x), public_name="nn.Experts")
@@ -120,7 +156,10 @@ def layer_gradients(gradient: Tensor, layer: Layer, needs: Needs, kept: Kept | N
     slots = Slots.sorted(layer.topk_idx, layer.expert_map, w_down.data.shape[0]) if kept is None else kept.slots
     gemms = Fp8Gemms(slots) if layer.trains_in_fp8() else Bf16Gemms(slots)
     if not layer.trains_in_fp8() and w_gate_up.scales is not None and w_down.scales is not None:
-        w_gate_up = Weights(dequantize_experts(w_gate_up.data, w_gate_up.scales))
+        scales = w_gate_up.scales
+        if layer.alternating_rows and scales.shape[1:] == (2,):  # one for the gate rows, and one for the up rows
+            scales = scales.repeat(1, w_gate_up.data.shape[1] // 2)
+        w_gate_up = Weights(dequantize_experts(w_gate_up.data, scales))
         w_down = Weights(dequantize_experts(w_down.data, w_down.scales))
     gate_up = gemms.product(gemms.operand(x, of_tokens=True), w_gate_up) if kept is None else kept.gate_up
     x_gradient = w_gate_up_gradient = w_down_gradient = topk_weights_gradient = None
@@ -128,9 +167,15 @@ def layer_gradients(gradient: Tensor, layer: Layer, needs: Needs, kept: Kept | N
     dy = gemms.operand(gradient, of_tokens=True, with_columns=needs.w_down is not None)
     dh = gemms.product(dy, w_down.transposed())
     w = slots.column_of(layer.topk_weights).bfloat16()
-    h, gate_up_gradient = activation_and_gradient(gate_up, dh * w, layer.activation_clamp)
+    if gate_option(layer._asdict()):
+        h, gate_up_gradient = _any_activation_and_gradient(gate_up, dh * w, layer, slots)
+    else:
+        h, gate_up_gradient = activation_and_gradient(gate_up, dh * w, layer.activation_clamp)
     if needs.topk_weights:
-        topk_weights_gradient = slots.by_token((dh * h).sum(1, dtype=torch.float32)).to(needs.topk_weights)
+        of_rows = (dh * h).sum(1, dtype=torch.float32)
+        if layer.down_bias is not None:
+            of_rows = of_rows + (gradient.float() @ layer.down_bias.float().T)[slots.tokens, _experts_of_rows(slots)]
+        topk_weights_gradient = slots.by_token(of_rows).to(needs.topk_weights)
     if needs.w_down:
         w_down_gradient = gemms.weight_gradient(dy, gemms.operand(h * w, with_columns=True), needs.w_down)
     del dy, dh, h  # each has a row for every slot
