@@ -101,10 +101,16 @@ def test_cache_is_shared_and_survives_damage_and_a_move(device, tmp_path):
 
 def serve_after_warm_up():
     warmed = tools.warm_up("sm_90a", lambda progress: True)
+    w_gate_up, w_down = (
+        gemmsmith.quantize(torch.randn(size, device="cuda"), (128, 128)) for size in ((1536, 2048), (2048, 768))
+    )
     before = gemmsmith.stats()["compiled"]
     for tokens in (1, 23, 100, 300, 1999, 2125, 5908, 10349):
         for n, k in ((576, 7168), (7168, 2048)):
             DenseGemm(torch.device("cuda"), tokens, n, k).verify()
+        x = torch.randn(tokens, 2048, dtype=torch.bfloat16, device="cuda")
+        for residual in (None, x):
+            assert gemmsmith.mlp(x, w_gate_up, w_down, residual=residual).isfinite().all()
     return warmed.compiled, gemmsmith.stats()["compiled"] - before
 
 

@@ -121,7 +121,7 @@ def _mlp(layer: WholeLayer, data: RandomData) -> Case:
     operands = _operands(layer, data)
 
     def call(o: Operands) -> Tensor:
-        options = layer.gate._asdict() | {name: o[name][0] for name in _BIASES if name in o}
+        options: Any = layer.gate._asdict() | {name: o[name][0] for name in _BIASES if name in o}
         return gemmsmith.mlp(o["x"], _pair(o, "w_gate_up"), _pair(o, "w_down"), **options)
 
     def in_pytorch(o: Operands) -> Tensor:
@@ -143,7 +143,7 @@ def _moe(layer: WholeLayer, data: RandomData) -> Case:
 
     def call(o: Operands) -> Tensor:
         weights = ((o[name], o[f"{name}_scales"]) for name in layer.weight_shapes())
-        options = layer.gate._asdict() | {name: o[name] for name in _BIASES if name in o}
+        options: Any = layer.gate._asdict() | {name: o[name] for name in _BIASES if name in o}
         return gemmsmith.moe(o["x"], next(weights), next(weights), o["topk_idx"], o["topk_weights"], **options)
 
     def error(o: Operands) -> float:

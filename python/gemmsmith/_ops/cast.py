@@ -28,7 +28,7 @@ _FLAGS_WITHOUT_EFFECT = ("disable_ue8m0_cast", "ensure_zero_padding")
 
 def call_with_cast(call: str, arguments: dict[str, Any], **cast: Any) -> None:
     """Runs a function of `OUTPUT_PLACES` on its arguments by name. `d` may be a pair. The compiler traces this."""
-    keywords = {}
+    keywords: dict[str, Any] = {}
     for name, value in arguments.items():
         if name == "compiled_dims":
             check_compiled_dims(call, value)

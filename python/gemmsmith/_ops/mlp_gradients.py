@@ -67,7 +67,7 @@ class _Mlp(Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         x, *weights, bias = ctx.saved_tensors  # zeros stand for a missing tangent
         parts = ctx.gate.parts(linear(_widened(tangents[0]), weights[:2], tangents[5]))
-        h_tangent = sum(
+        h_tangent: Any = sum(
             part * slope for part, slope in zip(parts, _slopes(ctx.gate, x, weights[:2], bias), strict=True)
         )
         residual = None if tangents[7] is None else tangents[7].float()

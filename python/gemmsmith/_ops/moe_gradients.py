@@ -99,7 +99,7 @@ class _Moe(MoeFunction):
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
         layer = layer_of(inputs)
         if _can_keep(layer):
-            return moe_keeping_gate_up(*inputs[:7], layer.activation_clamp, layer.expert_map)
+            return moe_keeping_gate_up(*inputs[: len(DECLARED["moe_keeping_gate_up"].names)])
         arguments = layer.x, layer.w_gate_up.operand(), layer.w_down.operand(), layer.topk_idx, layer.topk_weights
         if layer.quantizes:
             return (trainable_moe(*arguments),)

@@ -25,7 +25,7 @@ def adjacent_copies(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     whole = first.new_empty((2 * len(first), first.shape[1]))
     whole[: len(first)], whole[len(first) :] = first, second
     memory, size = whole.untyped_storage(), first.nbytes
-    halves = [first.new_empty(0).set_(memory[start : start + size], 0, first.shape) for start in (0, size)]
+    halves = [first.new_empty(0).set_(memory[at : at + size], 0, first.shape, whole.stride()) for at in (0, size)]
     _WHOLES[halves[0].untyped_storage()] = whole
     return halves[0], halves[1]
 

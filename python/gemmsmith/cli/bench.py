@@ -63,13 +63,13 @@ def run(
     output.print(operation.describe(groups) + ("\nDeterministic mode is on" if deterministic else ""))
     settings: dict[str, object] = {"model": model, "groups": groups, "deterministic": deterministic}
     is_whole_layer = operation in WHOLE_LAYERS.values()
-    top_k = min(_TOP_K, groups) if top_k is None else top_k
+    experts, choices = groups, min(_TOP_K, groups) if top_k is None else top_k
 
     def entry_of(shape: Shape, group: object = None) -> Entry:
         if not is_whole_layer:
-            return _gemm_entry(Gemm(operation, shape, groups), device, group)
-        heading = f"{top_k} of {groups} experts" if operation.grouped else None
-        return _layer_entry(WholeLayer(operation.function, shape, groups, top_k), device, group, heading=heading)
+            return _gemm_entry(Gemm(operation, shape, experts), device, group)
+        heading = f"{choices} of {experts} experts" if operation.grouped else None
+        return _layer_entry(WholeLayer(operation.function, shape, experts, choices), device, group, heading=heading)
 
     if model is not None and is_whole_layer:
         named = ModelConfig(model).layers(operation.function)
@@ -79,7 +79,7 @@ def run(
             for name, layer in named.items()
             for count in tokens
         ]
-        groups, top_k = max((layer.experts, layer.top_k) for layer in named.values())
+        experts, choices = max((layer.experts, layer.top_k) for layer in named.values())
     elif model is not None:
         checkpoint = Checkpoint(model)
         entries = _model_entries(checkpoint, tokens, device, output)
@@ -91,7 +91,7 @@ def run(
     else:
         entries = [entry_of(operation.shape_for(count, layer), count) for count in tokens for layer in layers]
     if operation.family == "moe":
-        settings |= {"groups": groups, "top_k": top_k}
+        settings |= {"groups": experts, "top_k": choices}
     _refuse_what_cannot_fit(entries, device)
 
     rows: list[Row] = []

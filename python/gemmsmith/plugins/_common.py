@@ -17,10 +17,9 @@ from gemmsmith.plugins import DROPIN_FOLDER, SWITCH
 _TUNED_CAPABILITY = (9, 0)
 VLLM_LOGGER = "vllm.gemmsmith"  # below vLLM's own logger, whose handler and level it then has
 
-_LINEAR_KERNELS = re.compile(r"quantize_rows|occupancy_probe|fp8_gemm_(skinny|wide)_\d+x\d+_to_bf16")
-_EXPERT_KERNELS = re.compile(
-    r"moe_\w+|activate\w*|occupancy_probe|m_grouped_fp8_gemm_(skinny|wide)_\d+x\d+_to_(bf16|swiglu)"
-)
+_GEMM = r"fp8_gemm_(skinny|wide)_\d+x\d+_to_"
+_LINEAR_KERNELS = re.compile(rf"quantize_rows|occupancy_probe|{_GEMM}bf16(_quantizing_bf16)?")
+_EXPERT_KERNELS = re.compile(rf"moe_\w+|activate\w*|occupancy_probe|(m_grouped|\w*slot)_{_GEMM}(bf16|swiglu)\w*")
 _compilers: dict[bool, ThreadPoolExecutor] = {}  # for linear layers, and for experts
 
 

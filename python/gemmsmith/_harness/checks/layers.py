@@ -1,5 +1,7 @@
 """Checks of the quantisers and of whole layers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,7 +51,7 @@ def moe(kind: str, tokens: str, device: torch.device, *, is_gpt_oss: bool = Fals
     indices, shares = data.integers(-1, GROUPS - 1, len(x), _TOP_K), data.integers(1, 4, len(x), _TOP_K) / 4
     gate = GPT_OSS if is_gpt_oss else Gate()
     biases = [data.integers(-8, 8, *weight.data.shape[:2]).bfloat16() / 4 * is_gpt_oss for weight in (gate_up, down)]
-    options = gate._asdict() | ({"gate_up_bias": biases[0], "down_bias": biases[1]} if is_gpt_oss else {})
+    options: Any = gate._asdict() | ({"gate_up_bias": biases[0], "down_bias": biases[1]} if is_gpt_oss else {})
     result = gemmsmith.moe(x, as_argument(gate_up), as_argument(down), indices, shares, **options)
 
     slots = torch.zeros(len(x), _TOP_K, _HIDDEN, dtype=torch.float64, device=device)
