@@ -93,6 +93,10 @@ Request random_request(Random& random, int sms) {
     }
     request.epilogue.d = random.one_of({DType::kBF16, DType::kBF16, DType::kFP16, DType::kFP32});
     request.store = random.one_of({Store::kVectors, Store::kElements});
+    const bool may_load_c = request.grouping == Grouping::kNone && request.k > 0 && !request.epilogue.has_gaps;
+    if (may_load_c && request.epilogue.d != DType::kFP32 && random.between(0, 3) == 0) {
+        request.store = Store::kVectorsWithC;
+    }
     request.deterministic = random.between(0, 3) == 0;
     request.constant_weights = random.between(0, 1) == 1;
     request.pdl = random.between(0, 1) == 1;
@@ -144,7 +148,8 @@ std::set<std::string> catalogue_of(const char* target, bool serving_only) {
 bool is_for_serving(const Request& request) {
     const bool is_served = request.grouping == Grouping::kNone || groups_rows(request.grouping) ||
                            (request.grouping == Grouping::kBatch && request.store == Store::kVectors);
-    return is_served && (request.a.element == DType::kE4M3 || request.a.element == DType::kBF16) &&
+    return is_served && (request.store != Store::kVectorsWithC || request.a.is_fp8()) &&
+           (request.a.element == DType::kE4M3 || request.a.element == DType::kBF16) &&
            request.b.element == request.a.element && request.epilogue.d == DType::kBF16 && !request.epilogue.has_gaps &&
            !request.b.has_row_scales() && request.a_access != Access::kTransposed &&
            request.b_access != Access::kTransposed;

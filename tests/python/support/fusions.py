@@ -81,7 +81,10 @@ def check_slots(device, tokens, top_k, split, gate="swiglu", *, scales=None, dty
     if scales:
         for name in ("w_gate_up", "w_down"):
             data = getattr(layer, name)[0]
-            options[name] = data, normal(device, *data.shape[: 2 if scales == "channel" else 1], dtype=torch.float32) / 8
+            options[name] = (
+                data,
+                normal(device, *data.shape[: 2 if scales == "channel" else 1], dtype=torch.float32) / 8,
+            )
     if maps:
         layer = layer.but(topk_idx=layer.topk_idx.int().T.contiguous().T, topk_weights=layer.topk_weights.half())
         options |= {"expert_map": torch.tensor([3, -1, 7, 0, 1], device=device), "ue8m0": True}
