@@ -8,9 +8,10 @@ from torch import Tensor
 
 from gemmsmith._ffi.arguments import split_pair
 from gemmsmith._ops.gate_slopes import Gate
-from gemmsmith._ops.gradients import _column_sums, _has_own_derivative, times_weight
+from gemmsmith._ops.gradients import _column_sums, times_weight
 from gemmsmith._ops.linear import linear
 from gemmsmith._ops.mlp import mlp
+from gemmsmith._torch.autograd import has_own_derivative
 from gemmsmith._torch.declaration import DECLARED
 from gemmsmith._torch.refusal import Function
 
@@ -66,7 +67,7 @@ class _Mlp(Function):
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         x, *weights, bias = ctx.saved_tensors  # zeros stand for a missing tangent
         parts = ctx.gate.parts(linear(_widened(tangents[0]), weights[:2], tangents[5]))
-        h_tangent = sum(
+        h_tangent: Any = sum(
             part * slope for part, slope in zip(parts, _slopes(ctx.gate, x, weights[:2], bias), strict=True)
         )
         residual = None if tangents[7] is None else tangents[7].float()
@@ -77,7 +78,7 @@ def mlp_rule(*values: Any) -> Any:
     """As the rules in `gradients`."""
     named = DECLARED["mlp"].named(values)
     weights = [part for name in ("w_gate_up", "w_down") for part in split_pair("mlp", name, named[name])]
-    if any(map(_has_own_derivative, weights)):
-        return None
+    if any(map(has_own_derivative, weights)):
+        return "in its weights"
     others = ("gate_up_bias", "down_bias", "residual", "constant_weights", *Gate._fields)
     return _Mlp.apply(named["x"], *weights, *(named[name] for name in others))

@@ -75,16 +75,30 @@ def every_check() -> list[Check]:
     add("fp8_fp4_mqa_logits, 64 heads, to BF16", indexer.flat_logits, 64, torch.bfloat16)
     add("fp8_paged_mqa_logits, next_n = 1", indexer.paged_logits, 1, torch.float32)
     add("fp8_fp4_paged_mqa_logits, next_n = 3, to BF16", indexer.paged_logits, 3, torch.bfloat16)
-    add("fp8_fp4_mqa_logits, FP4", indexer.fp4_logits, False)
-    add("fp8_fp4_paged_mqa_logits, FP4", indexer.fp4_logits, True)
+    for (kind, fp4, size), paged in itertools.product([("MXFP4", True, 8), ("MXFP8", False, 16)], (False, True)):
+        prefix = "fp8_fp4_paged" if paged else "fp8_fp4"
+        add(f"{prefix}_mqa_logits, {kind}", indexer.mx_logits, fp4, paged)
+        add(f"{prefix}_sparse_mqa_logits, {kind}, blocks of {size}", indexer.sparse_logits, fp4, paged, size)
     for shape in (Shape(5, 24, 1168), Shape(333, 24, 400)):
         add(f"tf32_hc_prenorm_gemm {shape}", gemms.prenorm, shape)
     for kind, tokens in (("fp8", "few"), ("fp8", "many"), ("bf16", "few")):
         add(f"moe, {kind} weights, {tokens} tokens", layers.moe, kind, tokens)
+    add("moe with gpt-oss's activation and biases", partial(layers.moe, is_gpt_oss=True), "fp8", "few")
+    for activation, tokens in (
+        ("swiglu", "few"),
+        ("swiglu", "many"),
+        ("geglu_tanh", "many"),
+        ("situ", "few"),
+        ("relu2", "few"),
+    ):
+        add(f"mlp, {activation}, {tokens} tokens", layers.mlp, activation, tokens)
+    add("bf16_gemm_nt into FP8", layers.fp8_output)
     for block in (ROW_BLOCK, WEIGHT_BLOCK):
         add(f"quantize_with_transpose in blocks of {block[0]}x{block[1]}", layers.quantized_pairs, block)
     add("swiglu_quantize", layers.swiglu)
-    add(f"linear {FEW_ROWS}", layers.linear)
+    add(f"linear {FEW_ROWS}", layers.linear, FEW_ROWS, False)
+    for shape in (FEW_ROWS, MANY_ROWS):
+        add(f"linear {shape}, with a residual", layers.linear, shape, True)
     add("grouped_mm and its gradients", layers.grouped_mm)
     add("get_mn_major_tma_aligned_tensor", scale_layouts.transposed_layout)
     add("get_mn_major_tma_aligned_packed_ue8m0_tensor", scale_layouts.packed_layout)
