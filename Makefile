@@ -59,7 +59,7 @@ test-servers: install servers
 	set -e; for server in vllm sglang; do for file in tests/servers/test_$${server}_*.py; do \
 		PYTHONPATH=.venv/servers/$$server .venv/bin/python -m pytest $$file $(ARGS); done; done
 
-# Two processes, which take about as long as each other.
+# The simulator has one thread, so two processes share the tests.
 simulate: install triton build-simulator
 	$(MAKE) --no-print-directory --jobs=2 --output-sync simulate-kernels simulate-rest
 

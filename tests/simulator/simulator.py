@@ -139,8 +139,9 @@ def _start():
     # PTX must never be found where a real GPU looks for cubins.
     os.environ.update(GEMMSMITH_NVRTC=str(compiler), GEMMSMITH_CACHE_DIR=str(BUILD / "kernels"))
     native.__getattr__ = _export
-    # PyTorch finds this driver too, and rightly sees no GPU that it can use.
-    warnings.filterwarnings("ignore", "CUDA initialization")
+    with warnings.catch_warnings():  # PyTorch finds this driver too, and rightly sees no GPU that it can use
+        warnings.filterwarnings("ignore", "CUDA initialization")
+        native.library()
 
 
 _start()
