@@ -40,16 +40,13 @@ struct Tiling {
     [[nodiscard]] constexpr int consumer_warps() const { return m >= 128 ? 8 : 4; }
     [[nodiscard]] constexpr int consumer_rows() const { return 4 * m / consumer_warps(); }
     [[nodiscard]] constexpr bool can_split_k() const { return ctas == 1 && m <= 64; }
-    // With 128 sums in each thread, the consumers need the registers that the producers can spare.
-    [[nodiscard]] constexpr bool moves_registers() const { return m == 256; }
+    // With 64 sums or more in each thread, the consumers need the registers that the producers can spare.
+    [[nodiscard]] constexpr bool moves_registers() const { return consumer_rows() >= 64; }
 };
 
 enum ProducerWarp { kTileLoader, kMmaIssuer, kScaleLoader, kScalePreparer, kScheduler, kSpare, kProducerWarps };
 
-// With setmaxnreg, which acts on whole warpgroups: two of consumers, and two of producers.
-constexpr int kEntryRegisters = 128;
-constexpr int kProducerRegisters = 56;
-constexpr int kConsumerRegisters = 2 * kEntryRegisters - kProducerRegisters;
+constexpr int kProducerRegisters = 56;  // where registers are moved
 
 // The element types, the layouts, the grouping and the whole epilogue are run-time values. That leaves so few kernels
 // that `gemmsmith selftest` can run every one.
@@ -66,8 +63,14 @@ struct GemmConfig {
         return loop == MainLoop::kBlockScaled || loop == MainLoop::kMixed;
     }
     [[nodiscard]] constexpr int block_elements() const { return scaled() ? kBlockBytes : kBlockBytes / 2; }
+
+    // setmaxnreg acts on whole warpgroups, so with it the producers fill two.
     [[nodiscard]] constexpr int threads() const {
         return 32 * (tiling.consumer_warps() + (tiling.moves_registers() ? 8 : kProducerWarps));
+    }
+    [[nodiscard]] constexpr int entry_registers() const { return 65536 / threads() / 8 * 8; }
+    [[nodiscard]] constexpr int consumer_registers() const {
+        return smaller(232, entry_registers() + (entry_registers() - kProducerRegisters) * 8 / tiling.consumer_warps());
     }
 
     [[nodiscard]] constexpr int a_atoms() const { return ceil_div(tiling.m, kAtomRows); }

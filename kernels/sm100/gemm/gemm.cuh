@@ -122,7 +122,7 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     const bool ends_with_cluster = kIsPair || splits<config>(params);
     if (role < 0) {
         if constexpr (kTiling.moves_registers()) {
-            ptx::grow_registers<kConsumerRegisters>();
+            ptx::grow_registers<config.consumer_registers()>();
         }
         consume<config>(params, tmem, warp);
         synchronize(ends_with_cluster);

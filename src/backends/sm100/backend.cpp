@@ -31,7 +31,7 @@ jit::KernelSource source_of(const GemmConfig& config) {
                                  .threads = config.threads(),
                                  .ctas_per_sm = 1,
                                  .has_dynamic_shared_memory = true,
-                                 .entry_registers = tiling.moves_registers() ? kEntryRegisters : 0});
+                                 .entry_registers = tiling.moves_registers() ? config.entry_registers() : 0});
 }
 
 namespace {
