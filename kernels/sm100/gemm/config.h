@@ -46,7 +46,7 @@ struct Tiling {
 
 enum ProducerWarp { kTileLoader, kMmaIssuer, kScaleLoader, kScalePreparer, kScheduler, kSpare, kProducerWarps };
 
-constexpr int kProducerRegisters = 56;  // where registers are moved
+constexpr int kProducerRegisters = 64;  // where registers are moved
 
 // The element types, the layouts, the grouping and the whole epilogue are run-time values. That leaves so few kernels
 // that `gemmsmith selftest` can run every one.
