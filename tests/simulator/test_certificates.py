@@ -15,7 +15,8 @@ import torch
 
 from gemmsmith._ffi import native, tools
 from gemmsmith._harness import checks
-from gemmsmith.cli import certify, doctor, main
+from gemmsmith._harness.shapes import Shape
+from gemmsmith.cli import certify, doctor, main, trial
 
 B200, B300 = (list(simulator.TARGETS).index(target) for target in ("sm_100a", "sm_103a"))
 PORTABLE = {B200: "portable-sm100", B300: "portable-sm103"}
@@ -114,7 +115,7 @@ def test_a_trial_sees_only_its_own_gpu(use_trial, monkeypatch):
     trials = use_trial(FAST)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(f"GPU-{device}" for device in range(len(simulator.TARGETS))))
     certify.where_missing()
-    assert {trial.split()[0] for trial in trials()} == {f"GPU-{B200}", f"GPU-{B300}"}
+    assert {line.split()[0] for line in trials()} == {f"GPU-{B200}", f"GPU-{B300}"}
 
 
 def test_warmup_certifies_what_has_no_verdict_yet(use_trial, monkeypatch, capsys):
@@ -211,3 +212,9 @@ def test_calls_follow_the_certificate_and_one_line_says_why(cache):
     assert [line for line in result.stderr.splitlines() if line.startswith("gemmsmith")] == [
         "gemmsmith: the portable kernels serve this GPU, since `gemmsmith selftest` found that they are slow."
     ]
+
+
+def test_the_trial_times_a_gemm_of_each_mainloop():
+    times = trial.measure(torch.device("cpu"), (Shape(5, 72, 128),))
+    assert len(times) == 4
+    assert all(time > 0 for time in times.values())
