@@ -25,6 +25,7 @@ class Call:
     FAMILIES = ("fp8", "bf16 tn", "indices", "ends", "masked", "k groups", "einsum", "fp8 einsum")
 
     def __init__(self, device, family, n=203, k=K):
+        gemmsmith.use_deterministic_algorithms(True)  # the workspace's strides may otherwise change the split of K
         data = RandomData(device)
         integers = functools.partial(torch.tensor, dtype=torch.int32, device=device)
         rows, blocks = (functools.partial(data.quantized, block=block) for block in (A_BLOCK, B_BLOCK))

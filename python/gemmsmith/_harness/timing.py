@@ -47,7 +47,7 @@ def rotating_copies(operands: Operands, count: int | None = None) -> list[Operan
 
 
 def record(call: Call, copies: Sequence[Operands]) -> Stopwatch:
-    """Prepares to time `call` once on each copy. The caller keeps the copies alive."""
+    """Prepares to time `call` once on each copy."""
     calls = [functools.partial(call, operands) for operands in copies]
     device = _device_of(copies[0])
     if device.type == "cuda":
@@ -69,7 +69,7 @@ def record_graph(calls: Sequence[Callable[[], object]], device: torch.device) ->
                 call()
         finally:
             graph.capture_end()
-    return functools.partial(_time_graph, graph, len(calls))
+    return functools.partial(_time_graph, graph, calls)  # which keeps alive the tensors that the graph reads
 
 
 def median_times(stopwatches: Mapping[str, Stopwatch]) -> dict[str, float]:
@@ -107,7 +107,7 @@ def _time_on_host(calls: Sequence[Callable[[], object]]) -> float:
     return (time.perf_counter() - began) * 1e6 / len(calls)
 
 
-def _time_graph(graph: torch.cuda.CUDAGraph, calls: int) -> float:
+def _time_graph(graph: torch.cuda.CUDAGraph, calls: Sequence[object]) -> float:
     before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph.replay()  # runs while the host queues what follows, so that no launch delay falls between the events
     before.record()
@@ -116,4 +116,4 @@ def _time_graph(graph: torch.cuda.CUDAGraph, calls: int) -> float:
     after.synchronize()
     seconds = float(before.elapsed_time(after)) / 1e3
     time.sleep(min(4 * seconds, 0.02))  # a GPU at its power limit would run the next contender at a lower clock
-    return seconds * 1e6 / calls
+    return seconds * 1e6 / len(calls)
