@@ -55,9 +55,9 @@ void return_to_caller(void* memory, int device, const CallContext& context) {
     }
 }
 
-void* take_from_caller(std::size_t bytes, int device, const CallContext& context) {
+void* take_from_caller(std::size_t bytes, int device, const CallContext& context, Workspace::Need need) {
     void* memory = context.allocator.allocate(context.allocator.user, bytes, device, context.stream);
-    if (memory == nullptr) {
+    if (memory == nullptr && need == Workspace::Need::kRequired) {
         fail(ErrorKind::kOutOfMemory, "the allocator could not provide ", bytes,
              " bytes of scratch memory on cuda:", device, ". Free some GPU memory.");
     }
@@ -72,14 +72,17 @@ void* take_from_caller(std::size_t bytes, int device, const CallContext& context
 
 }  // namespace
 
-Workspace::Workspace(std::size_t bytes, int device, const CallContext& context) : device_(device), context_(context) {
-    if (bytes == 0) {
+Workspace::Workspace(std::size_t bytes, int device, const CallContext& context, Need need)
+    : device_(device), context_(context) {
+    const bool from_caller = context.allocator.allocate != nullptr;
+    if (bytes == 0 || (need == Need::kOptional && !from_caller)) {
         return;
     }
-    const bool from_caller = context.allocator.allocate != nullptr;
-    data_ = static_cast<std::byte*>(from_caller ? take_from_caller(bytes, device, context)
+    data_ = static_cast<std::byte*>(from_caller ? take_from_caller(bytes, device, context, need)
                                                 : take_from_pool(bytes, device, context.stream));
-    counters.workspace_bytes.fetch_add(static_cast<std::int64_t>(bytes), std::memory_order_relaxed);
+    if (data_ != nullptr) {
+        counters.workspace_bytes.fetch_add(static_cast<std::int64_t>(bytes), std::memory_order_relaxed);
+    }
 }
 
 Workspace::~Workspace() {

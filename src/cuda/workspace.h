@@ -10,7 +10,11 @@ namespace gemmsmith::cuda {
 // aligned and uninitialised, and may be taken during graph capture. Zero bytes cost nothing.
 class Workspace {
 public:
-    Workspace(std::size_t bytes, int device, const CallContext& context);
+    // Optional memory comes only from the caller's allocator, and is null if there is none or that refuses. So a call
+    // that needs no workspace is spared the pool, and the allocation nodes that it would put into a graph.
+    enum class Need : bool { kRequired, kOptional };
+
+    Workspace(std::size_t bytes, int device, const CallContext& context, Need need = Need::kRequired);
     ~Workspace();
     Workspace(const Workspace&) = delete;
     Workspace& operator=(const Workspace&) = delete;

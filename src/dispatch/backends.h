@@ -14,8 +14,7 @@ inline const std::array kBackends = {
     &portable::kBackend,
 };
 
-// The first backend that runs on the GPU and supports the problem. Only a GEMM with a prologue or a gate can
-// have none.
+// The first backend that runs on the GPU and supports the problem. Only a GEMM with a fusion can have none.
 template <typename Problem>
 const Backend* backend_for(const Problem& problem, const cuda::InstructionSet& instructions) {
     for (const Backend* backend : kBackends) {

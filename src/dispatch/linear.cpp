@@ -7,10 +7,12 @@
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
+#include "launch/request.h"
 
 namespace gemmsmith::dispatch {
 
 void run_linear(const GemmProblem& problem, bool overwrites_source, const CallContext& context) {
+    const launch::PinnedSettings pinned;
     if (!overwrites_source && fuses(problem, context)) {
         run(problem, context);
         return;

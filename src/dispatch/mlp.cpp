@@ -8,6 +8,7 @@
 #include "dispatch/linear.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
+#include "launch/request.h"
 
 namespace gemmsmith::dispatch {
 namespace {
@@ -88,6 +89,7 @@ Layout lay_out(const MlpProblem& problem, const CallContext& context) {
 }  // namespace
 
 void run(const MlpProblem& problem, const CallContext& context) {
+    const launch::PinnedSettings pinned;
     const Layout layout = lay_out(problem, context);
     Workspace allocation(problem.call, "scratch", layout.bytes, problem.device, context);
     std::byte* workspace = allocation.data();

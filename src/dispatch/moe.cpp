@@ -8,6 +8,7 @@
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
 #include "dispatch/workspace.h"
+#include "launch/request.h"
 
 namespace gemmsmith::dispatch {
 namespace {
@@ -140,6 +141,7 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
 }  // namespace
 
 void run(const MoeProblem& problem, const CallContext& context) {
+    const launch::PinnedSettings pinned;
     if (run_slot_by_slot(problem, context)) {
         return;
     }

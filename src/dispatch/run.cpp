@@ -90,6 +90,14 @@ LoadedPlan load(Plan plan, const PlanKey& key, const Conversions& conversions, i
     return {std::move(plan), std::move(kernels), logs};
 }
 
+launch::Choice best_choice(const ChoiceKey& key) {
+    const std::vector<launch::Choice> choices = key.backend->choices(key.request, *key.gpu);
+    if (choices.empty()) {
+        fail(ErrorKind::kInternal, "no plan runs ", key.request, ". Please report this.");
+    }
+    return choices.front();
+}
+
 LoadedPlan& cached_plan(const PlanKey& key, const Conversions& conversions, int device) {
     PlanCache& cache = thread_cache();
     if (LoadedPlan* found = cache.plans.find(key)) [[likely]] {
@@ -97,7 +105,7 @@ LoadedPlan& cached_plan(const PlanKey& key, const Conversions& conversions, int 
     }
     const launch::Choice* choice = cache.choices.find(key);
     if (choice == nullptr) {
-        choice = &cache.choices.keep(key, key.backend->choices(key.request, *key.gpu).front());
+        choice = &cache.choices.keep(key, best_choice(key));
     }
     return cache.plans.keep(key, load(key.backend->plan(*choice, key.request, *key.gpu), key, conversions, device));
 }
@@ -123,7 +131,7 @@ std::string steered_fields(const ChoiceKey& key, const launch::Tuning& tuning) {
     const auto& [request, backend, gpu] = key;
     std::string fields = tuning.forced;
     if (fields.empty()) {
-        fields = backend->summary(backend->plan(backend->choices(request, *gpu).front(), request, *gpu), *gpu).fields;
+        fields = backend->summary(backend->plan(best_choice(key), request, *gpu), *gpu).fields;
     }
     for (const auto& [where, amendment] : tuning.amendments) {
         fields += concat(request).find(where) == std::string::npos ? "" : " " + amendment;
@@ -135,11 +143,10 @@ std::string steered_fields(const ChoiceKey& key, const launch::Tuning& tuning) {
 void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem, const CallContext& context,
                  const GpuCall& call, std::ostream* log) {
     const Plan& plan = loaded.plan;
-    const std::size_t optional_bytes = context.allocator.allocate != nullptr ? plan.optional_bytes : 0;
-    const std::size_t needed_bytes = round_up(plan.workspace_bytes, launch::kWorkspaceAlignment);
-    const cuda::Workspace workspace(needed_bytes + optional_bytes, call.device(), context);
+    const cuda::Workspace workspace(plan.workspace_bytes, call.device(), context);
+    const cuda::Workspace optional(plan.optional_bytes, call.device(), context, cuda::Workspace::Need::kOptional);
     launch::Binding binding(workspace.data(), log);
-    binding.optional_workspace = optional_bytes > 0 ? workspace.data() + needed_bytes : nullptr;
+    binding.optional_workspace = optional.data();
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes));
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);

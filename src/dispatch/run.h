@@ -14,7 +14,8 @@ namespace gemmsmith::dispatch {
 void run(const GemmProblem& problem, const CallContext& context, std::span<const std::int64_t> ks_cpu = {});
 
 // For a GEMM that has a fusion: whether its GPU has a kernel for it, which also beats leaving that work to a small
-// kernel. Only then may it be run there. False on the CPU. A null address stands for any aligned one.
+// kernel. Only then may it be run there, under the same launch::PinnedSettings. False on the CPU. A null address stands
+// for any aligned one.
 bool fuses(const GemmProblem& problem, const CallContext& context);
 
 }  // namespace gemmsmith::dispatch

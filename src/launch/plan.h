@@ -35,8 +35,7 @@ struct Launch {
 struct Plan {
     std::vector<Launch> launches;  // in stream order, the GEMM kernel last
     std::size_t workspace_bytes = 0;
-    // After those, but only if the caller has an allocator. The plan is right without them, so a call from C that has
-    // none is spared the pool, and the allocation nodes that it would put into a graph.
+    // More, which only make the plan faster (cuda::Workspace::Need).
     std::size_t optional_bytes = 0;
     std::any details;  // only the backend that made the plan knows their type
 };

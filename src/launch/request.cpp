@@ -92,7 +92,29 @@ int k_group_blocks(const GemmProblem& problem) {
                                                           : ceil_div(problem.k, kScaleBlock) + problem.groups.count);
 }
 
+constinit thread_local const Request* pinned_settings = nullptr;
+
+void add_settings(Request& request) {
+    const auto copy = [&](const auto& from) {
+        request.deterministic = from.deterministic;
+        request.pdl = from.pdl;
+        request.sm_limit = from.sm_limit;
+        request.tile_multiple_m = from.tile_multiple_m;
+        request.tile_multiple_n = from.tile_multiple_n;
+    };
+    pinned_settings != nullptr ? copy(*pinned_settings) : copy(settings);
+}
+
 }  // namespace
+
+PinnedSettings::PinnedSettings() : outer_(pinned_settings) {
+    add_settings(values_);
+    pinned_settings = &values_;
+}
+
+PinnedSettings::~PinnedSettings() {
+    pinned_settings = outer_;
+}
 
 // Only for an FP32 d: a 16-bit result would be rounded once before c is added, and again after.
 bool accumulates_in_place(const GemmProblem& problem) {
@@ -121,13 +143,9 @@ Request request_for(const GemmProblem& problem) {
                     .k_group_blocks = k_group_blocks(problem),
                     .top_k = groups.slots != nullptr ? groups.slots->top_k : 0,
                     .expert_numbers = groups.slots != nullptr ? groups.slots->numbers : 0,
-                    .deterministic = settings.deterministic,
                     .constant_weights = problem.constant_weights,
-                    .constant_layout = groups.constant_layout,
-                    .pdl = settings.pdl,
-                    .sm_limit = settings.sm_limit,
-                    .tile_multiple_m = settings.tile_multiple_m,
-                    .tile_multiple_n = settings.tile_multiple_n};
+                    .constant_layout = groups.constant_layout};
+    add_settings(request);
     if (groups.row_sources && request.a_access == Access::kDirect) {
         request.a_access = Access::kGathered;
     }

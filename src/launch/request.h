@@ -69,6 +69,20 @@ struct Request {
     }
 };
 
+// While one exists, this thread's requests have the settings that held when it was made. A layer first asks which GEMMs
+// can be fused and then runs them, and another thread may change a setting in between.
+class PinnedSettings {
+public:
+    PinnedSettings();
+    ~PinnedSettings();
+    PinnedSettings(const PinnedSettings&) = delete;
+    PinnedSettings& operator=(const PinnedSettings&) = delete;
+
+private:
+    Request values_;  // only its settings are used
+    const Request* outer_;
+};
+
 // Reads the process's settings too.
 Request request_for(const GemmProblem& problem);
 

@@ -16,6 +16,7 @@ from support.data import A_BLOCK, B_BLOCK, ExactData
 from support.dense import BOTH_FAMILIES, DenseGemm, shape_id
 from support.indexer import LARGEST, PagedIndexer
 from support.memory import bits
+from support.moe import Layer
 from support.samples import Samples
 from support.streams import capture, side_stream, stall, synchronize
 
@@ -53,6 +54,61 @@ def test_input_written_by_the_kernel_before(device, shape, producer, name, const
         produce()
         gemm.run(constant_weights=constant_weights)
         gemm.check()
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("layer", ["linear", "mlp", "moe"])
+def test_inputs_of_a_layer_written_by_the_kernel_before(device, layer, rows):
+    experts = Layer.make(device, tokens=rows, top_k=4, hidden=256, intermediate=256)
+    experts.topk_idx = experts.topk_idx.clamp_min(0)
+    gate_up, down = (tuple(part[0] for part in pair) for pair in (experts.w_gate_up, experts.w_down))
+    call, inputs = {
+        "linear": (lambda: gemmsmith.linear(experts.x, gate_up), gate_up),
+        "mlp": (lambda: gemmsmith.mlp(experts.x, gate_up, down, residual=experts.x), (*gate_up, *down)),
+        "moe": (experts.run, (*experts.w_gate_up, *experts.w_down, experts.topk_weights)),
+    }[layer]
+    expected = call()
+    for tensor in (experts.x, *inputs):
+        matrix = tensor.flatten(0, -2)
+        produce = copying_gemm(matrix, matrix.clone(), k=2048)
+        for _ in range(ROUNDS):
+            memory.poison(matrix)
+            stall(device)
+            produce()
+            assert torch.equal(call(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_tile_counters_survive_replays_and_two_streams():
+    device = torch.device("cuda")
+    gemms = [DenseGemm(device, 2100, 4360, 1552) for _ in range(2)]
+    before = gemmsmith.stats()["scratch_bytes"]
+    gemms[0].verify()
+    assert gemmsmith.stats()["scratch_bytes"] > before, "it takes no counter"
+    replay = capture(device, lambda: [gemms[0].run() for _ in range(3)])
+    for _ in range(ROUNDS):
+        for gemm in gemms:
+            gemm.reset()
+        with side_stream(device)():
+            for _ in range(3):
+                gemms[1].run()
+        replay()
+        synchronize(device)
+        for gemm in gemms:
+            gemm.check()
+
+
+@pytest.mark.gpu
+def test_another_thread_may_change_the_settings_during_a_layer():
+    layer = Layer.make("cuda", tokens=1)
+    layer.topk_idx.clamp_min_(0)
+    expected = layer.run()
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(lambda: [layer.run() for _ in range(100)])
+        for limit in itertools.takewhile(lambda _: not results.done(), itertools.cycle([4, 0])):
+            gemmsmith.set_num_sms(limit)
+    assert all(torch.equal(result, expected) for result in results.result())
 
 
 @pytest.mark.parametrize("name", ["context_lens", "block_table"])

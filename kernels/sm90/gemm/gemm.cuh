@@ -5,13 +5,13 @@
 //     scheduler          works out the CTA's tiles and queues them
 //     tile loader        fills the pipeline's stages with a and b, by TMA
 //     scale loader       adds their scales to the stages, and gathers the rows of a where they are scattered
-//     spare              clears the padding between groups or fences gathered rows, and is the watchdog when one is
-//     asked for dequant warpgroup  only for wide tiles of FP4, which it turns into FP8 consumers          quantise a if
-//     there is a prologue, multiply, reduce a split K across the cluster, and store
+//     spare              clears the padding between groups, or fences gathered rows. It is also the watchdog
+//     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
+//     consumers          run any prologue, multiply, reduce a split K across the cluster, and store
 //
-// Nothing reads a tensor into the SM, or writes one, before the PDL wait, except b and the groups' layout where those
-// are promised to be constant. The PDL trigger comes after that wait, so the next kernel never overlaps the previous
-// one. That order is safe whatever the previous kernel is.
+// Nothing reads a tensor into the SM, or writes one, before the PDL wait, except b, its scales and the groups' layout
+// where those are promised to be constant. The PDL trigger comes after that wait, so the next kernel never overlaps the
+// previous one. That order is safe whatever the previous kernel is.
 #pragma once
 
 #include "kernels/sm90/gemm/fp4_dequantizer.cuh"

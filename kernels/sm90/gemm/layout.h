@@ -6,7 +6,8 @@
 //     reduction buffer  for split-K: the other CTAs' partial results, sent through DSMEM. It may alias the tiles
 //     headers           stages x (full barrier, empty barrier, b's scales, a's scales, FP4 scales)
 //     control           the tile queue, or the list of slots, and the remaining barriers
-//     a side            a prologue's resident a, which is then left out of the stages; or the sources of gathered rows
+//     resident a        only with a prologue, which leaves a and its scales out of the stages
+//     row sources       only with a gathered a: the row that each of the tile's rows comes from
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -155,7 +156,8 @@ struct SharedLayout {
     int reduction_buffer = 0;
     int headers = 0;
     int control = 0;
-    int a_side = 0;
+    int resident_a = 0;
+    int row_sources = 0;
     int bytes = 0;
 };
 
@@ -175,8 +177,9 @@ constexpr SharedLayout lay_out(const GemmConfig& config, const Buffering& buffer
     layout.headers = buffering.reduction_aliases_tiles ? buffers_end : buffers_end + reduction_buffer;
     layout.control = layout.headers + buffering.stages * stage.header_bytes;
     const int control_end = layout.control + static_cast<int>(config.has_slots() ? sizeof(SlotList) : sizeof(Control));
-    layout.a_side = config.loads_a_by_tma() ? control_end : round_up(control_end, kBlockBytes);
-    layout.bytes = layout.a_side + (config.a_gathered ? 4 * config.tiling.m() : resident.bytes(config.tiling));
+    layout.resident_a = config.loads_a_by_tma() ? control_end : round_up(control_end, kBlockBytes);
+    layout.row_sources = layout.resident_a + resident.bytes(config.tiling);
+    layout.bytes = layout.row_sources + (config.a_gathered ? 4 * config.tiling.m() : 0);
     return layout;
 }
 

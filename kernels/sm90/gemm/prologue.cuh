@@ -10,7 +10,7 @@
 namespace gemmsmith::sm90 {
 
 DEVICE_INLINE u32 resident_codes(const GemmParams& params) {
-    return shared_base() + params.layout.a_side;
+    return shared_base() + params.layout.resident_a;
 }
 
 // One row's block of K.

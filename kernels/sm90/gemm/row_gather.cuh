@@ -48,7 +48,7 @@ public:
 
 private:
     [[nodiscard]] DEVICE_INLINE u32 sources() const {
-        return shared_base() + params_.layout.a_side;
+        return shared_base() + params_.layout.row_sources;
     }
 
     const GemmParams& params_;

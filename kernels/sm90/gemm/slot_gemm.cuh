@@ -5,8 +5,8 @@
 //     Schedule::kSummedSlots  a cluster computes one tile of one token's result. Its CTAs divide the token's slots, and
 //                             the first adds up the slots' results in order
 //
-// K is never split within a slot, and a slot's result is rounded to BF16 before it is added. So the bits are those of
-// the grouped GEMMs and the combine kernel, which serve more tokens.
+// So `split_k` counts the CTAs that share a token's slots. A slot's own K is never split, and its result is rounded to
+// BF16 before it is added. So the bits are those of the grouped GEMMs and the combine kernel, which serve more tokens.
 //
 // A CTA is one consumer warpgroup and a loader warp. It is not persistent: the hardware hands out the tiles, and a CTA
 // whose slots name no local expert ends at once.

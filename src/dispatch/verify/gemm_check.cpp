@@ -44,6 +44,7 @@ struct ExpectedRow {
 struct AccessToA {
     Reader reader;
     const std::int32_t* row_sources = nullptr;  // as in Groups
+    bool has_ties = false;                      // a is that of a HostPrologue with a gate
 };
 
 // Some rows of a plain GEMM, as a problem of their own on the host. Gating is left to apply_gate().
@@ -217,6 +218,19 @@ std::vector<Expected> apply_gate(std::span<const Expected> gate_and_up, const Sw
     return row;
 }
 
+// How far each result may move if every tie in a is rounded the other way.
+HostMatrix error_of_ties(GemmProblem plain, const cpu::Subproblem& subproblem, std::span<const int> rows,
+                         const Reader& reader, const AccessToA& access) {
+    if (!access.has_ties) {
+        return {DType::kFP32, std::ssize(rows), plain.n};
+    }
+    plain.a.values = shifted(plain.a.values, 1, 0, 0);
+    plain.epilogue = {};
+    Sample sample(plain, subproblem, rows, reader, access);
+    sample.drop_signs();
+    return sample.compute(DType::kFP32);
+}
+
 void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& problem,
                        const cpu::Subproblem& subproblem, const Reader& reader, const AccessToA& access) {
     const GemmProblem plain = cpu::plain_problem(problem, subproblem);
@@ -232,7 +246,9 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
     }
     sample.drop_signs();
     HostMatrix magnitudes = sample.compute(DType::kFP32);
+    HostMatrix ties = error_of_ties(plain, subproblem, rows, reader, access);
     for (int index = 0; index < std::ssize(rows); ++index) {
+        const std::vector<float> tie_errors = ties.row(index, plain.n);
         const std::vector<float> values = results.row(index, plain.n);
         const std::vector<float> sums = arguments.row(index, plain.n);
         const std::vector<float> term_sizes = magnitudes.row(index, plain.n);
@@ -240,7 +256,8 @@ void add_expected_rows(std::vector<ExpectedRow>& expected, const GemmProblem& pr
         for (int column = 0; column < plain.n; ++column) {
             const double sum = comparable(sums[column], arguments.view().dtype);
             const double error = activation_error(activation, sum, accumulation_error(plain, sum, term_sizes[column]));
-            elements.push_back({values[column], error + rounding_error(comparable(values[column], output), output)});
+            elements.push_back({values[column], error + tie_errors[column] +
+                                                    rounding_error(comparable(values[column], output), output)});
         }
         if (const auto& swiglu = plain.epilogue.swiglu) {
             float weight = 1;
@@ -315,7 +332,8 @@ std::vector<ExpectedRow> expected_rows(GemmProblem problem, const Reader& reader
     }
     HostPrologue prologue(problem, *problem.prologue, reader);
     problem.a = prologue.a();
-    const AccessToA on_host{Reader(problem.call, Device{}, nullptr)};
+    const AccessToA on_host{.reader = Reader(problem.call, Device{}, nullptr),
+                            .has_ties = problem.prologue->gate.has_value()};
     return has_slots(problem.groups.kind) ? expected_slot_rows(problem, prologue.experts(), reader, on_host)
                                           : expected_rows(problem, reader, on_host);
 }

@@ -1,9 +1,11 @@
 #include "dispatch/verify/host_prologue.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cpu/operations.h"
 #include "core/view_of.h"
+#include "kernels/common/quantizing.h"
 
 namespace gemmsmith::dispatch {
 namespace {
@@ -53,7 +55,7 @@ std::vector<float> weights_of(const Slots& slots, int tokens, const Reader& read
 }  // namespace
 
 HostPrologue::HostPrologue(const GemmProblem& problem, const Prologue& prologue, const Reader& reader)
-    : values_(DType::kE4M3, source_rows(problem), problem.k),
+    : values_(DType::kE4M3, source_rows(problem), problem.k, 2),
       scales_(DType::kFP32, source_rows(problem), ceil_div(problem.k, kScaleBlock)) {
     const int rows = source_rows(problem);
     const auto columns = static_cast<int>(problem.k);
@@ -82,6 +84,27 @@ HostPrologue::HostPrologue(const GemmProblem& problem, const Prologue& prologue,
                         .routed = {.weights = weights.data()},
                         .most_rows = rows,
                         .function = *prologue.gate});
+    mark_ties(*prologue.gate, source, weights, columns);
+}
+
+void HostPrologue::mark_ties(const GateFunction& gate, HostMatrix& source, std::span<const float> weights,
+                             int columns) {
+    constexpr float kMargin = 0x1p-16F;  // well above the error of the GPU's exponential and reciprocal
+    const MatrixView steps = view_of(shifted(values_.view(), 1, 0, 0));
+    for (int row = 0; row < std::ssize(weights); ++row) {
+        const std::vector<float> inputs = source.row(row, i64{columns} * gate.inputs());
+        const std::vector<float> scales = scales_.row(row, ceil_div(columns, kScaleBlock));
+        with_gate_function(gate, [&](const auto& apply) {
+            for (int column = 0; column < columns; ++column) {
+                const float h = apply(inputs[column], gate.has_up() ? inputs[columns + column] : 0) * weights[row];
+                const float scaled = std::abs(h / scales[column / kScaleBlock]);
+                if (round_to_e4m3(scaled * (1 - kMargin)) != round_to_e4m3(scaled * (1 + kMargin))) {
+                    // Codes lie an eighth of a power of two apart, and subnormal ones 2^-9.
+                    *steps.at(row, column) = round_to_e4m3(std::ldexp(1.0F, std::max(std::ilogb(scaled) - 3, -9)));
+                }
+            }
+        });
+    }
 }
 
 }  // namespace gemmsmith::dispatch

@@ -58,7 +58,7 @@ TEST(Prologues, FitSharedMemoryAndComeFromTheServingCatalogue) {
                                                            : ceil_div(request.k_blocks(), plan.choice.split_k);
             EXPECT_EQ(plan.resident_a.blocks, blocks);
             EXPECT_GE(plan.resident_a.pitch, has_slots(request.grouping) ? 1 : request.m);
-            EXPECT_EQ(plan.layout.a_side + plan.resident_a.bytes(plan.config.tiling), plan.launch.shared_bytes);
+            EXPECT_EQ(plan.layout.resident_a + plan.resident_a.bytes(plan.config.tiling), plan.launch.shared_bytes);
             EXPECT_LE(plan.launch.shared_bytes, shared_budget(plan.choice.ctas_per_sm, gpu));
             EXPECT_EQ(std::ranges::count(serving, plan.config), 1);
             EXPECT_TRUE(std::isfinite(plan.estimated_us));
