@@ -1,7 +1,8 @@
-"""Converts a small chat model to FP8 in one line, compares its perplexity with BF16's, and has it answer a question.
+"""Loads a small chat model in FP8 in one line, compares its perplexity with BF16's, and has it answer a question.
 
 python examples/chat.py                          # needs transformers, and downloads 270 MB
 python examples/chat.py "Why is the sky blue?"   # on the GPU if there is one; --device cpu overrides
+python examples/chat.py --model FOLDER           # also one that is quantised already, as by `gemmsmith convert`
 """
 
 import argparse
@@ -67,17 +68,20 @@ def main() -> int:
     config = config_of(arguments.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model, config=config, trust_remote_code=False)
     tokens = tokens_of(arguments.text, tokenizer).to(arguments.device)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        arguments.model, config=config, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
-    ).to(arguments.device)
-    before = perplexity(model, tokens)
+    options = {"config": config, "dtype": torch.bfloat16, "use_safetensors": True, "trust_remote_code": False}
+    before = None
+    if not hasattr(config, "quantization_config"):
+        original = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, **options)
+        before = perplexity(original.to(arguments.device), tokens)
+        del original
 
-    nn.convert(model)
+    model = nn.from_pretrained(arguments.model, **options).to(arguments.device)
 
     print(model.conversion_report)
     after = perplexity(model, tokens)
-    change = after / before - 1
-    print(f"\nPerplexity on {tokens.numel()} tokens: {before:.3f} in BF16, {after:.3f} in FP8 ({change:+.1%})")
+    change = after / before - 1 if before else 0
+    figures = f"{before:.3f} in BF16, {after:.3f} in FP8 ({change:+.1%})" if before else f"{after:.3f}"
+    print(f"\nPerplexity on {tokens.numel()} tokens: {figures}")
     print(f"\n> {arguments.question}")
     answer(model, tokenizer, arguments.question, arguments.tokens)
     if not abs(change) <= ALLOWED_CHANGE:
@@ -89,5 +93,5 @@ def main() -> int:
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"error: {error}")

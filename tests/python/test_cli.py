@@ -251,23 +251,19 @@ def test_names_from_a_model_are_printed_as_text(run, tmp_path):
 @pytest.mark.usefixtures("known_ceilings")
 def test_bench_names_the_tensors_that_it_leaves_out(run, tmp_path):
     tensors = {"attn.weight": torch.ones(48, 160), "norm.weight": torch.ones(160), "conv.weight": torch.ones(8, 1, 4)}
-    for expert in range(2):
-        tensors[f"experts.{expert}.w2.weight"] = torch.ones(48, 80, dtype=torch.int8)
-        tensors[f"experts.{expert}.w2.scale"] = torch.ones(48, 5)
-    save_file({**tensors, "\x1b[2J.qweight": torch.ones(4, 4, dtype=torch.int32)}, tmp_path / "model.safetensors")
+    save_file({**tensors, "\x1b[2J.table": torch.ones(4, 4, dtype=torch.int32)}, tmp_path / "model.safetensors")
     result = run("bench", "--model", tmp_path, "--tokens", 1, "--json", tmp_path / "out.json")
     assert result.status == 0
-    assert "experts.*.w2.weight (2): stored as I8" in result.out
-    assert r"\x1b[2J.qweight: stored as I32" in result.out
-    left_out = json.loads((tmp_path / "out.json").read_text())["left_out"]
-    assert set(left_out) == {"conv.weight", "experts.0.w2.weight", "experts.1.w2.weight", "\x1b[2J.qweight"}
+    assert r"\x1b[2J.table: not a linear layer's weight" in result.out
+    assert set(json.loads((tmp_path / "out.json").read_text())["left_out"]) == {"conv.weight", "\x1b[2J.table"}
 
 
 @pytest.mark.usefixtures("known_ceilings")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
 def test_bench_reads_a_file_whose_header_is_not_padded(run, tmp_path, dtype):
     file = tmp_path / "model.safetensors"
-    save_file({"fc.weight": torch.randn(48, 160).to(dtype), "fc.weight_scale_inv": torch.ones(1, 2)}, file)
+    scales = {"fc.weight_scale_inv": torch.ones(1, 2)} if dtype.itemsize == 1 else {}
+    save_file({"fc.weight": torch.randn(48, 160).to(dtype), **scales}, file)
     content = file.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     file.write_bytes((end - 7).to_bytes(8, "little") + content[8:end] + b" " + content[end:])

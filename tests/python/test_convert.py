@@ -157,7 +157,9 @@ def test_experts_load_their_own_state_and_refuse_data_without_scales():
 
 
 def test_the_report_gives_each_reason(caplog):
-    model = make("qwen3_moe", tie_word_embeddings=True, hidden_act="gelu")
+    model = make("qwen3_moe", tie_word_embeddings=True)
+    for layer in model.model.layers:
+        layer.mlp.experts.register_buffer("extra", torch.ones(1))
     attention = model.model.layers[1].self_attn
     attention.q_proj.register_forward_hook(lambda *_: None)
     attention.k_proj.double()
@@ -173,7 +175,7 @@ def test_the_report_gives_each_reason(caplog):
         "model.layers.1.self_attn.k_proj": "float64",
         "model.layers.1.self_attn.v_proj": "meta",
         "model.layers.1.mlp.gate": "router",
-        "model.layers.1.mlp.experts": "SwiGLU",
+        "model.layers.1.mlp.experts": "the tensor extra",
         "lm_head": "tied",
     }
     assert all(reason in report.left_alone[name] for name, reason in reasons.items())

@@ -14,6 +14,7 @@ import gemmsmith
 from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.cli.layers import distinct_layers, left_out, load_weight
 from gemmsmith.cli.terminal import CommandError
+from support.published import LAYOUTS, as_bytes, quantized
 
 CPU = torch.device("cpu")
 INDEX = "model.safetensors.index.json"
@@ -129,12 +130,12 @@ STACK = {"experts.down_proj": randn(4, 130, 300, dtype=torch.float8_e4m3fn)}
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"fc.weight": FP8}, "has no weight_scale_inv"),
-        ({"fc.weight": FP8, "fc.weight_scale_inv": torch.ones(3, 2)}, r"is \[3, 2\] .* needs \[2, 3\]"),
-        ({"fc.weight": FP8, "fc.weight_scale_inv": torch.full((2, 3), math.inf)}, "NaN or infinity"),
-        (STACK, "has no down_proj_scale_inv"),
-        ({**STACK, "experts.down_proj_scale_inv": torch.ones(4, 3, 2)}, r"is \[4, 3, 2\] .* needs \[4, 2, 3\]"),
-        ({**STACK, "experts.down_proj_scale_inv": torch.ones(2, 3)}, r"is \[2, 3\] .* needs \[4, 2, 3\]"),
+        ({"fc.weight": FP8}, "fc.weight_scale_inv is missing"),
+        ({"fc.weight": FP8, "fc.weight_scale_inv": torch.ones(3, 2)}, r"shape \[3, 2\].* needs \[2, 3\]"),
+        ({"fc.weight": FP8, "fc.weight_scale_inv": torch.full((2, 3), math.inf)}, "holds inf"),
+        (STACK, "down_proj_scale_inv is missing"),
+        ({**STACK, "experts.down_proj_scale_inv": torch.ones(4, 3, 2)}, r"shape \[4, 3, 2\].* needs \[4, 2, 3\]"),
+        ({**STACK, "experts.down_proj_scale_inv": torch.ones(2, 3)}, r"shape \[2, 3\].* needs \[4, 2, 3\]"),
         ({"fc.weight": torch.full((4, 4), math.nan)}, "NaN or infinity"),
     ],
 )
@@ -144,8 +145,33 @@ def test_unusable_weights_name_their_file(tmp_path, tensors, message):
 
 
 def test_a_model_with_no_linear_layer_is_refused(tmp_path):
-    with pytest.raises(CommandError, match=r"(?s)no linear layer.*fc.qweight: stored as I32"):
-        distinct_layers(save(tmp_path, {"fc.qweight": torch.ones(8, 8, dtype=torch.int32), "a.weight": randn(0, 4)}))
+    with pytest.raises(CommandError, match=r"(?s)no linear layer.*conv.weight: not a linear"):
+        distinct_layers(save(tmp_path, {"conv.weight": randn(8, 1, 4), "a.weight": randn(0, 4)}))
+
+
+def test_a_format_that_we_lack_is_refused_by_name(tmp_path):
+    with pytest.raises(CommandError, match=r"model.safetensors: fc.qweight .* INT4"):
+        save(tmp_path, {"fc.qweight": torch.ones(8, 8, dtype=torch.int32), **decoder_block(0)})
+    with pytest.raises(CommandError, match=r"config.json: .* NVFP4"):
+        save(tmp_path, decoder_block(0), quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_published_layout_runs_with_its_values(tmp_path, layout):
+    tensors, values = LAYOUTS[layout].tensors((256, 384), "fc.")
+    checkpoint = save(tmp_path, tensors, quantization_config=LAYOUTS[layout].settings)
+    found = gemmsmith.dequantize(only_weight(checkpoint), (128, 128))
+    is_in_blocks = LAYOUTS[layout].block == (128, 128)
+    assert (found - values).norm() <= (0 if is_in_blocks else 0.04) * values.norm()
+    assert ("quantised again" in distinct_layers(checkpoint)[0].title) != is_in_blocks
+    assert not left_out(checkpoint)
+
+
+def test_the_experts_of_gpt_oss_are_read(tmp_path):
+    data, scales, values = quantized((3, 144, 96), (1, 32), fp4=True)
+    tensors = {"blocks": data.unflatten(-1, (-1, 16)), "scales": as_bytes(scales), "bias": randn(3, 144)}
+    checkpoint = save(tmp_path, {f"experts.gate_up_proj_{name}": tensor for name, tensor in tensors.items()})
+    assert_same_pair(only_weight(checkpoint), gemmsmith.quantize(values[0] + 0, (128, 128)))
 
 
 DAMAGE = {

@@ -258,16 +258,6 @@ def test_gradients_pass_a_reader_and_notice_a_write(device):
             loss.backward()
 
 
-def test_experts_run_with_gradients_on_and_refuse_a_backward_pass(device):
-    layer = nn.Experts(random_pair(2, 256, 128, device=device), random_pair(2, 128, 128, device=device))
-    index = torch.zeros(4, 1, dtype=torch.int64, device=device)
-    for needs in ((True, False), (False, True)):
-        x, weights = (torch.ones(4, n, device=device, requires_grad=on) for n, on in zip((128, 1), needs, strict=True))
-        result = x + layer(x, index, weights)
-        with pytest.raises(RuntimeError, match="no derivative"):
-            result.sum().backward()
-
-
 def saved_and_loaded(thing, **options):
     torch.save(thing, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)

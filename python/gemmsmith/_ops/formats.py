@@ -34,6 +34,19 @@ def widen_whole_scales(data: Any, scales: Any) -> Any:
     return scales.float() if spans_k else scales
 
 
+def with_full_rank(data: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Per-channel or per-tensor scales of `data` [..., N, K] as [..., N, 1] or [..., 1, 1]. Others stay as they are."""
+    if scales.dim() >= data.dim():
+        return scales
+    if scales.shape == data.shape[:-1]:
+        return scales[..., None]
+    if scales.shape == data.shape[:-2]:
+        return scales[..., None, None]
+    if scales.numel() == 1:
+        return scales.reshape(()).expand(*data.shape[:-2], 1, 1).contiguous()
+    return scales
+
+
 def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
     """The nearest code to each value, as uint8. Ties go to the even code, and there is no -0."""
     import torch
@@ -112,6 +125,13 @@ def unpack_exponents(words: torch.Tensor) -> torch.Tensor:
     import torch
 
     return (unpack_bytes(words).int() << MANTISSA_BITS).view(torch.float32)
+
+
+def encode_ue8m0(scales: torch.Tensor) -> torch.Tensor:
+    """The exponent of each FP32 scale, as uint8."""
+    import torch
+
+    return (scales.view(torch.int32) >> MANTISSA_BITS).to(torch.uint8)
 
 
 def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:

@@ -198,7 +198,8 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None)
             uint8 or float4_e2m1fn_x2 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0, and
             those in uint8 are plain UE8M0 bytes.
         block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4. The default is
-            (1, 128). There is none for packed scales of 33 to 128 columns, whose one word fits either block.
+            (1, 128), unless FP8 has floating-point scales per channel ([..., N, 1] or [..., N]) or per tensor. There is
+            none for packed scales of 33 to 128 columns, whose one word fits either block.
 
     Returns:
         A contiguous float32 tensor in the data's shape, with twice the columns for FP4.
@@ -223,8 +224,13 @@ def _checked_pair(
     call = "dequantize"
     data, scales = split_pair(call, "pair", pair)
     _check_matrices(call, "the data", data, (torch.int8, torch.uint8, torch.float4_e2m1fn_x2))
-    _check_matrices(call, "the scale tensor", scales, (torch.int32, torch.uint8))
+    check_torch_tensor(call, "the scale tensor", scales)
     is_fp4 = formats.holds_fp4(data)
+    if not is_fp4 and scales.is_floating_point():
+        scales = formats.with_full_rank(data, scales)
+        if block is None and scales.shape[-2:] in ((1, 1), (data.shape[-2], 1)):
+            block = max(data.shape[-2], 1) if scales.shape[-2] == 1 else 1, max(data.shape[-1], 1)
+    _check_matrices(call, "the scale tensor", scales, (torch.int32, torch.uint8))
     is_packed = scales.dtype == torch.int32
     shape = _shape_of_values(data)
     if block is None:

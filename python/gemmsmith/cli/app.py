@@ -1,5 +1,6 @@
 """The commands and their arguments. Each command imports what it needs when it runs, so that all start quickly."""
 
+import enum
 import importlib.util
 import os
 import sys
@@ -99,6 +100,34 @@ def bench(
             chart_path=chart_path,
         ):
             raise typer.Exit(1)
+
+
+class Format(str, enum.Enum):
+    fp8 = "fp8"
+    mxfp4 = "mxfp4"
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub name.", show_default=False)],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.", show_default=False)],
+    *,
+    weight_format: Annotated[Format, typer.Option("--format", help="Of the weights.")] = Format.fp8,
+    check: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT_FILE", help="Print this text's perplexity before and after.", show_default=False),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
+    ] = False,
+) -> None:
+    """Write a quantised checkpoint that transformers and vLLM load. Needs no GPU."""
+    if importlib.util.find_spec("transformers") is None:
+        raise CommandError("convert needs transformers: pip install transformers, or gemmsmith's `models` extra.")
+
+    from gemmsmith.cli.convert import run
+
+    run(model, folder.expanduser(), weight_format.value, check, trust_remote_code)
 
 
 @app.command()

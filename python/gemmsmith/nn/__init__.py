@@ -7,6 +7,7 @@ from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._load import load_checkpoint
 from gemmsmith.nn._peft import unfreeze_modules_to_save
+from gemmsmith.nn._pretrained import from_pretrained
 from gemmsmith.nn._weight import QuantizedWeight
 from gemmsmith.nn._weight_cache import cache_quantized_weights
 
@@ -17,6 +18,7 @@ __all__ = [
     "QuantizedWeight",
     "cache_quantized_weights",
     "convert",
+    "from_pretrained",
     "load_checkpoint",
 ]
 

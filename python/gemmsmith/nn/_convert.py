@@ -4,26 +4,27 @@ import collections
 import fnmatch
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gemmsmith._ffi.arguments import to_flag, wrong_type
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
-from gemmsmith.nn._checkpoint import checked_scales
-from gemmsmith.nn._eligibility import is_experts, obstacle, weights_of
+from gemmsmith.nn._checkpoint import checked_pair
+from gemmsmith.nn._eligibility import is_experts, is_plain_swiglu, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
+from gemmsmith.nn._families import FamilyExperts, TransposedLinear, stores_transposed
+from gemmsmith.nn._formats import FP8, Pair
 from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._saving import wrap_save_pretrained
 from gemmsmith.nn._summary import lines_by_kind
 from gemmsmith.nn._tensor_parallel import is_sharded_linear
-from gemmsmith.nn._weight import FP8
+from gemmsmith.nn._weight_holder import WeightHolder
 
 _CALL = "nn.convert"
 _Model = TypeVar("_Model", bound=Module)
@@ -69,57 +70,66 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
         RuntimeError: An FP8 weight's scales are missing or wrong, or a pattern matches nothing. Nothing was changed.
         TypeError: An argument is not of the type shown.
     """
-    _check_arguments(model, skip, output_layer, trainable)
-    kept = KeptLayers(model)
-    report = _survey(model, kept, skip, output_layer, trainable)
-    for name in report.converted:
-        _check_stored_scales(name, model.get_submodule(name))
-
-    dtype = _dtype_of(model)
-    ue8m0 = kept.settings.get("scale_fmt") == "ue8m0"
-    # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
-    for name in report.converted:
-        model.set_submodule(name, _replacement(model.get_submodule(name), trainable, ue8m0, dtype))
-    model.__dict__["conversion_report"] = report
-    logging.getLogger("gemmsmith").info("%s", report)
-    if not report.converted:
-        count = sum(isinstance(module, Linear | Experts) for module in model.modules())
-        already = f" {count} had been converted before." if count else ""
-        warnings.warn(f"{_CALL}: no layer was converted.{already}\n{report}", stacklevel=2)
-    return model
-
-
-def _check_arguments(model: object, skip: Any, output_layer: object, trainable: object) -> None:
     if not isinstance(model, Module):
         raise wrong_type(_CALL, "model", model, "a torch.nn.Module")
     if isinstance(model, torch.nn.Linear):
         raise RuntimeError(
             f"{_CALL}: model is itself a linear layer, which cannot change in place. Use nn.Linear.from_linear."
         )
+    check_options(_CALL, skip, output_layer, trainable)
+    check_patterns(_CALL, model, skip)
+    kept = KeptLayers(model)
+    report = survey(model, kept, skip, output_layer, trainable)
+    for name in report.converted:
+        _stored_pairs(name, model.get_submodule(name))
+
+    dtype = _dtype_of(model)
+    ue8m0 = kept.settings.get("scale_fmt") == "ue8m0"
+    # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
+    for name in report.converted:
+        model.set_submodule(name, _replacement(name, model.get_submodule(name), trainable, ue8m0, dtype))
+    record(_CALL, model, report)
+    return model
+
+
+def check_options(call: str, skip: Any, output_layer: object, trainable: object) -> None:
     if not isinstance(skip, tuple | list) or not all(isinstance(pattern, str) for pattern in skip):
-        raise wrong_type(_CALL, "skip", skip, "a list of patterns, such as ['*.down_proj']")
-    to_flag(_CALL, "output_layer", output_layer)
-    to_flag(_CALL, "trainable", trainable)
+        raise wrong_type(call, "skip", skip, "a list of patterns, such as ['*.down_proj']")
+    to_flag(call, "output_layer", output_layer)
+    to_flag(call, "trainable", trainable)
+
+
+def check_patterns(call: str, model: Module, skip: Sequence[str]) -> None:
     names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
     for pattern in skip:
         if not fnmatch.filter(names, pattern):
             raise RuntimeError(
-                f"{_CALL}: {pattern!r} in skip matches no module. Use the names of model.named_modules()."
+                f"{call}: {pattern!r} in skip matches no module. Use the names of model.named_modules()."
             )
 
 
-def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
-    for name, module in model.named_modules(remove_duplicate=False):
-        tensors = [*module.parameters(recurse=False), *(b for b in module.buffers(recurse=False) if b.dtype == FP8)]
-        has_matrix = any(is_lazy(tensor) or tensor.dim() >= 2 for tensor in tensors)
-        if name and has_matrix and not isinstance(module, Linear | Experts):
-            yield name, module
+def record(call: str, model: Module, report: ConversionReport) -> None:
+    model.__dict__["conversion_report"] = report
+    logging.getLogger("gemmsmith").info("%s", report)
+    if not report.converted:
+        count = sum(isinstance(module, WeightHolder) for module in model.modules())
+        already = f" {count} had been converted before." if count else ""
+        warnings.warn(f"{call}: no layer was converted.{already}\n{report}", stacklevel=3)
 
 
-def _survey(
-    model: Module, kept: KeptLayers, skip: Sequence[str], output_layer: bool, trainable: bool
+def survey(
+    model: Module,
+    kept: KeptLayers,
+    skip: Sequence[str],
+    output_layer: bool,
+    trainable: bool,
+    stored: Mapping[str, bool] | None = None,
 ) -> ConversionReport:
+    """Chooses the layers to convert. For a model yet to be loaded, `stored` says which weights are quantised."""
     uses = collections.Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    ties = getattr(model, "all_tied_weights_keys", {}) if stored is not None else {}  # they are made after loading
+    tied = {*ties, *ties.values()}
+    is_from_quantized = stored is not None and any(stored.values())
     find_head: Any = getattr(model, "get_output_embeddings", lambda: None)
     head = find_head()
 
@@ -128,53 +138,87 @@ def _survey(
             return "it is in skip"
         if reason := obstacle(model, name, trainable):
             return reason
-        weights = weights_of(module)
-        if any(uses[id(weight)] > 1 for weight in weights.values()):
+        weights = {f"{name}.{key}": weight for key, weight in weights_of(module).items()}
+        if stored is None and not trainable and any(weight.is_meta for weight in weights.values()):
+            return "its weight is on the meta device: load it first"
+        if any(uses[id(weight)] > 1 or key in tied for key, weight in weights.items()):
             return "its weight is tied to another layer's"
-        if any(weight.dtype == FP8 for weight in weights.values()):
+        if stored is not None and not weights.keys() <= stored.keys():
+            return "the checkpoint has no weight for it"
+        if any(weight.itemsize == 1 if stored is None else stored[key] for key, weight in weights.items()):
             return None
         if module is head:
             reason = "it is the output layer, which FP8 checkpoints keep exact: pass output_layer=True"
             return None if output_layer else reason
-        return kept.reason(name, weights)
+        unquantized = "the checkpoint keeps it unquantised" if is_from_quantized else None
+        return kept.reason(name, weights_of(module)) or unquantized
 
     reasons = {name: reason_for(name, module) for name, module in _holders_of_matrices(model)}
     left_alone = {name: reason for name, reason in reasons.items() if reason is not None}
     return ConversionReport(tuple(name for name in reasons if name not in left_alone), left_alone)
 
 
-def _check_stored_scales(name: str, module: Module) -> None:
+def frozen_layer(module: Any, pairs: dict[str, Pair], dtype: torch.dtype) -> WeightHolder:
+    """The layer that stands for `module`, with these weights [..., N, K] and its own biases."""
+    layer: WeightHolder
+    if not is_experts(module):
+        kind = TransposedLinear if stores_transposed(module) else Linear
+        layer = kind.from_pair(pairs["weight"], module.bias, dtype=dtype)
+    elif is_plain_swiglu(module):
+        layer = Experts(pairs["gate_up_proj"], pairs["down_proj"], dtype=dtype)
+    else:
+        layer = FamilyExperts(module, pairs, dtype)
+    return layer.train(module.training)
+
+
+def _holders_of_matrices(model: Module) -> Iterator[tuple[str, Module]]:
+    for name, module in model.named_modules(remove_duplicate=False):
+        tensors = [*module.parameters(recurse=False), *(b for b in module.buffers(recurse=False) if b.dtype == FP8)]
+        has_matrix = any(is_lazy(tensor) or tensor.dim() >= 2 for tensor in tensors)
+        if name and has_matrix and not isinstance(module, WeightHolder):
+            yield name, module
+
+
+def _stored_pairs(name: str, module: Module) -> dict[str, Pair]:
+    """The weights that transformers' own FP8 layers hold."""
+    pairs = {}
     for key, weight in weights_of(module).items():
-        if weight.dtype == FP8:
+        if weight.itemsize == 1:
             scales = getattr(module, f"{key}_scale_inv", None)
             if scales is None or scales.is_meta:
                 raise RuntimeError(f"{_CALL}: {name}.{key} is FP8, but {name}.{key}_scale_inv is missing. Load both.")
-            checked_scales(f"{name}.{key}", weight, f"{name}.{key}_scale_inv", scales, _CALL)
+            block = getattr(module, "block_size", None) if weight.dtype == FP8 else None
+            pairs[key] = checked_pair(f"{name}.{key}", weight, f"{name}.{key}_scale_inv", scales, _CALL, block)
+            if key == "weight" and scales.shape == pairs[key][1].shape:
+                pairs[key] = pairs[key][0], scales.detach()  # the layer saves them in the dtype that they come in
+    return pairs
 
 
-def _pair(module: Module, key: str, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    weight = getattr(module, key).detach()
-    if weight.dtype == FP8:
-        return weight, getattr(module, f"{key}_scale_inv").detach()
-    return quantize(weight, WEIGHT_BLOCK, ue8m0=ue8m0)
+def _replacement(name: str, module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:
+    weights, pairs = weights_of(module), _stored_pairs(name, module)
+    was_quantized = bool(pairs)
+    if trainable and not was_quantized:
+        return _trainable_layer(module)
+    dtype = model_dtype if was_quantized else next(iter(weights.values())).dtype
+    for key in weights.keys() - pairs.keys():
+        weight = weights[key].detach()
+        pairs[key] = quantize(weight.mT if stores_transposed(module) else weight, WEIGHT_BLOCK, ue8m0=ue8m0)
+    layer = frozen_layer(module, {key: pairs[key] for key in weights}, dtype)
+    layer._loaded_in_fp8 = was_quantized
+    return layer
 
 
-def _replacement(module: Any, trainable: bool, ue8m0: bool, model_dtype: torch.dtype) -> Module:
-    stored_dtype = next(iter(weights_of(module).values())).dtype
-    dtype = model_dtype if stored_dtype == FP8 else stored_dtype
+def _trainable_layer(module: Any) -> Module:
     if is_sharded_linear(module):
         module.__class__ = Linear  # in place, since the hooks that shard its input, and FSDP, hold this very module
         return module  # type: ignore[no-any-return]
-    if trainable and stored_dtype != FP8:
-        if is_experts(module):
-            return Experts(module.gate_up_proj, module.down_proj).train(module.training)
-        return Linear.from_linear(module, trainable=True)
-    layer: Linear | Experts
     if is_experts(module):
-        layer = Experts(_pair(module, "gate_up_proj", ue8m0), _pair(module, "down_proj", ue8m0), dtype=dtype)
-    else:
-        layer = Linear.from_pair(_pair(module, "weight", ue8m0), module.bias, dtype=dtype)
-    layer._loaded_in_fp8 = stored_dtype == FP8
+        return Experts(module.gate_up_proj, module.down_proj).train(module.training)
+    if not stores_transposed(module):
+        return Linear.from_linear(module, trainable=True)
+    layer = TransposedLinear(module.weight.shape[0], module.weight.shape[1], bias=False, device="meta")
+    module.weight.data, module.weight.grad = module.weight.data.mT.contiguous(), None  # an optimiser may hold it
+    layer.weight, layer.bias = module.weight, module.bias
     return layer.train(module.training)
 
 

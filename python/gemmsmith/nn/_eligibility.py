@@ -6,30 +6,41 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith.nn._experts import EXPERT_WEIGHTS, are_swiglu_shapes
+from gemmsmith.nn._experts import are_swiglu_shapes
+from gemmsmith.nn._families import activation_of, expert_weights, runs_every_expert, stores_transposed
+from gemmsmith.nn._formats import FP8, blocks_for, shape_of
 from gemmsmith.nn._tensor_parallel import is_sharded_linear
-from gemmsmith.nn._weight import FP8
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, FP8)
 _GATE_NAMES = ("gate", "shared_expert_gate")  # of routers, if they stand beside experts
-# The flags of transformers' experts, as they are for plain SwiGLU.
-_PLAIN_EXPERTS = {"is_transposed": False, "is_concatenated": True, "has_bias": False, "has_post_expert_norm": False}
+# transformers' classes that compute nothing but a linear layer.
+_LINEAR_CLASSES = ("FP8Linear", "FalconLinear", "Conv1D")
 
 
 def is_linear(module: Module) -> bool:
-    """Whether it is `torch.nn.Linear` itself or transformers' `FP8Linear`. Other subclasses may compute anything."""
+    """Whether it is `torch.nn.Linear` itself or is known to do the same. Other subclasses may compute anything."""
     kind = type(module)
-    is_fp8_linear = kind.__name__ == "FP8Linear" and kind.__module__.startswith("transformers.")
-    return kind is torch.nn.Linear or (is_fp8_linear and isinstance(module, torch.nn.Linear))
+    is_known = kind.__name__ in _LINEAR_CLASSES and kind.__module__.startswith("transformers.")
+    return kind is torch.nn.Linear or (is_known and (isinstance(module, torch.nn.Linear) or stores_transposed(module)))
 
 
 def is_experts(module: Module) -> bool:
-    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in EXPERT_WEIGHTS)
+    return all(getattr(getattr(module, name, None), "ndim", 0) == 3 for name in expert_weights(module))
 
 
 def weights_of(module: Module) -> dict[str, Tensor]:
-    return {name: getattr(module, name) for name in (EXPERT_WEIGHTS if is_experts(module) else ("weight",))}
+    return {name: getattr(module, name) for name in (expert_weights(module) if is_experts(module) else ("weight",))}
+
+
+def is_plain_swiglu(module: Any) -> bool:
+    """Whether they are experts that `nn.Experts` computes."""
+    return (
+        getattr(module, "has_gate", True)
+        and not stores_transposed(module)
+        and not any(getattr(module, f"{name}_bias", None) is not None for name in expert_weights(module))
+        and are_swiglu_shapes(shape_of(module.gate_up_proj), shape_of(module.down_proj))
+        and computes_swiglu(module)
+    )
 
 
 def obstacle(model: Module, name: str, trainable: bool) -> str | None:
@@ -52,9 +63,9 @@ def obstacle(model: Module, name: str, trainable: bool) -> str | None:
     if addition := _addition_to(module):
         return f"it has {addition}, which a new layer would lose"
     for weight in weights_of(module).values():
-        if reason := _weight_obstacle(module, weight, trainable):
+        if reason := _weight_obstacle(module, weight):
             return reason
-    return _experts_obstacle(module) if is_experts(module) else None
+    return _experts_obstacle(module, trainable) if is_experts(module) else None
 
 
 def _addition_to(module: Module) -> str | None:
@@ -71,39 +82,50 @@ def _addition_to(module: Module) -> str | None:
     return None
 
 
-def _weight_obstacle(module: Module, weight: Tensor, trainable: bool) -> str | None:
+def _weight_obstacle(module: Module, weight: Tensor) -> str | None:
     if type(weight) not in (Tensor, torch.nn.Parameter):
         return f"its weight is a {type(weight).__name__}: convert before sharding or quantising"
-    if weight.dtype not in _WEIGHT_DTYPES:
+    is_mxfp4 = weight.dtype == torch.int8 and type(module).__name__ == "FP8Experts"
+    if weight.dtype not in _WEIGHT_DTYPES and not is_mxfp4:
         return f"its weight is {weight.dtype}"
-    if weight.is_meta and not trainable:
-        return "its weight is on the meta device: load it first"
-    if weight.dtype != FP8:
-        return None
-    block = getattr(module, "block_size", WEIGHT_BLOCK)
-    if block is None or tuple(block) != WEIGHT_BLOCK:
-        return "its FP8 scales are not for blocks of 128x128"
+    block = getattr(module, "block_size", None)
+    if weight.dtype == FP8 and block is not None and tuple(block) not in blocks_for(weight):
+        return f"its FP8 scales are for blocks of {block[0]}x{block[1]}"
     return None
 
 
-def _experts_obstacle(module: Any) -> str | None:
+def _experts_obstacle(module: Any, trainable: bool) -> str | None:
     if getattr(module, "_is_expert_parallel", False):
         return "its experts are spread over ranks"
-    is_plain = all(getattr(module, flag, plain) == plain for flag, plain in _PLAIN_EXPERTS.items())
-    others = [name for name, _ in module.named_parameters() if name.removesuffix("_scale_inv") not in EXPERT_WEIGHTS]
-    if not is_plain or others or not are_swiglu_shapes(module.gate_up_proj.shape, module.down_proj.shape):
-        return "its weights are not just [E, 2I, H] and [E, H, I], with the gate's rows first"
-    if not computes_swiglu(module):
-        return "its activation is not plain SwiGLU"
-    if module.gate_up_proj.dtype == FP8 and module.down_proj.shape[2] % WEIGHT_BLOCK[0]:
-        return "its gate ends inside a block of 128 rows, so the stored scales are ambiguous"
+    if not hasattr(module, "_apply_gate") and not runs_every_expert(module):
+        return "it does not follow transformers' interface for experts"
+    if getattr(module, "has_post_expert_norm", False):
+        return "it has a norm after each expert"
+    known = [f"{name}{end}" for name in expert_weights(module) for end in ("", "_bias", "_scale_inv")]
+    if others := [name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in known]:
+        return f"it has the tensor {others[0]}, which a new layer would lose"
+    if trainable and module.down_proj.itemsize > 1 and not is_plain_swiglu(module):
+        return "nn.Experts trains only plain SwiGLU, without biases"
+    block = getattr(module, "block_size", None) or (1,)
+    if getattr(module, "has_gate", True) and module.down_proj.dtype == FP8 and module.down_proj.shape[2] % block[0]:
+        return f"its gate ends inside a block of {block[0]} rows, so the stored scales are ambiguous"
     return None
+
+
+def _samples() -> tuple[Tensor, Tensor]:
+    """A gate and an up. Models configure their activation in many ways, so it is tried. 1000 reveals a clamp."""
+    gate = torch.tensor([[-1000.0, -3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")
+    return gate, gate.new_tensor([[2.0, 1000.0, -1000.0, -3.0, -1.0, 0.5]])
 
 
 def computes_swiglu(module: Any) -> bool:
-    """Runs the experts' activation on samples, since models configure it in many ways. 1000 reveals a clamp."""
+    gate, up = _samples()
     if not hasattr(module, "_apply_gate"):
         return False
-    gate = torch.tensor([[-3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")
-    up = gate.flip(1)
     return torch.allclose(module._apply_gate(torch.cat([gate, up], dim=1)), torch.nn.functional.silu(gate) * up)
+
+
+def have_one_activation(module: Module, other: Module) -> bool:
+    projected = torch.cat(_samples(), dim=1)
+    results = activation_of(module, projected), activation_of(other, projected)
+    return results[0].shape == results[1].shape and torch.allclose(*results)

@@ -1,18 +1,19 @@
 """The experts of one MoE layer, in FP8."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from gemmsmith._distributed.moe import moe
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair
 from gemmsmith._ops.moe_training import trainable_moe
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
-from gemmsmith.nn._checkpoint import checked_scales
-from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
+from gemmsmith.nn._checkpoint import checked_pair
+from gemmsmith.nn._formats import values_of
+from gemmsmith.nn._products import any_moe
+from gemmsmith.nn._stacks import StackHolder
+from gemmsmith.nn._weight_holder import checked_dtype
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
@@ -20,12 +21,12 @@ _CALL = "nn.Experts"
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Experts(WeightHolder):
+class Experts(StackHolder):
     """SwiGLU experts in FP8, as `gemmsmith.moe` runs them. It is called as transformers calls its own experts.
 
     Args:
-        gate_up: [E, 2I, H], with the gate's rows first. For a frozen layer it is `(data, scales)`: float8_e4m3fn in
-            128x128 blocks. For a trainable one it is an `nn.Parameter`, which is quantised on every call.
+        gate_up: [E, 2I, H], with the gate's rows first. For a frozen layer it is `(data, scales)`: any format of
+            `nn.Linear.from_pair`. For a trainable one it is an `nn.Parameter`, which is quantised on every call.
         down: The same, [E, H, I].
         dtype: The one that frozen weights read as.
 
@@ -55,8 +56,8 @@ class Experts(WeightHolder):
             pairs = split_pair(_CALL, "gate_up", gate_up), split_pair(_CALL, "down", down)
             held = {}
             for name, (data, scales) in zip(EXPERT_WEIGHTS, pairs, strict=True):
-                scales = checked_scales(name, data, f"{name}_scale_inv", scales, _CALL)
-                held[name] = data.detach(), scales.to(data.device)
+                data, scales = checked_pair(name, data, f"{name}_scale_inv", scales, _CALL)
+                held[name] = data, scales.to(data.device)
             self._hold(held, checked_dtype(_CALL, dtype))
         if not are_swiglu_shapes(self.gate_up_proj.shape, self.down_proj.shape):
             raise RuntimeError(
@@ -67,7 +68,7 @@ class Experts(WeightHolder):
 
     @property
     def frozen(self) -> bool:
-        """Whether the weights are held in FP8."""
+        """Whether the weights are held quantised."""
         return self._holds("down_proj")
 
     def freeze(self) -> "Experts":
@@ -86,7 +87,7 @@ class Experts(WeightHolder):
         """Makes the weights parameters, with the values that they stood for. Make the optimiser afterwards."""
         checked_dtype("nn.Experts.unfreeze", dtype)
         if self.frozen:
-            weights = {name: Parameter(dequantize(self._pair(name), WEIGHT_BLOCK).to(dtype)) for name in EXPERT_WEIGHTS}
+            weights = {name: Parameter(values_of(self._pair(name)).to(dtype)) for name in EXPERT_WEIGHTS}
             buffers = self._buffers.items()
             self._buffers = {name: each for name, each in buffers if name.removesuffix("_scale_inv") not in weights}
             self._parameters.update(weights)
@@ -113,7 +114,7 @@ class Experts(WeightHolder):
         x, routing = hidden_states.bfloat16(), (top_k_index, top_k_weights)
         if self.frozen:
             gate_up, down = self._pair("gate_up_proj"), self._pair("down_proj")
-            result = moe(x, gate_up, down, *routing, group=group, max_tokens_per_rank=max_tokens_per_rank)
+            result = any_moe(x, gate_up, down, *routing, group=group, max_tokens_per_rank=max_tokens_per_rank)
         elif group is not None:
             from gemmsmith._distributed import expert_parallel, gradients
 
@@ -142,37 +143,6 @@ class Experts(WeightHolder):
                     "FP8 data in a pair with its scales."
                 )
         return weights
-
-    def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
-        """Raises unless this layer's entries can be loaded, and gives their scales in FP32."""
-        scales = {}
-        for short in EXPERT_WEIGHTS:
-            name = prefix + short
-            scale_name = f"{name}_scale_inv"
-            is_fp8 = scale_name in entries or getattr(entries.get(name), "itemsize", None) == 1
-            if not is_fp8 and (name not in entries or not self.frozen):
-                continue
-            for needed in (name, scale_name):
-                if needed not in entries:
-                    raise RuntimeError(f"{_CALL}: {needed} is missing. Load FP8 data together with its scales.")
-            scales[scale_name] = checked_scales(name, entries[name], scale_name, entries[scale_name], _CALL)
-            if entries[name].shape != getattr(self, short).shape:
-                raise RuntimeError(
-                    f"{_CALL}: {name} has shape {list(entries[name].shape)}, but the layer's is "
-                    f"{list(getattr(self, short).shape)}. Load a checkpoint of this model."
-                )
-        return scales
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any, **named: Any) -> None:
-        scales = self._checked_entries(state_dict, prefix)
-        entries = state_dict | scales
-        for scale_name in () if self.frozen else scales:  # a parameter gets the values
-            name = scale_name.removesuffix("_scale_inv")
-            values = dequantize((entries[name], entries.pop(scale_name).to(entries[name].device)), WEIGHT_BLOCK)
-            entries[name] = values.to(getattr(self, name.removeprefix(prefix)).dtype)
-        super()._load_from_state_dict(entries, prefix, *others, **named)
-        if self.frozen and len(scales) == len(EXPERT_WEIGHTS):
-            self._loaded_in_fp8 = True
 
 
 def are_swiglu_shapes(gate_up: Sequence[int], down: Sequence[int]) -> bool:

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag, wrong_type
-from gemmsmith._ops.linear import linear, trainable_linear
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize, quantize
-from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales, stored_scales
+from gemmsmith._ops.linear import trainable_linear
+from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
+from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_pair, stored_scales
+from gemmsmith.nn._formats import Pair, quantize_like, shape_of, values_of
+from gemmsmith.nn._products import any_linear
 from gemmsmith.nn._tensor_parallel import sharded_linear
 from gemmsmith.nn._weight import QuantizedWeight
 from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
@@ -30,7 +32,7 @@ class _ScaleFormat(NamedTuple):
 
 class _Quantized(NamedTuple):
     data: Tensor
-    scales: Tensor  # FP32
+    scales: Tensor  # as a layer holds them
     scale_format: _ScaleFormat = _ScaleFormat()
 
 
@@ -38,7 +40,7 @@ class Linear(WeightHolder, torch.nn.Linear):
     """`torch.nn.Linear`, with the forward GEMM and both gradients in block-scaled FP8.
 
     A new layer is trainable: `weight` is an ordinary parameter, which is quantised on every call. A frozen layer holds
-    only E4M3 data and its scales, `weight_scale_inv`, and still passes gradients to its input and its bias. Its
+    only quantised data and its scales, `weight_scale_inv`, and still passes gradients to its input and its bias. Its
     `weight` is a `QuantizedWeight`.
     """
 
@@ -75,34 +77,37 @@ class Linear(WeightHolder, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         name: str = "weight",
     ) -> _Linear:
-        """A frozen layer that shares E4M3 data and takes its 128 x 128 scales.
+        """A frozen layer that shares quantised data, and takes its scales.
+
+        E4M3 data has scales for blocks of 128x128, 32x32, 1x128 or 1x32, per channel or per tensor: their shape says
+        which. MXFP4 data is int8 or uint8, with a scale for each 32 elements.
 
         `dtype` is the one that the weight reads as: by default the bias's, or else PyTorch's default. `name` is the
         weight's, for messages.
         """
         call = "nn.Linear.from_pair"
         data, scales = split_pair(call, name, weight)
-        factors = checked_scales(name, data, f"{name}_scale_inv", scales, call)
+        data, factors = checked_pair(name, data, f"{name}_scale_inv", scales, call)
         if data.dim() != 2:
             raise RuntimeError(f"{call}: {name} has shape {list(data.shape)}, but must be [N, K]. Pass one matrix.")
-        layer = cls(data.shape[1], data.shape[0], bias=False, device="meta")
+        layer = cls(shape_of(data)[1], data.shape[0], bias=False, device="meta")
         if bias is not None:
             check_torch_tensor(call, "bias", bias)
             if bias.shape != data.shape[:1] or bias.dtype not in _FLOATS:
                 raise RuntimeError(
-                    f"{call}: bias is {bias.dtype} {list(bias.shape)}, but {name} is {list(data.shape)}. "
+                    f"{call}: bias is {bias.dtype} {list(bias.shape)}, but {name} is {list(shape_of(data))}. "
                     "Pass one BF16, FP16 or FP32 value for each of its rows."
                 )
             layer.bias = bias if isinstance(bias, Parameter) else Parameter(bias, bias.requires_grad)
         if dtype is None:
             dtype = torch.get_default_dtype() if bias is None else bias.dtype
-        layer._hold({"weight": (data.detach(), factors.to(data.device))}, checked_dtype(call, dtype))
+        layer._hold({"weight": (data, factors.to(data.device))}, checked_dtype(call, dtype))
         layer._scale_format = _ScaleFormat(dtype=scales.dtype)
         return layer
 
     @property
     def frozen(self) -> bool:
-        """Whether the weight is held in FP8."""
+        """Whether the weight is held quantised."""
         return self._holds("weight")
 
     def freeze(self: _Linear) -> _Linear:
@@ -116,7 +121,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         """Makes the weight a parameter again, with the values that it stood for. Make the optimiser afterwards."""
         checked_dtype("nn.Linear.unfreeze", dtype)
         if self.frozen:
-            self._adopt(Parameter(dequantize(self._pair("weight"), WEIGHT_BLOCK).to(dtype)))
+            self._adopt(Parameter(values_of(self._pair("weight")).to(dtype)))
         return self
 
     def reset_parameters(self) -> None:
@@ -126,7 +131,8 @@ class Linear(WeightHolder, torch.nn.Linear):
             return
         data, _ = self._pair("weight")
         drawn = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, data.device, torch.float32)
-        self.load_state_dict(drawn.state_dict())
+        entries = drawn.state_dict()
+        self.load_state_dict(entries | self._turned(entries, ""))
 
     def forward(self, input: Tensor) -> Tensor:
         """The result has the input's dtype, or that of autocast."""
@@ -141,7 +147,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         buffers, parameters = self._buffers, self._parameters
         if "weight_scale_inv" in buffers and "weight" in buffers:
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401 (get would read both)
-            return linear(input, (buffers["weight"], buffers["weight_scale_inv"]), bias)
+            return any_linear(input, (buffers["weight"], buffers["weight_scale_inv"]), bias)
         weight = self.weight
         self._check_input(input, weight)
         if hasattr(weight, "device_mesh"):
@@ -206,18 +212,13 @@ class Linear(WeightHolder, torch.nn.Linear):
             destination[prefix + name] = stored_scales(destination.pop(prefix + "weight_scale_inv"), dtype)
 
     def _checked_entries(self, entries: Mapping[str, Any], prefix: str) -> _Quantized | None:
-        """Raises unless this layer's entries can be loaded, and gives their weight if that is in FP8."""
+        """Raises unless this layer's entries can be loaded, and gives their weight if that is quantised."""
         name = prefix + "weight"
         scale_names = [short for short in SCALE_NAMES if prefix + short in entries]
-        for short, shape in (("weight", self.weight.shape), ("bias", getattr(self.bias, "shape", None))):
-            if shape is not None and prefix + short in entries:
-                entry = entries[prefix + short]
-                check_torch_tensor(_CALL, prefix + short, entry)
-                if entry.shape != shape:
-                    raise RuntimeError(
-                        f"{_CALL}: {prefix}{short} has shape {list(entry.shape)}, but the layer's is {list(shape)}. "
-                        "Load a checkpoint of this model."
-                    )
+        for short in ("weight", "bias") if self.bias is not None else ("weight",):
+            if prefix + short in entries:
+                check_torch_tensor(_CALL, prefix + short, entries[prefix + short])
+                self._require_shape(short, prefix + short, entries[prefix + short])
         if isinstance(entries.get(name), QuantizedWeight):
             return _Quantized(*entries[name].pair)
         if not scale_names:
@@ -232,8 +233,12 @@ class Linear(WeightHolder, torch.nn.Linear):
         if name not in entries:
             raise RuntimeError(f"{_CALL}: {scale_name} is there, but {name} is missing. Load both.")
         self._require_whole(name)
-        scales = checked_scales(name, entries[name], scale_name, entries[scale_name])
-        return _Quantized(entries[name].detach(), scales, _ScaleFormat(scale_names[0], entries[scale_name].dtype))
+        pair = checked_pair(name, entries[name], scale_name, entries[scale_name], _CALL)
+        return _Quantized(*pair, _ScaleFormat(scale_names[0], entries[scale_name].dtype))
+
+    def _quantized_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Pair]:
+        weight = self._checked_entries(entries, prefix)
+        return {} if weight is None else {"weight": (weight.data, weight.scales)}
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *others: Any, **named: Any
@@ -244,11 +249,12 @@ class Linear(WeightHolder, torch.nn.Linear):
         if weight is not None:
             entries.pop(prefix + weight.scale_format.name, None)
         elif self.frozen and name in entries:
-            weight = _Quantized(*quantize(entries[name], WEIGHT_BLOCK))
+            weight = _Quantized(*quantize_like(entries[name], self._pair("weight")))
         if weight is not None and self.frozen:
+            self._make_room_for("weight", weight[:2])
             entries[name], entries[f"{name}_scale_inv"], self._scale_format = weight
             self._loaded_in_fp8 = is_fp8
         elif weight is not None:
-            values = dequantize((weight.data, weight.scales.to(weight.data.device)), WEIGHT_BLOCK)
+            values = values_of((weight.data, weight.scales.to(weight.data.device)))
             entries[name] = values.to(self.weight.dtype)
         super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)

@@ -12,61 +12,69 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith._ffi.arguments import to_flag, wrong_type
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith._ops.quantize_kernels import empty_pair
-from gemmsmith.nn._experts import Experts
+from gemmsmith.nn._checkpoint import SCALE_NAMES, refuse_non_finite
+from gemmsmith.nn._formats import Pair, have_one_format
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._translation import as_state_dict
 from gemmsmith.nn._weight_holder import WeightHolder
 
 _CALL = "nn.load_checkpoint"
 
 
 def load_checkpoint(model: Module, state_dict: Mapping[str, Any], *, strict: bool = True, assign: bool = False) -> Any:
-    """`model.load_state_dict`, but it freezes the layers that get FP8, and changes nothing if it fails."""
+    """`model.load_state_dict`, but it also takes a checkpoint's tensors as they are published.
+
+    It freezes the linear layers that get quantised weights, and changes nothing if it fails.
+    """
     if not isinstance(model, Module):
         raise wrong_type(_CALL, "model", model, "a torch.nn.Module")
     if not isinstance(state_dict, Mapping):
         raise wrong_type(_CALL, "state_dict", state_dict, "a dict of tensors by their names")
     to_flag(_CALL, "strict", strict)
     to_flag(_CALL, "assign", assign)
-    to_freeze = _layers_that_get_fp8(model, state_dict)
+    entries = as_state_dict(_CALL, model, state_dict)
+    new_formats = _weights_in_new_formats(model, entries)
     with _restoring(model):
-        _make_room(to_freeze, assign)
+        _make_room(new_formats, assign)
         with _WithoutCopies(model):  # a dry run, since only the modules and their hooks know which keys they take
-            model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
-    _make_room(to_freeze, assign)
-    return model.load_state_dict(_own_copy(state_dict), strict=strict, assign=assign)
+            model.load_state_dict(_with_metadata(entries, state_dict), strict=strict, assign=assign)
+    _make_room(new_formats, assign)
+    return model.load_state_dict(_with_metadata(entries, state_dict), strict=strict, assign=assign)
 
 
-def _layers_that_get_fp8(model: Module, entries: Mapping[str, Any]) -> list[Linear]:
-    """Raises if any FP8 tensor or scale is bad."""
-    layers = []
+def _weights_in_new_formats(model: Module, entries: dict[str, Any]) -> list[tuple[WeightHolder, str, Pair]]:
+    """Each with its layer and its name there. Raises if any quantised tensor or scale is bad."""
+    found: list[tuple[WeightHolder, str, Pair]] = []
     for name, module in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if isinstance(module, Experts):
-            for scale_name, scales in module._checked_entries(entries, prefix).items():
-                _refuse_non_finite(scale_name, scales)
-        elif not isinstance(module, Linear):
+        if not isinstance(module, WeightHolder):
             _refuse_fp8_for_plain_parameters(module, entries, prefix)
-        elif (weight := module._checked_entries(entries, prefix)) is not None:
-            _refuse_non_finite(prefix + weight.scale_format.name, weight.scales)
-            if not module.frozen:
-                module._require_freezable(f"{prefix}weight")
-                layers.append(module)
-    return layers
+            continue
+        as_held = collections.ChainMap(module._turned(entries, prefix), entries)
+        for short, pair in module._quantized_entries(as_held, prefix).items():
+            scale_name = SCALE_NAMES[1] if prefix + SCALE_NAMES[1] in entries else f"{short}_scale_inv"
+            refuse_non_finite(_CALL, prefix + scale_name, pair[1])
+            if isinstance(module, Linear) and not module.frozen:
+                module._require_freezable(prefix + short)
+                found.append((module, short, pair))
+            elif module._holds(short) and not have_one_format(module._pair(short), pair):
+                found.append((module, short, pair))
+    return found
 
 
-def _make_room(layers: list[Linear], assign: bool) -> None:
-    """Freezes the layers, with data that is still to be loaded."""
-    for layer in layers:
-        like = layer.weight.new_empty(0, device="meta" if assign else None)
-        pair = empty_pair(like, layer.weight.shape, WEIGHT_BLOCK, aligned=False)
-        layer._hold({"weight": pair}, like.dtype)
+def _make_room(weights: list[tuple[WeightHolder, str, Pair]], assign: bool) -> None:
+    """Has the layers hold weights in these formats, with data that is still to be loaded."""
+    for layer, name, pair in weights:
+        old = getattr(layer, name)
+        data, scales = (
+            torch.empty(part.shape, dtype=part.dtype, device="meta" if assign else old.device) for part in pair
+        )
+        layer._hold({name: (data, scales)}, old.dtype)
 
 
-def _own_copy(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_metadata(entries: Mapping[str, Any], state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
     """A copy with its own metadata: PyTorch records `assign` there, which would affect every later load."""
-    result: Any = collections.OrderedDict(state_dict)
+    result: Any = collections.OrderedDict(entries)
     result._metadata = copy.deepcopy(getattr(state_dict, "_metadata", None))
     return cast(Mapping[str, Any], result)
 
@@ -104,14 +112,6 @@ class _WithoutCopies(TorchFunctionMode):
             corner = (slice(1),) * target.dim()
             target.detach()[corner].clone().copy_(source[corner])
         return target.detach()
-
-
-def _refuse_non_finite(name: str, scales: Tensor) -> None:
-    if not scales.is_meta and not (finite := scales.isfinite()).all():
-        raise RuntimeError(
-            f"{_CALL}: {name} holds {scales[~finite][0].item()}, which would spoil the layer's results. "
-            "Load an undamaged checkpoint."
-        )
 
 
 def _refuse_fp8_for_plain_parameters(module: Module, entries: Mapping[str, Any], prefix: str) -> None:

@@ -15,8 +15,9 @@ import torch
 from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith.nn._eligibility import computes_swiglu, is_experts, is_linear
+from gemmsmith.nn._eligibility import computes_swiglu, have_one_activation, is_experts
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
+from gemmsmith.nn._families import stores_transposed
 from gemmsmith.nn._kept import fp32_patterns, is_kept_in_fp32
 from gemmsmith.nn._linear import Linear
 
@@ -62,7 +63,7 @@ class Reader:
         if module is None:
             is_built = False
         elif "weight" in shapes:
-            is_built = is_linear(module) or type(module) is Linear
+            is_built = type(module) in (torch.nn.Linear, Linear) or type(module).__name__ == "FP8Linear"
         else:
             is_built = name.endswith(".experts") and is_experts(module) and self._builds_experts(module, shapes)
         return None if is_built else "transformers has no FP8 layer for it"
@@ -78,14 +79,19 @@ class Reader:
         """transformers takes their sizes and activation from config fields that some families name otherwise."""
         from transformers.integrations.finegrained_fp8 import FP8Experts
 
+        if stores_transposed(module) or getattr(module, "has_bias", False) or set(shapes) != set(EXPERT_WEIGHTS):
+            return False
         config = getattr(module, "config", self._model.config.get_text_config())
         try:
             with torch.device("meta"):
                 built = FP8Experts(config, block_size=WEIGHT_BLOCK)
         except (AttributeError, KeyError, TypeError):
             return False
-        is_swiglu = computes_swiglu(built) and (isinstance(module, Experts) or computes_swiglu(module))
-        return is_swiglu and all(getattr(built, weight).shape == shapes.get(weight) for weight in EXPERT_WEIGHTS)
+        if isinstance(module, Experts):
+            is_alike = computes_swiglu(built)
+        else:
+            is_alike = hasattr(module, "_apply_gate") and have_one_activation(built, module)
+        return is_alike and all(getattr(built, weight).shape == shapes.get(weight) for weight in EXPERT_WEIGHTS)
 
 
 # As in `self.dt_proj.weight @ x` or `x.to(self.heads[0].weight.dtype)`.

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_scales
-from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
+from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_pair, in_fp32
+from gemmsmith.nn._experts import EXPERT_WEIGHTS
+from gemmsmith.nn._families import stores_transposed
+from gemmsmith.nn._formats import FP8, Pair, block_of, format_name, shape_of, transposed
 from gemmsmith.nn._kept import exclusions_in, quantization_settings
-from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._reader import Reader, has_whole_blocks
 from gemmsmith.nn._save_names import CheckpointNames
-from gemmsmith.nn._weight import FP8, QuantizedWeight
+from gemmsmith.nn._weight import QuantizedWeight
+from gemmsmith.nn._weight_holder import WeightHolder
 
 CALL = "save_pretrained"
 
@@ -26,10 +28,10 @@ _SETTINGS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic
 
 @dataclass
 class StoredLayer:
-    """A layer whose entries in the state dict are E4M3 in 128x128 blocks."""
+    """A layer whose entries in the state dict are quantised."""
 
     module: Module
-    weights: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # data and FP32 scales, by attribute
+    weights: dict[str, Pair] = field(default_factory=dict)  # by attribute, as our layers hold them
 
     @property
     def was_loaded(self) -> bool:
@@ -37,7 +39,7 @@ class StoredLayer:
 
     @property
     def has_ue8m0_scales(self) -> bool:
-        return all(bool((torch.frexp(scales).mantissa == 0.5).all()) for _, scales in self.weights.values())
+        return all(bool((torch.frexp(in_fp32(scales)).mantissa == 0.5).all()) for _, scales in self.weights.values())
 
     @property
     def shares_gate_and_up_block(self) -> bool:
@@ -121,7 +123,10 @@ class SavePlan:
 
     def _obstacle(self, name: str, reader: Reader) -> str | None:
         layer = self.layers[name]
-        shapes = {weight: data.shape for weight, (data, _) in layer.weights.items()}
+        for pair in layer.weights.values():
+            if block_of(pair) != WEIGHT_BLOCK:
+                return f"it is in {format_name(pair)}, and only blocks of 128x128 are written"
+        shapes = {weight: shape_of(data) for weight, (data, _) in layer.weights.items()}
         if reason := reader.obstacle(name, shapes):
             return reason
         saved = [(self._saved[f"{name}.{weight}"], self._saved[f"{name}.{weight}_scale_inv"]) for weight in shapes]
@@ -225,7 +230,7 @@ def _is_regex(entry: str) -> bool:
 
 def _is_foreign_fp8(module: Module) -> bool:
     """Whether it is another library's FP8 layer, such as an `FP8Linear` that `convert` left alone."""
-    return not isinstance(module, Linear | Experts) and any(
+    return not isinstance(module, WeightHolder) and any(
         name.endswith("_scale_inv") or parameter.dtype == FP8
         for name, parameter in module.named_parameters(recurse=False)
     )
@@ -242,9 +247,10 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
                 continue
             data, entries[f"{key}_scale_inv"] = data.pair
             entries[key] = data
-        if not isinstance(data, Tensor) or weight not in ("weight", *EXPERT_WEIGHTS):
+        if not isinstance(data, Tensor) or weight not in ("weight", "up_proj", *EXPERT_WEIGHTS):
             continue
-        if data.dtype != FP8:
+        is_fp4 = data.dtype == torch.uint8 and isinstance(_submodule(model, name), WeightHolder)
+        if data.dtype != FP8 and not is_fp4:
             _refuse_cast_data(key, data, entries, _submodule(model, name))
             continue
         if (module := _submodule(model, name)) is None:
@@ -258,8 +264,10 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
             entries[scale_key] = entries.pop(f"{name}.{SCALE_NAMES[1]}")
         if scale_key not in entries:
             raise RuntimeError(f"{CALL}: state_dict has {key} in FP8, but no {scale_key}. Pass both.")
-        scales = checked_scales(key, data, scale_key, entries[scale_key], CALL)
-        layers.setdefault(name, StoredLayer(module)).weights[weight] = data, scales
+        data, scales = (
+            transposed((data, entries[scale_key])) if stores_transposed(module) else (data, entries[scale_key])
+        )
+        layers.setdefault(name, StoredLayer(module)).weights[weight] = checked_pair(key, data, scale_key, scales, CALL)
     return layers
 
 
@@ -273,7 +281,7 @@ def _submodule(model: Module, name: str) -> Module | None:
 
 def _refuse_cast_data(key: str, data: Tensor, entries: Mapping[str, Any], module: Module | None) -> None:
     """E4M3 data that was cast along with a whole state dict would be read as the weight itself."""
-    if isinstance(module, Linear | Experts):
+    if isinstance(module, WeightHolder):
         for scale_key in (f"{key}_scale_inv", f"{key.removesuffix('weight')}{SCALE_NAMES[1]}"):
             if scale_key in entries:
                 raise RuntimeError(

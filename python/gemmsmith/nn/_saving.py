@@ -21,12 +21,12 @@ from typing import Any
 
 import torch
 
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
-from gemmsmith.nn._experts import Experts
-from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._families import stores_transposed
+from gemmsmith.nn._formats import values_of
 from gemmsmith.nn._master_weight import values_to_save
 from gemmsmith.nn._save_plan import CALL, SavePlan
 from gemmsmith.nn._summary import lines_by_kind
+from gemmsmith.nn._weight_holder import WeightHolder
 
 _MODELING = "transformers.modeling_utils"
 
@@ -79,7 +79,7 @@ def _wrap_model(model_class: Any) -> None:
         call = signature.bind(self, *positional, **named)
         if getattr(self, "_hf_peft_config_loaded", False):  # only the adapters are saved
             return original(self, *positional, **named)
-        is_ours = any(isinstance(module, Linear | Experts) for module in self.modules())
+        is_ours = any(isinstance(module, WeightHolder) for module in self.modules())
         if is_ours:
             call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments)
         config_file = Path(call.arguments["save_directory"], "config.json").resolve()
@@ -143,7 +143,8 @@ def _entries_to_write(plan: SavePlan, model_dtype: torch.dtype) -> dict[str, Any
             key = f"{name}.{weight}"
             if name in plan.unquantized:
                 dtype = getattr(layer.module, weight).dtype
-                values = dequantize((data, scales), WEIGHT_BLOCK)
+                values = values_of((data, scales))
+                values = values.mT.contiguous() if stores_transposed(layer.module) else values
                 entries[key] = values.to("cpu", dtype if dtype.itemsize > 1 else model_dtype)
                 del entries[f"{key}_scale_inv"]
             elif entries[f"{key}_scale_inv"].itemsize == 1:

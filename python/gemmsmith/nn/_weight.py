@@ -1,4 +1,4 @@
-"""A tensor that is held as E4M3 data and scales, and acts as the values that they stand for."""
+"""A tensor that is held as quantised data and scales, and acts as the values that they stand for."""
 
 import copy
 from dataclasses import dataclass
@@ -9,10 +9,8 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, dequantize
+from gemmsmith.nn._formats import BYTES, FP8 as FP8, block_of, have_one_format, shape_of, values_of
 from gemmsmith.nn._rounding import requantize
-
-FP8 = torch.float8_e4m3fn
 
 _CALL = "nn.QuantizedWeight"
 _NOT_IN_MEMORY = f"{_CALL}: its values are not in memory to be shared. Pass its .dequantize() or its .pair."
@@ -45,7 +43,7 @@ class _Address:
 
 
 class QuantizedWeight(Tensor):
-    """The weight of a frozen layer: E4M3 data with a scale for each block of 128 x 128.
+    """The weight of a frozen layer: E4M3 or MXFP4 data, with its scales.
 
     Every operation reads it as the dequantised weight, in `dtype`, and gives ordinary tensors. A write into it, or into
     a view of it, quantises the blocks that it changed. Copying E4M3 into it replaces the data and leaves the scales.
@@ -58,7 +56,7 @@ class QuantizedWeight(Tensor):
     _origin: Origin | None
 
     def __new__(cls, data: Tensor, scales: Tensor, dtype: torch.dtype, view: Any = None) -> "QuantizedWeight":
-        shape, strides, offset = view or (data.shape, None, None)
+        shape, strides, offset = view or (shape_of(data), None, None)
         with torch.inference_mode(False):  # a view must be able to share its base's version counter
             return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=data.device)
 
@@ -79,7 +77,7 @@ class QuantizedWeight(Tensor):
         return self._values_in(self.dtype)
 
     def _is_whole(self) -> bool:
-        return self.shape == self._data.shape and self.is_contiguous()
+        return self.shape == shape_of(self._data) and self.is_contiguous()
 
     def _own_pair(self) -> tuple[Tensor, Tensor] | None:
         """The `(data, scales)` behind a view of whole matrices, which may be transposed."""
@@ -88,9 +86,10 @@ class QuantizedWeight(Tensor):
         data, scales, offset = self._spanned()
         if (self.dim(), data.dim(), len(data)) == (2, 3, 1):
             data, scales = data[0], scales[0]
-        if offset == 0 and self.shape == data.shape and self.is_contiguous():
+        if offset == 0 and self.shape == shape_of(data) and self.is_contiguous():
             return data, scales
-        if offset == 0 and self.shape == data.mT.shape and self.mT.is_contiguous():
+        is_transposable = scales.dtype != BYTES and len(set(block_of((data, scales)))) == 1
+        if offset == 0 and is_transposable and self.shape == data.mT.shape and self.mT.is_contiguous():
             return data.mT, scales.mT
         return None
 
@@ -100,13 +99,13 @@ class QuantizedWeight(Tensor):
         if self._data.dim() == 2 or self.numel() == 0:
             return self._data, self._scales, offset
         last = offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
-        each = self._data.shape[1:].numel()
+        each = shape_of(self._data)[1:].numel()
         experts = slice(offset // each, last // each + 1)
         return self._data[experts], self._scales[experts], offset % each
 
     def _values_in(self, dtype: torch.dtype) -> Tensor:
         data, scales, offset = self._spanned()
-        return dequantize((data, scales), WEIGHT_BLOCK).to(dtype).as_strided(self.shape, self.stride(), offset)
+        return values_of((data, scales)).to(dtype).as_strided(self.shape, self.stride(), offset)
 
     def _like(self, layout: Tensor, pair: tuple[Tensor, Tensor] | None = None) -> "QuantizedWeight":
         view = layout.shape, layout.stride(), layout.storage_offset()
@@ -265,9 +264,9 @@ def _view(operator: Any, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> 
     """Views stay tied to the pair, so that writes through them arrive."""
     if operator is _aten.view.dtype and args[0] != weight.dtype:
         if args[0].itemsize != 1:
-            raise RuntimeError(f"{_CALL}: its bytes are E4M3, and cannot be viewed as {args[0]}. View a clone().")
+            raise RuntimeError(f"{_CALL}: its bytes are quantised, and cannot be viewed as {args[0]}. View a clone().")
         return weight.pair[0].view(args[0])
-    whole = torch.empty(weight._data.shape, dtype=weight.dtype, device="meta")
+    whole = torch.empty(shape_of(weight._data), dtype=weight.dtype, device="meta")
     layouts = operator(whole.as_strided(weight.shape, weight.stride(), weight.storage_offset()), *args, **kwargs)
     return tree_map_only(Tensor, weight._like, layouts)
 
@@ -286,12 +285,14 @@ def _copied_bits(weight: QuantizedWeight, source: Any) -> bool:
     """Does the copies that need no rounding, and says whether this was one."""
     if isinstance(source, QuantizedWeight):
         ours, theirs = weight._own_pair(), source._own_pair()
-        if ours is None or theirs is None or weight.shape != source.shape:
+        if ours is None or theirs is None or weight.shape != source.shape or not have_one_format(ours, theirs):
             return False
         for target, new in zip(ours, theirs, strict=True):
             target.copy_(new)
     elif not isinstance(source, Tensor) or source.dtype != FP8:
         return False
+    elif weight._data.dtype != FP8:
+        raise RuntimeError(f"{_CALL}: its data is MXFP4, which E4M3 cannot replace. Load the weight with its scales.")
     elif weight._is_whole():
         weight._data.copy_(source)
     else:
@@ -317,14 +318,14 @@ def _on_values(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         whole = weight._data, weight._scales, int(weight.storage_offset())
         data, scales, offset = weight._spanned() if len(written) == 1 else whole
         if weight._memory() not in drafts:
-            values = dequantize((data, scales), WEIGHT_BLOCK)
+            values = values_of((data, scales))
             drafts[weight._memory()] = values if is_from_fp32 else values.to(weight.dtype), data, scales
         stand_ins[id(weight)] = drafts[weight._memory()][0].as_strided(weight.shape, weight.stride(), offset)
 
-    def values_of(weight: QuantizedWeight) -> Tensor:
+    def as_values(weight: QuantizedWeight) -> Tensor:
         return stand_ins[id(weight)] if id(weight) in stand_ins else weight.dequantize()
 
-    args, kwargs = tree_map_only(QuantizedWeight, values_of, (args, kwargs))
+    args, kwargs = tree_map_only(QuantizedWeight, as_values, (args, kwargs))
     result = operator(*args, **kwargs)
     for weight in written:
         if (shape := stand_ins[id(weight)].shape) != weight.shape:

@@ -8,15 +8,16 @@ saves a module's tensors meets no subclass. The attribute `NAME` is a `Quantized
 # mypy: allow-untyped-calls
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from gemmsmith._ffi.arguments import wrong_type
-from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
-from gemmsmith.nn._weight import FP8, Origin, QuantizedWeight
+from gemmsmith.nn._checkpoint import SCALE_NAMES
+from gemmsmith.nn._formats import FP8, have_one_format, quantize_like, shape_of, transposed
+from gemmsmith.nn._weight import Origin, QuantizedWeight
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.uint8, 4: torch.int32}
@@ -45,17 +46,17 @@ class _Buffers(dict[str, Any]):
         if hasattr(tensor, "device_mesh"):
             raise sharding_refusal(self.call, name)
         if isinstance(tensor, Tensor) and not isinstance(tensor, QuantizedWeight):
-            if tensor.dtype == FP8:
+            if tensor.dtype == (self[name].dtype if name in self else FP8):
                 return tensor
             # accelerate brings offloaded data back cast to the weight's dtype.
-            if name in self and self[name].is_meta and not tensor.is_meta:
+            if name in self and self[name].dtype == FP8 and self[name].is_meta and not tensor.is_meta:
                 data = tensor.to(FP8)
                 if torch.equal(data.to(tensor.dtype), tensor):
                     return data
         raise RuntimeError(
-            f"{self.call}: the buffer {name} holds E4M3 data, and cannot be swapped for a {type(tensor).__name__} in "
-            f"{getattr(tensor, 'dtype', None)}. Give both {name} and {name}_scale_inv as a state dict has them, or "
-            f"assign to the layer's {name}."
+            f"{self.call}: the buffer {name} holds E4M3 data or MXFP4, and cannot be swapped for a "
+            f"{type(tensor).__name__} in {getattr(tensor, 'dtype', None)}. Give both {name} and {name}_scale_inv as a "
+            f"state dict has them, or assign to the layer's {name}."
         )
 
 
@@ -95,10 +96,11 @@ class WeightHolder(torch.nn.Module):
     """The base of the layers whose weights may be held in FP8."""
 
     _CALL: ClassVar[str]
-    _WEIGHTS: ClassVar[tuple[str, ...]]
+    _WEIGHTS: tuple[str, ...] = ()
     _buffers: dict[str, Any]
     _weight_dtype: torch.dtype
     _origin: Origin
+    _is_transposed = False  # the state dict has [..., K, N], as the layer that this one stands for had
 
     @property
     def _loaded_in_fp8(self) -> bool:
@@ -124,6 +126,41 @@ class WeightHolder(torch.nn.Module):
             buffers |= {name: data, f"{name}_scale_inv": scales}
         self._weight_dtype, self._origin = dtype, Origin(loaded_in_fp8)
         self._buffers = _Buffers(self, buffers)
+
+    def _make_room_for(self, name: str, pair: Sequence[Tensor]) -> None:
+        """Gives a held weight the format of `pair`, which is then to be loaded. Buffers that have it stay."""
+        if not have_one_format(held := self._pair(name), pair):
+            data, scales = (held[0].new_empty(part.shape, dtype=part.dtype) for part in pair)
+            self._set_pair(name, (data, scales))
+
+    def _quantized_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, tuple[Tensor, Tensor]]:
+        """Raises unless this layer's entries, with weights [..., N, K], can be loaded. Gives the quantised weights."""
+        raise NotImplementedError
+
+    def _require_shape(self, name: str, key: str, entry: Tensor) -> None:
+        """Raises unless the `entry` of a state dict has the shape of the weight `name`."""
+        if (shape := shape_of(entry)) != (needed := getattr(self, name).shape):
+            raise RuntimeError(
+                f"{self._CALL}: {key} has shape {list(shape)}, but the layer's is {list(needed)}. Load a checkpoint of "
+                "this model."
+            )
+
+    def _turned(self, entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+        """The entries that differ between this layer's state dict and the layer, as the other of the two has them."""
+        turned = {}
+        for name in self._WEIGHTS if self._is_transposed else ():
+            key, data = prefix + name, entries.get(prefix + name)
+            if not isinstance(data, Tensor) or data.dim() < 2:
+                continue
+            scale_keys = [each for each in (f"{key}_scale_inv", prefix + SCALE_NAMES[1]) if each in entries]
+            if scale_keys and isinstance(entries[scale_keys[0]], Tensor):
+                turned[key], turned[scale_keys[0]] = transposed((data, entries[scale_keys[0]]))
+            else:
+                turned[key] = data.mT.contiguous()
+        return turned
+
+    def _set_pair(self, name: str, pair: tuple[Tensor, Tensor]) -> None:
+        self._buffers.update({name: pair[0], f"{name}_scale_inv": pair[1]})
 
     def __getattr__(self, name: str) -> Any:
         if name not in self._WEIGHTS or "_buffers" not in self.__dict__ or not self._holds(name):
@@ -151,17 +188,19 @@ class WeightHolder(torch.nn.Module):
         super().__delattr__(name)
 
     def _replace(self, name: str, value: Any) -> None:
-        if not isinstance(value, Tensor) or value.dtype not in (*WEIGHT_DTYPES, FP8):
+        data = self._buffers[name]
+        if not isinstance(value, Tensor) or value.dtype not in (*WEIGHT_DTYPES, data.dtype):
             raise wrong_type(self._CALL, name, value, "a floating-point tensor")
         if hasattr(value, "device_mesh"):
             raise sharding_refusal(self._CALL, name)
-        if value.shape != self._buffers[name].shape:
+        if shape_of(value) != shape_of(data):
             raise RuntimeError(
-                f"{self._CALL}: the new {name} has shape {list(value.shape)}, but the layer's is "
-                f"{list(self._buffers[name].shape)}. Make a new layer."
+                f"{self._CALL}: the new {name} has shape {list(shape_of(value))}, but the layer's is "
+                f"{list(shape_of(data))}. Make a new layer."
             )
-        if value.dtype == FP8:
+        if value.dtype == data.dtype:
             self._buffers[name] = value.detach()
+            vars(self._buffers[name]).update(vars(value))  # transformers' mark that it is loaded
             return
         if isinstance(value, QuantizedWeight) and value._is_whole():
             pair = value.pair
@@ -169,9 +208,9 @@ class WeightHolder(torch.nn.Module):
         elif value.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(f"{self._CALL}: {name} is frozen, but the new one requires a gradient. Detach it.")
         else:
-            pair = quantize(value, WEIGHT_BLOCK)
+            pair = quantize_like(value, self._pair(name))
             self._loaded_in_fp8 = False
-        self._buffers[name], self._buffers[f"{name}_scale_inv"] = pair
+        self._set_pair(name, pair)
         self._weight_dtype = value.dtype
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
