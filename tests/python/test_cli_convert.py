@@ -91,6 +91,17 @@ def test_other_sizes_and_mxfp4_are_read_with_compressed_tensors(convert, tmp_pat
     assert error(theirs(TOKENS).logits.float(), logits(ours)) < 0.08
 
 
+def test_gpt_oss_gets_its_own_mxfp4(convert, tmp_path):
+    model = tiny("gpt_oss")
+    model.save_pretrained(tmp_path / "bf16")
+    assert convert(tmp_path / "bf16", tmp_path / "out", "--format", "mxfp4").status == 0
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "device_map": "cpu"}
+    loaded = nn.from_pretrained(tmp_path / "out"), type(model).from_pretrained(tmp_path / "out", **options), model
+    ours, theirs, original = (each.model.layers[1].mlp.experts.gate_up_proj for each in loaded)
+    assert torch.equal(ours.mT, theirs)
+    assert 0 < error(theirs, original) < 0.15
+
+
 def test_the_other_files_come_along_and_the_check_prints_both_perplexities(convert, source, tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "of": 2, "Light": 3}, "?"))

@@ -1,7 +1,7 @@
 """Chooses the format and the layers of a converted checkpoint, such that transformers and vLLM both read it rightly.
 
 Both read FP8 in 128x128 blocks by themselves, but only whole blocks. For a model with other sizes, and for MXFP4, the
-format that they share is that of compressed-tensors.
+format that they share is that of compressed-tensors. gpt-oss has an MXFP4 of its own.
 """
 
 import re
@@ -78,6 +78,9 @@ MXFP4 = Scheme(
         "weights": _FLOAT | {"num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"},
     },
 )
+GPT_OSS = Scheme(
+    "MXFP4, as gpt-oss is published", MX_BLOCK, lambda x: _in_blocks_of_16_bytes(x), ("_blocks", "_scales")
+)
 
 
 class ConversionPlan:
@@ -99,7 +102,8 @@ class ConversionPlan:
             stored |= dict.fromkeys(self._routes.assemble(self._routes[target], self._shards.tensors), False)
         self._survey = survey(model, KeptLayers(model), (), False, False, stored)
 
-        self.scheme = MXFP4 if weight_format == "mxfp4" else CHANNELS
+        in_fp4 = GPT_OSS if model.config.model_type == "gpt_oss" else MXFP4
+        self.scheme = in_fp4 if weight_format == "mxfp4" else CHANNELS
         self.report, self.settings = self._choose(self.scheme)
         if self.scheme is CHANNELS:
             report, settings = self._choose(BLOCKS)
@@ -112,7 +116,9 @@ class ConversionPlan:
         tensors, route = self._shards.load([key]), self._route_of.get(key)
         if route is None:
             return tensors
-        if tensors[key].dim() == 3:
+        if self.scheme is GPT_OSS:
+            tensors[key] = tensors[key].mT
+        elif tensors[key].dim() == 3:
             stack = self._routes.assemble(route, tensors)[route.target]
             assert isinstance(stack, Tensor)
             names = self._names_one_by_one(route, self.scheme)
@@ -132,7 +138,7 @@ class ConversionPlan:
 
     def least_bytes(self) -> int:
         """Of all that `tensors_for` gives, but for the scales."""
-        each = 0.5 if self.scheme is MXFP4 else 1
+        each = 0.5 if self.scheme in (MXFP4, GPT_OSS) else 1
         tensors = self._shards.tensors.items()
         return int(sum(tensor.numel() * each if key in self._route_of else tensor.nbytes for key, tensor in tensors))
 
@@ -141,6 +147,9 @@ class ConversionPlan:
         while True:  # leaving one layer alone may force another to be
             reasons |= _fused_with({*reasons, *self._survey.left_alone}, self._survey.converted)
             converted = tuple(name for name in self._survey.converted if name not in reasons)
+            if scheme is GPT_OSS:
+                settings = {"quant_method": "mxfp4", "modules_to_not_convert": self._stored_layers_but(converted)}
+                break
             if scheme.group is not None:
                 settings = self._compressed_tensors_settings(scheme.group, converted)
                 break
@@ -153,6 +162,11 @@ class ConversionPlan:
 
     def _obstacle(self, name: str, scheme: Scheme) -> str | None:
         module = self._model.get_submodule(name)
+        if scheme is GPT_OSS:
+            fits = is_experts(module) and all(
+                weight.shape[1] % MX_BLOCK[1] == 0 for weight in weights_of(module).values()
+            )
+            return None if fits else "this family's MXFP4 is only for experts, in whole blocks"
         if not is_experts(module) and stores_transposed(module):
             return "transformers and vLLM have no quantised layer for it"
         if not is_experts(module) and self._reader.reads_weight(name):
@@ -221,6 +235,11 @@ class ConversionPlan:
 
     def _size(self, report: ConversionReport) -> int:
         return sum(self._routes.expected[route.target].numel() for route in self._routes_of(report.converted))
+
+
+def _in_blocks_of_16_bytes(stack: Tensor) -> Pair:
+    data, scales = quantize_mx(stack, fp4=True)
+    return data.unflatten(-1, (scales.shape[-1], -1)), scales
 
 
 def _fused_with(left_alone: set[str], layers: Iterable[str]) -> dict[str, str]:
