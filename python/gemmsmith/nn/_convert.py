@@ -21,6 +21,7 @@ from gemmsmith.nn._families import FamilyExperts, TransposedLinear, stores_trans
 from gemmsmith.nn._formats import FP8, Pair
 from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._linear import Linear
+from gemmsmith.nn._mlp import fuse_mlps
 from gemmsmith.nn._saving import wrap_save_pretrained
 from gemmsmith.nn._summary import lines_by_kind
 from gemmsmith.nn._tensor_parallel import is_sharded_linear
@@ -88,7 +89,7 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
     # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
     for name in report.converted:
         model.set_submodule(name, _replacement(name, model.get_submodule(name), trainable, ue8m0, dtype))
-    record(_CALL, model, report)
+    finish(_CALL, model, report)
     return model
 
 
@@ -108,7 +109,9 @@ def check_patterns(call: str, model: Module, skip: Sequence[str]) -> None:
             )
 
 
-def record(call: str, model: Module, report: ConversionReport) -> None:
+def finish(call: str, model: Module, report: ConversionReport) -> None:
+    """For a model whose new layers have their weights."""
+    fuse_mlps(model)
     model.__dict__["conversion_report"] = report
     logging.getLogger("gemmsmith").info("%s", report)
     if not report.converted:

@@ -24,7 +24,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith._ops.quantize_kernels import empty_pair
-from gemmsmith.nn._convert import ConversionReport, check_patterns, convert, frozen_layer, record, survey
+from gemmsmith.nn._convert import ConversionReport, check_patterns, convert, finish, frozen_layer, survey
 from gemmsmith.nn._eligibility import is_experts, is_linear, weights_of
 from gemmsmith.nn._families import activation_of, expert_weights, stores_transposed
 from gemmsmith.nn._files import CheckpointError, Shards, in_layer_order
@@ -214,7 +214,7 @@ class GemmsmithQuantizer(HfQuantizer):
             convert(model, skip=settings.skip, output_layer=settings.output_layer, trainable=True)
             del model.config.quantization_config
         else:
-            record(_CALL, model, self._report)
+            finish(_CALL, model, self._report)
         if settings.published.get("quant_method") == "fp8" and not settings.trainable:
             model.config.quantization_config = settings.published
         del self._model

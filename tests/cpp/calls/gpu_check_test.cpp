@@ -85,9 +85,9 @@ struct GatedGemm {
             .a = {{a.data(), DType::kE4M3, kK, 1}, {a_scales.data(), DType::kFP32, 2, 1}, kFp8Rows},
             .b = {{b.data(), DType::kE4M3, kK, 1, i64{kN} * kK}, {b_scales.data(), DType::kFP32, 2, 1, 8}, kFp8Blocks},
             .d = {d.data(), DType::kE4M3, kColumns, 1},
-            .epilogue = {.swiglu =
-                             Swiglu{
-                                 {d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), clamp, interleaved, ue8m0}},
+            .epilogue =
+                {.swiglu =
+                     Swiglu{{d_scales.data(), DType::kFP32, 1, kRows}, weights.data(), {clamp}, interleaved, ue8m0}},
             .groups = {.kind = Grouping::kRowEnds, .count = 2, .layout = ends.data()}};
     }
 
@@ -138,6 +138,20 @@ ISOLATED_TEST(GpuCheck, PassesARightGatedResultInEitherRowOrder) {
     }
 }
 
+ISOLATED_TEST(GpuCheck, TellsTheGateFunctionsApartWithNoGroupsOrRowWeights) {
+    GatedGemm gemm;
+    GemmProblem problem = gemm.describe();
+    problem.groups = {};
+    problem.epilogue.swiglu->row_weights = nullptr;
+    for (const GateKind kind : {GateKind::kSwiglu, GateKind::kGeglu, GateKind::kGegluTanh, GateKind::kSitu}) {
+        problem.epilogue.swiglu->function = {.clamp = INFINITY, .alpha = 1.702F, .beta = 1, .kind = kind};
+        check_gated(problem, unchanged);
+        expect_error(ErrorKind::kInternal, {"GEMMSMITH_CHECK=2 found"}, [&] {
+            check_gated(problem, [](GemmProblem& given) { given.epilogue.swiglu->function = {.clamp = INFINITY}; });
+        });
+    }
+}
+
 ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
     GatedGemm gemm;
     const GemmProblem problem = gemm.describe(false, 0.7F);
@@ -148,7 +162,7 @@ ISOLATED_TEST(GpuCheck, NamesAWrongGatedResult) {
     };
     const auto nothing = [] {};
     expect_mismatch(
-        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->clamp = INFINITY; }, nothing);
+        "row 0", [](GemmProblem& given) { given.epilogue.swiglu->function.clamp = INFINITY; }, nothing);
     expect_mismatch(
         "row 0", [](GemmProblem& given) { given.epilogue.swiglu->interleaved = true; }, nothing);
     expect_mismatch("row 8", unchanged, [&] { gemm.d_scales.back() *= 1.25F; });
@@ -193,7 +207,7 @@ void run_layer(GatedGemm& gemm) {
                                        .w_down = weights,
                                        .out = tokens,
                                        .intermediate = GatedGemm::kColumns,
-                                       .clamp = INFINITY,
+                                       .gate = {.function = {.clamp = INFINITY}},
                                        .interleaved = true},
                   {.stream = stand_in::create_stream(0), .allocator = allocator});
 }
