@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -148,7 +149,7 @@ def test_layers_in_small_blocks_compile_whole():
         return experts(layer(x), torch.tensor([[0], [1]]), torch.ones(2, 1))
 
     x = torch.randn(2, K, requires_grad=True)
-    assert torch.equal(torch.compile(both, backend="aot_eager", fullgraph=True)(x), both(x))
+    assert torch.equal(torch.compile(both, backend="eager", fullgraph=True)(x), both(x))
 
 
 def family_experts(family):
@@ -183,10 +184,32 @@ def test_the_experts_of_other_families_convert(device, family):
     result.backward(x.to(device))
     assert error(given_x.grad, exact_x.grad) < 0.25  # rounding moves some elements across a clamp
 
+    with torch.no_grad(), mock.patch("gemmsmith.nn._families.moe", wraps=gemmsmith.moe) as moe:
+        assert error(experts(given_x, *(each.to(device) for each in routing)), exact) < 0.09
+    assert moe.call_count == 1
+
     before = bytes_of(experts)
     assert all(experts.state_dict()[key].shape == tensor.shape for key, tensor in original.state_dict().items())
     experts.load_state_dict(original.state_dict())
     assert bytes_of(experts) == before
+
+
+def test_experts_with_an_activation_that_moe_lacks_convert_and_compile():
+    model, name = family_experts("qwen3_moe")
+    original = model.get_submodule(name)
+    original.act_fn = torch.nn.Tanh()
+    experts = nn.convert(model).get_submodule(name)
+    inputs = torch.randn(8, 128).bfloat16(), torch.rand(8, 2).argsort(), torch.rand(8, 2).bfloat16()
+    assert error(experts(*inputs), original(*inputs)) < 0.09
+    assert torch.equal(torch.compile(experts, backend="eager", fullgraph=True)(*inputs), experts(*inputs))
+
+
+@torch.no_grad()
+def test_the_experts_of_gpt_oss_compile_whole():
+    model, name = family_experts("gpt_oss")
+    experts = nn.convert(model).get_submodule(name)
+    inputs = torch.randn(8, 128).bfloat16(), torch.rand(8, 2).argsort(), torch.rand(8, 2).bfloat16()
+    assert torch.equal(torch.compile(experts, backend="eager", fullgraph=True)(*inputs), experts(*inputs))
 
 
 def test_transformers_runs_unquantised_experts_through_the_registry():

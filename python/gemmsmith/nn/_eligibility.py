@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gemmsmith._ops.gate_slopes import Gate
 from gemmsmith.nn._experts import are_swiglu_shapes
-from gemmsmith.nn._families import activation_of, expert_weights, runs_every_expert, stores_transposed
+from gemmsmith.nn._families import expert_weights, gate_of, runs_every_expert, stores_transposed
 from gemmsmith.nn._formats import FP8, blocks_for, shape_of
 from gemmsmith.nn._tensor_parallel import is_sharded_linear
 
@@ -112,20 +113,5 @@ def _experts_obstacle(module: Any, trainable: bool) -> str | None:
     return None
 
 
-def _samples() -> tuple[Tensor, Tensor]:
-    """A gate and an up. Models configure their activation in many ways, so it is tried. 1000 reveals a clamp."""
-    gate = torch.tensor([[-1000.0, -3.0, -1.0, 0.5, 2.0, 1000.0]], dtype=torch.float32, device="cpu")
-    return gate, gate.new_tensor([[2.0, 1000.0, -1000.0, -3.0, -1.0, 0.5]])
-
-
 def computes_swiglu(module: Any) -> bool:
-    gate, up = _samples()
-    if not hasattr(module, "_apply_gate"):
-        return False
-    return torch.allclose(module._apply_gate(torch.cat([gate, up], dim=1)), torch.nn.functional.silu(gate) * up)
-
-
-def have_one_activation(module: Module, other: Module) -> bool:
-    projected = torch.cat(_samples(), dim=1)
-    results = activation_of(module, projected), activation_of(other, projected)
-    return results[0].shape == results[1].shape and torch.allclose(*results)
+    return hasattr(module, "_apply_gate") and gate_of(module) == Gate()

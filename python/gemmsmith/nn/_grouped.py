@@ -37,13 +37,13 @@ def routed_experts(
         )
     is_used = (index >= 0) & (index < up.experts)
     groups, order = torch.where(is_used, index, up.experts).flatten().sort(stable=True)
-    rows = sorted_experts(x[order // index.shape[1]], groups, up, activation, down)
+    rows = _sorted_experts(x[order // index.shape[1]], groups, up, activation, down)
     slots = rows[order.argsort()].unflatten(0, index.shape)
     total: Tensor = (slots * torch.where(is_used, weights, 0).float()[..., None]).sum(1)
     return total.to(x.dtype)
 
 
-def sorted_experts(
+def _sorted_experts(
     rows: Tensor, groups: Tensor, up: Projection, activation: Callable[[Tensor], Tensor], down: Projection
 ) -> Tensor:
     """Each row through its expert. `groups` ascends, and is the number of experts for a row that has none."""

@@ -15,9 +15,9 @@ import torch
 from torch.nn import Module
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith.nn._eligibility import computes_swiglu, have_one_activation, is_experts
+from gemmsmith.nn._eligibility import computes_swiglu, is_experts
 from gemmsmith.nn._experts import EXPERT_WEIGHTS, Experts
-from gemmsmith.nn._families import stores_transposed
+from gemmsmith.nn._families import gate_of, stores_transposed
 from gemmsmith.nn._kept import fp32_patterns, is_kept_in_fp32
 from gemmsmith.nn._linear import Linear
 
@@ -90,7 +90,7 @@ class Reader:
         if isinstance(module, Experts):
             is_alike = computes_swiglu(built)
         else:
-            is_alike = hasattr(module, "_apply_gate") and have_one_activation(built, module)
+            is_alike = hasattr(module, "_apply_gate") and gate_of(built) == gate_of(module) is not None
         return is_alike and all(getattr(built, weight).shape == shapes.get(weight) for weight in EXPERT_WEIGHTS)
 
 
