@@ -314,6 +314,7 @@ def test_a_models_own_code_runs_only_if_asked(tmp_path):
     ("arguments", "kind", "message"),
     [
         ({"name_or_folder": 3}, TypeError, "name_or_folder must be"),
+        ({"name_or_folder": "./absent"}, RuntimeError, "absent is not a folder"),
         ({"skip": "head"}, TypeError, "skip must be a list"),
         ({"model_class": "Llama"}, TypeError, "model_class must be"),
         ({"tp_plan": "auto"}, RuntimeError, "tp_plan was given"),

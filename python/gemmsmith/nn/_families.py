@@ -139,7 +139,7 @@ class FamilyExperts(StackHolder):
         if self._gate is None or has_learning_bias or not moe_takes(up, down):  # `moe` has no gradient for a bias
             projections = Projection(up, biases[0]), Projection(down, biases[1])
             return routed_experts(x, index, weights, projections[0], self._activate, projections[1])
-        options = self._gate._asdict() | {"gate_up_bias": biases[0], "down_bias": biases[1]}
+        options: dict[str, Any] = self._gate._asdict() | {"gate_up_bias": biases[0], "down_bias": biases[1]}
         return moe(x.bfloat16(), up, down, index, weights, **options).to(x.dtype)
 
     def extra_repr(self) -> str:

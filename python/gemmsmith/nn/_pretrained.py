@@ -65,6 +65,8 @@ def from_pretrained(
     name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (a Path would drop the ./ that marks a folder)
     try:
         folder = Path(name, options.get("subfolder", ""))
+        if folder.is_file() or (name.startswith((".", "/")) and not folder.exists()):
+            raise CheckpointError(f"{folder} is not a folder. Name the one that holds {CONFIG} and the weights.")
         if folder.is_dir() and "variant" not in options:
             files_in(folder)  # names a missing shard, and the tensors that it should hold
         if has_byte_order_mark(folder / INDEX):
@@ -94,7 +96,7 @@ def read_config(name: str, trust_remote_code: bool, options: dict[str, Any]) -> 
     file = Path(name, options.get("subfolder", ""), CONFIG)
     config = copy.deepcopy(options.pop("config", None))
     if not isinstance(config, transformers.PretrainedConfig):
-        contents = read_json(file) if config is None and file.exists() else {}
+        contents = read_json(file) if config is None and file.parent.is_dir() else {}
         if "model_type" in contents and has_byte_order_mark(file):
             config_class = type(transformers.AutoConfig.for_model(contents["model_type"]))
             config, options = config_class.from_dict(contents, return_unused_kwargs=True, **options)

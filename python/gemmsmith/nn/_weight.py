@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith.nn._formats import BYTES, FP8 as FP8, block_of, have_one_format, shape_of, values_of
+from gemmsmith.nn._formats import BYTES, FP8, block_of, have_one_format, shape_of, values_of
 from gemmsmith.nn._rounding import requantize
 
 _CALL = "nn.QuantizedWeight"
