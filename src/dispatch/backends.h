@@ -22,8 +22,7 @@ inline bool may_serve(const Backend* backend, Device device) {
     return backend != &sm100::kBackend || device.kind == Device::Kind::kCpu || launch::may_use_tcgen05(device.ordinal);
 }
 
-// The first backend that runs on the GPU and supports the problem. Only a GEMM with a prologue or a gate can
-// have none.
+// The first backend that runs on the GPU and supports the problem. Only a GEMM with a fusion can have none.
 template <typename Problem>
 const Backend* backend_for(const Problem& problem, const cuda::InstructionSet& instructions) {
     for (const Backend* backend : kBackends) {
