@@ -5,10 +5,10 @@
 // barrier and the consumers, so that neither the copies in flight nor the mainloop wait for it.
 #pragma once
 
+#include "kernels/generic/watchdog.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
-#include "kernels/sm90/watchdog.cuh"
 
 namespace gemmsmith::sm90 {
 
