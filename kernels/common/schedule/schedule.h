@@ -87,7 +87,7 @@ private:
     static constexpr u32 kNotStarted = 0xffff0000;  // a flag of its own would cost the scheduler warp a register
 
     u32 slot_;  // in the wave, or with a counter in the whole list
-    Counter counter_;
+    [[no_unique_address]] Counter counter_;
 };
 
 // If the last wave would leave at least half the clusters idle, each of its cluster tiles goes to two clusters, which
