@@ -13,6 +13,7 @@ from support.indexer import PagedIndexer, UnpagedIndexer
 from support.memory import ODD_PITCH
 from support.moe import make_tokens
 from support.picked_weights import PickedWeights, any_bytes
+from support.sparse_indexer import SparseIndexer
 from support.whole_scales import assert_near
 
 CPU = torch.device("cpu")
@@ -30,6 +31,23 @@ class Linear:
 
     def verify(self):
         assert_near(self.run(), self._expected, magnitude=1e-3)
+
+
+class Fp8Output:
+    """The product is exact, so its codes and scales are those of the CPU backend."""
+
+    def __init__(self, device):
+        data = ExactData(device)
+        self._operands = data.quantized((7, 256), A_BLOCK), data.quantized((203, 256), (128, 128))
+        self._expected = self.run()
+
+    def run(self):
+        d = torch.zeros(7, 203, dtype=FP8), torch.zeros(7, 7)
+        gemmsmith.fp8_gemm_nt(*self._operands, d)
+        return d
+
+    def verify(self):
+        torch.testing.assert_close(self.run(), self._expected, rtol=0, atol=0)
 
 
 class ChannelScales(DenseGemm):
@@ -70,6 +88,7 @@ VARIANTS = {
     "batch": partial(Einsum, expr="bhr,hdr->bhd", sizes={"b": 9, "h": 3, "r": 136, "d": 72}),
     "summed": partial(Einsum, expr="bmk,bnk->mn", sizes={"b": 5, "m": 72, "n": 40, "k": 136}, dtype=FP32, c="in-place"),
     "symmetric tf32": partial(Syrk, batch=2, m=136, k=72, operands=FP32, dtype=FP32),
+    "fp8 output": Fp8Output,
     "gaps": partial(SkipHeadMid, m=5, heads=2, splits=(64, 8, 32), k=272),
     **{name: partial(Linear, activation=name) for name in ("gelu", "gelu_tanh", "silu", "relu", "relu2")},
 }
@@ -81,4 +100,9 @@ INDEXERS = {
     "paged": partial(_PAGED, heads=32, next_n=2, dtype=BF16),
     "small pages": partial(_PAGED, heads=20, head_size=64, page_size=3),
     "paged fp4": partial(_PAGED, heads=20, head_size=96, fp4=True),
+    "unpaged mxfp8": partial(_UNPAGED, heads=20, mxfp8=True),
+    "sparse fp4": lambda device: SparseIndexer(_UNPAGED(device, heads=32, fp4=True, dtype=BF16, weights=BF16), 4, 8),
+    "paged sparse mxfp8": lambda device: SparseIndexer(
+        _PAGED(device, heads=32, mxfp8=True, dtype=BF16, weights=BF16), 4, 16
+    ),
 }

@@ -5,11 +5,13 @@ import re
 import pytest
 import simulator
 import torch
+from allocator import framework_allocator
 from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, SMALL, SPLIT, VARIANTS
 
 import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.data import parts
+from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
 from support.samples import Samples
 
@@ -106,6 +108,29 @@ def test_an_expert_layer_with_swiglu_in_the_epilogue():
         result = layer.run()
     layer.check(result)
     fields_run.update(fields_of(plan.kernel.text))
+
+
+FUSIONS = {
+    "linear of 9 rows",
+    "linear in fp16 with everything",
+    "mlp with gpt-oss",
+    "mlp of many rows with gpt-oss",
+    "slots split 3 ways",
+    "gather",
+    "c",
+    "counter",
+    "counter with masks",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in FUSIONS else pytest.param(name, marks=pytest.mark.wide) for name in CHECKS | PLAN_CHECKS]
+)
+def test_fusions(name, pytestconfig):
+    with simulator.gpu("sm_90a", seed=simulator.SEED + len(name)), framework_allocator():
+        most_plans = None if pytestconfig.getoption("wide") else 2
+        plans = CHECKS[name](CPU) if name in CHECKS else PLAN_CHECKS[name](CPU, most_plans)
+    fields_run.update(*(fields_of(plan.kernel.text) for plan in plans))
 
 
 @each_target

@@ -1,4 +1,7 @@
-"""Checks of Hopper's fused kernels, small enough for the simulator. A fusion must never change a bit of the result."""
+"""Checks of Hopper's fused kernels, small enough for the simulator. A fusion must never change a bit of the result.
+
+Each returns the plans that it ran.
+"""
 
 import random
 from functools import partial
@@ -32,7 +35,9 @@ def assert_same_bits(call, fusions, kernel, fields=None):
     with only(*fusions, fields=fields):
         assert kernel in kernels_of(call)
         torch.testing.assert_close(call(), expected, rtol=0, atol=0, equal_nan=True)
+        chosen = {plan.request: plan for plan in reversed(tuning.candidates(call))}
     assert expected.nan_to_num().any()
+    return list(chosen.values())
 
 
 def some_of(plans, most):
@@ -58,14 +63,14 @@ def check_linear(device, m, n, k, *, dtype=BF16, channels=False, adds=False, **o
     pair = weight(device, n, k, (1, k) if channels else (128, 128))
     if adds:
         options |= {"bias": normal(device, n), "residual": normal(device, m, n, dtype=dtype), "activation": "silu"}
-    assert_same_bits(partial(gemmsmith.linear, x, pair, **options), ["quantising a"], "quantizing")
+    return assert_same_bits(partial(gemmsmith.linear, x, pair, **options), ["quantising a"], "quantizing")
 
 
 def check_mlp(device, m, hidden, intermediate, gate="swiglu", *, fusions=("quantising a", "gating a"), fields=None):
     width = intermediate * (1 if gate == "relu2" else 2)
     operands = normal(device, m, hidden), weight(device, width, hidden), weight(device, hidden, intermediate)
     call = partial(gemmsmith.mlp, *operands, residual=normal(device, m, hidden) / 4, **GATES[gate])
-    assert_same_bits(call, fusions, "gating" if "gating a" in fusions else "swiglu", fields)
+    return assert_same_bits(call, fusions, "gating" if "gating a" in fusions else "swiglu", fields)
 
 
 def check_slots(device, tokens, top_k, split, gate="swiglu", *, scales=None, dtype=BF16, maps=False, sizes=(272, 144)):
@@ -89,7 +94,7 @@ def check_slots(device, tokens, top_k, split, gate="swiglu", *, scales=None, dty
         layer = layer.but(topk_idx=layer.topk_idx.int().T.contiguous().T, topk_weights=layer.topk_weights.half())
         options |= {"expert_map": torch.tensor([3, -1, 7, 0, 1], device=device), "ue8m0": True}
     fields = {"summed": f"split_k={split}"}
-    assert_same_bits(partial(layer.run_local, dtype, **options), ["by slot"], "summed_slot", fields)
+    return assert_same_bits(partial(layer.run_local, dtype, **options), ["by slot"], "summed_slot", fields)
 
 
 def check_gather(device, most=None, *, channels=False):
@@ -103,8 +108,10 @@ def check_gather(device, most=None, *, channels=False):
     fusions = ["gathering a"]
     with only(*fusions):
         plans = [plan for plan in tuning.candidates(layer.run) if "gathering" in plan.kernel_name]
-    for plan in some_of(plans, most):
+    plans = some_of(plans, most)
+    for plan in plans:
         assert_same_bits(layer.run, fusions, plan.kernel_name, {"gathering a": plan.fields})
+    return plans
 
 
 def can_force(call, fields):
@@ -119,22 +126,28 @@ def check_plans(device, most=None, *, make, kernel="", fields="", sms=0):
     """The first plan of each kernel, multicast and kind of split whose name contains `kernel`."""
     gemm = make(device)
     gemmsmith.set_num_sms(sms)
-    plans = {}
-    for plan in tuning.candidates(gemm.run):
-        if kernel in plan.kernel_name and can_force(gemm.run, f"{plan.fields} {fields}"):
-            plans.setdefault((plan.kernel.text, "split_k=1 " in plan.fields, plan.fields.split()[-1]), plan)
-    for plan in some_of(list(plans.values()), most):
-        with tuning.forced(f"{plan.fields} {fields}"):
-            try:
-                gemm.verify()
-            except AssertionError as failure:
-                raise AssertionError(f"{plan.kernel_name} with {plan.fields}") from failure
+    try:
+        kinds = {}
+        for plan in tuning.candidates(gemm.run):
+            if kernel in plan.kernel_name and can_force(gemm.run, f"{plan.fields} {fields}"):
+                kinds.setdefault((plan.kernel.text, "split_k=1 " in plan.fields, plan.fields.split()[-1]), plan)
+        plans = some_of(list(kinds.values()), most)
+        for plan in plans:
+            with tuning.forced(f"{plan.fields} {fields}"):
+                try:
+                    gemm.verify()
+                except AssertionError as failure:
+                    raise AssertionError(f"{plan.kernel_name} with {plan.fields}") from failure
+    finally:
+        gemmsmith.set_num_sms(0)
+    return plans
 
 
 def check_counter(device, most=None, *, make, lead_blocks=2):
     before = gemmsmith.stats()["scratch_bytes"]
-    check_plans(device, most, make=make, kernel="wide", fields=f"lead_blocks={lead_blocks}", sms=4)
+    plans = check_plans(device, most, make=make, kernel="wide", fields=f"lead_blocks={lead_blocks}", sms=4)
     assert gemmsmith.stats()["scratch_bytes"] > before
+    return plans
 
 
 WITH_C = partial(DenseGemm, m=330, n=600, k=400, c="separate")
