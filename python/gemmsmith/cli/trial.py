@@ -84,7 +84,7 @@ def measure(device: torch.device, shapes: tuple[Shape, ...] = _TIMED) -> dict[st
         "FP8, UE8M0": lambda shape, device: _ue8m0_case(shape, ROW_BLOCK, ROW_BLOCK, False, device),
         "MXFP4": cases.mxfp4_dense,
     }
-    times = {}
+    times: dict[str, float] = {}
     for kind, build in builders.items():
         for shape in shapes:
             name = f"{kind} {shape}"
