@@ -36,7 +36,7 @@ class Oracle:
     n: int
     k: int
     scale_block: int = 0  # 32 has UE8M0 scales, and 16 has E4M3
-    mn_major: bool = False
+    mn_major: str = ""  # the operands that are: "a", "b" or "ab"
     specialized: bool = False  # warps have roles
     load: str = ""  # a shape of tcgen05.ld. With one, the kernel is written in Gluon, where that can be chosen
     ctas: int = 1
@@ -51,13 +51,13 @@ ORACLES = {
     "bf16": Oracle("bf16", "bf16", 128, 128, 64),
     "bf16 with 64 rows": Oracle("bf16", "bf16", 64, 64, 64),
     "bf16 with a 64-byte swizzle": Oracle("bf16", "bf16", 128, 16, 32),
-    "bf16 mn-major": Oracle("bf16", "bf16", 128, 128, 64, mn_major=True),
+    "bf16 mn-major": Oracle("bf16", "bf16", 128, 128, 64, mn_major="ab"),
     "bf16 warp-specialised": Oracle("bf16", "bf16", 128, 128, 64, specialized=True),
     "bf16 loaded as 16x256b": Oracle("bf16", "bf16", 128, 128, 64, load="16x256b"),
     "f16 with a 32-byte swizzle": Oracle("f16", "f16", 128, 32, 16),
     "tf32": Oracle("tf32", "tf32", 128, 64, 32),
     "fp8": Oracle("e4m3", "e4m3", 128, 128, 128),
-    "fp8 mn-major": Oracle("e4m3", "e4m3", 128, 128, 128, mn_major=True),
+    "fp8 mn-major": Oracle("e4m3", "e4m3", 128, 128, 128, mn_major="ab"),
     "e5m2 by e4m3": Oracle("e5m2", "e4m3", 128, 32, 128),
     "mxfp8": Oracle("e4m3", "e4m3", 128, 128, 128, 32),
     "mxfp8 with 256 columns": Oracle("e4m3", "e4m3", 128, 256, 128, 32),
@@ -71,6 +71,11 @@ ORACLES = {
     "pair bf16 with 128 rows": Oracle("bf16", "bf16", 128, 128, 64, load="32x32b", ctas=2),
     "pair mxfp8": Oracle("e4m3", "e4m3", 256, 256, 128, 32, load="32x32b", ctas=2),
     "pair mxfp8 by mxfp4": Oracle("e4m3", "e2m1", 256, 128, 128, 32, load="32x32b", ctas=2),
+    "pair mxfp4 by mxfp8": Oracle("e2m1", "e4m3", 256, 128, 128, 32, load="32x32b", ctas=2),
+    "pair e4m3 by e5m2": Oracle("e4m3", "e5m2", 256, 256, 128, load="32x32b", ctas=2),
+    "pair bf16 with an mn-major a": Oracle("bf16", "bf16", 256, 128, 64, mn_major="a", load="32x32b", ctas=2),
+    "pair bf16 with an mn-major b": Oracle("bf16", "bf16", 256, 256, 64, mn_major="b", load="32x32b", ctas=2),
+    "mxfp8 by e5m2 with 32 columns": Oracle("e4m3", "e5m2", 128, 32, 512, 32),
 }
 
 
@@ -90,12 +95,22 @@ def _block(tensor, tile, step, MN_MAJOR: tl.constexpr = False):
 
 @triton.jit
 def _triton_gemm(
-    a, b, d, a_scales, b_scales, steps, A: tl.constexpr, B: tl.constexpr, MN_MAJOR: tl.constexpr, ROLES: tl.constexpr
+    a,
+    b,
+    d,
+    a_scales,
+    b_scales,
+    steps,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    MN_A: tl.constexpr,
+    MN_B: tl.constexpr,
+    ROLES: tl.constexpr,
 ):
     row, column = tl.program_id(0), tl.program_id(1)
     sums = tl.zeros(d.block_shape, tl.float32)
     for step in tl.range(steps, warp_specialize=ROLES):
-        left, right = _block(a, row, step, MN_MAJOR), _block(b, column, step, MN_MAJOR).T
+        left, right = _block(a, row, step, MN_A), _block(b, column, step, MN_B).T
         if a_scales is None:
             sums = tl.dot(left, right, sums)
         else:
@@ -109,6 +124,14 @@ def _stage_for(tensor):
 
 
 @gluon.jit
+def _load(tensor, tile, step, barrier, stage, MN_MAJOR: gl.constexpr):
+    if MN_MAJOR:
+        tma.async_load(tensor, [step * tensor.block_shape[0], tile * tensor.block_shape[1]], barrier, stage)
+    else:
+        tma.async_load(tensor, [tile * tensor.block_shape[0], step * tensor.block_shape[1]], barrier, stage)
+
+
+@gluon.jit
 def _to_tensor_memory(stage, ROWS: gl.constexpr, SPLIT: gl.constexpr):
     target = blackwell.allocate_tensor_memory(gl.uint8, [ROWS, 4], blackwell.TensorMemoryScalesLayout([[SPLIT, 0]]))
     blackwell.tcgen05_copy(
@@ -119,7 +142,18 @@ def _to_tensor_memory(stage, ROWS: gl.constexpr, SPLIT: gl.constexpr):
 
 @gluon.jit
 def _gluon_gemm(
-    a, b, d, a_scales, b_scales, steps, A: gl.constexpr, B: gl.constexpr, LAYOUT: gl.constexpr, LOAD: gl.constexpr
+    a,
+    b,
+    d,
+    a_scales,
+    b_scales,
+    steps,
+    A: gl.constexpr,
+    B: gl.constexpr,
+    MN_A: gl.constexpr,
+    MN_B: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    LOAD: gl.constexpr,
 ):
     """It has one stage, which it loads and then multiplies."""
     M: gl.constexpr = d.block_shape[0]
@@ -135,14 +169,15 @@ def _gluon_gemm(
     SCALE_BYTES: gl.constexpr = 0 if a_scales is None else a_scales.nbytes_per_cta + b_scales.nbytes_per_cta
     for step in range(steps):
         mbarrier.expect(loaded, a.nbytes_per_cta + b.nbytes_per_cta + SCALE_BYTES)
-        tma.async_load(a, [row * M, step * a.block_shape[1]], loaded, left)
-        tma.async_load(b, [column * N, step * b.block_shape[1]], loaded, right)
+        _load(a, row, step, loaded, left, MN_A)
+        _load(b, column, step, loaded, right, MN_B)
         if a_scales is not None:
             tma.async_load(a_scales, [0, row * (M // 128), step, 0, 0], loaded, left_scales)
             tma.async_load(b_scales, [0, column * (N // 128), step, 0, 0], loaded, right_scales, multicast=True)
         mbarrier.wait(loaded, step % 2)
         if a_scales is None:
-            blackwell.tcgen05_mma(left, right.permute((1, 0)), sums, use_acc=step > 0)
+            rows, columns = left.permute((1, 0)) if MN_A else left, right if MN_B else right.permute((1, 0))
+            blackwell.tcgen05_mma(rows, columns, sums, use_acc=step > 0)
         else:
             of_a, of_b = _to_tensor_memory(left_scales, M, 1), _to_tensor_memory(right_scales, N, 0)
             blackwell.tcgen05_mma_scaled(left, right.permute((1, 0)), sums, of_a, of_b, A, B, use_acc=step > 0)
@@ -162,8 +197,13 @@ def _tensor_maps(oracle):
     for name, element, rows in (("a", oracle.a, oracle.m), ("b", oracle.b, oracle.n)):
         dtype, bits = ELEMENTS[element]
         box = [rows, oracle.k * min(bits, 8) // 8]
-        layout = gl.NVMMASharedLayout(128, max(bits, 8), fp4_padded=bits == 4, cga_layout=by_rows)
-        maps[name] = dtype, box[::-1] if oracle.mn_major else box, layout
+        order = -1 if name in oracle.mn_major else 1
+        split = [each[::order] for each in by_rows]
+        maps[name] = (
+            dtype,
+            box[::order],
+            gl.NVMMASharedLayout(128, max(bits, 8), fp4_padded=bits == 4, cga_layout=split),
+        )
     maps["d"] = "fp32", [oracle.m, oracle.n], gl.NVMMASharedLayout(128, 32, cga_layout=by_rows)
     for name, rows, is_split in (("a_scales", oracle.m, 1), ("b_scales", oracle.n, 0)) if oracle.scale_block else ():
         count = oracle.k // oracle.scale_block
@@ -180,6 +220,7 @@ def compile_oracle(oracle):
     for name, (dtype, box, layout) in _tensor_maps(oracle).items():
         types[name] = f"tensordesc<{dtype}{str(box).replace(' ', '')}{f',{layout!r}' if oracle.load else ''}>"
     constants = {"A": oracle.a, "B": oracle.b} | ({} if oracle.scale_block else {"a_scales": None, "b_scales": None})
+    constants |= {"MN_A": "a" in oracle.mn_major, "MN_B": "b" in oracle.mn_major}
     if oracle.load:
         is_pair = oracle.ctas == 2
         tile = (oracle.m // oracle.ctas, oracle.n)
@@ -187,7 +228,7 @@ def compile_oracle(oracle):
         source, kernel, constants = GluonASTSource, _gluon_gemm, constants | {"LAYOUT": layout, "LOAD": oracle.load}
     else:
         source, kernel = ASTSource, _triton_gemm
-        constants |= {"MN_MAJOR": oracle.mn_major, "ROLES": oracle.specialized}
+        constants |= {"ROLES": oracle.specialized}
     signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
     options = {"num_warps": 4, "num_stages": 2 if oracle.k > 256 else 3, "num_ctas": oracle.ctas}
     return triton.compile(source(kernel, signature, constants), GPUTarget("cuda", 100, 32), options)

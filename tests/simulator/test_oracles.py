@@ -23,15 +23,15 @@ STEPS = 4  # more than any has stages
 pytestmark = pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
 
 
-def make_operand(oracle, element, rows, data):
+def make_operand(oracle, name, rows, data):
     """The tensor, its scales or None, and the values that they stand for."""
-    shape = (rows, STEPS * oracle.k)
+    element, shape = getattr(oracle, name), (rows, STEPS * oracle.k)
     if element == "e2m1":
         codes = torch.randint(16, shape, generator=data.generator, dtype=torch.uint8)
         stored, values = paired(codes), torch.tensor(FP4_VALUES)[codes.long()]
     else:
         stored = data.values(shape, DTYPES[element])
-        stored, values = stored.T.contiguous() if oracle.mn_major else stored, stored.float()
+        stored, values = stored.T.contiguous() if name in oracle.mn_major else stored, stored.float()
     if not oracle.scale_block:
         return stored, None, values
     _, powers = data.quantized(shape, (1, oracle.scale_block))
@@ -53,8 +53,8 @@ def verify(oracle, **options):
     kernel = compile_oracle(oracle)
     assert "tcgen05.mma" in kernel.asm["ptx"]
     data = ExactData("cpu")
-    a, a_scales, left = make_operand(oracle, oracle.a, 2 * oracle.m, data)
-    b, b_scales, right = make_operand(oracle, oracle.b, 2 * oracle.n, data)
+    a, a_scales, left = make_operand(oracle, "a", 2 * oracle.m, data)
+    b, b_scales, right = make_operand(oracle, "b", 2 * oracle.n, data)
     d = torch.full((len(left), len(right)), torch.nan)
     tensors = [tensor for tensor in (a, b, d, a_scales, b_scales) if tensor is not None]
     facts = kernel.metadata
