@@ -15,7 +15,7 @@ from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
 from support.samples import Samples
 
-TARGETS = ("sm_90a", "sm_80")  # between them they have every backend
+TARGETS = ("sm_90a", "sm_80")  # between them they have every backend but that of test_blackwell.py
 OTHER_TARGETS = [pytest.param(name, marks=pytest.mark.wide) for name in simulator.TARGETS if name not in TARGETS]
 each_target = pytest.mark.parametrize("target", [*TARGETS, *OTHER_TARGETS])
 
@@ -180,4 +180,5 @@ def test_every_value_in_the_catalogue_has_run(target):
 def test_every_file_of_device_code_has_run():
     files = {str(path.relative_to(simulator.ROOT)) for path in simulator.ROOT.glob("kernels/**/*.cuh")}
     assert files
-    assert not files - simulator.files_run()
+    blackwell = {file for file in files if "sm100" in file or "tcgen05" in file}  # test_blackwell.py asks for these
+    assert not files - blackwell - simulator.files_run()
