@@ -22,7 +22,7 @@ from gemmsmith._ops.mlp_gradients import mlp_rule
 from gemmsmith._torch import autograd, eager
 from gemmsmith._torch.declaration import DECLARED, ON_DECLARE, Declaration
 
-_RULES = RULES | {"mlp": mlp_rule}
+RULES["mlp"] = mlp_rule  # not in a copy, since expert parallelism adds its rule when it is first used
 _LIBRARY: Any = torch.library.Library("gemmsmith", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
@@ -57,7 +57,7 @@ def call_eagerly(declaration: Declaration, values: Sequence[Any]) -> Any:
     values = eager.prepared(declaration.parameters, values)
     eager.check_tensors(declaration, values)
     if autograd.is_needed(declaration, values):
-        return autograd.differentiate(declaration, values, _RULES.get(declaration.name))
+        return autograd.differentiate(declaration, values, RULES.get(declaration.name))
     return eager.call_below_autograd(declaration, values)
 
 
@@ -95,7 +95,7 @@ def register(name: str) -> None:
             return _not_an_input(result, arguments)
         if autograd.is_needed(declaration, values):
             eager.check_tensors(declaration, values)
-            return autograd.differentiate(declaration, values, _RULES.get(name), is_in_operator=True)
+            return autograd.differentiate(declaration, values, RULES.get(name), is_in_operator=True)
         with torch._C._AutoDispatchBelowAutograd():
             return overload(*arguments)
 
