@@ -97,6 +97,8 @@ class Fp8Gemms:
         if with_columns:
             parts = quantize_groups(matrix.index_select(0, self.slots.tokens) if of_tokens else matrix, self.slots.ends)
             return Operand(parts[:2], (parts[2].mT, parts[3].mT), parts[4])
+        if of_tokens and torch._C._are_functorch_transforms_active():  # PyTorch 2.11 cannot vmap a view as bytes
+            return self.operand(matrix.index_select(0, self.slots.tokens))
         data, scales = quantize(matrix, aligned=True)
         if of_tokens:  # each token is quantised once, and copied in FP8
             tokens = self.slots.tokens
