@@ -1,6 +1,8 @@
 """Mega MoE through `deep_gemm`."""
 
 import functools
+import sys
+import types
 
 import pytest
 import torch
@@ -140,6 +142,17 @@ def test_other_activations_as_the_servers_spell_them(device, lone_group, form, s
     mega = Mega(form, device, lone_group, shared=1, activation=spelling.get("activation", "swiglu"))
     mega.run(**{"activation_clamp": None} | spelling)
     mega.layer.check(mega.y, **gate, **{"block": 32, "ue8m0": True} if form == "mxfp4" else {})
+
+
+@pytest.mark.parametrize(
+    ("servers", "alpha", "beta"), [(["vllm"], 1.0, 0.0), (["sglang"], 4.0, 25.0), (["sglang", "vllm"], 4.0, 25.0)]
+)
+def test_situ_without_numbers_has_those_of_the_server(cpu_group, monkeypatch, servers, alpha, beta):
+    for server in servers:
+        monkeypatch.setitem(sys.modules, server, types.ModuleType(server))
+    mega = Mega("bf16", CPU, cpu_group, activation="situ")
+    mega.run(activation="situ", activation_clamp=None)
+    mega.layer.check(mega.y, activation="situ", activation_alpha=alpha, activation_beta=beta)
 
 
 def test_hints_and_localized_weights_change_no_bit(cpu_group):

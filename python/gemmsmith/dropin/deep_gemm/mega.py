@@ -1,6 +1,7 @@
 """Mega MoE's interface over gemmsmith's expert layer. Its transfers and GEMMs do not overlap."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -292,13 +293,15 @@ def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
 def _gate_keywords(options: _Options) -> dict[str, Any]:
     """The activation as `local_moe` spells it.
 
-    vLLM leaves out an alpha of 1 and a beta of 0. SGLang leaves out both, and means those of Kimi K3 or of gpt-oss.
+    vLLM leaves out an alpha of 1 and a beta of 0. SGLang leaves out both, and means those of Kimi K3 or of gpt-oss. So
+    a bare "situ" depends on which of them calls. SGLang may import vLLM, but not the other way round.
     """
     name = options.activation
     alpha, beta = [options.hints.get(factor) for factor in _FACTORS]
+    is_vllm = "vllm" in sys.modules and "sglang" not in sys.modules
     if name == "swigluoai":
         name, alpha, beta = "swiglu", _GPT_OSS_ALPHA if alpha is None else alpha, 1.0 if beta is None else beta
-    elif name == "situ" and (alpha is not None or beta is not None):
+    elif name == "situ" and (is_vllm or alpha is not None or beta is not None):
         alpha, beta = 1.0 if alpha is None else alpha, 0.0 if beta is None else beta
     elif name == "relu2":
         alpha, beta = None if alpha == 1 else alpha, None if beta == 0 else beta
