@@ -164,6 +164,29 @@ def test_after_a_change_the_class_runs_its_own_forward(change):
     assert torch.equal(model(x), own_forward(x))
 
 
+def test_a_later_patch_of_the_class_or_change_of_a_factor_takes_effect(monkeypatch):
+    model, own_forward = converted("cpu", "falcon_h1", "FalconH1MLP")
+    x = tokens("cpu")
+    assert not torch.equal(model(x), own_forward(x))
+    model[0].down_multiplier = 2.0
+    assert torch.equal(model(x), own_forward(x))
+
+    model, _ = converted("cpu")
+    monkeypatch.setattr(transformers.models.llama.modeling_llama.LlamaMLP, "forward", lambda _, x: -x)
+    for each in (model, copy.deepcopy(model)):
+        assert torch.equal(each(x), -x)
+
+
+def test_its_class_makes_new_modules_and_subclasses():
+    (block,), _ = converted("cpu")
+    x = tokens("cpu")
+    new = type(block)(block.config).to(BF16).eval()
+    assert torch.equal(new(x), new.down_proj(new.act_fn(new.gate_proj(x)) * new.up_proj(x)))
+    new.to("meta")
+    block.__class__ = type("Subclass", (type(block),), {})
+    assert type(copy.deepcopy(block)) is type(block)
+
+
 def test_so_it_does_for_gradients_other_dtypes_and_global_hooks():
     model, own_forward = converted("cpu")
     x = tokens("cpu")

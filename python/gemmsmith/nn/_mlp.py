@@ -27,15 +27,16 @@ from gemmsmith.nn._linear import Linear
 # The linear layers in each kind of MLP, with the down projection last.
 _LAYER_NAMES = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("up_proj", "down_proj"))
 _BUFFERS = ("weight", "weight_scale_inv")
-_SUBCLASSES: dict[type, type] = {}
+_SUBCLASSES: dict[tuple[type, Any], type] = {}
 
 
 class _Form(NamedTuple):
-    """What a module was found to compute, and with which children."""
+    """What a module was found to compute, and with which children and settings."""
 
     layers: tuple[str, ...]
     activation: str
     child_types: dict[str, type]
+    numbers: dict[str, float]  # its attributes, such as a factor that is 1 for now
 
 
 def fuse_mlps(model: Module) -> None:
@@ -48,7 +49,9 @@ def fuse_mlps(model: Module) -> None:
 
 
 class _FusedMlp(Module):
-    _mlp_form: _Form
+    _mlp_form: _Form  # which an instance lacks if the program has made it from the subclass
+    _original: Any  # the class in transformers
+    _original_forward: Any  # as it was when it ran on samples, since libraries patch such classes
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords or len(arguments) != 1 or not self._is_plain_inference(arguments[0]):
@@ -70,6 +73,11 @@ class _FusedMlp(Module):
         kind = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != torch.bfloat16:
             return False
+        if "_mlp_form" not in self.__dict__ or self._original.forward is not type(self)._original_forward:
+            return False
+        for name, number in self._mlp_form.numbers.items():
+            if self.__dict__.get(name) != number:
+                return False
         if self.training or all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
             return False
         for name, child_type in self._mlp_form.child_types.items():
@@ -82,19 +90,25 @@ class _FusedMlp(Module):
         """A move to another device copies each weight by itself."""
         devices = [buffer.device for buffer in self.buffers()]
         super()._apply(fn, recurse)
-        if devices != [buffer.device for buffer in self.buffers()]:
+        if "_mlp_form" in vars(self) and devices != [buffer.device for buffer in self.buffers()]:
             _make_adjacent(self)
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """The subclass cannot be found by its name."""
-        return _new_instance, (type(self).__bases__[1],), self.__getstate__()
+        if "_original" not in vars(type(self)):  # a further subclass, such as FSDP's
+            return super().__reduce_ex__(protocol)
+        is_patched = self._original.forward is not type(self)._original_forward
+        state = {name: value for name, value in self.__getstate__().items() if name != "_mlp_form" or not is_patched}
+        return _new_instance, (self._original,), state
 
 
-def _subclass_of(original: type) -> type:
-    if original not in _SUBCLASSES:
-        _SUBCLASSES[original] = type(original.__name__, (_FusedMlp, original), {"__module__": original.__module__})
-    return _SUBCLASSES[original]
+def _subclass_of(original: Any) -> type:
+    key = original, original.forward
+    if key not in _SUBCLASSES:
+        members = {"__module__": original.__module__, "_original": original, "_original_forward": original.forward}
+        _SUBCLASSES[key] = type(original.__name__, (_FusedMlp, original), members)
+    return _SUBCLASSES[key]
 
 
 def _new_instance(original: type) -> Any:
@@ -154,11 +168,10 @@ def _form_of(module: Module) -> _Form | None:
     if has_more_state or any(map(_is_wrapped, others)) or not _are_fusable([children[name] for name in names]):
         return None
     activation = _activation_of(module, names)
-    return (
-        None
-        if activation is None
-        else _Form(names, activation, {name: type(child) for name, child in children.items()})
-    )
+    if activation is None:
+        return None
+    numbers = {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+    return _Form(names, activation, {name: type(child) for name, child in children.items()}, numbers)
 
 
 class _Sample(Module):
