@@ -55,8 +55,9 @@ def test_each_layer_is_checked_and_timed(bench, monkeypatch, arguments, weights,
 
 
 def test_one_token_reads_only_its_experts_and_each_call_reads_others(device):
-    case = WholeLayer("moe", Shape(1, 128, 256), experts=8, top_k=2).case(device)
-    assert case.bytes == 2 * 3 * 128 * 256 + 4 * 256
+    """With smaller weights, the limit on the number of copies would leave no room for four turns."""
+    case = WholeLayer("moe", Shape(1, 256, 512), experts=8, top_k=2).case(device)
+    assert case.bytes == 2 * 3 * 256 * 512 + 4 * 512
     experts = torch.cat([each["topk_idx"] for each in case.copies(case.operands)]).unique()
     assert len(experts) == (8 if device.type == "cuda" else 2)
 

@@ -23,7 +23,9 @@ def model(device):
 
 def step(model, call=None):
     weight = model.up.weight
-    return result_and_gradients(call or model, [tokens(weight.device).to(weight.dtype)], model.parameters())
+    return result_and_gradients(
+        model if call is None else call, [tokens(weight.device).to(weight.dtype)], model.parameters()
+    )
 
 
 def assert_current(model, call=None):

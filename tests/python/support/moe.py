@@ -79,7 +79,8 @@ class Layer:
         return dataclasses.replace(self, **changes)
 
     def arguments(self, **changes):
-        return {name: value for name, value in vars(self).items() if name != "kind"} | changes
+        names = "x", "w_gate_up", "w_down", "topk_idx", "topk_weights"  # PyTorch 2.11 cannot trace vars(self)
+        return {name: getattr(self, name) for name in names} | changes
 
     def run(self, **changes):
         return gemmsmith.moe(**self.arguments(**changes))
