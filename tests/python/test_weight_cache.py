@@ -198,6 +198,28 @@ def test_copies_casts_and_files(model, device, quantized_weights):
     assert torch.equal(model.up.freeze().weight.pair[0].float(), data.float())
 
 
+def test_hooks_on_a_weight_still_run_and_can_be_removed():
+    model, finished = SmallModel(), []
+    weight = model.up.weight
+    mask = weight.register_hook(torch.zeros_like)
+    weight.register_post_accumulate_grad_hook(finished.append)
+    nn.cache_quantized_weights(model)
+    loss_of(model(tokens())).backward()
+    assert (bool(weight.grad.any()), len(finished)) == (False, 1)
+    mask.remove()
+    loss_of(model(tokens())).backward()
+    assert weight.grad.any()
+
+
+def test_a_weight_that_a_graph_holds_is_named():
+    model = SmallModel()
+    result = model.down(torch.ones(1, 256))
+    with pytest.raises(RuntimeError, match=r"^nn.cache_quantized_weights: down.weight is still in use"):
+        nn.cache_quantized_weights(model)
+    del result
+    assert_current(nn.cache_quantized_weights(model))
+
+
 def test_a_model_with_no_weight_to_cache_is_refused():
     tied = torch.nn.Sequential(nn.Linear(8, 8), torch.nn.Embedding(8, 8), nn.Linear(8, 8).freeze())
     tied[1].weight = tied[0].weight

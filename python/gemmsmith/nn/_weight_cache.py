@@ -30,6 +30,7 @@ def cache_quantized_weights(model: _Model) -> _Model:
 
     Raises:
         RuntimeError: The model has no such weight, or FSDP has already sharded it. Nothing was changed.
+            Or a view or an autograd graph still holds a weight.
     """
     if not isinstance(model, Module):
         raise wrong_type(_CALL, "model", model, "a torch.nn.Module")
@@ -49,7 +50,17 @@ def cache_quantized_weights(model: _Model) -> _Model:
         master.grad = weight.grad
         for name, mark in vars(weight).items():  # those of other libraries
             vars(master).setdefault(name, mark)
-        torch.utils.swap_tensors(weight, master)
+        try:
+            torch.utils.swap_tensors(weight, master)
+        except RuntimeError as error:
+            name = next(name for name, each in model.named_parameters() if each is weight)
+            raise RuntimeError(
+                f"{_CALL}: {name} is still in use. Delete its views and the results of earlier forward passes, and "
+                "call again. The weights before it are cached."
+            ) from error
+        # The object still lists its hooks after the swap, but autograd calls them only once they are set again.
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            setattr(weight, hooks, getattr(weight, hooks))
     return model
 
 
