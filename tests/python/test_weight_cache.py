@@ -23,7 +23,9 @@ def model(device):
 
 def step(model, call=None):
     weight = model.up.weight
-    return result_and_gradients(call or model, [tokens(weight.device).to(weight.dtype)], model.parameters())
+    return result_and_gradients(
+        model if call is None else call, [tokens(weight.device).to(weight.dtype)], model.parameters()
+    )
 
 
 def assert_current(model, call=None):
@@ -194,6 +196,28 @@ def test_copies_casts_and_files(model, device, quantized_weights):
         assert (type(tensor), torch.equal(tensor, model.get_parameter(name))) == (torch.Tensor, True)
     data = gemmsmith.quantize(model.up.weight.clone(), (128, 128))[0]
     assert torch.equal(model.up.freeze().weight.pair[0].float(), data.float())
+
+
+def test_hooks_on_a_weight_still_run_and_can_be_removed():
+    model, finished = SmallModel(), []
+    weight = model.up.weight
+    mask = weight.register_hook(torch.zeros_like)
+    weight.register_post_accumulate_grad_hook(finished.append)
+    nn.cache_quantized_weights(model)
+    loss_of(model(tokens())).backward()
+    assert (bool(weight.grad.any()), len(finished)) == (False, 1)
+    mask.remove()
+    loss_of(model(tokens())).backward()
+    assert weight.grad.any()
+
+
+def test_a_weight_that_a_graph_holds_is_named():
+    model = SmallModel()
+    result = model.down(torch.ones(1, 256))
+    with pytest.raises(RuntimeError, match=r"^nn.cache_quantized_weights: down.weight is still in use"):
+        nn.cache_quantized_weights(model)
+    del result
+    assert_current(nn.cache_quantized_weights(model))
 
 
 def test_a_model_with_no_weight_to_cache_is_refused():
