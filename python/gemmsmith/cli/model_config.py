@@ -1,6 +1,5 @@
 """The sizes of a model's layers, from its config.json alone."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from gemmsmith._harness.layer_cases import WholeLayer
 from gemmsmith._harness.shapes import Shape
 from gemmsmith._ops.gate_slopes import GPT_OSS, Gate
+from gemmsmith.cli.checkpoint import faults_reported
 from gemmsmith.cli.terminal import CommandError, printable
+from gemmsmith.nn._files import CONFIG, read_json
 
-_FILE = "config.json"
 # Families spell these in many ways.
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOP_K = (
@@ -43,14 +43,8 @@ class ModelConfig:
     def __init__(self, model: str) -> None:
         file = _find(model)
         self._name = printable(file)
-        try:
-            settings = json.loads(file.read_bytes())  # from bytes, so that a byte order mark and UTF-16 are understood
-        except OSError as error:
-            raise CommandError(f"{self._name} cannot be read: {printable(error.strerror or error)}.") from error
-        except (ValueError, RecursionError) as error:
-            raise CommandError(f"{self._name} is not JSON ({printable(error)}). Download or copy it again.") from error
-        if not isinstance(settings, dict):
-            raise CommandError(f"{self._name} is not a JSON object. Give a model's {_FILE}.")
+        with faults_reported():
+            settings = read_json(file)
         text = settings.get("text_config")  # of a model that also reads images
         self._settings: dict[str, Any] = text if isinstance(text, dict) else settings
 
@@ -139,15 +133,15 @@ class ModelConfig:
 def _find(model: str) -> Path:
     path = Path(model).expanduser()
     if model and path.is_dir():
-        return path / _FILE
+        return path / CONFIG
     if path.is_file():
-        return path.with_name(_FILE) if path.suffix == ".safetensors" else path
+        return path.with_name(CONFIG) if path.suffix == ".safetensors" else path
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII) or model.endswith((".json", ".safetensors")):
         raise CommandError(f"--model {printable(model)}: there is no such folder or file.")
     from huggingface_hub import hf_hub_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(hf_hub_download(model, _FILE))
+        return Path(hf_hub_download(model, CONFIG))
     except Exception as error:  # the hub's client raises those of its HTTP library, which varies by version
         reason = printable(str(error).strip().partition("\n")[0])
         raise CommandError(
