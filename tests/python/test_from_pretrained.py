@@ -2,18 +2,20 @@
 
 import json
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 from gemmsmith import nn
+from gemmsmith._ops.split_mlp import split_mlp
 from gemmsmith.nn._files import Shards
 
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from support.families import tiny  # noqa: E402
 from support.published import FP8, LAYOUTS, as_bytes, publish, quantized, tensors_in, write  # noqa: E402
-from support.reloading import TOKENS, error  # noqa: E402
+from support.reloading import TOKENS, error, load, misread  # noqa: E402
 
 UP = "model.layers.0.mlp.up_proj"
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -51,6 +53,12 @@ def assert_same_values(model, exact):
 
 def config_in(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def contents(folder):
+    tensors = tensors_in(folder).items()
+    stored = {key: (t.dtype, t.shape, t.reshape(-1).view(torch.uint8).numpy().tobytes()) for key, t in tensors}
+    return stored, config_in(folder).get("quantization_config")
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granitemoe", "gpt_oss", "gpt2", "hrm_text"])
@@ -92,8 +100,41 @@ def test_each_layout_keeps_its_values(device, tmp_path, layout):
 
     nn.load_checkpoint(nn.convert(source), tensors_in(folder))
     assert_same_values(source, exact)
+    if layout.startswith(("ModelOpt", "MXFP8")):  # transformers has no reader for that quant_method
+        with pytest.raises(RuntimeError, match=r"^save_pretrained: .* was loaded quantised.*dequantize=True"):
+            model.save_pretrained(tmp_path / "again")
+        assert not (tmp_path / "again").exists()
+    else:
+        model.save_pretrained(tmp_path / "again")
+        model.config.save_pretrained(tmp_path / "again")
+        assert contents(tmp_path / "again") == contents(folder)
+    model.save_pretrained(tmp_path / "values", dequantize=True)
+    assert_same_values(load(tmp_path / "values", as_on_gpu=False), exact)
+
+
+def test_a_new_head_and_a_changed_weight_are_saved_in_the_published_form(tmp_path):
+    layout = "compressed channels"
+    folder = publish(tiny("llama", **ONE_LAYER), tmp_path, everywhere(layout), LAYOUTS[layout].settings)
+    model = nn.from_pretrained(folder, model_class=transformers.AutoModelForSequenceClassification)
+    model.get_submodule(UP).weight.mul_(1.3)
     model.save_pretrained(tmp_path / "again")
-    assert_same_values(plain(tmp_path / "again"), exact)
+    assert "score" in config_in(tmp_path / "again")["quantization_config"]["ignore"]
+    again = nn.from_pretrained(tmp_path / "again")
+    assert torch.equal(again.score.weight, model.score.weight)
+    assert torch.equal(again.get_submodule(UP).weight.dequantize(), model.get_submodule(UP).weight.dequantize())
+
+    model.get_submodule(UP).unfreeze(torch.bfloat16)
+    model.save_pretrained(tmp_path / "unfrozen")
+    assert UP in config_in(tmp_path / "unfrozen")["quantization_config"]["ignore"]
+    assert bits(nn.from_pretrained(tmp_path / "unfrozen")) == bits(model)
+
+
+def test_mlps_are_fused(tmp_path):
+    tiny("llama", **ONE_LAYER).save_pretrained(tmp_path)
+    model = nn.from_pretrained(tmp_path)
+    with mock.patch("gemmsmith.nn._mlp.split_mlp", wraps=split_mlp) as fused:
+        logits(model)
+    assert fused.call_count == 1
 
 
 @pytest.mark.parametrize("layout", ["Qwen", "32x32", "Ministral"])
@@ -117,6 +158,12 @@ def test_deepseek_v4_mixes_formats_under_its_own_names(device, tmp_path):
     assert model.model.layers[0].mlp.experts.down_proj.pair[0].dtype == torch.uint8
     assert "unquantised" in model.conversion_report.left_alone["model.layers.0.self_attn.kv_proj"]
     assert_same_values(model, exact)
+    model.save_pretrained(tmp_path / "again")
+    (again, settings), (before, _) = contents(tmp_path / "again"), contents(folder)
+    changed = {key.split(".")[-2] for key in before if before[key][0].itemsize == 1 and again.get(key) != before[key]}
+    assert changed == {"wo_a"}  # no layer of ours holds it
+    assert "model.layers.0.self_attn.o_a_proj" in settings["modules_to_not_convert"]
+    assert_same_values(nn.from_pretrained(tmp_path / "again", dtype=torch.float32), exact)
     nn.load_checkpoint(model, tensors_in(folder))
     assert_same_values(model, exact)
 
@@ -147,14 +194,17 @@ def test_stacked_experts(device, tmp_path, family, kind, transposed):
             values[key] = exact.bfloat16()
     config = config_in(tmp_path / "plain")
     exact = kind.from_pretrained(write(tmp_path / "plain", values, config))
-    model = nn.from_pretrained(write(tmp_path / "quantized", tensors, config), device_map=device)
+    settings = {"quant_method": "mxfp4"} if family == "gpt_oss" else None
+    model = nn.from_pretrained(write(tmp_path / "quantized", tensors, config, settings), device_map=device)
     assert [name.rpartition(".")[2] for name in model.conversion_report.converted] == ["experts"] * 2
     assert_same_values(model, exact)
     nn.load_checkpoint(model, tensors)
     assert_same_values(model, exact)
     model.save_pretrained(tmp_path / "again")
-    if family == "gpt_oss":  # whose experts are saved unquantised
-        assert_same_values(kind.from_pretrained(tmp_path / "again"), exact)
+    if family == "gpt_oss":
+        assert contents(tmp_path / "again") == contents(tmp_path / "quantized")
+    else:
+        assert not misread(load(tmp_path / "again", kind, as_on_gpu=True), model)
 
 
 @pytest.mark.parametrize("layout", ["Qwen", "compressed MXFP4"])

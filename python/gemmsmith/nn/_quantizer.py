@@ -32,6 +32,7 @@ from gemmsmith.nn._formats import Pair
 from gemmsmith.nn._grouped import Projection, routed_experts
 from gemmsmith.nn._kept import KeptLayers, exclusions_in, is_kept_in_fp32
 from gemmsmith.nn._published import Published
+from gemmsmith.nn._published_form import form_of
 from gemmsmith.nn._routes import Route, Routes
 from gemmsmith.nn._weight import QuantizedWeight
 
@@ -215,6 +216,7 @@ class GemmsmithQuantizer(HfQuantizer):
             del model.config.quantization_config
         else:
             finish(_CALL, model, self._report)
+            vars(model)["_published_form"] = form_of(self._routes, self._shards, settings.published)
         if settings.published.get("quant_method") == "fp8" and not settings.trainable:
             model.config.quantization_config = settings.published
         del self._model

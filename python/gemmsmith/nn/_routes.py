@@ -154,22 +154,28 @@ class Routes(dict[str, Route]):
             result = values_of(result).mT if name in self.transposed else values_of(result)
         return result.to(self.expected[name].dtype).contiguous()
 
+    def is_stored_transposed(self, weight: StoredWeight, target: str | None) -> bool:
+        """Whether the checkpoint has it as [..., K, N]."""
+        return (target in self.transposed) != self._is_turned(weight, target)
+
     def _in_model(self, key: str) -> str | None:
         """A checkpoint of a base model loads into a model with a head, and the reverse."""
         spellings = [key.removeprefix(f"{self._prefix}."), f"{self._prefix}.{key}", key] if self._prefix else [key]
         return next((each for each in spellings if each in self.expected), None)
 
     def _read(self, weight: StoredWeight, tensors: Mapping[str, Tensor], target: str | None = None) -> Tensor | Pair:
+        if weight.is_quantized:
+            return self.published.pair(weight, tensors, is_transposed=self.is_stored_transposed(weight, target))
+        return tensors[weight.data].mT if self._is_turned(weight, target) else tensors[weight.data]
+
+    def _is_turned(self, weight: StoredWeight, target: str | None) -> bool:
         """Stacks of experts are published both ways round, so their shape decides unless they are square."""
         shape = list(self.published.shape(weight))
-        is_turned = (
+        return (
             target is not None
             and len(shape) == 3
             and shape != list(self.expected[target].shape) == [shape[0], shape[2], shape[1]]
         )
-        if weight.is_quantized:
-            return self.published.pair(weight, tensors, is_transposed=(target in self.transposed) != is_turned)
-        return tensors[weight.data].mT if is_turned else tensors[weight.data]
 
     def _rearranged(self, route: Route, parts: dict[str, list[Tensor | Pair]]) -> dict[str, Tensor | Pair]:
         rearrange = functools.partial(self._stack if route.stacks_experts else self._convert, route)

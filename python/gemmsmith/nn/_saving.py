@@ -21,9 +21,11 @@ from typing import Any
 
 import torch
 
+from gemmsmith._ffi.arguments import to_flag
 from gemmsmith.nn._families import stores_transposed
 from gemmsmith.nn._formats import values_of
 from gemmsmith.nn._master_weight import values_to_save
+from gemmsmith.nn._published import settings_in
 from gemmsmith.nn._save_plan import CALL, SavePlan
 from gemmsmith.nn._summary import lines_by_kind
 from gemmsmith.nn._weight_holder import WeightHolder
@@ -76,12 +78,13 @@ def _wrap_model(model_class: Any) -> None:
 
     @functools.wraps(original)
     def save_pretrained(self: Any, *positional: Any, **named: Any) -> Any:
+        dequantize = to_flag(CALL, "dequantize", named.pop("dequantize", False))
         call = signature.bind(self, *positional, **named)
         if getattr(self, "_hf_peft_config_loaded", False):  # only the adapters are saved
             return original(self, *positional, **named)
         is_ours = any(isinstance(module, WeightHolder) for module in self.modules())
         if is_ours:
-            call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments)
+            call.arguments["self"], call.arguments["state_dict"] = _prepared(self, call.arguments, dequantize)
         config_file = Path(call.arguments["save_directory"], "config.json").resolve()
         _planned_configs.discard(config_file)
         result = original(*call.args, **call.kwargs)
@@ -105,7 +108,7 @@ def _wrap_config(config_class: Any) -> None:
     config_class.to_json_file = to_json_file
 
 
-def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _prepared(model: Any, arguments: Mapping[str, Any], dequantize: bool) -> tuple[Any, dict[str, Any]]:
     """A stand-in for `model` that shares its modules but has the checkpoint's config, and the tensors to write."""
     quantizer = getattr(model, "hf_quantizer", None)
     entries, metadata = (None, {})
@@ -116,24 +119,63 @@ def _prepared(model: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, 
     if entries is None:
         entries = model.state_dict() if arguments.get("state_dict") is None else arguments["state_dict"]
     is_distributed = arguments.get("distributed_checkpoint", False)
-    plan = SavePlan(model, entries, arguments.get("save_original_format", True) and not is_distributed)
+    original_format = arguments.get("save_original_format", True) and not is_distributed
+    plan = SavePlan(model, entries, original_format)
     if is_distributed and plan.unquantized:
         name, reason = next(iter(plan.unquantized.items()))
         raise RuntimeError(
             f"{CALL}: distributed_checkpoint=True writes each layer as it is, but {name} cannot be saved in FP8: "
             f"{reason}. Pass distributed_checkpoint=False."
         )
+    if not dequantize and (loaded := [name for name in plan.unquantized if plan.layers[name].was_loaded]):
+        if not original_format or (published := _as_published(model, plan)) is None:
+            raise RuntimeError(
+                f"{CALL}: {loaded[0]} was loaded quantised, but cannot be saved so: {plan.unquantized[loaded[0]]}. "
+                "Pass dequantize=True to save its values instead. To keep its bits, save model.state_dict(), which "
+                "nn.load_checkpoint reads."
+            )
+        return published
     entries = _entries_to_write(plan, model.dtype)
 
-    stand_in = object.__new__(type(model))
-    vars(stand_in).update(vars(model), config=_config_to_write(model.config, plan.settings))
-    vars(stand_in)["_weight_conversions"] = plan.names.conversions
+    stand_in = _stand_in(model, plan.settings, plan.names.conversions)
     if quantizer is not None:  # transformers writes its state dict, and not the caller's
         stand_in.hf_quantizer = copy.copy(quantizer)
         stand_in.hf_quantizer.get_state_dict_and_metadata = lambda *_, **__: (entries, metadata)
         stand_in.hf_quantizer.get_state_dict = lambda *_: entries
     _log(plan)
     return stand_in, entries
+
+
+def _stand_in(model: Any, settings: Mapping[str, Any], conversions: list[Any]) -> Any:
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model), config=_config_to_write(model.config, settings), _weight_conversions=conversions)
+    return stand_in
+
+
+def _as_published(model: Any, plan: SavePlan) -> tuple[Any, dict[str, Any]] | None:
+    """As `_prepared`, in the form of the checkpoint that `nn.from_pretrained` read. None if that no longer fits."""
+    form = getattr(model, "_published_form", None)
+    pairs = {f"{name}.{weight}": pair for name, layer in plan.layers.items() for weight, pair in layer.weights.items()}
+    if form is None or (quantized := form.quantized_tensors(pairs)) is None:
+        return None
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    rest = copy.copy(plan)
+    kept = form.pieces.keys() & pairs.keys()
+    left_out = {*kept, *(f"{key}_scale_inv" for key in kept), *(model._keys_to_ignore_on_save or ())}
+    rest.entries = {key: entry for key, entry in plan.entries.items() if key not in left_out}
+    rest.layers = {name: layer for name, layer in plan.layers.items() if f"{name}.{min(layer.weights)}" not in kept}
+    rest.unquantized, rest.gpu_only = dict.fromkeys(rest.layers, "the checkpoint keeps it unquantised"), []
+    others = _entries_to_write(rest, model.dtype)
+    if any(layer.was_loaded for layer in rest.layers.values()) or any(entry.is_meta for entry in others.values()):
+        return None
+    # The quantised tensors have the checkpoint's names already, so transformers must be left nothing to rename.
+    others = revert_weight_conversion(model, remove_tied_weights_from_state_dict(others, model))
+    if (settings := form.settings_beside(others)) is None:
+        return None
+    _log(rest)
+    return _stand_in(model, settings, []), others | quantized
 
 
 def _entries_to_write(plan: SavePlan, model_dtype: torch.dtype) -> dict[str, Any]:
@@ -156,7 +198,8 @@ def _entries_to_write(plan: SavePlan, model_dtype: torch.dtype) -> dict[str, Any
 
 def _config_to_write(config: Any, settings: Mapping[str, Any]) -> Any:
     config = copy.deepcopy(config)
-    if settings.get("quant_method", "fp8") == "fp8":
+    method = settings.get("quant_method", "fp8")
+    if method == "fp8" or method != settings_in(config.to_dict()).get("quant_method"):
         for holder in (config.get_text_config(decoder=True), config):
             had_settings = vars(holder).pop("quantization_config", None) is not None
             if settings and (had_settings or holder is config):
