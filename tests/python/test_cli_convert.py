@@ -134,6 +134,16 @@ def spoil_a_weight(source):
     write(source, tensors, json.loads((source / "config.json").read_text()))
 
 
+def lose_a_shard_and_the_index(source):
+    lose_a_shard(source)
+    (source / "model.safetensors.index.json").unlink()
+
+
+def name_other_weights(source):
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"transformers_weights": "ema.safetensors"}))
+
+
 def quantize_it(source):
     model = nn.from_pretrained(source)
     shutil.rmtree(source)
@@ -150,6 +160,8 @@ def ask_for_its_own_code(source):
     [
         (lose_a_shard, r"safetensors cannot be read: it is missing.* places \S+weight there"),
         (spoil_a_weight, r"safetensors is damaged: model.layers.1.mlp.up_proj.weight holds NaN"),
+        (lose_a_shard_and_the_index, r"no file has \S+weight, which a LlamaForCausalLM needs"),
+        (name_other_weights, "has its weights in ema.safetensors"),
         (quantize_it, "quantised already"),
         (ask_for_its_own_code, "--trust-remote-code"),
         (lambda source: (source / "config.json").unlink(), "config.json"),
@@ -179,9 +191,30 @@ def test_a_full_disk_names_the_file_and_a_tensor(convert, source, tmp_path, monk
     assert "needs at least" in convert(source, tmp_path / "fp8").err
 
 
+def test_an_interrupt_while_the_files_move_out_leaves_nothing(convert, source, tmp_path, monkeypatch):
+    rename = type(tmp_path).rename
+
+    def interrupted(path, target):
+        if target.name == "config.json":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(type(tmp_path), "rename", interrupted)
+    assert convert(source, tmp_path / "fp8").status != 0
+    assert not (tmp_path / "fp8").exists()
+
+
+def test_an_index_that_would_stop_the_check_is_refused_first(convert, source, tmp_path):
+    index = source / "model.safetensors.index.json"
+    index.write_text(index.read_text(), "utf-8-sig")
+    assert "byte order mark" in convert(source, tmp_path / "fp8", "--check", source / "config.json").err
+    assert convert(source, tmp_path / "fp8").status == 0
+
+
 def test_only_an_empty_folder_or_a_killed_runs_is_written_to(convert, source, tmp_path):
     before = sorted(source.iterdir())
     assert "is not empty" in convert(source, source).err
+    assert "both MODEL and FOLDER" in convert(tmp_path / "name", tmp_path / "name").err
     assert "cannot be made" in convert(source, source / "config.json").err
     assert "cannot be read" in convert(source, tmp_path / "fp8", "--check", tmp_path / "absent").err
     assert sorted(source.iterdir()) == before

@@ -251,6 +251,11 @@ def test_options(tmp_path):
     places["model.layers"] = "disk"
     offloaded = nn.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offloaded")
     assert torch.equal(logits(offloaded), logits(nn.from_pretrained(folder)))
+    options = {"device_map": places, "offload_folder": tmp_path / "buffers", "offload_buffers": True}
+    with pytest.raises(RuntimeError, match="trainable is True, but device_map offloads"):
+        nn.from_pretrained(folder, trainable=True, **options)
+    with pytest.raises(RuntimeError, match="is quantised and offloaded"):
+        nn.from_pretrained(folder, **options).save_pretrained(tmp_path / "again")
 
 
 def test_layers_that_are_left_alone_get_the_dtype_that_transformers_gives_them(tmp_path):
@@ -349,6 +354,18 @@ def test_a_missing_shard_is_named_with_a_tensor_of_its(tmp_path):
     shard.unlink()
     with pytest.raises(RuntimeError, match=rf"{shard.name} cannot be read: it is missing.* model.layers"):
         nn.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("variant", [None, "bf16"])
+def test_a_faulty_index_is_named(tmp_path, variant):
+    tiny("llama", **ONE_LAYER).save_pretrained(tmp_path, max_shard_size="200KB", variant=variant)
+    (file,) = tmp_path.glob("*.index.*")
+    index = json.loads(file.read_text())
+    outside = index | {"weight_map": {key: f"../{tmp_path.name}/{shard}" for key, shard in index["weight_map"].items()}}
+    for content, message in ((outside, "a file beside it"), ({"weight_map": index["weight_map"]}, "no `metadata`")):
+        file.write_text(json.dumps(content))
+        with pytest.raises(RuntimeError, match=f"^nn.from_pretrained: .*{file.name} .*{message}"):
+            nn.from_pretrained(tmp_path, variant=variant)
 
 
 def test_a_models_own_code_runs_only_if_asked(tmp_path):

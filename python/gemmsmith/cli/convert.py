@@ -21,7 +21,15 @@ from gemmsmith.cli.checkpoint import Checkpoint, faults_reported
 from gemmsmith.cli.convert_plan import ConversionPlan
 from gemmsmith.cli.perplexity import compare, read_text, tokens_of
 from gemmsmith.cli.terminal import CommandError, console, counted, printable, progress_bar
-from gemmsmith.nn._files import CONFIG, INDEX, WEIGHTS, has_byte_order_mark, in_layer_order, read_json
+from gemmsmith.nn._files import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    has_byte_order_mark,
+    in_layer_order,
+    read_json,
+    require_index_for_transformers,
+)
 from gemmsmith.nn._pretrained import class_for, read_config
 from gemmsmith.nn._published import settings_in
 from gemmsmith.nn._summary import lines_by_kind
@@ -35,6 +43,8 @@ def run(model: str, folder: Path, weight_format: str, text_file: Path | None, tr
     output = console()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     text = None if text_file is None else read_text(text_file)
+    if not folder.exists() and Path(model).expanduser() == folder:
+        raise CommandError(f"{printable(folder)} is both MODEL and FOLDER. Give the folder another name.")
     with _new_folder(folder) as draft, faults_reported():
         checkpoint = Checkpoint(model, whole=True)
         config, skeleton = _model_of(checkpoint, trust_remote_code)
@@ -42,6 +52,8 @@ def run(model: str, folder: Path, weight_format: str, text_file: Path | None, tr
         left_alone = list(map(printable, lines_by_kind(plan.report.left_alone)))
         if not plan.report.converted:
             raise CommandError("\n".join([f"{printable(model)} has no layer that can be converted.", *left_alone]))
+        if text is not None and not (checkpoint.folder / WEIGHTS).exists():
+            require_index_for_transformers(checkpoint.folder / INDEX)  # which will load the original
         tokens = None if text is None else tokens_of(text, checkpoint.folder, config, trust_remote_code)
         if (needed := plan.least_bytes()) > (free := shutil.disk_usage(draft).free):
             raise CommandError(
@@ -78,6 +90,11 @@ def _model_of(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any
         )
     if not checkpoint.config or Path(checkpoint.name).expanduser().is_file():
         raise CommandError(f"{name} is not a folder with a {CONFIG}, which says what its tensors are for.")
+    if named := checkpoint.config.get("transformers_weights"):
+        raise CommandError(
+            f"{name} has its weights in {printable(named)}, by `transformers_weights` in its {CONFIG}. Rename that "
+            f"file to {WEIGHTS} or {INDEX}, and remove the field."
+        )
     try:
         config, _, _ = read_config(str(checkpoint.folder), trust_remote_code, {})
         kind = class_for(config)
@@ -173,13 +190,19 @@ def _new_folder(folder: Path) -> Iterator[Path]:
             raise CommandError(f"{printable(folder)} is not empty. Name a new or empty folder.")
         draft = folder / _DRAFT
         shutil.rmtree(draft, ignore_errors=True)  # of a run that was killed
+        whole: list[Path] = []
         try:
             draft.mkdir()
             yield draft
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
+            whole = sorted(draft.iterdir(), key=lambda path: path.name == CONFIG)
+            for path in whole:
                 path.rename(folder / path.name)
             draft.rmdir()
         except BaseException:
+            for path in reversed(whole):
+                if not path.exists():  # it has moved out already
+                    with contextlib.suppress(OSError):
+                        (folder / path.name).rename(path)
             shutil.rmtree(draft, ignore_errors=True)
             for path in made:
                 with contextlib.suppress(OSError):

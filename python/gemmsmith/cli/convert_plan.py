@@ -19,7 +19,7 @@ from gemmsmith.cli.checkpoint import Checkpoint
 from gemmsmith.nn._convert import ConversionReport, survey
 from gemmsmith.nn._eligibility import is_experts, weights_of
 from gemmsmith.nn._families import runs_every_expert, stores_transposed
-from gemmsmith.nn._files import damaged
+from gemmsmith.nn._files import CheckpointError, damaged, in_layer_order
 from gemmsmith.nn._formats import Pair, quantize_mx
 from gemmsmith.nn._kept import KeptLayers
 from gemmsmith.nn._quantizer import layer_weights, routes_into
@@ -100,6 +100,7 @@ class ConversionPlan:
             layer_weights(model) & self._routes.keys()
         ):  # this checks the shapes, and that no expert is missing
             stored |= dict.fromkeys(self._routes.assemble(self._routes[target], self._shards.tensors), False)
+        self._refuse_missing_weights(checkpoint)
         self._survey = survey(model, KeptLayers(model), (), False, False, stored)
 
         in_fp4 = GPT_OSS if model.config.model_type == "gpt_oss" else MXFP4
@@ -141,6 +142,23 @@ class ConversionPlan:
         each = 0.5 if self.scheme in (MXFP4, GPT_OSS) else 1
         tensors = self._shards.tensors.items()
         return int(sum(tensor.numel() * each if key in self._route_of else tensor.nbytes for key, tensor in tensors))
+
+    def _refuse_missing_weights(self, checkpoint: Checkpoint) -> None:
+        """The copy would look whole, and transformers would fill the gap with random values."""
+        found = set(self._routes)
+        for route in self._routes.values():
+            if route.converter and len(route.converter.target_patterns) > 1:
+                found.update(self._routes.assemble(route, self._shards.tensors))
+        for twins in self._model.all_tied_weights_keys.items():
+            found.update(twins if found.intersection(twins) else ())
+        optional = self._model._keys_to_ignore_on_load_missing or ()
+        missing = [name for name, weight in self._model.named_parameters() if weight.dim() > 1 and name not in found]
+        for name in sorted(missing, key=in_layer_order):
+            if not any(re.search(pattern, name) for pattern in optional):
+                raise CheckpointError(
+                    f"{checkpoint.folder}: no file has {name}, which a {type(self._model).__name__} needs. Download "
+                    "or copy the checkpoint again."
+                )
 
     def _choose(self, scheme: Scheme) -> tuple[ConversionReport, dict[str, Any]]:
         reasons = {name: reason for name in self._survey.converted if (reason := self._obstacle(name, scheme))}

@@ -44,7 +44,9 @@ def tokens_of(text: str, folder: Path, config: Any, trust_remote_code: bool) -> 
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     except (OSError, ValueError) as error:
         reason = printable(str(error).strip().partition("\n")[0])
-        raise CommandError(f"--check needs the model's tokenizer, which {printable(folder)} lacks: {reason}") from error
+        raise CommandError(
+            f"--check needs the model's tokenizer, but {printable(folder)} has none that loads: {reason}"
+        ) from error
     tokens: Tensor = tokenizer(text, return_tensors="pt", truncation=True, max_length=MOST_TOKENS).input_ids[0]
     if len(tokens) < 2:
         raise CommandError("--check needs a text of at least two tokens, to have a perplexity.")

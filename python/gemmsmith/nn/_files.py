@@ -127,6 +127,17 @@ def read_index(file: Path) -> dict[str, str]:
     return shards
 
 
+def require_index_for_transformers(file: Path) -> None:
+    """Raises if there is such an index, and transformers would fail on it or follow it out of its folder."""
+    if not file.is_file():
+        return
+    read_index(file)
+    if has_byte_order_mark(file):
+        raise CheckpointError(f"{file} has a byte order mark, which transformers refuses. Save it without.")
+    if not isinstance(read_json(file).get("metadata"), dict):
+        raise CheckpointError(f'{file} has no `metadata`, which transformers needs. Add "metadata": {{}} to it.')
+
+
 def files_in(folder: Path) -> list[Path]:
     """As transformers chooses them: a single file comes before an index."""
     if os.path.lexists(folder / WEIGHTS):

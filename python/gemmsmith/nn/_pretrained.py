@@ -8,7 +8,16 @@ from typing import Any
 
 from gemmsmith._ffi.arguments import to_flag, wrong_type
 from gemmsmith.nn._convert import check_options
-from gemmsmith.nn._files import CONFIG, INDEX, CheckpointError, files_in, has_byte_order_mark, read_json
+from gemmsmith.nn._files import (
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    CheckpointError,
+    files_in,
+    has_byte_order_mark,
+    read_json,
+    require_index_for_transformers,
+)
 from gemmsmith.nn._published import refuse_lacking_settings, settings_in
 
 CALL = "nn.from_pretrained"
@@ -67,12 +76,10 @@ def from_pretrained(
         folder = Path(name, options.get("subfolder", ""))
         if folder.is_file() or (name.startswith((".", "/")) and not folder.exists()):
             raise CheckpointError(f"{folder} is not a folder. Name the one that holds {CONFIG} and the weights.")
-        if folder.is_dir() and "variant" not in options:
-            files_in(folder)  # names a missing shard, and the tensors that it should hold
-        if has_byte_order_mark(folder / INDEX):
-            raise CheckpointError(
-                f"{folder / INDEX} has a byte order mark, which transformers refuses. Save it without."
-            )
+        if variant := options.get("variant"):
+            require_index_for_transformers(folder / INDEX.replace(".json", f".{variant}.json"))
+        elif folder.is_dir() and files_in(folder) != [folder / WEIGHTS]:  # which names a missing shard and a tensor
+            require_index_for_transformers(folder / INDEX)
         config, published, options = read_config(name, trust_remote_code, options)
         refuse_lacking_settings(published, folder / CONFIG)
         settings = GemmsmithConfig(

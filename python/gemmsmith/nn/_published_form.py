@@ -55,7 +55,7 @@ class PublishedForm:
     unloaded: set[str]
 
     def quantized_tensors(self, pairs: Mapping[str, Pair]) -> dict[str, Tensor] | None:
-        """Under the checkpoint's keys. None if a weight in `pairs` is no longer in its format, or a stack is lacking."""
+        """Under the checkpoint's keys. None if a weight has left its format, or `pairs` lacks a stack."""
         tensors = dict(self.calibration)
         for name, pieces in self.pieces.items():
             if name not in pairs and name.endswith(".weight"):  # it was dequantised, and the config will say so

@@ -109,6 +109,12 @@ class GemmsmithQuantizer(HfQuantizer):
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """It is called again once "auto" has become a device for each module."""
         self._device_map = device_map if isinstance(device_map, dict) else {"": "cpu"}
+        places = set(map(str, self._device_map.values()))
+        if self.quantization_config.trainable and ("disk" in places or ("cpu" in places and len(places) > 1)):
+            raise RuntimeError(
+                f"{_CALL}: trainable is True, but device_map offloads layers to the CPU or the disk, where they cannot "
+                "be trained. Place the whole model on GPUs, or leave out trainable."
+            )
 
     def _process_model_before_weight_loading(self, model: Any, **others: Any) -> None:
         check_patterns(_CALL, model, self.quantization_config.skip)

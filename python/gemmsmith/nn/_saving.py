@@ -121,6 +121,12 @@ def _prepared(model: Any, arguments: Mapping[str, Any], dequantize: bool) -> tup
     is_distributed = arguments.get("distributed_checkpoint", False)
     original_format = arguments.get("save_original_format", True) and not is_distributed
     plan = SavePlan(model, entries, original_format)
+    for name, layer in plan.layers.items() if hasattr(model, "hf_device_map") else ():
+        if any(data.is_meta for data, _ in layer.weights.values()):
+            raise RuntimeError(
+                f"{CALL}: {name} is quantised and offloaded, so its data cannot be saved. Load the model without "
+                "offloading, or use `gemmsmith convert`."
+            )
     if is_distributed and plan.unquantized:
         name, reason = next(iter(plan.unquantized.items()))
         raise RuntimeError(
