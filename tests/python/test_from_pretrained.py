@@ -194,16 +194,17 @@ def test_stacked_experts(device, tmp_path, family, kind, transposed):
             values[key] = exact.bfloat16()
     config = config_in(tmp_path / "plain")
     exact = kind.from_pretrained(write(tmp_path / "plain", values, config))
-    settings = {"quant_method": "mxfp4"} if family == "gpt_oss" else None
+    settings = {"quant_method": "mxfp4"} if family == "gpt_oss" else LAYOUTS["Qwen"].settings
     model = nn.from_pretrained(write(tmp_path / "quantized", tensors, config, settings), device_map=device)
     assert [name.rpartition(".")[2] for name in model.conversion_report.converted] == ["experts"] * 2
     assert_same_values(model, exact)
     nn.load_checkpoint(model, tensors)
     assert_same_values(model, exact)
     model.save_pretrained(tmp_path / "again")
+    assert bits(nn.from_pretrained(tmp_path / "again")) == bits(model)
     if family == "gpt_oss":
         assert contents(tmp_path / "again") == contents(tmp_path / "quantized")
-    else:
+    elif family == "qwen3_vl_moe":
         assert not misread(load(tmp_path / "again", kind, as_on_gpu=True), model)
 
 

@@ -105,7 +105,7 @@ def _model_of(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, Any
     except Exception as error:  # a config's fields are checked by several libraries, each with its own errors
         is_own_code = "auto_map" in checkpoint.config and not trust_remote_code
         advice = " It comes with code of its own, which only --trust-remote-code runs." if is_own_code else ""
-        reason = printable(str(error).strip().partition("\n")[0])
+        reason = printable(f"{type(error).__name__}: " + " ".join(str(error).strip().partition("\n\n")[0].split()))
         file = printable(checkpoint.folder / CONFIG)
         raise CommandError(f"transformers cannot build the model of {file}: {reason}{advice}") from error
 
