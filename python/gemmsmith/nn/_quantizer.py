@@ -32,6 +32,7 @@ from gemmsmith.nn._formats import Pair
 from gemmsmith.nn._grouped import Projection, routed_experts
 from gemmsmith.nn._kept import KeptLayers, exclusions_in, is_kept_in_fp32
 from gemmsmith.nn._published import Published
+from gemmsmith.nn._published_form import form_of
 from gemmsmith.nn._routes import Route, Routes
 from gemmsmith.nn._weight import QuantizedWeight
 
@@ -108,6 +109,12 @@ class GemmsmithQuantizer(HfQuantizer):
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """It is called again once "auto" has become a device for each module."""
         self._device_map = device_map if isinstance(device_map, dict) else {"": "cpu"}
+        places = set(map(str, self._device_map.values()))
+        if self.quantization_config.trainable and ("disk" in places or ("cpu" in places and len(places) > 1)):
+            raise RuntimeError(
+                f"{_CALL}: trainable is True, but device_map offloads layers to the CPU or the disk, where they cannot "
+                "be trained. Place the whole model on GPUs, or leave out trainable."
+            )
 
     def _process_model_before_weight_loading(self, model: Any, **others: Any) -> None:
         check_patterns(_CALL, model, self.quantization_config.skip)
@@ -215,6 +222,7 @@ class GemmsmithQuantizer(HfQuantizer):
             del model.config.quantization_config
         else:
             finish(_CALL, model, self._report)
+            vars(model)["_published_form"] = form_of(self._routes, self._shards, settings.published)
         if settings.published.get("quant_method") == "fp8" and not settings.trainable:
             model.config.quantization_config = settings.published
         del self._model
