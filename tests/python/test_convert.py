@@ -309,6 +309,14 @@ def test_experts_in_a_list_are_converted_one_by_one_and_their_router_is_not():
     assert (report.converted, list(report.left_alone)) == (("experts.0",), ["gate"])
 
 
+def test_initialising_a_loaded_model_leaves_its_converted_layers_alone(tmp_path):
+    make("llama").save_pretrained(tmp_path)
+    model = nn.convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    before = bits_of(model)
+    model.init_weights()
+    assert bits_of(model) == before
+
+
 def test_converting_again_or_casting_changes_nothing():
     model = nn.convert(make("qwen3_moe"), output_layer=True)
     assert isinstance(model.lm_head, nn.Linear)

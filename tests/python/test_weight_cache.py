@@ -198,12 +198,16 @@ def test_copies_casts_and_files(model, device, quantized_weights):
     assert torch.equal(model.up.freeze().weight.pair[0].float(), data.float())
 
 
-def test_hooks_on_a_weight_still_run_and_can_be_removed():
+@pytest.mark.parametrize("casts", [False, True])
+def test_hooks_on_a_weight_still_run_and_can_be_removed(casts):
     model, finished = SmallModel(), []
     weight = model.up.weight
     mask = weight.register_hook(torch.zeros_like)
     weight.register_post_accumulate_grad_hook(finished.append)
     nn.cache_quantized_weights(model)
+    if casts:
+        dtype = weight.dtype
+        model.half().to(dtype)
     loss_of(model(tokens())).backward()
     assert (bool(weight.grad.any()), len(finished)) == (False, 1)
     mask.remove()

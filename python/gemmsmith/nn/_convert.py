@@ -88,7 +88,10 @@ def convert(model: _Model, *, skip: Sequence[str] = (), output_layer: bool = Fal
     ue8m0 = kept.settings.get("scale_fmt") == "ue8m0"
     # Layers are found by name, so that each old weight is freed as soon as its layer has been replaced.
     for name in report.converted:
-        model.set_submodule(name, _replacement(name, model.get_submodule(name), trainable, ue8m0, dtype))
+        layer = _replacement(name, model.get_submodule(name), trainable, ue8m0, dtype)
+        # Without this mark, transformers' init_weights() would overwrite a loaded layer with random values.
+        layer.__dict__["_is_hf_initialized"] = getattr(model.get_submodule(name), "_is_hf_initialized", False)
+        model.set_submodule(name, layer)
     finish(_CALL, model, report)
     return model
 

@@ -11,6 +11,7 @@ from gemmsmith._ffi.arguments import wrong_type
 from gemmsmith.nn._experts import Experts
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._master_weight import FLOATS, MasterWeight
+from gemmsmith.nn._weight_holder import rearm_hooks
 
 _CALL = "nn.cache_quantized_weights"
 _Model = TypeVar("_Model", bound=Module)
@@ -58,9 +59,7 @@ def cache_quantized_weights(model: _Model) -> _Model:
                 f"{_CALL}: {name} is still in use. Delete its views and the results of earlier forward passes, and "
                 "call again. The weights before it are cached."
             ) from error
-        # The object still lists its hooks after the swap, but autograd calls them only once they are set again.
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            setattr(weight, hooks, getattr(weight, hooks))
+        rearm_hooks(weight)
     return model
 
 

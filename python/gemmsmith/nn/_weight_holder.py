@@ -75,6 +75,13 @@ def checked_dtype(call: str, dtype: object) -> torch.dtype:
     return dtype
 
 
+def rearm_hooks(parameter: Tensor) -> None:
+    """After `swap_tensors` a parameter still lists its hooks, but autograd calls them only once they are set again."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(parameter, name):
+            setattr(parameter, name, hooks)
+
+
 def _sparing(held: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """Wraps `Module._apply`'s function so that it moves the `held` tensors but never casts them."""
 
@@ -221,6 +228,8 @@ class WeightHolder(torch.nn.Module):
     def _apply(self: _Holder, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Holder:
         held = [tensor for name in self._WEIGHTS if self._holds(name) for tensor in self._pair(name)]
         super()._apply(_sparing(held, fn), recurse)
+        for parameter in self.parameters(recurse=False):
+            rearm_hooks(parameter)
         if held and (dtype := fn(held[0].new_empty(0, dtype=self._weight_dtype)).dtype) in WEIGHT_DTYPES:
             self._weight_dtype = dtype
         return self

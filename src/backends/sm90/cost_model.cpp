@@ -147,7 +147,8 @@ Estimate uncorrected_estimate(const GemmPlan& plan, const Gpu& gpu, const Worklo
     const double last_store = per_tile + stored * constants.store_kilobyte;
     const double overlapped_store =
         per_tile + stored * constants.overlapped_store_kilobyte + (tiling.rotated ? constants.rotated_tile : 0);
-    const double stores = (work.tiles_per_cta - 1) * (tiling.overlaps_epilogue ? overlapped_store : last_store);
+    const double stores =
+        std::max(0.0, work.tiles_per_cta - 1) * (tiling.overlaps_epilogue ? overlapped_store : last_store);
 
     const bool crowded = plan.schedule.split_k > 2 && tiling.max_ctas_per_sm > work.ctas_on_sm &&
                          2 * plan.schedule.clusters > gpu.cluster_capacity.at(plan.schedule.split_k);
