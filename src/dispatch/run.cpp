@@ -67,6 +67,18 @@ ChoiceKey choice_key(const GemmProblem& problem, const GpuCall& call) {
     return {launch::request_for(problem), backend_for(problem, cuda::instruction_set_of(call.device())), &gpu};
 }
 
+// Groups along K do not count, since each starts a new word of scales.
+bool has_only_ue8m0(const GemmProblem& problem) {
+    return problem.a.format.has_packed_scales() && problem.b.format.has_packed_scales() &&
+           !groups_k(problem.groups.kind);
+}
+
+// Whether the GPU's tensor cores will apply such a problem's scales.
+bool applies_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instructions) {
+    return instructions.has_tcgen05 &&
+           backend_for(Conversions(problem, nullptr, true).problem(), instructions) == &sm100::kBackend;
+}
+
 jit::KernelSource renamed(jit::KernelSource source, const std::string& name) {
     source.text = concat("#define ", source.name, " ", name, "\n", source.text);
     source.name = name;
@@ -147,7 +159,8 @@ void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem
     const cuda::Workspace optional(plan.optional_bytes, call.device(), context, cuda::Workspace::Need::kOptional);
     launch::Binding binding(workspace.data(), log);
     binding.optional_workspace = optional.data();
-    const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes));
+    const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes),
+                                  key.request.a.has_packed_scales());
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);
     for (std::size_t index = 0; index < plan.launches.size(); ++index) {
@@ -175,7 +188,9 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const GpuCall& call) {
         launch::Tuning& tuning = launch::thread_tuning();
-        const Conversions conversions(problem);
+        const bool keeps_ue8m0 =
+            has_only_ue8m0(problem) && applies_ue8m0(problem, cuda::instruction_set_of(call.device()));
+        const Conversions conversions(problem, nullptr, keeps_ue8m0);
         const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
         if (key.backend == nullptr) {
             fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");

@@ -13,7 +13,7 @@ from gemmsmith._ffi import tools, tuning
 from gemmsmith.cli import trial
 from support import memory
 from support.batched import Einsum, SkipHeadMid
-from support.data import A_BLOCK, B_BLOCK, BF16, E5M2, FP4_WEIGHTS, FP8, MX_BLOCK, PER_ROW, ExactData, RandomData
+from support.data import A_BLOCK, B_BLOCK, BF16, E5M2, FP4, FP4_WEIGHTS, FP8, MX_BLOCK, PER_ROW, ExactData, RandomData
 from support.dense import DenseGemm
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.moe import Layer, make_tokens
@@ -29,10 +29,12 @@ LARGEST = 2**31 - 1
 each_target = pytest.mark.parametrize("target", [B300, pytest.param(B200, marks=pytest.mark.wide)])
 
 MXFP8 = {"blocks": (MX_BLOCK, MX_BLOCK), "scales": "words"}
+UE8M0 = {"blocks": (A_BLOCK, A_BLOCK), "scales": "words"}
 MAINLOOPS = {
     "16bit_gemm": {"operands": BF16},
     "promoted": {},
     "mixed": FP4_WEIGHTS,
+    "block_scaled": MXFP8,
 }
 each_mainloop = pytest.mark.parametrize("loop", MAINLOOPS)
 ALONE, PAIR = "m=32", "m=128 ctas=2"
@@ -134,6 +136,22 @@ def test_schedules_layouts_and_epilogues(name, target):
 
 @pytest.mark.parametrize(
     "options",
+    [
+        UE8M0 | {"k": 656},
+        UE8M0 | {"blocks": (A_BLOCK, B_BLOCK), "operands": (E5M2, FP8)},
+        UE8M0 | {"blocks": (A_BLOCK, MX_BLOCK), "operands": (FP8, FP4), "k": 640},
+        MXFP8 | {"operands": FP4, "scales": "bytes", "k": 384},
+        MXFP8 | {"scales": "bytes", "k": 336},
+    ],
+    ids=["1x128", "128x128", "fp8 by mxfp4", "mxfp4", "bytes that fill no word"],
+)
+def test_the_tensor_cores_apply_ue8m0_scales(options):
+    for seed, fields in enumerate([ALONE, PAIR], 2):
+        verify(_DENSE(**options), fields, seed=seed, kernel="block_scaled")
+
+
+@pytest.mark.parametrize(
+    "options",
     [FP4_WEIGHTS | {"k": 96}, MXFP8 | {"scales": "floats"}, {"k": 0, "c": "separate"}],
     ids=["fp4 that TMA cannot pad", "fp32 scales of 32", "no k"],
 )
@@ -220,7 +238,7 @@ _ROWS = partial(ContiguousGemm, CPU, [0] * 3, 136, 144, m=200)
 BAD_VALUES = {
     "groups that do not exist": (_ROWS, [0] * 30 + [3, LARGEST, -2, -LARGEST - 1, 1] * 4 + [2] * 140 + [1, 0] * 5),
     "ends out of range": (partial(_ROWS, psum=True), [-LARGEST - 1, 100, LARGEST]),
-    "counts out of range": (_MASKED, [LARGEST, -LARGEST - 1, 151]),
+    "counts out of range": (partial(_MASKED, **MXFP8), [LARGEST, -LARGEST - 1, 151]),
     "lengths out of range": (partial(_K_GROUPED, lengths=[128] * 3, ks_cpu=False), [-1, 128, LARGEST]),
     "ends of K out of order": (
         partial(_K_GROUPED, lengths=[128] * 3, operands=BF16, psum=True, ks_cpu=False),
@@ -280,6 +298,11 @@ def test_every_file_of_device_code_has_run():
     files = {str(path.relative_to(simulator.ROOT)) for path in simulator.ROOT.glob("kernels/sm100/**/*.cuh")}
     assert files
     assert not {*files, "kernels/ptx/tcgen05.cuh"} - simulator.files_run()
+
+
+def test_the_trial_of_a_card_reaches_every_kernel():
+    plans = [plan for check in trial.every_check() for plan in candidates(partial(check.run, CPU))]
+    assert {plan.kernel_name for plan in plans} == catalogue(B300)
 
 
 @pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.wide)])

@@ -12,7 +12,6 @@
 #include "cuda/cublaslt_library.h"
 #include "jit/cache_folders.h"
 #include "jit/nvrtc.h"
-#include "launch/diagnostics.h"
 
 namespace gemmsmith::python {
 namespace {
@@ -67,6 +66,5 @@ GEMMSMITH_EXPORT(add_cublaslt_folder, add_folder<cuda::cublaslt::add_search_fold
 
 // What `import deep_gemm` changes.
 GEMMSMITH_EXPORT(add_deep_gemm_cache_folder, jit::add_deep_gemm_cache_folder)
-GEMMSMITH_EXPORT(ask_for_portable_notice, launch::ask_for_portable_notice)
 
 }  // namespace gemmsmith::python

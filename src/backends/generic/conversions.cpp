@@ -81,7 +81,8 @@ void Conversions::for_each_step(const Visit& visit) const {
     visit_if_any(scale_words_, "unpacks scales to FP32");
 }
 
-Conversions::Conversions(const GemmProblem& given, std::byte* workspace) : problem_(given), workspace_(workspace) {
+Conversions::Conversions(const GemmProblem& given, std::byte* workspace, bool keeps_ue8m0)
+    : problem_(given), workspace_(workspace) {
     if (given.k == 0) {
         return;
     }
@@ -94,12 +95,13 @@ Conversions::Conversions(const GemmProblem& given, std::byte* workspace) : probl
         b_values_ = expand_fp4(b, given.n);
     }
 
-    const bool b_takes_words = b.format.is_fp4() && b.format.has_row_scales() && b.format.has_mx_blocks();
+    const bool b_takes_words =
+        keeps_ue8m0 || (b.format.is_fp4() && b.format.has_row_scales() && b.format.has_mx_blocks());
     const auto from_bytes = [&](Operand& operand, i64 extent, bool packs) -> ScaleConversion {
         return {move_scales(operand, extent, blocks_along_k(operand, given), packs), true, packs};
     };
     if (keeps_scale_bytes(a, given)) {
-        a_scale_bytes_ = from_bytes(a, given.m, false);
+        a_scale_bytes_ = from_bytes(a, given.m, keeps_ue8m0);
     }
     if (keeps_scale_bytes(b, given)) {
         b_scale_bytes_ = from_bytes(b, given.n, b_takes_words);
@@ -109,7 +111,7 @@ Conversions::Conversions(const GemmProblem& given, std::byte* workspace) : probl
         const i64 words = ceil_div(blocks_along_k(operand, given), kScalesPerWord);
         return move_scales(operand, extent, groups_k(given.groups.kind) ? given.groups.scale_words : words, false);
     };
-    const bool unpacks_a = a.format.has_packed_scales();
+    const bool unpacks_a = a.format.has_packed_scales() && !keeps_ue8m0;
     const bool unpacks_b = b.format.has_packed_scales() && !b_takes_words;
     if (unpacks_a || unpacks_b) {
         scale_words_ = {.a = unpacks_a ? from_words(a, given.m) : ScaleCopy{},

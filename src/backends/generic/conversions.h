@@ -22,7 +22,8 @@ public:
     };
 
     // With no workspace, the converted matrices have null addresses, which is enough for planning.
-    explicit Conversions(const GemmProblem& given, std::byte* workspace = nullptr);
+    // `keeps_ue8m0` is for tensor cores that apply such scales themselves: they are then packed, and never unpacked.
+    explicit Conversions(const GemmProblem& given, std::byte* workspace = nullptr, bool keeps_ue8m0 = false);
 
     // The same GEMM, on the converted operands.
     [[nodiscard]] const GemmProblem& problem() const { return problem_; }

@@ -39,7 +39,8 @@ struct Matrix {
 //
 // The GEMM kernels read FP4 only as a b that is paired along K, with column stride 1, whose address and other strides
 // are multiples of 16 bytes, and not in groups along K. They read packed scales only for such a b in blocks of 1 x 32,
-// where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first.
+// where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first,
+// except that the sm100 backend reads any packed scales if both operands have them.
 //
 // FP32 scales may also span all rows, all of K, or both (kWholeExtent), except in groups along K.
 struct Operand {

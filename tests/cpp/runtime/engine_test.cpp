@@ -5,7 +5,6 @@
 #include "core/settings.h"
 #include "dispatch/run.h"
 #include "jit/nvrtc.h"
-#include "launch/diagnostics.h"
 #include "launch/gpu_state.h"
 #include "launch/tuning.h"
 #include "ops/gemm/gemm.h"
@@ -195,19 +194,6 @@ ISOLATED_TEST(Engine, AnOlderGpuGetsALaunchThatItKnows) {
     EXPECT_EQ(launch.cluster, 1);
     EXPECT_LE(launch.shared_bytes, 99 * 1024);
     EXPECT_TRUE(record().maps.empty());
-}
-
-ISOLATED_TEST(Engine, TheDropInSaysOnceThatBlackwellRunsPortableKernels) {
-    const auto notice = [](const char* target) {
-        ::testing::internal::CaptureStderr();
-        launch::give_portable_notice(target);
-        return ::testing::internal::GetCapturedStderr();
-    };
-    EXPECT_EQ(notice("sm_100a"), "");
-    launch::ask_for_portable_notice();
-    EXPECT_EQ(notice("sm_120a"), "");
-    EXPECT_NE(notice("sm_103a").find("portable kernels"), std::string::npos);
-    EXPECT_EQ(notice("sm_100a"), "");
 }
 
 ISOLATED_TEST(Engine, ADisguisedGpuWorksOnceItsTargetIsGiven) {

@@ -99,7 +99,6 @@ get_token_alignment_for_mega_moe = _mega_buffer.get_token_alignment_for_mega_moe
 def init(library_root: object, cuda_home: object = None) -> None:
     """Applies the DG_* variables, without starting CUDA. Neither path is needed: the kernels use no headers."""
     native.add_deep_gemm_cache_folder()
-    native.ask_for_portable_notice()
     _batch_invariance.follow_variables()
     if any(os.environ.get(name, "") not in ("", "0") for name in ("DG_JIT_DEBUG", "DG_PRINT_CONFIGS")):
         os.environ.setdefault("GEMMSMITH_LOG", "1")
