@@ -10,6 +10,15 @@
 #include "launch/request.h"
 
 namespace gemmsmith::dispatch {
+namespace {
+
+// The quantiser has the same bits as the activation kernel, and less latency, but knows only this gate.
+bool is_swiglu_of_quantizer(const Prologue& prologue, const GateFunction& gate, int columns) {
+    return gate.kind == GateKind::kSwiglu && gate.alpha == 1 && gate.beta == 0 && !prologue.alternates &&
+           columns % kLaneColumns == 0;
+}
+
+}  // namespace
 
 void run_linear(const GemmProblem& problem, bool overwrites_source, const CallContext& context) {
     const launch::PinnedSettings pinned;
@@ -23,30 +32,33 @@ void run_linear(const GemmProblem& problem, bool overwrites_source, const CallCo
     run_prologue_apart(problem, a.in(workspace.data()), context);
 }
 
-// Unless the weights are constant, the small kernel triggers PDL only after every earlier kernel has finished.
 void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext& context) {
     const Prologue prologue = std::exchange(problem.prologue, std::nullopt).value();
-    const bool triggers_early = std::exchange(problem.constant_weights, true);
     const auto rows = static_cast<int>(problem.m);
     const auto columns = static_cast<int>(problem.k);
-    if (prologue.gate) {
+    const std::optional<GateFunction>& gate = prologue.gate;
+    if (gate && !is_swiglu_of_quantizer(prologue, *gate, columns)) {
         const GatingStep step{.source = view_of(prologue.source),
                               .h = {view_of(a.values), view_of(a.scales), columns, kScaleBlock, prologue.ue8m0},
                               .most_rows = rows,
-                              .function = *prologue.gate,
-                              .interleaved_run = prologue.alternates ? 1 : 0,
-                              .pdl_trigger_early = triggers_early};
+                              .function = *gate,
+                              .interleaved_run = prologue.alternates ? 1 : 0};
         run_step(problem.call, problem.device, step, context);
     } else {
-        const Quantization step{.config = {.type = prologue.source.dtype, .plain = ScaleSpan::kAlongRow},
-                                .source = view_of(prologue.source),
-                                .plain = {view_of(a.values), view_of(a.scales)},
-                                .rows = rows,
-                                .columns = columns,
-                                .ue8m0 = prologue.ue8m0,
-                                .pdl_trigger_early = triggers_early};
+        const Quantization step{
+            .config = {.type = prologue.source.dtype, .plain = ScaleSpan::kAlongRow, .swiglu = gate.has_value()},
+            .source = view_of(prologue.source),
+            .plain = {view_of(a.values), view_of(a.scales)},
+            .rows = rows,
+            .columns = columns,
+            .swiglu_limit = gate ? gate->clamp : 0,
+            .ue8m0 = prologue.ue8m0,
+            .pdl_trigger_early = !gate && problem.constant_weights};
         run_step(problem.call, problem.device, step, context);
     }
+    // Unless the weights are constant, the small kernel triggers PDL only after every earlier kernel has finished. So
+    // the GEMM may always load them early. Between the two GEMMs of an MLP that loses about 1 us on an H200.
+    problem.constant_weights = !gate;
     problem.a = a;
     run(problem, context);
 }

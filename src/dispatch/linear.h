@@ -9,8 +9,7 @@ namespace gemmsmith::dispatch {
 // In one kernel where that is faster, and else with a workspace. Only the latter lets d overlap the prologue's source.
 void run_linear(const GemmProblem& problem, bool overwrites_source, const CallContext& context);
 
-// As two kernels: a small one does the prologue's work and writes `a`, which the GEMM then reads. The GEMM may load its
-// first weights meanwhile, even if they are not constant.
+// As two kernels: a small one does the prologue's work and writes `a`, which the GEMM then reads.
 void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext& context);
 
 }  // namespace gemmsmith::dispatch

@@ -95,7 +95,6 @@ void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layo
     GatingStep step = generic::gating_step_of(gated, gemm.d);
     step.bias = view_of(problem.gate.gate_up_bias);
     step.interleaved_run = problem.gate.alternating_rows ? 1 : step.interleaved_run;
-    step.pdl_trigger_early = true;  // the routing and the weights are complete once the first GEMM has triggered
     run_step(gemm.call, gemm.device, step, context);
 }
 
@@ -111,8 +110,17 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     Arena overlay = arena;
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
     layout.x = take_activations(arena, problem, problem.x.columns);
-    if (!layout.h.format.has_scales() || !problem.gate.fits_epilogue() ||
-        !fuses(gated_gemm(problem, layout, nullptr), context)) {
+    Arena gathering = arena;
+    Layout gathered = layout;
+    gathered.gate_up = gathering.take_rows(slots, n, DType::kBF16);
+    gathered.row_tokens = gathering.take(slots);
+    // No kernel does both, and where the gather applies it saves at least as much as the gated epilogue.
+    if (problem.routing.top_k > 1 && !problem.interleaved &&
+        fuses(ungated(gated_gemm(problem, gathered, nullptr), gathered, nullptr), context)) {
+        layout = gathered;
+        arena = gathering;
+    } else if (!layout.h.format.has_scales() || !problem.gate.fits_epilogue() ||
+               !fuses(gated_gemm(problem, layout, nullptr), context)) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
@@ -123,15 +131,6 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
                                                                   .row_stride = 1,
                                                                   .column_stride = n,
                                                                   .group_stride = per_expert});
-        }
-    }
-    if (problem.routing.top_k > 1 && layout.gate_up.is_present() && !layout.spread_scales.is_present()) {
-        Arena with_tokens = arena;
-        layout.row_tokens = with_tokens.take(slots);
-        if (fuses(ungated(gated_gemm(problem, layout, nullptr), layout, nullptr), context)) {
-            arena = with_tokens;
-        } else {
-            layout.row_tokens = {};
         }
     }
     layout.bytes = std::max(arena.bytes, overlay.bytes);

@@ -82,7 +82,7 @@ def test_inputs_of_a_layer_written_by_the_kernel_before(device, layer, rows):
 @pytest.mark.hopper
 def test_tile_counters_survive_replays_and_two_streams():
     device = torch.device("cuda")
-    gemms = [DenseGemm(device, 2100, 4360, 1552) for _ in range(2)]
+    gemms = [DenseGemm(device, 4100, 4360, 2064) for _ in range(2)]
     before = gemmsmith.stats()["scratch_bytes"]
     gemms[0].verify()
     assert gemmsmith.stats()["scratch_bytes"] > before, "it takes no counter"

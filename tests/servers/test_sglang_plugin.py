@@ -547,7 +547,7 @@ def test_a_gpu_with_only_portable_kernels(device, monkeypatch, caplog, sm):
     monkeypatch.setattr(plugin._common, "hide_dropin", hide := mock.Mock())
     with plugins_loaded():
         assert_sglang_runs_all(device)
-    assert f"only portable kernels for compute capability {sm // 10}.{sm % 10}" in caplog.text
+    assert f"no tuned kernels for compute capability {sm // 10}.{sm % 10}" in caplog.text
     assert hide.called == (sm >= 100)
 
 

@@ -546,7 +546,7 @@ def test_other_gpus_keep_vllms_kernels(register_again, monkeypatch, log, capabil
     monkeypatch.setattr(type(current_platform), "support_deep_gemm", staticmethod(lambda: has_own_deep_gemm))
     assert not register_again()
     assert (str(DROPIN_FOLDER) in sys.path) != has_own_deep_gemm
-    assert "only portable kernels" in log.text
+    assert "no tuned kernels" in log.text
 
 
 def test_the_dropin_needs_no_nvcc(server, monkeypatch, tmp_path):

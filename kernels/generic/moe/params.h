@@ -90,7 +90,6 @@ struct GatingStep {
     int most_rows = 0;
     GateFunction function;
     int interleaved_run = 0;  // 1 or kInterleavedRun gate columns alternate with as many of up. 0: all gates come first
-    bool pdl_trigger_early = false;  // before the PDL wait, so that the next GEMM loads weights while the last one ends
 
     template <typename Lanes>
     [[nodiscard]] constexpr int rows() const {

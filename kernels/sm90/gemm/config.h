@@ -110,7 +110,9 @@ struct GemmConfig {
     // Whether tiles can come from kernels/sm90/gemm/tile_counter.cuh. Swap-AB tiles are too short to hide its latency.
     // The schedule for a group number in each row leaves it no register in the smaller of the producers' budgets.
     [[nodiscard]] constexpr bool can_count_tiles(Grouping grouping = Grouping::kNone) const {
-        return !tiling.swap_ab() && (grouping != Grouping::kRowIndices || tiling.registers().producer > 32);
+        const bool is_for_short_gemms = schedule == Schedule::kDense && tiling.m() * tiling.n() < 128 * 128;
+        return !tiling.swap_ab() && !is_for_short_gemms &&
+               (grouping != Grouping::kRowIndices || tiling.registers().producer > 32);
     }
     [[nodiscard]] constexpr bool stores_vectors() const { return store != Store::kElements; }
     [[nodiscard]] constexpr bool loads_c_by_tma() const { return store == Store::kVectorsWithC; }

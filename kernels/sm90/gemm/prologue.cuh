@@ -23,9 +23,8 @@ struct RowBlock {
     const u8* b_scale = nullptr;  // of a slot: is folded into the block's scale
 };
 
-// An SM's schedulers have one consumer warp each, so nothing hides a warp's latencies but its own independent work. A
-// thread therefore takes a *batch* of blocks through each step together. One block at a time is limited by the chain of
-// shuffles and divisions, and takes 0.4 us on an H200.
+// A thread quantises its blocks one after another, at about 0.4 us each on an H200. Taking eight through each step
+// together halves that, but the longer code then costs one row 0.4 to 0.8 us, and one row is the usual case.
 template <const GemmConfig& config>
 class Prologue {
 public:
@@ -34,12 +33,16 @@ public:
     // Quantises the blocks locate(0) to locate(count - 1). The whole consumer warpgroup calls it.
     DEVICE_INLINE void run(int count, const auto& locate) const {
 #pragma unroll 1
-        for (int first = 0; first < count; first += kBatchesInFlight * kBatchBlocks) {
-            Batch batches[kBatchesInFlight];
-            unrolled<kBatchesInFlight>([&](auto i) { load(batches[i], first + i * kBatchBlocks, count, locate); });
-            unrolled<kBatchesInFlight>([&](auto i) {
-                if (batches[i].left > 0) {
-                    quantize(batches[i]);
+        for (int first = 0; first < count; first += kBatch * kBlocksAtOnce) {
+            const int own = first + static_cast<int>(threadIdx.x / kLanes);
+            Loaded loaded[kBatch];
+            unrolled<kBatch>([&](auto i) {
+                const int index = own + i * kBlocksAtOnce;
+                loaded[i] = load(locate(smaller(index, count - 1)), index < count);
+            });
+            unrolled<kBatch>([&](auto i) {
+                if (first + i * kBlocksAtOnce < count) {
+                    quantize(loaded[i], own + i * kBlocksAtOnce < count);
                 }
             });
         }
@@ -55,145 +58,81 @@ private:
     static constexpr int kValues = kPrologueLaneElements;
     static constexpr int kLanes = kScaleBlock / kValues;  // that share a block
     static constexpr int kBlocksAtOnce = kThreads / kLanes;
-    // These are as large as the registers allow. Each block of a batch is another copy of the code, too.
-    static constexpr int kBatch = kGates ? 2 : (config.has_slots() ? 4 : kLanes);
-    static constexpr int kBatchesInFlight = config.has_slots() || kGates ? 1 : 2;
-    static constexpr int kBatchBlocks = kBatch * kBlocksAtOnce;
+    // The blocks whose loads a thread has in flight. Each is another copy of the code, which is long with a gate.
+    static constexpr int kBatch = kGates ? 2 : (config.has_slots() ? 4 : 8);
     static_assert(config.tiling.swap_ab() && config.tiling.warpgroups == 1);
 
-    // A lane's part of a block, as it is stored.
     struct Run {
-        u32 words[kValues / 2] = {};
+        uint4 vectors[2] = {};
 
         DEVICE_INLINE void load(const u8* from) {
-#pragma unroll
-            for (int i = 0; i < kValues / 2; i += 4) {
-                const uint4 vector = ptx::load_global_128(from + 4 * i);
-                words[i] = vector.x;
-                words[i + 1] = vector.y;
-                words[i + 2] = vector.z;
-                words[i + 3] = vector.w;
-            }
-        }
-
-        DEVICE_INLINE static float half_of(u32 word, int half) {
-            if constexpr (kType == DType::kBF16) {
-                return __uint_as_float(half == 0 ? word << 16 : word & 0xffff0000);
-            }
-            return ptx::to_float(word >> 16 * half, kType);
+            vectors[0] = ptx::load_global_128(from);
+            vectors[1] = ptx::load_global_128(from + 16);
         }
 
         DEVICE_INLINE float operator[](int i) const {
-            return half_of(words[i / 2], i % 2);
-        }
-
-        [[nodiscard]] DEVICE_INLINE float magnitude() const {
-            u32 pair = 0;
-#pragma unroll
-            for (const u32 word : words) {
-                pair = ptx::max_or_nan_of_words<kType>(pair, word & 0x7fff7fff);
+            const uint4& vector = vectors[i / 8];
+            const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+            const u32 word = words[i / 2 % 4];
+            if constexpr (kType == DType::kBF16) {
+                return __uint_as_float(i % 2 == 0 ? word << 16 : word & 0xffff0000);
             }
-            return ptx::max_or_nan(half_of(pair, 0), half_of(pair, 1));
+            return ptx::to_float(word >> i % 2 * 16, kType);
         }
     };
 
-    // Past the end of K the values are zeros. Of a block's lanes, lane i works out the scale of the batch's block i.
-    struct Batch {
-        int left;  // the CTA's blocks from this batch on
-        Run values[kBatch];
-        Run ups[kBatch];
-        float weights[kBatch] = {};
-        int code_offsets[kBatch] = {};
-        int scale_offset = 0;
-        float b_scale = 1;
+    // Past the end of K, the values are zeros.
+    struct Loaded {
+        Run values;
+        Run ups;
+        int row;
+        int block;
+        float weight;
+        float b_scale;
     };
 
-    DEVICE_INLINE static int own_block() {
-        return static_cast<int>(threadIdx.x / kLanes);
-    }
-    DEVICE_INLINE static int lane_in_block() {
-        return lane_index() % kLanes;
-    }
-
-    // Calls visit(i) for those of a batch's blocks that any thread has.
-    DEVICE_INLINE static void for_each_block(const Batch& batch, const auto& visit) {
-        unrolled<kBatch>([&](auto i) {
-            if (i * kBlocksAtOnce < batch.left) {
-                visit(i);
+    [[nodiscard]] DEVICE_INLINE Loaded load(const RowBlock& place, bool exists) const {
+        const int column = place.source_block * kScaleBlock + lane_index() % kLanes * kValues;
+        const u8* from = place.source + i64{column} * bytes_of(kType);
+        Loaded loaded{.row = place.row, .block = place.block, .weight = place.weight, .b_scale = 1};
+        if (exists && column < prologue_.k) {
+            loaded.values.load(from);
+            if constexpr (kGates) {
+                loaded.ups.load(from + prologue_.to_up);
             }
-        });
-    }
-
-    DEVICE_INLINE void load(Batch& batch, int first, int count, const auto& locate) const {
-        const auto place_of = [&](int i) {
-            return locate(smaller(first + i * kBlocksAtOnce + own_block(), count - 1));
-        };
-        batch.left = count - first;
-        if (batch.left <= 0) {
-            return;
         }
-        for_each_block(batch, [&](auto i) {
-            const RowBlock place = place_of(i);
-            const int column = place.source_block * kScaleBlock + lane_in_block() * kValues;
-            const u8* from = place.source + i64{column} * bytes_of(kType);
-            if (column < prologue_.k) {
-                batch.values[i].load(from);
-                if constexpr (kGates) {
-                    batch.ups[i].load(from + prologue_.to_up);
-                }
-            }
-            batch.weights[i] = place.weight;
-            batch.code_offsets[i] = prologue_.resident.code_offset(place.row, place.block * kLanes + lane_in_block());
-        });
-        const RowBlock place = place_of(lane_in_block() % kBatch);
-        batch.scale_offset = prologue_.resident.scale_offset(config.tiling, place.block) +
-                             4 * right_scale_slot_of(config.tiling, place.row);
         if constexpr (kFoldsScales) {
-            batch.b_scale = __uint_as_float(ptx::load_global_32(place.b_scale));
+            loaded.b_scale = __uint_as_float(ptx::load_global_32(place.b_scale));
         }
+        return loaded;
     }
 
-    DEVICE_INLINE void quantize(const Batch& batch) const {
-        float gated[kBatch][kValues] = {};
+    DEVICE_INLINE void quantize(const Loaded& loaded, bool exists) const {
+        float values[kValues];
         if constexpr (kGates) {
             with_gate_function(prologue_.gate, [&](const auto& apply) {
-                for_each_block(batch, [&](auto i) {
 #pragma unroll
-                    for (int j = 0; j < kValues; ++j) {
-                        gated[i][j] = apply(batch.values[i][j], batch.ups[i][j]) * batch.weights[i];
-                    }
-                });
+                for (int i = 0; i < kValues; ++i) {
+                    values[i] = apply(loaded.values[i], loaded.ups[i]);
+                }
             });
         }
-        float own_magnitude = 0;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-            const float magnitude = kGates ? ptx::block_magnitude<kLanes>(gated[i])
-                                           : ptx::max_across_lanes<kLanes>(batch.values[i].magnitude());
-            own_magnitude = i == lane_in_block() ? magnitude : own_magnitude;
+        for (int i = 0; i < kValues; ++i) {
+            values[i] = kGates ? values[i] * loaded.weight : loaded.values[i];
         }
-        const float scale = block_scale(own_magnitude, prologue_.ue8m0);
-        const float own_factor = 1 / scale;
-        const auto exists = [&](int i) { return i * kBlocksAtOnce + own_block() < batch.left; };
-        if (lane_in_block() < kBatch && exists(lane_in_block())) {
-            ptx::store_shared(resident_codes(params_) + batch.scale_offset, scale * batch.b_scale);
-        }
-        float factors[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-            factors[i] = __shfl_sync(kAllLanes, own_factor, i, kLanes);
-        }
-        for_each_block(batch, [&](auto i) {
-            const auto scaled = [&](int j) { return (kGates ? gated[i][j] : batch.values[i][j]) * factors[i]; };
-            u32 codes[kValues / 4];
-#pragma unroll
-            for (int j = 0; j < kValues; j += 4) {
-                codes[j / 4] = ptx::pack_e4m3(scaled(j), scaled(j + 1), scaled(j + 2), scaled(j + 3));
+        u32 codes[kValues / 4];
+        const float scale = ptx::quantize_block<kLanes>(values, codes, prologue_.ue8m0);
+        if (exists) {
+            const ResidentA& a = prologue_.resident;
+            const int chunk = loaded.block * kLanes + lane_index() % kLanes;
+            ptx::store_shared_words(resident_codes(params_) + a.code_offset(loaded.row, chunk), codes);
+            if (lane_index() % kLanes == 0) {
+                const int slot = right_scale_slot_of(config.tiling, loaded.row);
+                ptx::store_shared(resident_codes(params_) + a.scale_offset(config.tiling, loaded.block) + 4 * slot,
+                                  scale * loaded.b_scale);
             }
-            if (exists(i)) {
-                ptx::store_shared_words(resident_codes(params_) + batch.code_offsets[i], codes);
-            }
-        });
+        }
     }
 
     const GemmParams& params_;

@@ -32,7 +32,7 @@ def gpu_refusal(capability: Sequence[int] | None) -> str | None:
     if capability is None:
         return "there is no CUDA GPU"
     if tuple(capability) != _TUNED_CAPABILITY:
-        return f"gemmsmith has only portable kernels for compute capability {capability[0]}.{capability[1]}"
+        return f"gemmsmith has no tuned kernels for compute capability {capability[0]}.{capability[1]}"
     if os.environ.get("GEMMSMITH_BACKEND"):
         return "GEMMSMITH_BACKEND names the portable kernels"
     return None

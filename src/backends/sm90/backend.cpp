@@ -58,7 +58,8 @@ double small_kernel_us(const Request& request, const Gpu& gpu) {
         return rows * request.k / gpu.memory_bytes_per_us;  // that kernel runs anyway, to quantise the tokens
     }
     if (!request.epilogue.is_gated()) {
-        return kLaunchUs;
+        // Before a GEMM whose weights are constant, half of the quantiser's launch hides behind their loads.
+        return request.constant_weights && request.prologue != PrologueKind::kGate ? kLaunchUs / 2 : kLaunchUs;
     }
     // It reads gate and up, and writes half as many FP8 values.
     return kLaunchUs + rows * request.n * (bytes_of(request.epilogue.d) + 0.5) / gpu.memory_bytes_per_us;

@@ -92,10 +92,10 @@ double multicast_penalty(const GemmPlan& plan, const CostConstants& constants) {
                : 0;
 }
 
-// Part of a prologue hides behind the first loads of b.
+// From bench/fusions.py on an H200. With them a prologue is chosen up to about 128 blocks, or with a gate 16.
 double prologue_time(const GemmPlan& plan, const Workload& work) {
-    constexpr double kQuantizeUs = 0.012;  // for each row's block of K
-    constexpr double kGateUs = 0.028;
+    constexpr double kQuantizeUs = 0.015;  // for each row's block of K
+    constexpr double kGateUs = 0.12;
     if (!plan.config.has_prologue()) {
         return 0;
     }

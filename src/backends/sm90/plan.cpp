@@ -197,7 +197,10 @@ int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
     // From the tile loader's request until it has the next tile. With groups of rows that includes a search of the
     // layout, and their tiles can be far shorter than the mean.
     const double lead_us = groups_rows(plan.request.grouping) ? 5 : 1.5;
-    if (!plan.config.can_count_tiles(plan.request.grouping) || plan.schedule.split_k > 1 || plan.request.k == 0) {
+    // Joining and leaving the counter cost a GEMM of 10 us up to 20% on an H200, and nothing from about 25 us on.
+    constexpr double kLeastUs = 40;
+    if (plan.estimated_us < kLeastUs || !plan.config.can_count_tiles(plan.request.grouping) ||
+        plan.schedule.split_k > 1 || plan.request.k == 0) {
         return 0;
     }
     const Workload work = workload_of(plan, gpu);

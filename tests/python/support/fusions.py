@@ -117,7 +117,9 @@ def check_gather(device, most=None, *, channels=False):
 def can_force(call, fields):
     try:
         tuning.candidates(call, fields)
-    except ValueError:
+    except RuntimeError as error:
+        if "cannot run" not in str(error):
+            raise
         return False
     return True
 
