@@ -37,8 +37,10 @@ std::string certificate_name(int device) {
     return jit::entry_stem({.name = "sm100", .text = subject}, cuda::target_of(device)) + ".certificate";
 }
 
+// A refusal in any folder wins: a newer verdict cannot replace one in a folder that is read-only.
 std::optional<Certificate> read_certificate(int device) {
     const std::string name = certificate_name(device);
+    std::optional<Certificate> found;
     for (const jit::Folder& folder : jit::cache_folders()) {
         std::string line = jit::read_file(folder, name).value_or("");
         if (!line.ends_with('\n') || !(line.starts_with(kPassed) || line.starts_with(kRefused))) {
@@ -47,9 +49,11 @@ std::optional<Certificate> read_certificate(int device) {
         // It may quote an error, and is printed.
         std::erase_if(line, [](char letter) { return letter < ' ' || letter > '~'; });
         const bool passed = line.starts_with(kPassed);
-        return Certificate{passed, line.substr((passed ? kPassed : kRefused).size())};
+        if (!found || (found->passed && !passed)) {
+            found = Certificate{passed, line.substr((passed ? kPassed : kRefused).size())};
+        }
     }
-    return std::nullopt;
+    return found;
 }
 
 bool write_certificate(int device, const Certificate& certificate) {

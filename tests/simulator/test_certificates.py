@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import simulator
@@ -157,18 +158,40 @@ def with_a_b200(folder, driver="libcuda.so.580"):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path]), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
-def python(environment, *arguments):
+def python(environment, *arguments, cwd=None):
     """Without this process's GEMMSMITH_NVRTC, which works only once `simulator` has set it up."""
     environment = {name: value for name, value in environment.items() if name != "GEMMSMITH_NVRTC"}
     command = [sys.executable, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True, timeout=120)
+    return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, check=True, timeout=120)
 
 
 def test_dropin_starts_a_trial_and_runs_its_command_whatever_happens(tmp_path):
     """This trial is the real one. It fails at once, since PyTorch cannot use the stand-in."""
-    result = python(with_a_b200(tmp_path), "-m", "gemmsmith", "dropin", "echo", "ran")
+    work = tmp_path / "work"
+    work.mkdir()
+    (work / "statistics.py").write_text("raise SystemExit('a module of the current folder ran')")
+    command = shutil.which("gemmsmith", path=os.path.dirname(sys.executable))
+    result = python(with_a_b200(tmp_path), command, "dropin", "echo", "ran", cwd=work)
     assert result.stdout == "ran\n"
     assert "The check could not be made, so nothing changes: in BF16 16x4096x7168, " in result.stderr
+
+
+def test_dropin_runs_its_command_if_the_driver_does_not_answer(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(certify, "PROBE_SECONDS", 0.2)
+    began = time.monotonic()
+    certify.where_missing_in_new_process()
+    assert time.monotonic() - began < 60
+
+
+def test_a_refusal_in_any_folder_wins(monkeypatch, tmp_path):
+    folders = {passed: str(tmp_path / str(passed)) for passed in (True, False)}
+    for passed, folder in folders.items():
+        monkeypatch.setenv("GEMMSMITH_CACHE_DIR", folder)
+        native.write_certificate(B200, passed, "so it was")
+    monkeypatch.setenv("GEMMSMITH_CACHE_DIR", os.pathsep.join(folders.values()))
+    assert backends() == PORTABLE
 
 
 def test_a_certificate_holds_for_one_driver(tmp_path):

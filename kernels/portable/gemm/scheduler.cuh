@@ -23,7 +23,12 @@ static_assert(sizeof(Control) <= PortableConfig::kControlBytes);
 template <typename AnySchedule>
 DEVICE_INLINE Tile advance(Control& control, bool starts, const AnySchedule& fresh) {
     static_assert(sizeof(AnySchedule) <= sizeof(control.schedule));
-    AnySchedule schedule = starts ? fresh : *reinterpret_cast<const AnySchedule*>(control.schedule);
+    // Selecting between the fresh schedule and the stored one in registers makes the largest tile spill.
+    if (starts && lane_index() == 0) {
+        memcpy(control.schedule, &fresh, sizeof(fresh));
+    }
+    __syncwarp();
+    AnySchedule schedule = *reinterpret_cast<const AnySchedule*>(control.schedule);
     const Tile tile = schedule.next();
     __syncwarp();
     if (lane_index() == 0) {

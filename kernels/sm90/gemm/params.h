@@ -42,7 +42,8 @@ struct Divisor {
 
     static constexpr Divisor of(int divisor) { return {static_cast<u32>(ceil_div(i64{1} << 31, divisor))}; }
     [[nodiscard]] constexpr int divide(int dividend) const {
-        return static_cast<int>(u64{2U * dividend} * reciprocal >> 32);
+        const u32 doubled = 2U * dividend;
+        return static_cast<int>(u64{doubled} * reciprocal >> 32);
     }
 };
 

@@ -18,7 +18,15 @@ from pathlib import Path
 from gemmsmith._ffi import native, tools
 from gemmsmith.cli.terminal import console, printable
 
-TRIAL = [sys.executable, "-m", "gemmsmith.cli.trial"]
+# `python -c` searches the current folder for modules first, where a user's own `random.py` may lie.
+_WITHOUT_CURRENT_FOLDER = "import sys; sys.path[:] = filter(None, sys.path); "
+TRIAL = [
+    sys.executable,
+    "-c",
+    _WITHOUT_CURRENT_FOLDER + "import runpy; runpy.run_module('gemmsmith.cli.trial', run_name='__main__')",
+]
+PROBE_SECONDS = 20  # for the driver to list its GPUs
+_MISSING = 3  # the probe's exit status where a GPU has no verdict
 TIME_LIMIT_SECONDS = 600  # for each trial, which may have to compile its kernels on one core
 _LONGEST_FINDING = 300
 
@@ -57,30 +65,41 @@ def afresh(report: Report) -> bool:
 
 def where_missing() -> None:
     """For `warmup` and `dropin`. Standard output may be a pipe to another program, so this prints on standard error."""
-
-    def missing() -> list[Candidate]:
-        return [gpu for gpu in _one_of_each_kind() if gpu.obstacle and not gpu.exists]
-
-    if not missing():
+    if not _missing():
         return
     # With nowhere to keep the verdict, it would be of no use.
     if folder := next((Path(folder.path) for folder in tools.list_cache() if folder.writable), None):
         with _alone_in(folder):
-            for gpu in missing():
+            for gpu in _missing():
                 _certify(gpu.device, console(stderr=True).print)
 
 
 def where_missing_in_new_process() -> None:
     """For a process that is about to become another program, and so must not start CUDA."""
-    subprocess.run(
-        [sys.executable, "-c", f"import {__name__}; {__name__}._main()"], stdin=subprocess.DEVNULL, check=False
-    )
+
+    def run(*, probes: bool) -> int:
+        code = f"{_WITHOUT_CURRENT_FOLDER}import {__name__}; {__name__}._main(probes={probes})"
+        timeout = PROBE_SECONDS if probes else None
+        return subprocess.run(
+            [sys.executable, "-c", code], stdin=subprocess.DEVNULL, timeout=timeout, check=False
+        ).returncode
+
+    with suppress(subprocess.TimeoutExpired):
+        if run(probes=True) == _MISSING:
+            run(probes=False)
 
 
-def _main() -> None:
+def _main(*, probes: bool) -> None:
     with suppress(ImportError, OSError, RuntimeError, KeyboardInterrupt):  # the program will meet the same, and say so
         tools.load_without_torch()
-        where_missing()
+        if not probes:
+            where_missing()
+        elif _missing():
+            sys.exit(_MISSING)
+
+
+def _missing() -> list[Candidate]:
+    return [gpu for gpu in _one_of_each_kind() if gpu.obstacle and not gpu.exists]
 
 
 def _one_of_each_kind() -> list[Candidate]:
