@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import simulator
@@ -170,7 +171,7 @@ def test_dropin_starts_a_trial_and_runs_its_command_whatever_happens(tmp_path):
     work = tmp_path / "work"
     work.mkdir()
     (work / "statistics.py").write_text("raise SystemExit('a module of the current folder ran')")
-    command = shutil.which("gemmsmith", path=os.path.dirname(sys.executable))
+    command = Path(sys.executable).with_name("gemmsmith")
     result = python(with_a_b200(tmp_path), command, "dropin", "echo", "ran", cwd=work)
     assert result.stdout == "ran\n"
     assert "The check could not be made, so nothing changes: in BF16 16x4096x7168, " in result.stderr
