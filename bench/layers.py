@@ -1,4 +1,4 @@
-"""Times the quantisers, linear, nn.Linear and grouped_mm in CUDA graphs, with operands that are not in the cache."""
+"""Times quantising, dequantising, linear, nn.Linear and grouped_mm in CUDA graphs, with operands out of the cache."""
 
 import argparse
 import math
@@ -19,6 +19,8 @@ from gemmsmith._harness.shapes import DENSE_LAYERS
 TOKENS = 4096
 N, K = 7168, 4096
 EXPERTS = 8
+MX_BLOCK = (1, 32)
+to_mxfp4 = partial(gemmsmith.quantize, block=MX_BLOCK, ue8m0=True, fp4=True, packed_scales=True)
 
 
 class Case(NamedTuple):
@@ -47,7 +49,8 @@ def quantizers() -> Iterator[Case]:
         "torch.neg": torch.neg,
         "1x128": gemmsmith.quantize,
         "1x128 aligned": partial(gemmsmith.quantize, aligned=True),
-        "1x32 packed": partial(gemmsmith.quantize, block=(1, 32), ue8m0=True, packed_scales=True),
+        "1x32 packed": partial(gemmsmith.quantize, block=MX_BLOCK, ue8m0=True, packed_scales=True),
+        "MXFP4": to_mxfp4,
         "128x1": partial(gemmsmith.quantize, block=(128, 1)),
         "128x128": partial(gemmsmith.quantize, block=(128, 128)),
         "1x128 with transpose": partial(gemmsmith.quantize_with_transpose, aligned=True),
@@ -61,6 +64,15 @@ def quantizers() -> Iterator[Case]:
         floors_us = {name: count / bytes_per_us for name, count in moved.items()}
         calls = {name: partial(keep_result, call, []) for name, call in functions.items()}
         yield Case(f"quantise {shape[0]}x{shape[1]}", {**calls}, {"x": x}, floors_us)
+
+    data, scales = to_mxfp4(x)
+    results: list[Tensor] = []
+    yield Case(
+        f"dequantise {x.shape[0]}x{x.shape[1]}",
+        {"from MXFP4": lambda o: results.append(gemmsmith.dequantize((o["data"], o["scales"]), MX_BLOCK))},
+        {"data": data, "scales": scales},
+        {"from MXFP4": (data.nbytes + scales.nbytes + 4 * x.numel()) / bytes_per_us},
+    )
 
 
 def keep_result(function: Callable[[Tensor], object], results: list[object], operands: timing.Operands) -> None:

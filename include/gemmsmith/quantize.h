@@ -1,4 +1,4 @@
-/* Quantising to block-scaled FP8, alone or ahead of a GEMM. The conventions are those of gemmsmith.h. */
+/* Quantising to block-scaled FP8 and FP4, alone or ahead of a GEMM. The conventions are those of gemmsmith.h. */
 #ifndef GEMMSMITH_QUANTIZE_H
 #define GEMMSMITH_QUANTIZE_H
 
@@ -30,7 +30,10 @@ typedef struct gemmsmith_quantize_options {
  *   scales  [ceil(R / block[0]), ceil(C / block[1])]  FP32, with any strides
  *
  * All may have one more leading dimension. With ue8m0, blocks of one row and no transposed copy, scales may be packed
- * as scales.h says. data and scales may both be NULL if only the transpose is wanted. */
+ * as scales.h says. data and scales may both be NULL if only the transpose is wanted.
+ *
+ * With blocks of one row, no transposed copy and an even C, data may be FP4 instead: [R, C / 2] bytes, each with the
+ * even column in its low half. 6 then stands in place of 448, and there is no -0. */
 GEMMSMITH_API gemmsmith_status gemmsmith_quantize(const gemmsmith_tensor* x, const gemmsmith_tensor* data,
                                                   const gemmsmith_tensor* scales,
                                                   const gemmsmith_quantize_options* options,

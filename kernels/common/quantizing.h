@@ -2,7 +2,7 @@
 //
 //     scale = max(max|x| / 448, 2^-126)        code = round_to_e4m3(x * (1 / scale))
 //
-// A NaN or an infinity in a block makes its scale a NaN or an infinity too.
+// FP4 has 6 in place of 448. A NaN or an infinity in a block makes its scale a NaN or an infinity too.
 #pragma once
 
 #include "kernels/common/integers.h"
@@ -10,9 +10,11 @@
 namespace gemmsmith {
 
 constexpr float kLargestE4M3 = 448;
-// Makes the least scale FP32's least normal number. A UE8M0 byte holds that, and its reciprocal is finite, so a block
-// of zeros gets codes of zero. The product of two scales may be subnormal, so no kernel may flush those to zero.
-constexpr float kLeastMagnitude = kLargestE4M3 * 0x1p-126F;
+constexpr float kLargestE2M1 = 6;
+// FP32's least normal number. A UE8M0 byte holds that, and its reciprocal is finite, so a block of zeros gets codes of
+// zero. The product of two scales may be subnormal, so no kernel may flush those to zero.
+constexpr float kLeastScale = 0x1p-126F;
+constexpr float kLeastMagnitude = kLargestE4M3 * kLeastScale;
 
 template <typename To, typename From>
 constexpr To with_same_bits(From value) {
@@ -33,11 +35,12 @@ constexpr float float_of_bits(u32 bits) {
     return with_same_bits<float>(bits);
 }
 
-// `magnitude` is the block's largest absolute value. `ue8m0` rounds the scale up to a power of two.
-constexpr float block_scale(float magnitude, bool ue8m0) {
+// `magnitude` is the block's largest absolute value, and `largest` that of a code. `ue8m0` rounds the scale up to a
+// power of two.
+constexpr float block_scale(float magnitude, bool ue8m0, float largest = kLargestE4M3) {
     constexpr u32 kMantissa = 0x7fffff;
     constexpr u32 kInfinity = 0x7f800000;
-    const float scale = (magnitude < kLeastMagnitude ? kLeastMagnitude : magnitude) / kLargestE4M3;
+    const float scale = (magnitude < largest * kLeastScale ? largest * kLeastScale : magnitude) / largest;
     const u32 bits = bits_of_float(scale);
     return ue8m0 && bits < kInfinity ? float_of_bits((bits + kMantissa) & ~kMantissa) : scale;
 }

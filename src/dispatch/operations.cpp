@@ -22,7 +22,8 @@ ScaleSpan transposed(ScaleSpan span) {
 Quantization row_major(Quantization step) {
     const int bytes = bytes_of(step.config.type);
     const bool is_column_major = step.source.row_stride == bytes && step.source.column_stride > bytes;
-    if (!is_column_major || step.config.swiglu || step.packs_scales || step.groups.padded_rows > 0) {
+    if (!is_column_major || step.config.swiglu || step.config.is_fp4() || step.packs_scales ||
+        step.groups.padded_rows > 0) {
         return step;
     }
     step.config.plain = transposed(std::exchange(step.config.transposed, transposed(step.config.plain)));
@@ -56,6 +57,7 @@ void run_step(const char* call, Device device, const Step& step, const CallConte
 }
 
 template void run_step(const char*, Device, const Quantization&, const CallContext&);
+template void run_step(const char*, Device, const Dequantization&, const CallContext&);
 template void run_step(const char*, Device, const TailClearing&, const CallContext&);
 template void run_step(const char*, Device, const Fp8Cast&, const CallContext&);
 template void run_step(const char*, Device, const StochasticRounding&, const CallContext&);

@@ -11,7 +11,7 @@
 namespace gemmsmith::dispatch {
 
 // `Step` is one of these, and has elements to write. `call` names the public function in errors.
-//   quantize/params.h  Quantization, TailClearing
+//   quantize/params.h  Quantization, Dequantization, TailClearing
 //   cast/params.h      Fp8Cast, StochasticRounding
 //   scales/params.h    ScaleConversion, GroupPacking
 //   moe/params.h       Gather, ScaleSpreading, GatingStep, Combination

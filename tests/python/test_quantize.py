@@ -267,7 +267,7 @@ def test_bad_format(options, error, pattern):
 
 
 @pytest.mark.parametrize("shape", [(300, 70), (5, 33, 70), (2, 3, 130, 70), (40, 2, 70)], ids=str)
-@pytest.mark.parametrize(("block", "fp4"), [((1, 32), True), ((64, 64), False), ((7, 1), True)], ids=str)
+@pytest.mark.parametrize(("block", "fp4"), [((1, 64), True), ((64, 64), False), ((7, 1), True)], ids=str)
 def test_work_in_parts_gives_the_same_bits(device, monkeypatch, shape, block, fp4):
     x = RandomData(device).values(shape, torch.float32)
     pair = gemmsmith.quantize(x, block, fp4=fp4)
@@ -279,7 +279,7 @@ def test_work_in_parts_gives_the_same_bits(device, monkeypatch, shape, block, fp
     assert torch.equal(gemmsmith.dequantize(pair, block), values)
 
 
-def peaks_of_mxfp4():
+def peaks_of_fp4():
     """What each step adds to the process's peak memory, in sizes of the larger of its input and its result."""
 
     def peak():
@@ -288,12 +288,12 @@ def peaks_of_mxfp4():
 
     x = torch.ones(2, 4096, 4096, dtype=torch.bfloat16)
     start = peak()
-    pair = gemmsmith.quantize(x, (1, 32), ue8m0=True, fp4=True, packed_scales=True)
+    pair = gemmsmith.quantize(x, (1, 64), ue8m0=True, fp4=True, packed_scales=True)  # no kernel has this block
     quantised = peak()
-    gemmsmith.dequantize(pair, (1, 32))
+    gemmsmith.dequantize(pair, (1, 64))
     return (quantised - start) / x.nbytes, (peak() - start) / (4 * math.prod(x.shape))
 
 
 @pytest.mark.process
 def test_pytorch_paths_take_little_memory():
-    assert max(in_new_process(peaks_of_mxfp4)) < 2
+    assert max(in_new_process(peaks_of_fp4)) < 2

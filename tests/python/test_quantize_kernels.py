@@ -7,6 +7,8 @@ import torch
 from hypothesis import given, strategies as st
 
 import gemmsmith
+from gemmsmith._ffi import native
+from gemmsmith._ops import quantize
 from gemmsmith._ops.quantize import quantize_in_pytorch
 from gemmsmith._ops.quantize_kernels import quantize_into
 from support.data import FP8, RandomData
@@ -90,6 +92,92 @@ def test_aligned_results_and_packed_scales(device):
     assert (data.stride(), scales.stride()) == ((5 * 256, 256, 1), (16, 1, 8))
     words = gemmsmith.quantize(x, (1, 32), ue8m0=True, packed_scales=True)[1]
     assert torch.equal(words.cpu(), packed(quantize_in_pytorch(x.cpu(), (1, 32), True)[1], 127))
+
+
+def assert_same_floats(values, expected):
+    """Bit for bit, but for which NaN."""
+    assert values.shape == expected.shape
+    assert torch.equal(values.isnan().cpu(), expected.isnan())
+    assert torch.equal(*(bits(torch.where(side.isnan(), 0, side)).cpu() for side in (values, expected)))
+
+
+def assert_fp4_follows_the_rule(x, block, ue8m0=False, **layout):
+    """Both ways."""
+    data, scales = quantize_in_pytorch(x.cpu(), block, ue8m0, fp4=True)
+    pair = gemmsmith.quantize(x, block, ue8m0=ue8m0, fp4=True, **layout)
+    assert torch.equal(pair[0].cpu(), data)
+    if layout.get("packed_scales"):
+        assert torch.equal(pair[1].cpu(), packed(scales.nan_to_num(math.inf, math.inf), 127))
+    else:
+        assert_same_floats(pair[1], scales)
+    assert_same_floats(gemmsmith.dequantize(pair, block), quantize._dequantize_at_once(data, pair[1].cpu(), block))
+
+
+@pytest.mark.parametrize("block", BLOCKS[:2], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fp4_follows_the_rule(device, dtype, block):
+    x = RandomData(device).values((2, 37, 264), dtype)
+    x[1, 3, 5], x[0, 20, 260], x[1, 30:], x[0, 1, :3] = math.nan, -math.inf, 0, torch.finfo(dtype).max
+    x[0, 2] *= torch.finfo(dtype).tiny
+    assert_fp4_follows_the_rule(x, block)
+    assert_fp4_follows_the_rule(x, block, True, packed_scales=True, aligned=True)
+
+
+def test_every_16_bit_value_is_rounded_to_the_nearest_even_fp4_code(device):
+    gemmsmith.set_num_sms(1)  # few SMs get taller tiles
+    for dtype in DTYPES[:2]:
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype).view(-1, 16)
+        assert_fp4_follows_the_rule(torch.cat([values, torch.full_like(values, 6)], 1), (1, 32))
+
+
+@pytest.mark.parametrize("columns", [2, 6, 130, 136])
+def test_fp4_of_any_view(device, columns):
+    x = RandomData(device).values((2, 2, 9, 1 + 2 * columns), torch.bfloat16)
+    for view in (x[..., 1::2], x[0, 0, :, 1:], x[0, :, :8].mT, x[..., :1, :columns].expand(-1, -1, 3, -1)):
+        assert_fp4_follows_the_rule(view, (1, 32), True, packed_scales=view.dim() == 3)
+
+
+@pytest.mark.parametrize("columns", [130, 136])
+def test_nothing_is_written_outside_fp4_results(device, columns):
+    x = RandomData(device).values((11, columns), torch.bfloat16)
+    data, scales = gemmsmith.quantize(x, (1, 32), fp4=True)
+    wanted = data, scales, gemmsmith.dequantize((data, scales), (1, 32))
+    frames = [torch.ones(40, 160, dtype=tensor.dtype, device=device) for tensor in wanted]
+    views = [frame[8:, 8:][: like.shape[0], : like.shape[1]] for frame, like in zip(frames, wanted, strict=True)]
+    quantize_into("quantize", x, views[:2], (1, 32), False)
+    native.dequantize(*views[:2], 32, views[2])
+    for frame, view, like in zip(frames, views, wanted, strict=True):
+        assert torch.equal(view, like)
+        view.fill_(1)
+        assert (frame == 1).all()
+
+
+@pytest.mark.parametrize("width", [16, 32, 128])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.float8_e8m0fnu, FP8, torch.bfloat16], ids=str)
+def test_every_fp4_code_with_every_scale_byte(device, dtype, width):
+    data = torch.arange(256, dtype=torch.uint8).repeat(256, 1)
+    stored = (torch.arange(256)[:, None] + torch.arange(512 // width)).to(torch.uint8)
+    scales = stored.view(torch.float8_e8m0fnu).to(dtype) if dtype == torch.bfloat16 else stored.view(dtype)
+    expected = quantize._dequantize_at_once(data, scales, (1, width))
+    column_major = [tensor.to(device).T.contiguous().T for tensor in (data, scales)]
+    for pair in ((data.to(device).view(torch.float4_e2m1fn_x2), scales.to(device)), column_major):
+        assert_same_floats(gemmsmith.dequantize(pair, (1, width)), expected)
+
+
+def test_the_scales_of_fp4_keep_their_gradient(device):
+    data = torch.full((3, 32), 0x21, dtype=torch.uint8, device=device)  # 0.5 and 1
+    scales = torch.ones(3, 2, device=device, requires_grad=True)
+    gemmsmith.dequantize((data, scales), (1, 32)).sum().backward()
+    assert (scales.grad == 24).all()
+
+
+@pytest.mark.parametrize(
+    ("columns", "block", "pattern"), [(33, (1, 32), "two columns"), (256, (128, 128), "FP4 is for blocks of one row")]
+)
+def test_the_library_refuses_fp4_that_it_cannot_write(columns, block, pattern):
+    pair = torch.empty(4, columns // 2, dtype=torch.int8), torch.empty(4, 2)
+    with pytest.raises(RuntimeError, match=f"^quantize: .*{pattern}"):
+        quantize_into("quantize", torch.ones(4, columns), pair, block, False)
 
 
 def test_tensors_without_native_code_still_work():

@@ -1,5 +1,5 @@
-// Parameters of the quantiser, which writes a matrix in FP8, or its transpose, or both, in one pass. The CPU backend
-// takes the same steps.
+// Parameters of the quantiser, which writes a matrix in FP8, or its transpose, or both, in one pass, or a matrix in
+// FP4. The CPU backend takes the same steps.
 #pragma once
 
 #include "kernels/common/fields.h"
@@ -25,8 +25,12 @@ struct QuantizeConfig {
     bool swiglu = false;                        // only where stays_in_rows()
     bool vectors = false;                       // every run of the source and of the plain result is whole and aligned
     bool short_tiles = false;                   // for lower latency; only where stays_in_rows()
-    GEMMSMITH_FIELDS(type, plain, transposed, block, swiglu, vectors, short_tiles)
+    DType codes = DType::kE4M3;                 // or kE2M1, only where stays_in_rows()
+    GEMMSMITH_FIELDS(type, plain, transposed, block, swiglu, vectors, short_tiles, codes)
 
+    [[nodiscard]] constexpr bool is_fp4() const { return codes == DType::kE2M1; }
+    [[nodiscard]] constexpr int codes_per_byte() const { return is_fp4() ? 2 : 1; }
+    [[nodiscard]] constexpr float largest_code() const { return is_fp4() ? kLargestE2M1 : kLargestE4M3; }
     [[nodiscard]] constexpr bool has(ScaleSpan span) const { return plain == span || transposed == span; }
     [[nodiscard]] constexpr bool stays_in_rows() const {
         return plain == ScaleSpan::kAlongRow && transposed == ScaleSpan::kAbsent;
@@ -53,6 +57,7 @@ struct QuantizeConfig {
 };
 
 // Both are indexed like the source, so plain codes have a column stride of 1, and transposed codes a row stride of 1.
+// A column of FP4 codes is a byte, which holds two.
 struct QuantizeTarget {
     MatrixView codes;
     MatrixView scales;
@@ -130,6 +135,32 @@ struct QuantizeParams {
     u32 tiles_down;
     u32 tiles;         // of all the matrices; below 2^31
     bool pdl_trigger;  // as in StepParams
+};
+
+// From FP4 to FP32: each value is multiplied by the scale of its block, which lies along a row.
+struct Dequantization {
+    static constexpr int kThreads = 256;
+    static constexpr int kTileRows = 8;  // a tile is kQuantizeTile wide
+
+    MatrixView codes;  // a column is a byte
+    MatrixView scales;
+    TypedView values;  // its column stride is 4, and `has_vectors` holds for every matrix
+    DType scale_type;  // kFP32, kInt32 for packed UE8M0, or kUE8M0
+    int block_shift;   // log2 of the columns in a block, and at least 2
+    int matrices;
+    int rows;
+    int columns;
+
+    [[nodiscard]] constexpr int tiles_across() const { return ceil_div(columns, kQuantizeTile); }
+    [[nodiscard]] constexpr int tiles_down() const { return ceil_div(rows, kTileRows); }
+    [[nodiscard]] constexpr i64 tiles() const { return i64{matrices} * tiles_down() * tiles_across(); }
+
+    // The float or the UE8M0 byte that scales a value.
+    [[nodiscard]] constexpr const u8* scale_at(int matrix, int row, int column) const {
+        const int block = column >> block_shift;
+        return scale_type == DType::kInt32 ? scales.at(matrix, row, block / 4) + block % 4
+                                           : scales.at(matrix, row, block);
+    }
 };
 
 // Zeroes the rows of a matrix from `*end` on.

@@ -4,9 +4,27 @@
 #pragma once
 
 #include "kernels/common/gating.h"
+#include "kernels/generic/quantize/e2m1.h"
 #include "kernels/generic/quantize/runs.cuh"
 
 namespace gemmsmith::generic {
+
+// Stores the FP4 codes of the first `count` values, if there are any. E2M1 has no NaN, so a block whose scale is not
+// finite gets zeros.
+template <bool kVectors>
+DEVICE_INLINE void store_fp4_run(u8* to, const float (&values)[kQuantizeRun], float factor, int count) {
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < kQuantizeRun; ++i) {
+        codes += round_to_e2m1(__fmul_rn(values[i], factor)) << 4 * i;
+    }
+    codes = factor > 0 ? codes : 0;
+    if constexpr (!kVectors) {
+        store_codes<false>(to, {codes, 0}, smaller(count, kQuantizeRun) / 2);
+    } else if (count > 0) {
+        ptx::store_element<DType::kFP32>(to, __uint_as_float(codes));
+    }
+}
 
 template <const QuantizeConfig& config>
 DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePlace& place) {
@@ -24,7 +42,7 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
     };
     const i64 stride = config.vectors ? bytes_of(config.type) : step.source.column_stride;
     const u8* from = step.source.at(place.matrix, first_row, 0) + column * stride;
-    u8* to = step.plain.codes.at(place.matrix, first_row, 0) + column;
+    u8* to = step.plain.codes.at(place.matrix, first_row, 0) + column / config.codes_per_byte();
     // The prefetch also keeps ptxas from sinking the address arithmetic above below the PDL wait.
     if (config.short_tiles && count_at(0) > 0) {
         ptx::prefetch_line(from);
@@ -54,13 +72,18 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
         const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
         own_magnitude = pass == 0 || pass == own_pass ? magnitude : own_magnitude;
     }
-    const float scale = block_scale(own_magnitude, step.ue8m0);
+    const float scale = block_scale(own_magnitude, step.ue8m0, config.largest_code());
     const float own_factor = 1 / scale;
 
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
         const float factor = kPasses == 1 ? own_factor : __shfl_sync(kAllLanes, own_factor, pass, kLanesPerBlock);
-        store_codes<config.vectors>(to, encode_run([&](int i) { return values[pass][i] * factor; }), count_at(pass));
+        if constexpr (config.is_fp4()) {
+            store_fp4_run<config.vectors>(to, values[pass], factor, count_at(pass));
+        } else {
+            store_codes<config.vectors>(to, encode_run([&](int i) { return values[pass][i] * factor; }),
+                                        count_at(pass));
+        }
         to += kRowsPerPass * step.plain.codes.row_stride;
     }
     const int row = first_row + own_pass * kRowsPerPass;

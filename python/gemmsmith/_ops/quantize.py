@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import check_integers, check_number, check_torch_tensor, split_pair, to_flag
 from gemmsmith._ops import formats
-from gemmsmith._ops.quantize_kernels import can_quantize, empty_pair, quantize_into
+from gemmsmith._ops.quantize_kernels import can_dequantize, can_quantize, dequantize_fp4, empty_pair, quantize_into
 from gemmsmith._torch.decorator import operator
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ def quantize(
     _check_request(call, x, block, ue8m0=ue8m0, fp4=fp4, packed_scales=packed_scales, aligned=aligned)
     if fp4 and x.shape[-1] % 2:
         raise RuntimeError(f"{call}: x has shape {list(x.shape)}, but a byte of FP4 holds two columns. Pad it by one.")
-    if not fp4 and can_quantize(x, block):
-        pair = empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales)
+    if can_quantize(x, block, fp4):
+        pair = empty_pair(x, x.shape, block, aligned=aligned, packed_scales=packed_scales, fp4=fp4)
         quantize_into(call, x, pair, block, ue8m0)
         return pair
 
@@ -207,6 +207,8 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None)
     import torch
 
     data, scales, block = _checked_pair(pair, block)
+    if can_dequantize(data, scales, block):
+        return dequantize_fp4(data, scales, block)
     shape = _shape_of_values(data)
     if math.prod(shape) <= _MIN_PART_ELEMENTS:
         return _dequantize_at_once(data, scales, block)

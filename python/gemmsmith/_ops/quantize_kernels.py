@@ -1,4 +1,4 @@
-"""Allocates the results of the native quantisers, and calls them. PyTorch is imported on first use."""
+"""Allocates the results of the native quantisers and dequantiser, and calls them. PyTorch is imported on first use."""
 
 from __future__ import annotations
 
@@ -13,19 +13,37 @@ if TYPE_CHECKING:
     import torch
 
 _BLOCKS = {(1, 128), (1, 32), (128, 1), (32, 1), (128, 128)}
+_FP4_BLOCKS = {(1, 128), (1, 32)}
+_DEQUANTIZED_BLOCKS = {*_FP4_BLOCKS, (1, 16)}
 _ROW_ALIGNMENT = 128  # TMA needs only 16 bytes, but a row that starts on a cache line is written fastest
 _SCALE_ALIGNMENT = 4
 
 
-def can_quantize(x: torch.Tensor, block: Sequence[int]) -> bool:
+def can_quantize(x: torch.Tensor, block: Sequence[int], fp4: bool = False) -> bool:
     """Whether there is native code for this tensor and block."""
     import torch
 
     return (
-        tuple(block) in _BLOCKS
+        tuple(block) in (_FP4_BLOCKS if fp4 else _BLOCKS)
         and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
-        and (x.is_cpu or (x.is_cuda and _has_kernels(x.get_device())))
+        and _is_reachable(x)
     )
+
+
+def can_dequantize(data: torch.Tensor, scales: torch.Tensor, block: Sequence[int]) -> bool:
+    """Whether there is native code for this pair and block, and autograd need not follow the product."""
+    from gemmsmith._torch.autograd import is_tracked
+
+    return (
+        formats.holds_fp4(data)
+        and tuple(block) in _DEQUANTIZED_BLOCKS
+        and _is_reachable(data)
+        and not (is_tracked(data) or is_tracked(scales))
+    )
+
+
+def _is_reachable(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu or (tensor.is_cuda and _has_kernels(tensor.get_device()))
 
 
 @functools.cache
@@ -86,3 +104,17 @@ def quantize_into(
         results = [result.flatten(0, -3) for result in results]
     transposed = results[2:] or (None, None)
     native.quantize(call, x, *results[:2], *transposed, *block, bool(ue8m0), swiglu, activation_clamp)
+
+
+def dequantize_fp4(data: torch.Tensor, scales: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
+    """The FP32 values of a pair that `can_dequantize`."""
+    import torch
+
+    values = data.new_empty((*data.shape[:-1], 2 * data.shape[-1]), dtype=torch.float32)
+    if scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+    tensors = [data.view(torch.uint8), scales.float() if scales.is_floating_point() else scales, values]
+    if data.dim() > 3:
+        tensors = [tensor.flatten(0, -3) for tensor in tensors]
+    native.dequantize(*tensors[:2], block[1], tensors[2])
+    return values

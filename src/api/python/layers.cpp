@@ -30,6 +30,12 @@ void quantize(const tvm::ffi::String& name, DLTensor* x, DLTensor* data, DLTenso
     ops::quantize(call, arguments, Framework(arguments.x.device).context());
 }
 
+void dequantize(DLTensor* data, DLTensor* scales, std::int64_t block, DLTensor* values) {
+    const char* call = "dequantize";
+    const Tensor result = to_tensor(values, call, "the result");
+    ops::dequantize(call, to_pair(data, scales, call), block, result, Framework(result.device).context());
+}
+
 void linear(DLTensor* x, DLTensor* weight, DLTensor* scales, const OptionalTensor& bias, DLTensor* out,
             bool constant_weights, const Optional<tvm::ffi::String>& activation, const OptionalTensor& residual) {
     const char* call = ops::kLinearName;
@@ -66,6 +72,7 @@ void multiply_groups(DLTensor* a, DLTensor* a_scales, DLTensor* b, DLTensor* b_s
 }  // namespace
 
 GEMMSMITH_EXPORT(quantize, quantize)
+GEMMSMITH_EXPORT(dequantize, dequantize)
 GEMMSMITH_EXPORT(linear, linear)
 GEMMSMITH_EXPORT(quantize_groups, quantize_groups)
 GEMMSMITH_EXPORT(multiply_row_groups, multiply_groups<ops::multiply_row_groups>)

@@ -10,6 +10,7 @@
 namespace gemmsmith::cpu {
 
 void run(const Quantization& step);
+void run(const Dequantization& step);
 void run(const TailClearing& clearing);
 
 void run(const Fp8Cast& step);

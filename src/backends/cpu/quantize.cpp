@@ -1,5 +1,6 @@
-// The quantiser, tile by tile as on the GPU.
+// The quantiser, tile by tile as on the GPU, and the dequantiser of FP4.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "backends/cpu/one_lane.h"
 #include "backends/cpu/operations.h"
 #include "backends/cpu/threads.h"
+#include "kernels/common/ue8m0.h"
+#include "kernels/generic/quantize/e2m1.h"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -33,6 +36,27 @@ void load_tile(const Quantization& step, const Tile& tile, i64 first_column, flo
               0);
 }
 
+float largest_magnitude(const float* values, i64 rows, i64 columns) {
+    u32 magnitude = 0;  // magnitudes compare like their bits, and NaN is the largest
+    for (i64 row = 0; row < rows; ++row) {
+        for (i64 column = 0; column < columns; ++column) {
+            magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
+        }
+    }
+    return float_of_bits(magnitude);
+}
+
+// Returns the scale. E2M1 has no NaN, so a block whose scale is not finite gets zeros.
+float quantize_fp4_block(const float* values, int count, u8* to, bool ue8m0) {
+    const float scale = block_scale(largest_magnitude(values, 1, count), ue8m0, kLargestE2M1);
+    const float factor = 1 / scale;
+    for (int i = 0; i < count; i += 2) {
+        const u32 codes = round_to_e2m1(values[i] * factor) | round_to_e2m1(values[i + 1] * factor) << 4;
+        to[i / 2] = factor > 0 ? static_cast<u8>(codes) : 0;
+    }
+    return scale;
+}
+
 void write_tile(const Quantization& step, const Tile& tile, Span rows, const float* values, ScaleSpan span,
                 const QuantizeTarget& target) {
     if (span == ScaleSpan::kAbsent) {
@@ -44,9 +68,12 @@ void write_tile(const Quantization& step, const Tile& tile, Span rows, const flo
         for (int j = 0; j < tile.columns.length; j += width) {
             const int row = rows.first + i;
             const int column = tile.columns.first + j;
-            const float scale = quantize_block(values + i64{i} * kQuantizeTile + j, std::min(height, rows.length - i),
-                                               std::min(width, tile.columns.length - j),
-                                               target.codes.at(tile.matrix, row, column), target.codes, step.ue8m0);
+            const float* first = values + i64{i} * kQuantizeTile + j;
+            const int columns = std::min(width, tile.columns.length - j);
+            u8* to = target.codes.at(tile.matrix, row, column / step.config.codes_per_byte());
+            const float scale = step.config.is_fp4() ? quantize_fp4_block(first, columns, to, step.ue8m0)
+                                                     : quantize_block(first, std::min(height, rows.length - i), columns,
+                                                                      to, target.codes, step.ue8m0);
             if (step.packs_scales) {
                 step.store_row_scale(tile.matrix, row, column / width, scale);
             } else {
@@ -72,16 +99,33 @@ void quantize_tile(const Quantization& step, const Tile& tile, float* values) {
     write_tile(step, tile, tile.transposed_rows, values, step.config.transposed, step.transposed);
 }
 
+void dequantize_row(const Dequantization& step, int matrix, int row) {
+    static constexpr auto kValues = [] {
+        std::array<float, 16> values{};
+        for (u32 code = 0; code < values.size(); ++code) {
+            values.at(code) = value_of_e2m1(code);
+        }
+        return values;
+    }();
+    const int block = 1 << step.block_shift;
+    const u8* from = step.codes.at(matrix, row, 0);
+    auto* values = reinterpret_cast<float*>(step.values.at(matrix, row, 0));
+    for (int first = 0; first < step.columns; first += block) {
+        const u8* stored = step.scale_at(matrix, row, first);
+        const float scale = step.scale_type == DType::kFP32 ? *reinterpret_cast<const float*>(stored)
+                                                            : float_of_bits(unpacked_scale(*stored, 0));
+        for (int column = first; column < std::min(first + block, step.columns); column += 2) {
+            const u8 codes = from[column / 2 * step.codes.column_stride];
+            values[column] = kValues[codes & 15] * scale;
+            values[column + 1] = kValues[codes >> 4] * scale;
+        }
+    }
+}
+
 }  // namespace
 
 float quantize_block(const float* values, i64 rows, i64 columns, u8* to, const MatrixView& codes, bool ue8m0) {
-    u32 magnitude = 0;  // magnitudes compare like their bits, and NaN is the largest
-    for (i64 row = 0; row < rows; ++row) {
-        for (i64 column = 0; column < columns; ++column) {
-            magnitude = std::max(magnitude, bits_of_float(std::abs(values[row * kQuantizeTile + column])));
-        }
-    }
-    const float scale = block_scale(float_of_bits(magnitude), ue8m0);
+    const float scale = block_scale(largest_magnitude(values, rows, columns), ue8m0);
     const float factor = 1 / scale;
     const MatrixView block = codes;  // a copy, which the bytes stored below cannot alias
     for (i64 row = 0; row < rows; ++row) {
@@ -115,6 +159,17 @@ void run(const Quantization& step) {
                        .transposed_rows = grouped ? padded : rows,
                        .columns = span_of_length(task % across * kQuantizeTile, kQuantizeTile, step.columns)},
                       &values[std::size_t{2} * kTileElements * worker]);
+    });
+}
+
+void run(const Dequantization& step) {
+    const int threads = threads_for(kDecodeCost * step.matrices * step.rows * step.columns);
+    const int down = step.tiles_down();
+    parallel_for(i64{step.matrices} * down, threads, [&](int /*worker*/, i64 task) {
+        const int first = static_cast<int>(task % down) * Dequantization::kTileRows;
+        for (int row = first; row < std::min(first + Dequantization::kTileRows, step.rows); ++row) {
+            dequantize_row(step, static_cast<int>(task / down), row);
+        }
     });
 }
 

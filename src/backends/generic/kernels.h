@@ -14,6 +14,7 @@
 namespace gemmsmith::generic {
 
 void run(Quantization step, const launch::GpuCall& call);  // chooses the config's `vectors` and `short_tiles` itself
+void run(const Dequantization& step, const launch::GpuCall& call);
 void run(const TailClearing& step, const launch::GpuCall& call);
 
 void run(const Fp8Cast& step, const launch::GpuCall& call);

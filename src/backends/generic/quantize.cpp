@@ -10,13 +10,14 @@ namespace gemmsmith {
 // In the config's namespace, where launch::kernel_for looks for it.
 static jit::KernelSource source_of(const QuantizeConfig& config) {
     const char* family = config.stays_in_rows() ? "rows" : "tiles";
-    return launch::write_source({.name = concat(config.swiglu ? "swiglu_" : "", "quantize_", family),
-                                 .header = concat("kernels/generic/quantize/", family, ".cuh"),
-                                 .definitions = launch::define_config(config),
-                                 .function = concat("generic::quantize_", family, "<kConfig>"),
-                                 .params = "QuantizeParams",
-                                 .threads = config.threads(),
-                                 .ctas_per_sm = config.max_ctas_per_sm()});
+    return launch::write_source(
+        {.name = concat(config.swiglu ? "swiglu_" : "", "quantize_", config.is_fp4() ? "fp4_" : "", family),
+         .header = concat("kernels/generic/quantize/", family, ".cuh"),
+         .definitions = launch::define_config(config),
+         .function = concat("generic::quantize_", family, "<kConfig>"),
+         .params = "QuantizeParams",
+         .threads = config.threads(),
+         .ctas_per_sm = config.max_ctas_per_sm()});
 }
 
 }  // namespace gemmsmith
@@ -26,6 +27,8 @@ namespace {
 
 constexpr StepKernel kClearTail{"clear_tail_rows", "quantize/tail.cuh",    "clear_tail",
                                 "TailClearing",    TailClearing::kThreads, 2};
+constexpr StepKernel kDequantize{"dequantize_fp4", "quantize/dequantize.cuh", "dequantize",
+                                 "Dequantization", Dequantization::kThreads,  4};
 
 bool rows_are_aligned(const MatrixView& matrix, i64 bytes) {
     return (reinterpret_cast<std::intptr_t>(matrix.data) | matrix.group_stride | matrix.row_stride) % bytes == 0;
@@ -33,7 +36,8 @@ bool rows_are_aligned(const MatrixView& matrix, i64 bytes) {
 
 bool takes_vectors(const Quantization& step) {
     return step.columns % kQuantizeRun == 0 && step.source.column_stride == bytes_of(step.config.type) &&
-           rows_are_aligned(step.source, 16) && rows_are_aligned(step.plain.codes, kQuantizeRun);
+           rows_are_aligned(step.source, 16) &&
+           rows_are_aligned(step.plain.codes, kQuantizeRun / step.config.codes_per_byte());
 }
 
 // Many short matrices would leave most of each tile empty. Where only rows matter, they can often be read as one.
@@ -77,18 +81,23 @@ void run(Quantization step, const launch::GpuCall& call) {
     call.launch(step.config, {.ctas = ctas, .threads = step.config.threads(), .dependent = settings.pdl}, params);
 }
 
+void run(const Dequantization& step, const launch::GpuCall& call) {
+    launch_step({kDequantize, 32 * step.tiles()}, step, call);
+}
+
 void run(const TailClearing& step, const launch::GpuCall& call) {
     launch_step({kClearTail, i64{step.rows} * TailClearing::kThreads}, step, call);
 }
 
 std::vector<jit::KernelSource> quantize_sources() {
     using enum ScaleSpan;
-    std::vector<jit::KernelSource> sources = {source_of(kClearTail)};
+    std::vector<jit::KernelSource> sources = {source_of(kClearTail), source_of(kDequantize)};
     for (QuantizeConfig config : std::initializer_list<QuantizeConfig>{
              {.plain = kAlongRow},
              {.type = DType::kFP16, .plain = kAlongRow},
              {.type = DType::kFP32, .plain = kAlongRow},
              {.plain = kAlongRow, .block = kMxScaleBlock},
+             {.plain = kAlongRow, .block = kMxScaleBlock, .codes = DType::kE2M1},
              {.plain = kAlongRow, .swiglu = true},
              {.plain = kAlongRow, .transposed = kAlongColumn},
              {.plain = kAlongColumn},

@@ -1,5 +1,6 @@
 #include "ops/quantize/quantize.h"
 
+#include <bit>
 #include <utility>
 
 #include "core/view_of.h"
@@ -43,11 +44,13 @@ Quantization checked_form(const Argument& x, const QuantizeArguments& arguments)
         refuse(call, "activation_clamp is ", *arguments.activation_clamp,
                ", but there is no SwiGLU to clamp. Leave it out.");
     }
+    const bool fp4 = arguments.result && holds_fp4({call, "data", arguments.result->data});
     const Quantization step{.config = {.type = x.dtype(),
                                        .plain = arguments.result ? span : ScaleSpan::kAbsent,
                                        .transposed = arguments.transposed ? transposed_span : ScaleSpan::kAbsent,
                                        .block = static_cast<int>(std::ranges::max(arguments.block)),
-                                       .swiglu = arguments.swiglu},
+                                       .swiglu = arguments.swiglu,
+                                       .codes = fp4 ? DType::kE2M1 : DType::kE4M3},
                             .matrices = static_cast<int>(x.groups()),
                             .rows = static_cast<int>(x.rows()),
                             .columns = static_cast<int>(x.columns() / (arguments.swiglu ? 2 : 1)),
@@ -57,9 +60,13 @@ Quantization checked_form(const Argument& x, const QuantizeArguments& arguments)
     if (arguments.swiglu && x.columns() % 2 != 0) {
         refuse(call, "x has shape ", x.shape(), ", but must hold the gate's columns and as many of up. Pass both.");
     }
-    if ((arguments.swiglu || step.packs_scales) && !step.config.stays_in_rows()) {
+    if (step.columns % step.config.codes_per_byte() != 0) {
+        refuse(call, "x has shape ", x.shape(), ", but a byte of FP4 holds two columns. Pad it to an even number.");
+    }
+    if ((arguments.swiglu || fp4 || step.packs_scales) && !step.config.stays_in_rows()) {
+        const char* format = fp4 ? "FP4 is" : "packed scales are";
         refuse(call, "block is (", arguments.block[0], ", ", arguments.block[1], "), but ",
-               arguments.swiglu ? "SwiGLU is" : "packed scales are",
+               arguments.swiglu ? "SwiGLU is" : format,
                " for blocks of one row, with no transposed copy. Use (1, 128) or (1, 32).");
     }
     if (step.packs_scales && !step.ue8m0) {
@@ -75,8 +82,8 @@ void require_fits(const Argument& output, DType dtype, const Argument& x, std::i
 }
 
 void require_fits(const Result& result, const Argument& x, std::int64_t rows, std::int64_t columns,
-                  const std::array<std::int64_t, 2>& block, bool packed) {
-    require_fits(result.data, DType::kE4M3, x, rows, columns);
+                  const std::array<std::int64_t, 2>& block, bool packed, bool fp4) {
+    require_fits(result.data, fp4 ? result.data.dtype() : DType::kE4M3, x, rows, fp4 ? columns / 2 : columns);
     require_fits(result.scales, packed ? DType::kInt32 : DType::kFP32, x, ceil_div(rows, block[0]),
                  ceil_div(columns, block[1] * (packed ? kScalesPerWord : 1)));
 }
@@ -95,12 +102,13 @@ std::optional<Quantization> checked_step(const Argument& x, const QuantizeArgume
     if (arguments.result) {
         plain.emplace(
             Result{{x.call(), "data", arguments.result->data}, {x.call(), "scales", arguments.result->scales}});
-        require_fits(*plain, x, step.rows, step.columns, arguments.block, step.packs_scales);
+        require_fits(*plain, x, step.rows, step.columns, arguments.block, step.packs_scales, step.config.is_fp4());
     }
     if (arguments.transposed) {
         transposed.emplace(Result{{x.call(), "transposed_data", arguments.transposed->data},
                                   {x.call(), "transposed_scales", arguments.transposed->scales}});
-        require_fits(*transposed, x, step.columns, padded_rows > 0 ? padded_rows : step.rows, arguments.block, false);
+        require_fits(*transposed, x, step.columns, padded_rows > 0 ? padded_rows : step.rows, arguments.block, false,
+                     false);
     }
     if (step.matrices == 0 || step.rows == 0 || step.columns == 0) {
         return std::nullopt;
@@ -156,6 +164,44 @@ void quantize_groups(const char* call, const QuantizeArguments& arguments, const
     step->groups.padded_lengths = static_cast<int*>(padded_lengths.data);
     step->groups.count = static_cast<int>(offs.columns());
     dispatch::run_step(call, arguments.x.device, *step, context);
+}
+
+void dequantize(const char* call, const QuantizedPair& pair, std::int64_t block, const Tensor& values,
+                const CallContext& context) {
+    const Argument data(call, "the data", pair.data);
+    const Argument scales(call, "the scale tensor", pair.scales);
+    const Argument result(call, "the result", values);
+    const int rank = data.rank() == 3 ? 3 : 2;
+    const char* form = "[rows, columns], or [matrices, rows, columns]";
+    data.require(rank, form, {DType::kInt8, DType::kUInt8, DType::kE2M1}, result);
+    scales.require(rank, form, {DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0}, data);
+    result.require(rank, form, {DType::kFP32}, data);
+    if (block != kMxScaleBlock / 2 && block != kMxScaleBlock && block != kScaleBlock) {
+        refuse(call, "block is (1, ", block, "). Use (1, 16), (1, 32) or (1, 128).");
+    }
+    const bool packed = holds_words(pair.scales);
+    const std::int64_t scale_columns = ceil_div(2 * data.columns(), block * (packed ? kScalesPerWord : 1));
+    scales.require_shape(scales.shape_for(data.groups(), data.rows(), scale_columns), data, "Pass the pair's block.");
+    result.require_shape(result.shape_for(data.groups(), data.rows(), 2 * data.columns()), data);
+    if (!result.has_elements()) {
+        return;
+    }
+    result.require_contiguous_rows();
+    Outputs outputs;
+    Dequantization step{.values = view_of(outputs.add(result)),
+                        .scale_type = bytes_of(scales.dtype()) == 1 ? DType::kUE8M0 : scales.dtype(),
+                        .block_shift = std::countr_zero(static_cast<u32>(block)),
+                        .matrices = static_cast<int>(result.groups()),
+                        .rows = static_cast<int>(result.rows()),
+                        .columns = static_cast<int>(result.columns())};
+    if (step.tiles() > kMaxExtent) {
+        refuse(call, "the data has shape ", data.shape(), ", but a call takes at most ", kMaxExtent, " tiles of ",
+               Dequantization::kTileRows, " x ", kQuantizeTile, ". Split it into smaller ones.");
+    }
+    step.codes = view_of(outputs.input(data));
+    step.scales = view_of(outputs.input(scales));
+    step.values.has_vectors &= step.values.group_stride % 16 == 0;
+    dispatch::run_step(call, values.device, step, context);
 }
 
 }  // namespace gemmsmith::ops

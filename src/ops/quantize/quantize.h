@@ -1,4 +1,4 @@
-// The quantisers, as calls that write into the caller's tensors.
+// The quantisers and the dequantiser, as calls that write into the caller's tensors.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ struct QuantizedPair {
 
 struct QuantizeArguments {
     Tensor x;                                 // [rows, columns], or [matrices, rows, columns]
-    std::optional<QuantizedPair> result;      // x, quantised
+    std::optional<QuantizedPair> result;      // x, quantised: to FP4 if the data has a dtype of FP4
     std::optional<QuantizedPair> transposed;  // the transpose of x, quantised in blocks of the same shape
     std::array<std::int64_t, 2> block = {1, kScaleBlock};
     bool ue8m0 = false;
@@ -33,5 +33,9 @@ void quantize(const char* call, const QuantizeArguments& arguments, const CallCo
 // (kernels/generic/quantize/params.h). The transposed pair may have any number of whole tiles.
 void quantize_groups(const char* call, const QuantizeArguments& arguments, const Tensor& ends,
                      const Tensor& padded_lengths, const CallContext& context);
+
+// Writes the values of an FP4 pair in blocks of 1 x `block` into the FP32 `values`.
+void dequantize(const char* call, const QuantizedPair& pair, std::int64_t block, const Tensor& values,
+                const CallContext& context);
 
 }  // namespace gemmsmith::ops
