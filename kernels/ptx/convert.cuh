@@ -50,11 +50,11 @@ DEVICE_INLINE u32 widen_fp8(u32 word) {
         return pair;
     } else {
         // With its fields moved into place a value is 256 times too small, subnormals included. NaN's code then reads
-        // as 480, the only one that overflows when multiplied by 144, and zero times that infinity is NaN again.
-        constexpr u32 kMinusZeros = 0x80008000;
+        // as 480, the only one that overflows when the value is multiplied by about 2048 / 15. Taking 2033 / 2048 of
+        // that product from itself turns infinity into NaN, and rounds back to each of the other values. -0 becomes +0.
         const u32 small = permute_bytes(word, 0, kHalf == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
-        const u32 overflowed = multiply_add_fp16_pairs(small, 0x78807880, kMinusZeros);
-        return multiply_add_fp16_pairs(overflowed, 0, multiply_add_fp16_pairs(small, 0x5c005c00, kMinusZeros));
+        const u32 large = multiply_add_fp16_pairs(small, 0x78447844, small);
+        return multiply_add_fp16_pairs(large, 0xbbf1bbf1, large);
     }
 }
 
