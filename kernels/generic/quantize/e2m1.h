@@ -11,22 +11,29 @@
 
 namespace gemmsmith {
 
-// The nearest code to a value whose magnitude is at most 7. Ties go to the even code, and there is no -0.
-// Codes grow as 2x up to 2, as x + 2 up to 4, and then as x / 2 + 4, which is always the least of the three.
-inline u32 round_to_e2m1(float value) {
+// The nearest codes to up to eight values, the first in the lowest bits. No magnitude may be above 7. Ties go to the
+// even code, and there is no -0.
+template <int kCount>
+u32 round_to_e2m1(const float (&values)[kCount]) {
     constexpr float kRounder = 0x1p23F;  // its ULP is 1
-    const float magnitude = fabsf(value);
-    const u32 small = bits_of_float(2 * magnitude + kRounder);
-    const u32 middle = bits_of_float(magnitude + (2 + kRounder));
-    const u32 large = bits_of_float(magnitude / 2 + (4 + kRounder));
-    return smaller(smaller(small, middle), large) - bits_of_float(kRounder) + (value < -0.25F ? 8 : 0);
+    u32 codes = 0;
+    u32 signs = 0;
+    for (int i = kCount - 1; i >= 0; --i) {
+        // Codes grow as 2x up to 2, as x + 2 up to 4, and then as x / 2 + 4: always as the least of the three.
+        const float magnitude = fabsf(values[i]);
+        const u32 small = bits_of_float(2 * magnitude + kRounder);
+        const u32 middle = bits_of_float(magnitude + (2 + kRounder));
+        const u32 large = bits_of_float(magnitude / 2 + (4 + kRounder));
+        codes = 16 * codes + smaller(smaller(small, middle), large) - bits_of_float(kRounder);
+        signs = signs << 4 | bits_of_float(values[i]) >> 28;
+    }
+    return codes | (signs & (codes + 0x77777777) & 0x88888888);  // adding 7 sets bit 3 of each code but 0
 }
 
 // Only the low four bits count. The code of -0 gives +0.
 constexpr float value_of_e2m1(u32 code) {
-    constexpr u32 kHalves = 0xc8643210;  // twice each magnitude, from the lowest nibble up
-    const float magnitude = static_cast<float>(kHalves >> 4 * (code & 7) & 15) / 2;
-    return (code & 15) > 8 ? -magnitude : magnitude;
+    // With its fields moved into place a value is 2^126 times too small, the subnormal 0.5 included.
+    return float_of_bits(static_cast<int>(code << 28) >> 6 & 0x81c00000) * 0x1p126F + 0.0F;
 }
 
 }  // namespace gemmsmith

@@ -13,12 +13,9 @@ namespace gemmsmith::generic {
 // finite gets zeros.
 template <bool kVectors>
 DEVICE_INLINE void store_fp4_run(u8* to, const float (&values)[kQuantizeRun], float factor, int count) {
-    u32 codes = 0;
-#pragma unroll
-    for (int i = 0; i < kQuantizeRun; ++i) {
-        codes += round_to_e2m1(__fmul_rn(values[i], factor)) << 4 * i;
-    }
-    codes = factor > 0 ? codes : 0;
+    float scaled[kQuantizeRun];
+    unrolled<kQuantizeRun>([&](auto i) { scaled[i] = __fmul_rn(values[i], factor); });
+    const u32 codes = factor > 0 ? round_to_e2m1(scaled) : 0;
     if constexpr (!kVectors) {
         store_codes<false>(to, {codes, 0}, smaller(count, kQuantizeRun) / 2);
     } else if (count > 0) {

@@ -51,8 +51,7 @@ float quantize_fp4_block(const float* values, int count, u8* to, bool ue8m0) {
     const float scale = block_scale(largest_magnitude(values, 1, count), ue8m0, kLargestE2M1);
     const float factor = 1 / scale;
     for (int i = 0; i < count; i += 2) {
-        const u32 codes = round_to_e2m1(values[i] * factor) | round_to_e2m1(values[i + 1] * factor) << 4;
-        to[i / 2] = factor > 0 ? static_cast<u8>(codes) : 0;
+        to[i / 2] = factor > 0 ? static_cast<u8>(round_to_e2m1({values[i] * factor, values[i + 1] * factor})) : 0;
     }
     return scale;
 }

@@ -82,7 +82,10 @@ void run(Quantization step, const launch::GpuCall& call) {
 }
 
 void run(const Dequantization& step, const launch::GpuCall& call) {
-    launch_step({kDequantize, 32 * step.tiles()}, step, call);
+    const launch::LoopingGrid grid = call.looping_grid(1);  // it loops only under an SM limit, like the quantiser
+    const StepLaunch what{kDequantize, 32 * step.tiles()};
+    call.launch(kDequantize, what.shape(grid.pdl_trigger ? kMaxExtent : grid.ctas, settings.pdl),
+                StepParams<Dequantization>{step, grid.pdl_trigger});
 }
 
 void run(const TailClearing& step, const launch::GpuCall& call) {
