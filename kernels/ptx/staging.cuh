@@ -10,14 +10,12 @@ DEVICE_INLINE void copy_vector_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-// With a predicate, so that a mainloop stays one basic block. With `zeros` it writes zeros, and reads nothing.
-DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from, bool zeros) {
-    asm volatile(
-        "{ .reg .pred p, z; setp.ne.b32 p, %2, 0; setp.ne.b32 z, %3, 0; "
-        "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, z; }"
-        :
-        : "r"(to), "l"(from), "r"(static_cast<u32>(copies)), "r"(static_cast<u32>(zeros))
-        : "memory");
+// With a predicate and not a branch, for use inside a mainloop.
+DEVICE_INLINE void copy_vector_async_if(bool copies, u32 to, const void* from) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+                 :
+                 : "r"(to), "l"(from), "r"(static_cast<u32>(copies))
+                 : "memory");
 }
 
 // Reads only the first `bytes`, and writes zeros for the rest. It takes seven more instructions.

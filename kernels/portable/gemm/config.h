@@ -17,8 +17,9 @@ struct PortableTiling {
     int warps_n = 1;
     int slices = 1;  // sliced-K: sets of warps that take turns at the blocks of K, and are reduced at the end
     int max_ctas_per_sm = 1;
+    int max_stages = 6;  // each above 2 that a plan leaves unused costs the mainloop a branch
 
-    GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm)
+    GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm, max_stages)
     constexpr bool operator==(const PortableTiling&) const = default;
 
     [[nodiscard]] constexpr int threads() const { return 32 * warps_m * warps_n * slices; }
@@ -27,8 +28,8 @@ struct PortableTiling {
 };
 
 // Shared memory holds the next tiles and the scheduler's state, and then a ring of stages. The epilogue stages a
-// finished tile's accumulators in the ring's place. A stage holds a block of K for each slice, and a *span* is the part
-// of a block that shares its scales:
+// finished tile's accumulators over the ring's later stages, while the next tile's first ones arrive. A stage holds a
+// block of K for each slice, and a *span* is the part of a block that shares its scales:
 //
 //     a [slice][row][128 bytes]    b [slice][row][128 bytes, or 64 of FP4]    scales of a, of b [slice][span][row]
 struct PortableConfig {
@@ -42,13 +43,17 @@ struct PortableConfig {
     constexpr bool operator==(const PortableConfig&) const = default;
 
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel. The
-    // loader gives every row of a and b an FP32 scale for each span of K, whatever their formats in global memory.
+    // loader gives every row of a and b an FP32 scale for each span of K, whatever their formats in global memory. But
+    // where 128 rows of b share a scale, so do a warp's, which saves it a multiplication for each accumulator.
     [[nodiscard]] constexpr PortableConfig canonical() const {
         PortableConfig config = *this;
         if (scaled()) {
             const int span = b.is_fp4() || a.has_mx_blocks() || b.has_mx_blocks() ? kMxScaleBlock : kScaleBlock;
             config.a = {.element = a.element, .scale = ScaleType::kFP32, .block_k = span};
             config.b = config.a.with_element(b.element);
+            if (span == kScaleBlock && b.block_rows % kScaleRows == 0) {
+                config.b.block_rows = kScaleRows;
+            }
         }
         config.epilogue = {.activation = epilogue.activation};
         return config;
@@ -56,7 +61,6 @@ struct PortableConfig {
 
     static constexpr int kRowBytes = 128;
     static constexpr int kControlBytes = 256;
-    static constexpr int kMaxStages = 6;
     static constexpr int kStagedPadding = 4;  // floats after each staged row, against bank conflicts
 
     [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
@@ -65,6 +69,7 @@ struct PortableConfig {
     [[nodiscard]] constexpr int block_elements() const { return kRowBytes / bytes_of(a.element); }
     [[nodiscard]] constexpr int b_row_bytes() const { return has_fp4() ? kRowBytes / 2 : kRowBytes; }
     [[nodiscard]] constexpr int spans() const { return scaled() ? kScaleBlock / a.block_k : 0; }
+    [[nodiscard]] constexpr int b_scale_rows() const { return ceil_div(tiling.n, b.block_rows); }
 
     [[nodiscard]] constexpr int b_offset() const { return tiling.slices * tiling.m * kRowBytes; }
     [[nodiscard]] constexpr int a_scales_offset() const {
@@ -74,13 +79,13 @@ struct PortableConfig {
         return a_scales_offset() + 4 * tiling.slices * spans() * tiling.m;
     }
     [[nodiscard]] constexpr int stage_bytes() const {
-        return round_up(b_scales_offset() + 4 * tiling.slices * spans() * tiling.n, kRowBytes);
+        return round_up(b_scales_offset() + 4 * tiling.slices * spans() * b_scale_rows(), kRowBytes);
     }
     [[nodiscard]] constexpr int staged_bytes() const {
         return 4 * tiling.slices * tiling.m * (tiling.n + kStagedPadding);
     }
-    [[nodiscard]] constexpr int shared_bytes(int stages) const {
-        return kControlBytes + larger(stages * stage_bytes(), staged_bytes());
+    [[nodiscard]] constexpr int shared_bytes(int stages, int early_stages = 0) const {
+        return kControlBytes + larger(stages * stage_bytes(), early_stages * stage_bytes() + staged_bytes());
     }
 };
 
@@ -112,6 +117,7 @@ struct PortableGemmParams {
     int k;
     int terms;  // GEMMs that are added up into one d
     int stages;
+    int early_stages;  // of a tile, which are copied during the epilogue of the previous one
 };
 
 }  // namespace gemmsmith::portable

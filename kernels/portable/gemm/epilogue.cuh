@@ -157,7 +157,6 @@ template <const PortableConfig& config>
 DEVICE_INLINE void store_tile(const PortableGemmParams& params,
                               const typename WarpPart<config>::Accumulator& accumulator, Tile tile, u32 buffer) {
     bool mirrors = config.can_mirror() && params.schedule.grouping == Grouping::kSymmetric && tile.row != tile.column;
-    __syncthreads();
     stage_accumulator<config, false>(accumulator, buffer);
 #pragma unroll 1
     while (true) {

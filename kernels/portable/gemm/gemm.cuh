@@ -14,29 +14,38 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
     auto& control = *reinterpret_cast<Control*>(shared);
     const u32 ring = shared_address(shared) + PortableConfig::kControlBytes;
 
-    // The first iteration has no tile, and only finds one. Later searches hide behind a tile's first copies.
+    Pipeline<config> pipeline(params, ring);
+
+    // The first iteration has no tile, and only finds one.
 #pragma unroll 1
     for (u32 index = 0; index == 0 || control.work[index % 2].tile.exists(); ++index) {
         const Work& work = control.work[index % 2];
-        Pipeline<config> pipeline(params, index == 0 ? Work{} : work, ring);
+        Work& next = control.work[(index + 1) % 2];
         if (index > 0) {
-            pipeline.start();
+            pipeline.fill(params.stages - 1 - params.early_stages);
         }
+        // The search for the next tile hides behind this one's first copies, or where those have landed during an
+        // epilogue, behind the other warps' first MMAs.
+        const bool has_landed = config.tiling.m >= 64 && index > 1 && params.early_stages > 0;
+        u32 stage = has_landed ? pipeline.acquire() : 0;
         if (threadIdx.x < 32) {
-            schedule_work<config>(params, control, index == 0, control.work[(index + 1) % 2]);
+            schedule_work<config>(params, control, index == 0, next);
         }
-        if (index == 0) {
-            ptx::pdl_wait_then_trigger(params.pdl_trigger);
-        } else {
-            typename WarpPart<config>::Accumulator accumulator = {};
-            if constexpr (config.scaled()) {
-                multiply_scaled<config>(accumulator, pipeline, params.b.packed_scales);
-            } else {
-                multiply_plain<config>(accumulator, pipeline);
-            }
-            store_tile<config>(params, accumulator, work.tile, ring);
+        typename WarpPart<config>::Accumulator accumulator = {};
+        if (index > 0) {
+            stage = has_landed ? stage : pipeline.acquire();
+            multiply<config>(accumulator, pipeline, stage, pipeline.stages_of(work), params.b.packed_scales);
         }
         __syncthreads();
+        pipeline.move_to(next);
+        if (index == 0) {
+            ptx::pdl_wait_then_trigger(params.pdl_trigger);
+        }
+        pipeline.fill(params.early_stages);
+        if (index > 0) {
+            store_tile<config>(params, accumulator, work.tile, ring + params.early_stages * config.stage_bytes());
+            __syncthreads();
+        }
     }
     if (params.schedule.grouping == Grouping::kRowIndices || params.schedule.grouping == Grouping::kRowEnds) {
         clear_padding(params);

@@ -1,4 +1,4 @@
-// The mainloops, which multiply a warp's part of a tile. A step is 32 bytes of K, and a block of K has four.
+// The mainloop, which multiplies a warp's part of a tile. A step is 32 bytes of K, and a block of K has four.
 #pragma once
 
 #include "kernels/common/ue8m0.h"
@@ -43,7 +43,8 @@ public:
         }
         if constexpr (config.scaled()) {
             a_scales_ = opaque(4 * (slice * config.spans() * Part::kTiling.m + row + lane % 4 * 2));
-            b_scales_ = opaque(4 * (slice * config.spans() * Part::kTiling.n + column + lane / 4));
+            b_scales_ = opaque(
+                4 * (slice * config.spans() * config.b_scale_rows() + (column + lane / 4) / config.b.block_rows));
         }
     }
 
@@ -83,14 +84,20 @@ public:
         }
     }
 
-    DEVICE_INLINE void load_b_scales(float (&scales)[2], u32 stage, int fragment, int span, bool packed) const {
-        const u32 from = stage + b_scales_ + config.b_scales_offset() + 4 * span * Part::kTiling.n;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            ptx::load_shared<1>(&scales[half], from + 64 * fragment + 32 * half);
-            if (config.has_fp4() && packed) {
-                scales[half] = __uint_as_float(unpacked_scale(__float_as_uint(scales[half]), span));
+    DEVICE_INLINE void load_b_scales(float (&scales)[Part::kBFragments][2], u32 stage, int span, bool packed) const {
+        const u32 from = stage + b_scales_ + config.b_scales_offset() + 4 * span * config.b_scale_rows();
+        unrolled<2 * Part::kBFragments>([&](auto i) {
+            if constexpr (i == 0 || config.b.block_rows == 1) {
+                ptx::load_shared<1>(&scales[i / 2][i % 2], from + 32 * i);
+            } else {
+                scales[i / 2][i % 2] = scales[0][0];
             }
+        });
+        if (config.has_fp4() && packed) {
+            unrolled<2 * Part::kBFragments>([&](auto i) {
+                float& scale = scales[i / 2][i % 2];
+                scale = __uint_as_float(unpacked_scale(__float_as_uint(scale), span));
+            });
         }
     }
 
@@ -114,115 +121,97 @@ DEVICE_INLINE void promote(typename WarpPart<config>::Accumulator& to, typename 
     });
 }
 
-// Each step's fragments are loaded during the step before, across the barrier too.
+// One step's operands, as a warp holds them.
 template <const PortableConfig& config>
-DEVICE_INLINE void multiply_plain(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline) {
+struct Fragments {
     using Part = WarpPart<config>;
-    const StageReader<config> reader;
-    u32 a[2][Part::kAFragments][2];
-    u32 b[2][Part::kBFragments][4];
-    const auto load = [&](u32 stage, int step) {
-        reader.load_a(a[step % 2], stage, step);
+
+    u32 a[Part::kAFragments][2];
+    u32 b[Part::kBFragments][4];
+
+    DEVICE_INLINE void load(const StageReader<config>& reader, u32 stage, int step) {
+        reader.load_a(a, stage, step);
 #pragma unroll
         for (int fragment = 0; fragment < Part::kBFragments; ++fragment) {
-            reader.load_b(b[step % 2][fragment], stage, fragment, step);
+            reader.load_b(b[fragment], stage, fragment, step);
         }
-    };
+    }
 
-    // The tensor cores round towards zero as they add, which would show over the millions of terms of summed groups. So
-    // each run of steps gets a fresh partial sum, which is promoted in FP32.
-    constexpr int kRunSteps = 32;
-    typename Part::Accumulator run = {};
-    auto& target = config.sums_terms ? run : accumulator;
+    DEVICE_INLINE void round_to_tf32() {
+        const auto round = [](auto& fragments) {
+#pragma unroll
+            for (auto& fragment : fragments) {
+#pragma unroll
+                for (u32& word : fragment) {
+                    word = ptx::round_to_tf32(word);
+                }
+            }
+        };
+        round(a);
+        round(b);
+    }
 
-    u32 stage = pipeline.acquire();
-    load(stage, 0);
+    DEVICE_INLINE void multiply(float (&sums)[4], int b_fragment, int a_fragment) const {
+        constexpr DType kB = config.has_fp4() ? DType::kE5M2 : DType{config.b.element};  // NVRTC 12.4 needs the copy
+        ptx::multiply<kB, config.a.element>(sums, b[b_fragment], a[a_fragment]);
+    }
+};
+
+// Each step's fragments are loaded during the step before, across the barrier too. `stage` is the first of `stages`,
+// and has been acquired.
+//
+// With scales, each span of K gets a fresh partial sum, which is promoted: scaled and added in FP32. Summed groups are
+// promoted too, after a run of stages: the tensor cores round towards zero, which would show over millions of terms.
+template <const PortableConfig& config>
+DEVICE_INLINE void multiply(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline, u32 stage,
+                            int stages, bool packed_scales) {
+    using Part = WarpPart<config>;
+    constexpr int kSpanSteps = kBlockSteps / larger(config.spans(), 1);
+    constexpr int kRunStages = 32;
+    const StageReader<config> reader;
+    Fragments<config> fragments[2];
+    typename Part::Accumulator partials = {};
+    auto& sums = config.scaled() || config.sums_terms ? partials : accumulator;
+
+    fragments[0].load(reader, stage, 0);
+    pipeline.refill();
 #pragma unroll 1
-    for (int left = pipeline.steps(); left > 0; --left) {
+    for (int left = stages; left > 0; --left) {
         unrolled<kBlockSteps>([&](auto step) {
-            auto& a_now = a[step % 2];
-            auto& b_now = b[step % 2];
+            constexpr bool kEndsSpan = config.scaled() && (step + 1) % kSpanSteps == 0;
+            float a_scales[Part::kAFragments][2];
+            float b_scales[Part::kBFragments][2];
+            if constexpr (kEndsSpan) {
+                reader.load_a_scales(a_scales, stage, step / kSpanSteps);
+                reader.load_b_scales(b_scales, stage, step / kSpanSteps, packed_scales);
+            }
             if constexpr (config.a.element == DType::kFP32) {
-                const auto round = [](auto& fragments) {
-#pragma unroll
-                    for (auto& fragment : fragments) {
-#pragma unroll
-                        for (u32& word : fragment) {
-                            word = ptx::round_to_tf32(word);
-                        }
-                    }
-                };
-                round(a_now);
-                round(b_now);
+                fragments[step % 2].round_to_tf32();
             }
             if constexpr (step == kBlockSteps - 1) {
                 stage = pipeline.acquire();
             }
-            load(stage, (step + 1) % kBlockSteps);
+            fragments[(step + 1) % 2].load(reader, stage, (step + 1) % kBlockSteps);
 #pragma unroll
             for (int i = 0; i < Part::kBFragments; ++i) {
 #pragma unroll
                 for (int j = 0; j < Part::kAFragments; ++j) {
-                    ptx::multiply<config.a.element>(target[i][j], b_now[i], a_now[j]);
+                    if constexpr (config.scaled() && step % kSpanSteps == 0) {
+                        unrolled<4>([&](auto e) { sums[i][j][e] = 0; });
+                    }
+                    fragments[step % 2].multiply(sums[i][j], i, j);
+                    if constexpr (kEndsSpan) {
+                        unrolled<4>([&](auto e) {
+                            float& sum = accumulator[i][j][e];
+                            sum = fmaf(sums[i][j][e], a_scales[j][e % 2] * b_scales[i][e / 2], sum);
+                        });
+                    }
                 }
-            }
-            if constexpr (step == 0) {
-                pipeline.refill_a();
-            } else if constexpr (step == 1) {
-                pipeline.refill_b();
             }
         });
-        if (config.sums_terms && left % kRunSteps == 1) {
-            promote<config>(accumulator, run);
-        }
-    }
-}
-
-// Each span of K that shares its scales gets a fresh partial sum, which is promoted: scaled and added in FP32.
-template <const PortableConfig& config>
-DEVICE_INLINE void multiply_scaled(typename WarpPart<config>::Accumulator& accumulator, Pipeline<config>& pipeline,
-                                   bool packed_scales) {
-    using Part = WarpPart<config>;
-    constexpr int kSpanSteps = kBlockSteps / config.spans();
-    constexpr DType kWidenedB = config.has_fp4() ? DType::kE5M2 : DType{config.b.element};  // NVRTC 12.4 needs the copy
-    const StageReader<config> reader;
-#pragma unroll 1
-    for (int left = pipeline.steps(); left > 0; --left) {
-        const u32 stage = pipeline.acquire();
-        pipeline.refill_a();
-        pipeline.refill_b();
-#pragma unroll(Part::kBFragments > 1 ? 1 : kBlockSteps)
-        for (int span = 0; span < config.spans(); ++span) {
-            u32 a[kSpanSteps][Part::kAFragments][2];
-            float a_scales[Part::kAFragments][2];
-#pragma unroll
-            for (int step = 0; step < kSpanSteps; ++step) {
-                reader.load_a(a[step], stage, span + step);
-            }
-            reader.load_a_scales(a_scales, stage, span);
-#pragma unroll
-            for (int i = 0; i < Part::kBFragments; ++i) {
-                float partials[Part::kAFragments][4] = {};
-                float b_scales[2];
-                reader.load_b_scales(b_scales, stage, i, span, packed_scales);
-#pragma unroll
-                for (int step = 0; step < kSpanSteps; ++step) {
-                    u32 b[4];
-                    reader.load_b(b, stage, i, span + step);
-#pragma unroll
-                    for (int j = 0; j < Part::kAFragments; ++j) {
-                        ptx::multiply<kWidenedB, config.a.element>(partials[j], b, a[step][j]);
-                    }
-                }
-#pragma unroll
-                for (int j = 0; j < Part::kAFragments; ++j) {
-#pragma unroll
-                    for (int e = 0; e < 4; ++e) {
-                        accumulator[i][j][e] =
-                            fmaf(partials[j][e], a_scales[j][e % 2] * b_scales[e / 2], accumulator[i][j][e]);
-                    }
-                }
-            }
+        pipeline.refill();
+        if (config.sums_terms && left % kRunStages == 1) {
+            promote<config>(accumulator, partials);
         }
     }
 }

@@ -21,12 +21,14 @@ DEVICE_INLINE u32 chunk_offset(u32 row, u32 chunk) {
     }
 }
 
-// Copies one operand's part of each stage in turn. `left` is how much of K remains from the stage's start on.
+// Copies one operand's part of each stage in turn.
 template <const PortableConfig& config, bool kIsB>
 class OperandLoader {
 public:
-    DEVICE_INLINE OperandLoader(const PortableGemmParams& params, const Work& work)
-        : operand_(kIsB ? params.b : params.a), row_stride_(operand_.packed ? work.span.pitch : operand_.row_stride) {
+    explicit DEVICE_INLINE OperandLoader(const PortableGemmParams& params) : operand_(kIsB ? params.b : params.a) {}
+
+    DEVICE_INLINE void move_to(const PortableGemmParams& params, const Work& work) {
+        row_stride_ = operand_.packed ? work.span.pitch : operand_.row_stride;
         const int first_row = kIsB ? work.tile.column : work.tile.row;
         const int rows = kIsB ? smaller(kRows, params.schedule.n - first_row) : work.tile.rows;
         const int row = static_cast<int>(threadIdx.x / kChunks);
@@ -39,8 +41,8 @@ public:
                 work.span.first_block * operand_.stride_of_block + (first_row + row) * row_stride_ + 16 * chunk;
         if constexpr (config.scaled()) {
             const MatrixView& scales = operand_.scales;
-            const int scale_row = static_cast<int>(threadIdx.x % kRows);
-            const int span = static_cast<int>(threadIdx.x / kRows);
+            const int scale_row = static_cast<int>(threadIdx.x % kScalesDown) * kBlockRows;
+            const int span = static_cast<int>(threadIdx.x / kScalesDown);
             span_start_ = kept(scale_row < rows && span < kSpans ? span * kSpanElements : kNever);
             const int place = first_row + scale_row >> operand_.scale_row_shift;
             scales_ = scales.data + work.tile.group * scales.group_stride +
@@ -49,26 +51,23 @@ public:
         }
     }
 
-    // Leaves out any 16-byte vector in which K ends: copy_cut_vectors() takes those.
-    DEVICE_INLINE void copy(u32 stage, int left) const {
-        const int rows = left > 0 && !is_cut(left) ? rows_ : 0;
-        const u8* from = from_;
-#pragma unroll
-        for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
-            ptx::copy_vector_async_if(pass < rows, stage + place_of(pass), from, left <= vector_start_);
-            from += kRowsPerPass * row_stride_;
-        }
-        if constexpr (config.scaled()) {
-            copy_scales(stage + (kIsB ? config.b_scales_offset() : config.a_scales_offset()), left);
-        }
+    DEVICE_INLINE void copy_whole_stage(u32 stage) const {
+        for_each_vector(stage,
+                        [](bool exists, u32 to, const u8* from) { ptx::copy_vector_async_if(exists, to, from); });
+        for_each_scale(stage, [](u32 to, const u8* from, int /*start*/) { ptx::copy_word_async(to, from); });
     }
 
-    DEVICE_INLINE void copy_cut_vectors(u32 stage, int left) const {
-        const int bytes = ceil_div(16 * smaller(left - vector_start_, kVectorElements), kVectorElements);
-#pragma unroll 1
-        for (int pass = 0; is_cut(left) && pass < rows_; pass += kRowsPerPass) {
-            ptx::copy_part_of_vector_async(stage + place_of(pass), from_ + pass * row_stride_, bytes);
-        }
+    // K ends `left` elements after the stage's start.
+    DEVICE_INLINE void copy_last_stage(u32 stage, int left) const {
+        const int elements = larger(smaller(left - vector_start_, kVectorElements), 0);
+        const int bytes = static_cast<int>(ceil_div(16U * elements, kVectorElements));
+        for_each_vector(stage, [&](bool exists, u32 to, const u8* from) {
+            if (exists) {
+                ptx::copy_part_of_vector_async(to, from, bytes);
+            }
+        });
+        for_each_scale(
+            stage, [&](u32 to, const u8* from, int start) { ptx::copy_word_or_zeros_async(to, from, start < left); });
     }
 
     DEVICE_INLINE void move_to_next_stage() {
@@ -78,15 +77,15 @@ public:
         }
     }
 
-    DEVICE_INLINE void move_to_next_term(int stages) {
-        from_ += operand_.group_stride - i64{16 * kChunks} * stages;
-    }
+    DEVICE_INLINE void move_to_next_term(int stages) { from_ += operand_.group_stride - i64{16 * kChunks} * stages; }
 
 private:
     static constexpr Reading kFp4Reading = kIsB ? Reading::kFp4Matrices : Reading::kWordPairs;
     static constexpr Reading kReading = config.has_fp4() ? kFp4Reading : Reading::kMatrices;
     static constexpr int kThreads = config.tiling.threads();
     static constexpr int kRows = kIsB ? config.tiling.n : config.tiling.m;
+    static constexpr int kBlockRows = kIsB ? config.b.block_rows : 1;
+    static constexpr int kScalesDown = kIsB ? config.b_scale_rows() : kRows;
     static constexpr int kRowBytes = kIsB ? config.b_row_bytes() : PortableConfig::kRowBytes;
     static constexpr int kRowChunks = kRowBytes / 16;
     static constexpr int kVectorElements = config.block_elements() / kRowChunks;
@@ -96,40 +95,41 @@ private:
     static constexpr int kSpanElements = config.a.block_k;
     static constexpr int kNever = 0x7fffffff;
 
-    static DEVICE_INLINE int kept(int value) {
-        return static_cast<int>(opaque(value));
-    }
+    static DEVICE_INLINE int kept(int value) { return static_cast<int>(opaque(value)); }
 
-    [[nodiscard]] DEVICE_INLINE bool is_cut(int left) const {
-        return static_cast<u32>(left - vector_start_ - 1) < kVectorElements - 1;
-    }
-
-    [[nodiscard]] DEVICE_INLINE u32 place_of(int pass) const {
-        return (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes;
+    template <typename Copy>
+    DEVICE_INLINE void for_each_vector(u32 stage, const Copy& copy) const {
+        const u8* from = from_;
+#pragma unroll
+        for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
+            copy(pass < rows_, stage + (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes, from);
+            from += kRowsPerPass * row_stride_;
+        }
     }
 
     [[nodiscard]] DEVICE_INLINE i64 scale_offset(int spans) const {
         return (config.a.has_mx_blocks() ? spans >> operand_.scale_k_shift : spans) * operand_.scales.column_stride;
     }
 
-    // Each row and span gets its own copy of its scale, so that one mainloop serves every format.
-    DEVICE_INLINE void copy_scales(u32 to, int left) const {
-        static_assert(kThreads % kRows == 0);
+    // Calls copy(to, from, the span's first element in the stage).
+    template <typename Copy>
+    DEVICE_INLINE void for_each_scale(u32 stage, const Copy& copy) const {
+        static_assert(kThreads % kScalesDown == 0);
+        const u32 to = stage + (kIsB ? config.b_scales_offset() : config.a_scales_offset()) + 4 * threadIdx.x;
 #pragma unroll
-        for (int pass = 0; pass < kSpans; pass += kThreads / kRows) {
-            if (left > 0 && span_start_ != kNever) {
-                ptx::copy_word_or_zeros_async(to + 4 * (pass * kRows + threadIdx.x), scales_ + scale_offset(pass),
-                                              span_start_ < left - pass * kSpanElements);
+        for (int pass = 0; pass < kSpans; pass += kThreads / kScalesDown) {
+            if (span_start_ != kNever) {
+                copy(to + 4 * pass * kScalesDown, scales_ + scale_offset(pass), span_start_ + pass * kSpanElements);
             }
         }
     }
 
     const PortableOperand& operand_;
-    i64 row_stride_;
-    const u8* from_;
-    int rows_;          // that are left, from this thread's first row on
-    int vector_start_;  // this thread's first element in a stage
-    u32 place_;
+    i64 row_stride_ = 0;
+    const u8* from_ = nullptr;
+    int rows_ = 0;          // that are left, from this thread's first row on
+    int vector_start_ = 0;  // this thread's first element in a stage
+    u32 place_ = 0;
     const u8* scales_ = nullptr;
     int span_start_ = 0;
 };
@@ -137,57 +137,53 @@ private:
 template <const PortableConfig& config>
 class Pipeline {
 public:
-    DEVICE_INLINE Pipeline(const PortableGemmParams& params, const Work& work, u32 ring)
+    DEVICE_INLINE Pipeline(const PortableGemmParams& params, u32 ring)
         : params_(params),
-          a_(params, work),
-          b_(params, work),
+          a_(params),
+          b_(params),
           ring_(opaque(ring)),
-          ring_end_(opaque(ring + params.stages * config.stage_bytes())),
-          filled_(ring),
-          left_(work.span.length),
-          terms_(config.sums_terms ? params.terms : 1),
-          steps_(terms_ * ceil_div(left_, kStageElements)) {}
+          ring_end_(opaque(ring + params.stages * config.stage_bytes())) {}
+
+    // A tile starts at the ring's first stage.
+    DEVICE_INLINE void move_to(const Work& work) {
+        a_.move_to(params_, work);
+        b_.move_to(params_, work);
+        free_ = ring_;
+        left_ = work.tile.exists() ? work.span.length : 0;
+        terms_ = config.sums_terms && work.tile.exists() ? params_.terms : 1;
+    }
 
     // How many stages the tile takes.
-    [[nodiscard]] DEVICE_INLINE int steps() const { return steps_; }
+    [[nodiscard]] DEVICE_INLINE int stages_of(const Work& work) const {
+        return (config.sums_terms ? params_.terms : 1) * ceil_div(work.span.length, kStageElements);
+    }
 
-    DEVICE_INLINE void start() {
+    // All the stages but one must be filled before a tile's first acquire().
+    DEVICE_INLINE void fill(int stages) {
 #pragma unroll 1
-        for (int stage = 1; stage < params_.stages; ++stage) {
-            if (stage > 1) {
-                close_stage();
-            }
-            refill_a();
-            refill_b();
+        for (; stages > 0; --stages) {
+            refill();
         }
     }
 
     // Returns the next stage once it has landed. No thread may read the previous stage after this.
-    DEVICE_INLINE u32 acquire() {
-        close_stage();
-        ptx::wait_for_copy_groups<PortableConfig::kMaxStages - 2>(params_.stages - 2);
+    DEVICE_INLINE u32 acquire() const {
+        ptx::wait_for_copy_groups<config.tiling.max_stages - 2>(params_.stages - 2);
         __syncthreads();
-        return after(filled_);
+        return after(free_);
     }
 
-    // Both must be called between one acquire() and the next. They fill the stage that it freed.
-    DEVICE_INLINE void refill_a() const {
-        a_.copy(filled_, left_);
-    }
-    DEVICE_INLINE void refill_b() const {
-        b_.copy(filled_, left_);
-    }
-
-private:
-    static constexpr int kStageElements = config.tiling.slices * config.block_elements();
-
-    DEVICE_INLINE void close_stage() {
-        if (static_cast<u32>(left_ - 1) < kStageElements - 1) {
-            a_.copy_cut_vectors(filled_, left_);
-            b_.copy_cut_vectors(filled_, left_);
+    // Must be called once between one acquire() and the next, and fills the stage that it freed.
+    DEVICE_INLINE void refill() {
+        if (left_ >= kStageElements) {
+            a_.copy_whole_stage(free_);
+            b_.copy_whole_stage(free_);
+        } else if (left_ > 0) {
+            a_.copy_last_stage(free_, left_);
+            b_.copy_last_stage(free_, left_);
         }
         ptx::close_copy_group();
-        filled_ = after(filled_);
+        free_ = after(free_);
         left_ -= kStageElements;
         a_.move_to_next_stage();
         b_.move_to_next_stage();
@@ -197,6 +193,9 @@ private:
             b_.move_to_next_term(ceil_div(left_, kStageElements));
         }
     }
+
+private:
+    static constexpr int kStageElements = config.tiling.slices * config.block_elements();
 
     [[nodiscard]] DEVICE_INLINE u32 after(u32 stage) const {
         const u32 next = stage + config.stage_bytes();
@@ -208,10 +207,9 @@ private:
     OperandLoader<config, true> b_;
     u32 ring_;
     u32 ring_end_;
-    u32 filled_;
-    int left_;
-    int terms_;
-    int steps_;
+    u32 free_ = 0;  // the stage that is filled next
+    int left_ = 0;  // of K, from that stage's start on
+    int terms_ = 0;
 };
 
 }  // namespace gemmsmith::portable

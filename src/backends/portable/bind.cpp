@@ -48,7 +48,8 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                    .pdl_trigger = plan.pdl_trigger,
                                    .k = plan.request.k,
                                    .terms = plan.request.terms(),
-                                   .stages = plan.choice.stages});
+                                   .stages = plan.choice.stages,
+                                   .early_stages = plan.early_stages});
 }
 
 }  // namespace gemmsmith::portable

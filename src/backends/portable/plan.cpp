@@ -13,17 +13,25 @@ constexpr PortableTiling kNarrow{.m = 16, .n = 16, .slices = 8, .max_ctas_per_sm
 constexpr PortableTiling kFewRows{.m = 16, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2};
 constexpr PortableTiling kFewRowsWide{.m = 16, .n = 64, .warps_n = 4, .slices = 2, .max_ctas_per_sm = 2};
 constexpr PortableTiling kSomeRows{.m = 32, .n = 64, .warps_n = 4, .max_ctas_per_sm = 3};
-constexpr PortableTiling kSmall{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
-constexpr PortableTiling kScaledLarge{.m = 128, .n = 128, .warps_m = 4, .warps_n = 2};
-constexpr PortableTiling kPlainLarge{.m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
-constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4};
+constexpr PortableTiling kTinySliced{
+    .m = 32, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2, .max_stages = 3};
+constexpr PortableTiling kTallSliced{.m = 64, .n = 32, .warps_m = 2, .slices = 4, .max_stages = 3};
+constexpr PortableTiling kSmall{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 3, .max_stages = 4};
+constexpr PortableTiling kSmallSliced{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .slices = 2, .max_stages = 3};
+constexpr PortableTiling kTall{.m = 128, .n = 64, .warps_m = 4, .max_ctas_per_sm = 2, .max_stages = 3};
+constexpr PortableTiling kWide{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2, .max_stages = 3};
+constexpr PortableTiling kMediumSliced{.m = 128, .n = 64, .warps_m = 4, .slices = 2, .max_stages = 3};
+constexpr PortableTiling kScaledLarge{.m = 128, .n = 128, .warps_m = 4, .warps_n = 2, .max_stages = 3};
+constexpr PortableTiling kPlainLarge{
+    .m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2, .max_stages = 3};
+constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4, .max_stages = 3};
 
 bool is_for_serving(const PortableConfig& variant) {
     if (variant.has_fp4()) {
         return variant.a.element == DType::kE4M3;
     }
-    return (variant.a.element == DType::kE4M3 || variant.a.element == DType::kBF16) && variant.b == variant.a &&
-           !variant.a.has_mx_blocks() && !variant.sums_terms;
+    return (variant.a.element == DType::kE4M3 || variant.a.element == DType::kBF16) &&
+           variant.b.element == variant.a.element && !variant.a.has_mx_blocks() && !variant.sums_terms;
 }
 
 std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
@@ -34,7 +42,11 @@ std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
     if (!is_for_serving(variant)) {
         return {kFewRows, kSmall, large};
     }
-    std::vector tilings = {kNarrow, kFewRows, kFewRowsWide, kSomeRows, kSmall, large};
+    std::vector tilings = {kNarrow,     kFewRows, kFewRowsWide, kSomeRows,     kTinySliced,
+                           kTallSliced, kSmall,   kSmallSliced, kMediumSliced, large};
+    if (variant.b.block_rows > 1) {
+        tilings.insert(tilings.end(), {kTall, kWide});
+    }
     if (!variant.scaled()) {
         tilings.push_back(kPlainLargest);
     }
@@ -58,14 +70,27 @@ Request k_major(Request request) {
     return request;
 }
 
-int stages_that_fit(const PortableConfig& config, int ctas_per_sm, const Gpu& gpu) {
+int shared_bytes_for_each(int ctas_per_sm, const Gpu& gpu) {
     constexpr int kReservedBytes = 1024;  // by the driver, for each resident CTA
-    const int room = (gpu.shared_bytes_per_cta + kReservedBytes) / ctas_per_sm - kReservedBytes;
-    int stages = PortableConfig::kMaxStages;
+    return (gpu.shared_bytes_per_cta + kReservedBytes) / ctas_per_sm - kReservedBytes;
+}
+
+int stages_that_fit(const PortableConfig& config, int room) {
+    int stages = config.tiling.max_stages;
     while (stages > 0 && config.shared_bytes(stages) > room) {
         --stages;
     }
     return stages;
+}
+
+// Only the first is worth more shared memory than the ring has.
+int early_stages_that_fit(const PortableConfig& config, int stages, int room) {
+    const int most_bytes = std::min(room, config.shared_bytes(stages, 1));
+    int early_stages = stages - 1;
+    while (early_stages > 0 && config.shared_bytes(stages, early_stages) > most_bytes) {
+        --early_stages;
+    }
+    return early_stages;
 }
 
 // The tiles that hold results, which for groups of rows only the GPU knows.
@@ -131,7 +156,8 @@ launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
 std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
     const PortableTiling& tiling = choice.tiling;
     GemmPlan plan{.request = k_major(request), .choice = choice, .config = config_for(request, tiling)};
-    const int most_stages = stages_that_fit(plan.config, choice.ctas_per_sm, gpu);
+    const int room = shared_bytes_for_each(choice.ctas_per_sm, gpu);
+    const int most_stages = stages_that_fit(plan.config, room);
     plan.choice.stages = choice.stages > 0 ? choice.stages : most_stages;
     // A plain batch adds in ascending K, so that an einsum rounds as PyTorch's does.
     const bool keeps_order = request.deterministic || (request.grouping == Grouping::kBatch && !plan.config.scaled());
@@ -146,9 +172,10 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     }
     plan.schedule = *schedule;
     plan.schedule.groups /= request.terms();  // summed GEMMs share their tiles
+    plan.early_stages = early_stages_that_fit(plan.config, plan.choice.stages, room);
     plan.launch = {.ctas = schedule->clusters,
                    .threads = tiling.threads(),
-                   .shared_bytes = plan.config.shared_bytes(plan.choice.stages),
+                   .shared_bytes = plan.config.shared_bytes(plan.choice.stages, plan.early_stages),
                    .dependent = request.pdl};
     plan.pdl_trigger = request.pdl_trigger(gpu.sms);
     plan.preparation = generic::preparation_for(plan.request, gpu);
@@ -174,6 +201,7 @@ std::vector<PortableConfig> gemm_kernels(bool serving_only) {
     for (const DType a : {DType::kE4M3, DType::kE5M2}) {
         for (const DType b : {DType::kE4M3, DType::kE5M2}) {
             variants.push_back({.a = kFp8Rows.with_element(a), .b = kFp8Rows.with_element(b)});
+            variants.push_back({.a = kFp8Rows.with_element(a), .b = kFp8Blocks.with_element(b)});
             variants.push_back({.a = kFp8Rows.with_element(a), .b = kMxFp4.with_element(b)});
         }
         variants.push_back({.a = kFp8Rows.with_element(a), .b = kMxFp4});

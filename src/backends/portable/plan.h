@@ -27,6 +27,7 @@ struct GemmPlan {
     PortableConfig config;
     ScheduleShape schedule;
     cuda::LaunchShape launch;
+    int early_stages = 0;  // as in PortableGemmParams
     bool pdl_trigger = true;
     double estimated_us = 0;
 };
