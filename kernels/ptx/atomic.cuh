@@ -5,7 +5,7 @@
 
 namespace gemmsmith::ptx {
 
-// These three return the old value.
+// These four return the old value.
 DEVICE_INLINE u64 atomic_exchange(u64& word, u64 value) {
     asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %0;" : "+l"(value) : "l"(&word) : "memory");
     return value;
@@ -16,7 +16,12 @@ DEVICE_INLINE u64 atomic_add(u64& word, u64 value) {
     return value;
 }
 
-// Also orders this thread's earlier accesses before the later ones of every thread that adds after it.
+// These two also order this thread's earlier accesses before the later ones of every thread that comes after it.
+DEVICE_INLINE u64 atomic_exchange_in_order(u64& word, u64 value) {
+    asm volatile("atom.acq_rel.gpu.global.exch.b64 %0, [%1], %0;" : "+l"(value) : "l"(&word) : "memory");
+    return value;
+}
+
 DEVICE_INLINE u64 atomic_add_in_order(u64& word, u64 value) {
     asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %0;" : "+l"(value) : "l"(&word) : "memory");
     return value;

@@ -63,6 +63,9 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
                             .function = problem.gate.function,
                             .interleaved = problem.interleaved,
                             .ue8m0 = problem.x.ue8m0};
+    if (layout.row_tokens.is_present()) {
+        gemm.groups.row_sources = static_cast<const int*>(layout.row_tokens.in(workspace).data);
+    }
     return gemm;
 }
 
@@ -70,9 +73,6 @@ GemmProblem gated_gemm(const MoeProblem& problem, const Layout& layout, std::byt
 GemmProblem ungated(GemmProblem gemm, const Layout& layout, std::byte* workspace) {
     gemm.d = layout.gate_up.in(workspace);
     gemm.epilogue = {};
-    if (layout.row_tokens.is_present()) {
-        gemm.groups.row_sources = static_cast<const int*>(layout.row_tokens.in(workspace).data);
-    }
     return gemm;
 }
 
@@ -112,15 +112,21 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     layout.x = take_activations(arena, problem, problem.x.columns);
     Arena gathering = arena;
     Layout gathered = layout;
-    gathered.gate_up = gathering.take_rows(slots, n, DType::kBF16);
     gathered.row_tokens = gathering.take(slots);
-    // No kernel does both, and where the gather applies it saves at least as much as the gated epilogue.
-    if (problem.routing.top_k > 1 && !problem.interleaved &&
+    const bool can_gather = problem.routing.top_k > 1;
+    const bool gates = layout.h.format.has_scales() && problem.gate.fits_epilogue() &&
+                       fuses(gated_gemm(problem, layout, nullptr), context);
+    if (can_gather && gates && fuses(gated_gemm(problem, gathered, nullptr), context)) {
+        gathered.bytes = std::max(gathering.bytes, overlay.bytes);
+        return gathered;
+    }
+    gathered.gate_up = gathering.take_rows(slots, n, DType::kBF16);
+    // Short tiles have no gated epilogue. Where they gather, that saves at least as much.
+    if (can_gather && !problem.interleaved &&
         fuses(ungated(gated_gemm(problem, gathered, nullptr), gathered, nullptr), context)) {
         layout = gathered;
         arena = gathering;
-    } else if (!layout.h.format.has_scales() || !problem.gate.fits_epilogue() ||
-               !fuses(gated_gemm(problem, layout, nullptr), context)) {
+    } else if (!gates) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.

@@ -153,12 +153,11 @@ std::string steered_fields(const ChoiceKey& key, const launch::Tuning& tuning) {
 
 // All that can fail on the host comes before the first launch.
 void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem, const CallContext& context,
-                 const GpuCall& call, std::ostream* log) {
+                 const GpuCall& call, std::byte* optional_workspace, std::ostream* log) {
     const Plan& plan = loaded.plan;
     const cuda::Workspace workspace(plan.workspace_bytes, call.device(), context);
-    const cuda::Workspace optional(plan.optional_bytes, call.device(), context, cuda::Workspace::Need::kOptional);
     launch::Binding binding(workspace.data(), log);
-    binding.optional_workspace = optional.data();
+    binding.optional_workspace = optional_workspace;
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes),
                                   key.request.a.has_packed_scales());
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
@@ -169,15 +168,15 @@ void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem
 }
 
 void run_plan(LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem, const CallContext& context,
-              const GpuCall& call) {
+              const GpuCall& call, std::byte* optional_workspace) {
     if (!std::exchange(loaded.logs, false)) [[likely]] {
-        launch_plan(loaded, key, problem, context, call, nullptr);
+        launch_plan(loaded, key, problem, context, call, optional_workspace, nullptr);
         return;
     }
     std::ostringstream log;
     log << "gemmsmith: " << problem.call << " " << key.request << " on " << problem.device << "\n"
         << text_of(loaded.plan, key) << "  cache     " << loaded.kernels.back()->cache_file << "\n";
-    launch_plan(loaded, key, problem, context, call, &log);
+    launch_plan(loaded, key, problem, context, call, optional_workspace, &log);
     std::fputs(log.str().c_str(), stderr);
 }
 
@@ -191,7 +190,7 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
         const bool keeps_ue8m0 =
             has_only_ue8m0(problem) && applies_ue8m0(problem, cuda::instruction_set_of(call.device()));
         const Conversions conversions(problem, nullptr, keeps_ue8m0);
-        const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
+        PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
         if (key.backend == nullptr) {
             fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");
         }
@@ -200,9 +199,17 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
         } else if (tuning.steers_plans()) [[unlikely]] {
             const Plan plan = key.backend->forced_plan(steered_fields(key, tuning), key.request, *key.gpu);
             LoadedPlan forced = load(plan, key, conversions, call.device());
-            run_plan(forced, key, problem, context, call);
+            const cuda::Workspace optional(plan.optional_bytes, call.device(), context);
+            run_plan(forced, key, problem, context, call, optional.data());
         } else {
-            run_plan(cached_plan(key, conversions, call.device()), key, problem, context, call);
+            LoadedPlan* loaded = &cached_plan(key, conversions, call.device());
+            const cuda::Workspace optional(loaded->plan.optional_bytes, call.device(), context,
+                                           cuda::Workspace::Need::kOptional);
+            if (loaded->plan.optional_bytes > 0 && optional.data() == nullptr) {
+                key.request.has_optional_workspace = false;
+                loaded = &cached_plan(key, conversions, call.device());
+            }
+            run_plan(*loaded, key, problem, context, call, optional.data());
         }
     });
 }

@@ -35,7 +35,7 @@ struct Launch {
 struct Plan {
     std::vector<Launch> launches;  // in stream order, the GEMM kernel last
     std::size_t workspace_bytes = 0;
-    // More, which only make the plan faster (cuda::Workspace::Need).
+    // More, which come only from the caller's allocator. Where it gives none, another plan runs.
     std::size_t optional_bytes = 0;
     std::any details;  // only the backend that made the plan knows their type
 };

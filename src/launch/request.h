@@ -41,6 +41,7 @@ struct Request {
     bool deterministic = false;
     bool constant_weights = false;
     bool constant_layout = false;
+    bool has_optional_workspace = true;  // whether the plan may ask for any (Plan::optional_bytes)
     bool pdl = true;
     int sm_limit = 0;  // 0 for none
     int tile_multiple_m = 1;

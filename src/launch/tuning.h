@@ -24,12 +24,13 @@ struct Tuning {
     [[nodiscard]] bool steers_plans() const { return !forced.empty() || !amendments.empty(); }
 
     [[nodiscard]] std::optional<bool> fusion_of(const Request& request) const {
+        std::optional<bool> all;  // a GEMM may have two fusions
         for (const auto& [where, fuses] : fusions) {
             if (concat(request).find(where) != std::string::npos) {
-                return fuses;
+                all = all.value_or(true) && fuses;
             }
         }
-        return std::nullopt;
+        return all;
     }
 
     struct Candidate {

@@ -117,6 +117,8 @@ FUSIONS = {
     "mlp of many rows with gpt-oss",
     "slots split 3 ways",
     "gather",
+    "gather with a gate",
+    "stream-K",
     "c",
     "counter",
     "counter with masks",

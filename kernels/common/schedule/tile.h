@@ -1,9 +1,11 @@
 #pragma once
 
+#include "kernels/common/integers.h"
+
 namespace gemmsmith {
 
-// Which of a tile's two MMA subtiles a CTA computes. It is both, except in a split tail wave.
-enum class Part : unsigned char { kWhole, kFirstSubtile, kSecondSubtile };
+// What a CTA computes of a tile. A split tail wave gives it one MMA subtile, and stream-K the head or the tail of K.
+enum class Part : unsigned char { kWhole, kFirstSubtile, kSecondSubtile, kHead, kTail };
 
 // One work item of a CTA: a tile of d, and the range of K that this CTA accumulates for it.
 struct alignas(8) Tile {
@@ -15,6 +17,7 @@ struct alignas(8) Tile {
     int blocks = -1;  // of K; negative once the schedule has ended
     Part part = Part::kWhole;
     bool stacked = false;  // with Multicast::kEither: the cluster's tiles are one above the other, so b is multicast
+    u16 cut = 0;           // numbers the tiles that stream-K cuts
 
     [[nodiscard]] constexpr bool exists() const { return blocks >= 0; }
 };

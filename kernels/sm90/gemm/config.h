@@ -38,9 +38,10 @@ struct Tiling {
     int max_ctas_per_sm = 1;         // sets the register budget
     bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
+    bool streams_k = false;      // kernels/common/schedule/stream_k.h; needs overlaps_epilogue
 
     GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
-                     max_ctas_per_sm, rotated, dequant_warpgroups)
+                     max_ctas_per_sm, rotated, dequant_warpgroups, streams_k)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool swap_ab() const { return family == Family::kSwapAB; }
@@ -105,8 +106,10 @@ struct GemmConfig {
         return has_slots() ? 32 * (tiling.consumer_warps() + 1) : tiling.threads();
     }
     [[nodiscard]] constexpr bool loads_a_by_tma() const { return !has_prologue() && !a_gathered; }
-    // The warps that work on a full stage before the consumers: they dequantise b, or fence a gathered a.
-    [[nodiscard]] constexpr int finishing_warps() const { return a_gathered ? 1 : 4 * tiling.dequant_warpgroups; }
+    // The warps that dequantise a full stage before the consumers read it.
+    [[nodiscard]] constexpr int finishing_warps() const { return 4 * tiling.dequant_warpgroups; }
+    // The warps that add to each stage with cp.async: the scale loader, and the spare warp if it helps to gather a.
+    [[nodiscard]] constexpr int copying_warps() const { return a_gathered ? 2 : (scaled() && !has_slots() ? 1 : 0); }
     // Whether tiles can come from kernels/sm90/gemm/tile_counter.cuh. Swap-AB tiles are too short to hide its latency.
     // The schedule for a group number in each row leaves it no register in the smaller of the producers' budgets.
     [[nodiscard]] constexpr bool can_count_tiles(Grouping grouping = Grouping::kNone) const {
@@ -163,7 +166,7 @@ struct GemmConfig {
         // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
         const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2;
         return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && stores_vectors() && !swiglu() &&
-               (schedule == Schedule::kDense || plain_groups);
+               !tiling.streams_k && (schedule == Schedule::kDense || plain_groups);
     }
     // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
     [[nodiscard]] constexpr bool tail_splits_b() const { return can_split_tail() && tiling.right_parts == 2; }

@@ -5,7 +5,7 @@
 //     scheduler          works out the CTA's tiles and queues them
 //     tile loader        fills the pipeline's stages with a and b, by TMA
 //     scale loader       adds their scales to the stages, and gathers the rows of a where they are scattered
-//     spare              clears the padding between groups, or fences gathered rows. It is also the watchdog
+//     spare              clears the padding between groups, or helps to gather. It is also the watchdog
 //     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
 //     consumers          run any prologue, multiply, reduce a split K across the cluster, and store
 //
@@ -25,6 +25,7 @@
 #include "kernels/sm90/gemm/scaled_main_loop.cuh"
 #include "kernels/sm90/gemm/scheduler.cuh"
 #include "kernels/sm90/gemm/split_k.cuh"
+#include "kernels/sm90/gemm/stream_k.cuh"
 #include "kernels/sm90/gemm/symmetric_epilogue.cuh"
 #include "kernels/sm90/gemm/tile_loader.cuh"
 
@@ -62,7 +63,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
             barrier_at(control.pass_written).init(4);
         }
     } else if (warp >= kConsumerWarps) {
-        const int readers = kConsumerWarps + config.finishing_warps() + (config.scaled() ? 2 : 1);
+        const int readers = kConsumerWarps + config.finishing_warps() + config.copying_warps() + 1;
         TileQueue(params).init_barriers(warp - kConsumerWarps, readers);
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
@@ -125,7 +126,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             }
         }
         if constexpr (config.a_gathered) {
-            fence_gathered_stages<config>(params, watchdog_of(params));
+            gather_odd_runs<config>(params, watchdog_of(params));
         }
         watchdog_of(params).watch();
     }
@@ -233,14 +234,20 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             }
             take_next_tile();
         } else if constexpr (kTiling.overlaps_epilogue && !config.swiglu()) {
+            StreamKPiece<config> piece;
             main_loop.run(accumulator, work.blocks, epilogue, [&] {
                 epilogue.aim_at(queue.front());
+                piece.aim_at(queue.front(), warp);
                 take_next_tile();
             });
             if constexpr (config.loads_c_by_tma()) {
                 epilogue.add_residual(accumulator, stages);
             }
-            epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
+            if (piece.complete(params, accumulator)) {
+                epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
+            } else {
+                epilogue.store_nothing();
+            }
         } else {
             if constexpr (kTiling.swap_ab() && !config.stores_vectors()) {
                 epilogue.prefetch_c(queue.front());

@@ -99,10 +99,6 @@ struct StageLayout {
         if (config.fp4()) {
             header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
         }
-        if (config.a_gathered) {
-            ready = header_bytes;
-            header_bytes += 16;
-        }
     }
 };
 

@@ -73,6 +73,12 @@ struct CounterState {
     u64 counts;   // the tiles taken, and in the high word the clusters that have left
 };
 
+// See kernels/sm90/gemm/stream_k.cuh. It may hold anything before a launch.
+struct StreamKWorkspace {
+    u64* flags;  // one for each consumer warp of each cut tile
+    u8* sums;    // two for each flag
+};
+
 // Members that no kernel uses together are overlaid, since every byte of a parameter adds to the launch's latency.
 struct GemmParams {
     union {
@@ -92,13 +98,14 @@ struct GemmParams {
         TensorMap c;       // for kernels/sm90/gemm/residual.cuh
         TensorMap d_rows;  // for prefetching: its box is prefetch_rows rows of a tile
         SwigluOutput swiglu;
+        StreamKWorkspace stream_k;
     };
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
     const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
     CounterState* counter;    // null if the tiles are dealt in advance
-    u64 counter_key;
-    int lead_blocks;  // the tile loader asks for the next tile when this many blocks of K are left
+    u64 workspace_key;        // random; a word of the workspace that holds it was written by this launch
+    int lead_blocks;          // the tile loader asks for the next tile when this many blocks of K are left
     SharedLayout layout;
     MatrixView a_scales;
     MatrixView b_scales;

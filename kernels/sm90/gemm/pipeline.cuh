@@ -3,6 +3,7 @@
 
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/gemm/params.h"
 #include "kernels/sm90/shared_memory.cuh"
@@ -76,8 +77,7 @@ public:
     // A warp initialises barriers one at a time even with several lanes, so the stages are divided among the warps.
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
         constexpr int kWarps = config.threads() / 32;
-        // One thread loads tiles, and a warp loads scales.
-        constexpr int kLoaders = config.scaled() && !config.has_slots() ? 1 + 32 : 1;
+        constexpr int kLoaders = 1 + 32 * config.copying_warps();  // one thread loads by TMA
         const int readers = config.tiling.consumer_warps() * (params.schedule.multicast == Multicast::kNone ? 1 : 2);
         StageRing ring(params);
 #pragma unroll 1
@@ -123,6 +123,9 @@ public:
     DEVICE_INLINE Stage acquire() {
         if (!landed_) [[unlikely]] {
             ring_.ready().wait(ring_.parity());
+        }
+        if constexpr (config.a_gathered) {
+            ptx::fence_proxy_async();
         }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();

@@ -21,6 +21,7 @@ public:
     using Wide::add_residual;
     using Wide::aim_at;
     using Wide::finish;
+    using Wide::store_nothing;
 
     DEVICE_INLINE PipelinedEpilogue(const GemmParams& params, int warp) : Wide(params, warp) {}
 

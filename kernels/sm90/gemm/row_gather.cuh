@@ -1,27 +1,28 @@
 // Loads a tile of a whose rows are scattered, so that an expert layer need not copy each token to its experts' rows.
-// Hopper's TMA cannot gather, so the scale loader's warp copies the rows with cp.async, in the swizzle that TMA gives.
+// Hopper's TMA cannot gather, so the rows are copied with cp.async, in the swizzle that TMA gives. wgmma sees them only
+// after a proxy fence, which the consumers make (StageReader).
 //
-// wgmma sees what cp.async wrote only after a proxy fence. The spare warp makes that fence between each stage's `full`
-// barrier and the consumers, so that neither the copies in flight nor the mainloop wait for it.
+// Beside a busy mainloop a warp copies about 16 rows in 0.1 us on an H200, which is too slow for a tile of 128 rows. So
+// the scale loader and the spare warp take alternate runs of 16.
 #pragma once
 
 #include "kernels/generic/watchdog.cuh"
 #include "kernels/ptx/staging.cuh"
-#include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/gemm/pipeline.cuh"
 
 namespace gemmsmith::sm90 {
 
-// Eight lanes copy a row's block of K, for four rows of every sixteen. The tile's sources are kept in shared memory,
-// since a producer warp has too few registers for them. Past the tile's last row they repeat that one.
-template <const GemmConfig& config>
+// Eight lanes copy a row's block of K, for four rows of every run. The tile's sources are kept in shared memory, since
+// a producer warp has too few registers for them. Past the tile's last row they repeat that one.
+template <const GemmConfig& config, int kFirstRun>
 class RowGather {
 public:
     DEVICE_INLINE RowGather(const GemmParams& params, const Tile& tile)
         : params_(params), from_(params.gathered.values + 16 * (lane_index() % 8)), rows_(tile.rows) {
         __syncwarp();
 #pragma unroll
-        for (int row = lane_index(); row < config.tiling.m(); row += 32) {
+        for (int first = 0; first < config.tiling.m(); first += 2 * kStride) {
+            const int row = first + kFirstRun * kRunRows + lane_index() / kRunRows * kStride + lane_index() % kRunRows;
             if (rows_ > 0) {
                 const int* source = params.gathered.sources + tile.row + smaller(row, rows_ - 1);
                 ptx::store_shared(sources() + 4 * row, __uint_as_float(ptx::load_global_32(source)));
@@ -33,10 +34,14 @@ public:
     DEVICE_INLINE void copy_block(u32 tile) {
         const int own_row = lane_index() / 8 * 4;
         const u32 to = tile + own_row * kBlockBytes + 16 * (lane_index() % 8 ^ own_row % 8);
+        const auto sources_of = [&](int row) {
+            return ptx::load_shared_128(sources() + 4 * (row % config.tiling.m() + own_row));
+        };
+        uint4 next = sources_of(kFirstRun * kRunRows);
 #pragma unroll 1
-        for (int row = 0; row < rows_; row += 16) {
-            const uint4 four = ptx::load_shared_128(sources() + 4 * (row + own_row));
-            const u32 rows[4] = {four.x, four.y, four.z, four.w};
+        for (int row = kFirstRun * kRunRows; row < rows_; row += kStride) {
+            const u32 rows[4] = {next.x, next.y, next.z, next.w};
+            next = sources_of(row + kStride);  // or it would queue behind the copies
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kBlockBytes,
@@ -47,6 +52,9 @@ public:
     }
 
 private:
+    static constexpr int kRunRows = 16;
+    static constexpr int kStride = 2 * kRunRows;
+
     [[nodiscard]] DEVICE_INLINE u32 sources() const {
         return shared_base() + params_.layout.row_sources;
     }
@@ -58,19 +66,22 @@ private:
 
 // The spare warp is also the watchdog, so its waits here have the same deadline.
 template <const GemmConfig& config>
-DEVICE_INLINE void fence_gathered_stages(const GemmParams& params, const Watchdog& watchdog) {
+DEVICE_INLINE void gather_odd_runs(const GemmParams& params, const Watchdog& watchdog) {
     TileQueue queue(params);
     StageRing<config> ring(params);
-    for (int blocks = queue.peek().blocks; blocks >= 0; blocks = queue.peek().blocks) {
+    ptx::pdl_wait();
+    for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
         queue.pop();
+        RowGather<config, 1> rows(params, tile);
 #pragma unroll 1
-        for (; blocks > 0; --blocks) {
-            watchdog.wait(ring.full(), ring.parity());
-            ptx::fence_proxy_async();
-            ring.ready().arrive_once();
+        for (int block = 0; block < tile.blocks; ++block) {
+            watchdog.wait(ring.empty(), ring.parity() ^ 1);
+            rows.copy_block(16 * ring.tiles() + ring.kLayout.a);
+            ring.full().arrive_after_copies();
             ring.advance();
         }
     }
+    ptx::wait_for_all_copies();
 }
 
 }  // namespace gemmsmith::sm90

@@ -118,7 +118,7 @@ DEVICE_INLINE auto stream_b_scales(const GemmParams& params, const Tile& tile) {
 template <const GemmConfig& config>
 DEVICE_INLINE auto gather_rows(const GemmParams& params, const Tile& tile) {
     if constexpr (config.a_gathered) {
-        return RowGather<config>(params, tile);
+        return RowGather<config, 0>(params, tile);
     } else {
         return nullptr;
     }

@@ -1,6 +1,7 @@
 // The warp that walks the CTA's schedule and queues its tiles.
 #pragma once
 
+#include "kernels/common/schedule/stream_k.h"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/sm90/gemm/tile_counter.cuh"
 
@@ -34,7 +35,9 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const int rank = ptx::cluster_rank();
     using Counter = TileCounter<config>;
     const Counter counter(params);
-    if constexpr (config.has_one_output()) {
+    if constexpr (config.tiling.streams_k) {
+        queue_tiles(params, counter, StreamKSchedule<Counter>(shape, cluster, rank, counter));
+    } else if constexpr (config.has_one_output()) {
         queue_tiles(params, counter, DenseSchedule<Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.has_known_tiles()) {
         queue_tiles(params, counter,

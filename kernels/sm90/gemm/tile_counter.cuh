@@ -62,11 +62,11 @@ public:
         if (is_leader() && steps == 0) {
             CounterState& state = *params_.counter;
             ptx::pdl_wait();
-            if (ptx::atomic_exchange(state.claimed, params_.counter_key) != params_.counter_key) {
+            if (ptx::atomic_exchange(state.claimed, params_.workspace_key) != params_.workspace_key) {
                 ptx::store_relaxed(state.counts, 0);
-                ptx::store_release(state.cleared, params_.counter_key);
+                ptx::store_release(state.cleared, params_.workspace_key);
             }
-            while (ptx::load_acquire(state.cleared) != params_.counter_key) {
+            while (ptx::load_acquire(state.cleared) != params_.workspace_key) {
             }
         }
         if (lane_index() == 0 && steps == 0) {

@@ -64,6 +64,9 @@ public:
         }
     }
 
+    // In place of store_or_defer(), for a tile that another CTA finishes.
+    DEVICE_INLINE void store_nothing() { deferred_ = false; }
+
     // For a deferred tile: stores the epilogue subtiles that begin in this MMA subtile, before that is overwritten.
     template <int kSubtile>
     DEVICE_INLINE void store_deferred(Accumulator<config>& accumulator) {

@@ -34,9 +34,9 @@ bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
 
 bool supports_gather(const GemmProblem& problem) {
     const Request request = launch::request_for(problem);
+    const bool is_plain = request.epilogue == EpilogueConfig{} && request.store == Store::kVectors;
     return request.a_access == launch::Access::kGathered && request.a == kFp8Rows && request.k % kScaleBlock == 0 &&
-           (has_block_layout(request.b) || request.b == kFp8Channels) && request.epilogue == EpilogueConfig{} &&
-           request.store == Store::kVectors;
+           (has_block_layout(request.b) || request.b == kFp8Channels) && (is_plain || problem.epilogue.swiglu);
 }
 
 bool supports_gate(const GemmProblem& problem) {
@@ -68,7 +68,7 @@ double small_kernel_us(const Request& request, const Gpu& gpu) {
 launch::Plan plan_of(GemmPlan gemm) {
     gemm.watchdog_ms = launch::watchdog_ms();
     launch::Plan plan = generic::plan_of(gemm, KTableConfig{});
-    plan.optional_bytes = gemm.lead_blocks > 0 ? sizeof(CounterState) : 0;
+    plan.optional_bytes = OptionalWorkspace(gemm).bytes;
     return plan;
 }
 
@@ -96,7 +96,7 @@ public:
             return supports_prologue(problem, *problem.prologue);
         }
         if (problem.groups.row_sources) {
-            return supports_gather(problem);
+            return supports_gather(problem) && (!problem.epilogue.swiglu || supports_gate(problem));
         }
         if (problem.epilogue.swiglu) {
             return supports_gate(problem);
@@ -131,14 +131,14 @@ public:
         constexpr std::array kMulticast = {"", ", pairs share a", ", pairs share b", ", pairs share a or b"};
         const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
         const Choice& choice = gemm.choice;
-        return {
-            .tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n()),
-            .split_k = choice.split_k,
-            .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
-            .fields = launch::fields_text(choice.tiling, choice),
-            .schedule = gemm.schedule,
-            .stages = gemm.layout.buffering.stages,
-            .estimate = estimate(gemm, gpu)};
+        return {.tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n(),
+                               choice.tiling.streams_k ? ", stream-K" : ""),
+                .split_k = choice.split_k,
+                .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
+                .fields = launch::fields_text(choice.tiling, choice),
+                .schedule = gemm.schedule,
+                .stages = gemm.layout.buffering.stages,
+                .estimate = estimate(gemm, gpu)};
     }
 
     void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const override {
@@ -161,7 +161,7 @@ public:
         Request plain = request;
         plain.a_access = gathers ? launch::Access::kDirect : request.a_access;
         plain.prologue = PrologueKind::kNone;
-        plain.epilogue.gate = Gate::kNone;
+        plain.epilogue.gate = gathers ? request.epilogue.gate : Gate::kNone;
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
         if (gathers && unfused.choice.tiling != fused.front().choice.tiling) {
             return false;  // on an H200, another tiling loses more than the copies cost

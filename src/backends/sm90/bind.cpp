@@ -217,13 +217,26 @@ void bind_output(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& prob
     }
 }
 
-// Random, so that no data that the workspace held before can be made to look like a cleared counter. It is never 0.
-u64 counter_key() {
+// Random, so that no data that the workspace held before can be made to look like a counter or a flag. It is never 0.
+u64 workspace_key() {
     static constinit Lazy<u64> key;
     return key.get([] {
         std::random_device entropy;
         return std::uniform_int_distribution<u64>(1)(entropy);
     });
+}
+
+void bind_optional_workspace(GemmParams& gemm, const GemmPlan& plan, std::byte* workspace) {
+    gemm.workspace_key = workspace_key();
+    if (plan.lead_blocks > 0) {
+        gemm.counter = reinterpret_cast<CounterState*>(workspace);
+        gemm.lead_blocks = plan.lead_blocks;
+    }
+    if (plan.config.tiling.streams_k) {
+        const OptionalWorkspace offsets(plan);
+        gemm.stream_k = {reinterpret_cast<u64*>(workspace + offsets.flags),
+                         reinterpret_cast<u8*>(workspace + offsets.sums)};
+    }
 }
 
 }  // namespace
@@ -246,10 +259,8 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
         bind_values(gemm, plan, inputs, binding.log);
         bind_scales(gemm, problem, inputs);
     }
-    if (plan.lead_blocks > 0 && binding.optional_workspace != nullptr) {
-        gemm.counter = reinterpret_cast<CounterState*>(binding.optional_workspace);
-        gemm.counter_key = counter_key();
-        gemm.lead_blocks = plan.lead_blocks;
+    if (binding.optional_workspace != nullptr) {
+        bind_optional_workspace(gemm, plan, binding.optional_workspace);
     }
     if (const auto& sources = problem.groups.row_sources) {
         gemm.gathered = {static_cast<const u8*>(problem.a.values.data), *sources,

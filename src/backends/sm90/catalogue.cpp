@@ -47,6 +47,12 @@ bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
            (variant.pipelines_epilogue() && !variant.loads_c_by_tma());
 }
 
+// Stream-K is a kernel of its own, so only the plainest GEMMs have it.
+bool can_stream_k(const GemmConfig& variant) {
+    return variant.schedule == Schedule::kDense && variant.store == Store::kVectors && variant.d_bytes() == 2 &&
+           variant.epilogue == EpilogueConfig{.d = variant.epilogue.d};
+}
+
 bool is_for_serving(const GemmConfig& variant) {
     const bool vectors = variant.store == Store::kVectors;
     const bool row_groups = variant.schedule == Schedule::kRowGroups;
@@ -161,10 +167,11 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
         const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
                                                      !variant.has_column_scale());
-        // Beside a busy mainloop, one warp gathers about 16 rows in 0.1 us. Tiles of 128 rows would wait for it, which
-        // costs an expert layer up to 37% on an H200.
-        const bool fits_gather = !variant.a_gathered || (!tiling.swap_ab() && tiling.m() == kMmaRows);
-        if (whole_boxes && fits_gather && fits_gaps && fits_gate && fits_scales && fits_registers &&
+        // Taller tiles gather only with a gate, whose tile is wide enough to give the gathering warps time.
+        const bool fits_gather =
+            !variant.a_gathered || variant.swiglu() || (!tiling.swap_ab() && tiling.m() == kMmaRows);
+        const bool fits_stream_k = !tiling.streams_k || can_stream_k(variant);
+        if (whole_boxes && fits_gather && fits_stream_k && fits_gaps && fits_gate && fits_scales && fits_registers &&
             std::ranges::find(tilings, tiling) == tilings.end()) {
             tilings.push_back(tiling);
         }
@@ -192,6 +199,7 @@ std::vector<GemmConfig> gemm_kernels(bool serving_only) {
         add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = schedule});
     }
     add({.schedule = Schedule::kRowGroups, .a_gathered = true});
+    add({.epilogue = {.gate = Gate::kSwiglu}, .schedule = Schedule::kRowGroups, .a_gathered = true});
     if (!serving_only) {
         add({.b = kFp8Channels, .schedule = Schedule::kRowGroups, .a_gathered = true});
     }

@@ -103,6 +103,9 @@ double prologue_time(const GemmPlan& plan, const Workload& work) {
     return blocks * (plan.config.prologue == PrologueKind::kGate ? kGateUs : kQuantizeUs);
 }
 
+// Each CTA writes one partial sum and reads one.
+constexpr double kStreamKUs = 1000;
+
 Estimate scaled(const Estimate& parts, double factor) {
     const auto [fixed, sm, latency, memory, l2, power] = parts;
     return {factor * fixed, factor * sm, factor * latency, factor * memory, factor * l2, factor * power};
@@ -177,7 +180,7 @@ Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     const Workload work = workload_of(plan, gpu);
     const Estimate parts = uncorrected_estimate(plan, gpu, work, kFittedConstants);
     Estimate corrected = scaled(parts, correction(plan, gpu, work, parts));
-    corrected.fixed += prologue_time(plan, work);
+    corrected.fixed += prologue_time(plan, work) + (plan.config.tiling.streams_k ? kStreamKUs : 0);
     return corrected;
 }
 

@@ -13,7 +13,8 @@ namespace {
 
 using launch::Request;
 
-constexpr int kFewRows = 32;  // up to this m, a GEMM's time is that of streaming its weights
+constexpr int kFewRows = 32;                  // up to this m, a GEMM's time is that of streaming its weights
+constexpr int kMostStreamedBlocks = 1 << 20;  // keeps stream-K's cuts within 32 bits
 
 Schedule schedule_of(Grouping kind) {
     switch (kind) {
@@ -44,6 +45,10 @@ bool is_possible(const Choice& choice, const GemmConfig& config, const Request& 
         return false;
     }
     if (config.tiling.overlaps_epilogue && request.k == 0) {
+        return false;
+    }
+    if (tiling.streams_k && (request.deterministic || !request.has_optional_workspace || request.k_blocks() < 2 ||
+                             request.k_blocks() > kMostStreamedBlocks)) {
         return false;
     }
     if (config.a_gathered && tiling.swap_ab()) {
@@ -200,7 +205,7 @@ int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
     // Joining and leaving the counter cost a GEMM of 10 us up to 20% on an H200, and nothing from about 25 us on.
     constexpr double kLeastUs = 40;
     if (plan.estimated_us < kLeastUs || !plan.config.can_count_tiles(plan.request.grouping) ||
-        plan.schedule.split_k > 1 || plan.request.k == 0) {
+        plan.schedule.split_k > 1 || plan.request.k == 0 || !plan.request.has_optional_workspace) {
         return 0;
     }
     const Workload work = workload_of(plan, gpu);
@@ -269,6 +274,12 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     }
     GemmPlan plan{.request = request, .choice = choice, .config = config, .schedule = *schedule};
     plan.schedule.splits_tail = plan.config.can_split_tail() && gains_by_tail_split(plan.schedule);
+    if (choice.tiling.streams_k) {
+        if (schedule->cluster_tiles % schedule->clusters == 0) {
+            return std::nullopt;
+        }
+        plan.schedule.wave_rotation = 0;
+    }
     if (config.has_prologue()) {
         plan.resident_a = {.pitch = request.m | 1, .blocks = ceil_div(schedule->k_blocks, choice.split_k)};
         if (i64{plan.resident_a.pitch} * plan.resident_a.blocks * kBlockBytes > gpu.shared_bytes_per_cta) {
@@ -326,8 +337,9 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     launch::for_each_field(choice.tiling, read);
     launch::for_each_field(choice, read);
     std::optional<GemmPlan> plan = plan_with(choice, request, gpu);
-    // Any tiling may be tried with a plain epilogue, but a gate needs particular columns in one thread.
-    if (!plan || (plan->config.swiglu() && std::ranges::count(tilings_for(plan->config), choice.tiling) == 0)) {
+    // Any tiling may be tried with a plain epilogue, but a gate and stream-K have only those of the catalogue.
+    if (!plan || ((plan->config.swiglu() || choice.tiling.streams_k) &&
+                  std::ranges::count(tilings_for(plan->config), choice.tiling) == 0)) {
         launch::refuse_fields(fields, request);
     }
     if (has_slots(request.grouping)) {

@@ -45,6 +45,22 @@ struct GemmPlan {
     double estimated_us = 0;
 };
 
+// What a plan keeps in launch::Plan::optional_bytes: the tile counter, and then stream-K's flags and partial sums.
+struct OptionalWorkspace {
+    std::size_t flags = sizeof(CounterState);
+    std::size_t sums = 0;
+    std::size_t bytes = 0;
+
+    explicit OptionalWorkspace(const GemmPlan& plan) : bytes(plan.lead_blocks > 0 ? flags : 0) {
+        if (const Tiling& tiling = plan.config.tiling; tiling.streams_k) {
+            const std::size_t cuts = plan.launch.ctas;
+            sums = round_up(flags + cuts * tiling.consumer_warps() * sizeof(u64),
+                            std::size_t{launch::kWorkspaceAlignment});
+            bytes = sums + 2 * cuts * tiling.m() * tiling.n() * sizeof(float);
+        }
+    }
+};
+
 constexpr int kMaxStages = 24;
 
 // The shared memory that a CTA may take if an SM is to hold this many.

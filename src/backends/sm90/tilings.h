@@ -27,6 +27,7 @@ struct TilingBuilder : Tiling {
     [[nodiscard]] constexpr TilingBuilder ctas_per_sm(int ctas) const { return with(&Tiling::max_ctas_per_sm, ctas); }
     [[nodiscard]] constexpr TilingBuilder overlap_epilogue() const { return with(&Tiling::overlaps_epilogue, true); }
     [[nodiscard]] constexpr TilingBuilder rotate_loop() const { return with(&Tiling::rotated, true); }
+    [[nodiscard]] constexpr TilingBuilder stream_k() const { return with(&Tiling::streams_k, true); }
     [[nodiscard]] constexpr TilingBuilder dequant_warpgroup() const { return with(&Tiling::dequant_warpgroups, 1); }
 };
 
@@ -51,6 +52,7 @@ constexpr auto kScaledTilings = std::to_array<Tiling>({
     wide(128, 128).unroll_k(4), wide(192, 96), wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
     wide(192, 96).overlap_epilogue(), wide(192, 112).overlap_epilogue(), wide(192, 128).overlap_epilogue(),
     wide(128, 224).two_subtiles().overlap_epilogue(), wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop(),
+    wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop().stream_k(),
 });
 
 constexpr auto kScaledGroupTilings = std::to_array<Tiling>({
@@ -86,6 +88,7 @@ constexpr auto kPlainTilings = std::to_array<Tiling>({
     wide(128, 48), wide(128, 64), wide(128, 96), wide(128, 112), wide(128, 128), wide(128, 144), wide(128, 176),
     wide(128, 192), wide(128, 224), wide(192, 128), wide(192, 192),
     wide(128, 192).overlap_epilogue(), wide(128, 256).overlap_epilogue(), wide(192, 176).overlap_epilogue(),
+    wide(128, 256).overlap_epilogue().stream_k(),
 });
 
 constexpr auto kPlainGroupTilings = std::to_array<Tiling>({

@@ -100,6 +100,9 @@ Workload workload_of(const GemmPlan& plan, const Gpu& gpu) {
     work.tiles = cluster_tiles * shape.cluster_size();
     work.tiles_per_cta =
         (shape.splits_tail ? waves_with_tail_split : waves)(cluster_tiles, shape.clusters, tile_count_spread);
+    if (plan.config.tiling.streams_k) {
+        work.tiles_per_cta = cluster_tiles / shape.clusters;
+    }
     work.ctas_on_sm = ceil_div(shape.clusters, gpu.cluster_capacity.at(shape.cluster_size()));
     work.tiles_on_sm = work.ctas_on_sm == 1
                            ? work.tiles_per_cta

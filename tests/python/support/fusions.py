@@ -97,7 +97,7 @@ def check_slots(device, tokens, top_k, split, gate="swiglu", *, scales=None, dty
     return assert_same_bits(partial(layer.run_local, dtype, **options), ["by slot"], "summed_slot", fields)
 
 
-def check_gather(device, most=None, *, channels=False):
+def check_gather(device, most=None, *, channels=False, gated=False):
     """Every plan that gathers, with an expert that has two tiles, one that has few rows, and one that has none."""
     layer = Layer.make(device, tokens=90, top_k=3, experts=4, hidden=640, intermediate=256)
     layer = layer.but(x=normal(device, 90, 640))
@@ -105,7 +105,7 @@ def check_gather(device, most=None, *, channels=False):
     layer.topk_idx[5:][layer.topk_idx[5:] == 2] = 0
     if channels:
         layer = layer.but(w_gate_up=(layer.w_gate_up[0], normal(device, 4, 512, dtype=torch.float32) / 8))
-    fusions = ["gathering a"]
+    fusions = ["gathering a", "gating d"] if gated else ["gathering a"]
     with only(*fusions):
         plans = [plan for plan in tuning.candidates(layer.run) if "gathering" in plan.kernel_name]
     plans = some_of(plans, most)
@@ -153,6 +153,7 @@ def check_counter(device, most=None, *, make, lead_blocks=2):
 
 
 WITH_C = partial(DenseGemm, m=330, n=600, k=400, c="separate")
+STREAMED = partial(DenseGemm, m=290, n=600, k=656)
 
 CHECKS = {
     **{f"linear of {m} rows": partial(check_linear, m=m, n=200, k=1168) for m in (1, 2, 8, 9, 16, 23)},
@@ -185,6 +186,7 @@ CHECKS = {
 # Each of these tries many plans, or at most as many as its second argument says.
 PLAN_CHECKS = {
     "gather": check_gather,
+    "gather with a gate": partial(check_gather, gated=True),
     "gather per channel": partial(check_gather, channels=True),
     "c": partial(check_plans, make=partial(WITH_C, alpha=2.0, bias=BF16), kernel="with_c", sms=6),
     "c with split K": partial(check_plans, make=partial(WITH_C, m=70, n=88, k=528, c="in-place"), kernel="with_c"),
@@ -192,6 +194,10 @@ PLAN_CHECKS = {
         check_plans, make=partial(WITH_C, k=144, operands=torch.float16, dtype=torch.float16), kernel="with_c", sms=4
     ),
     "c with row scales": partial(check_plans, make=partial(WITH_C, recipe=PER_ROW), kernel="with_c", sms=4),
+    "stream-K": partial(check_plans, make=partial(STREAMED, alpha=2.0, bias=BF16), kernel="stream_k", sms=4),
+    "stream-K in bf16": partial(check_plans, make=partial(STREAMED, operands=BF16), kernel="stream_k", sms=4),
+    "stream-K of two blocks": partial(check_plans, make=partial(STREAMED, m=700, k=144), kernel="stream_k", sms=4),
+    "stream-K with a counter": partial(check_plans, make=STREAMED, kernel="stream_k", fields="lead_blocks=2", sms=4),
     "counter": partial(check_counter, make=partial(DenseGemm, m=520, n=840, k=400)),
     "counter with c and one block": partial(check_counter, make=partial(WITH_C, k=64), lead_blocks=1),
     "counter with rows": partial(check_counter, make=partial(ContiguousGemm, sizes=[300, 0, 9, 70], n=584, k=272)),
