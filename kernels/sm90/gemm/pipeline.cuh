@@ -123,9 +123,7 @@ public:
     DEVICE_INLINE Stage acquire() {
         if (!landed_) [[unlikely]] {
             ring_.ready().wait(ring_.parity());
-        }
-        if constexpr (config.a_gathered) {
-            ptx::fence_proxy_async();
+            fence_gathered_rows();
         }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();
@@ -134,7 +132,10 @@ public:
     }
 
     // Tests the next stage's barrier while a wgmma runs, which takes that latency out of the next acquire().
-    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.ready().test(ring_.parity())); }
+    DEVICE_INLINE void look_ahead() {
+        landed_ = uniform(ring_.ready().test(ring_.parity()));
+        fence_gathered_rows();
+    }
 
     DEVICE_INLINE void release(const Stage& stage, bool wholly = true) const {
         __syncwarp();
@@ -145,6 +146,13 @@ public:
     [[nodiscard]] DEVICE_INLINE static int progress() { return 1; }
 
 private:
+    // wgmma sees what cp.async wrote only after a proxy fence.
+    DEVICE_INLINE static void fence_gathered_rows() {
+        if constexpr (config.a_gathered) {
+            ptx::fence_proxy_async();
+        }
+    }
+
     StageRing<config> ring_;
     u32 to_empty_;
     bool releases_;

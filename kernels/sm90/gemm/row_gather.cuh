@@ -34,14 +34,10 @@ public:
     DEVICE_INLINE void copy_block(u32 tile) {
         const int own_row = lane_index() / 8 * 4;
         const u32 to = tile + own_row * kBlockBytes + 16 * (lane_index() % 8 ^ own_row % 8);
-        const auto sources_of = [&](int row) {
-            return ptx::load_shared_128(sources() + 4 * (row % config.tiling.m() + own_row));
-        };
-        uint4 next = sources_of(kFirstRun * kRunRows);
 #pragma unroll 1
         for (int row = kFirstRun * kRunRows; row < rows_; row += kStride) {
-            const u32 rows[4] = {next.x, next.y, next.z, next.w};
-            next = sources_of(row + kStride);  // or it would queue behind the copies
+            const uint4 four = ptx::load_shared_128(sources() + 4 * (row + own_row));
+            const u32 rows[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kBlockBytes,
