@@ -53,12 +53,12 @@ void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext
             .columns = columns,
             .swiglu_limit = gate ? gate->clamp : 0,
             .ue8m0 = prologue.ue8m0,
-            .pdl_trigger_early = !gate && problem.constant_weights};
+            .pdl_trigger_early = true};
         run_step(problem.call, problem.device, step, context);
     }
-    // Unless the weights are constant, the small kernel triggers PDL only after every earlier kernel has finished. So
-    // the GEMM may always load them early. Between the two GEMMs of an MLP that loses about 1 us on an H200.
-    problem.constant_weights = !gate;
+    // The small kernel triggers PDL before its own wait, since it is shorter than the GEMM's launch. That saves about
+    // 1.5 us on an H200. Between the two GEMMs of an MLP, prefetching the weights is as fast as loading them early.
+    problem.constant_weights = problem.constant_weights && !gate;
     problem.a = a;
     run(problem, context);
 }

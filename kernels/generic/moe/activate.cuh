@@ -37,6 +37,9 @@ DEVICE_INLINE void activate(const StepParams<GatingStep>& params) {
     const GatingStep& step = params.step;
     const bool alternates = kGeneral && step.interleaved_run == 1;
     const bool has_bias = kGeneral && step.bias.data != nullptr;
+    if (params.pdl_trigger_early) {
+        ptx::launch_dependents();
+    }
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
     visit_chunks(step.rows<WarpLanes>(), step.h.columns, [&](int row, int chunk) {
         const int column = chunk + kLaneColumns * lane_index();

@@ -31,6 +31,7 @@ inline jit::KernelSource source_of(const StepKernel& kernel) {
 struct StepLaunch {
     StepKernel kernel;
     i64 useful_threads;  // more would find no work
+    bool pdl_trigger_early = false;
 
     // `most_ctas` is one wave: kernel.ctas_per_sm on each SM, or one on each under an SM limit.
     [[nodiscard]] cuda::LaunchShape shape(int most_ctas, bool pdl) const {
@@ -42,7 +43,8 @@ struct StepLaunch {
 template <typename Step>
 void launch_step(const StepLaunch& what, const Step& step, const launch::GpuCall& call) {
     const launch::LoopingGrid grid = call.looping_grid(what.kernel.ctas_per_sm);
-    call.launch(what.kernel, what.shape(grid.ctas, settings.pdl), StepParams<Step>{step, grid.pdl_trigger});
+    call.launch(what.kernel, what.shape(grid.ctas, settings.pdl),
+                StepParams<Step>{step, grid.pdl_trigger, grid.pdl_trigger && what.pdl_trigger_early});
 }
 
 // The conversions that a GEMM's plan may launch. These read only the step's sizes.

@@ -55,11 +55,10 @@ double small_kernel_us(const Request& request, const Gpu& gpu) {
     constexpr double kLaunchUs = 2;
     const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.mean_rows());
     if (request.a_access == launch::Access::kGathered) {
-        return rows * request.k / gpu.memory_bytes_per_us;  // that kernel runs anyway, to quantise the tokens
+        return 2 * rows * request.k / gpu.memory_bytes_per_us;  // to write and read; that kernel runs anyway
     }
     if (!request.epilogue.is_gated()) {
-        // Before a GEMM whose weights are constant, half of the quantiser's launch hides behind their loads.
-        return request.constant_weights && request.prologue != PrologueKind::kGate ? kLaunchUs / 2 : kLaunchUs;
+        return kLaunchUs / 2;  // the rest hides behind the GEMM's launch and its first loads
     }
     // It reads gate and up, and writes half as many FP8 values.
     return kLaunchUs + rows * request.n * (bytes_of(request.epilogue.d) + 0.5) / gpu.memory_bytes_per_us;
@@ -163,10 +162,9 @@ public:
         plain.prologue = PrologueKind::kNone;
         plain.epilogue.gate = gathers ? request.epilogue.gate : Gate::kNone;
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
-        if (gathers && unfused.choice.tiling != fused.front().choice.tiling) {
-            return false;  // on an H200, another tiling loses more than the copies cost
-        }
-        return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
+        // On an H200, a gather that needs another tiling loses about 3% more than the estimates show.
+        const double doubt = gathers && unfused.choice.tiling != fused.front().choice.tiling ? 1.03 : 1;
+        return doubt * fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 
     bool supports(const IndexerProblem& problem) const override { return !problem.is_mx(); }

@@ -92,7 +92,7 @@ double multicast_penalty(const GemmPlan& plan, const CostConstants& constants) {
                : 0;
 }
 
-// From bench/fusions.py on an H200. With them a prologue is chosen up to about 128 blocks, or with a gate 16.
+// From bench/fusions.py on an H200. With them a prologue is chosen up to about 64 blocks, or with a gate 8.
 double prologue_time(const GemmPlan& plan, const Workload& work) {
     constexpr double kQuantizeUs = 0.015;  // for each row's block of K
     constexpr double kGateUs = 0.12;
@@ -103,8 +103,11 @@ double prologue_time(const GemmPlan& plan, const Workload& work) {
     return blocks * (plan.config.prologue == PrologueKind::kGate ? kGateUs : kQuantizeUs);
 }
 
-// Each CTA writes one partial sum and reads one.
-constexpr double kStreamKUs = 1000;
+// Each CTA writes one partial sum and reads one, and CTAs at different places in K share less in L2. From 17 GEMMs of
+// 55 to 650 us on an H200.
+double stream_k_time(const GemmPlan& plan, const Estimate& estimate) {
+    return plan.config.tiling.streams_k ? 9 + 0.015 * estimate.total() : 0;
+}
 
 Estimate scaled(const Estimate& parts, double factor) {
     const auto [fixed, sm, latency, memory, l2, power] = parts;
@@ -118,8 +121,10 @@ Estimate uncorrected_estimate(const GemmPlan& plan, const Gpu& gpu, const Worklo
     const GemmConfig& config = plan.config;
     const Tiling& tiling = config.tiling;
     const Step step = step_of(config, work, constants);
-    const double slowness =
-        (tiling.rotated ? constants.rotated_slowness : 1) * (tiling.overlaps_epilogue ? constants.overlap_slowness : 1);
+    // The warps that gather 128 rows hold the mainloop back, by 20% to 25% on an H200.
+    const double gather_slowness = config.a_gathered && tiling.m() > kMmaRows ? 1.25 : 1;
+    const double slowness = gather_slowness * (tiling.rotated ? constants.rotated_slowness : 1) *
+                            (tiling.overlaps_epilogue ? constants.overlap_slowness : 1);
 
     const double tensor_cycle = config.scaled() ? constants.scaled_tensor_cycle : constants.tensor_cycle;
     const double scaling = work.busy_warpgroups * tiling.subtiles() * step.scaling_instructions;
@@ -180,7 +185,7 @@ Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     const Workload work = workload_of(plan, gpu);
     const Estimate parts = uncorrected_estimate(plan, gpu, work, kFittedConstants);
     Estimate corrected = scaled(parts, correction(plan, gpu, work, parts));
-    corrected.fixed += prologue_time(plan, work) + (plan.config.tiling.streams_k ? kStreamKUs : 0);
+    corrected.fixed += prologue_time(plan, work) + stream_k_time(plan, corrected);
     return corrected;
 }
 
