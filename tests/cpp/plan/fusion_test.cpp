@@ -1,11 +1,13 @@
-// What must hold of the plans of GEMMs that do a small kernel's work too, and of tiles that come from a counter.
+// What must hold of the plans of GEMMs that do a small kernel's work too, of the tile counter, and of stream-K.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "backends/sm90/backend.h"
 #include "backends/sm90/plan.h"
+#include "kernels/common/schedule/stream_k.h"
 #include "launch/fields.h"
 #include "tests/cpp/plan/support.h"
 
@@ -149,6 +151,62 @@ TEST(Counter, GivesEachTileToOneClusterInAnyOrder) {
         }
         EXPECT_EQ(subtiles.size(), 2 * shape.cluster_tiles) << request;
     }
+}
+
+// Runs the clusters side by side, a block of K at a time. Returns when each ends, and checks that they cover every
+// block.
+std::vector<int> end_times_of_stream_k(const ScheduleShape& shape, auto counter) {
+    std::vector<StreamKSchedule<decltype(counter)>> schedules;
+    std::set<std::pair<int, int>> running;  // when a cluster is next free, and its number
+    for (int cluster = 0; cluster < shape.clusters; ++cluster) {
+        schedules.emplace_back(shape, cluster, 0, counter);
+        running.emplace(0, cluster);
+    }
+    std::set<std::tuple<int, int, int>> blocks;
+    std::map<int, std::pair<int, int>> cut_tiles;
+    std::vector<int> ends;
+    while (!running.empty()) {
+        const auto [time, cluster] = running.extract(running.begin()).value();
+        const Tile tile = schedules[cluster].next();
+        if (!tile.exists()) {
+            ends.push_back(time);
+            continue;
+        }
+        EXPECT_GT(tile.blocks, 0);
+        for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
+            EXPECT_TRUE(block < shape.k_blocks && blocks.emplace(tile.row, tile.column, block).second);
+        }
+        if (const std::pair place(tile.row, tile.column); tile.part != Part::kWhole) {
+            EXPECT_EQ(cut_tiles.emplace(tile.cut, place).first->second, place);
+        }
+        running.emplace(time + tile.blocks, cluster);
+    }
+    EXPECT_EQ(blocks.size(), shape.cluster_tiles * shape.k_blocks);
+    EXPECT_EQ(cut_tiles.size(), shape.clusters);
+    return ends;
+}
+
+TEST(StreamK, CoversEveryBlockOnceAndEndsEvenly) {
+    const Tiling tiling{.warpgroups = 2, .width = 128, .overlaps_epilogue = true, .streams_k = true};
+    Random random(4);
+    int planned = 0;
+    for (int index = 0; index < 100; ++index) {
+        const Request request{.m = random.between(1, 1500),
+                              .n = random.between(1, 1500),
+                              .k = random.between(1, 6000),
+                              .sm_limit = random.between(2, 20)};
+        const auto plan = plan_with({.tiling = tiling}, request, testing::gpu_with(132));
+        if (!plan) {
+            continue;
+        }
+        ++planned;
+        u32 taken = 0;
+        for (const auto& ends : {end_times_of_stream_k(plan->schedule, NoCounter{}),
+                                 end_times_of_stream_k(plan->schedule, SharedCounter{&taken})}) {
+            EXPECT_LE(ends.back() - ends.front(), 2) << request;
+        }
+    }
+    EXPECT_GT(planned, 10);
 }
 
 }  // namespace
