@@ -57,8 +57,8 @@ void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext
         run_step(problem.call, problem.device, step, context);
     }
     // The small kernel triggers PDL before its own wait, since it is shorter than the GEMM's launch. That saves about
-    // 1.5 us on an H200. Between the two GEMMs of an MLP, prefetching the weights is as fast as loading them early.
-    problem.constant_weights = problem.constant_weights && !gate;
+    // 1.5 us on an H200. Loading constant weights early would delay it, by up to 0.8 us, so they are only prefetched.
+    problem.constant_weights = false;
     problem.a = a;
     run(problem, context);
 }

@@ -50,9 +50,6 @@ DEVICE_INLINE void route(const StepParams<Routing>& params) {
     constexpr int kInFlight = 8;
     __shared__ int counts[kMaxExperts];
     const Routing& routing = params.step;
-    if (params.pdl_trigger_early) {
-        ptx::launch_dependents();
-    }
     for (int expert = static_cast<int>(threadIdx.x); expert < routing.experts; expert += kRouteThreads) {
         counts[expert] = 0;
     }

@@ -26,7 +26,7 @@ i64 chunk_threads(int rows, int columns) {
 }  // namespace
 
 void run(const Gather& step, const launch::GpuCall& call) {
-    launch_step({kRoute, kRouteThreads, true}, step.routing, call);
+    launch_step({kRoute, kRouteThreads}, step.routing, call);
     launch_step({kGather, chunk_threads(step.routing.tokens, step.tokens.columns)}, step, call);
 }
 
@@ -35,9 +35,10 @@ void run(const ScaleSpreading& step, const launch::GpuCall& call) {
 }
 
 void run(const GatingStep& step, const launch::GpuCall& call) {
+    const bool is_dense = step.routed.ends == nullptr;  // an expert layer gains nothing by an early trigger
     const bool is_general = step.bias.data != nullptr || step.interleaved_run == 1;
-    launch_step({is_general ? kActivateGeneral : kActivate, chunk_threads(step.most_rows, step.h.columns), true}, step,
-                call);
+    launch_step({is_general ? kActivateGeneral : kActivate, chunk_threads(step.most_rows, step.h.columns), is_dense},
+                step, call);
 }
 
 void run(const Combination& step, const launch::GpuCall& call) {
