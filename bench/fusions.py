@@ -37,7 +37,7 @@ def copies(size: float) -> range:
 def linear_cases() -> Iterator[Case]:
     for n, k in ((2048, 7168), (7168, 2048), (8192, 1536), (24576, 4096)):
         layers = [weights(n, k) for _ in copies(n * k)]
-        for m in (1, 4, 8, 16, 32):
+        for m in (1, 4, 8, 16):
             yield f"{m} x {n} x {k}", [partial(gemmsmith.linear, tokens(m, k), layer) for layer in layers]
 
 

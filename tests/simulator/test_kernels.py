@@ -111,7 +111,7 @@ def test_an_expert_layer_with_swiglu_in_the_epilogue():
 
 
 FUSIONS = {
-    "linear of 9 rows",
+    "linear of 7 rows",
     "linear in fp16 with everything",
     "mlp with gpt-oss",
     "mlp of many rows with gpt-oss",

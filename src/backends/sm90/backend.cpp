@@ -27,7 +27,7 @@ bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
     const bool can_read = request.prologue != PrologueKind::kNone && view_of(prologue.source).has_vectors &&
                           request.k > 0 && request.k % kPrologueLaneElements == 0;
     const bool has_few_rows =
-        has_slots(request.grouping) ? request.top_k <= kMostSlotsOfToken : request.m <= kPrologueTilings.back().m();
+        has_slots(request.grouping) ? request.top_k <= kMostSlotsOfToken : request.m <= kPrologueTiling.m();
     return can_read && has_few_rows && (has_block_layout(request.b) || request.b == kFp8Channels) &&
            request.b_access == launch::Access::kDirect && !problem.epilogue.swiglu && !request.epilogue.has_gaps;
 }

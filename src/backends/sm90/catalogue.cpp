@@ -10,7 +10,7 @@ namespace {
 
 std::span<const Tiling> list_for(const GemmConfig& variant) {
     if (variant.has_prologue()) {
-        return variant.has_slots() ? std::span(&kSlotTiling, 1) : std::span<const Tiling>(kPrologueTilings);
+        return {variant.has_slots() ? &kSlotTiling : &kPrologueTiling, 1};
     }
     if (variant.schedule == Schedule::kSymmetric) {
         return kSymmetricTilings;

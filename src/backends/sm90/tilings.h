@@ -103,11 +103,8 @@ constexpr auto kSummedTilings = std::to_array<Tiling>({
     wide(64, 32).ctas_per_sm(2), wide(64, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2), wide(128, 128),
 });
 
-// With a prologue. Every CTA quantises all the rows, which soon costs more than a kernel that does it once.
-constexpr auto kPrologueTilings = std::to_array<Tiling>({
-    swap_ab(8, 64).unroll_k(2).ctas_per_sm(2), swap_ab(16, 64).unroll_k(2).ctas_per_sm(2),
-    swap_ab(32, 64).unroll_k(2).ctas_per_sm(2),
-});
+// With a prologue. Every CTA quantises all the rows, which beyond 8 costs more than a kernel that does it once.
+constexpr Tiling kPrologueTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(2);
 
 constexpr Tiling kSlotTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(4);
 

@@ -32,7 +32,7 @@ Request slots_request(Grouping grouping, int tokens, int top_k, int experts, int
 Request random_request(Random& random) {
     const int n = random.size(1 << 20);
     const int k = kPrologueLaneElements * random.size(1 << 14);
-    Request request{.m = random.size(32),
+    Request request{.m = random.size(8),
                     .n = n,
                     .k = k,
                     .prologue = random.one_of({PrologueKind::kQuantizeBF16, PrologueKind::kGate}),
@@ -75,7 +75,7 @@ TEST(Prologues, SplitKAsThePlainGemmDoes) {
     Random random(2);
     std::set<int> splits;
     for (int index = 0; index < 200; ++index) {
-        Request request{.m = random.size(32), .n = 64 * random.size(256), .k = 128 * random.size(64)};
+        Request request{.m = random.size(8), .n = 64 * random.size(256), .k = 128 * random.size(64)};
         const int split_k = ranked_plans(request, gpu).front().choice.split_k;
         request.prologue = PrologueKind::kQuantizeBF16;
         for (const GemmPlan& plan : ranked_plans(request, gpu)) {
@@ -92,7 +92,7 @@ TEST(Prologues, AreChosenOnlyForFewRows) {
         return kBackend.gains_by_fusing({.m = m, .n = 7168, .k = 2048, .prologue = PrologueKind::kQuantizeBF16}, gpu);
     };
     EXPECT_TRUE(fuses(1));
-    EXPECT_FALSE(fuses(32));
+    EXPECT_FALSE(fuses(8));
 }
 
 TEST(Slots, AreChosenWhileFewShareAnExpertAndNoSmIsReserved) {

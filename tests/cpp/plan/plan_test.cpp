@@ -228,7 +228,7 @@ TEST(Catalogue, EveryTilingIsPickedForSomeGemm) {
     for (auto [request, grouping] : kinds) {
         request.grouping = grouping;
         std::vector<Tiling> unpicked = tilings_for(config_for(request, {}));
-        for (int attempt = 0; attempt < 5000 && !unpicked.empty(); ++attempt) {
+        for (int attempt = 0; attempt < 50000 && !unpicked.empty(); ++attempt) {
             request.m = random.size(8192);
             request.n = grouping == Grouping::kSymmetric ? request.m : 64 * random.size(512);
             request.k = 128 * random.size(128);

@@ -156,13 +156,13 @@ WITH_C = partial(DenseGemm, m=330, n=600, k=400, c="separate")
 STREAMED = partial(DenseGemm, m=290, n=600, k=656)
 
 CHECKS = {
-    **{f"linear of {m} rows": partial(check_linear, m=m, n=200, k=1168) for m in (1, 2, 8, 9, 16, 23)},
+    **{f"linear of {m} rows": partial(check_linear, m=m, n=200, k=1168) for m in (1, 2, 7, 8)},
     "linear with several tiles for a CTA": partial(check_linear, m=3, n=17000, k=272),
     "linear with constant weights": partial(check_linear, m=5, n=328, k=4112, constant_weights=True),
-    "linear in fp16 with everything": partial(check_linear, m=12, n=203, k=400, dtype=torch.float16, adds=True),
+    "linear in fp16 with everything": partial(check_linear, m=6, n=203, k=400, dtype=torch.float16, adds=True),
     "linear per channel": partial(check_linear, m=4, n=200, k=400, channels=True, adds=True),
     **{f"mlp with {gate}": partial(check_mlp, m=3, hidden=144, intermediate=272, gate=gate) for gate in GATES},
-    "mlp of 16 rows": partial(check_mlp, m=16, hidden=256, intermediate=1168),
+    "mlp of 8 rows": partial(check_mlp, m=8, hidden=256, intermediate=1168),
     **{
         f"mlp of many rows with {gate}": partial(
             check_mlp,
