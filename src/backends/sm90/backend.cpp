@@ -27,16 +27,16 @@ bool supports_prologue(const GemmProblem& problem, const Prologue& prologue) {
     const bool can_read = request.prologue != PrologueKind::kNone && view_of(prologue.source).has_vectors &&
                           request.k > 0 && request.k % kPrologueLaneElements == 0;
     const bool has_few_rows =
-        has_slots(request.grouping) ? request.top_k <= kMostSlotsOfToken : request.m <= kPrologueTilings.back().m();
+        has_slots(request.grouping) ? request.top_k <= kMostSlotsOfToken : request.m <= kPrologueTiling.m();
     return can_read && has_few_rows && (has_block_layout(request.b) || request.b == kFp8Channels) &&
            request.b_access == launch::Access::kDirect && !problem.epilogue.swiglu && !request.epilogue.has_gaps;
 }
 
 bool supports_gather(const GemmProblem& problem) {
     const Request request = launch::request_for(problem);
+    const bool is_plain = request.epilogue == EpilogueConfig{} && request.store == Store::kVectors;
     return request.a_access == launch::Access::kGathered && request.a == kFp8Rows && request.k % kScaleBlock == 0 &&
-           (has_block_layout(request.b) || request.b == kFp8Channels) && request.epilogue == EpilogueConfig{} &&
-           request.store == Store::kVectors;
+           (has_block_layout(request.b) || request.b == kFp8Channels) && (is_plain || problem.epilogue.swiglu);
 }
 
 bool supports_gate(const GemmProblem& problem) {
@@ -55,11 +55,10 @@ double small_kernel_us(const Request& request, const Gpu& gpu) {
     constexpr double kLaunchUs = 2;
     const double rows = std::min<double>(request.m, static_cast<double>(request.groups) * request.mean_rows());
     if (request.a_access == launch::Access::kGathered) {
-        return rows * request.k / gpu.memory_bytes_per_us;  // that kernel runs anyway, to quantise the tokens
+        return 2 * rows * request.k / gpu.memory_bytes_per_us;  // to write and read; that kernel runs anyway
     }
     if (!request.epilogue.is_gated()) {
-        // Before a GEMM whose weights are constant, half of the quantiser's launch hides behind their loads.
-        return request.constant_weights && request.prologue != PrologueKind::kGate ? kLaunchUs / 2 : kLaunchUs;
+        return kLaunchUs / 2;  // the rest hides behind the GEMM's launch and its first loads
     }
     // It reads gate and up, and writes half as many FP8 values.
     return kLaunchUs + rows * request.n * (bytes_of(request.epilogue.d) + 0.5) / gpu.memory_bytes_per_us;
@@ -68,7 +67,7 @@ double small_kernel_us(const Request& request, const Gpu& gpu) {
 launch::Plan plan_of(GemmPlan gemm) {
     gemm.watchdog_ms = launch::watchdog_ms();
     launch::Plan plan = generic::plan_of(gemm, KTableConfig{});
-    plan.optional_bytes = gemm.lead_blocks > 0 ? sizeof(CounterState) : 0;
+    plan.optional_bytes = OptionalWorkspace(gemm).bytes;
     return plan;
 }
 
@@ -96,7 +95,7 @@ public:
             return supports_prologue(problem, *problem.prologue);
         }
         if (problem.groups.row_sources) {
-            return supports_gather(problem);
+            return supports_gather(problem) && (!problem.epilogue.swiglu || supports_gate(problem));
         }
         if (problem.epilogue.swiglu) {
             return supports_gate(problem);
@@ -131,14 +130,14 @@ public:
         constexpr std::array kMulticast = {"", ", pairs share a", ", pairs share b", ", pairs share a or b"};
         const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
         const Choice& choice = gemm.choice;
-        return {
-            .tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n()),
-            .split_k = choice.split_k,
-            .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
-            .fields = launch::fields_text(choice.tiling, choice),
-            .schedule = gemm.schedule,
-            .stages = gemm.layout.buffering.stages,
-            .estimate = estimate(gemm, gpu)};
+        return {.tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n(),
+                               choice.tiling.streams_k ? ", stream-K" : ""),
+                .split_k = choice.split_k,
+                .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
+                .fields = launch::fields_text(choice.tiling, choice),
+                .schedule = gemm.schedule,
+                .stages = gemm.layout.buffering.stages,
+                .estimate = estimate(gemm, gpu)};
     }
 
     void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const override {
@@ -161,12 +160,11 @@ public:
         Request plain = request;
         plain.a_access = gathers ? launch::Access::kDirect : request.a_access;
         plain.prologue = PrologueKind::kNone;
-        plain.epilogue.gate = Gate::kNone;
+        plain.epilogue.gate = gathers ? request.epilogue.gate : Gate::kNone;
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
-        if (gathers && unfused.choice.tiling != fused.front().choice.tiling) {
-            return false;  // on an H200, another tiling loses more than the copies cost
-        }
-        return fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
+        // On an H200, a gather that needs another tiling loses about 3% more than the estimates show.
+        const double doubt = gathers && unfused.choice.tiling != fused.front().choice.tiling ? 1.03 : 1;
+        return doubt * fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 
     bool supports(const IndexerProblem& problem) const override { return !problem.is_mx(); }
