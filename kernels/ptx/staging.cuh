@@ -27,6 +27,13 @@ DEVICE_INLINE void copy_word_async(u32 to, const void* from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+DEVICE_INLINE void copy_word_async_if(bool copies, u32 to, const void* from) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }"
+                 :
+                 : "r"(to), "l"(from), "r"(static_cast<u32>(copies))
+                 : "memory");
+}
+
 // Reads only the word's first `bytes`, and writes zeros for the rest.
 DEVICE_INLINE void copy_bytes_async(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");

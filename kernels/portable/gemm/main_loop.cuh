@@ -168,48 +168,63 @@ DEVICE_INLINE void multiply(typename WarpPart<config>::Accumulator& accumulator,
     using Part = WarpPart<config>;
     constexpr int kSpanSteps = kBlockSteps / larger(config.spans(), 1);
     constexpr int kRunStages = 32;
+    // Given all four spans of FP8 at once, ptxas overlaps them until it spills.
+    constexpr int kUnrolledSteps = kSpanSteps == 1 && !config.has_fp4() && Part::kBFragments > 1 ? 2 : kBlockSteps;
     const StageReader<config> reader;
     Fragments<config> fragments[2];
     typename Part::Accumulator partials = {};
     auto& sums = config.scaled() || config.sums_terms ? partials : accumulator;
 
-    fragments[0].load(reader, stage, 0);
-    pipeline.refill();
-#pragma unroll 1
-    for (int left = stages; left > 0; --left) {
-        unrolled<kBlockSteps>([&](auto step) {
-            constexpr bool kEndsSpan = config.scaled() && (step + 1) % kSpanSteps == 0;
-            float a_scales[Part::kAFragments][2];
-            float b_scales[Part::kBFragments][2];
-            if constexpr (kEndsSpan) {
-                reader.load_a_scales(a_scales, stage, step / kSpanSteps);
-                reader.load_b_scales(b_scales, stage, step / kSpanSteps, packed_scales);
+    const auto run_step = [&](int first, auto offset) {
+        constexpr bool kEndsSpan = config.scaled() && (offset + 1) % kSpanSteps == 0;
+        const int step = first + offset;
+        float a_scales[Part::kAFragments][2];
+        float b_scales[Part::kBFragments][2];
+        if constexpr (kEndsSpan) {
+            reader.load_a_scales(a_scales, stage, step / kSpanSteps);
+            reader.load_b_scales(b_scales, stage, step / kSpanSteps, packed_scales);
+        }
+        if constexpr (config.a.element == DType::kFP32) {
+            fragments[offset % 2].round_to_tf32();
+        }
+        if (offset == kUnrolledSteps - 1 && step == kBlockSteps - 1) {
+            stage = pipeline.acquire();
+            if constexpr (config.tiling.variant == 1) {
+                pipeline.start_refill();
             }
-            if constexpr (config.a.element == DType::kFP32) {
-                fragments[step % 2].round_to_tf32();
-            }
-            if constexpr (step == kBlockSteps - 1) {
-                stage = pipeline.acquire();
-            }
-            fragments[(step + 1) % 2].load(reader, stage, (step + 1) % kBlockSteps);
+        }
+        fragments[(offset + 1) % 2].load(reader, stage, (step + 1) % kBlockSteps);
 #pragma unroll
-            for (int i = 0; i < Part::kBFragments; ++i) {
+        for (int i = 0; i < Part::kBFragments; ++i) {
 #pragma unroll
-                for (int j = 0; j < Part::kAFragments; ++j) {
-                    if constexpr (config.scaled() && step % kSpanSteps == 0) {
-                        unrolled<4>([&](auto e) { sums[i][j][e] = 0; });
-                    }
-                    fragments[step % 2].multiply(sums[i][j], i, j);
-                    if constexpr (kEndsSpan) {
-                        unrolled<4>([&](auto e) {
-                            float& sum = accumulator[i][j][e];
-                            sum = fmaf(sums[i][j][e], a_scales[j][e % 2] * b_scales[i][e / 2], sum);
-                        });
-                    }
+            for (int j = 0; j < Part::kAFragments; ++j) {
+                if constexpr (config.scaled() && offset % kSpanSteps == 0) {
+                    unrolled<4>([&](auto e) { sums[i][j][e] = 0; });
+                }
+                fragments[offset % 2].multiply(sums[i][j], i, j);
+                if constexpr (kEndsSpan) {
+                    unrolled<4>([&](auto e) {
+                        float& sum = accumulator[i][j][e];
+                        sum = fmaf(sums[i][j][e], a_scales[j][e % 2] * b_scales[i][e / 2], sum);
+                    });
                 }
             }
-        });
-        pipeline.refill();
+        }
+    };
+
+    fragments[0].load(reader, stage, 0);
+    pipeline.start_refill();
+    pipeline.finish_refill();
+#pragma unroll 1
+    for (int left = stages; left > 0; --left) {
+#pragma unroll 1
+        for (int first = 0; first < kBlockSteps; first += kUnrolledSteps) {
+            unrolled<kUnrolledSteps>([&](auto offset) { run_step(first, offset); });
+        }
+        if constexpr (config.tiling.variant == 2) {
+            pipeline.start_refill();
+        }
+        pipeline.finish_refill();
         if (config.sums_terms && left % kRunStages == 1) {
             promote<config>(accumulator, partials);
         }

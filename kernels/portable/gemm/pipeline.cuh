@@ -51,23 +51,28 @@ public:
         }
     }
 
-    DEVICE_INLINE void copy_whole_stage(u32 stage) const {
-        for_each_vector(stage,
+    DEVICE_INLINE void copy_whole_stage_if(bool copies, u32 stage) const {
+        for_each_vector(stage, copies ? rows_ : 0,
                         [](bool exists, u32 to, const u8* from) { ptx::copy_vector_async_if(exists, to, from); });
-        for_each_scale(stage, [](u32 to, const u8* from, int /*start*/) { ptx::copy_word_async(to, from); });
+        for_each_scale(stage, [&](bool exists, u32 to, const u8* from, int /*start*/) {
+            ptx::copy_word_async_if(copies && exists, to, from);
+        });
     }
 
     // K ends `left` elements after the stage's start.
     DEVICE_INLINE void copy_last_stage(u32 stage, int left) const {
         const int elements = larger(smaller(left - vector_start_, kVectorElements), 0);
         const int bytes = static_cast<int>(ceil_div(16U * elements, kVectorElements));
-        for_each_vector(stage, [&](bool exists, u32 to, const u8* from) {
+        for_each_vector(stage, rows_, [&](bool exists, u32 to, const u8* from) {
             if (exists) {
                 ptx::copy_part_of_vector_async(to, from, bytes);
             }
         });
-        for_each_scale(
-            stage, [&](u32 to, const u8* from, int start) { ptx::copy_word_or_zeros_async(to, from, start < left); });
+        for_each_scale(stage, [&](bool exists, u32 to, const u8* from, int start) {
+            if (exists) {
+                ptx::copy_word_or_zeros_async(to, from, start < left);
+            }
+        });
     }
 
     DEVICE_INLINE void move_to_next_stage() {
@@ -98,11 +103,11 @@ private:
     static DEVICE_INLINE int kept(int value) { return static_cast<int>(opaque(value)); }
 
     template <typename Copy>
-    DEVICE_INLINE void for_each_vector(u32 stage, const Copy& copy) const {
+    DEVICE_INLINE void for_each_vector(u32 stage, int rows, const Copy& copy) const {
         const u8* from = from_;
 #pragma unroll
         for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
-            copy(pass < rows_, stage + (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes, from);
+            copy(pass < rows, stage + (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes, from);
             from += kRowsPerPass * row_stride_;
         }
     }
@@ -111,16 +116,16 @@ private:
         return (config.a.has_mx_blocks() ? spans >> operand_.scale_k_shift : spans) * operand_.scales.column_stride;
     }
 
-    // Calls copy(to, from, the span's first element in the stage).
+    // Calls copy(whether it exists, to, from, the span's first element in the stage).
     template <typename Copy>
     DEVICE_INLINE void for_each_scale(u32 stage, const Copy& copy) const {
         static_assert(kThreads % kScalesDown == 0);
         const u32 to = stage + (kIsB ? config.b_scales_offset() : config.a_scales_offset()) + 4 * threadIdx.x;
 #pragma unroll
         for (int pass = 0; pass < kSpans; pass += kThreads / kScalesDown) {
-            if (span_start_ != kNever) {
-                copy(to + 4 * pass * kScalesDown, scales_ + scale_offset(pass), span_start_ + pass * kSpanElements);
-            }
+            const bool exists = span_start_ != kNever;
+            copy(exists, to + 4 * pass * kScalesDown, scales_ + scale_offset(pass),
+                 exists ? span_start_ + pass * kSpanElements : 0);
         }
     }
 
@@ -162,7 +167,8 @@ public:
     DEVICE_INLINE void fill(int stages) {
 #pragma unroll 1
         for (; stages > 0; --stages) {
-            refill();
+            start_refill();
+            finish_refill();
         }
     }
 
@@ -173,12 +179,14 @@ public:
         return after(free_);
     }
 
-    // Must be called once between one acquire() and the next, and fills the stage that it freed.
-    DEVICE_INLINE void refill() {
-        if (left_ >= kStageElements) {
-            a_.copy_whole_stage(free_);
-            b_.copy_whole_stage(free_);
-        } else if (left_ > 0) {
+    // Both halves must be called once between one acquire() and the next, and fill the stage that it freed. The first
+    // has no branch, so that its copies can stand between MMAs.
+    DEVICE_INLINE void start_refill() const {
+        a_.copy_whole_stage_if(left_ >= kStageElements, free_);
+        b_.copy_whole_stage_if(left_ >= kStageElements, free_);
+    }
+    DEVICE_INLINE void finish_refill() {
+        if (left_ > 0 && left_ < kStageElements) {
             a_.copy_last_stage(free_, left_);
             b_.copy_last_stage(free_, left_);
         }

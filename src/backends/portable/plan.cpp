@@ -9,22 +9,23 @@ namespace {
 using launch::Access;
 using launch::Request;
 
-constexpr PortableTiling kNarrow{.m = 16, .n = 16, .slices = 8, .max_ctas_per_sm = 2};
-constexpr PortableTiling kFewRows{.m = 16, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2};
-constexpr PortableTiling kFewRowsWide{.m = 16, .n = 64, .warps_n = 4, .slices = 2, .max_ctas_per_sm = 2};
-constexpr PortableTiling kSomeRows{.m = 32, .n = 64, .warps_n = 4, .max_ctas_per_sm = 3};
-constexpr PortableTiling kTinySliced{
-    .m = 32, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2, .max_stages = 3};
-constexpr PortableTiling kTallSliced{.m = 64, .n = 32, .warps_m = 2, .slices = 4, .max_stages = 3};
+// Each has room for two stages in 99 KB. Larger tiles gain nothing from a fourth stage (H200, FP8 64 x 7168 x 2048 in
+// sliced tiles of 64 x 64: 10.2 us with three, and 11.3 with six).
+constexpr PortableTiling kNarrow{.m = 16, .n = 16, .slices = 8, .max_ctas_per_sm = 2, .max_stages = 4};
+constexpr PortableTiling kFewRows{.m = 16, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2, .max_stages = 4};
+constexpr PortableTiling kFewRowsWide{
+    .m = 16, .n = 64, .warps_n = 4, .slices = 2, .max_ctas_per_sm = 2, .max_stages = 5};
+constexpr PortableTiling kSomeRows{.m = 32, .n = 64, .warps_n = 4, .max_ctas_per_sm = 3, .max_stages = 6};
+constexpr PortableTiling kTinySliced{.m = 32, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2};
+constexpr PortableTiling kThinSliced{.m = 64, .n = 32, .warps_m = 2, .slices = 4};
 constexpr PortableTiling kSmall{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 3, .max_stages = 4};
-constexpr PortableTiling kSmallSliced{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .slices = 2, .max_stages = 3};
-constexpr PortableTiling kTall{.m = 128, .n = 64, .warps_m = 4, .max_ctas_per_sm = 2, .max_stages = 3};
-constexpr PortableTiling kWide{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2, .max_stages = 3};
-constexpr PortableTiling kMediumSliced{.m = 128, .n = 64, .warps_m = 4, .slices = 2, .max_stages = 3};
-constexpr PortableTiling kScaledLarge{.m = 128, .n = 128, .warps_m = 4, .warps_n = 2, .max_stages = 3};
-constexpr PortableTiling kPlainLarge{
-    .m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2, .max_stages = 3};
-constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4, .max_stages = 3};
+constexpr PortableTiling kSmallSliced{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .slices = 2};
+constexpr PortableTiling kTall{.m = 128, .n = 64, .warps_m = 4, .max_ctas_per_sm = 2};
+constexpr PortableTiling kTallSliced{.m = 128, .n = 64, .warps_m = 4, .slices = 2};
+constexpr PortableTiling kWide{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
+constexpr PortableTiling kScaledLarge{.m = 128, .n = 128, .warps_m = 4, .warps_n = 2};
+constexpr PortableTiling kPlainLarge{.m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
+constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4};
 
 bool is_for_serving(const PortableConfig& variant) {
     if (variant.has_fp4()) {
@@ -42,13 +43,12 @@ std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
     if (!is_for_serving(variant)) {
         return {kFewRows, kSmall, large};
     }
-    std::vector tilings = {kNarrow,     kFewRows, kFewRowsWide, kSomeRows,     kTinySliced,
-                           kTallSliced, kSmall,   kSmallSliced, kMediumSliced, large};
-    if (variant.b.block_rows > 1) {
-        tilings.insert(tilings.end(), {kTall, kWide});
-    }
+    std::vector tilings = {kNarrow,     kFewRows, kFewRowsWide, kSomeRows, kTinySliced,
+                           kThinSliced, kSmall,   kSmallSliced, large};
     if (!variant.scaled()) {
-        tilings.push_back(kPlainLargest);
+        tilings.insert(tilings.end(), {kTallSliced, kPlainLargest});
+    } else if (variant.b.block_rows > 1) {
+        tilings.insert(tilings.end(), {kTallSliced, kTall, kWide});
     }
     return tilings;
 }
@@ -107,50 +107,87 @@ double expected_tiles(const GemmPlan& plan) {
     return 1.0 * shape.cluster_tiles * launch::d_matrices(request.grouping, request.groups);
 }
 
-// The time of one m16n8k16 on one SM, by NVIDIA's peak rates. Only Hopper's is measured.
-double mma_us(const Gpu& gpu) {
-    if (gpu.major == 9 || gpu.major == 10) {
-        return 0.001;
+// What differs between generations, for one SM. Only Hopper's are measured: the rest follow from NVIDIA's peak rates
+// and from counts of instructions.
+struct Rates {
+    double mma_us;       // of an m16n8k16
+    double widening_us;  // of two FP8 values in each lane of a warp, or 0 where the tensor cores take FP8
+    double l2_bytes_per_us;
+};
+
+Rates rates_of(const Gpu& gpu) {
+    if (gpu.major == 9 || gpu.major == 10 || gpu.major == 11) {
+        return {.mma_us = 6.55e-4, .widening_us = 1.28e-4, .l2_bytes_per_us = 8.8e4};
     }
-    return gpu.major == 8 && gpu.minor == 0 ? 0.0015 : 0.0025;
+    const bool has_fp8 = gpu.major > 8 || gpu.minor == 9;
+    return {.mma_us = gpu.major == 8 && gpu.minor == 0 ? 1.3e-3 : 2e-3,
+            .widening_us = has_fp8 ? 0 : 5e-4,
+            .l2_bytes_per_us = 4.5e4};
+}
+
+// The time that a stage takes of an SM. Its parts add up, since on Hopper mma.sync hides little: an m16n8k16 takes 6.1
+// cycles alone, 7.4 with one conversion from FP8, and 7.1 with one FMA.
+double stage_us(const PortableConfig& config, const Rates& rates) {
+    constexpr double kWarpUs = 9.6e-3;
+    constexpr double kCopyUsPerByte = 3.9e-6;
+    constexpr double kCopyUsPerScale = 4.4e-5;
+    constexpr double kPromotionUs = 4.5e-5;  // of one sum in each lane of a warp
+    constexpr double kRowScaleUs = 1.4e-3;   // of the scales of eight rows of b, in a warp
+
+    const PortableTiling& tiling = config.tiling;
+    const double warps = tiling.threads() / 32.0;
+    const double sums = tiling.warp_m() * tiling.warp_n() / 32.0;
+    const double copy_us = kCopyUsPerByte * config.stage_bytes();
+    if (!config.scaled()) {
+        return copy_us + warps * (kWarpUs + sums * rates.mma_us);
+    }
+    const bool has_row_scales = config.b.block_rows == 1;
+    const double mma_us = sums * rates.mma_us * (rates.widening_us > 0 ? 2 : 1);
+    const double widening_us = 2 * (tiling.warp_m() + tiling.warp_n() * (config.has_fp4() ? 2 : 1)) * rates.widening_us;
+    const double row_scales_us = tiling.warp_n() / 8.0 * kRowScaleUs * (config.has_fp4() ? 3 : 1);
+    const double span_us = has_row_scales ? 2 * sums * kPromotionUs + row_scales_us : sums * kPromotionUs;
+    const int scales = tiling.slices * config.spans() * (tiling.m + config.b_scale_rows());
+    return copy_us + kCopyUsPerScale * scales + warps * (kWarpUs + mma_us + widening_us + config.spans() * span_us);
 }
 
 }  // namespace
 
-// The constants are from an H100.
+// The constants are a least-squares fit to the times of the candidates of 370 GEMMs on an H200, with M from 1 to 4096.
 launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
-    constexpr double kLaunchUs = 2.5;
-    constexpr double kLoadUs = 0.8;
-    constexpr double kTileUs = 0.6;
-    constexpr double kStoreUsPerElement = 1.2e-4;
-    constexpr double kStageUs = 0.12;
-    constexpr double kSharedBytesPerUs = 2e5;  // of one SM, like the next
-    constexpr double kL2BytesPerUs = 4.5e4;
+    constexpr double kLaunchUs = 2.3;
+    constexpr double kLoadUs = 0.84;
+    constexpr double kBarrierUs = 0.054;  // another CTA on the SM hides this one and the next
+    constexpr double kTileLatencyUs = 0.7;
+    constexpr double kTileUs = 0.85;
+    constexpr double kStoreUsPerSum = 3.6e-5;
+    constexpr double kShareOfPeakBandwidth = 0.69;
 
     const Request& request = plan.request;
     const PortableConfig& config = plan.config;
     const PortableTiling& tiling = config.tiling;
-    const double tiles = expected_tiles(plan);
-    const double sms = launch::resident_clusters(1, 1, request, gpu);
+    const Rates rates = rates_of(gpu);
     const double tile_k = request.k / (groups_k(request.grouping) ? 1.0 * request.groups : 1.0);
     const double blocks = request.terms() * std::ceil(tile_k / config.block_elements());
-    const double steps = request.terms() * std::ceil(tile_k / (tiling.slices * config.block_elements()));
+    const double stages = request.terms() * std::ceil(tile_k / (tiling.slices * config.block_elements()));
 
-    const double warps = tiling.threads() / 32.0;
-    const double mmas = tiling.slices * tiling.m * tiling.n / 32.0 * (config.scaled() ? 2.6 : 1);
-    const double shared_bytes = config.stage_bytes() + warps * (tiling.warp_m() + tiling.warp_n()) * 128;
-    const double step_us = std::hypot(mmas * mma_us(gpu), shared_bytes / kSharedBytesPerUs);
-    const double store_us = kStoreUsPerElement * tiling.m * tiling.n;
+    // The CTAs that have a tile more than the others may share an SM.
+    const double tiles = expected_tiles(plan);
+    const double waves = std::ceil(tiles / plan.launch.ctas);
+    const double sms = launch::resident_clusters(1, 1, request, gpu);
+    const double tiles_of_sm = waves * std::ceil(std::min<double>(tiles, plan.launch.ctas) / sms);
+
+    const double busy_us = stage_us(config, rates);
+    const double lone_us = std::max(kBarrierUs + busy_us, kLoadUs / (plan.choice.stages - 1));
+    const double epilogue_us = kTileUs + kStoreUsPerSum * tiling.slices * tiling.m * tiling.n;
     const int rows = std::min(tiling.m, request.expected_rows > 0 ? request.expected_rows : request.m);
     const double tile_bytes = blocks * (128.0 * rows + config.b_row_bytes() * tiling.n);
-    const double tiles_of_sm = std::ceil(tiles / sms);
-    const double lone_step_us = std::max(kStageUs + step_us, kLoadUs / (plan.choice.stages - 1));
     const double weights = 1.0 * launch::b_matrices(request.grouping, request.groups) * request.n * request.k;
+    const double weight_bytes = weights * config.b_row_bytes() / config.block_elements();
     return {.fixed = kLaunchUs,
-            .sm = tiles_of_sm * (steps * step_us + store_us / 2),
-            .latency = std::ceil(tiles / plan.launch.ctas) * (kLoadUs + steps * lone_step_us + kTileUs + store_us),
-            .memory = weights * config.b_row_bytes() / config.block_elements() / gpu.memory_bytes_per_us,
-            .l2 = tiles_of_sm * tile_bytes / kL2BytesPerUs};
+            .sm = tiles_of_sm * (stages * busy_us + epilogue_us),
+            .latency = waves * (stages * lone_us + kTileLatencyUs + epilogue_us),
+            .memory = weight_bytes / (kShareOfPeakBandwidth * gpu.memory_bytes_per_us),
+            .l2 = tiles_of_sm * tile_bytes / rates.l2_bytes_per_us};
 }
 
 std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
