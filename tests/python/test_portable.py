@@ -7,23 +7,26 @@ import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.batched import Einsum
 from support.data import E5M2, FP8, RandomData
+from support.dense import DenseGemm
 from support.operations import OPERATIONS
 from support.processes import in_new_process
 
 K = 128
 
 
-def each_kernel(device, call):
-    """Makes the call, on a GPU once with each kernel that could be planned for it, and yields after each."""
+def with_each_kernel(device, call, verify):
+    """Verifies the call, on a GPU once with each kernel that could be planned for it."""
     if device.type == "cpu":
-        yield call()
+        verify()
         return
     plans = tuning.candidates(call)
     tuning.compile_all(plans)
     for plan in {plan.kernel.text: plan for plan in plans}.values():
         with tuning.forced(plan.fields):
-            call()
-        yield plan
+            try:
+                verify()
+            except AssertionError as failure:
+                raise AssertionError(f"{plan.kernel_name} with {plan.fields}") from failure
 
 
 @pytest.mark.parametrize("side", ["a", "b"])
@@ -39,9 +42,23 @@ def test_every_fp8_code_is_multiplied_exactly(device, dtype, side):
     a, b = (codes.view(dtype).to(device), ones)[:: 1 if side == "a" else -1]
     d = torch.empty(len(a), len(b), device=device)
     a, b = (a, torch.ones(len(a), 1, device=device)), (b, torch.ones(-(-len(b) // 128), 1, device=device))
-    for plan in each_kernel(device, lambda: gemmsmith.fp8_gemm_nt(a, b, d.zero_())):
-        result = d.cpu() if side == "a" else d.cpu().T
-        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True, msg=str(plan))
+
+    def call():
+        gemmsmith.fp8_gemm_nt(a, b, d.zero_())
+
+    def verify():
+        call()
+        torch.testing.assert_close(d.cpu() if side == "a" else d.cpu().T, expected, rtol=0, atol=0, equal_nan=True)
+
+    with_each_kernel(device, call, verify)
+
+
+@pytest.mark.parametrize("k", [100, 384, 1050])
+def test_one_sm_takes_tile_after_tile(device, k):
+    """A tile's first copies overlap the previous epilogue. K ends in the first stage, with a stage, or in a vector."""
+    gemmsmith.set_num_sms(1)
+    gemm = DenseGemm(device, m=140, n=264, k=k)
+    with_each_kernel(device, gemm.run, gemm.verify)
 
 
 class ThreeQuarterScales(RandomData):
