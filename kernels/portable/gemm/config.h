@@ -18,9 +18,8 @@ struct PortableTiling {
     int slices = 1;  // sliced-K: sets of warps that take turns at the blocks of K, and are reduced at the end
     int max_ctas_per_sm = 1;
     int max_stages = 3;  // each above 2 that a plan leaves unused costs the mainloop a branch
-    int variant = 1;
 
-    GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm, max_stages, variant)
+    GEMMSMITH_FIELDS(m, n, warps_m, warps_n, slices, max_ctas_per_sm, max_stages)
     constexpr bool operator==(const PortableTiling&) const = default;
 
     [[nodiscard]] constexpr int threads() const { return 32 * warps_m * warps_n * slices; }

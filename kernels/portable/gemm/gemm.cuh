@@ -37,11 +37,14 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
             multiply<config>(accumulator, pipeline, stage, pipeline.stages_of(work), params.b.packed_scales);
         }
         __syncthreads();
-        pipeline.move_to(next);
+        const bool has_next = next.tile.exists();
+        if (has_next) {
+            pipeline.move_to(next);
+        }
         if (index == 0) {
             ptx::pdl_wait_then_trigger(params.pdl_trigger);
         }
-        pipeline.fill(params.early_stages);
+        pipeline.fill(has_next ? params.early_stages : 0);
         if (index > 0) {
             store_tile<config>(params, accumulator, work.tile, ring + params.early_stages * config.stage_bytes());
             __syncthreads();

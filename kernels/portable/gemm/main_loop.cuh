@@ -170,6 +170,9 @@ DEVICE_INLINE void multiply(typename WarpPart<config>::Accumulator& accumulator,
     constexpr int kRunStages = 32;
     // Given all four spans of FP8 at once, ptxas overlaps them until it spills.
     constexpr int kUnrolledSteps = kSpanSteps == 1 && !config.has_fp4() && Part::kBFragments > 1 ? 2 : kBlockSteps;
+    // On an H200, FP8 is 4% faster if a stage is refilled as soon as it is free, and with two stages up to 35%. Other
+    // types have half the MMAs for each copy, so their copies are spread over the next two steps.
+    constexpr bool kSpreadsCopies = !config.scaled();
     const StageReader<config> reader;
     Fragments<config> fragments[2];
     typename Part::Accumulator partials = {};
@@ -188,9 +191,13 @@ DEVICE_INLINE void multiply(typename WarpPart<config>::Accumulator& accumulator,
             fragments[offset % 2].round_to_tf32();
         }
         if (offset == kUnrolledSteps - 1 && step == kBlockSteps - 1) {
+            if constexpr (kSpreadsCopies) {
+                pipeline.finish_refill();
+            }
             stage = pipeline.acquire();
-            if constexpr (config.tiling.variant == 1) {
-                pipeline.start_refill();
+            if constexpr (!kSpreadsCopies) {
+                pipeline.refill_a();
+                pipeline.refill_b();
             }
         }
         fragments[(offset + 1) % 2].load(reader, stage, (step + 1) % kBlockSteps);
@@ -210,21 +217,24 @@ DEVICE_INLINE void multiply(typename WarpPart<config>::Accumulator& accumulator,
                 }
             }
         }
+        if constexpr (kSpreadsCopies && offset == 0) {
+            pipeline.refill_a();
+        } else if constexpr (kSpreadsCopies && offset == 1) {
+            pipeline.refill_b();
+        }
     };
 
     fragments[0].load(reader, stage, 0);
-    pipeline.start_refill();
-    pipeline.finish_refill();
+    pipeline.fill(kSpreadsCopies ? 0 : 1);
 #pragma unroll 1
     for (int left = stages; left > 0; --left) {
 #pragma unroll 1
         for (int first = 0; first < kBlockSteps; first += kUnrolledSteps) {
             unrolled<kUnrolledSteps>([&](auto offset) { run_step(first, offset); });
         }
-        if constexpr (config.tiling.variant == 2) {
-            pipeline.start_refill();
+        if constexpr (!kSpreadsCopies) {
+            pipeline.finish_refill();
         }
-        pipeline.finish_refill();
         if (config.sums_terms && left % kRunStages == 1) {
             promote<config>(accumulator, partials);
         }

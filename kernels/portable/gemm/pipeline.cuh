@@ -154,8 +154,8 @@ public:
         a_.move_to(params_, work);
         b_.move_to(params_, work);
         free_ = ring_;
-        left_ = work.tile.exists() ? work.span.length : 0;
-        terms_ = config.sums_terms && work.tile.exists() ? params_.terms : 1;
+        left_ = work.span.length;
+        terms_ = config.sums_terms ? params_.terms : 1;
     }
 
     // How many stages the tile takes.
@@ -167,7 +167,8 @@ public:
     DEVICE_INLINE void fill(int stages) {
 #pragma unroll 1
         for (; stages > 0; --stages) {
-            start_refill();
+            refill_a();
+            refill_b();
             finish_refill();
         }
     }
@@ -179,10 +180,12 @@ public:
         return after(free_);
     }
 
-    // Both halves must be called once between one acquire() and the next, and fill the stage that it freed. The first
-    // has no branch, so that its copies can stand between MMAs.
-    DEVICE_INLINE void start_refill() const {
+    // These three must be called between one acquire() and the next, and fill the stage that it freed. The first two
+    // have no branch, so that their copies can stand between MMAs.
+    DEVICE_INLINE void refill_a() const {
         a_.copy_whole_stage_if(left_ >= kStageElements, free_);
+    }
+    DEVICE_INLINE void refill_b() const {
         b_.copy_whole_stage_if(left_ >= kStageElements, free_);
     }
     DEVICE_INLINE void finish_refill() {

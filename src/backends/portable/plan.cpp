@@ -9,8 +9,8 @@ namespace {
 using launch::Access;
 using launch::Request;
 
-// Each has room for two stages in 99 KB. Larger tiles gain nothing from a fourth stage (H200, FP8 64 x 7168 x 2048 in
-// sliced tiles of 64 x 64: 10.2 us with three, and 11.3 with six).
+// Each has room for two stages in 99 KB. FP8 in larger tiles gains nothing from a fourth stage (H200, FP8 64 x 7168 x
+// 2048 in sliced tiles of 64 x 64: 10.2 us with three, and 11.3 with six).
 constexpr PortableTiling kNarrow{.m = 16, .n = 16, .slices = 8, .max_ctas_per_sm = 2, .max_stages = 4};
 constexpr PortableTiling kFewRows{.m = 16, .n = 32, .warps_n = 2, .slices = 4, .max_ctas_per_sm = 2, .max_stages = 4};
 constexpr PortableTiling kFewRowsWide{
@@ -20,12 +20,14 @@ constexpr PortableTiling kTinySliced{.m = 32, .n = 32, .warps_n = 2, .slices = 4
 constexpr PortableTiling kThinSliced{.m = 64, .n = 32, .warps_m = 2, .slices = 4};
 constexpr PortableTiling kSmall{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 3, .max_stages = 4};
 constexpr PortableTiling kSmallSliced{.m = 64, .n = 64, .warps_m = 2, .warps_n = 2, .slices = 2};
+constexpr PortableTiling kSmallSlicedForBlocks{.m = 64, .n = 64, .warps_m = 2, .slices = 2, .max_ctas_per_sm = 2};
 constexpr PortableTiling kTall{.m = 128, .n = 64, .warps_m = 4, .max_ctas_per_sm = 2};
 constexpr PortableTiling kTallSliced{.m = 128, .n = 64, .warps_m = 4, .slices = 2};
 constexpr PortableTiling kWide{.m = 64, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
 constexpr PortableTiling kScaledLarge{.m = 128, .n = 128, .warps_m = 4, .warps_n = 2};
-constexpr PortableTiling kPlainLarge{.m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2};
-constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4};
+constexpr PortableTiling kPlainLarge{
+    .m = 128, .n = 128, .warps_m = 2, .warps_n = 2, .max_ctas_per_sm = 2, .max_stages = 6};
+constexpr PortableTiling kPlainLargest{.m = 128, .n = 256, .warps_m = 2, .warps_n = 4, .max_stages = 4};
 
 bool is_for_serving(const PortableConfig& variant) {
     if (variant.has_fp4()) {
@@ -43,11 +45,12 @@ std::vector<PortableTiling> tilings_for(const PortableConfig& variant) {
     if (!is_for_serving(variant)) {
         return {kFewRows, kSmall, large};
     }
-    std::vector tilings = {kNarrow,     kFewRows, kFewRowsWide, kSomeRows, kTinySliced,
-                           kThinSliced, kSmall,   kSmallSliced, large};
+    const bool has_blocks = variant.b.block_rows > 1;
+    const PortableTiling sliced = has_blocks ? kSmallSlicedForBlocks : kSmallSliced;
+    std::vector tilings = {kNarrow, kFewRows, kFewRowsWide, kSomeRows, kTinySliced, kThinSliced, kSmall, sliced, large};
     if (!variant.scaled()) {
         tilings.insert(tilings.end(), {kTallSliced, kPlainLargest});
-    } else if (variant.b.block_rows > 1) {
+    } else if (has_blocks) {
         tilings.insert(tilings.end(), {kTallSliced, kTall, kWide});
     }
     return tilings;
@@ -68,6 +71,18 @@ Request k_major(Request request) {
         *access = *access == Access::kTransposed ? Access::kRepackTransposed : *access;
     }
     return request;
+}
+
+// How many pieces of this length a tile's K has, on average where groups run along it.
+double pieces_of_k(const Request& request, int elements) {
+    const double tile_k = request.k / (groups_k(request.grouping) ? 1.0 * request.groups : 1.0);
+    return request.terms() * std::ceil(tile_k / elements);
+}
+
+// A short K is faster with a short ring (H200, FP8 1 x 32768 x 512: 9.4 us with two stages, and 10.7 with five).
+int stages_worth_having(const PortableConfig& config, const Request& request) {
+    const double stages = pieces_of_k(request, config.tiling.slices * config.block_elements());
+    return static_cast<int>(std::clamp<double>(stages / 2 + 1, 2, config.tiling.max_stages));
 }
 
 int shared_bytes_for_each(int ctas_per_sm, const Gpu& gpu) {
@@ -130,7 +145,6 @@ Rates rates_of(const Gpu& gpu) {
 double stage_us(const PortableConfig& config, const Rates& rates) {
     constexpr double kWarpUs = 9.6e-3;
     constexpr double kCopyUsPerByte = 3.9e-6;
-    constexpr double kCopyUsPerScale = 4.4e-5;
     constexpr double kPromotionUs = 4.5e-5;  // of one sum in each lane of a warp
     constexpr double kRowScaleUs = 1.4e-3;   // of the scales of eight rows of b, in a warp
 
@@ -146,29 +160,29 @@ double stage_us(const PortableConfig& config, const Rates& rates) {
     const double widening_us = 2 * (tiling.warp_m() + tiling.warp_n() * (config.has_fp4() ? 2 : 1)) * rates.widening_us;
     const double row_scales_us = tiling.warp_n() / 8.0 * kRowScaleUs * (config.has_fp4() ? 3 : 1);
     const double span_us = has_row_scales ? 2 * sums * kPromotionUs + row_scales_us : sums * kPromotionUs;
-    const int scales = tiling.slices * config.spans() * (tiling.m + config.b_scale_rows());
-    return copy_us + kCopyUsPerScale * scales + warps * (kWarpUs + mma_us + widening_us + config.spans() * span_us);
+    return copy_us + warps * (kWarpUs + mma_us + widening_us + config.spans() * span_us);
 }
 
 }  // namespace
 
-// The constants are a least-squares fit to the times of the candidates of 370 GEMMs on an H200, with M from 1 to 4096.
+// The constants are fitted to the times of the candidates of 370 GEMMs on an H200, with M from 1 to 4096.
 launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kLaunchUs = 2.3;
-    constexpr double kLoadUs = 0.84;
-    constexpr double kBarrierUs = 0.054;  // another CTA on the SM hides this one and the next
-    constexpr double kTileLatencyUs = 0.7;
+    constexpr double kLoadUs = 0.5;
+    constexpr double kBarrierUs = 0.07;  // another CTA on the SM hides this one and the next
+    constexpr double kTileLatencyUs = 1;
     constexpr double kTileUs = 0.85;
     constexpr double kStoreUsPerSum = 3.6e-5;
     constexpr double kShareOfPeakBandwidth = 0.69;
+    // With one CTA on an SM, `latency` and `sm` count the same work, and their smooth maximum would overstate it.
+    constexpr double kLatencyWeight = 0.82;
 
     const Request& request = plan.request;
     const PortableConfig& config = plan.config;
     const PortableTiling& tiling = config.tiling;
     const Rates rates = rates_of(gpu);
-    const double tile_k = request.k / (groups_k(request.grouping) ? 1.0 * request.groups : 1.0);
-    const double blocks = request.terms() * std::ceil(tile_k / config.block_elements());
-    const double stages = request.terms() * std::ceil(tile_k / (tiling.slices * config.block_elements()));
+    const double blocks = pieces_of_k(request, config.block_elements());
+    const double stages = pieces_of_k(request, tiling.slices * config.block_elements());
 
     // The CTAs that have a tile more than the others may share an SM.
     const double tiles = expected_tiles(plan);
@@ -185,7 +199,7 @@ launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     const double weight_bytes = weights * config.b_row_bytes() / config.block_elements();
     return {.fixed = kLaunchUs,
             .sm = tiles_of_sm * (stages * busy_us + epilogue_us),
-            .latency = waves * (stages * lone_us + kTileLatencyUs + epilogue_us),
+            .latency = kLatencyWeight * waves * (stages * lone_us + kTileLatencyUs + epilogue_us),
             .memory = weight_bytes / (kShareOfPeakBandwidth * gpu.memory_bytes_per_us),
             .l2 = tiles_of_sm * tile_bytes / rates.l2_bytes_per_us};
 }
@@ -195,7 +209,8 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     GemmPlan plan{.request = k_major(request), .choice = choice, .config = config_for(request, tiling)};
     const int room = shared_bytes_for_each(choice.ctas_per_sm, gpu);
     const int most_stages = stages_that_fit(plan.config, room);
-    plan.choice.stages = choice.stages > 0 ? choice.stages : most_stages;
+    plan.choice.stages =
+        choice.stages > 0 ? choice.stages : std::min(most_stages, stages_worth_having(plan.config, request));
     // A plain batch adds in ascending K, so that an einsum rounds as PyTorch's does.
     const bool keeps_order = request.deterministic || (request.grouping == Grouping::kBatch && !plan.config.scaled());
     if (plan.choice.stages < 2 || plan.choice.stages > most_stages || (tiling.slices > 1 && keeps_order) ||

@@ -14,7 +14,7 @@ namespace gemmsmith::portable {
 struct Choice {
     PortableTiling tiling;
     int ctas_per_sm = 1;  // they divide the SM's shared memory between them
-    int stages = 0;       // 0 for as many as fit
+    int stages = 0;       // 0 for as many as fit and are of use
 
     GEMMSMITH_FIELDS(ctas_per_sm, stages)  // in text they follow those of the tiling
 };
