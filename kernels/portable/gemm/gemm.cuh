@@ -1,7 +1,7 @@
 // The GEMM for every GPU since SM80, and for MX formats on Hopper. It needs only cp.async, ldmatrix and mma.sync.
 //
-// A CTA is persistent, and all its warps copy, multiply and store. With few rows its warps split K among themselves, so
-// no CTA ever waits for another, and there is no workspace for a reduction.
+// A CTA is persistent, and all its warps copy, multiply and store. With few tiles its warps split K among themselves,
+// so no CTA ever waits for another, and there is no workspace for a reduction.
 #pragma once
 
 #include "kernels/portable/gemm/epilogue.cuh"
@@ -13,7 +13,6 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
     extern __shared__ __align__(128) u8 shared[];
     auto& control = *reinterpret_cast<Control*>(shared);
     const u32 ring = shared_address(shared) + PortableConfig::kControlBytes;
-
     Pipeline<config> pipeline(params, ring);
 
     // The first iteration has no tile, and only finds one.
