@@ -37,7 +37,7 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
         }
         __syncthreads();
         const bool has_next = next.tile.exists();
-        if (has_next) {
+        if (has_next || !config.scaled()) {  // the large unscaled tiles spill if this is conditional
             pipeline.move_to(next);
         }
         if (index == 0) {

@@ -52,8 +52,8 @@ public:
     }
 
     DEVICE_INLINE void copy_whole_stage_if(bool copies, u32 stage) const {
-        for_each_vector(stage, copies ? rows_ : 0,
-                        [](bool exists, u32 to, const u8* from) { ptx::copy_vector_async_if(exists, to, from); });
+        for_each_vector<true>(stage, copies ? rows_ : 0,
+                              [](bool exists, u32 to, const u8* from) { ptx::copy_vector_async_if(exists, to, from); });
         for_each_scale(stage, [&](bool exists, u32 to, const u8* from, int /*start*/) {
             ptx::copy_word_async_if(copies && exists, to, from);
         });
@@ -63,7 +63,8 @@ public:
     DEVICE_INLINE void copy_last_stage(u32 stage, int left) const {
         const int elements = larger(smaller(left - vector_start_, kVectorElements), 0);
         const int bytes = static_cast<int>(ceil_div(16U * elements, kVectorElements));
-        for_each_vector(stage, rows_, [&](bool exists, u32 to, const u8* from) {
+        constexpr bool kHasSpareRegisters = config.scaled() || config.tiling.m < 128;
+        for_each_vector<kHasSpareRegisters>(stage, rows_, [&](bool exists, u32 to, const u8* from) {
             if (exists) {
                 ptx::copy_part_of_vector_async(to, from, bytes);
             }
@@ -102,10 +103,10 @@ private:
 
     static DEVICE_INLINE int kept(int value) { return static_cast<int>(opaque(value)); }
 
-    template <typename Copy>
+    template <bool kUnrolls, typename Copy>
     DEVICE_INLINE void for_each_vector(u32 stage, int rows, const Copy& copy) const {
         const u8* from = from_;
-#pragma unroll
+#pragma unroll(kUnrolls ? kRows : 1)
         for (int pass = 0; pass < kRows; pass += kRowsPerPass) {
             copy(pass < rows, stage + (place_ ^ chunk_offset<kReading>(pass % 8, 0)) + pass / 8 * 8 * kRowBytes, from);
             from += kRowsPerPass * row_stride_;
