@@ -15,7 +15,8 @@ enum class ScaleType : unsigned char {
 
 enum class ScaleLayout : unsigned char {
     kPlain,
-    kShuffled,  // rows are permuted within each run of 128 (shuffled_row in kernels/common/ue8m0.h)
+    kShuffled,   // rows are permuted within each run of 128 (shuffled_row in kernels/common/ue8m0.h)
+    kPrepacked,  // of MXFP4, whose values are reordered too (kernels/common/prepacked.h)
 };
 
 constexpr int kWholeExtent = 0;  // as a block size: all rows, or all of K, share one scale
@@ -38,6 +39,7 @@ struct OperandFormat {
     [[nodiscard]] constexpr bool has_block_scales() const { return has_scales() && block_k != kWholeExtent; }
     [[nodiscard]] constexpr bool has_packed_scales() const { return scale == ScaleType::kUE8M0; }
     [[nodiscard]] constexpr bool has_shuffled_scales() const { return layout == ScaleLayout::kShuffled; }
+    [[nodiscard]] constexpr bool is_prepacked() const { return layout == ScaleLayout::kPrepacked; }
     // Each row has its own scale in every block of K.
     [[nodiscard]] constexpr bool has_row_scales() const { return has_block_scales() && block_rows == 1; }
     // Each row has one scale for all of K. Of a weight, that is a scale for each output channel.
@@ -63,5 +65,7 @@ constexpr OperandFormat kFp8Blocks{.scale = ScaleType::kFP32, .block_rows = kSca
 
 constexpr OperandFormat kFp8Channels{.scale = ScaleType::kFP32, .block_k = kWholeExtent};
 constexpr OperandFormat kMxFp4{.element = DType::kE2M1, .scale = ScaleType::kUE8M0, .block_k = kMxScaleBlock};
+constexpr OperandFormat kPrepackedMxFp4{
+    .element = DType::kE2M1, .scale = ScaleType::kUE8M0, .layout = ScaleLayout::kPrepacked, .block_k = kMxScaleBlock};
 
 }  // namespace gemmsmith

@@ -68,6 +68,7 @@ from gemmsmith._ops.m_grouped import (
     m_grouped_fp8_gemm_nt_masked as m_grouped_fp8_gemm_nt_masked,
 )
 from gemmsmith._ops.mlp import mlp as mlp
+from gemmsmith._ops.pack_weight import pack_weight as pack_weight, unpack_weight as unpack_weight
 from gemmsmith._ops.prenorm import tf32_hc_prenorm_gemm as tf32_hc_prenorm_gemm
 from gemmsmith._ops.quantize import (
     dequantize as dequantize,

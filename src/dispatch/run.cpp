@@ -76,7 +76,17 @@ bool has_only_ue8m0(const GemmProblem& problem) {
 // Whether the GPU's tensor cores will apply such a problem's scales.
 bool applies_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instructions) {
     return instructions.has_tcgen05 &&
-           backend_for(Conversions(problem, nullptr, true).problem(), instructions) == &sm100::kBackend;
+           backend_for(Conversions(problem, nullptr, {.ue8m0 = true}).problem(), instructions) == &sm100::kBackend;
+}
+
+Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device) {
+    if (!problem.b.format.is_prepacked() && !has_only_ue8m0(problem)) [[likely]] {
+        return {};
+    }
+    const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
+    return {.ue8m0 = has_only_ue8m0(problem) && applies_ue8m0(problem, instructions),
+            .prepacked = problem.b.format.is_prepacked() &&
+                         backend_for(Conversions(problem, nullptr, {.prepacked = true}).problem(), instructions)};
 }
 
 jit::KernelSource renamed(jit::KernelSource source, const std::string& name) {
@@ -160,7 +170,7 @@ void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem
     launch::Binding binding(workspace.data(), log);
     binding.optional_workspace = optional.data();
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes),
-                                  key.request.a.has_packed_scales());
+                                  {key.request.a.has_packed_scales(), key.request.b.is_prepacked()});
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);
     for (std::size_t index = 0; index < plan.launches.size(); ++index) {
@@ -188,9 +198,7 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const GpuCall& call) {
         launch::Tuning& tuning = launch::thread_tuning();
-        const bool keeps_ue8m0 =
-            has_only_ue8m0(problem) && applies_ue8m0(problem, cuda::instruction_set_of(call.device()));
-        const Conversions conversions(problem, nullptr, keeps_ue8m0);
+        const Conversions conversions(problem, nullptr, kept_by_gpu(problem, call.device()));
         const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
         if (key.backend == nullptr) {
             fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");

@@ -21,7 +21,19 @@ def holds_fp4(data: torch.Tensor) -> bool:
     """Whether quantised data has two values in a byte."""
     import torch
 
-    return data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+    return data.dtype in (torch.int8, torch.uint8, torch.float4_e2m1fn_x2) or is_prepacked(data)
+
+
+def is_prepacked(data: torch.Tensor) -> bool:
+    """Whether it is the data that `pack_weight` returns, with eight values in an int32."""
+    import torch
+
+    return data.dtype == torch.int32
+
+
+def columns_of(data: torch.Tensor) -> int:
+    """How many values a row of quantised data holds."""
+    return data.shape[-1] * (2 * data.itemsize if holds_fp4(data) else 1)
 
 
 def widen_whole_scales(data: Any, scales: Any) -> Any:

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "backends/cpu/float_formats.h"
+#include "kernels/common/prepacked.h"
 
 namespace gemmsmith::cpu {
 namespace {
@@ -59,6 +60,28 @@ void load_fp4(const Operand& operand, const Region& region, float* out, std::int
     }
 }
 
+void load_prepacked(const Operand& operand, const Region& region, float* out, std::int64_t row_step,
+                    std::int64_t column_step) {
+    const Matrix& values = operand.values;
+    for (int i = 0; i < region.rows; ++i) {
+        const int row = static_cast<int>(region.row) + i;
+        const auto* slab = static_cast<const u8*>(shifted(values, 0, row - row % prepacked::kSlabRows, 0).data);
+        for (int j = 0; j < region.columns; ++j) {
+            const int k = static_cast<int>(region.column) + j;
+            u32 word = 0;
+            std::memcpy(&word, slab + prepacked::word_offset(row, k), sizeof(word));
+            out[i * row_step + j * column_step] = kE2M1Values[prepacked::code_in(word, k)];
+        }
+    }
+}
+
+float prepacked_scale(const Matrix& scales, int row, int k) {
+    using namespace prepacked;
+    const auto* header = static_cast<const u8*>(shifted(scales, 0, row / kSlabRows, record_offset(row)).data);
+    const u8 difference = header[(1 + k / kScaleBlock) * kRecordBytes + k % kScaleBlock / kMxScaleBlock];
+    return std::bit_cast<float>(unpacked_scale(header[0] + difference, 0));
+}
+
 }  // namespace
 
 void load(const Matrix& matrix, const Region& region, float* out, int row_step, int column_step) {
@@ -76,7 +99,7 @@ void load(const Matrix& matrix, const Region& region, float* out, int row_step, 
 
 void load_values(const Operand& operand, const Region& region, float* out, int row_step, int column_step) {
     if (operand.format.is_fp4()) {
-        load_fp4(operand, region, out, row_step, column_step);
+        (operand.format.is_prepacked() ? load_prepacked : load_fp4)(operand, region, out, row_step, column_step);
     } else if (operand.format.element == DType::kFP32) {
         load_as<float>(operand.values, region, out, row_step, column_step, [](float x) { return nearest_tf32(x); });
     } else {
@@ -88,6 +111,9 @@ float scale_of(const Operand& operand, int row, int k) {
     const OperandFormat& format = operand.format;
     if (!format.has_scales()) {
         return 1;
+    }
+    if (format.is_prepacked()) {
+        return prepacked_scale(operand.scales, row, k);
     }
     const int scale_row = format.has_shuffled_scales() ? shuffled_row(row) : format.scale_row(row);
     const int block = format.scale_column(k);

@@ -74,6 +74,7 @@ void Conversions::for_each_step(const Visit& visit) const {
         }
         ++index;
     };
+    visit_if_any(b_unpacking_, "restores the plain layout of b");
     visit_if_any(a_values_, "expands a to FP8");
     visit_if_any(b_values_, "expands b to FP8");
     visit_if_any(a_scale_bytes_, "converts the scales of a");
@@ -81,7 +82,7 @@ void Conversions::for_each_step(const Visit& visit) const {
     visit_if_any(scale_words_, "unpacks scales to FP32");
 }
 
-Conversions::Conversions(const GemmProblem& given, std::byte* workspace, bool keeps_ue8m0)
+Conversions::Conversions(const GemmProblem& given, std::byte* workspace, Kept kept)
     : problem_(given), workspace_(workspace) {
     if (given.k == 0) {
         return;
@@ -91,19 +92,21 @@ Conversions::Conversions(const GemmProblem& given, std::byte* workspace, bool ke
     if (a.format.is_fp4()) {
         a_values_ = expand_fp4(a, given.m);
     }
-    if (b.format.is_fp4() && !can_read_fp4_b(given)) {
+    if (b.format.is_prepacked() && !kept.prepacked) {
+        b_unpacking_ = unpack_b();
+    } else if (b.format.is_fp4() && !b.format.is_prepacked() && !can_read_fp4_b(given)) {
         b_values_ = expand_fp4(b, given.n);
     }
 
     const bool b_takes_words =
-        keeps_ue8m0 || (b.format.is_fp4() && b.format.has_row_scales() && b.format.has_mx_blocks());
+        kept.ue8m0 || (b.format.is_fp4() && b.format.has_row_scales() && b.format.has_mx_blocks());
     const auto from_bytes = [&](Operand& operand, i64 extent, bool packs) -> ScaleConversion {
         return {move_scales(operand, extent, blocks_along_k(operand, given), packs), true, packs};
     };
     if (keeps_scale_bytes(a, given)) {
-        a_scale_bytes_ = from_bytes(a, given.m, keeps_ue8m0);
+        a_scale_bytes_ = from_bytes(a, given.m, kept.ue8m0);
     }
-    if (keeps_scale_bytes(b, given)) {
+    if (!b.format.is_prepacked() && keeps_scale_bytes(b, given)) {
         b_scale_bytes_ = from_bytes(b, given.n, b_takes_words);
     }
 
@@ -111,7 +114,7 @@ Conversions::Conversions(const GemmProblem& given, std::byte* workspace, bool ke
         const i64 words = ceil_div(blocks_along_k(operand, given), kScalesPerWord);
         return move_scales(operand, extent, groups_k(given.groups.kind) ? given.groups.scale_words : words, false);
     };
-    const bool unpacks_a = a.format.has_packed_scales() && !keeps_ue8m0;
+    const bool unpacks_a = a.format.has_packed_scales() && !kept.ue8m0;
     const bool unpacks_b = b.format.has_packed_scales() && !b_takes_words;
     if (unpacks_a || unpacks_b) {
         scale_words_ = {.a = unpacks_a ? from_words(a, given.m) : ScaleCopy{},
@@ -120,7 +123,7 @@ Conversions::Conversions(const GemmProblem& given, std::byte* workspace, bool ke
     }
 
     // The promise is about the caller's memory, and the workspace is written just before the GEMM.
-    problem_.constant_weights &= !b_values_ && !b_scale_bytes_ && !unpacks_b;
+    problem_.constant_weights &= !b_unpacking_ && !b_values_ && !b_scale_bytes_ && !unpacks_b;
     for_each_step([&](int index, const auto& step, const char*) {
         outline_.useful_threads.at(index) = launch_of(step).useful_threads;
     });
@@ -162,6 +165,27 @@ Fp4Expansion Conversions::expand_fp4(Operand& operand, i64 extent) {
     operand.values = mn_major ? launch::transposed(expanded) : expanded;
     operand.format.element = DType::kE4M3;
     operand.pairs_rows = false;
+    return step;
+}
+
+// Makes b describe row-major FP4 with MN-major words of scales, which every backend reads. Each group gets a copy.
+WeightUnpacking Conversions::unpack_b() {
+    Operand& b = problem_.b;
+    const int groups = launch::b_matrices(problem_.groups.kind, problem_.groups.count);
+    const i64 n = problem_.n;
+    const i64 row_bytes = problem_.k / 2;
+    const i64 words = ceil_div(problem_.k, kScaleBlock);
+    WeightUnpacking step{.codes = view_of(b.values),
+                         .scales = view_of(b.scales),
+                         .groups = groups,
+                         .rows = static_cast<int>(n),
+                         .k = static_cast<int>(problem_.k)};
+    step.codes.row_stride *= prepacked::kSlabRows;
+    b = {.values = {allocate(n * row_bytes, groups), DType::kE2M1, row_bytes, 1, groups == 1 ? 0 : n * row_bytes},
+         .scales = {allocate(n * words * kWordBytes, groups), DType::kInt32, 1, n, groups == 1 ? 0 : n * words},
+         .format = kMxFp4};
+    step.plain_codes = view_of(b.values);
+    step.scale_words = view_of(b.scales);
     return step;
 }
 

@@ -15,15 +15,20 @@ class Conversions {
 public:
     // All of the conversions that a plan depends on. It is empty for most GEMMs.
     struct Outline {
-        std::array<i64, 5> useful_threads{};  // of each step, and 0 for one that is absent
+        std::array<i64, 6> useful_threads{};  // of each step, and 0 for one that is absent
         std::size_t workspace_bytes = 0;
 
         bool operator==(const Outline&) const = default;
     };
 
+    // What only some backends read as it is.
+    struct Kept {
+        bool ue8m0;      // their tensor cores apply such scales, which are then packed and never unpacked
+        bool prepacked;  // such a b
+    };
+
     // With no workspace, the converted matrices have null addresses, which is enough for planning.
-    // `keeps_ue8m0` is for tensor cores that apply such scales themselves: they are then packed, and never unpacked.
-    explicit Conversions(const GemmProblem& given, std::byte* workspace = nullptr, bool keeps_ue8m0 = false);
+    explicit Conversions(const GemmProblem& given, std::byte* workspace = nullptr, Kept kept = {});
 
     // The same GEMM, on the converted operands.
     [[nodiscard]] const GemmProblem& problem() const { return problem_; }
@@ -35,6 +40,7 @@ public:
 
 private:
     Fp4Expansion expand_fp4(Operand& operand, i64 extent);
+    WeightUnpacking unpack_b();
     ScaleCopy move_scales(Operand& operand, i64 extent, i64 source_columns, bool packs);
     u8* allocate(i64 matrix_bytes, int matrices);
 
@@ -45,6 +51,7 @@ private:
     GemmProblem problem_;
     std::byte* workspace_;
     Outline outline_;
+    std::optional<WeightUnpacking> b_unpacking_;
     std::optional<Fp4Expansion> a_values_;
     std::optional<Fp4Expansion> b_values_;
     std::optional<ScaleConversion> a_scale_bytes_;

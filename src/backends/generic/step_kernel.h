@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/generic/kernels.h"
+#include "kernels/generic/scales/prepacked_params.h"
 #include "launch/entry_point.h"
 
 namespace gemmsmith::generic {
@@ -49,5 +50,6 @@ void launch_step(const StepLaunch& what, const Step& step, const launch::GpuCall
 StepLaunch launch_of(const ScaleConversion& from_bytes);
 StepLaunch launch_of(const Unpacking& step);
 StepLaunch launch_of(const Fp4Expansion& step);
+StepLaunch launch_of(const WeightUnpacking& step);
 
 }  // namespace gemmsmith::generic

@@ -42,6 +42,8 @@ struct Matrix {
 // where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first,
 // except that the sm100 backend reads any packed scales if both operands have them.
 //
+// Only a b can be prepacked. Its values then have the strides of contiguous rows, and a row of its scales is a slab's.
+//
 // FP32 scales may also span all rows, all of K, or both (kWholeExtent), except in groups along K.
 struct Operand {
     Matrix values;            // of format.element
@@ -139,7 +141,7 @@ struct GemmProblem {
 
 // For logs and messages.
 inline std::ostream& operator<<(std::ostream& out, const OperandFormat& format) {
-    out << format.element;
+    out << (format.is_prepacked() ? "prepacked " : "") << format.element;
     if (format.block_k == kWholeExtent && format.block_rows <= 1) {
         out << (format.has_channel_scales() ? " per row" : " per tensor");
     }

@@ -12,6 +12,7 @@
 #include "dispatch/verify/host_copy.h"
 #include "dispatch/verify/host_prologue.h"
 #include "dispatch/verify/sampling.h"
+#include "kernels/common/prepacked.h"
 #include "kernels/common/quantizing.h"
 #include "kernels/generic/moe/params.h"
 
@@ -69,7 +70,9 @@ public:
         std::ranges::transform(rows, scale_rows.begin(), [&](int row) { return a.format.scale_row(row); });
         a.scales = keep(HostMatrix::copy_rows(a.scales, scale_rows, scale_columns(a, k), access.reader));
         a.format.block_rows = 1;
-        b.scales = keep(HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, scale_columns(b, k), reader));
+        b.scales = keep(b.format.is_prepacked()
+                            ? HostMatrix::copy(b.scales, n / prepacked::kSlabRows, prepacked::scale_bytes(k), reader)
+                            : HostMatrix::copy(b.scales, b.format.scale_row(n - 1) + 1, scale_columns(b, k), reader));
         if (a.format.is_fp4()) {
             copy_as_e4m3(a, rows, cpu::first_column(a, subproblem), reader);
         } else {

@@ -76,7 +76,7 @@ public:
     // This argument's scales, which are transposed if it is. Refuses their absence.
     [[nodiscard]] Argument scales(const std::optional<Tensor>& given) const;
 
-    // The same tensor as FP4, whose rows() and columns() count values. Its strides still count bytes.
+    // The same tensor as FP4, whose rows() and columns() count values. Its strides still count elements.
     [[nodiscard]] Argument as_fp4(Pairs pairs) const {
         Argument paired = *this;
         paired.pairs_ = pairs;
@@ -91,7 +91,9 @@ public:
     // The sizes as the problem sees them: swapped back if transposed. A vector is one row, and a matrix one group.
     [[nodiscard]] std::int64_t groups() const { return tensor_.rank < 3 ? 1 : tensor_.shape[0]; }
     [[nodiscard]] std::int64_t rows() const { return stored_rows() * (pairs_ == Pairs::kRows ? 2 : 1); }
-    [[nodiscard]] std::int64_t columns() const { return stored_columns() * (pairs_ == Pairs::kColumns ? 2 : 1); }
+    [[nodiscard]] std::int64_t columns() const {
+        return stored_columns() * (pairs_ == Pairs::kColumns ? 2 * bytes_of(tensor_.dtype) : 1);
+    }
 
     // What the caller would pass for these sizes, at this tensor's rank of 2 or 3.
     [[nodiscard]] Shape shape_for(std::int64_t groups, std::int64_t rows, std::int64_t columns) const;

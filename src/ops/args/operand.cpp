@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/common/prepacked.h"
+
 namespace gemmsmith::ops {
 namespace {
 
@@ -42,6 +44,36 @@ bool may_have(ScaleBlock block, const Argument& values, const Argument& scales) 
     refuse(values.call(), values.name(), "'s scales have shape ", scales.shape(), ", but ", values.name(), " is ",
            sizes_of(values), " in ", values.transposed() ? k : rows, "x", values.transposed() ? rows : k, " blocks",
            groups, ", which needs ", needed, ". ", fix);
+}
+
+// Only whole slabs can be sliced off such a weight, and nothing along K.
+Operand prepacked_operand(const Argument& values, const Argument& scales, const ScaleRule& rule,
+                          const Outputs& outputs) {
+    using namespace prepacked;
+    const Shape needed = scales.shape_for(values.groups(), values.rows() / kSlabRows, scale_bytes(values.columns()));
+    if (values.rows() % kSlabRows != 0 || values.columns() % kMultipleOfK != 0 || scales.dtype() != DType::kUInt8 ||
+        !scales.has_shape(needed)) {
+        refuse(values.call(), values.name(), " is int32 ", values.shape(), ", as only pack_weight makes it, but its ",
+               scales.dtype(), " scales ", scales.shape(), " do not belong to that. Pass both tensors that it returned.");
+    }
+    if (std::ranges::find(rule.blocks, ScaleBlock{1, kMxScaleBlock}) == rule.blocks.end()) {
+        refuse(values.call(), values.name(), " comes from pack_weight, whose blocks are 1x32, but the call names others. ",
+               "Pass recipe_b=(1, 32), or no recipe.");
+    }
+    Operand operand{.values = outputs.input(values), .scales = outputs.input(scales), .format = kPrepackedMxFp4};
+    operand.values.dtype = DType::kE2M1;
+    operand.values.row_stride *= sizeof(u32);
+    operand.values.group_stride *= sizeof(u32);
+    const auto is_aligned = [](const Matrix& matrix) {
+        return matrix.column_stride == 1 &&
+               (reinterpret_cast<i64>(matrix.data) | matrix.row_stride | matrix.group_stride) % 16 == 0;
+    };
+    if (values.has_elements() && !(is_aligned(operand.values) && operand.values.row_stride == values.columns() / 2 &&
+                                   is_aligned(operand.scales) && operand.scales.row_stride == scales.columns())) {
+        refuse(values.call(), values.name(), " comes from pack_weight, but has strides ", values.strides(), " and ",
+               scales.strides(), ", or does not start at a multiple of 16 bytes. Pass it as it was returned.");
+    }
+    return operand;
 }
 
 }  // namespace
@@ -110,6 +142,9 @@ Operand checked_operand(const Argument& values, const Outputs& outputs) {
 }
 
 Operand checked_operand(const Argument& values, const Argument& scales, const ScaleRule& rule, const Outputs& outputs) {
+    if (is_prepacked(values)) {
+        return prepacked_operand(values, scales, rule, outputs);
+    }
     Operand operand = checked_operand(values, outputs);
     const std::optional<ScaleBlock> block = fitting_block(values, scales, rule);
     if (!block) {

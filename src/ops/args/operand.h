@@ -18,8 +18,26 @@ inline constexpr auto kQuantizedTypes = {DType::kE4M3, DType::kE5M2, DType::kInt
 // FP32, UE8M0 packed into words, and UE8M0 bytes under both their names.
 inline constexpr auto kScaleTypes = {DType::kFP32, DType::kInt32, DType::kUInt8, DType::kUE8M0};
 
+// Whether a weight's data comes from pack_weight, which puts eight FP4 values in an int32.
+inline bool is_prepacked(const Argument& weight) {
+    return weight.dtype() == DType::kInt32;
+}
+
 inline bool holds_fp4(const Argument& values) {
-    return values.dtype() == DType::kInt8 || values.dtype() == DType::kUInt8 || values.dtype() == DType::kE2M1;
+    return values.dtype() == DType::kInt8 || values.dtype() == DType::kUInt8 || values.dtype() == DType::kE2M1 ||
+           is_prepacked(values);
+}
+
+// How many values an element of the data holds.
+inline int values_per_element(const Argument& values) {
+    return holds_fp4(values) ? 2 * bytes_of(values.dtype()) : 1;
+}
+
+// The dtypes to require of a weight. A message that lists them leaves out that of pack_weight, which no user chooses.
+inline const std::initializer_list<DType>& types_of_weight(const Argument& weight,
+                                                           const std::initializer_list<DType>& plain) {
+    static constexpr auto kPrepackedType = {DType::kInt32};
+    return is_prepacked(weight) ? kPrepackedType : plain;
 }
 
 // Whether scales are UE8M0, one to a byte.

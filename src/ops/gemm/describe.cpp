@@ -38,6 +38,13 @@ Argument paired(const Argument& operand, std::int64_t rows, const Argument& othe
     if (!holds_fp4(operand)) {
         return operand;
     }
+    if (is_prepacked(operand)) {
+        if (operand.transposed() || operand.rank() == 1 || operand.columns() > kMaxExtent / 8) {
+            refuse(operand.call(), operand.name(), " is int32 ", operand.shape(), ", as only pack_weight makes it, ",
+                   "but this call cannot take that as [N, K / 8]. Use an nt call without groups along K.");
+        }
+        return operand.as_fp4(Pairs::kColumns);
+    }
     if (operand.rank() == 1) {
         refuse(operand.call(), operand.name(), " has dtype ", operand.dtype(),
                ", which holds FP4, but groups that lie one after another must be FP8. Use the tn form.");
@@ -64,7 +71,8 @@ Argument paired(const Argument& operand, std::int64_t rows, const Argument& othe
 void require_input_types(const GemmCall& call, const GemmArguments& arguments, const Argument& a, const Argument& b) {
     for (const Argument* operand : {&a, &b}) {
         if (call.inputs == Inputs::kFP8) {
-            operand->require_dtype(kQuantizedTypes, "Quantise it first. The last three hold two FP4 values in a byte.");
+            operand->require_dtype(operand == &b ? types_of_weight(b, kQuantizedTypes) : kQuantizedTypes,
+                                   "Quantise it first. The last three hold two FP4 values in a byte.");
         } else if (call.inputs == Inputs::k16Bit) {
             operand->require_dtype({DType::kBF16, DType::kFP16});
         } else {

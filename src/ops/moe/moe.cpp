@@ -22,7 +22,7 @@ constexpr std::array<ScaleBlock, 6> kFp8WeightBlocks = {{{kScaleRows, kScaleBloc
 
 // The size along K, in values.
 std::int64_t length_of(const Argument& values) {
-    return values.columns() * (holds_fp4(values) ? 2 : 1);
+    return values.columns() * values_per_element(values);
 }
 
 void require_shape(const Argument& argument, const Shape& needed, const char* form, const Argument& source) {
@@ -53,7 +53,7 @@ Operand checked_weights(const Argument& given, const std::optional<Tensor>& scal
                         const Outputs& outputs, const CallContext& context, const Operand* like = nullptr) {
     const Argument values = paired_along_k(given);
     const bool fp4 = holds_fp4(values);
-    if (shuffled_scales) {
+    if (shuffled_scales && !is_prepacked(values)) {
         if (!scales || values.rows() % kShuffledRows != 0) {
             refuse(values.call(), values.name(), " is ", values.dtype(), " ", values.shape(),
                    ", but shuffled scales need MXFP4 or MXFP8 with a multiple of ", kShuffledRows,
@@ -83,8 +83,8 @@ void require_layer(const Argument& x, const Argument& gate_up, const Argument& d
     const char* width = function.has_up() ? "2I" : "I";
     const auto weight_types = {DType::kBF16, DType::kE4M3, DType::kE5M2, DType::kInt8, DType::kUInt8, DType::kE2M1};
     x.require(2, "[T, H]", {DType::kBF16, DType::kE4M3}, x);
-    gate_up.require(3, function.has_up() ? "[E, 2I, H]" : "[E, I, H]", weight_types, x);
-    down.require(3, "[E, H, I]", weight_types, x);
+    gate_up.require(3, function.has_up() ? "[E, 2I, H]" : "[E, I, H]", types_of_weight(gate_up, weight_types), x);
+    down.require(3, "[E, H, I]", types_of_weight(down, weight_types), x);
 
     const bool plain = gate_up.dtype() == DType::kBF16;
     if (plain != (down.dtype() == DType::kBF16)) {

@@ -1,5 +1,6 @@
 """One small call of every public tensor function, as `(name, arguments, keywords)`."""
 
+import gemmsmith
 import torch
 
 from support.data import A_BLOCK, B_BLOCK, BF16, FP8, ExactData, transposed
@@ -130,5 +131,9 @@ class Samples:
             "residual": self.plain(2, M, K),
         }
         yield "mlp", (self.plain(2, M, K), self.blocks(2 * N, K), self.blocks(K, N)), gate
+        mxfp4 = gemmsmith.quantize(self.plain(32, K), (1, 32), ue8m0=True, fp4=True)
+        yield "pack_weight", (mxfp4,), {}
+        yield "unpack_weight", (gemmsmith.pack_weight(mxfp4),), {}
+        yield "linear", (self.plain(M, K), gemmsmith.pack_weight(mxfp4)), {}
         yield "grouped_mm", (self.plain(M, K), self.plain(GROUPS, K, N), self.integers(2, 5)), {}
         yield "dequantize", (self.rows(M, 200),), {}

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "kernels/common/gating.h"
+#include "kernels/common/schedule/schedule.h"
+#include "kernels/sm90/packed/config.h"
+
+namespace gemmsmith::sm90::packed {
+
+// The rows of both maps are slabs, and a box is a tile's slabs for one block of K.
+struct WeightParams {
+    TensorMap codes;
+    TensorMap scales;
+    CachePolicy policy;
+    int group_step;  // 0 if all groups share one matrix, and else 1
+};
+
+// As in Swiglu (src/core/problems/gemm.h).
+struct GateParams {
+    MatrixView scales;
+    const float* row_weights;
+    GateFunction function;
+    bool ue8m0;
+};
+
+// Row i of the GEMM is row sources[i] of the values. The scales are in the GEMM's order.
+struct GatherParams {
+    const u8* values;
+    const int* sources;
+    u32 row_stride;
+};
+
+struct GemmParams {
+    WeightParams b;
+    union {
+        TensorMap a[kMostWidths];  // with a box for each width of the tiling
+        GatherParams gather;
+    };
+    MatrixView a_scales;
+    int a_scale_columns;  // with blocks of 32, the last block of K may have only two
+    int a_group_step;
+    ScheduleShape schedule;
+    const int* group_layout;
+    SharedLayout layout;
+    OutputParams output;
+    GateParams gate;
+    int prefetch_blocks;    // of b, prefetched into L2 before the PDL wait, which is always safe
+    bool constant_weights;  // b may be loaded before that wait
+    bool constant_layout;   // and so may group_layout
+    bool pdl_trigger;       // whether the next kernel may start early
+    bool pdl_trigger_late;  // only after the last load
+    int watchdog_ms;        // 0 for none
+};
+
+}  // namespace gemmsmith::sm90::packed

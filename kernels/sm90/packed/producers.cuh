@@ -1,0 +1,224 @@
+// The four producer warps. Each operand has a warp of its own, so b runs ahead by itself while a awaits the PDL wait.
+#pragma once
+
+#include "kernels/ptx/lanes.cuh"
+#include "kernels/ptx/staging.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/sm90/packed/pipeline.cuh"
+
+namespace gemmsmith::sm90::packed {
+
+DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
+    TileQueue queue(params);
+#pragma unroll 1
+    for (bool exists = true; exists;) {
+        const Tile tile = schedule.next();
+        queue.push(tile);
+        exists = tile.exists();
+    }
+}
+
+template <const Config& config>
+DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
+    const ScheduleShape& shape = params.schedule;
+    const int cluster = ptx::cluster_index();
+    if constexpr (config.schedule == Schedule::kDense) {
+        queue_tiles(params, DenseSchedule<>(shape, cluster, ptx::cluster_rank()));
+    } else {
+        if (params.constant_layout) {
+            ptx::fence_gpu();  // L1 may hold what an earlier call kept at this address
+        } else {
+            ptx::pdl_wait();
+        }
+        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
+            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+        } else {
+            if (32 * lane_index() < shape.groups) {
+                ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
+            }
+            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+        }
+    }
+}
+
+// The slabs of b that a tile multiplies. With Gate::kSwiglu they are two boxes: gate rows, and the matching up rows.
+template <const Config& config>
+class WeightTile {
+public:
+    DEVICE_INLINE WeightTile(const WeightParams& b, int column, int n, int group)
+        : b_(b),
+          slab_(column / kBoxes / prepacked::kSlabRows),
+          to_up_(n / 2 / prepacked::kSlabRows),
+          group_(group * b.group_step) {}
+
+    DEVICE_INLINE void prefetch(int block, bool with_header) const {
+#pragma unroll
+        for (int box = 0; box < kBoxes; ++box) {
+            if (with_header) {
+                ptx::tma_prefetch(b_.scales, at(0, box));
+            }
+            ptx::tma_prefetch(b_.codes, at(block * kBlockWords, box), b_.policy);
+            ptx::tma_prefetch(b_.scales, at((1 + block) * prepacked::kRecordBytes, box));
+        }
+    }
+
+    DEVICE_INLINE void load(const StageRing<config>& ring, int block, bool with_header) const {
+        constexpr int kRecords = config.tiling.slabs() * prepacked::kRecordBytes;
+        constexpr int kCodes = config.tiling.slabs() * prepacked::kBlockBytes;
+        const u32 stage = ring.stage();
+#pragma unroll
+        for (int box = 0; box < kBoxes; ++box) {
+            ptx::tma_load(stage + kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), ring.full(),
+                          b_.policy);
+            ptx::tma_load(stage + kLayout.records + box * kRecords / 2, b_.scales,
+                          at((1 + block) * prepacked::kRecordBytes, box), ring.full(), CachePolicy::kNormal);
+            if (with_header) {
+                ptx::tma_load(stage + kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), ring.full(),
+                              CachePolicy::kNormal);
+            }
+        }
+        ring.full().arrive_expecting(kCodes + (with_header ? 2 : 1) * kRecords);
+    }
+
+private:
+    static constexpr StageLayout kLayout{config};
+    static constexpr int kBoxes = config.epilogue.gate == Gate::kSwiglu ? 2 : 1;
+    static constexpr int kBlockWords = prepacked::kBlockBytes / 4;
+
+    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin at(int x, int box) const { return {x, slab_ + box * to_up_, group_}; }
+
+    const WeightParams& b_;
+    int slab_;
+    int to_up_;
+    int group_;
+};
+
+// One thread runs this.
+template <const Config& config>
+DEVICE_INLINE void load_weights(const GemmParams& params) {
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    Tile tile = queue.pop_alone();
+    if (!params.constant_weights) {
+        const WeightTile<config> weights(params.b, tile.column, params.schedule.n, tile.group);
+#pragma unroll 1
+        for (int block = 0; block < smaller(params.prefetch_blocks, tile.blocks); ++block) {
+            weights.prefetch(tile.first_block + block, block == 0);
+        }
+        ptx::pdl_wait();
+    }
+#pragma unroll 1
+    for (; tile.exists(); tile = queue.pop_alone()) {
+        const WeightTile<config> weights(params.b, tile.column, params.schedule.n, tile.group);
+#pragma unroll 1
+        for (int block = 0; block < tile.blocks; ++block) {
+            ring.wait_until_empty();
+            weights.load(ring, tile.first_block + block, block == 0);
+            ring.advance();
+        }
+    }
+    ptx::pdl_wait_then_trigger(params.pdl_trigger && params.pdl_trigger_late);
+}
+
+// One thread runs this. It loads only the rows that the tile's wgmma reads.
+template <const Config& config>
+DEVICE_INLINE void load_activations(const GemmParams& params) {
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    const Tile first = queue.peek();
+    ptx::prefetch_map(params.a[config.tiling.width_index(first.rows)]);
+    ptx::pdl_wait_then_trigger(params.pdl_trigger && !params.pdl_trigger_late);
+#pragma unroll 1
+    for (Tile tile = queue.pop_alone(); tile.exists(); tile = queue.pop_alone()) {
+        const int index = config.tiling.width_index(tile.rows);
+        const int bytes = smaller((index + 1) * config.tiling.width_step(), params.schedule.m) * kScaleBlock;
+#pragma unroll 1
+        for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
+            ring.wait_until_empty();
+            ptx::tma_load(ring.stage(), params.a[index], {block * kScaleBlock, tile.row, tile.group * params.a_group_step},
+                          ring.full(), CachePolicy::kNormal);
+            ring.full().arrive_expecting(bytes);
+            ring.advance();
+        }
+    }
+}
+
+// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy a
+// row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
+template <const Config& config>
+DEVICE_INLINE void gather_activations(const GemmParams& params) {
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    const u32 sources = shared_base() + params.layout.row_sources;
+    const int own_row = lane_index() / 8 * 4;
+    ptx::pdl_wait_then_trigger(params.pdl_trigger && !params.pdl_trigger_late);
+#pragma unroll 1
+    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
+#pragma unroll
+        for (int row = lane_index(); row < round_up(config.tiling.width, 32); row += 32) {
+            const int* source = params.gather.sources + tile.row + smaller(row, tile.rows - 1);
+            ptx::store_shared(sources + 4 * row, __uint_as_float(ptx::load_global_32(source)));
+        }
+        __syncwarp();
+        const u8* from = params.gather.values + 16 * (lane_index() % 8);
+#pragma unroll 1
+        for (int block = 0; block < tile.blocks; ++block, from += kScaleBlock) {
+            ring.wait_until_empty();
+            const u32 to = ring.stage() + own_row * kScaleBlock + 16 * (lane_index() % 8 ^ own_row % 8);
+#pragma unroll 2
+            for (int row = 0; row + own_row < tile.rows; row += 16) {
+                const uint4 four = ptx::load_shared_128(sources + 4 * (row + own_row));
+                const u32 rows[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kScaleBlock,
+                                           from + u64{rows[i]} * params.gather.row_stride);
+                }
+            }
+            ring.full().arrive_after_copies();
+            ring.advance();
+        }
+    }
+    ptx::wait_for_all_copies();
+}
+
+// A warp copies the scales of a with cp.async, since they may have any strides and a tile may start at any row.
+template <const Config& config>
+DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
+    constexpr StageLayout kLayout{config};
+    constexpr int kColumns = config.a_scales_in_block();
+    const MatrixView& scales = params.a_scales;
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    ptx::pdl_wait();
+#pragma unroll 1
+    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
+        const u8* block_start = scales.at(tile.group, tile.row + lane_index(), tile.first_block * kColumns);
+        const int own_rows = tile.rows - lane_index();
+#pragma unroll 1
+        for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
+            ring.wait_until_empty();
+            const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
+            const u8* from = block_start;
+#pragma unroll
+            for (int row = 0; row < config.tiling.width; row += 32, from += 32 * scales.row_stride) {
+#pragma unroll
+                for (int column = 0; column < kColumns && row < own_rows; ++column) {
+                    const u32 slot = to + column * kLayout.a_scale_pitch + 4 * row;
+                    if (column < 2) {
+                        ptx::copy_word_async(slot, from + column * scales.column_stride);
+                    } else {
+                        const bool exists = block * kColumns + 2 < params.a_scale_columns;
+                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride, exists);
+                    }
+                }
+            }
+            ring.full().arrive_after_copies();
+            ring.advance();
+            block_start += kColumns * scales.column_stride;
+        }
+    }
+    ptx::wait_for_all_copies();
+}
+
+}  // namespace gemmsmith::sm90::packed

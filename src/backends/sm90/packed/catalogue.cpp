@@ -1,0 +1,64 @@
+// Which kernels exist for prepacked weights, and their source.
+#include <array>
+
+#include "backends/generic/gemm_params.h"
+#include "backends/sm90/cubin_patch.h"
+#include "backends/sm90/mma_source.h"
+#include "backends/sm90/packed/plan.h"
+#include "launch/entry_point.h"
+
+namespace gemmsmith::sm90::packed {
+namespace {
+
+// `template <int kWidth> struct Mma`, for each width of the tiling.
+std::string mma_of_each_width(const Tiling& tiling) {
+    std::string text = "template <int kWidth>\nstruct MmaOfWidth;\n\n";
+    for (int width = tiling.width_step(); width <= tiling.width; width += tiling.width_step()) {
+        text += concat("namespace width_", width, " {\n", mma_source({width, DType::kE2M1, DType::kE4M3}),
+                       "}\ntemplate <>\nstruct MmaOfWidth<", width, "> : width_", width, "::Mma {};\n\n");
+    }
+    return text;
+}
+
+std::string name_of(const Config& config) {
+    constexpr std::array kSchedules = {"", "m_grouped_", "slot_", "summed_slot_"};
+    constexpr std::array kStores = {"", "_elements", "_with_c"};
+    return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)), config.a_block == kMxScaleBlock ? "mx" : "",
+                  "fp8_gemm_prepacked_fp4_", config.tiling.width, "x", config.tiling.n(), "_to_",
+                  config.epilogue.is_gated() ? "swiglu" : launch::ptx_name(config.epilogue.d),
+                  kStores.at(static_cast<std::size_t>(config.store)),
+                  config.source == SourceOfA::kGathered ? "_gathering" : "",
+                  generic::name_suffix(config.epilogue.activation));
+}
+
+}  // namespace
+
+std::vector<Tiling> tilings_for(const Config& kind) {
+    if (kind.has_slots()) {
+        return {{8, 1, 1, 4}};
+    }
+    if (kind.epilogue.is_gated()) {
+        return {{32, 2, 2, 1}, {64, 2, 2, 1}};
+    }
+    return {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 2, 2}, {64, 1, 2, 1}, {64, 2, 2, 1}};
+}
+
+std::vector<Config> gemm_kernels(bool /*serving_only*/) {
+    return {};
+}
+
+jit::KernelSource source_of(const Config& config) {
+    const std::string function = config.has_slots() ? "slot_gemm" : "gemm";
+    return launch::write_source({.name = name_of(config),
+                                 .header = concat("kernels/sm90/packed/", function, ".cuh"),
+                                 .definitions = launch::define_config(config) + mma_of_each_width(config.tiling),
+                                 .function = concat("sm90::packed::", function, "<kConfig, MmaOfWidth>"),
+                                 .params = config.has_slots() ? "sm90::packed::SlotParams" : "sm90::packed::GemmParams",
+                                 .threads = config.threads(),
+                                 .ctas_per_sm = config.tiling.max_ctas_per_sm,
+                                 .has_dynamic_shared_memory = true,
+                                 .entry_registers = config.has_slots() ? 0 : config.tiling.registers().entry,
+                                 .patch = yield_patch(config.tiling.yield)});
+}
+
+}  // namespace gemmsmith::sm90::packed

@@ -1,0 +1,148 @@
+#include "backends/sm90/packed/plan.h"
+
+#include <algorithm>
+
+#include "backends/sm90/plan.h"
+#include "launch/diagnostics.h"
+
+namespace gemmsmith::sm90::packed {
+namespace {
+
+using launch::Request;
+
+constexpr int kMostStages = 32;
+
+int or_rule(int chosen, int by_rule) {
+    return chosen == kByRule ? by_rule : chosen;
+}
+
+Config config_for(const Request& request, const Tiling& tiling) {
+    Config config{.tiling = tiling,
+                  .schedule = groups_rows(request.grouping) ? Schedule::kRowGroups : Schedule::kDense,
+                  .source = request.a_access == launch::Access::kGathered ? SourceOfA::kGathered : SourceOfA::kTma,
+                  .a_block = request.a.has_mx_blocks() ? kMxScaleBlock : kScaleBlock,
+                  .epilogue = request.epilogue,
+                  .store = request.store};
+    if (has_slots(request.grouping)) {
+        config.schedule = request.grouping == Grouping::kSlots ? Schedule::kSlots : Schedule::kSummedSlots;
+        config.source = SourceOfA::kPrologue;
+        config.store = Store::kElements;
+    }
+    return config;
+}
+
+// The most stages, up to `useful`, with which bytes_with(stages) is within the budget. It may be 0.
+template <typename BytesWith>
+int deepest(int useful, int budget, const BytesWith& bytes_with) {
+    int stages = std::clamp(useful, 2, kMostStages);
+    while (stages > 0 && bytes_with(stages) > budget) {
+        --stages;
+    }
+    return stages;
+}
+
+// The hardware hands out these tiles. Under an SM limit only a persistent grid would keep off the other SMs.
+bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
+    const auto& [request, choice] = std::tie(plan.request, plan.choice);
+    const bool sums = request.grouping == Grouping::kSummedSlots;
+    const int slots_of_row = sums ? request.top_k : 1;
+    const i64 tiles = i64{request.m} * ceil_div(request.n, choice.tiling.n());
+    const i64 blocks = i64{ceil_div(slots_of_row, choice.split_k)} * request.k_blocks();
+    const int budget = shared_budget(choice.ctas_per_sm, gpu);
+    if (choice.split_k > slots_of_row || gpu.cluster_capacity.at(choice.split_k) == 0 ||
+        tiles * choice.split_k > INT32_MAX || request.usable_sms(gpu.sms) < gpu.sms || blocks * kScaleBlock > budget) {
+        return false;
+    }
+    const auto layout_with = [&](int stages) {
+        return SlotLayout(plan.config, stages, static_cast<int>(blocks), sums ? request.top_k : 0);
+    };
+    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget, [&](int stages) { return layout_with(stages).bytes; });
+    plan.slot_layout = layout_with(plan.stages);
+    plan.schedule = {.m = request.m,
+                     .n = request.n,
+                     .k_blocks = request.k_blocks(),
+                     .tile_m = 1,
+                     .tile_n = choice.tiling.n(),
+                     .split_k = choice.split_k,
+                     .cluster_tiles = static_cast<u32>(tiles),
+                     .clusters = static_cast<int>(tiles),
+                     .grouping = request.grouping,
+                     .groups = request.groups};
+    plan.launch.shared_bytes = plan.slot_layout.bytes;
+    // Another token may want the same weights from L2.
+    const bool one_token = request.m == (sums ? 1 : request.top_k);
+    plan.b_policy = or_rule(choice.evict_first, one_token) != 0 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    return true;
+}
+
+bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
+    const auto& [request, choice] = std::tie(plan.request, plan.choice);
+    const Tiling& tiling = choice.tiling;
+    if (choice.split_k > 1 && (!plan.config.can_split_k() || request.deterministic || choice.split_k > request.k_blocks())) {
+        return false;
+    }
+    const std::optional<ScheduleShape> schedule =
+        launch::schedule_for({.tile_m = tiling.width,
+                              .tile_n = tiling.n(),
+                              .split_k = choice.split_k,
+                              .split_reciprocal = ceil_div(1 << 16, choice.split_k)},
+                             choice.ctas_per_sm, request, gpu);
+    if (!schedule) {
+        return false;
+    }
+    plan.schedule = *schedule;
+    const bool one_tile = request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
+    // A short kernel leaves half of each SM to the next one, which then starts while this one runs.
+    const bool leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
+    const auto layout_with = [&](int stages) { return SharedLayout(plan.config, stages, choice.split_k); };
+    plan.stages = deepest(or_rule(choice.stages, one_tile ? ceil_div(request.k_blocks(), choice.split_k) : kMostStages),
+                          shared_budget((leaves_room ? 2 : 1) * choice.ctas_per_sm, gpu),
+                          [&](int stages) { return layout_with(stages).bytes; });
+    plan.layout = layout_with(plan.stages);
+    plan.launch.shared_bytes = plan.layout.bytes;
+    plan.prefetch_blocks = or_rule(choice.prefetch_blocks, 4);
+    plan.pdl_trigger_late = or_rule(choice.pdl_trigger_late, 0) != 0;
+    // Weights that are read once should not push out what is read again.
+    const bool read_once = request.mean_rows() <= tiling.width;
+    plan.b_policy = or_rule(choice.evict_first, read_once) != 0 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    return true;
+}
+
+}  // namespace
+
+std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
+    GemmPlan plan{.request = request,
+                  .choice = choice,
+                  .config = config_for(request, choice.tiling),
+                  .pdl_trigger = request.pdl_trigger(gpu.sms),
+                  .watchdog_ms = launch::watchdog_ms()};
+    if (choice.split_k < 1 || choice.split_k > kMaxClusterSize || choice.ctas_per_sm < 1 ||
+        choice.ctas_per_sm > choice.tiling.max_ctas_per_sm ||
+        !(plan.config.has_slots() ? add_slot_launch : add_persistent_launch)(plan, gpu) || plan.stages < 2) {
+        return std::nullopt;
+    }
+    plan.preparation = generic::preparation_for(request, gpu);
+    plan.launch.ctas = plan.schedule.clusters * choice.split_k;
+    plan.launch.threads = plan.config.threads();
+    plan.launch.cluster = choice.split_k;
+    plan.launch.dependent = request.pdl;
+    plan.estimated_us = estimate(plan, gpu).total();
+    return plan;
+}
+
+std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
+    std::vector<GemmPlan> plans;
+    for (const Tiling& tiling : tilings_for(config_for(request, {}))) {
+        for (int ctas_per_sm = 1; ctas_per_sm <= tiling.max_ctas_per_sm; ++ctas_per_sm) {
+            for (int split_k = 1; split_k <= kMaxClusterSize; ++split_k) {
+                if (auto plan = plan_with({tiling, split_k, ctas_per_sm}, request, gpu)) {
+                    plans.push_back(*plan);
+                }
+            }
+        }
+    }
+    launch::rank(plans);
+    return plans;
+}
+
+}  // namespace gemmsmith::sm90::packed

@@ -1,0 +1,67 @@
+// The planner for the kernels of kernels/sm90/packed/, and their catalogue.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backends/generic/preparation.h"
+#include "kernels/sm90/packed/slot_params.h"
+#include "launch/planning.h"
+
+namespace gemmsmith::sm90::packed {
+
+constexpr int kByRule = -1;
+
+// What the cost model chooses between. The rest of a plan follows from it.
+struct Choice {
+    Tiling tiling;
+    int split_k = 1;
+    int ctas_per_sm = 1;
+    // Only the tuning tools set these.
+    int stages = kByRule;
+    int prefetch_blocks = kByRule;
+    int pdl_trigger_late = kByRule;
+    int evict_first = kByRule;
+
+    // In text they follow the fields of the tiling.
+    GEMMSMITH_FIELDS(split_k, ctas_per_sm, stages, prefetch_blocks, pdl_trigger_late, evict_first)
+};
+
+// The details of a launch::Plan.
+struct GemmPlan {
+    launch::Request request;
+    Choice choice;
+    generic::Preparation preparation;
+    Config config;
+    ScheduleShape schedule;
+    int stages = 0;
+    SharedLayout layout;
+    SlotLayout slot_layout;  // in its place, with slots
+    cuda::LaunchShape launch;
+    int prefetch_blocks = 0;  // these are as in GemmParams
+    CachePolicy b_policy = CachePolicy::kNormal;
+    bool pdl_trigger = true;
+    bool pdl_trigger_late = false;
+    int watchdog_ms = 0;
+    double estimated_us = 0;
+};
+
+// Nothing if the choice cannot run this request.
+std::optional<GemmPlan> plan_with(const Choice& choice, const launch::Request& request, const Gpu& gpu);
+
+// The fastest by the estimate first. There is at least one, unless the request has a fusion.
+std::vector<GemmPlan> ranked_plans(const launch::Request& request, const Gpu& gpu);
+
+// In cost_model.cpp.
+launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu);
+bool gains_by_fusing(const launch::Request& request, const Gpu& gpu);
+
+// In catalogue.cpp.
+std::vector<Tiling> tilings_for(const Config& kind);
+std::vector<Config> gemm_kernels(bool serving_only);
+jit::KernelSource source_of(const Config& config);
+
+// Joins a plan with a problem's addresses, which gives each of the plan's launches its parameters (bind.cpp).
+void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding);
+
+}  // namespace gemmsmith::sm90::packed
