@@ -152,8 +152,7 @@ def _scale_shape(shape: Sequence[int], block: Sequence[int]) -> list[int]:
 
 
 def _empty_values(data: Tensor, **_: object) -> Tensor:
-    columns = data.shape[2] * (2 if formats.holds_fp4(data) else 1)
-    return data.new_empty((*data.shape[:2], columns), dtype=torch.bfloat16)
+    return data.new_empty((*data.shape[:2], formats.columns_of(data)), dtype=torch.bfloat16)
 
 
 @operator(fake=_empty_values, public_name="moe")
@@ -161,7 +160,7 @@ def dequantize_experts(data: Tensor, scales: Tensor) -> Tensor:
     """The BF16 values of weights that `moe` has accepted. The shape of the scales says what they cover."""
     values = _empty_values(data)
     if scales.dim() == 3:
-        block = _block_of(values.shape, scales)
+        block = MX_BLOCK if formats.is_prepacked(data) else _block_of(values.shape, scales)
     else:  # one for each expert, for each of its halves or for each of its rows
         scales = scales.reshape(len(data), -1, 1)
         block = values.shape[1] // scales.shape[1], values.shape[2]
