@@ -25,8 +25,9 @@ struct Tiling {
     int warpgroups = 1;
     int max_ctas_per_sm = 1;
     int yield = 0;  // TEMPORARY
+    int variant = 0;
 
-    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield)
+    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }

@@ -86,13 +86,16 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         Accumulator<config> accumulator;
         main_loop.run(accumulator, blocks, rows);
-        const Tile tile = queue.pop();
+        Tile tile = queue.pop();
+        tile.rows = rows;
+        tile.column = uniform(tile.column);
         if constexpr (config.epilogue.is_gated()) {
             GatedEpilogue<config>(params, tile, warp).store(accumulator, ~0U);
         } else {
             const u32 owned = splits<config>(params) ? reduce_split_k(params, accumulator, tile.rows, warp) : ~0U;
             Epilogue<config>(params, tile, warp).store(accumulator, owned);
         }
+        __syncwarp();
     }
     if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
         clear_padding<config>(params, warp);

@@ -129,7 +129,8 @@ private:
                                       const float (&scales)[kCount / 2]) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-            accumulator.of(subtile, i) = fmaf(partial[i], scales[i / 4 * 2 + i % 2], accumulator.of(subtile, i));
+            float& sum = accumulator.of(subtile, i);
+            sum = fmaf(partial[i], scales[i / 4 * 2 + i % 2], sum);
         }
     }
 
@@ -166,12 +167,18 @@ private:
             unrolled<kSubtiles>([&](auto subtile) {
                 constexpr bool kIsLast = subtile == kSubtiles - 1;
                 float partial[kWidth / 2];
-                unrolled<kSteps>([&](auto step) {
-                    u32 fragment[4];
-                    weights.expand_step<step>(fragment);
-                    ptx::pin(fragment);
+                constexpr int kBatch = kTiling.variant == 1 ? 4 : 1;
+                unrolled<kSteps / kBatch>([&](auto batch) {
+                    u32 fragments[kBatch][4];
+                    constexpr int kFirst = batch * kBatch;
+                    unrolled<kBatch>([&](auto i) {
+                        weights.expand_step<kFirst + i>(fragments[i]);
+                        ptx::pin(fragments[i]);
+                    });
                     ptx::wgmma_fence();
-                    Mma<kWidth>::template run<(step > 0)>(partial, fragment, a_.descriptor(stage, step));
+                    unrolled<kBatch>([&](auto i) {
+                        Mma<kWidth>::template run<(kFirst + i > 0)>(partial, fragments[i], a_.descriptor(stage, kFirst + i));
+                    });
                 });
                 ptx::wgmma_commit();
                 if constexpr (kScalesEarly && subtile == 0) {
@@ -195,6 +202,7 @@ private:
                 } else {
                     read_scales(scales, scales_from);
                     promote(accumulator, subtile, partial, scales);
+                    __syncwarp();
                     empty.arrive_once();
                 }
             });
@@ -206,6 +214,9 @@ private:
     DEVICE_INLINE void run_by_step(Accumulator<config>& accumulator, int blocks) {
         constexpr int kMmas = kSteps * kSubtiles;
         constexpr int kLag = kWidth <= 16 ? 3 : 1;
+        // If ptxas knew that no wgmma adds, it would give each new registers, put the promotions off, and spill.
+        const bool adds = warp_ < 0;
+        float partials[kLag + 1][kWidth / 2] = {};
 #pragma unroll 1
         while (true) {
             const u32 stage = ring_.stage();
@@ -214,7 +225,6 @@ private:
             for (int subtile = 0; subtile < kSubtiles; ++subtile) {
                 weights[subtile].read(codes_of(stage, subtile), record_of(stage, subtile));
             }
-            float partials[kLag + 1][kWidth / 2];
             float scales[kWidth / 4];
             unrolled<kMmas + kLag>([&](auto mma) {
                 constexpr int kDone = mma - kLag;
@@ -223,8 +233,7 @@ private:
                     weights[mma % kSubtiles].template expand_step<mma / kSubtiles>(fragment);
                     ptx::pin(fragment);
                     ptx::wgmma_fence();
-                    Mma<kWidth>::template run<false>(partials[mma % (kLag + 1)], fragment,
-                                                     a_.descriptor(stage, mma / kSubtiles));
+                    Mma<kWidth>::run(partials[mma % (kLag + 1)], fragment, a_.descriptor(stage, mma / kSubtiles), adds);
                     ptx::wgmma_commit();
                 }
                 if constexpr (kDone >= 0) {
@@ -287,6 +296,7 @@ private:
 
     // Releases the stage, and waits for the next if the tile has one.
     DEVICE_INLINE bool next_stage(int blocks_left) {
+        __syncwarp();
         ring_.empty().arrive_once();
         ring_.advance();
         a_.advance();

@@ -24,9 +24,10 @@ public:
 
     DEVICE_INLINE explicit StageRing(const int& bytes) : bytes_(bytes) {}
 
-    // Each thread of the CTA takes one stage.
+    // A warp initialises barriers one at a time even with several lanes, so the stages are dealt to the warps.
     DEVICE_INLINE static void init_barriers(int bytes, int producer_arrivals) {
-        if (const int offset = static_cast<int>(threadIdx.x) * kLayout.bytes; offset < bytes) {
+        const int stage = static_cast<int>(threadIdx.x) / 32 + lane_index() * (config.threads() / 32);
+        if (const int offset = stage * kLayout.bytes; offset < bytes) {
             ptx::Barrier{shared_base() + offset + kLayout.full}.init(producer_arrivals);
             ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps());
         }

@@ -8,13 +8,23 @@
 
 namespace gemmsmith::sm90::packed {
 
+// In a split tail wave, the two parts of a tile are the halves of its rows.
 DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
     TileQueue queue(params);
 #pragma unroll 1
     for (bool exists = true; exists;) {
-        const Tile tile = schedule.next();
-        queue.push(tile);
+        Tile tile = schedule.next();
+        const int half = params.schedule.tile_m / 2;
+        if (tile.part == Part::kFirstSubtile) {
+            tile.rows = smaller(tile.rows, half);
+        } else if (tile.part == Part::kSecondSubtile) {
+            tile.row += half;
+            tile.rows -= half;
+        }
         exists = tile.exists();
+        if (!exists || tile.rows > 0) {
+            queue.push(tile);
+        }
     }
 }
 
@@ -200,10 +210,10 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
             ring.wait_until_empty();
             const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
             const u8* from = block_start;
+#pragma unroll 1
+            for (int row = 0; row < own_rows; row += 32, from += 32 * scales.row_stride) {
 #pragma unroll
-            for (int row = 0; row < config.tiling.width; row += 32, from += 32 * scales.row_stride) {
-#pragma unroll
-                for (int column = 0; column < kColumns && row < own_rows; ++column) {
+                for (int column = 0; column < kColumns; ++column) {
                     const u32 slot = to + column * kLayout.a_scale_pitch + 4 * row;
                     if (column < 2) {
                         ptx::copy_word_async(slot, from + column * scales.column_stride);

@@ -3,19 +3,40 @@
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/cubin_patch.h"
-#include "backends/sm90/mma_source.h"
 #include "backends/sm90/packed/plan.h"
 #include "launch/entry_point.h"
 
 namespace gemmsmith::sm90::packed {
 namespace {
 
-// `template <int kWidth> struct Mma`, for each width of the tiling.
+// The wgmma of one width, with its left operand in registers (see kernels/ptx/wgmma.cuh). Whether it adds to `d` is
+// either a template argument or a last parameter.
+std::string mma_of_width(int width) {
+    const int count = width / 2;
+    const auto statement = [&](const char* adds, const char* constraint) {
+        std::string names;
+        std::string outputs;
+        for (int i = 0; i < count; ++i) {
+            names += concat(i == 0 ? "%" : ", %", i);
+            outputs += concat(i == 0 ? "\"" : ", \"", constraint, "\"(d[", i, "])");
+        }
+        return concat("asm volatile(\"{ .reg .pred p; setp.ne.b32 p, %", count + 5, ", 0; ",  //
+                      "wgmma.mma_async.sync.aligned.m64n", width, "k32.f32.e4m3.e4m3 {", names, "}, {%", count, ", %",
+                      count + 1, ", %", count + 2, ", %", count + 3, "}, %", count + 4, ", p, 1, 1; }\"\n",  //
+                      "            : ", outputs, "\n",                                                       //
+                      R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), )", adds, ");\n");
+    };
+    const std::string head = concat("    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right");
+    return concat("template <>\nstruct Mma<", width, "> {\n    template <bool kAdds>\n", head, ") {\n",  //
+                  "        if constexpr (kAdds) ", statement(R"("n"(1))", "+f"),                         //
+                  "        else ", statement(R"("n"(0))", "=f"), "    }\n",                              //
+                  head, ", u32 adds) {\n        ", statement(R"("r"(adds))", "+f"), "    }\n};\n\n");
+}
+
 std::string mma_of_each_width(const Tiling& tiling) {
-    std::string text = "template <int kWidth>\nstruct MmaOfWidth;\n\n";
+    std::string text = "template <int kWidth>\nstruct Mma;\n\n";
     for (int width = tiling.width_step(); width <= tiling.width; width += tiling.width_step()) {
-        text += concat("namespace width_", width, " {\n", mma_source({width, DType::kE2M1, DType::kE4M3}),
-                       "}\ntemplate <>\nstruct MmaOfWidth<", width, "> : width_", width, "::Mma {};\n\n");
+        text += mma_of_width(width);
     }
     return text;
 }
@@ -52,7 +73,7 @@ jit::KernelSource source_of(const Config& config) {
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_of_each_width(config.tiling),
-                                 .function = concat("sm90::packed::", function, "<kConfig, MmaOfWidth>"),
+                                 .function = concat("sm90::packed::", function, "<kConfig, Mma>"),
                                  .params = config.has_slots() ? "sm90::packed::SlotParams" : "sm90::packed::GemmParams",
                                  .threads = config.threads(),
                                  .ctas_per_sm = config.tiling.max_ctas_per_sm,
