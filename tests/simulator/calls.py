@@ -13,6 +13,7 @@ from support.indexer import PagedIndexer, UnpagedIndexer
 from support.memory import ODD_PITCH
 from support.moe import make_tokens
 from support.picked_weights import PickedWeights, any_bytes
+from support.prepacked import MXFP8_BY_MXFP4, PackedContiguous, PackedDense, PackedMasked
 from support.sparse_indexer import SparseIndexer
 from support.whole_scales import assert_near
 
@@ -81,6 +82,7 @@ VARIANTS = {
     "fp4 with float scales": partial(_DENSE, m=9, **FP4_WEIGHTS | {"scales": "floats"}),
     "fp4 with any scales": partial(_DENSE, m=21, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "mxfp4 by mxfp8": partial(_DENSE, operands=(FP4, FP8), blocks=(MX_BLOCK, MX_BLOCK), scales=("words", "bytes")),
+    "prepacked by e5m2": partial(PackedDense, m=9, n=48, k=192, operands=(E5M2, FP4)),
     "contiguous": _CONTIGUOUS,
     "psum": partial(_CONTIGUOUS, psum=True, operands=BF16),
     "masked": partial(MaskedGemm, counts=[20, 0, 3], capacity=24, n=136, k=288),
@@ -91,6 +93,17 @@ VARIANTS = {
     "fp8 output": Fp8Output,
     "gaps": partial(SkipHeadMid, m=5, heads=2, splits=(64, 8, 32), k=272),
     **{name: partial(Linear, activation=name) for name in ("gelu", "gelu_tanh", "silu", "relu", "relu2")},
+}
+
+_ANY_SCALES = partial(PickedWeights, bytes_for=any_bytes)
+# Each runs by the best plan that has these fields.
+PREPACKED = {
+    "a split tail wave": (partial(PackedDense, m=300, n=528, k=192, alpha=2.0, bias=BF16), "subtiles=2"),
+    "split k with c": (partial(PackedDense, m=21, n=80, k=576, c="separate"), "split_k=3"),
+    "any scales": (partial(PackedDense, m=21, n=144, k=192, data=_ANY_SCALES, dtype=FP32), "subtiles=2"),
+    "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **MXFP8_BY_MXFP4), ""),
+    "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **MXFP8_BY_MXFP4), ""),
+    "masked": (partial(PackedMasked, counts=[20, 0, 3], capacity=24, n=144, k=192), ""),
 }
 
 _UNPAGED = partial(UnpagedIndexer, starts=[0, 15, 70, 7, 130], ends=[1, 17, 270, 7, 999], keys=300)

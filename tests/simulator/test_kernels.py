@@ -6,13 +6,14 @@ import pytest
 import simulator
 import torch
 from allocator import framework_allocator
-from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, SMALL, SPLIT, VARIANTS
+from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, PREPACKED, SMALL, SPLIT, VARIANTS
 
 import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.data import parts
 from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
+from support.prepacked import FUSION_CHECKS
 from support.samples import Samples
 
 TARGETS = ("sm_90a", "sm_80")  # between them they have every backend but that of test_blackwell.py
@@ -132,6 +133,23 @@ def test_fusions(name, pytestconfig):
     with simulator.gpu("sm_90a", seed=simulator.SEED + len(name)), framework_allocator():
         most_plans = None if pytestconfig.getoption("wide") else 2
         plans = CHECKS[name](CPU) if name in CHECKS else PLAN_CHECKS[name](CPU, most_plans)
+    fields_run.update(*(fields_of(plan.kernel.text) for plan in plans))
+
+
+@pytest.mark.parametrize("name", PREPACKED)
+def test_prepacked_weights(name, pytestconfig):
+    make, fields = PREPACKED[name]
+    call = make(CPU)
+    plans = candidates(call, "sm_90a")
+    if not pytestconfig.getoption("wide"):
+        plans = [next(plan for plan in plans if set(fields.split()) <= set(plan.fields.split()))]
+    verify_each(call, "sm_90a", plans, list(PREPACKED).index(name))
+
+
+@pytest.mark.parametrize("name", FUSION_CHECKS)
+def test_fusions_with_prepacked_weights(name):
+    with simulator.gpu("sm_90a", seed=simulator.SEED + len(name)):
+        plans = FUSION_CHECKS[name](CPU)
     fields_run.update(*(fields_of(plan.kernel.text) for plan in plans))
 
 

@@ -36,7 +36,7 @@ struct Tiling {
     [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
-    [[nodiscard]] constexpr int widths() const { return width >= 64 ? kMostWidths : (width >= 32 ? 2 : 1); }
+    [[nodiscard]] constexpr int widths() const { return width >= 64 && width % 32 == 0 ? kMostWidths : (width >= 32 ? 2 : 1); }
     [[nodiscard]] constexpr int width_step() const { return width / widths(); }
     [[nodiscard]] constexpr int width_index(int rows) const { return larger(rows - 1, 0) / width_step(); }
 

@@ -142,7 +142,9 @@ private:
                 return;
             }
         }
-        if constexpr (config.a_block == kScaleBlock) {
+        if constexpr (config.a_block == kScaleBlock && kTiling.variant == 2) {
+            run_expanding_ahead<kWidth>(accumulator, blocks);
+        } else if constexpr (config.a_block == kScaleBlock) {
             run_by_block<kWidth>(accumulator, blocks);
         } else {
             run_by_step<kWidth>(accumulator, blocks);
@@ -205,6 +207,54 @@ private:
                     __syncwarp();
                     empty.arrive_once();
                 }
+            });
+        } while (blocks > 0);
+    }
+
+    DEVICE_INLINE void expand_block(u32 (&fragments)[kSteps][4], u32 stage, int subtile) const {
+        SlabBlock weights;
+        weights.read(codes_of(stage, subtile), record_of(stage, subtile));
+        unrolled<kSteps>([&](auto step) {
+            weights.expand_step<step>(fragments[step]);
+            ptx::pin(fragments[step]);
+        });
+    }
+
+    // Each of the two subtiles is expanded while the other's wgmmas run.
+    template <int kWidth>
+    DEVICE_INLINE void run_expanding_ahead(Accumulator<config>& accumulator, int blocks) {
+        u32 fragments[2][kSteps][4];
+        expand_block(fragments[0], ring_.stage(), 0);
+#pragma unroll 1
+        do {
+            const u32 stage = ring_.stage();
+            const ptx::Barrier empty = ring_.empty();
+            float scales[kWidth / 4];
+            --blocks;
+            unrolled<2>([&](auto subtile) {
+                constexpr int kSubtile = subtile;
+                float partial[kWidth / 2];
+                ptx::wgmma_fence();
+                unrolled<kSteps>([&](auto step) {
+                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[kSubtile][step], a_.descriptor(stage, step));
+                });
+                ptx::wgmma_commit();
+                if constexpr (kSubtile == 0) {
+                    if (warp_ >= 0) {
+                        expand_block(fragments[1], stage, 1);
+                        read_scales(scales, a_.scales(stage));
+                    }
+                } else {
+                    ring_.advance();
+                    if (blocks > 0) {
+                        wait_for_stage();
+                        expand_block(fragments[0], ring_.stage(), 0);
+                    }
+                }
+                ptx::wgmma_wait<0>();
+                ptx::pin(partial);
+                empty.arrive_if(kSubtile == 1 && lane_index() == 0);
+                promote(accumulator, kSubtile, partial, scales);
             });
         } while (blocks > 0);
     }

@@ -29,7 +29,7 @@ _PART_BYTES = 1 << 25  # that are reordered at once, which bounds the temporarie
 def _empty_packed(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     import torch
 
-    data, _ = _checked_pair("pack_weight", pair)
+    data, _ = checked_mxfp4("pack_weight", pair)
     *leading, rows, _ = data.shape
     k = formats.columns_of(data)
     if not _has_packed_layout(rows, k):
@@ -41,7 +41,7 @@ def _empty_packed(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Ten
 def _empty_plain(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     import torch
 
-    data, _ = _checked_pair("unpack_weight", pair)
+    data, _ = checked_mxfp4("unpack_weight", pair)
     k = formats.columns_of(data)
     scales = data.new_empty((*data.shape[:-1], (k + _MX_BLOCK - 1) // _MX_BLOCK), dtype=torch.uint8)
     return data.new_empty((*data.shape[:-1], k // 2), dtype=torch.uint8), scales
@@ -98,7 +98,8 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _checked_pair(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+def checked_mxfp4(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the scales of an MXFP4 weight, packed or plain."""
     import torch
 
     data, scales = split_pair(call, "pair", pair)
@@ -136,7 +137,7 @@ def _plain_bytes(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor,
     """The codes [..., N, K / 2] and the exponents [..., N, K / 32] as uint8. They may be views of the pair."""
     import torch
 
-    data, scales = _checked_pair(call, pair)
+    data, scales = checked_mxfp4(call, pair)
     k = formats.columns_of(data)
     blocks = -(-k // _MX_BLOCK)
     if formats.is_prepacked(data):

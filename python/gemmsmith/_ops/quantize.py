@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import check_integers, check_number, check_torch_tensor, split_pair, to_flag
 from gemmsmith._ops import formats
-from gemmsmith._ops.pack_weight import unpack_weight
+from gemmsmith._ops.pack_weight import checked_mxfp4, unpack_weight
 from gemmsmith._ops.quantize_kernels import can_quantize, empty_pair, quantize_into
 from gemmsmith._torch.decorator import operator
 
@@ -225,7 +225,7 @@ def _checked_pair(
     call = "dequantize"
     data, scales = split_pair(call, "pair", pair)
     if isinstance(data, torch.Tensor) and formats.is_prepacked(data):
-        data, scales = unpack_weight((data, scales))
+        data, scales = unpack_weight(checked_mxfp4(call, pair))
         block = MX_BLOCK if block is None else block
     _check_matrices(call, "the data", data, (torch.int8, torch.uint8, torch.float4_e2m1fn_x2))
     check_torch_tensor(call, "the scale tensor", scales)

@@ -91,7 +91,7 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
         return false;
     }
     plan.schedule = *schedule;
-    plan.schedule.splits_tail = tiling.widths() == kMostWidths && choice.split_k == 1 && request.mean_rows() > tiling.width &&
+    plan.schedule.splits_tail = tiling.width >= 64 && choice.split_k == 1 && request.mean_rows() > tiling.width &&
                                 schedule->cluster_tiles > static_cast<u32>(schedule->clusters);
     const bool one_tile = request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
     // A short kernel leaves half of each SM to the next one, which then starts while this one runs.
