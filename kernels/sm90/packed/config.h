@@ -5,7 +5,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/prepacked.h"
 #include "kernels/common/prologue.h"
-#include "kernels/common/schedule/tile.h"
+#include "kernels/common/schedule/schedule.h"
 #include "kernels/sm90/registers.h"
 
 namespace gemmsmith::sm90::packed {
@@ -26,10 +26,12 @@ struct Tiling {
     int max_ctas_per_sm = 1;
     int yield = 0;  // TEMPORARY
     int variant = 0;
+    Multicast multicast = Multicast::kNone;
 
-    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant)
+    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant, multicast)
     constexpr bool operator==(const Tiling&) const = default;
 
+    [[nodiscard]] constexpr int paired_ctas() const { return multicast == Multicast::kNone ? 1 : 2; }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
@@ -65,7 +67,7 @@ struct Config {
     [[nodiscard]] constexpr int threads() const { return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps)); }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
-        return schedule == Schedule::kDense && tiling.subtiles == 1 && !epilogue.is_gated();
+        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 && !epilogue.is_gated();
     }
 };
 

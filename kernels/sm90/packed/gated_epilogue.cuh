@@ -20,7 +20,7 @@ public:
         for (int i = 0; i < Accumulator<config>::kCount / 2; ++i) {
             pairs[i] = ptx::pack_pair<DType::kBF16>(accumulator.values[2 * i], accumulator.values[2 * i + 1]);
         }
-        const int rows = uniform(tile_.rows);
+        const int rows = tile_.column < params_.schedule.n ? tile_.rows : 0;
 #pragma unroll 1
         for (int first = 0; first < rows; first += kGatedRowsAtOnce) {
             const int row = first + static_cast<int>(threadIdx.x) / kBlockLanes;

@@ -28,6 +28,16 @@ DEVICE_INLINE bool splits(const GemmParams& params) {
     return config.can_split_k() && params.schedule.split_k > 1;
 }
 
+// CTAs that multicast use each other's barriers, from their start to their end.
+template <const Config& config>
+DEVICE_INLINE void sync_pair() {
+    if constexpr (config.tiling.paired_ctas() > 1) {
+        __syncwarp();
+        ptx::cluster_arrive();
+        ptx::cluster_wait();
+    }
+}
+
 template <const Config& config>
 DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
@@ -113,9 +123,11 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (splits<config>(params)) {
         ptx::cluster_arrive();
     }
+    sync_pair<config>();
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
         consume<config, Mma>(params, warp);
+        sync_pair<config>();
         return;
     }
     ptx::shrink_registers<kTiling.registers().producer>();
@@ -123,6 +135,7 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (splits<config>(params)) {
         ptx::cluster_wait();
     }
+    sync_pair<config>();
 }
 
 }  // namespace gemmsmith::sm90::packed

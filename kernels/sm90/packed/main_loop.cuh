@@ -163,7 +163,6 @@ private:
         do {
             const u32 stage = ring_.stage();
             const u32 scales_from = a_.scales(stage);
-            const ptx::Barrier empty = ring_.empty();
             float scales[kWidth / 4];
             --blocks;
             unrolled<kSubtiles>([&](auto subtile) {
@@ -199,13 +198,15 @@ private:
                 ptx::wgmma_wait<0>();
                 ptx::pin(partial);
                 if constexpr (kScalesEarly) {
-                    empty.arrive_if(kIsLast && lane_index() == 0);
+                    if constexpr (kIsLast) {
+                        ring_.release(stage);
+                    }
                     promote(accumulator, subtile, partial, scales);
                 } else {
                     read_scales(scales, scales_from);
                     promote(accumulator, subtile, partial, scales);
                     __syncwarp();
-                    empty.arrive_once();
+                    ring_.release(stage);
                 }
             });
         } while (blocks > 0);
@@ -228,7 +229,6 @@ private:
 #pragma unroll 1
         do {
             const u32 stage = ring_.stage();
-            const ptx::Barrier empty = ring_.empty();
             float scales[kWidth / 4];
             --blocks;
             unrolled<2>([&](auto subtile) {
@@ -253,7 +253,9 @@ private:
                 }
                 ptx::wgmma_wait<0>();
                 ptx::pin(partial);
-                empty.arrive_if(kSubtile == 1 && lane_index() == 0);
+                if constexpr (kSubtile == 1) {
+                    ring_.release(stage);
+                }
                 promote(accumulator, kSubtile, partial, scales);
             });
         } while (blocks > 0);
@@ -347,7 +349,7 @@ private:
     // Releases the stage, and waits for the next if the tile has one.
     DEVICE_INLINE bool next_stage(int blocks_left) {
         __syncwarp();
-        ring_.empty().arrive_once();
+        ring_.release(ring_.stage());
         ring_.advance();
         a_.advance();
         if (blocks_left == 0) {

@@ -3,6 +3,7 @@
 
 #include "kernels/generic/watchdog.cuh"
 #include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/packed/params.h"
 #include "kernels/sm90/shared_memory.cuh"
 
@@ -29,7 +30,7 @@ public:
         const int stage = static_cast<int>(threadIdx.x) / 32 + lane_index() * (config.threads() / 32);
         if (const int offset = stage * kLayout.bytes; offset < bytes) {
             ptx::Barrier{shared_base() + offset + kLayout.full}.init(producer_arrivals);
-            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps());
+            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps() * config.tiling.paired_ctas());
         }
     }
 
@@ -40,6 +41,25 @@ public:
 
     DEVICE_INLINE void wait_until_full() const { full().wait(parity_); }
     DEVICE_INLINE void wait_until_empty() const { empty().wait(empty_parity()); }
+
+    // For a whole consumer warp. With multicast, lane i releases the stage in CTA i.
+    DEVICE_INLINE static void release(u32 stage) {
+        if constexpr (config.tiling.paired_ctas() == 1) {
+            ptx::Barrier{stage + kLayout.empty}.arrive_once();
+        } else {
+            ptx::Barrier{ptx::address_in_cta(stage + kLayout.empty, lane_index() % 2)}.arrive_in_cluster_if(lane_index() < 2);
+        }
+    }
+
+    // Loads a box into this stage. The two CTAs that share an operand take turns, by the block of K, to load it for both.
+    template <Multicast kOperand>
+    DEVICE_INLINE void load(int offset, const TensorMap& map, ptx::BoxOrigin at, int block, CachePolicy policy) const {
+        if constexpr (config.tiling.multicast != kOperand) {
+            ptx::tma_load(stage() + offset, map, at, full(), policy);
+        } else if (block % 2 == ptx::cluster_rank()) {
+            ptx::tma_load_multicast(stage() + offset, map, at, full(), policy);
+        }
+    }
 
     DEVICE_INLINE void advance() {
         offset_ += kLayout.bytes;

@@ -19,10 +19,10 @@ DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
             tile.rows = smaller(tile.rows, half);
         } else if (tile.part == Part::kSecondSubtile) {
             tile.row += half;
-            tile.rows -= half;
+            tile.rows = larger(tile.rows - half, 0);
         }
         exists = tile.exists();
-        if (!exists || tile.rows > 0) {
+        if (!exists || tile.rows > 0 || params.schedule.multicast == Multicast::kB) {
             queue.push(tile);
         }
     }
@@ -41,12 +41,12 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
             ptx::pdl_wait();
         }
         if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
-            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
             if (32 * lane_index() < shape.groups) {
                 ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
             }
-            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         }
     }
 }
@@ -75,16 +75,15 @@ public:
     DEVICE_INLINE void load(const StageRing<config>& ring, int block, bool with_header) const {
         constexpr int kRecords = config.tiling.slabs() * prepacked::kRecordBytes;
         constexpr int kCodes = config.tiling.slabs() * prepacked::kBlockBytes;
-        const u32 stage = ring.stage();
+        const auto load = [&](int offset, const TensorMap& map, ptx::BoxOrigin origin, CachePolicy policy) {
+            ring.template load<Multicast::kB>(offset, map, origin, block, policy);
+        };
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
-            ptx::tma_load(stage + kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), ring.full(),
-                          b_.policy);
-            ptx::tma_load(stage + kLayout.records + box * kRecords / 2, b_.scales,
-                          at((1 + block) * prepacked::kRecordBytes, box), ring.full(), CachePolicy::kNormal);
+            load(kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), b_.policy);
+            load(kLayout.records + box * kRecords / 2, b_.scales, at((1 + block) * prepacked::kRecordBytes, box), CachePolicy::kNormal);
             if (with_header) {
-                ptx::tma_load(stage + kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), ring.full(),
-                              CachePolicy::kNormal);
+                load(kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), CachePolicy::kNormal);
             }
         }
         ring.full().arrive_expecting(kCodes + (with_header ? 2 : 1) * kRecords);
@@ -145,8 +144,7 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            ptx::tma_load(ring.stage(), params.a[index], {block * kScaleBlock, tile.row, tile.group * params.a_group_step},
-                          ring.full(), CachePolicy::kNormal);
+            ring.template load<Multicast::kA>(0, params.a[index], {block * kScaleBlock, tile.row, tile.group * params.a_group_step}, block, CachePolicy::kNormal);
             ring.full().arrive_expecting(bytes);
             ring.advance();
         }

@@ -103,7 +103,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     // A dense GEMM may have only whole tiles and a last one. TMA takes longer to fill a row past the edge than to load one.
     const int last_index = tiling.width_index(std::min(request.m, tiling.width));
     for (int index = 0; index <= last_index; ++index) {
-        if (request.grouping != Grouping::kNone || plan.schedule.splits_tail || index == last_index || index == tiling.width_index(request.m % tiling.width)) {
+        if (request.grouping != Grouping::kNone || plan.schedule.splits_tail || tiling.paired_ctas() > 1 || index == last_index || index == tiling.width_index(request.m % tiling.width)) {
             const int box_rows = std::min((index + 1) * tiling.width_step(), request.m);
             gemm.a[index] = map_of(values, {DType::kE4M3, request.k, request.m, matrices, kScaleBlock, box_rows, kScaleBlock}, binding.log);
         }

@@ -85,7 +85,8 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
         launch::schedule_for({.tile_m = tiling.width,
                               .tile_n = tiling.n(),
                               .split_k = choice.split_k,
-                              .split_reciprocal = ceil_div(1 << 16, choice.split_k)},
+                              .split_reciprocal = ceil_div(1 << 16, choice.split_k),
+                              .multicast = tiling.multicast},
                              choice.ctas_per_sm, request, gpu);
     if (!schedule) {
         return false;
@@ -124,9 +125,9 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
         return std::nullopt;
     }
     plan.preparation = generic::preparation_for(request, gpu);
-    plan.launch.ctas = plan.schedule.clusters * choice.split_k;
+    plan.launch.ctas = plan.schedule.clusters * plan.schedule.cluster_size();
     plan.launch.threads = plan.config.threads();
-    plan.launch.cluster = choice.split_k;
+    plan.launch.cluster = plan.schedule.cluster_size();
     plan.launch.dependent = request.pdl;
     plan.estimated_us = estimate(plan, gpu).total();
     return plan;
