@@ -84,9 +84,13 @@ Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device) {
         return {};
     }
     const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
-    return {.ue8m0 = has_only_ue8m0(problem) && applies_ue8m0(problem, instructions),
-            .prepacked = problem.b.format.is_prepacked() &&
-                         backend_for(Conversions(problem, nullptr, {.prepacked = true}).problem(), instructions)};
+    if (problem.b.format.is_prepacked()) {
+        const Conversions::Kept kept{.ue8m0 = problem.a.format.has_mx_blocks(), .prepacked = true};
+        if (backend_for(Conversions(problem, nullptr, kept).problem(), instructions) != nullptr) {
+            return kept;
+        }
+    }
+    return {.ue8m0 = has_only_ue8m0(problem) && applies_ue8m0(problem, instructions)};
 }
 
 jit::KernelSource renamed(jit::KernelSource source, const std::string& name) {

@@ -79,9 +79,11 @@ def test_only_runs_of_rows_with_far_scales_take_the_exact_path():
 
 
 @each_call
-@pytest.mark.parametrize("activations", [{}, MXFP8_BY_MXFP4], ids=["fp8", "mxfp8"])
+@pytest.mark.parametrize(
+    "activations", [{}, *(MXFP8_BY_MXFP4 | {"scales": s} for s in SCALE_FORMS)], ids=["fp8", *SCALE_FORMS]
+)
 def test_gemms(device, call, activations):
-    for n, k in [(16, 64), (144, 448)]:
+    for n, k in [(16, 64), (144, 704), (32, 256)]:
         CALLS[call](device, n=n, k=k, **activations).verify()
 
 

@@ -38,7 +38,9 @@ struct Tiling {
     [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
-    [[nodiscard]] constexpr int widths() const { return width >= 64 && width % 32 == 0 ? kMostWidths : (width >= 32 ? 2 : 1); }
+    [[nodiscard]] constexpr int widths() const {
+        return width >= 64 && width % 32 == 0 ? kMostWidths : (width >= 32 ? 2 : 1);
+    }
     [[nodiscard]] constexpr int width_step() const { return width / widths(); }
     [[nodiscard]] constexpr int width_index(int rows) const { return larger(rows - 1, 0) / width_step(); }
 
@@ -64,10 +66,13 @@ struct Config {
     constexpr bool operator==(const Config&) const = default;
 
     [[nodiscard]] constexpr bool has_slots() const { return source == SourceOfA::kPrologue; }
-    [[nodiscard]] constexpr int threads() const { return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps)); }
+    [[nodiscard]] constexpr int threads() const {
+        return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
+    }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
-        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 && !epilogue.is_gated();
+        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 &&
+               !epilogue.is_gated();
     }
 };
 
@@ -118,10 +123,13 @@ struct SharedLayout {
     int bytes = 0;
 
     constexpr SharedLayout() = default;
-    constexpr SharedLayout(const Config& config, int stages, int split_k) : staging(stages * StageLayout(config).bytes) {
+    constexpr SharedLayout(const Config& config, int stages, int split_k)
+        : staging(stages * StageLayout(config).bytes) {
         const int warps = config.tiling.consumer_warps();
-        reduction_buffer = staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
-        row_sources = reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
+        reduction_buffer =
+            staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
+        row_sources =
+            reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
         control = row_sources + (config.source == SourceOfA::kGathered ? 4 * round_up(config.tiling.width, 32) : 0);
         bytes = control + static_cast<int>(sizeof(Control));
     }

@@ -63,8 +63,8 @@ private:
         }
 #pragma unroll
         for (int i = 0; i < Accumulator<config>::kCount; ++i) {
-            accumulator.values[i] = epilogue_value(accumulator.values[i], output_.alpha, biases[accumulator.b_row_of(i)],
-                                                   config.epilogue.activation);
+            accumulator.values[i] = epilogue_value(accumulator.values[i], output_.alpha,
+                                                   biases[accumulator.b_row_of(i)], config.epilogue.activation);
         }
     }
 
@@ -159,7 +159,8 @@ private:
             u32 words[2 * kBytes];
 #pragma unroll
             for (int i = 0; i < 2 * kBytes; ++i) {
-                words[i] = kBytes == 4 ? __float_as_uint(values[i]) : ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
+                words[i] =
+                    kBytes == 4 ? __float_as_uint(values[i]) : ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
             }
 #pragma unroll
             for (int i = 0; i < 2 * kBytes; i += 4) {

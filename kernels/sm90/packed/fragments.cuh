@@ -9,8 +9,8 @@ namespace gemmsmith::sm90::packed {
 // The shift at which the E4M3 values are those of the codes. At 0, the least of them is E4M3's least normal number.
 constexpr u32 kUnitShift = 5;
 
-// Expands a word of codes, times 2^(shift - kUnitShift). The eight magnitudes are a table in two registers, which `prmt`
-// indexes with the codes. Zeros come out as zeros with any shift.
+// Expands a word of codes, times 2^(shift - kUnitShift). The eight magnitudes are a table in two registers, which
+// `prmt` indexes with the codes. Zeros come out as zeros with any shift.
 DEVICE_INLINE void expand(u32 codes, u32 shift, u32& first, u32& second) {
     constexpr u32 kSigns = 0x80808080;
     const u32 low = 0x14100800 + shift * 0x08080800;

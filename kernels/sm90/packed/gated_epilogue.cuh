@@ -25,7 +25,8 @@ public:
         for (int first = 0; first < rows; first += kGatedRowsAtOnce) {
             const int row = first + static_cast<int>(threadIdx.x) / kBlockLanes;
             const float* weights = params_.gate.row_weights;
-            const u32 weight = weights == nullptr ? __float_as_uint(1) : ptx::load_global_32(weights + tile_.row + smaller(row, rows - 1));
+            const u32 weight = weights == nullptr ? __float_as_uint(1)
+                                                  : ptx::load_global_32(weights + tile_.row + smaller(row, rows - 1));
             ptx::sync_at_barrier<kThreads>(1);
             unrolled<kEpiTilesAtOnce>([&](auto epi_tile) { write(pairs + 4 * epi_tile, epi_tile); });
             ptx::sync_at_barrier<kThreads>(1);
@@ -54,9 +55,10 @@ private:
     DEVICE_INLINE void write(const u32* pairs, int epi_tile) const {
         const int matrix = lane_index() / 8;
         const bool interleaved = config.epilogue.gate == Gate::kInterleavedSwiglu;
-        ptx::store_matrices_transposed(vector_at(8 * epi_tile + lane_index() % 8, warp_, (interleaved ? matrix % 2 : matrix / 2) != 0,
-                                                 interleaved ? matrix / 2 : matrix % 2),
-                                       {pairs[0], pairs[1], pairs[2], pairs[3]});
+        ptx::store_matrices_transposed(
+            vector_at(8 * epi_tile + lane_index() % 8, warp_, (interleaved ? matrix % 2 : matrix / 2) != 0,
+                      interleaved ? matrix / 2 : matrix % 2),
+            {pairs[0], pairs[1], pairs[2], pairs[3]});
     }
 
     DEVICE_INLINE void finish_row(int row, bool exists, float weight) const {
@@ -74,7 +76,8 @@ private:
         if (exists) {
             ptx::store_global_128(params_.output.d_row(0, tile_.row + row) + tile_.column / 2 + kLaneValues * lane,
                                   {codes[0], codes[1], codes[2], codes[3]});
-            ptx::store_element_if<DType::kFP32>(lane == 0, gate.scales.at(tile_.row + row, tile_.column / kGatedColumns), scale);
+            ptx::store_element_if<DType::kFP32>(lane == 0,
+                                                gate.scales.at(tile_.row + row, tile_.column / kGatedColumns), scale);
         }
         __syncwarp();
     }

@@ -1,5 +1,5 @@
-// The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is the
-// operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
+// The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is
+// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
 //
 // A CTA is persistent and warp-specialised:
 //
@@ -55,7 +55,8 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         barrier_at(control.tile_empty[lane]).init(kConsumerWarps + 3);
     }
     if (warp == kConsumerWarps + kScaleLoader && lane <= kConsumerWarps) {
-        barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished).init(lane < kConsumerWarps ? 1 : kConsumerWarps);
+        barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished)
+            .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
     }
     ptx::publish_barriers();
 }
@@ -73,7 +74,11 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             load_activations<config>(params);
         }
     } else if (role == kScaleLoader) {
-        load_activation_scales<config>(params);
+        if (config.a_block == kMxScaleBlock && params.a_scale_words) {
+            unpack_activation_scales<config>(params);
+        } else {
+            load_activation_scales<config>(params);
+        }
     } else {
         schedule_tiles<config>(params);
         watchdog_of(params).watch();

@@ -24,7 +24,9 @@ struct Accumulator {
     float values[kCount];
 
     // Where accumulator i of a subtile's wgmma belongs.
-    DEVICE_INLINE float& of(int subtile, int i) { return values[(i / 4 * config.tiling.subtiles + subtile) * 4 + i % 4]; }
+    DEVICE_INLINE float& of(int subtile, int i) {
+        return values[(i / 4 * config.tiling.subtiles + subtile) * 4 + i % 4];
+    }
     // Which of the thread's rows of b a value belongs to. They are 8 apart.
     static constexpr int b_row_of(int index) { return index / 2 % (2 * config.tiling.subtiles); }
 };
@@ -80,7 +82,9 @@ private:
     static constexpr int kSlabStep = config.epilogue.gate == Gate::kSwiglu && kSubtiles > 1 ? kTiling.slabs() / 2 : 1;
     static constexpr int kToHeader = kLayout.headers - kLayout.records;
 
-    static constexpr int first_slab(int warp) { return kSlabStep == 1 ? warp * kSubtiles : warp; }
+    static constexpr int first_slab(int warp) {
+        return kSlabStep == 1 ? warp * kSubtiles : warp;
+    }
 
     DEVICE_INLINE void wait_for_stage() const {
         ring_.wait_until_full();
@@ -156,7 +160,8 @@ private:
         // The scales are read while the wgmmas run, if there are registers for them beside four fragments.
         constexpr int kOtherRegisters = 44;
         constexpr bool kScalesEarly =
-            kSubtiles > 1 || Accumulator<config>::kCount + kWidth / 2 + kWidth / 4 + kOtherRegisters <= kTiling.registers().consumer;
+            kSubtiles > 1 ||
+            Accumulator<config>::kCount + kWidth / 2 + kWidth / 4 + kOtherRegisters <= kTiling.registers().consumer;
         SlabBlock weights;
         weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
 #pragma unroll 1
@@ -178,7 +183,8 @@ private:
                     });
                     ptx::wgmma_fence();
                     unrolled<kBatch>([&](auto i) {
-                        Mma<kWidth>::template run<(kFirst + i > 0)>(partial, fragments[i], a_.descriptor(stage, kFirst + i));
+                        Mma<kWidth>::template run<(kFirst + i > 0)>(partial, fragments[i],
+                                                                    a_.descriptor(stage, kFirst + i));
                     });
                 });
                 ptx::wgmma_commit();
@@ -236,7 +242,8 @@ private:
                 float partial[kWidth / 2];
                 ptx::wgmma_fence();
                 unrolled<kSteps>([&](auto step) {
-                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[kSubtile][step], a_.descriptor(stage, step));
+                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[kSubtile][step],
+                                                          a_.descriptor(stage, step));
                 });
                 ptx::wgmma_commit();
                 if constexpr (kSubtile == 0) {
@@ -315,7 +322,8 @@ private:
     // Rows of a past the tile's hold anything, and so do their results.
     DEVICE_INLINE void add_exact_step(Accumulator<config>& accumulator, int subtile, int step, u32 bases) const {
         const u32 stage = ring_.stage();
-        const uint2 codes = load_word_pair(codes_of(stage, subtile) + step / 2 * (prepacked::kBlockBytes / 2) + step % 2 * 8);
+        const uint2 codes =
+            load_word_pair(codes_of(stage, subtile) + step / 2 * (prepacked::kBlockBytes / 2) + step % 2 * 8);
         u32 fragment[4];
         float partial[kTiling.width / 2];
         expand(codes.x, kUnitShift, fragment[0], fragment[2]);

@@ -37,6 +37,7 @@ struct GemmParams {
     };
     MatrixView a_scales;
     int a_scale_columns;  // with blocks of 32, the last block of K may have only two
+    bool a_scale_words;   // they are packed UE8M0, and else FP32
     int a_group_step;
     ScheduleShape schedule;
     const int* group_layout;

@@ -30,7 +30,8 @@ public:
         const int stage = static_cast<int>(threadIdx.x) / 32 + lane_index() * (config.threads() / 32);
         if (const int offset = stage * kLayout.bytes; offset < bytes) {
             ptx::Barrier{shared_base() + offset + kLayout.full}.init(producer_arrivals);
-            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps() * config.tiling.paired_ctas());
+            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps() *
+                                                                      config.tiling.paired_ctas());
         }
     }
 
@@ -47,11 +48,13 @@ public:
         if constexpr (config.tiling.paired_ctas() == 1) {
             ptx::Barrier{stage + kLayout.empty}.arrive_once();
         } else {
-            ptx::Barrier{ptx::address_in_cta(stage + kLayout.empty, lane_index() % 2)}.arrive_in_cluster_if(lane_index() < 2);
+            ptx::Barrier{ptx::address_in_cta(stage + kLayout.empty, lane_index() % 2)}.arrive_in_cluster_if(
+                lane_index() < 2);
         }
     }
 
-    // Loads a box into this stage. The two CTAs that share an operand take turns, by the block of K, to load it for both.
+    // Loads a box into this stage. The two CTAs that share an operand take turns, by the block of K, to load it for
+    // both.
     template <Multicast kOperand>
     DEVICE_INLINE void load(int offset, const TensorMap& map, ptx::BoxOrigin at, int block, CachePolicy policy) const {
         if constexpr (config.tiling.multicast != kOperand) {
@@ -117,7 +120,9 @@ private:
     [[nodiscard]] DEVICE_INLINE u32 slot() const { return count_ % kQueueDepth; }
     [[nodiscard]] DEVICE_INLINE u32 parity() const { return count_ / kQueueDepth % 2; }
     [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return barrier_at(control_of(params_).tile_full[slot()]); }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return barrier_at(control_of(params_).tile_empty[slot()]); }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
+        return barrier_at(control_of(params_).tile_empty[slot()]);
+    }
 
     const GemmParams& params_;
     u32 count_ = 0;

@@ -1,6 +1,7 @@
 // The four producer warps. Each operand has a warp of its own, so b runs ahead by itself while a awaits the PDL wait.
 #pragma once
 
+#include "kernels/common/ue8m0.h"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
@@ -40,7 +41,8 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
+        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() &&
+            shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
             if (32 * lane_index() < shape.groups) {
@@ -81,7 +83,8 @@ public:
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
             load(kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), b_.policy);
-            load(kLayout.records + box * kRecords / 2, b_.scales, at((1 + block) * prepacked::kRecordBytes, box), CachePolicy::kNormal);
+            load(kLayout.records + box * kRecords / 2, b_.scales, at((1 + block) * prepacked::kRecordBytes, box),
+                 CachePolicy::kNormal);
             if (with_header) {
                 load(kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), CachePolicy::kNormal);
             }
@@ -94,7 +97,9 @@ private:
     static constexpr int kBoxes = config.epilogue.gate == Gate::kSwiglu ? 2 : 1;
     static constexpr int kBlockWords = prepacked::kBlockBytes / 4;
 
-    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin at(int x, int box) const { return {x, slab_ + box * to_up_, group_}; }
+    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin at(int x, int box) const {
+        return {x, slab_ + box * to_up_, group_};
+    }
 
     const WeightParams& b_;
     int slab_;
@@ -144,15 +149,17 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            ring.template load<Multicast::kA>(0, params.a[index], {block * kScaleBlock, tile.row, tile.group * params.a_group_step}, block, CachePolicy::kNormal);
+            ring.template load<Multicast::kA>(0, params.a[index],
+                                              {block * kScaleBlock, tile.row, tile.group * params.a_group_step}, block,
+                                              CachePolicy::kNormal);
             ring.full().arrive_expecting(bytes);
             ring.advance();
         }
     }
 }
 
-// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy a
-// row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
+// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy
+// a row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
 template <const Config& config>
 DEVICE_INLINE void gather_activations(const GemmParams& params) {
     TileQueue queue(params);
@@ -217,7 +224,8 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
                         ptx::copy_word_async(slot, from + column * scales.column_stride);
                     } else {
                         const bool exists = block * kColumns + 2 < params.a_scale_columns;
-                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride, exists);
+                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride,
+                                                      exists);
                     }
                 }
             }
@@ -227,6 +235,55 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
         }
     }
     ptx::wait_for_all_copies();
+}
+
+// The same for MXFP8's packed scales, which the warp unpacks. It reads several blocks at once, to wait for L2 less
+// often.
+template <const Config& config>
+DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
+    constexpr StageLayout kLayout{config};
+    constexpr int kRows = ceil_div(config.tiling.width, 32);  // of a lane
+    constexpr int kBlocks = kRows > 2 ? 2 : 4;
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    ptx::pdl_wait();
+#pragma unroll 1
+    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
+        const u8* from = params.a_scales.at(tile.group, tile.row + lane_index(), tile.first_block);
+        const int own_rows = tile.rows - lane_index();
+        const int end = tile.first_block + tile.blocks;
+#pragma unroll 1
+        for (int first = tile.first_block; first < end; first += kBlocks) {
+            u32 words[kBlocks][kRows] = {};
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i, from += params.a_scales.column_stride) {
+#pragma unroll
+                for (int row = 0; row < kRows; ++row) {
+                    if (first + i < end && 32 * row < own_rows) {
+                        words[i][row] = ptx::load_global_32(from + 32 * row * params.a_scales.row_stride);
+                    }
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < kBlocks && first + i < end; ++i) {
+                // Past the end of K, the bytes may be NaN.
+                const u32 inside = (first + i) * kSteps + 2 < params.a_scale_columns ? ~0U : 0xffff;
+                ring.wait_until_empty();
+                const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
+#pragma unroll
+                for (int row = 0; row < kRows && 32 * row < own_rows; ++row) {
+#pragma unroll
+                    for (int step = 0; step < kSteps; ++step) {
+                        ptx::store_shared(to + step * kLayout.a_scale_pitch + 4 * 32 * row,
+                                          __uint_as_float(unpacked_scale(words[i][row] & inside, step)));
+                    }
+                }
+                __syncwarp();
+                ring.full().arrive_if(true);
+                ring.advance();
+            }
+        }
+    }
 }
 
 }  // namespace gemmsmith::sm90::packed

@@ -188,7 +188,8 @@ private:
         }
         if (exists) {
             const int lane = lane_index() % kBlockLanes;
-            ptx::store_shared_words(shared_base() + params_.layout.a_codes + index * kScaleBlock + lane * kLaneValues, codes);
+            ptx::store_shared_words(shared_base() + params_.layout.a_codes + index * kScaleBlock + lane * kLaneValues,
+                                    codes);
             if (lane == 0) {
                 ptx::store_shared(shared_base() + params_.layout.a_scales + 8 * index, scale);
             }
@@ -223,7 +224,8 @@ private:
         quantize_rows(first, end - first);
         wait_for_cluster();
 
-        const ResidentRow a{ptx::tile_handle(shared_base() + params_.layout.a_codes), shared_base() + params_.layout.a_scales};
+        const ResidentRow a{ptx::tile_handle(shared_base() + params_.layout.a_codes),
+                            shared_base() + params_.layout.a_scales};
         MainLoop<config, Mma, ResidentRow> main_loop(params_.layout.a_codes, warp, a);
 #pragma unroll 1
         for (int slot = first; slot < end; ++slot) {

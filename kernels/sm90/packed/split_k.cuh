@@ -13,7 +13,9 @@ DEVICE_INLINE u32 reduce_split_k(const GemmParams& params, Accumulator<config>& 
     const int split_k = params.schedule.split_k;
     const int rank = ptx::cluster_rank();
     const ptx::Barrier delivered = barrier_at(control_of(params).delivered[warp]);
-    const auto index_of = [&](int epi_tile) { return (warp * kEpiTiles + epi_tile) * params.schedule.split_reciprocal >> 16; };
+    const auto index_of = [&](int epi_tile) {
+        return (warp * kEpiTiles + epi_tile) * params.schedule.split_reciprocal >> 16;
+    };
     const auto slot_of = [&](int epi_tile, int sender) {
         return shared_base() + params.layout.reduction_buffer + 16 * lane_index() +
                (index_of(epi_tile) * (split_k - 1) + sender) * kEpiTileBytes;

@@ -155,7 +155,9 @@ def _plain_bytes(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor,
     return data.view(torch.uint8), exponents
 
 
-def _by_slabs(convert: Callable[[torch.Tensor], torch.Tensor], source: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+def _by_slabs(
+    convert: Callable[[torch.Tensor], torch.Tensor], source: torch.Tensor, columns: int, dtype: torch.dtype
+) -> torch.Tensor:
     """A new [..., N, columns], filled with `convert` of a few contiguous slabs [slabs, 16, ...] at a time."""
     slabs = source.reshape(-1, SLAB_ROWS, source.shape[-1])
     result = source.new_empty((len(slabs), SLAB_ROWS, columns), dtype=dtype)
@@ -205,7 +207,9 @@ def _pack_scales(exponents: torch.Tensor, has_values: torch.Tensor) -> torch.Ten
     bases = exponents.masked_fill(~matters, _NAN).amin(-1)
     is_empty = ~matters.any(-1)
     bases = bases.masked_fill(is_empty, 127)
-    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & (bases >= _FOLDED_BASES[0]) & (bases <= _FOLDED_BASES[1])
+    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & (bases >= _FOLDED_BASES[0]) & (
+        bases <= _FOLDED_BASES[1]
+    )
 
     rows = folds.shape[-1]
     runs = pad(~folds, (0, -rows % _ROWS_THAT_FOLD_TOGETHER)).unflatten(-1, (-1, _ROWS_THAT_FOLD_TOGETHER))

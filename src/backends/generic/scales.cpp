@@ -20,7 +20,8 @@ constexpr auto kPackGroups =
 constexpr auto kUnpack = kernel("unpack_ue8m0_scales", "scales/words.cuh", "unpack_scales", "Unpacking");
 constexpr auto kFromBytes = kernel("convert_ue8m0_bytes", "scales/bytes.cuh", "convert_scale_bytes", "ScaleConversion");
 constexpr auto kExpandFp4 = kernel("expand_fp4_to_e4m3", "scales/bytes.cuh", "expand_fp4", "Fp4Expansion");
-constexpr auto kUnpackWeight = kernel("unpack_mxfp4_weight", "scales/prepacked.cuh", "unpack_weight", "WeightUnpacking");
+constexpr auto kUnpackWeight =
+    kernel("unpack_mxfp4_weight", "scales/prepacked.cuh", "unpack_weight", "WeightUnpacking");
 
 int bits_to_index(int count) {
     return static_cast<int>(std::bit_width(static_cast<unsigned>(count - 1)));
@@ -71,8 +72,8 @@ StepLaunch launch_of(const WeightUnpacking& step) {
 }
 
 std::vector<jit::KernelSource> scale_sources() {
-    return {source_of(kTranspose), source_of(kPack),      source_of(kPackGroups),
-            source_of(kUnpack),    source_of(kFromBytes), source_of(kExpandFp4), source_of(kUnpackWeight)};
+    return {source_of(kTranspose), source_of(kPack),      source_of(kPackGroups),  source_of(kUnpack),
+            source_of(kFromBytes), source_of(kExpandFp4), source_of(kUnpackWeight)};
 }
 
 }  // namespace gemmsmith::generic

@@ -54,10 +54,12 @@ Operand prepacked_operand(const Argument& values, const Argument& scales, const 
     if (values.rows() % kSlabRows != 0 || values.columns() % kMultipleOfK != 0 || scales.dtype() != DType::kUInt8 ||
         !scales.has_shape(needed)) {
         refuse(values.call(), values.name(), " is int32 ", values.shape(), ", as only pack_weight makes it, but its ",
-               scales.dtype(), " scales ", scales.shape(), " do not belong to that. Pass both tensors that it returned.");
+               scales.dtype(), " scales ", scales.shape(),
+               " do not belong to that. Pass both tensors that it returned.");
     }
     if (std::ranges::find(rule.blocks, ScaleBlock{1, kMxScaleBlock}) == rule.blocks.end()) {
-        refuse(values.call(), values.name(), " comes from pack_weight, whose blocks are 1x32, but the call names others. ",
+        refuse(values.call(), values.name(),
+               " comes from pack_weight, whose blocks are 1x32, but the call names others. ",
                "Pass recipe_b=(1, 32), or no recipe.");
     }
     Operand operand{.values = outputs.input(values), .scales = outputs.input(scales), .format = kPrepackedMxFp4};

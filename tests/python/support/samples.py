@@ -1,8 +1,8 @@
 """One small call of every public tensor function, as `(name, arguments, keywords)`."""
 
-import gemmsmith
 import torch
 
+import gemmsmith
 from support.data import A_BLOCK, B_BLOCK, BF16, FP8, ExactData, transposed
 
 M, N, K, GROUPS = 6, 32, 256, 2

@@ -56,7 +56,8 @@ public:
             return supports_slots(problem, *problem.prologue);
         }
         return (grouping == Grouping::kNone || groups_rows(grouping)) && problem.epilogue.gaps.mid == 0 &&
-               problem.a.format.scale == ScaleType::kFP32 && (!problem.has_fusion() || supports_fusion(problem));
+               (problem.a.format.scale == ScaleType::kFP32 || problem.a.format.has_mx_blocks()) &&
+               (!problem.has_fusion() || supports_fusion(problem));
     }
 
     std::vector<launch::Choice> choices(const Request& request, const Gpu& gpu) const override {

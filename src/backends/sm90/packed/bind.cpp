@@ -41,11 +41,13 @@ WeightParams weight_params(const GemmPlan& plan, const GemmProblem& problem, std
     const int matrices = codes.group_stride == 0 ? 1 : plan.request.groups;
     const int box_slabs = plan.choice.tiling.slabs() / (plan.config.epilogue.gate == Gate::kSwiglu ? 2 : 1);
     const i64 slabs = problem.n / kSlabRows;
-    return {.codes = map_of(codes, {DType::kInt32, codes.row_stride / 4, slabs, matrices, prepacked::kBlockBytes / 4, box_slabs}, log),
-            .scales = map_of(view_of(problem.b.scales),
-                             {DType::kUInt8, scale_bytes(problem.k), slabs, matrices, kRecordBytes, box_slabs}, log),
-            .policy = plan.b_policy,
-            .group_step = matrices > 1 ? 1 : 0};
+    return {
+        .codes = map_of(
+            codes, {DType::kInt32, codes.row_stride / 4, slabs, matrices, prepacked::kBlockBytes / 4, box_slabs}, log),
+        .scales = map_of(view_of(problem.b.scales),
+                         {DType::kUInt8, scale_bytes(problem.k), slabs, matrices, kRecordBytes, box_slabs}, log),
+        .policy = plan.b_policy,
+        .group_step = matrices > 1 ? 1 : 0};
 }
 
 void bind_slots(const GemmPlan& plan, const GemmProblem& problem, const Prologue& prologue, launch::Binding& binding) {
@@ -82,6 +84,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     GemmParams& gemm = binding.add(GemmParams{.b = weight_params(plan, problem, binding.log),
                                               .a_scales = generic::scale_view(problem.a, a.matrices),
                                               .a_scale_columns = ceil_div(request.k, plan.config.a_block),
+                                              .a_scale_words = request.a.has_packed_scales(),
                                               .a_group_step = matrices > 1 ? 1 : 0,
                                               .schedule = plan.schedule,
                                               .group_layout = problem.groups.layout,
@@ -100,12 +103,16 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
         gemm.gather = {values.data, *problem.groups.row_sources, static_cast<u32>(values.row_stride)};
         return;
     }
-    // A dense GEMM may have only whole tiles and a last one. TMA takes longer to fill a row past the edge than to load one.
+    // A dense GEMM may have only whole tiles and a last one. TMA takes longer to fill a row past the edge than to load
+    // one.
     const int last_index = tiling.width_index(std::min(request.m, tiling.width));
     for (int index = 0; index <= last_index; ++index) {
-        if (request.grouping != Grouping::kNone || plan.schedule.splits_tail || tiling.paired_ctas() > 1 || index == last_index || index == tiling.width_index(request.m % tiling.width)) {
+        if (request.grouping != Grouping::kNone || plan.schedule.splits_tail || tiling.paired_ctas() > 1 ||
+            index == last_index || index == tiling.width_index(request.m % tiling.width)) {
             const int box_rows = std::min((index + 1) * tiling.width_step(), request.m);
-            gemm.a[index] = map_of(values, {DType::kE4M3, request.k, request.m, matrices, kScaleBlock, box_rows, kScaleBlock}, binding.log);
+            gemm.a[index] =
+                map_of(values, {DType::kE4M3, request.k, request.m, matrices, kScaleBlock, box_rows, kScaleBlock},
+                       binding.log);
         }
     }
 }

@@ -24,9 +24,11 @@ std::string mma_of_width(int width) {
                       "wgmma.mma_async.sync.aligned.m64n", width, "k32.f32.e4m3.e4m3 {", names, "}, {%", count, ", %",
                       count + 1, ", %", count + 2, ", %", count + 3, "}, %", count + 4, ", p, 1, 1; }\"\n",  //
                       "            : ", outputs, "\n",                                                       //
-                      R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), )", adds, ");\n");
+                      R"(            : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), )", adds,
+                      ");\n");
     };
-    const std::string head = concat("    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right");
+    const std::string head =
+        concat("    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right");
     return concat("template <>\nstruct Mma<", width, "> {\n    template <bool kAdds>\n", head, ") {\n",  //
                   "        if constexpr (kAdds) ", statement(R"("n"(1))", "+f"),                         //
                   "        else ", statement(R"("n"(0))", "=f"), "    }\n",                              //

@@ -56,7 +56,8 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
     const auto layout_with = [&](int stages) {
         return SlotLayout(plan.config, stages, static_cast<int>(blocks), sums ? request.top_k : 0);
     };
-    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget, [&](int stages) { return layout_with(stages).bytes; });
+    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget,
+                          [&](int stages) { return layout_with(stages).bytes; });
     plan.slot_layout = layout_with(plan.stages);
     plan.schedule = {.m = request.m,
                      .n = request.n,
@@ -78,7 +79,8 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
 bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
     const auto& [request, choice] = std::tie(plan.request, plan.choice);
     const Tiling& tiling = choice.tiling;
-    if (choice.split_k > 1 && (!plan.config.can_split_k() || request.deterministic || choice.split_k > request.k_blocks())) {
+    if (choice.split_k > 1 &&
+        (!plan.config.can_split_k() || request.deterministic || choice.split_k > request.k_blocks())) {
         return false;
     }
     const std::optional<ScheduleShape> schedule =
@@ -94,7 +96,8 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
     plan.schedule = *schedule;
     plan.schedule.splits_tail = tiling.width >= 64 && choice.split_k == 1 && request.mean_rows() > tiling.width &&
                                 schedule->cluster_tiles > static_cast<u32>(schedule->clusters);
-    const bool one_tile = request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
+    const bool one_tile =
+        request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
     // A short kernel leaves half of each SM to the next one, which then starts while this one runs.
     const bool leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
     const auto layout_with = [&](int stages) { return SharedLayout(plan.config, stages, choice.split_k); };
