@@ -39,7 +39,9 @@ def any_weight(device, *shape):
     return data.to(device), scales.to(device)
 
 
-@pytest.mark.parametrize("shape", [(16, 64), (144, 2880), (3, 272, 192), (2, 2, 32, 128), (20, 64), (16, 96), (0, 64)])
+@pytest.mark.parametrize(
+    "shape", [(16, 64), (144, 2880), (3, 272, 192), (2, 2, 32, 128), (0, 16, 64), (20, 64), (16, 96), (0, 64)]
+)
 def test_unpacking_gives_the_same_bytes(device, shape):
     pair = any_weight(device, *shape)
     packed = gemmsmith.pack_weight(pair)

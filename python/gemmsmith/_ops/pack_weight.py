@@ -171,7 +171,7 @@ def _by_slabs(
 def _blocks_with_values(codes: torch.Tensor) -> torch.Tensor:
     import torch
 
-    return (codes.view(torch.int32) & _MAGNITUDES).unflatten(-1, (-1, 4)).ne(0).any(-1)
+    return torch.unflatten(codes.view(torch.int32) & _MAGNITUDES, -1, (-1, 4)).ne(0).any(-1)
 
 
 def _move_signs(words: torch.Tensor, sources: Sequence[int], targets: Sequence[int]) -> torch.Tensor:
@@ -216,5 +216,6 @@ def _pack_scales(exponents: torch.Tensor, has_values: torch.Tensor) -> torch.Ten
     flags = runs.any(-1, keepdim=True).expand_as(runs).flatten(-2)[..., :rows]
     header = pad(torch.stack((bases, flags.to(torch.uint8)), -1), (0, 2))
     differences = pad(exponents - bases[..., None], (0, -exponents.shape[-1] % 4))
-    records = torch.cat((header, differences), -1).unflatten(-1, (-1, 4)).unflatten(-3, (-1, 2, 8))
+    blocks = 1 + differences.shape[-1] // 4
+    records = torch.cat((header, differences), -1).reshape(*bases.shape[:-1], rows // SLAB_ROWS, 2, 8, blocks, 4)
     return records.transpose(-4, -2).flatten(-4).contiguous()
