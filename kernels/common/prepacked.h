@@ -9,7 +9,7 @@
 //
 // In the header, a row's first byte is its *base*, and the later records hold each scale less that base, modulo 256. If
 // the row's second byte is 0, the row *folds*: those differences are at most kMostFoldedShift, except in blocks of
-// zeros, so E4M3 holds every weight over the base exactly.
+// zeros, so E4M3 holds every weight over the base exactly. A slab's rows all fold, or else all have a base of 0.
 #pragma once
 
 #include "kernels/common/dtype.h"

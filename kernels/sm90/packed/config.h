@@ -18,7 +18,7 @@ constexpr int kMostConsumerWarps = 16;
 constexpr int kEpiTileValues = 8;  // of a thread
 constexpr int kEpiTileBytes = 32 * kEpiTileValues * 4;
 
-// b takes the 64-row side of wgmma, and a its other side, the width.
+// b takes the 64-row side of wgmma, and a its other side, except in the one wide tiling.
 struct Tiling {
     int width = 8;     // rows of a
     int subtiles = 1;  // of 64 rows of b, for each warpgroup. They share the scales of a that a thread reads
@@ -31,6 +31,7 @@ struct Tiling {
     GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant, multicast)
     constexpr bool operator==(const Tiling&) const = default;
 
+    [[nodiscard]] constexpr bool is_wide() const { return width == 256; }
     [[nodiscard]] constexpr int paired_ctas() const { return multicast == Multicast::kNone ? 1 : 2; }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
@@ -71,7 +72,7 @@ struct Config {
     }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
-        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 &&
+        return schedule == Schedule::kDense && tiling.subtiles == 1 && !tiling.is_wide() && tiling.paired_ctas() == 1 &&
                !epilogue.is_gated();
     }
 };
@@ -98,16 +99,23 @@ struct StageLayout {
           bytes(round_up(empty + 8, config.has_slots() ? 128 : 1024)) {}
 };
 
-// Where the scale of a row of a is, so that a thread's four of each 16 rows are adjacent.
-constexpr int a_scale_offset(int row) {
+// Where a row's float is in a table, in which the four of each 16 that a thread needs for wgmma's width are adjacent.
+constexpr int scale_offset(int row) {
     return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2);
 }
+
+// Only in the wide tiling.
+constexpr int kExpandedBuffers = 3;
+constexpr int kExpandedBytes = 128 * kScaleBlock;
+constexpr int kColumnTables = 4;  // the warps may be a tile apart, and each both stores one and opens one ahead
+constexpr int kColumnTableBytes = 2 * 128 * 4;
 
 struct Control {
     alignas(16) Tile tiles[kQueueDepth];
     u64 tile_full[kQueueDepth];
     u64 tile_empty[kQueueDepth];
     u64 delivered[kMostConsumerWarps];  // split-K: the other CTAs' sums for a warp are in
+    u64 expanded[kExpandedBuffers];
     u64 finished;                       // for the watchdog
 };
 
@@ -116,7 +124,7 @@ constexpr int kGatedColumns = 2 * kScaleBlock;  // of a tile: gate and up for on
 
 // The stages come first.
 struct SharedLayout {
-    int staging = 0;  // which is also where the stages end
+    int staging = 0;  // where the stages end: the epilogue's buffers, or the wide tiling's
     int reduction_buffer = 0;
     int row_sources = 0;
     int control = 0;
@@ -126,8 +134,9 @@ struct SharedLayout {
     constexpr SharedLayout(const Config& config, int stages, int split_k)
         : staging(stages * StageLayout(config).bytes) {
         const int warps = config.tiling.consumer_warps();
-        reduction_buffer =
-            staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
+        const int wide_bytes = kExpandedBuffers * kExpandedBytes + kColumnTables * kColumnTableBytes;
+        const int store_bytes = config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes;
+        reduction_buffer = staging + (config.tiling.is_wide() ? wide_bytes : store_bytes);
         row_sources =
             reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
         control = row_sources + (config.source == SourceOfA::kGathered ? 4 * round_up(config.tiling.width, 32) : 0);

@@ -1,5 +1,5 @@
 // The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is
-// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
+// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 96 rows of a.
 //
 // A CTA is persistent and warp-specialised:
 //
@@ -58,6 +58,9 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished)
             .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
     }
+    if (config.tiling.is_wide() && warp == kConsumerWarps + kActivationLoader && lane < kExpandedBuffers) {
+        barrier_at(control.expanded[lane]).init(kConsumerWarps);
+    }
     ptx::publish_barriers();
 }
 
@@ -91,13 +94,12 @@ template <const Config& config, template <int> typename Mma>
 DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     TileQueue queue(params);
     MainLoop<config, Mma> main_loop(params.layout.staging, warp);
-    ptx::pdl_wait();
 #pragma unroll 1
     while (true) {
         const int blocks = uniform(queue.peek().blocks);
         const int rows = uniform(queue.front().rows);
         if (blocks < 0) {
-            break;
+            return;
         }
         Accumulator<config> accumulator;
         main_loop.run(accumulator, blocks, rows);
@@ -112,14 +114,11 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         __syncwarp();
     }
-    if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
-        clear_padding<config>(params, warp);
-    }
-    watchdog_of(params).report_finished();
 }
 
-template <const Config& config, template <int> typename Mma>
-DEVICE_INLINE void gemm(const GemmParams& params) {
+// consume_tiles(warp) multiplies and stores all the CTA's tiles.
+template <const Config& config>
+DEVICE_INLINE void run_warps(const GemmParams& params, const auto& consume_tiles) {
     constexpr Tiling kTiling = config.tiling;
     const int warp = warp_index();
     set_up<config>(params, warp);
@@ -131,7 +130,12 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     sync_pair<config>();
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
-        consume<config, Mma>(params, warp);
+        ptx::pdl_wait();
+        consume_tiles(warp);
+    if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
+        clear_padding<config>(params, warp);
+    }
+    watchdog_of(params).report_finished();
         sync_pair<config>();
         return;
     }
@@ -141,6 +145,11 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
         ptx::cluster_wait();
     }
     sync_pair<config>();
+}
+
+template <const Config& config, template <int> typename Mma>
+DEVICE_INLINE void gemm(const GemmParams& params) {
+    run_warps<config>(params, [&](int warp) { consume<config, Mma>(params, warp); });
 }
 
 }  // namespace gemmsmith::sm90::packed

@@ -120,7 +120,7 @@ private:
     template <int kCount>
     DEVICE_INLINE static void read_scales(float (&scales)[kCount], u32 from) {
 #pragma unroll
-        for (int i = 0; i + 4 <= kCount; i += 4) {
+        for (int i = 0; i + 4 <= (kTiling.variant == 4 ? 4 : kCount); i += 4) {
             ptx::load_shared<4>(scales + i, from + 16 * i);
         }
         if constexpr (kCount % 4 != 0) {
@@ -132,7 +132,7 @@ private:
     DEVICE_INLINE static void promote(Accumulator<config>& accumulator, int subtile, float (&partial)[kCount],
                                       const float (&scales)[kCount / 2]) {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
+        for (int i = 0; i < (kTiling.variant == 4 ? 1 : kCount); ++i) {
             float& sum = accumulator.of(subtile, i);
             sum = fmaf(partial[i], scales[i / 4 * 2 + i % 2], sum);
         }
@@ -146,9 +146,7 @@ private:
                 return;
             }
         }
-        if constexpr (config.a_block == kScaleBlock && kTiling.variant == 2) {
-            run_expanding_ahead<kWidth>(accumulator, blocks);
-        } else if constexpr (config.a_block == kScaleBlock) {
+        if constexpr (config.a_block == kScaleBlock) {
             run_by_block<kWidth>(accumulator, blocks);
         } else {
             run_by_step<kWidth>(accumulator, blocks);
@@ -173,19 +171,18 @@ private:
             unrolled<kSubtiles>([&](auto subtile) {
                 constexpr bool kIsLast = subtile == kSubtiles - 1;
                 float partial[kWidth / 2];
-                constexpr int kBatch = kTiling.variant == 1 ? 4 : 1;
-                unrolled<kSteps / kBatch>([&](auto batch) {
-                    u32 fragments[kBatch][4];
-                    constexpr int kFirst = batch * kBatch;
-                    unrolled<kBatch>([&](auto i) {
-                        weights.expand_step<kFirst + i>(fragments[i]);
-                        ptx::pin(fragments[i]);
-                    });
-                    ptx::wgmma_fence();
-                    unrolled<kBatch>([&](auto i) {
-                        Mma<kWidth>::template run<(kFirst + i > 0)>(partial, fragments[i],
-                                                                    a_.descriptor(stage, kFirst + i));
-                    });
+                u32 fragments[kSteps][4];
+                unrolled<kSteps>([&](auto step) {
+                    weights.expand_step<step, kTiling.variant>(fragments[step]);
+                    ptx::pin(fragments[step]);
+                });
+                ptx::wgmma_fence();
+                unrolled<kSteps>([&](auto step) {
+                    if constexpr (kTiling.variant == 5) {  // TEMPORARY
+                        for (int i = 0; i < kWidth / 2; ++i) { if (step == 0) partial[i] = __uint_as_float(fragments[0][i % 4]); }
+                        if (step > 0) partial[step] = __uint_as_float(fragments[step][0] ^ fragments[step][1] ^ fragments[step][2] ^ fragments[step][3]);
+                    } else
+                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
                 });
                 ptx::wgmma_commit();
                 if constexpr (kScalesEarly && subtile == 0) {
@@ -214,56 +211,6 @@ private:
                     __syncwarp();
                     ring_.release(stage);
                 }
-            });
-        } while (blocks > 0);
-    }
-
-    DEVICE_INLINE void expand_block(u32 (&fragments)[kSteps][4], u32 stage, int subtile) const {
-        SlabBlock weights;
-        weights.read(codes_of(stage, subtile), record_of(stage, subtile));
-        unrolled<kSteps>([&](auto step) {
-            weights.expand_step<step>(fragments[step]);
-            ptx::pin(fragments[step]);
-        });
-    }
-
-    // Each of the two subtiles is expanded while the other's wgmmas run.
-    template <int kWidth>
-    DEVICE_INLINE void run_expanding_ahead(Accumulator<config>& accumulator, int blocks) {
-        u32 fragments[2][kSteps][4];
-        expand_block(fragments[0], ring_.stage(), 0);
-#pragma unroll 1
-        do {
-            const u32 stage = ring_.stage();
-            float scales[kWidth / 4];
-            --blocks;
-            unrolled<2>([&](auto subtile) {
-                constexpr int kSubtile = subtile;
-                float partial[kWidth / 2];
-                ptx::wgmma_fence();
-                unrolled<kSteps>([&](auto step) {
-                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[kSubtile][step],
-                                                          a_.descriptor(stage, step));
-                });
-                ptx::wgmma_commit();
-                if constexpr (kSubtile == 0) {
-                    if (warp_ >= 0) {
-                        expand_block(fragments[1], stage, 1);
-                        read_scales(scales, a_.scales(stage));
-                    }
-                } else {
-                    ring_.advance();
-                    if (blocks > 0) {
-                        wait_for_stage();
-                        expand_block(fragments[0], ring_.stage(), 0);
-                    }
-                }
-                ptx::wgmma_wait<0>();
-                ptx::pin(partial);
-                if constexpr (kSubtile == 1) {
-                    ring_.release(stage);
-                }
-                promote(accumulator, kSubtile, partial, scales);
             });
         } while (blocks > 0);
     }
@@ -345,7 +292,7 @@ private:
 #pragma unroll
         for (int i = 0; i < kTiling.width / 2; i += 4) {
             float a_scales[2];
-            ptx::load_shared<2>(a_scales, from + a_scale_offset(2 * i));
+            ptx::load_shared<2>(a_scales, from + scale_offset(2 * i));
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 float& sum = accumulator.of(subtile, i + j);

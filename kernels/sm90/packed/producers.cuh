@@ -213,19 +213,28 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
-            const u8* from = block_start;
+            const u32 to = ring.stage() + kLayout.a_scales + scale_offset(lane_index());
 #pragma unroll 1
-            for (int row = 0; row < own_rows; row += 32, from += 32 * scales.row_stride) {
+            for (int column = 0; column < kColumns; ++column) {
+                const u32 slots = to + column * kLayout.a_scale_pitch;
+                const u8* from = block_start + column * scales.column_stride;
+                if (kColumns > 1 && block * kColumns + column >= params.a_scale_columns) [[unlikely]] {
+#pragma unroll 1
+                    for (int row = 0; row < own_rows; row += 32) {
+                        ptx::copy_word_or_zeros_async(slots + 4 * row, block_start, false);
+                    }
+                } else if (config.tiling.width <= 32 || scales.row_stride == 4) {
+                    // This needs no arithmetic on addresses, which would take issue slots from the consumers.
 #pragma unroll
-                for (int column = 0; column < kColumns; ++column) {
-                    const u32 slot = to + column * kLayout.a_scale_pitch + 4 * row;
-                    if (column < 2) {
-                        ptx::copy_word_async(slot, from + column * scales.column_stride);
-                    } else {
-                        const bool exists = block * kColumns + 2 < params.a_scale_columns;
-                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride,
-                                                      exists);
+                    for (int row = 0; row < config.tiling.width; row += 32) {
+                        if (row < own_rows) {
+                            ptx::copy_word_async(slots + 4 * row, from + 4 * row);
+                        }
+                    }
+                } else {
+#pragma unroll 1
+                    for (int row = 0; row < own_rows; row += 32) {
+                        ptx::copy_word_async(slots + 4 * row, from + row * scales.row_stride);
                     }
                 }
             }
@@ -243,7 +252,7 @@ template <const Config& config>
 DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
     constexpr int kRows = ceil_div(config.tiling.width, 32);  // of a lane
-    constexpr int kBlocks = kRows > 2 ? 2 : 4;
+    constexpr int kBlocks = larger(1, smaller(4, 8 / kRows));
     TileQueue queue(params);
     StageRing<config> ring(params.layout.staging);
     ptx::pdl_wait();
@@ -269,7 +278,7 @@ DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
                 // Past the end of K, the bytes may be NaN.
                 const u32 inside = (first + i) * kSteps + 2 < params.a_scale_columns ? ~0U : 0xffff;
                 ring.wait_until_empty();
-                const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
+                const u32 to = ring.stage() + kLayout.a_scales + scale_offset(lane_index());
 #pragma unroll
                 for (int row = 0; row < kRows && 32 * row < own_rows; ++row) {
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/cubin_patch.h"
+#include "backends/sm90/mma_source.h"
 #include "backends/sm90/packed/plan.h"
 #include "launch/entry_point.h"
 
@@ -35,7 +36,10 @@ std::string mma_of_width(int width) {
                   head, ", u32 adds) {\n        ", statement(R"("r"(adds))", "+f"), "    }\n};\n\n");
 }
 
-std::string mma_of_each_width(const Tiling& tiling) {
+std::string mma_for(const Tiling& tiling) {
+    if (tiling.is_wide()) {
+        return mma_source({tiling.n(), DType::kE4M3, DType::kE4M3});
+    }
     std::string text = "template <int kWidth>\nstruct Mma;\n\n";
     for (int width = tiling.width_step(); width <= tiling.width; width += tiling.width_step()) {
         text += mma_of_width(width);
@@ -71,10 +75,10 @@ std::vector<Config> gemm_kernels(bool /*serving_only*/) {
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function = config.has_slots() ? "slot_gemm" : "gemm";
+    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? "wide_gemm" : "gemm");
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
-                                 .definitions = launch::define_config(config) + mma_of_each_width(config.tiling),
+                                 .definitions = launch::define_config(config) + mma_for(config.tiling),
                                  .function = concat("sm90::packed::", function, "<kConfig, Mma>"),
                                  .params = config.has_slots() ? "sm90::packed::SlotParams" : "sm90::packed::GemmParams",
                                  .threads = config.threads(),

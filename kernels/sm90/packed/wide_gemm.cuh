@@ -1,0 +1,289 @@
+// The GEMM of gemm.cuh for many rows of a, with the same producers. Here a takes the 64-row side of wgmma and b comes
+// from shared memory, so a weight is expanded once for 256 rows, and a thread needs only two scales of a for each wgmma.
+//
+// Each of the eight consumer warps expands one slab of the next block of K while its own wgmmas run. The E4M3 goes into
+// a ring of three buffers, whose `expanded` barriers count the warps. None is needed for reuse: a warp that has passed
+// block k's barrier knows that all have begun block k - 1, and so have finished with the buffer that k + 1 gets.
+#pragma once
+
+#include "kernels/sm90/packed/gemm.cuh"
+#include "kernels/sm90/packed/wide_epilogue.cuh"
+
+namespace gemmsmith::sm90::packed {
+
+template <const Config& config, typename Mma>
+class WideConsumer {
+public:
+    DEVICE_INLINE WideConsumer(const GemmParams& params, int warp)
+        : params_(params),
+          queue_(params),
+          ring_(params.layout.staging),
+          epilogue_(params, warp),
+          warp_(warp),
+          codes_(opaque(kLayout.codes + warp * prepacked::kBlockBytes + 16 * lane_index())),
+          record_(opaque(kLayout.records + warp * prepacked::kRecordBytes + lane_index() / 4 * 8)),
+          a_scale_(opaque(kLayout.a_scales + scale_offset(first_row_of(warp, 0) + lane_index() / 4))),
+          matrix_row_(opaque((16 * warp + lane_index() % 16) * kScaleBlock + 16 * (lane_index() / 16 ^ lane_index() % 8))) {}
+
+    DEVICE_INLINE void run() {
+        if (uniform(queue_.peek().blocks) >= 0) {
+            ring_.wait_until_full();
+            open_tile(ring_.stage(), queue_.front());
+            expand_slab(ring_.stage(), 0);
+            publish(0);
+        }
+#pragma unroll 1
+        while (true) {
+            blocks_ = uniform(queue_.front().blocks);
+            const int rows = uniform(queue_.front().rows) - first_row_of(warp_ / 4 * 4, 0);
+            const u32 exact_slabs = exact_slabs_;
+            const u32 columns = column_table();
+            const bool defers = epilogue_.kCanDefer && blocks_ > 0 && rows > first_row_of(0, 1) && exact_slabs == 0;
+            if (!defers) {
+                store<0>();
+                store<1>();
+                if (blocks_ < 0) {
+                    return;
+                }
+                clear();
+            } else if constexpr (WideEpilogue<config>::kCanDefer) {
+                add_block<2, true>();
+            }
+            if (exact_slabs != 0) {
+                add_exact_blocks(exact_slabs);
+            } else if (rows > first_row_of(0, 1)) {
+                add_blocks<2>();
+            } else if (rows > 0) {
+                add_blocks<1>();
+            } else {
+                add_blocks<0>();
+            }
+            epilogue_.aim_at(queue_.pop(), columns);
+        }
+    }
+
+private:
+    static constexpr StageLayout kLayout{config};
+    static constexpr int kPromotions = config.a_scales_in_block();  // of a part, in a block of K
+    static constexpr int kPartScaleBytes = 4 * first_row_of(0, 1);
+
+    DEVICE_INLINE void clear() {
+#pragma unroll
+        for (auto& part : sums_) {
+#pragma unroll
+            for (float& sum : part) {
+                sum = 0;
+            }
+        }
+    }
+
+    // The warp's own codes in the current stage have been expanded, so their place can stage its results.
+    template <int kPart>
+    DEVICE_INLINE void store() const {
+        epilogue_.store(sums_[kPart], kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
+        if constexpr (kPart == 1) {
+            ptx::fence_proxy_async();  // TMA will refill that place
+        }
+    }
+
+    [[nodiscard]] DEVICE_INLINE u32 buffer_at(int index) const {
+        return shared_base() + params_.layout.staging + index * kExpandedBytes;
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded(int index) const { return barrier_at(control_of(params_).expanded[index]); }
+    [[nodiscard]] DEVICE_INLINE u32 column_table() const {
+        return buffer_at(kExpandedBuffers) + opened_tiles_ % kColumnTables * kColumnTableBytes;
+    }
+
+    // Reads the headers in a tile's first stage, and puts the factors and biases of the warp's slab in a table.
+    DEVICE_INLINE void open_tile(u32 stage, const Tile& tile) {
+        using namespace prepacked;
+        const u32 headers = stage + kLayout.headers;
+        exact_slabs_ = __ballot_sync(kAllLanes, ptx::load_shared_8(headers + lane_index() % 8 * kRecordBytes + 1) != 0);
+        const int row = lane_index() % kSlabRows;
+        const u32 base = ptx::load_shared_8(headers + warp_ * kRecordBytes + record_offset(row));
+        float value = (exact_slabs_ >> warp_ & 1) != 0 ? 1 : __uint_as_float((base + kUnitShift) << 23);
+        if (lane_index() >= kSlabRows) {
+            const OutputParams& output = params_.output;
+            const int column = tile.column + kSlabRows * warp_ + row;
+            const bool has_bias = output.bias != nullptr && column < params_.schedule.n;
+            value = has_bias ? ptx::to_float(ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type), output.bias_type) : 0;
+        }
+        ++opened_tiles_;
+        ptx::store_shared(column_table() + lane_index() / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
+        __syncwarp();
+    }
+
+    DEVICE_INLINE void expand_slab(u32 stage, int buffer) const {
+        SlabBlock weights;
+        weights.read(stage + codes_, stage + record_);
+        if ((exact_slabs_ >> warp_ & 1) != 0) {
+            weights.shifts = {kUnitShift * 0x01010101, kUnitShift * 0x01010101};
+        }
+        const u32 to = buffer_at(buffer) + matrix_row_;
+        unrolled<kSteps>([&](auto step) {
+            u32 fragment[4];
+            weights.expand_step<step>(fragment);
+            ptx::store_matrices(to ^ 32 * step, fragment);
+        });
+    }
+
+    DEVICE_INLINE void publish(int buffer) const {
+        ptx::fence_proxy_async();
+        __syncwarp();
+        expanded(buffer).arrive_once();
+    }
+
+    [[nodiscard]] DEVICE_INLINE int next_buffer() const { return buffer_ == kExpandedBuffers - 1 ? 0 : buffer_ + 1; }
+
+    // That block may be the next tile's first.
+    DEVICE_INLINE void expand_next_block() {
+        StageRing<config> ahead = ring_;
+        ahead.advance();
+        if (blocks_ == 1) [[unlikely]] {
+            const Tile& next = queue_.peek_second();
+            if (uniform(next.blocks) < 0) {
+                return;
+            }
+            ahead.wait_until_full();
+            open_tile(ahead.stage(), next);
+        } else {
+            ahead.wait_until_full();
+        }
+        expand_slab(ahead.stage(), next_buffer());
+    }
+
+    DEVICE_INLINE void multiply(float (&partial)[kWideAccumulators], int part, int first_step, int steps) const {
+        const u32 left = ptx::handle_of_row(ptx::tile_handle(ring_.stage()), first_row_of(warp_ / 4 * 4, part));
+        const u32 right = ptx::tile_handle(buffer_at(buffer_));
+        ptx::pin(partial);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < steps; ++i) {
+            Mma::run(partial, ptx::descriptor(left, first_step + i), ptx::descriptor(right, first_step + i), i > 0);
+        }
+        ptx::wgmma_commit();
+        __syncwarp();  // keeps ptxas from moving other work between the wgmmas, which would stall them
+    }
+
+    DEVICE_INLINE void read_a_scales(float (&scales)[2], int part, int promotion) const {
+        const u32 from = ring_.stage() + a_scale_ + part * kPartScaleBytes + promotion * kLayout.a_scale_pitch;
+        ptx::load_shared<1>(scales, from);
+        ptx::load_shared<1>(scales + 1, from + scale_offset(8));
+    }
+
+    DEVICE_INLINE void close_block() {
+        ring_.release(ring_.stage());
+        ring_.advance();
+        buffer_ = next_buffer();
+        parity_ ^= buffer_ == 0 ? 1 : 0;
+        --blocks_;
+    }
+
+    // With kOpensTile the sums are still the previous tile's, and each part is stored while its first wgmmas run.
+    template <int kParts, bool kOpensTile>
+    DEVICE_INLINE void add_block() {
+        expanded(buffer_).wait(parity_);
+        if constexpr (kParts == 0) {
+            expand_next_block();
+            publish(next_buffer());
+            close_block();
+        }
+        unrolled<kPromotions * kParts>([&](auto index) {
+            constexpr int kPart = index % kParts;
+            constexpr int kPromotion = index / kParts;
+            constexpr bool kOverwrites = kOpensTile && kPromotion == 0;
+            float partial[kWideAccumulators];
+            float scales[2];
+            read_a_scales(scales, kPart, kPromotion);
+            multiply(partial, kPart, kPromotion, kSteps / kPromotions);
+            constexpr int kSecond = smaller(1, kPromotions * kParts - 1);
+            if constexpr (index == (config.tiling.variant == 2 ? kSecond : 0)) {
+                expand_next_block();
+            }
+            if constexpr (index == (config.tiling.variant == 0 ? 0 : kSecond)) {
+                publish(next_buffer());
+            }
+            if constexpr (kOverwrites) {
+                store<kPart>();
+            }
+            ptx::wgmma_wait<0>();
+            ptx::pin(partial);
+            if constexpr (index == kPromotions * kParts - 1) {
+                close_block();
+            }
+#pragma unroll
+            for (int i = 0; i < kWideAccumulators; ++i) {
+                sums_[kPart][i] = fmaf(partial[i], scales[i / 2 % 2], kOverwrites ? 0.0F : sums_[kPart][i]);
+            }
+            ptx::pin(sums_[kPart]);  // or the FMAs sink below the next wgmma, which keeps this partial live
+        });
+    }
+
+    template <int kParts>
+    DEVICE_INLINE void add_blocks() {
+#pragma unroll 1
+        while (blocks_ > 0) {
+            add_block<kParts, false>();
+        }
+    }
+
+    // For a tile with rows that do not fold. Each wgmma has its own partial sum, which gets their scales too.
+    DEVICE_INLINE void add_exact_blocks(u32 exact_slabs) {
+#pragma unroll 1
+        while (blocks_ > 0) {
+            expanded(buffer_).wait(parity_);
+            expand_next_block();
+            publish(next_buffer());
+#pragma unroll 1
+            for (int step = 0; step < kSteps; ++step) {
+                unrolled<2>([&](auto part) { add_exact_step(sums_[part], part, step, exact_slabs); });
+            }
+            __syncwarp();
+            close_block();
+        }
+    }
+
+    DEVICE_INLINE void add_exact_step(float (&sums)[kWideAccumulators], int part, int step, u32 exact_slabs) const {
+        float partial[kWideAccumulators];
+        float a_scales[2];
+        read_a_scales(a_scales, part, step % kPromotions);
+        multiply(partial, part, step, 1);
+        ptx::wgmma_wait<0>();
+        ptx::pin(partial);
+        const u32 records = ring_.stage() + kLayout.records + prepacked::record_offset(lane_index() % 4 * 2) + step;
+#pragma unroll
+        for (int i = 0; i < kWideAccumulators / 2; ++i) {
+            const int slab = i / 4;
+            const u32 byte = ptx::load_shared_8(records + slab * prepacked::kRecordBytes + prepacked::record_offset(i / 2 % 2 * 8 + i % 2));
+            const float b_scale = (exact_slabs >> slab & 1) != 0 ? __uint_as_float(unpacked_scale(byte, 0)) : 1;
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const int index = i / 2 * 4 + 2 * half + i % 2;
+                sums[index] = fmaf(partial[index], a_scales[half] * b_scale, sums[index]);
+            }
+        }
+    }
+
+    const GemmParams& params_;
+    TileQueue queue_;
+    StageRing<config> ring_;
+    WideEpilogue<config> epilogue_;
+    int warp_;
+    u32 codes_;  // this thread's offsets in a stage
+    u32 record_;
+    u32 a_scale_;
+    u32 matrix_row_;  // and in a buffer
+    int buffer_ = 0;
+    u32 parity_ = 0;  // of its barrier
+    int blocks_ = 0;  // that the tile has left
+    u32 opened_tiles_ = 0;
+    u32 exact_slabs_ = 0;  // of the last opened tile: a bit for each that does not fold
+    float sums_[2][kWideAccumulators] = {};
+};
+
+template <const Config& config, typename Mma>
+DEVICE_INLINE void wide_gemm(const GemmParams& params) {
+    run_warps<config>(params, [&](int warp) { WideConsumer<config, Mma>(params, warp).run(); });
+}
+
+}  // namespace gemmsmith::sm90::packed
