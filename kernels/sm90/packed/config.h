@@ -52,21 +52,17 @@ struct Tiling {
 
 enum class Schedule : unsigned char { kDense, kRowGroups, kSlots, kSummedSlots };
 
-// How the values of a reach shared memory.
-enum class SourceOfA : unsigned char { kTma, kGathered, kPrologue };
-
 struct Config {
     Tiling tiling;
     Schedule schedule = Schedule::kDense;
-    SourceOfA source = SourceOfA::kTma;
     int a_block = kScaleBlock;  // elements of K that share a scale of a
     EpilogueConfig epilogue;
     Store store = Store::kVectors;
 
-    GEMMSMITH_FIELDS(tiling, schedule, source, a_block, epilogue, store)
+    GEMMSMITH_FIELDS(tiling, schedule, a_block, epilogue, store)
     constexpr bool operator==(const Config&) const = default;
 
-    [[nodiscard]] constexpr bool has_slots() const { return source == SourceOfA::kPrologue; }
+    [[nodiscard]] constexpr bool has_slots() const { return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots; }
     [[nodiscard]] constexpr int threads() const {
         return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
     }
@@ -126,7 +122,6 @@ constexpr int kGatedColumns = 2 * kScaleBlock;  // of a tile: gate and up for on
 struct SharedLayout {
     int staging = 0;  // where the stages end: the epilogue's buffers, or the wide tiling's
     int reduction_buffer = 0;
-    int row_sources = 0;
     int control = 0;
     int bytes = 0;
 
@@ -137,9 +132,8 @@ struct SharedLayout {
         const int wide_bytes = kExpandedBuffers * kExpandedBytes + kColumnTables * kColumnTableBytes;
         const int store_bytes = config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes;
         reduction_buffer = staging + (config.tiling.is_wide() ? wide_bytes : store_bytes);
-        row_sources =
+        control =
             reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
-        control = row_sources + (config.source == SourceOfA::kGathered ? 4 * round_up(config.tiling.width, 32) : 0);
         bytes = control + static_cast<int>(sizeof(Control));
     }
 };

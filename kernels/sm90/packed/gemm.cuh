@@ -5,7 +5,7 @@
 //
 //     scheduler       works out the CTA's tiles and queues them. It is also the watchdog
 //     weight loader   fills the stages with b's codes and scales, by TMA
-//     a loader        adds a, by TMA or by gathering its rows
+//     a loader        adds a, by TMA
 //     scale loader    adds the scales of a
 //     consumers       expand, multiply, reduce a split K across the cluster, and store
 //
@@ -49,7 +49,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         ptx::prefetch_map(params.b.scales);
     }
     // A loader that uses TMA arrives once, and one that uses cp.async with every lane.
-    StageRing<config>::init_barriers(params.layout.staging, 1 + (config.source == SourceOfA::kTma ? 1 : 32) + 32);
+    StageRing<config>::init_barriers(params.layout.staging, 1 + 1 + 32);
     if (warp == kConsumerWarps + kScheduler && lane < kQueueDepth) {
         barrier_at(control.tile_full[lane]).init(1);
         barrier_at(control.tile_empty[lane]).init(kConsumerWarps + 3);
@@ -71,9 +71,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             load_weights<config>(params);
         }
     } else if (role == kActivationLoader) {
-        if constexpr (config.source == SourceOfA::kGathered) {
-            gather_activations<config>(params);
-        } else if (ptx::elect_one()) {
+        if (ptx::elect_one()) {
             load_activations<config>(params);
         }
     } else if (role == kScaleLoader) {
@@ -133,7 +131,7 @@ DEVICE_INLINE void run_warps(const GemmParams& params, const auto& consume_tiles
         ptx::pdl_wait();
         consume_tiles(warp);
     if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
-        clear_padding<config>(params, warp);
+        clear_padding<config>(params, warp_index());
     }
     watchdog_of(params).report_finished();
         sync_pair<config>();

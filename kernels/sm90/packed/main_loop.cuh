@@ -60,7 +60,7 @@ public:
         for (float& value : accumulator.values) {
             value = 0;
         }
-        wait_for_stage();
+        ring_.wait_until_full();
         const u32 bases = read_bases();
         if (!uniform(folds())) [[unlikely]] {
             run_exact(accumulator, blocks, bases);
@@ -84,13 +84,6 @@ private:
 
     static constexpr int first_slab(int warp) {
         return kSlabStep == 1 ? warp * kSubtiles : warp;
-    }
-
-    DEVICE_INLINE void wait_for_stage() const {
-        ring_.wait_until_full();
-        if constexpr (config.source == SourceOfA::kGathered) {
-            ptx::fence_proxy_async();  // between cp.async and wgmma
-        }
     }
 
     // A byte for each of the thread's rows of b.
@@ -192,7 +185,7 @@ private:
                     ring_.advance();
                     a_.advance();
                     if (blocks > 0) {
-                        wait_for_stage();
+                        ring_.wait_until_full();
                         weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
                     }
                 } else {
@@ -310,7 +303,7 @@ private:
         if (blocks_left == 0) {
             return false;
         }
-        wait_for_stage();
+        ring_.wait_until_full();
         return true;
     }
 

@@ -22,19 +22,9 @@ struct GateParams {
     bool ue8m0;
 };
 
-// Row i of the GEMM is row sources[i] of the values. The scales are in the GEMM's order.
-struct GatherParams {
-    const u8* values;
-    const int* sources;
-    u32 row_stride;
-};
-
 struct GemmParams {
     WeightParams b;
-    union {
-        TensorMap a[kMostWidths];  // with a box for each width of the tiling
-        GatherParams gather;
-    };
+    TensorMap a[kMostWidths];  // with a box for each width of the tiling
     MatrixView a_scales;
     int a_scale_columns;  // with blocks of 32, the last block of K may have only two
     bool a_scale_words;   // they are packed UE8M0, and else FP32

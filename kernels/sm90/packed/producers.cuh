@@ -41,7 +41,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() &&
+        if (!config.epilogue.is_gated() &&
             shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
@@ -156,45 +156,6 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
             ring.advance();
         }
     }
-}
-
-// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy
-// a row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
-template <const Config& config>
-DEVICE_INLINE void gather_activations(const GemmParams& params) {
-    TileQueue queue(params);
-    StageRing<config> ring(params.layout.staging);
-    const u32 sources = shared_base() + params.layout.row_sources;
-    const int own_row = lane_index() / 8 * 4;
-    ptx::pdl_wait_then_trigger(params.pdl_trigger && !params.pdl_trigger_late);
-#pragma unroll 1
-    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
-#pragma unroll
-        for (int row = lane_index(); row < round_up(config.tiling.width, 32); row += 32) {
-            const int* source = params.gather.sources + tile.row + smaller(row, tile.rows - 1);
-            ptx::store_shared(sources + 4 * row, __uint_as_float(ptx::load_global_32(source)));
-        }
-        __syncwarp();
-        const u8* from = params.gather.values + 16 * (lane_index() % 8);
-#pragma unroll 1
-        for (int block = 0; block < tile.blocks; ++block, from += kScaleBlock) {
-            ring.wait_until_empty();
-            const u32 to = ring.stage() + own_row * kScaleBlock + 16 * (lane_index() % 8 ^ own_row % 8);
-#pragma unroll 2
-            for (int row = 0; row + own_row < tile.rows; row += 16) {
-                const uint4 four = ptx::load_shared_128(sources + 4 * (row + own_row));
-                const u32 rows[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kScaleBlock,
-                                           from + u64{rows[i]} * params.gather.row_stride);
-                }
-            }
-            ring.full().arrive_after_copies();
-            ring.advance();
-        }
-    }
-    ptx::wait_for_all_copies();
 }
 
 // A warp copies the scales of a with cp.async, since they may have any strides and a tile may start at any row.

@@ -25,8 +25,8 @@ public:
     // `columns` is the address of the tile's factors, which its biases follow.
     DEVICE_INLINE void aim_at(const Tile& tile, u32 columns) {
         row_ = tile.row;
+        d_ = params_.output.d_row(tile.group, tile.row);
         column_ = uniform(tile.column);
-        group_ = tile.group;
         rows_ = column_ < params_.schedule.n ? uniform(tile.rows) : 0;
         columns_ = columns;
     }
@@ -49,8 +49,8 @@ private:
     static constexpr int kBytes = bytes_of(kType);
 
     // The thread's eight values among 16 columns.
-    DEVICE_INLINE void finish(float (&values)[8], const float* sums, int first_column) const {
-        const u32 from = columns_ + 4 * first_column + 16 * (lane_index() % 4);
+    DEVICE_INLINE void finish(float (&values)[8], const float* sums, int first_column, int lane) const {
+        const u32 from = columns_ + 4 * first_column + 16 * (lane & 3);
         float factors[4];
         ptx::load_shared<4>(factors, from);
 #pragma unroll
@@ -83,7 +83,7 @@ private:
 
     DEVICE_INLINE void store_vectors(const float (&sums)[kWideAccumulators], int first_row, u32 buffer) const {
         const OutputParams& output = params_.output;
-        const int lane = lane_index();
+        const int lane = static_cast<int>(opaque(lane_index()) % 32);  // or what follows from it stays live in the mainloop
         u32 c[kWideAccumulators / 2] = {};
         if constexpr (config.store == Store::kVectorsWithC) {
 #pragma unroll
@@ -93,14 +93,14 @@ private:
         }
         const int own_rows = rows_ - first_row - lane / 4;
         const int own_columns = params_.schedule.n - column_ - lane % 4 * 8;
-        u8* to = output.d_row(group_, row_ + first_row + lane / 4) + i64{column_ + lane % 4 * 8} * kBytes;
+        u8* to = d_ + (first_row + lane / 4) * output.d_stride + i64{column_ + lane % 4 * 8} * kBytes;
         unrolled<4>([&](auto quarter) {
             __syncwarp();
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const int sixteenth = 2 * quarter + half;
                 float values[8];
-                finish(values, sums + 8 * sixteenth, 16 * sixteenth);
+                finish(values, sums + 8 * sixteenth, 16 * sixteenth, lane);
                 u32 matrices[4];
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
@@ -137,11 +137,11 @@ private:
                 }
             }
             float values[8];
-            finish(values, sums + 8 * sixteenth, 16 * sixteenth);
+            finish(values, sums + 8 * sixteenth, 16 * sixteenth, lane_index());
 #pragma unroll
             for (int i = 0; i < 8; i += 2) {
                 const int pair = 4 * sixteenth + i / 2;
-                u8* to = output.d_row(group_, row_ + first_row + row_of(pair)) + i64{column_ + column_of(pair)} * kBytes;
+                u8* to = d_ + (first_row + row_of(pair)) * output.d_stride + i64{column_ + column_of(pair)} * kBytes;
                 const float first = with_residual(values[i], ptx::to_float(c[i], kType), output.beta);
                 const float second = with_residual(values[i + 1], ptx::to_float(c[i + 1], kType), output.beta);
                 if constexpr (config.store == Store::kElements) {
@@ -159,7 +159,7 @@ private:
     int warp_;
     int row_ = 0;
     int column_ = 0;
-    int group_ = 0;
+    u8* d_ = nullptr;  // the start of that row
     int rows_ = 0;  // 0 if there is nothing to store
     u32 columns_ = 0;
 };

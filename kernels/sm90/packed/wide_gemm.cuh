@@ -38,7 +38,7 @@ public:
             const int rows = uniform(queue_.front().rows) - first_row_of(warp_ / 4 * 4, 0);
             const u32 exact_slabs = exact_slabs_;
             const u32 columns = column_table();
-            const bool defers = epilogue_.kCanDefer && blocks_ > 0 && rows > first_row_of(0, 1) && exact_slabs == 0;
+            const bool defers = kDefersStores && blocks_ > 0 && rows > first_row_of(0, 1) && exact_slabs == 0;
             if (!defers) {
                 store<0>();
                 store<1>();
@@ -46,7 +46,7 @@ public:
                     return;
                 }
                 clear();
-            } else if constexpr (WideEpilogue<config>::kCanDefer) {
+            } else if constexpr (kDefersStores) {
                 add_block<2, true>();
             }
             if (exact_slabs != 0) {
@@ -64,7 +64,7 @@ public:
 
 private:
     static constexpr StageLayout kLayout{config};
-    static constexpr int kPromotions = config.a_scales_in_block();  // of a part, in a block of K
+    static constexpr bool kDefersStores = WideEpilogue<config>::kCanDefer && config.a_block == kScaleBlock;
     static constexpr int kPartScaleBytes = 4 * first_row_of(0, 1);
 
     DEVICE_INLINE void clear() {
@@ -97,19 +97,20 @@ private:
     // Reads the headers in a tile's first stage, and puts the factors and biases of the warp's slab in a table.
     DEVICE_INLINE void open_tile(u32 stage, const Tile& tile) {
         using namespace prepacked;
+        const int lane = static_cast<int>(opaque(lane_index()) % 32);  // as in the epilogue, to save registers
         const u32 headers = stage + kLayout.headers;
-        exact_slabs_ = __ballot_sync(kAllLanes, ptx::load_shared_8(headers + lane_index() % 8 * kRecordBytes + 1) != 0);
-        const int row = lane_index() % kSlabRows;
+        exact_slabs_ = __ballot_sync(kAllLanes, ptx::load_shared_8(headers + lane % 8 * kRecordBytes + 1) != 0);
+        const int row = lane % kSlabRows;
         const u32 base = ptx::load_shared_8(headers + warp_ * kRecordBytes + record_offset(row));
         float value = (exact_slabs_ >> warp_ & 1) != 0 ? 1 : __uint_as_float((base + kUnitShift) << 23);
-        if (lane_index() >= kSlabRows) {
+        if (lane >= kSlabRows) {
             const OutputParams& output = params_.output;
             const int column = tile.column + kSlabRows * warp_ + row;
             const bool has_bias = output.bias != nullptr && column < params_.schedule.n;
             value = has_bias ? ptx::to_float(ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type), output.bias_type) : 0;
         }
         ++opened_tiles_;
-        ptx::store_shared(column_table() + lane_index() / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
+        ptx::store_shared(column_table() + lane / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
         __syncwarp();
     }
 
@@ -165,8 +166,8 @@ private:
         __syncwarp();  // keeps ptxas from moving other work between the wgmmas, which would stall them
     }
 
-    DEVICE_INLINE void read_a_scales(float (&scales)[2], int part, int promotion) const {
-        const u32 from = ring_.stage() + a_scale_ + part * kPartScaleBytes + promotion * kLayout.a_scale_pitch;
+    DEVICE_INLINE void read_a_scales(float (&scales)[2], int part, int step) const {
+        const u32 from = ring_.stage() + a_scale_ + part * kPartScaleBytes + step * kLayout.a_scale_pitch;
         ptx::load_shared<1>(scales, from);
         ptx::load_shared<1>(scales + 1, from + scale_offset(8));
     }
@@ -179,77 +180,87 @@ private:
         --blocks_;
     }
 
+    template <bool kOverwrites = false>
+    DEVICE_INLINE static void promote(float (&sums)[kWideAccumulators], float (&partial)[kWideAccumulators], const float (&scales)[2]) {
+#pragma unroll
+        for (int i = 0; i < kWideAccumulators; ++i) {
+            sums[i] = fmaf(partial[i], scales[i / 2 % 2], kOverwrites ? 0.0F : sums[i]);
+        }
+        ptx::pin(sums);  // or the FMAs sink below the next wgmma, which keeps this partial live
+    }
+
     // With kOpensTile the sums are still the previous tile's, and each part is stored while its first wgmmas run.
     template <int kParts, bool kOpensTile>
     DEVICE_INLINE void add_block() {
         expanded(buffer_).wait(parity_);
-        if constexpr (kParts == 0) {
-            expand_next_block();
-            publish(next_buffer());
-            close_block();
-        }
-        unrolled<kPromotions * kParts>([&](auto index) {
-            constexpr int kPart = index % kParts;
-            constexpr int kPromotion = index / kParts;
-            constexpr bool kOverwrites = kOpensTile && kPromotion == 0;
+        unrolled<kParts>([&](auto part) {
             float partial[kWideAccumulators];
             float scales[2];
-            read_a_scales(scales, kPart, kPromotion);
-            multiply(partial, kPart, kPromotion, kSteps / kPromotions);
-            constexpr int kSecond = smaller(1, kPromotions * kParts - 1);
-            if constexpr (index == (config.tiling.variant == 2 ? kSecond : 0)) {
+            read_a_scales(scales, part, 0);
+            multiply(partial, part, 0, kSteps);
+            if constexpr (part == (config.tiling.variant == 2 ? kParts - 1 : 0)) {
                 expand_next_block();
             }
-            if constexpr (index == (config.tiling.variant == 0 ? 0 : kSecond)) {
+            if constexpr (part == (config.tiling.variant == 0 ? 0 : kParts - 1)) {
                 publish(next_buffer());
             }
-            if constexpr (kOverwrites) {
-                store<kPart>();
+            if constexpr (kOpensTile) {
+                store<part>();
             }
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
-            if constexpr (index == kPromotions * kParts - 1) {
+            if constexpr (part == kParts - 1) {
                 close_block();
             }
-#pragma unroll
-            for (int i = 0; i < kWideAccumulators; ++i) {
-                sums_[kPart][i] = fmaf(partial[i], scales[i / 2 % 2], kOverwrites ? 0.0F : sums_[kPart][i]);
-            }
-            ptx::pin(sums_[kPart]);  // or the FMAs sink below the next wgmma, which keeps this partial live
+            promote<kOpensTile>(sums_[part], partial, scales);
         });
+    }
+
+    // Each wgmma has its own partial sum. Unrolled, the loop would have sums and partials in the same register banks.
+    template <int kParts>
+    DEVICE_INLINE void add_block_by_steps(const auto& add_step) {
+        expanded(buffer_).wait(parity_);
+        expand_next_block();
+        publish(next_buffer());
+#pragma unroll 1
+        for (int step = 0; step < kSteps; ++step) {
+            unrolled<kParts>([&](auto part) {
+                float partial[kWideAccumulators];
+                float scales[2];
+                read_a_scales(scales, part, step % config.a_scales_in_block());
+                multiply(partial, part, step, 1);
+                ptx::wgmma_wait<0>();
+                ptx::pin(partial);
+                add_step(sums_[part], partial, scales, step);
+            });
+        }
+        __syncwarp();
+        close_block();
     }
 
     template <int kParts>
     DEVICE_INLINE void add_blocks() {
 #pragma unroll 1
         while (blocks_ > 0) {
-            add_block<kParts, false>();
+            if constexpr (config.a_block == kScaleBlock && kParts > 0) {
+                add_block<kParts, false>();
+            } else {
+                add_block_by_steps<kParts>([](auto& sums, auto& partial, const auto& scales, int) { promote(sums, partial, scales); });
+            }
         }
     }
 
-    // For a tile with rows that do not fold. Each wgmma has its own partial sum, which gets their scales too.
+    // For a tile with rows that do not fold, whose scales are applied in FP32.
     DEVICE_INLINE void add_exact_blocks(u32 exact_slabs) {
 #pragma unroll 1
         while (blocks_ > 0) {
-            expanded(buffer_).wait(parity_);
-            expand_next_block();
-            publish(next_buffer());
-#pragma unroll 1
-            for (int step = 0; step < kSteps; ++step) {
-                unrolled<2>([&](auto part) { add_exact_step(sums_[part], part, step, exact_slabs); });
-            }
-            __syncwarp();
-            close_block();
+            add_block_by_steps<2>([&](auto& sums, const auto& partial, const auto& scales, int step) {
+                promote_exactly(sums, partial, scales, step, exact_slabs);
+            });
         }
     }
 
-    DEVICE_INLINE void add_exact_step(float (&sums)[kWideAccumulators], int part, int step, u32 exact_slabs) const {
-        float partial[kWideAccumulators];
-        float a_scales[2];
-        read_a_scales(a_scales, part, step % kPromotions);
-        multiply(partial, part, step, 1);
-        ptx::wgmma_wait<0>();
-        ptx::pin(partial);
+    DEVICE_INLINE void promote_exactly(float (&sums)[kWideAccumulators], const float (&partial)[kWideAccumulators], const float (&a_scales)[2], int step, u32 exact_slabs) const {
         const u32 records = ring_.stage() + kLayout.records + prepacked::record_offset(lane_index() % 4 * 2) + step;
 #pragma unroll
         for (int i = 0; i < kWideAccumulators / 2; ++i) {

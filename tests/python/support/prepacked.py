@@ -58,7 +58,7 @@ def check_slots(device, tokens, top_k, split, gate="swiglu", *, dtype=torch.bflo
     return assert_same_bits(call, ["by slot"], "summed_slot_fp8_gemm_prepacked", {"summed": f"split_k={split}"})
 
 
-def check_experts(device, fusions, kernel, *, tokens=110, interleaved=False, gate="swiglu"):
+def check_experts(device, *, tokens, interleaved=False, gate="swiglu"):
     """One expert has several tiles, one has few rows, and one has none."""
     layer, weights = packed_layer(device, tokens=tokens, top_k=2, experts=4, hidden=256, intermediate=256)
     layer.topk_idx[layer.topk_idx == 1] = 0
@@ -66,7 +66,7 @@ def check_experts(device, fusions, kernel, *, tokens=110, interleaved=False, gat
     if interleaved:
         weights["w_gate_up"] = gemmsmith.pack_weight(layer.interleaved_gate_up())
     call = partial(layer.run_local, interleaved=interleaved, **weights, **GATES[gate])
-    return assert_same_bits(call, fusions, kernel)
+    return assert_same_bits(call, ["gating d"], "swiglu")
 
 
 def check_mlp(device):
@@ -84,10 +84,7 @@ def check_mlp(device):
 FUSION_CHECKS = {
     "slots": partial(check_slots, tokens=3, top_k=8, split=3),
     "one slot into fp32": partial(check_slots, tokens=1, top_k=1, split=1, gate="relu2", dtype=torch.float32),
-    "gather": partial(check_experts, fusions=["gathering a"], kernel="gathering"),
-    "gate": partial(check_experts, fusions=["gating d"], kernel="swiglu", tokens=20, gate="geglu"),
-    "interleaved gate and gather": partial(
-        check_experts, fusions=["gating d", "gathering a"], kernel="swiglu_gathering", interleaved=True
-    ),
+    "gate": partial(check_experts, tokens=20, gate="geglu"),
+    "interleaved gate": partial(check_experts, tokens=110, interleaved=True),
     "mlp": check_mlp,
 }

@@ -16,13 +16,9 @@ bool supports_slots(const GemmProblem& problem, const Prologue& prologue) {
            view_of(prologue.source).has_vectors;
 }
 
-// For a GEMM that gathers a, gates d, or both.
+// Gathering a was tried: on an H200 it gains 1.5% with 512 columns, and loses up to 12% with more.
 bool supports_fusion(const GemmProblem& problem) {
-    const Request request = launch::request_for(problem);
-    const bool can_gather = request.a_access == launch::Access::kGathered && request.k % kScaleBlock == 0 &&
-                            request.epilogue.d == DType::kBF16 && request.store == Store::kVectors;
-    return request.a == kFp8Rows && (!problem.groups.row_sources || can_gather) &&
-           (!problem.epilogue.swiglu || request.n % kGatedColumns == 0);
+    return !problem.groups.row_sources && problem.a.format == kFp8Rows && problem.n % kGatedColumns == 0;
 }
 
 launch::Plan plan_of(const GemmPlan& gemm) {
@@ -81,7 +77,7 @@ public:
     launch::Summary summary(const launch::Plan& plan, const Gpu& gpu) const override {
         const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
         const Choice& choice = gemm.choice;
-        return {.tile = concat("prepacked ", choice.tiling.width, "x", choice.tiling.n()),
+        return {.tile = concat("prepacked ", gemm.schedule.tile_m, "x", choice.tiling.n()),
                 .split_k = choice.split_k,
                 .fields = launch::fields_text(choice.tiling, choice),
                 .schedule = gemm.schedule,

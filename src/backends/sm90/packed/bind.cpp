@@ -99,16 +99,12 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
     if (const auto& swiglu = problem.epilogue.swiglu) {
         gemm.gate = {view_of(swiglu->d_scales), swiglu->row_weights, swiglu->function, swiglu->ue8m0};
     }
-    if (problem.groups.row_sources) {
-        gemm.gather = {values.data, *problem.groups.row_sources, static_cast<u32>(values.row_stride)};
-        return;
-    }
     // A dense GEMM may have only whole tiles and a last one. TMA takes longer to fill a row past the edge than to load
     // one.
-    const int last_index = tiling.width_index(std::min(request.m, tiling.width));
+    const int last_index = tiling.width_index(std::min(request.m, plan.schedule.tile_m));
     for (int index = 0; index <= last_index; ++index) {
         if (request.grouping != Grouping::kNone || plan.schedule.splits_tail || tiling.paired_ctas() > 1 ||
-            index == last_index || index == tiling.width_index(request.m % tiling.width)) {
+            index == last_index || index == tiling.width_index(request.m % plan.schedule.tile_m)) {
             const int box_rows = std::min((index + 1) * tiling.width_step(), request.m);
             gemm.a[index] =
                 map_of(values, {DType::kE4M3, request.k, request.m, matrices, kScaleBlock, box_rows, kScaleBlock},

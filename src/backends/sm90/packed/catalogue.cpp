@@ -54,24 +54,70 @@ std::string name_of(const Config& config) {
                   "fp8_gemm_prepacked_fp4_", config.tiling.width, "x", config.tiling.n(), "_to_",
                   config.epilogue.is_gated() ? "swiglu" : launch::ptx_name(config.epilogue.d),
                   kStores.at(static_cast<std::size_t>(config.store)),
-                  config.source == SourceOfA::kGathered ? "_gathering" : "",
                   generic::name_suffix(config.epilogue.activation));
 }
 
 }  // namespace
 
 std::vector<Tiling> tilings_for(const Config& kind) {
+    constexpr Tiling kWide{256, 1, 2, 1, 8};
     if (kind.has_slots()) {
         return {{8, 1, 1, 4}};
     }
     if (kind.epilogue.is_gated()) {
-        return {{32, 2, 2, 1}, {64, 2, 2, 1}};
+        return {{32, 2, 2, 1}, {64, 2, 2, 1}, {96, 2, 2, 1}};
     }
-    return {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 2, 2}, {64, 1, 2, 1}, {64, 2, 2, 1}};
+    // Small CTAs for a dense GEMM, which needs many to fill the SMs.
+    std::vector<Tiling> tilings = {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 1, 4}, {64, 1, 1, 2}};
+    if (kind.schedule == Schedule::kRowGroups) {
+        tilings = {{16, 1, 1, 4}, {32, 1, 2, 2}, {32, 2, 2, 1}};
+    }
+    tilings.insert(tilings.end(), {{64, 2, 2, 1}, kWide});
+    // A partial sum for each step takes the registers of a wider tile, or of a second CTA.
+    if (kind.a_block == kMxScaleBlock) {
+        tilings.push_back({64, 1, 2, 1});
+    } else {
+        tilings.insert(tilings.end(), {{64, 1, 2, 2}, {96, 2, 2, 1}});
+    }
+    return tilings;
 }
 
-std::vector<Config> gemm_kernels(bool /*serving_only*/) {
-    return {};
+// None counts as a serving kernel, as none for plain FP4 does.
+std::vector<Config> gemm_kernels(bool serving_only) {
+    std::vector<Config> kernels;
+    if (serving_only) {
+        return kernels;
+    }
+    const auto add = [&](Config kind) {
+        for (const Tiling& tiling : tilings_for(kind)) {
+            kind.tiling = tiling;
+            kernels.push_back(kind);
+        }
+    };
+    for (const DType d : {DType::kBF16, DType::kFP16, DType::kFP32}) {
+        for (const Store store : {Store::kVectors, Store::kElements, Store::kVectorsWithC}) {
+            const bool has_c = store == Store::kVectorsWithC;
+            if (has_c && d == DType::kFP32) {
+                continue;
+            }
+            for (const int a_block : {kScaleBlock, kMxScaleBlock}) {
+                add({.a_block = a_block, .epilogue = {.d = d}, .store = store});
+                if (!has_c) {
+                    add({.schedule = Schedule::kRowGroups, .a_block = a_block, .epilogue = {.d = d}, .store = store});
+                }
+            }
+            for (const Activation activation : kActivations) {
+                add({.epilogue = {.d = d, .activation = activation}, .store = store});
+            }
+        }
+    }
+    add({.epilogue = {.gate = Gate::kSwiglu}});
+    add({.schedule = Schedule::kRowGroups, .epilogue = {.gate = Gate::kSwiglu}});
+    add({.schedule = Schedule::kRowGroups, .epilogue = {.gate = Gate::kInterleavedSwiglu}});
+    add({.schedule = Schedule::kSlots, .store = Store::kElements});
+    add({.schedule = Schedule::kSummedSlots, .store = Store::kElements});
+    add({.schedule = Schedule::kSummedSlots, .epilogue = {.d = DType::kFP32}, .store = Store::kElements});
+    return kernels;
 }
 
 jit::KernelSource source_of(const Config& config) {

@@ -19,13 +19,11 @@ int or_rule(int chosen, int by_rule) {
 Config config_for(const Request& request, const Tiling& tiling) {
     Config config{.tiling = tiling,
                   .schedule = groups_rows(request.grouping) ? Schedule::kRowGroups : Schedule::kDense,
-                  .source = request.a_access == launch::Access::kGathered ? SourceOfA::kGathered : SourceOfA::kTma,
                   .a_block = request.a.has_mx_blocks() ? kMxScaleBlock : kScaleBlock,
                   .epilogue = request.epilogue,
                   .store = request.store};
     if (has_slots(request.grouping)) {
         config.schedule = request.grouping == Grouping::kSlots ? Schedule::kSlots : Schedule::kSummedSlots;
-        config.source = SourceOfA::kPrologue;
         config.store = Store::kElements;
     }
     return config;
@@ -84,7 +82,7 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
         return false;
     }
     const std::optional<ScheduleShape> schedule =
-        launch::schedule_for({.tile_m = tiling.width,
+        launch::schedule_for({.tile_m = std::clamp(or_rule(choice.tile_m, tiling.width), 8, tiling.width),
                               .tile_n = tiling.n(),
                               .split_k = choice.split_k,
                               .split_reciprocal = ceil_div(1 << 16, choice.split_k),
@@ -94,22 +92,23 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
         return false;
     }
     plan.schedule = *schedule;
-    plan.schedule.splits_tail = tiling.width >= 64 && choice.split_k == 1 && request.mean_rows() > tiling.width &&
+    plan.schedule.splits_tail = tiling.width >= 64 && choice.split_k == 1 && request.mean_rows() > schedule->tile_m &&
                                 schedule->cluster_tiles > static_cast<u32>(schedule->clusters);
     const bool one_tile =
         request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
-    // A short kernel leaves half of each SM to the next one, which then starts while this one runs.
-    const bool leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
+    // That gains 1 us on an H200, more than deeper stages would.
+    plan.leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
     const auto layout_with = [&](int stages) { return SharedLayout(plan.config, stages, choice.split_k); };
     plan.stages = deepest(or_rule(choice.stages, one_tile ? ceil_div(request.k_blocks(), choice.split_k) : kMostStages),
-                          shared_budget((leaves_room ? 2 : 1) * choice.ctas_per_sm, gpu),
+                          shared_budget((plan.leaves_room ? 2 : 1) * choice.ctas_per_sm, gpu),
                           [&](int stages) { return layout_with(stages).bytes; });
     plan.layout = layout_with(plan.stages);
     plan.launch.shared_bytes = plan.layout.bytes;
-    plan.prefetch_blocks = or_rule(choice.prefetch_blocks, 4);
+    // Prefetching more than fills the gap between two kernels delays the first loads: 8 blocks cost an H200 up to 1.5 us.
+    plan.prefetch_blocks = or_rule(choice.prefetch_blocks, choice.ctas_per_sm > 2 ? 0 : 2);
     plan.pdl_trigger_late = or_rule(choice.pdl_trigger_late, 0) != 0;
     // Weights that are read once should not push out what is read again.
-    const bool read_once = request.mean_rows() <= tiling.width;
+    const bool read_once = request.mean_rows() <= schedule->tile_m;
     plan.b_policy = or_rule(choice.evict_first, read_once) != 0 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     return true;
 }
@@ -138,13 +137,20 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
 
 std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
     std::vector<GemmPlan> plans;
+    const auto add = [&](const Choice& choice) {
+        if (const std::optional<GemmPlan> plan = plan_with(choice, request, gpu)) {
+            plans.push_back(*plan);
+        }
+    };
     for (const Tiling& tiling : tilings_for(config_for(request, {}))) {
         for (int ctas_per_sm = 1; ctas_per_sm <= tiling.max_ctas_per_sm; ++ctas_per_sm) {
             for (int split_k = 1; split_k <= kMaxClusterSize; ++split_k) {
-                if (auto plan = plan_with({tiling, split_k, ctas_per_sm}, request, gpu)) {
-                    plans.push_back(*plan);
-                }
+                add({tiling, split_k, ctas_per_sm});
             }
+        }
+        if (tiling.is_wide()) {
+            add({.tiling = tiling, .tile_m = 192});
+            add({.tiling = tiling, .tile_m = 128});
         }
     }
     launch::rank(plans);

@@ -17,6 +17,7 @@ struct Choice {
     Tiling tiling;
     int split_k = 1;
     int ctas_per_sm = 1;
+    int tile_m = kByRule;  // the wide tiling may leave some of its rows unused, to make more tiles
     // Only the tuning tools set these.
     int stages = kByRule;
     int prefetch_blocks = kByRule;
@@ -24,7 +25,7 @@ struct Choice {
     int evict_first = kByRule;
 
     // In text they follow the fields of the tiling.
-    GEMMSMITH_FIELDS(split_k, ctas_per_sm, stages, prefetch_blocks, pdl_trigger_late, evict_first)
+    GEMMSMITH_FIELDS(split_k, ctas_per_sm, tile_m, stages, prefetch_blocks, pdl_trigger_late, evict_first)
 };
 
 // The details of a launch::Plan.
@@ -35,6 +36,7 @@ struct GemmPlan {
     Config config;
     ScheduleShape schedule;
     int stages = 0;
+    bool leaves_room = false;  // for the next kernel's CTAs, which then start while this one runs
     SharedLayout layout;
     SlotLayout slot_layout;  // in its place, with slots
     cuda::LaunchShape launch;
