@@ -263,14 +263,20 @@ private:
     DEVICE_INLINE void promote_exactly(float (&sums)[kWideAccumulators], const float (&partial)[kWideAccumulators], const float (&a_scales)[2], int step, u32 exact_slabs) const {
         const u32 records = ring_.stage() + kLayout.records + prepacked::record_offset(lane_index() % 4 * 2) + step;
 #pragma unroll
-        for (int i = 0; i < kWideAccumulators / 2; ++i) {
-            const int slab = i / 4;
-            const u32 byte = ptx::load_shared_8(records + slab * prepacked::kRecordBytes + prepacked::record_offset(i / 2 % 2 * 8 + i % 2));
-            const float b_scale = (exact_slabs >> slab & 1) != 0 ? __uint_as_float(unpacked_scale(byte, 0)) : 1;
+        for (int slab = 0; slab < config.tiling.slabs(); ++slab) {
+            float b_scales[4] = {1, 1, 1, 1};
+            if ((exact_slabs >> slab & 1) != 0) {
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const int index = i / 2 * 4 + 2 * half + i % 2;
-                sums[index] = fmaf(partial[index], a_scales[half] * b_scale, sums[index]);
+                for (int i = 0; i < 4; ++i) {
+                    const int offset = slab * prepacked::kRecordBytes + prepacked::record_offset(i / 2 * 8 + i % 2);
+                    b_scales[i] = __uint_as_float(unpacked_scale(ptx::load_shared_8(records + offset), 0));
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                float& sum = sums[8 * slab + i];
+                sum = fmaf(partial[8 * slab + i], a_scales[i / 2 % 2] * b_scales[i / 4 * 2 + i % 2], sum);
+                asm volatile("" : "+f"(sum));  // one slab at a time, for want of registers
             }
         }
     }
