@@ -78,6 +78,8 @@ def test_only_runs_of_rows_with_far_scales_take_the_exact_path():
     scales[520] = 10
     flags = gemmsmith.pack_weight((data, scales))[1][:, 1:64:4]
     assert flags.reshape(5, 128).tolist() == [[flag] * 128 for flag in (0, 1, 0, 1, 1)]
+    as_gate_and_up = gemmsmith.pack_weight((data[:512], scales[:512].clamp_max(254)))[1][:, 1]
+    assert as_gate_and_up.tolist() == ([0] * 8 + [1] * 8) * 2
 
 
 @each_call

@@ -36,7 +36,14 @@ struct Tiling {
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
-    [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
+
+    // If the scheduler of groups is short of registers, ptxas puts the wide tile's sums in the banks of their partials.
+    [[nodiscard]] constexpr RegisterBudget registers() const {
+        RegisterBudget budget{warpgroups, max_ctas_per_sm};
+        budget.producer += is_wide() ? 16 : 0;
+        budget.consumer -= is_wide() ? 8 : 0;
+        return budget;
+    }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
     [[nodiscard]] constexpr int widths() const {

@@ -214,6 +214,8 @@ def _pack_scales(exponents: torch.Tensor, has_values: torch.Tensor) -> torch.Ten
     rows = folds.shape[-1]
     runs = pad(~folds, (0, -rows % _ROWS_THAT_FOLD_TOGETHER)).unflatten(-1, (-1, _ROWS_THAT_FOLD_TOGETHER))
     flags = runs.any(-1, keepdim=True).expand_as(runs).flatten(-2)[..., :rows]
+    if rows % (2 * _ROWS_THAT_FOLD_TOGETHER) == 0:  # a gated GEMM multiplies gate rows together with their up rows
+        flags = flags | flags.roll(rows // 2, -1)
     bases = bases.masked_fill(flags, 0)
     header = pad(torch.stack((bases, flags.to(torch.uint8)), -1), (0, 2))
     differences = pad(exponents - bases[..., None], (0, -exponents.shape[-1] % 4))
