@@ -69,7 +69,9 @@ struct Config {
     GEMMSMITH_FIELDS(tiling, schedule, a_block, epilogue, store)
     constexpr bool operator==(const Config&) const = default;
 
-    [[nodiscard]] constexpr bool has_slots() const { return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots; }
+    [[nodiscard]] constexpr bool has_slots() const {
+        return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots;
+    }
     [[nodiscard]] constexpr int threads() const {
         return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
     }
@@ -119,7 +121,7 @@ struct Control {
     u64 tile_empty[kQueueDepth];
     u64 delivered[kMostConsumerWarps];  // split-K: the other CTAs' sums for a warp are in
     u64 expanded[kExpandedBuffers];
-    u64 finished;                       // for the watchdog
+    u64 finished;  // for the watchdog
 };
 
 constexpr int kGatedRowsAtOnce = 32;
@@ -137,7 +139,8 @@ struct SharedLayout {
         : staging(stages * StageLayout(config).bytes) {
         const int warps = config.tiling.consumer_warps();
         const int wide_bytes = kExpandedBuffers * kExpandedBytes + kColumnTables * kColumnTableBytes;
-        const int store_bytes = config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes;
+        const int store_bytes =
+            config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes;
         reduction_buffer = staging + (config.tiling.is_wide() ? wide_bytes : store_bytes);
         control =
             reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;

@@ -44,7 +44,10 @@ struct SlabBlock {
     DEVICE_INLINE void expand_step(u32 (&fragment)[4]) const {
         const uint4& words = codes[kStep / 2];
         if constexpr (kVariant == 3) {  // TEMPORARY
-            fragment[0] = words.x; fragment[1] = words.y; fragment[2] = words.z; fragment[3] = words.w;
+            fragment[0] = words.x;
+            fragment[1] = words.y;
+            fragment[2] = words.z;
+            fragment[3] = words.w;
             return;
         }
         if constexpr (kVariant >= 6) {  // TEMPORARY
@@ -55,10 +58,18 @@ struct SlabBlock {
                 const u32 m = c & 0x77777777;
                 if constexpr (kVariant == 6) {
                     const u32 shift = ptx::permute_bytes(e, 0, 0x4440 + kStep);
-                    low = 0x14100800 + shift * 0x08080800; high = 0x24201C18 + shift * 0x08080808; upper = m >> 16;
+                    low = 0x14100800 + shift * 0x08080800;
+                    high = 0x24201C18 + shift * 0x08080808;
+                    upper = m >> 16;
                 } else {
-                    if constexpr (kStep < 2) asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(low) : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
-                    else asm("dp2a.hi.u32.u32 %0, %1, %2, %3;" : "=r"(low) : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
+                    if constexpr (kStep < 2)
+                        asm("dp2a.lo.u32.u32 %0, %1, %2, %3;"
+                            : "=r"(low)
+                            : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
+                    else
+                        asm("dp2a.hi.u32.u32 %0, %1, %2, %3;"
+                            : "=r"(low)
+                            : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
                     high = low * 0x01ff0001 + 0x10101010;
                     asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(upper) : "r"(m), "r"(0x0100U), "r"(0U));
                 }

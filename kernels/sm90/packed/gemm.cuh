@@ -130,10 +130,10 @@ DEVICE_INLINE void run_warps(const GemmParams& params, const auto& consume_tiles
         ptx::grow_registers<kTiling.registers().consumer>();
         ptx::pdl_wait();
         consume_tiles(warp);
-    if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
-        clear_padding<config>(params, warp_index());
-    }
-    watchdog_of(params).report_finished();
+        if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
+            clear_padding<config>(params, warp_index());
+        }
+        watchdog_of(params).report_finished();
         sync_pair<config>();
         return;
     }

@@ -172,10 +172,15 @@ private:
                 ptx::wgmma_fence();
                 unrolled<kSteps>([&](auto step) {
                     if constexpr (kTiling.variant == 5) {  // TEMPORARY
-                        for (int i = 0; i < kWidth / 2; ++i) { if (step == 0) partial[i] = __uint_as_float(fragments[0][i % 4]); }
-                        if (step > 0) partial[step] = __uint_as_float(fragments[step][0] ^ fragments[step][1] ^ fragments[step][2] ^ fragments[step][3]);
+                        for (int i = 0; i < kWidth / 2; ++i) {
+                            if (step == 0)
+                                partial[i] = __uint_as_float(fragments[0][i % 4]);
+                        }
+                        if (step > 0)
+                            partial[step] = __uint_as_float(fragments[step][0] ^ fragments[step][1] ^
+                                                            fragments[step][2] ^ fragments[step][3]);
                     } else
-                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
+                        Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
                 });
                 ptx::wgmma_commit();
                 if constexpr (kScalesEarly && subtile == 0) {

@@ -41,8 +41,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (!config.epilogue.is_gated() &&
-            shape.grouping == Grouping::kRowIndices) {
+        if (!config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
             if (32 * lane_index() < shape.groups) {

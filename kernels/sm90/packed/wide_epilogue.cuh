@@ -62,14 +62,19 @@ private:
             ptx::load_shared<4>(biases, from + kColumnTableBytes / 2);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
-                values[i] = epilogue_value(values[i], params_.output.alpha, biases[i / 4 * 2 + i % 2], config.epilogue.activation);
+                values[i] = epilogue_value(values[i], params_.output.alpha, biases[i / 4 * 2 + i % 2],
+                                           config.epilogue.activation);
             }
         }
     }
 
     // Pair i of a thread is in this row and column of its warp.
-    [[nodiscard]] DEVICE_INLINE static int row_of(int pair) { return lane_index() / 4 + pair % 2 * 8; }
-    [[nodiscard]] DEVICE_INLINE static int column_of(int pair) { return pair / 2 * 8 + lane_index() % 4 * 2; }
+    [[nodiscard]] DEVICE_INLINE static int row_of(int pair) {
+        return lane_index() / 4 + pair % 2 * 8;
+    }
+    [[nodiscard]] DEVICE_INLINE static int column_of(int pair) {
+        return pair / 2 * 8 + lane_index() % 4 * 2;
+    }
 
     [[nodiscard]] DEVICE_INLINE bool has(int first_row, int pair) const {
         return first_row + row_of(pair) < rows_ && column_ + pair / 2 * 8 < params_.schedule.n;
@@ -79,11 +84,14 @@ private:
     }
 
     // The buffer holds 16 rows of 32 columns, swizzled so that neither side has bank conflicts.
-    [[nodiscard]] DEVICE_INLINE static u32 chunk_offset(int row, int chunk) { return 64 * row + 16 * (chunk ^ row / 2 % 4); }
+    [[nodiscard]] DEVICE_INLINE static u32 chunk_offset(int row, int chunk) {
+        return 64 * row + 16 * (chunk ^ row / 2 % 4);
+    }
 
     DEVICE_INLINE void store_vectors(const float (&sums)[kWideAccumulators], int first_row, u32 buffer) const {
         const OutputParams& output = params_.output;
-        const int lane = static_cast<int>(opaque(lane_index()) % 32);  // or what follows from it stays live in the mainloop
+        const int lane =
+            static_cast<int>(opaque(lane_index()) % 32);  // or what follows from it stays live in the mainloop
         u32 c[kWideAccumulators / 2] = {};
         if constexpr (config.store == Store::kVectorsWithC) {
 #pragma unroll
@@ -107,7 +115,8 @@ private:
                     if constexpr (config.store == Store::kVectorsWithC) {
                         const u32 pair = c[4 * sixteenth + i];
                         values[2 * i] = with_residual(values[2 * i], ptx::to_float(pair, kType), output.beta);
-                        values[2 * i + 1] = with_residual(values[2 * i + 1], ptx::to_float(pair >> 16, kType), output.beta);
+                        values[2 * i + 1] =
+                            with_residual(values[2 * i + 1], ptx::to_float(pair >> 16, kType), output.beta);
                     }
                     matrices[i] = ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
                 }
@@ -160,7 +169,7 @@ private:
     int row_ = 0;
     int column_ = 0;
     u8* d_ = nullptr;  // the start of that row
-    int rows_ = 0;  // 0 if there is nothing to store
+    int rows_ = 0;     // 0 if there is nothing to store
     u32 columns_ = 0;
 };
 

@@ -1,5 +1,6 @@
 // The GEMM of gemm.cuh for many rows of a, with the same producers. Here a takes the 64-row side of wgmma and b comes
-// from shared memory, so a weight is expanded once for 256 rows, and a thread needs only two scales of a for each wgmma.
+// from shared memory, so a weight is expanded once for 256 rows, and a thread needs only two scales of a for each
+// wgmma.
 //
 // Each of the eight consumer warps expands one slab of the next block of K while its own wgmmas run. The E4M3 goes into
 // a ring of three buffers, whose `expanded` barriers count the warps. None is needed for reuse: a warp that has passed
@@ -23,7 +24,8 @@ public:
           codes_(opaque(kLayout.codes + warp * prepacked::kBlockBytes + 16 * lane_index())),
           record_(opaque(kLayout.records + warp * prepacked::kRecordBytes + lane_index() / 4 * 8)),
           a_scale_(opaque(kLayout.a_scales + scale_offset(first_row_of(warp, 0) + lane_index() / 4))),
-          matrix_row_(opaque((16 * warp + lane_index() % 16) * kScaleBlock + 16 * (lane_index() / 16 ^ lane_index() % 8))) {}
+          matrix_row_(
+              opaque((16 * warp + lane_index() % 16) * kScaleBlock + 16 * (lane_index() / 16 ^ lane_index() % 8))) {}
 
     DEVICE_INLINE void run() {
         if (uniform(queue_.peek().blocks) >= 0) {
@@ -89,7 +91,9 @@ private:
     [[nodiscard]] DEVICE_INLINE u32 buffer_at(int index) const {
         return shared_base() + params_.layout.staging + index * kExpandedBytes;
     }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded(int index) const { return barrier_at(control_of(params_).expanded[index]); }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded(int index) const {
+        return barrier_at(control_of(params_).expanded[index]);
+    }
     [[nodiscard]] DEVICE_INLINE u32 column_table() const {
         return buffer_at(kExpandedBuffers) + opened_tiles_ % kColumnTables * kColumnTableBytes;
     }
@@ -107,10 +111,14 @@ private:
             const OutputParams& output = params_.output;
             const int column = tile.column + kSlabRows * warp_ + row;
             const bool has_bias = output.bias != nullptr && column < params_.schedule.n;
-            value = has_bias ? ptx::to_float(ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type), output.bias_type) : 0;
+            value = has_bias
+                        ? ptx::to_float(ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type),
+                                        output.bias_type)
+                        : 0;
         }
         ++opened_tiles_;
-        ptx::store_shared(column_table() + lane / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
+        ptx::store_shared(
+            column_table() + lane / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
         __syncwarp();
     }
 
@@ -134,7 +142,9 @@ private:
         expanded(buffer).arrive_once();
     }
 
-    [[nodiscard]] DEVICE_INLINE int next_buffer() const { return buffer_ == kExpandedBuffers - 1 ? 0 : buffer_ + 1; }
+    [[nodiscard]] DEVICE_INLINE int next_buffer() const {
+        return buffer_ == kExpandedBuffers - 1 ? 0 : buffer_ + 1;
+    }
 
     // That block may be the next tile's first.
     DEVICE_INLINE void expand_next_block() {
@@ -181,7 +191,8 @@ private:
     }
 
     template <bool kOverwrites = false>
-    DEVICE_INLINE static void promote(float (&sums)[kWideAccumulators], float (&partial)[kWideAccumulators], const float (&scales)[2]) {
+    DEVICE_INLINE static void promote(float (&sums)[kWideAccumulators], float (&partial)[kWideAccumulators],
+                                      const float (&scales)[2]) {
 #pragma unroll
         for (int i = 0; i < kWideAccumulators; ++i) {
             sums[i] = fmaf(partial[i], scales[i / 2 % 2], kOverwrites ? 0.0F : sums[i]);
@@ -245,7 +256,8 @@ private:
             if constexpr (config.a_block == kScaleBlock && kParts > 0) {
                 add_block<kParts, false>();
             } else {
-                add_block_by_steps<kParts>([](auto& sums, auto& partial, const auto& scales, int) { promote(sums, partial, scales); });
+                add_block_by_steps<kParts>(
+                    [](auto& sums, auto& partial, const auto& scales, int) { promote(sums, partial, scales); });
             }
         }
     }
@@ -260,7 +272,8 @@ private:
         }
     }
 
-    DEVICE_INLINE void promote_exactly(float (&sums)[kWideAccumulators], const float (&partial)[kWideAccumulators], const float (&a_scales)[2], int step, u32 exact_slabs) const {
+    DEVICE_INLINE void promote_exactly(float (&sums)[kWideAccumulators], const float (&partial)[kWideAccumulators],
+                                       const float (&a_scales)[2], int step, u32 exact_slabs) const {
         const u32 records = ring_.stage() + kLayout.records + prepacked::record_offset(lane_index() % 4 * 2) + step;
 #pragma unroll
         for (int slab = 0; slab < config.tiling.slabs(); ++slab) {

@@ -53,8 +53,7 @@ std::string name_of(const Config& config) {
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)), config.a_block == kMxScaleBlock ? "mx" : "",
                   "fp8_gemm_prepacked_fp4_", config.tiling.width, "x", config.tiling.n(), "_to_",
                   config.epilogue.is_gated() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  kStores.at(static_cast<std::size_t>(config.store)),
-                  generic::name_suffix(config.epilogue.activation));
+                  kStores.at(static_cast<std::size_t>(config.store)), generic::name_suffix(config.epilogue.activation));
 }
 
 }  // namespace

@@ -54,7 +54,8 @@ void add_column(TileTimes& sum, const GemmPlan& plan, int rows, int first_rows, 
     const auto add = [&](int tile_rows, int count) {
         if (tile_rows > 0 && count > 0) {
             const TileTimes tile = times_of_tile(plan, tile_rows);
-            sum = {sum.tiles + weight * count, sum.sm + weight * count * tile.sm, sum.latency + weight * count * tile.latency};
+            sum = {sum.tiles + weight * count, sum.sm + weight * count * tile.sm,
+                   sum.latency + weight * count * tile.latency};
         }
     };
     const int rest = std::max(0, rows - first_rows);
@@ -80,7 +81,8 @@ TileTimes times_of_all_tiles(const GemmPlan& plan) {
     }
     constexpr std::array kDeviations = {-1.4, -0.7, -0.2, 0.2, 0.7, 1.4};
     const bool is_padded = request.expected_rows == 0 && request.grouping != Grouping::kMasked;
-    const double mean = std::max(request.mean_rows() / 2.0, request.mean_rows() - (is_padded ? (request.alignment - 1) / 2.0 : 0));
+    const double mean =
+        std::max(request.mean_rows() / 2.0, request.mean_rows() - (is_padded ? (request.alignment - 1) / 2.0 : 0));
     const double weight = columns * busy_groups(request) / kDeviations.size();
     // With a group number in each row, tiles start at multiples of their height and not where a group does.
     const bool cuts_tiles = request.grouping == Grouping::kRowIndices;
@@ -107,11 +109,15 @@ launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kNoRoomUs = 1;  // when the next kernel cannot start beside this one
     const Request& request = plan.request;
     const TileTimes all = times_of_all_tiles(plan);
-    const double rows = std::min<double>(1.0 * request.groups * request.mean_rows(), request.m * launch::a_matrices(request.grouping, request.groups));
-    const double bytes = busy_groups(request) * kWeightBytes * request.n * request.k + rows * (request.k + 2.0 * request.n);
+    const double rows = std::min<double>(1.0 * request.groups * request.mean_rows(),
+                                         request.m * launch::a_matrices(request.grouping, request.groups));
+    const double bytes =
+        busy_groups(request) * kWeightBytes * request.n * request.k + rows * (request.k + 2.0 * request.n);
     const int sms = std::min(request.usable_sms(gpu.sms), plan.launch.ctas);
-    const double reduction_us = 0.12 + 0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
-    return {.fixed = kStartUs + (plan.leaves_room ? 0 : kNoRoomUs) + (plan.schedule.split_k > 1 ? reduction_us + 0.02 * plan.schedule.split_k : 0),
+    const double reduction_us =
+        0.12 + 0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
+    return {.fixed = kStartUs + (plan.leaves_room ? 0 : kNoRoomUs) +
+                     (plan.schedule.split_k > 1 ? reduction_us + 0.02 * plan.schedule.split_k : 0),
             .sm = most_tiles(plan, all.tiles, sms) * all.sm / all.tiles,
             .latency = most_tiles(plan, all.tiles, plan.launch.ctas) * all.latency / all.tiles,
             .memory = memory_us(bytes, gpu)};
@@ -151,7 +157,8 @@ bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
     const double chance = std::min(1.0, 1.0 * request.top_k / request.expert_numbers);  // that a token takes an expert
     const double experts = request.groups * (1 - std::pow(1 - chance, 1.0 * request.m / request.top_k));
     const double slot_us = kBothGemms * kLeastSubtileUs * request.n / 64 * request.k_blocks() / gpu.sms;
-    return (local_slots(request) - experts) * slot_us + kCtaUs * first.launch.ctas < kSortingUs + kLayoutUs * request.groups;
+    return (local_slots(request) - experts) * slot_us + kCtaUs * first.launch.ctas <
+           kSortingUs + kLayoutUs * request.groups;
 }
 
 }  // namespace
@@ -173,7 +180,8 @@ bool gains_by_fusing(const Request& request, const Gpu& gpu) {
     Request plain = request;
     plain.epilogue.gate = Gate::kNone;
     const double rows = std::min<double>(request.m, 1.0 * request.groups * request.mean_rows());
-    return fused.front().estimated_us <= ranked_plans(plain, gpu).front().estimated_us + kLaunchUs + memory_us(2.5 * rows * request.n, gpu);
+    return fused.front().estimated_us <=
+           ranked_plans(plain, gpu).front().estimated_us + kLaunchUs + memory_us(2.5 * rows * request.n, gpu);
 }
 
 }  // namespace gemmsmith::sm90::packed

@@ -104,7 +104,8 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
                           [&](int stages) { return layout_with(stages).bytes; });
     plan.layout = layout_with(plan.stages);
     plan.launch.shared_bytes = plan.layout.bytes;
-    // Prefetching more than fills the gap between two kernels delays the first loads: 8 blocks cost an H200 up to 1.5 us.
+    // Prefetching more than fills the gap between two kernels delays the first loads: 8 blocks cost an H200 up to 1.5
+    // us.
     plan.prefetch_blocks = or_rule(choice.prefetch_blocks, choice.ctas_per_sm > 2 ? 0 : 2);
     plan.pdl_trigger_late = or_rule(choice.pdl_trigger_late, 0) != 0;
     // Weights that are read once should not push out what is read again.
