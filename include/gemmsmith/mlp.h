@@ -35,7 +35,7 @@ typedef struct gemmsmith_mlp_options {
 
 /* out = activation(gate, up) * transpose(w_down) + down_bias + residual, where gate and up are the halves of
  * x * transpose(w_gate_up) + gate_up_bias, rounded to BF16. x and the activation's result are quantised into a
- * workspace in blocks of 1 x 128. Each weight has any format that gemmsmith_linear takes.
+ * workspace as by gemmsmith_linear. Each weight has any format that it takes.
  *
  *   x          [..., H]  BF16, FP16 or FP32, with evenly spaced rows
  *   w_gate_up  [2I, H]

@@ -10,8 +10,9 @@ extern "C" {
 
 typedef struct gemmsmith_moe_options {
     size_t size;
-    /* For each tensor that is quantised: FP32, or packed as scales.h says. Their shape gives their block.
-     * FP32 scales of FP8 weights may also be per channel ([E, rows, 1] or [E, rows]) or per expert ([E, 1, 1] or [E]).
+    /* For each tensor that is quantised: FP32, packed as scales.h says, or for weights plain UE8M0 bytes. Their shape
+     * gives their block. FP32 scales of FP8 weights may also be per channel ([E, rows, 1] or [E, rows]) or per expert
+     * ([E, 1, 1] or [E]).
      */
     const gemmsmith_tensor* x_scales;
     const gemmsmith_tensor* w_gate_up_scales;
@@ -32,7 +33,7 @@ typedef struct gemmsmith_moe_options {
  * are the halves of w_gate_up[e] * x[t] + gate_up_bias[e]. A slot that names no expert adds nothing.
  *
  *   x             [T, H]      BF16, or with quantised weights E4M3 in blocks of 1x128 or 1x32
- *   w_gate_up     [E, 2I, H]  BF16, FP8 in blocks of 128x128 or 1x128, or MXFP4 as INT8 with half the columns
+ *   w_gate_up     [E, 2I, H]  BF16, or any format that gemmsmith_linear takes. FP4 has half the columns
  *   w_down        [E, H, I]   the same
  *   topk_idx      [T, top-k]  INT32 or INT64
  *   topk_weights  [T, top-k]  FP32, BF16 or FP16

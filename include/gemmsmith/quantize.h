@@ -55,11 +55,12 @@ typedef struct gemmsmith_linear_options {
 } gemmsmith_linear_options;
 
 /* out = activation(x * transpose(weight) + bias) + residual, with x quantised into a workspace in blocks of 1 x 128.
+ * For FP8 in blocks of 32 along K they are 1 x 32, with powers of two as scales.
  *
  *   x       [..., K]  BF16, FP16 or FP32, with evenly spaced rows
- *   weight  [N, K]    FP8 with FP32 scales: for blocks of 128 x 128, per channel ([N, 1] or [N]), or per tensor
- *                     ([1, 1], [1] or []). Or [N, K / 2], FP4 with scales for blocks of 1 x 32
- *                     (FP32, packed UE8M0 words, or plain UE8M0 bytes)
+ *   weight  [N, K]    FP8 in blocks of 128 x 128, 32 x 32, 1 x 128 or 1 x 32, or [N, K / 2], FP4 in blocks of 1 x 32 or
+ *                     1 x 128. The scales' shape says which. They are FP32, packed UE8M0 words or plain UE8M0 bytes.
+ *                     FP32 scales of FP8 may also be per channel ([N, 1] or [N]) or per tensor ([1, 1], [1] or [])
  *   out     [..., N]  BF16, FP16 or FP32, with evenly spaced rows and last stride 1
  */
 GEMMSMITH_API gemmsmith_status gemmsmith_linear(const gemmsmith_tensor* x, const gemmsmith_tensor* weight,

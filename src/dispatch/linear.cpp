@@ -22,12 +22,12 @@ bool is_swiglu_of_quantizer(const Prologue& prologue, const GateFunction& gate, 
 
 void run_linear(const GemmProblem& problem, bool overwrites_source, const CallContext& context) {
     const launch::PinnedSettings pinned;
-    if (!overwrites_source && fuses(problem, context)) {
+    if (!overwrites_source && problem.a.format == kFp8Rows && fuses(problem, context)) {
         run(problem, context);
         return;
     }
     Arena arena;
-    const OperandBuffer a = arena.take_quantised(problem.m, problem.k);
+    const OperandBuffer a = arena.take_quantised(problem.m, problem.k, problem.a.format.block_k);
     Workspace workspace(problem.call, "x in FP8", arena.bytes, problem.device, context);
     run_prologue_apart(problem, a.in(workspace.data()), context);
 }
@@ -37,23 +37,27 @@ void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext
     const auto rows = static_cast<int>(problem.m);
     const auto columns = static_cast<int>(problem.k);
     const std::optional<GateFunction>& gate = prologue.gate;
-    if (gate && !is_swiglu_of_quantizer(prologue, *gate, columns)) {
+    const int block = a.format.block_k;
+    const bool ue8m0 = prologue.ue8m0 || a.format.has_mx_blocks();
+    if (gate && (block != kScaleBlock || !is_swiglu_of_quantizer(prologue, *gate, columns))) {
         const GatingStep step{.source = view_of(prologue.source),
-                              .h = {view_of(a.values), view_of(a.scales), columns, kScaleBlock, prologue.ue8m0},
+                              .h = {view_of(a.values), view_of(a.scales), columns, block, ue8m0},
                               .most_rows = rows,
                               .function = *gate,
                               .interleaved_run = prologue.alternates ? 1 : 0};
         run_step(problem.call, problem.device, step, context);
     } else {
-        const Quantization step{
-            .config = {.type = prologue.source.dtype, .plain = ScaleSpan::kAlongRow, .swiglu = gate.has_value()},
-            .source = view_of(prologue.source),
-            .plain = {view_of(a.values), view_of(a.scales)},
-            .rows = rows,
-            .columns = columns,
-            .swiglu_limit = gate ? gate->clamp : 0,
-            .ue8m0 = prologue.ue8m0,
-            .pdl_trigger_early = !gate && problem.constant_weights};
+        const Quantization step{.config = {.type = prologue.source.dtype,
+                                           .plain = ScaleSpan::kAlongRow,
+                                           .block = block,
+                                           .swiglu = gate.has_value()},
+                                .source = view_of(prologue.source),
+                                .plain = {view_of(a.values), view_of(a.scales)},
+                                .rows = rows,
+                                .columns = columns,
+                                .swiglu_limit = gate ? gate->clamp : 0,
+                                .ue8m0 = ue8m0,
+                                .pdl_trigger_early = !gate && problem.constant_weights};
         run_step(problem.call, problem.device, step, context);
     }
     // Unless the weights are constant, the small kernel triggers PDL only after every earlier kernel has finished. So

@@ -6,6 +6,13 @@
 
 namespace gemmsmith::dispatch {
 
+// What a layer quantises its input to, for a weight of this format. FP8 in blocks of 32 along K gets blocks of 1 x 32,
+// whose scales are powers of two, as MXFP8's are. No GEMM kernel does that in its prologue.
+constexpr OperandFormat input_format(const OperandFormat& weight) {
+    return {.scale = ScaleType::kFP32,
+            .block_k = weight.is_fp8() && weight.has_mx_blocks() ? kMxScaleBlock : kScaleBlock};
+}
+
 // In one kernel where that is faster, and else with a workspace. Only the latter lets d overlap the prologue's source.
 void run_linear(const GemmProblem& problem, bool overwrites_source, const CallContext& context);
 

@@ -28,7 +28,7 @@ GemmProblem first_gemm(const MlpProblem& problem, const Layout& layout, std::byt
                      .m = problem.rows,
                      .n = problem.gate.first_width(problem.intermediate),
                      .k = problem.hidden,
-                     .a = {.format = kFp8Rows},
+                     .a = {.format = input_format(problem.w_gate_up.format)},
                      .b = problem.w_gate_up,
                      .d = layout.gate_up.in(workspace),
                      .prologue = Prologue{.source = problem.x},
@@ -48,7 +48,7 @@ GemmProblem second_gemm(const MlpProblem& problem, const Layout& layout, std::by
                      .m = problem.rows,
                      .n = problem.out_columns,
                      .k = problem.intermediate,
-                     .a = {.format = kFp8Rows},
+                     .a = {.format = input_format(problem.w_down.format)},
                      .b = problem.w_down,
                      .d = problem.out,
                      .epilogue = {.bias = problem.gate.down_bias, .c = problem.residual},
@@ -64,23 +64,25 @@ GemmProblem second_gemm(const MlpProblem& problem, const Layout& layout, std::by
 }
 
 Layout lay_out(const MlpProblem& problem, const CallContext& context) {
+    const OperandFormat x = input_format(problem.w_gate_up.format);
+    const OperandFormat h = input_format(problem.w_down.format);
     Arena arena;
-    Layout layout{.x = arena.take_quantised(problem.rows, problem.hidden),
-                  .h = arena.take_quantised(problem.rows, problem.intermediate),
+    Layout layout{.x = arena.take_quantised(problem.rows, problem.hidden, x.block_k),
+                  .h = arena.take_quantised(problem.rows, problem.intermediate, h.block_k),
                   .bytes = arena.bytes};
     GemmProblem gated = first_gemm(problem, layout, nullptr);
     gated.prologue.reset();
     gated.a = layout.x.in(nullptr);
-    if (problem.gate.fits_epilogue() && fuses(gated, context)) {
+    if (problem.gate.fits_epilogue() && x == kFp8Rows && h == kFp8Rows && fuses(gated, context)) {
         return layout;
     }
     arena = {};
     layout = {.gate_up = arena.take_rows(problem.rows, gated.n, DType::kBF16)};
-    if (!fuses(first_gemm(problem, layout, nullptr), context)) {
-        layout.x = arena.take_quantised(problem.rows, problem.hidden);
+    if (x != kFp8Rows || !fuses(first_gemm(problem, layout, nullptr), context)) {
+        layout.x = arena.take_quantised(problem.rows, problem.hidden, x.block_k);
     }
-    if (!fuses(second_gemm(problem, layout, nullptr), context)) {
-        layout.h = arena.take_quantised(problem.rows, problem.intermediate);
+    if (h != kFp8Rows || !fuses(second_gemm(problem, layout, nullptr), context)) {
+        layout.h = arena.take_quantised(problem.rows, problem.intermediate, h.block_k);
     }
     layout.bytes = arena.bytes;
     return layout;

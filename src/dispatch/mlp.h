@@ -8,7 +8,7 @@
 
 namespace gemmsmith::dispatch {
 
-// It has been checked, and every size is positive. x and h are quantised in blocks of 1 x 128.
+// It has been checked, and every size is positive. x and h are quantised to their weights' input_format().
 struct MlpProblem {
     const char* call = "";
     Device device;

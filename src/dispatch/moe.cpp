@@ -22,6 +22,34 @@ OperandBuffer take_activations(Arena& arena, const MoeProblem& problem, i64 colu
     return arena.take_quantised(rows, columns, problem.x.block);
 }
 
+// The tuned GEMMs do not read shuffled scales. Those of 32 bits are copied into order, which for MXFP4 is a sixteenth
+// of the weight's bytes. The copy is not kept between calls, since servers change experts in place.
+bool needs_unshuffling(const Operand& weight) {
+    return weight.format.has_shuffled_scales() && bytes_of(weight.scales.dtype) == sizeof(u32);
+}
+
+// For ScaleSpreading's result.
+Buffer take_row_scales(Arena& arena, const MoeProblem& problem, const Operand& weight, i64 n, int k) {
+    const i64 per_expert = n * scale_columns(weight, k);
+    return arena.take(problem.routing.experts * per_expert,
+                      {.dtype = weight.scales.dtype, .row_stride = 1, .column_stride = n, .group_stride = per_expert});
+}
+
+// Has the GEMM read b's scales from `spread`, and queues the kernel that writes them.
+void spread_scales(GemmProblem& gemm, const Matrix& spread, const CallContext& context) {
+    const ScaleSpreading spreading{.source = view_of(gemm.b.scales),
+                                   .target = static_cast<u32*>(spread.data),
+                                   .experts = static_cast<int>(gemm.groups.count),
+                                   .rows = static_cast<int>(gemm.n),
+                                   .columns = scale_columns(gemm.b, static_cast<int>(gemm.k)),
+                                   .is_shuffled = gemm.b.format.has_shuffled_scales(),
+                                   .ends = gemm.groups.layout};
+    run_step(gemm.call, gemm.device, spreading, context);
+    gemm.b.scales = spread;
+    gemm.b.format.layout = ScaleLayout::kPlain;
+    gemm.b.format.block_rows = 1;
+}
+
 struct Layout {
     Buffer ends, places, slot_rows, row_weights;  // as in Routing
     Buffer row_tokens;                            // absent unless the first GEMM gathers its rows
@@ -29,6 +57,7 @@ struct Layout {
     OperandBuffer x;       // the tokens, sorted by expert; with row_tokens, only their scales are
     Buffer gate_up;        // absent if the gate is the first GEMM's epilogue
     Buffer spread_scales;  // absent unless ScaleSpreading runs
+    Buffer down_scales;    // likewise, for w_down
     Buffer down;           // lies over the buffers of the first GEMM, which are dead by then
     i64 bytes = 0;
 };
@@ -81,14 +110,7 @@ void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layo
                  const CallContext& context) {
     GemmProblem gemm = ungated(gated, layout, workspace);
     if (const Matrix spread = layout.spread_scales.in(workspace); spread.data != nullptr) {
-        const ScaleSpreading spreading{.source = view_of(gemm.b.scales),
-                                       .target = static_cast<u32*>(spread.data),
-                                       .experts = static_cast<int>(gemm.groups.count),
-                                       .rows = static_cast<int>(gemm.n),
-                                       .columns = scale_columns(gemm.b, static_cast<int>(gemm.k))};
-        run_step(gemm.call, gemm.device, spreading, context);
-        gemm.b.scales = spread;
-        gemm.b.format.block_rows = 1;
+        spread_scales(gemm, spread, context);
         gemm.constant_weights = gemm.groups.constant_layout = false;  // the kernel just before it writes these scales
     }
     run(gemm, context);
@@ -107,6 +129,9 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
                   .slot_rows = arena.take(slots),
                   .row_weights = arena.take(slots),
                   .h = take_activations(arena, problem, problem.intermediate)};
+    if (needs_unshuffling(problem.w_down)) {
+        layout.down_scales = take_row_scales(arena, problem, problem.w_down, problem.x.columns, problem.intermediate);
+    }
     Arena overlay = arena;
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
     layout.x = take_activations(arena, problem, problem.x.columns);
@@ -124,13 +149,8 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
         layout.gate_up = arena.take_rows(slots, n, DType::kBF16);
         // A block of interleaved rows holds gate and up rows, whose scales differ. One scale for each row, or for the
         // whole matrix, needs no spreading.
-        if (problem.interleaved && problem.w_gate_up.format.block_rows > 1) {
-            const i64 per_expert = n * scale_columns(problem.w_gate_up, problem.x.columns);
-            layout.spread_scales =
-                arena.take(problem.routing.experts * per_expert, {.dtype = problem.w_gate_up.scales.dtype,
-                                                                  .row_stride = 1,
-                                                                  .column_stride = n,
-                                                                  .group_stride = per_expert});
+        if (needs_unshuffling(problem.w_gate_up) || (problem.interleaved && problem.w_gate_up.format.block_rows > 1)) {
+            layout.spread_scales = take_row_scales(arena, problem, problem.w_gate_up, n, problem.x.columns);
         }
     }
     layout.bytes = std::max(arena.bytes, overlay.bytes);
@@ -159,15 +179,18 @@ void run(const MoeProblem& problem, const CallContext& context) {
     const Activations rows{view_of(x.values), view_of(x.scales), hidden, problem.x.block, problem.x.ue8m0};
     run_step(problem.call, problem.device, Gather{.routing = routing, .tokens = problem.x, .rows = rows}, context);
 
+    const Matrix down = layout.down.in(workspace);
+    GemmProblem second = expert_gemm(problem, layout.ends.in(workspace), layout.h.in(workspace), problem.w_down, hidden,
+                                     problem.intermediate, down);
+    if (layout.down_scales.is_present()) {  // before the first GEMM, so that the second's weights stay constant
+        spread_scales(second, layout.down_scales.in(workspace), context);
+    }
     if (const GemmProblem gated = gated_gemm(problem, layout, workspace); !layout.gate_up.is_present()) {
         run(gated, context);
     } else {
         run_unfused(problem, gated, layout, workspace, context);
     }
-    const Matrix down = layout.down.in(workspace);
-    run(expert_gemm(problem, layout.ends.in(workspace), layout.h.in(workspace), problem.w_down, hidden,
-                    problem.intermediate, down),
-        context);
+    run(second, context);
 
     const Combination combination{.source = view_of(down),
                                   .slot_rows = view_of({routing.slot_rows, DType::kInt32, routing.top_k, 1}),

@@ -89,11 +89,15 @@ DEVICE_INLINE void activate(const StepParams<GatingStep>& params) {
     });
 }
 
-// Runs before the first GEMM, when the weights are interleaved and their scales are in the original order.
+// Runs before the first GEMM, when a weight's scales are not in the order of its rows.
 DEVICE_INLINE void spread_scales(const StepParams<ScaleSpreading>& params) {
     const ScaleSpreading& step = params.step;
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
     visit_chunks(step.lines(), step.rows, [&](int line, int chunk) {
+        const int expert = line / step.columns;
+        if (ptx::load_global(step.ends[expert]) == (expert == 0 ? 0 : ptx::load_global(step.ends[expert - 1]))) {
+            return;
+        }
         const u8* source = step.source_line(line);
 #pragma unroll 4
         for (int row = chunk + lane_index(); row < smaller(chunk + kWarpColumns, step.rows); row += 32) {

@@ -9,6 +9,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/gating.h"
 #include "kernels/common/matrix_view.h"
+#include "kernels/common/ue8m0.h"
 #include "kernels/generic/step_params.h"
 
 namespace gemmsmith {
@@ -125,13 +126,16 @@ constexpr int deinterleaved_row(int row, int rows) {
     return run % 2 * (rows / 2) + run / 2 * kInterleavedRun + row % kInterleavedRun;
 }
 
-// Gives each row of interleaved weights a scale of its own, from blocks of kScaleRows in the original order.
+// Gives each row of a weight its scales, in the order of the rows. They come from shuffled ones, or for interleaved
+// weights from blocks of kScaleRows in the original order.
 struct ScaleSpreading {
     MatrixView source;      // 32-bit scales or packed words, with a group for each expert
     u32* target = nullptr;  // [experts, columns, rows]
     int experts = 0;
     int rows = 0;
     int columns = 0;
+    bool is_shuffled = false;
+    const int* ends = nullptr;  // of the experts' rows. A kernel skips the experts that have none
 
     // A line is one column of one expert's scales.
     [[nodiscard]] constexpr int lines() const { return experts * columns; }
@@ -141,7 +145,7 @@ struct ScaleSpreading {
     }
 
     [[nodiscard]] constexpr i64 source_offset(int row) const {
-        return deinterleaved_row(row, rows) / kScaleRows * source.row_stride;
+        return (is_shuffled ? shuffled_row(row) : deinterleaved_row(row, rows) / kScaleRows) * source.row_stride;
     }
 };
 

@@ -24,8 +24,9 @@ from gemmsmith._distributed.transfers import Transfers, group_named, ranks_neede
 from gemmsmith._ffi.arguments import Pair, check_integer, wrong_type
 from gemmsmith._ops.moe import LEARNS, combine, empty_result, local_moe
 from gemmsmith._ops.moe_training import gate_option
-from gemmsmith._ops.quantize import quantize
+from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, quantize
 from gemmsmith._ops.settings import are_deterministic_algorithms_enabled
+from gemmsmith._ops.weight_formats import takes_mxfp8_tokens
 from gemmsmith._torch import compiler
 from gemmsmith._torch.autograd import is_tracked
 from gemmsmith._torch.decorator import operator
@@ -58,6 +59,10 @@ class Experts(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         """`_asdict`, which PyTorch 2.8 cannot trace."""
         return {name: getattr(self, name) for name in Experts._fields}
+
+    def token_block(self) -> tuple[int, int]:
+        """The block in which the layer quantises BF16 tokens."""
+        return MX_BLOCK if takes_mxfp8_tokens(self.w_gate_up) or takes_mxfp8_tokens(self.w_down) else TOKEN_BLOCK
 
 
 def check_group(call: str, group: object) -> None:
@@ -204,7 +209,9 @@ class _Exchange(Transfers):
         """Checks the arguments, and quantises. What goes wrong is kept in `refusal`."""
         try:
             tokens = tokens_of(self.call, x, topk_idx, topk_weights)
-            self.terms = terms_of(tokens, self.experts.w_down, sum_dtype or getattr(out, "dtype", torch.bfloat16))
+            block = self.experts.token_block()
+            sum_dtype = sum_dtype or getattr(out, "dtype", torch.bfloat16)
+            self.terms = terms_of(tokens, block[1], self.experts.w_down, sum_dtype)
             if self.refusal is not None:
                 return
             check_rows(self.call, tokens, out, capacity, self.device)
@@ -220,7 +227,7 @@ class _Exchange(Transfers):
             if self.terms is None:
                 raise RuntimeError(f"{self.call}: these arguments cannot be sent to other ranks. Use PyTorch tensors.")
             if self.terms.scale_columns and tokens.scales is None:
-                data, scales = quantize(tokens.data)
+                data, scales = quantize(tokens.data, block, ue8m0=block == MX_BLOCK)
                 tokens = tokens._replace(data=data, scales=scales)
             self.tokens = tokens
         except (RuntimeError, TypeError) as error:

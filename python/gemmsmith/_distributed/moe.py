@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import Pair, Tensor
+from gemmsmith._ops.formats import holds_fp4
 from gemmsmith._ops.moe import _moe, local_moe
 
 if TYPE_CHECKING:
     import torch
 
+_BYTES_OF_MXFP4_BLOCK = 16
 _MAP_WITH_GROUP = (
     "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
 )
@@ -44,9 +46,10 @@ def moe(
 
     Args:
         x: [T, H] in bfloat16. With quantised weights it may be a `(data, scales)` pair in blocks of 1x128 or 1x32.
-        w_gate_up: [E, 2I, H], each expert's gate rows and then its up rows. It is bfloat16, or a pair: MXFP4, or FP8
-            with scales for 128x128 blocks, per channel ([E, 2I, 1] or [E, 2I]), per expert ([E, 1, 1] or [E]) or for
-            each expert's gate and up ([E, 2]). The last, and BF16 or FP16 scales, cost a conversion in each call.
+        w_gate_up: [E, 2I, H], each expert's gate rows and then its up rows. It is bfloat16, or a pair in any format of
+            `linear`'s. FP8 scales that span H are per channel ([E, 2I, 1] or [E, 2I]), per expert ([E, 1, 1] or [E]) or
+            for each expert's gate and up ([E, 2]). The last, and BF16 or FP16 scales, cost a conversion in each call.
+            MXFP4 data may have a dimension for the 16 bytes of each block, as gpt-oss stores it.
         w_down: [E, H, I], quantised if `w_gate_up` is.
         topk_idx: [T, top-k] in int32 or int64. A slot that names no expert, as -1 does, adds nothing.
         topk_weights: [T, top-k] in float32, bfloat16 or float16.
@@ -71,6 +74,7 @@ def moe(
         RuntimeError: A shape, dtype or device is wrong, or `out` overlaps another tensor. Nothing is written.
         TypeError: An argument is not of the type shown.
     """
+    w_gate_up, w_down = _with_flat_blocks(w_gate_up), _with_flat_blocks(w_down)
     options: dict[str, Any] = {
         "activation_clamp": activation_clamp,
         "activation": activation,
@@ -97,3 +101,12 @@ def moe(
         return _moe(*layer, expert_map=expert_map, **options)
     local_moe(out, *layer, expert_map=expert_map, **options)
     return out
+
+
+def _with_flat_blocks(weights: Any) -> Any:
+    """MXFP4 data [E, N, K / 32, 16] as [E, N, K / 2]. Anything else is returned as it is."""
+    if not isinstance(weights, (tuple, list)) or len(weights) != 2 or getattr(weights[0], "ndim", 3) != 4:
+        return weights
+    data, scales = weights
+    is_in_blocks = hasattr(data, "is_floating_point") and holds_fp4(data) and data.shape[3] == _BYTES_OF_MXFP4_BLOCK
+    return (data.flatten(2), scales) if is_in_blocks else weights

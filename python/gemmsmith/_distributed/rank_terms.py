@@ -13,7 +13,7 @@ from gemmsmith._ffi.arguments import split_pair, stored_pair, wrong_type
 from gemmsmith._ops.formats import SCALES_PER_WORD
 from gemmsmith._torch.eager import fault_of
 
-_SCALE_BLOCKS = (128, 32)  # `quantize` uses the first
+_SCALE_BLOCKS = (128, 32)
 
 
 class Terms(NamedTuple):
@@ -76,8 +76,11 @@ def check_rows(call: str, tokens: Tokens, out: Any, capacity: int | None, device
         )
 
 
-def terms_of(tokens: Tokens, w_down: Any, sum_dtype: torch.dtype) -> Terms | None:
-    """This rank's terms. None unless two arguments agree on each size, since a wrong one would break a collective."""
+def terms_of(tokens: Tokens, block: int, w_down: Any, sum_dtype: torch.dtype) -> Terms | None:
+    """This rank's terms. None unless two arguments agree on each size, since a wrong one would break a collective.
+
+    `block` is the one in which BF16 tokens are quantised for quantised weights.
+    """
     weights = data_of(w_down)
     hidden = tokens.data.shape[1]
     topk = tokens.topk_idx.shape[1]
@@ -90,9 +93,9 @@ def terms_of(tokens: Tokens, w_down: Any, sum_dtype: torch.dtype) -> Terms | Non
         return None
 
     is_packed = tokens.scales is not None and tokens.scales.dtype == torch.int32
-    possible_columns = [math.ceil(hidden / block / (SCALES_PER_WORD if is_packed else 1)) for block in _SCALE_BLOCKS]
+    possible_columns = [math.ceil(hidden / size / (SCALES_PER_WORD if is_packed else 1)) for size in _SCALE_BLOCKS]
     if tokens.scales is None:
-        columns = possible_columns[0] if is_quantized else 0
+        columns = math.ceil(hidden / block) if is_quantized else 0
     elif is_quantized and tokens.scales.shape[1] in possible_columns:
         columns = tokens.scales.shape[1]
     else:

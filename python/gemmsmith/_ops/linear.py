@@ -43,16 +43,18 @@ def linear(
     activation: str | None = None,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`activation(x @ weight.T + bias) + residual`, with `x` quantised to FP8 in blocks of 1 x 128 on the way.
+    """`activation(x @ weight.T + bias) + residual`, with `x` quantised to FP8 on the way.
 
+    Its blocks are 1 x 128. For an FP8 weight in blocks of 32 along K they are 1 x 32, with powers of two as scales.
     Without an activation, the result has the bits of `quantize` followed by `fp8_gemm_nt`.
     It is differentiable in `x`, `bias` and `residual`.
 
     Args:
         x: BF16, FP16 or FP32, [..., K].
-        weight: `(data, scales)` for [N, K]: MXFP4, or FP8 with scales for blocks of 128 x 128, per channel ([N, 1] or
-            [N]) or per tensor ([1, 1], [1] or []). The last two may be BF16 or FP16, at the cost of a conversion in
-            each call, which `scales.float()` saves.
+        weight: `(data, scales)` for [N, K], whose dtypes and shapes say its format: MXFP4; FP8 in blocks of 128 x 128,
+            32 x 32, 1 x 128 or 1 x 32, with FP32 or UE8M0 scales; or FP8 with a scale per channel ([N, 1] or [N]) or
+            per tensor ([1, 1], [1] or []). The last two may be BF16 or FP16, at the cost of a conversion in each call,
+            which `scales.float()` saves.
         bias: BF16, FP16 or FP32, [N].
         constant_weights: A promise that no earlier kernel still writes the weight, so its load may start earlier.
         activation: "gelu", "gelu_tanh", "silu", "relu" or "relu2", the square of ReLU. The GEMM applies it in FP32.

@@ -34,7 +34,7 @@ def mlp(
 ) -> torch.Tensor:
     """`activation(gate, up) @ w_down.T + residual`, where gate and up are the halves of `x @ w_gate_up.T`.
 
-    `x` and the activation's result are quantised to FP8 in blocks of 1 x 128. Gate and up are rounded to BF16, and the
+    `x` and the activation's result are quantised to FP8 as `linear` would. Gate and up are rounded to BF16, and the
     activation runs in FP32. It is differentiable in `x`, the biases and `residual`.
 
     Args:

@@ -94,8 +94,9 @@ def local_moe(
     Args:
         interleaved: `w_gate_up` alternates 8 gate rows with 8 up rows. So do scales that have a row for each of its
             rows, but not those of 128x128 blocks.
-        shuffled_scales: In each 128 rows of both FP4 weights' scales, row 32q + r has then moved to 4r + q.
-        scale_block: 128 or 32, for quantising activations. By default that of a quantised `x`, or else 128.
+        shuffled_scales: In each 128 rows of both weights' scales, row 32q + r has then moved to 4r + q.
+        scale_block: 128 or 32, for quantising activations. By default that of a quantised `x`, or else 32 if a
+            weight is FP8 in blocks of 32 along K, and 128 if not.
         ue8m0: Rounds the activations' scales up to powers of two. Blocks of 32, and packed scales of `x`, imply it.
         counts: int32 [E], to which the number of each expert's slots is added.
         expected_m: The rows that an expert usually gets, if that is not an even share of the slots. Only a hint.

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from gemmsmith._distributed.moe import moe
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair
 from gemmsmith._ops.moe_training import trainable_moe
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._checkpoint import checked_pair
 from gemmsmith.nn._formats import values_of
-from gemmsmith.nn._products import any_moe
 from gemmsmith.nn._stacks import StackHolder
 from gemmsmith.nn._weight_holder import checked_dtype
 
@@ -114,7 +114,7 @@ class Experts(StackHolder):
         x, routing = hidden_states.bfloat16(), (top_k_index, top_k_weights)
         if self.frozen:
             gate_up, down = self._pair("gate_up_proj"), self._pair("down_proj")
-            result = any_moe(x, gate_up, down, *routing, group=group, max_tokens_per_rank=max_tokens_per_rank)
+            result = moe(x, gate_up, down, *routing, group=group, max_tokens_per_rank=max_tokens_per_rank)
         elif group is not None:
             from gemmsmith._distributed import expert_parallel, gradients
 

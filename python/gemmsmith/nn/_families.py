@@ -14,7 +14,6 @@ from gemmsmith._ops.gate_slopes import Gate
 from gemmsmith.nn._formats import Pair
 from gemmsmith.nn._grouped import Projection, routed_experts
 from gemmsmith.nn._linear import Linear
-from gemmsmith.nn._products import moe_takes
 from gemmsmith.nn._stacks import StackHolder
 from gemmsmith.nn._weight_holder import WeightHolder
 
@@ -97,7 +96,7 @@ def gate_of(module: Any) -> Gate | None:
 class FamilyExperts(StackHolder):
     """Frozen experts with biases, transposed weights or another activation, all as in the module that they replace.
 
-    They run on `moe` if it has their activation and their format, and otherwise on grouped GEMMs.
+    They run on `moe` if it has their activation, and otherwise on grouped GEMMs.
 
     Args:
         source: One of transformers' experts modules. Its activation is called, and its biases are shared.
@@ -136,7 +135,7 @@ class FamilyExperts(StackHolder):
         up, down = (self._pair(name) for name in self._WEIGHTS)
         biases = [self._parameters[f"{name}_bias"] for name in self._WEIGHTS]
         has_learning_bias = torch.is_grad_enabled() and any(bias is not None and bias.requires_grad for bias in biases)
-        if self._gate is None or has_learning_bias or not moe_takes(up, down):  # `moe` has no gradient for a bias
+        if self._gate is None or has_learning_bias:  # `moe` has no gradient for a bias
             projections = Projection(up, biases[0]), Projection(down, biases[1])
             return routed_experts(x, index, weights, projections[0], self._activate, projections[1])
         options: dict[str, Any] = self._gate._asdict() | {"gate_up_bias": biases[0], "down_bias": biases[1]}

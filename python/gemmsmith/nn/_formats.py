@@ -11,10 +11,10 @@ from torch import Tensor
 
 from gemmsmith._ops import formats
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize
+from gemmsmith._ops.weight_formats import SMALL_BLOCK
 
 FP8 = torch.float8_e4m3fn
 BYTES = torch.uint8
-SMALL_BLOCK = (32, 32)
 
 Pair = tuple[Tensor, Tensor]
 Block = tuple[int, int]

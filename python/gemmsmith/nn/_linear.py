@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag, wrong_type
-from gemmsmith._ops.linear import trainable_linear
+from gemmsmith._ops.linear import linear, trainable_linear
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._checkpoint import SCALE_NAMES, checked_pair, stored_scales
 from gemmsmith.nn._formats import Pair, quantize_like, shape_of, values_of
-from gemmsmith.nn._products import any_linear
 from gemmsmith.nn._tensor_parallel import sharded_linear
 from gemmsmith.nn._weight import QuantizedWeight
 from gemmsmith.nn._weight_holder import WeightHolder, checked_dtype
@@ -147,7 +146,7 @@ class Linear(WeightHolder, torch.nn.Linear):
         buffers, parameters = self._buffers, self._parameters
         if "weight_scale_inv" in buffers and "weight" in buffers:
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401 (get would read both)
-            return any_linear(input, (buffers["weight"], buffers["weight_scale_inv"]), bias)
+            return linear(input, (buffers["weight"], buffers["weight_scale_inv"]), bias)
         weight = self.weight
         self._check_input(input, weight)
         if hasattr(weight, "device_mesh"):

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from gemmsmith._ops.formats import holds_fp4
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK
+from gemmsmith._ops.weight_formats import SMALL_BLOCK
 from gemmsmith.nn._checkpoint import checked_pair, refuse_non_finite
 from gemmsmith.nn._files import CheckpointError
-from gemmsmith.nn._formats import FP8, SMALL_BLOCK, Pair, grid_of, shape_of, transposed
+from gemmsmith.nn._formats import FP8, Pair, grid_of, shape_of, transposed
 
 # Each multiplies the weight, whatever its name. These follow the weight's name, and those below its layer's.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_weight_scale")

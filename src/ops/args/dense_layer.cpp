@@ -59,23 +59,6 @@ Argument checked_weight(const Argument& given, const Argument& x) {
     return paired_along_k(given);
 }
 
-// The dtypes decide the block: 1 x 32 for FP4, and for FP8 128 x 128, or 1 x 128 if its scales are packed.
-// FP32 scales of FP8 may also be per channel or per tensor, which their shape shows.
-Operand weight_operand(const Argument& weight, const std::optional<Tensor>& given, const Outputs& outputs) {
-    const bool fp4 = holds_fp4(weight);
-    const Argument scales = fp4 ? checked_scales(weight, given)
-                                : checked_scales(weight, given, {DType::kFP32, DType::kInt32},
-                                                 "Convert it to float32, or give the pair to nn.Linear.from_pair.");
-    const std::array blocks = {
-        ScaleBlock{fp4 || holds_words(given) ? 1 : kScaleRows, fp4 ? kMxScaleBlock : kScaleBlock}, kPerTensor,
-        kPerChannel};
-    const auto advice = [fp4] {
-        return fp4 ? "Quantise it in such blocks."
-                   : "Quantise it in such blocks, or pass one scale for each row, or one in all.";
-    };
-    return checked_operand(weight, scales, {.blocks = blocks, .advice = advice}, outputs);
-}
-
 void require_out_fits(const Argument& out, const Argument& x, const Argument& weight) {
     std::array needed = x.tensor().shape;
     needed[x.rank() - 1] = weight.rows();
@@ -90,9 +73,7 @@ void require_out_fits(const Argument& out, const Argument& x, const Argument& we
 void require_weight_shows_block(const Argument& weight, const std::optional<Tensor>& scales, const Operand& operand,
                                 const CallContext& context) {
     require_words_show_block(weight, scales, operand.format.block_k,
-                             "Pass MXFP4's scales as plain bytes, and pack FP8's for blocks of 1x128 with "
-                             "get_mn_major_tma_aligned_packed_ue8m0_tensor. fp8_gemm_nt takes other blocks.",
-                             context);
+                             "Pass them as float32 or as plain bytes, whose shape says which.", context);
 }
 
 Matrix checked_residual(const std::optional<Tensor>& given, const Argument& out, const Argument& out_rows) {

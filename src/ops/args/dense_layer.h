@@ -17,9 +17,6 @@ void require_quantised_matrix(const Argument& weight, const Argument& x);
 // A weight that multiplies x, with FP4 counted in values.
 Argument checked_weight(const Argument& given, const Argument& x);
 
-// `given` has been through with_full_rank().
-Operand weight_operand(const Argument& weight, const std::optional<Tensor>& given, const Outputs& outputs);
-
 // The one check that may read device memory (args/packed_block.h), so it comes last.
 void require_weight_shows_block(const Argument& weight, const std::optional<Tensor>& scales, const Operand& operand,
                                 const CallContext& context);

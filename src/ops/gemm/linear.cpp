@@ -7,6 +7,7 @@
 #include "dispatch/run.h"
 #include "ops/args/dense_layer.h"
 #include "ops/args/overlap.h"
+#include "ops/args/weight_format.h"
 #include "ops/gemm/describe.h"
 
 namespace gemmsmith::ops {
@@ -32,8 +33,7 @@ void linear(const LinearArguments& arguments, const CallContext& context) {
     require_output_within_limit(d);
     std::optional<GemmProblem> problem =
         describe_output(d, {.bias = arguments.bias, .constant_weights = arguments.constant_weights}, weight.columns());
-    const std::optional<Tensor> scales = with_full_rank(arguments.weight_scales, weight);
-    const Operand b = weight_operand(weight, scales, d);
+    const Operand b = weight_operand(weight, arguments.weight_scales, d);
     const Matrix residual = checked_residual(arguments.residual, out, d);
     if (!problem) {
         return;
@@ -44,9 +44,9 @@ void linear(const LinearArguments& arguments, const CallContext& context) {
         dispatch::run(*problem, context);
         return;
     }
-    require_weight_shows_block(weight, scales, b, context);
+    require_weight_shows_block(weight, arguments.weight_scales, b, context);
     problem->b = b;
-    problem->a.format = kFp8Rows;
+    problem->a.format = dispatch::input_format(b.format);
     problem->prologue = {.source = Argument(kLinearName, "x", x_rows).matrix()};
     dispatch::run_linear(*problem, overlap(x_rows, out_rows), context);
 }

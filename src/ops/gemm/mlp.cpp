@@ -4,6 +4,7 @@
 
 #include "dispatch/mlp.h"
 #include "ops/args/dense_layer.h"
+#include "ops/args/weight_format.h"
 
 namespace gemmsmith::ops {
 namespace {
@@ -48,8 +49,8 @@ void mlp(const MlpArguments& arguments, const CallContext& context) {
     }
     Outputs outputs;
     const Matrix target = outputs.add(d);
-    const std::optional<Tensor> gate_up_scales = with_full_rank(arguments.w_gate_up_scales, gate_up);
-    const std::optional<Tensor> down_scales = with_full_rank(arguments.w_down_scales, down);
+    const std::optional<Tensor> gate_up_scales = arguments.w_gate_up_scales;
+    const std::optional<Tensor> down_scales = arguments.w_down_scales;
     const dispatch::MlpProblem problem{.call = kMlpName,
                                        .device = x.tensor().device,
                                        .rows = d.rows(),

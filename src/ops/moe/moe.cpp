@@ -3,22 +3,14 @@
 #include <algorithm>
 
 #include "core/view_of.h"
+#include "dispatch/linear.h"
 #include "dispatch/moe.h"
 #include "dispatch/operations.h"
 #include "ops/args/packed_block.h"
-#include "ops/args/recipe.h"
+#include "ops/args/weight_format.h"
 
 namespace gemmsmith::ops {
 namespace {
-
-// The blocks that a weight's scales may be for. Their shape says which.
-constexpr std::array<ScaleBlock, 2> kFp4WeightBlocks = {{{1, kMxScaleBlock}, {1, kScaleBlock}}};
-constexpr std::array<ScaleBlock, 6> kFp8WeightBlocks = {{{kScaleRows, kScaleBlock},
-                                                         {kScaleRows, kMxScaleBlock},
-                                                         {1, kScaleBlock},
-                                                         {1, kMxScaleBlock},
-                                                         kPerTensor,
-                                                         kPerChannel}};
 
 // The size along K, in values.
 std::int64_t length_of(const Argument& values) {
@@ -32,19 +24,12 @@ void require_shape(const Argument& argument, const Shape& needed, const char* fo
     }
 }
 
-// Tokens or weights, which have scales unless they are BF16.
-Operand maybe_scaled_operand(const Argument& values, const std::optional<Tensor>& given,
-                             std::span<const ScaleBlock> blocks, const Outputs& outputs) {
-    if (values.dtype() == DType::kBF16) {
-        if (given) {
-            refuse(values.call(), values.name(), " is bfloat16, but has scales. Pass the tensor alone.");
-        }
-        return checked_operand(values, outputs);
+// BF16 tokens or weights.
+Operand unscaled_operand(const Argument& values, const std::optional<Tensor>& scales, const Outputs& outputs) {
+    if (scales) {
+        refuse(values.call(), values.name(), " is bfloat16, but has scales. Pass the tensor alone.");
     }
-    const Argument scales = holds_fp4(values) ? checked_scales(values, given)
-                                              : checked_scales(values, given, {DType::kFP32, DType::kInt32},
-                                                               "Convert it first, or view UE8M0 bytes as int32 words.");
-    return checked_operand(values, scales, {blocks}, outputs);
+    return checked_operand(values, outputs);
 }
 
 // With a K of up to 128, one word of packed scales fits blocks of 32 and of 128. The default is then the block of
@@ -54,25 +39,26 @@ Operand checked_weights(const Argument& given, const std::optional<Tensor>& scal
     const Argument values = paired_along_k(given);
     const bool fp4 = holds_fp4(values);
     if (shuffled_scales) {
-        if (!scales || values.rows() % kShuffledRows != 0) {
+        if (!scales || values.dtype() == DType::kBF16 || values.rows() % kShuffledRows != 0) {
             refuse(values.call(), values.name(), " is ", values.dtype(), " ", values.shape(),
-                   ", but shuffled scales need MXFP4 or MXFP8 with a multiple of ", kShuffledRows,
+                   ", but shuffled scales need a quantised weight with a multiple of ", kShuffledRows,
                    " rows. Leave them in order.");
         }
-        Operand operand = maybe_scaled_operand(values, scales, std::span(kRowBlocks).last(1), outputs);
+        constexpr std::array<ScaleBlock, 3> kBlocks = {{{1, kMxScaleBlock}, kPerChannel, {1, kScaleBlock}}};
+        Operand operand = checked_operand(values, checked_scales(values, scales), {kBlocks}, outputs);
         operand.format.layout = ScaleLayout::kShuffled;
         return operand;
     }
-    Operand operand = fp4 ? maybe_scaled_operand(values, scales, kFp4WeightBlocks, outputs)
-                          : maybe_scaled_operand(values, with_full_rank(scales, values), kFp8WeightBlocks, outputs);
+    if (values.dtype() == DType::kBF16) {
+        return unscaled_operand(values, scales, outputs);
+    }
+    Operand operand = weight_operand(values, scales, outputs);
     if (like != nullptr && like->format.has_block_scales() && like->format.is_fp4() == fp4 && holds_words(scales) &&
         values.columns() <= kScaleBlock) {
         operand.format.block_k = like->format.block_k;
     }
     require_words_show_block(values, scales, operand.format.block_k,
-                             fp4 ? "Pass them as float32 or as plain bytes, whose shape says which."
-                                 : "Pass them as float32, whose shape says which.",
-                             context);
+                             "Pass them as float32 or as plain bytes, whose shape says which.", context);
     return operand;
 }
 
@@ -159,24 +145,40 @@ Routing checked_routing(const MoeArguments& arguments, const Argument& x, const 
 }
 
 // The hidden activations h are quantised like the tokens: in the same blocks, and to powers of two if those are.
-Activations checked_tokens(const MoeArguments& arguments, const Argument& x, const Outputs& outputs) {
+Activations checked_tokens(const MoeArguments& arguments, const Argument& x, int block_of_weights,
+                           const Outputs& outputs) {
     const std::int64_t block = arguments.scale_block == 0 ? kScaleBlock : arguments.scale_block;
     if (block != kScaleBlock && block != kMxScaleBlock) {
         refuse(arguments.call, "scale_block is ", block, ", but must be ", kScaleBlock, " or ", kMxScaleBlock, ".");
     }
     const std::array<ScaleBlock, 2> blocks = {{{1, static_cast<int>(block)}, {1, kMxScaleBlock}}};
-    const Operand operand = maybe_scaled_operand(x, arguments.x.scales,
-                                                 std::span(blocks).first(arguments.scale_block == 0 ? 2 : 1), outputs);
+    const auto scaled_operand = [&] {
+        const Argument scales = checked_scales(x, arguments.x.scales, {DType::kFP32, DType::kInt32},
+                                               "Convert it first, or view UE8M0 bytes as int32 words.");
+        return checked_operand(x, scales, {std::span(blocks).first(arguments.scale_block == 0 ? 2 : 1)}, outputs);
+    };
+    const Operand operand =
+        x.dtype() == DType::kBF16 ? unscaled_operand(x, arguments.x.scales, outputs) : scaled_operand();
     if (arguments.scale_block == 0 && fits_both_blocks(arguments.x.scales, x.columns())) {
         refuse(arguments.call, "x's scales are one packed word for ", x.columns(), " elements, which fits blocks of ",
                kMxScaleBlock, " and of ", kScaleBlock, ". Pass them as float32, whose shape says which.");
     }
-    const int chosen = arguments.x.scales ? operand.format.block_k : blocks.front().k;
+    const int own_block = arguments.scale_block == 0 ? block_of_weights : blocks.front().k;
+    const int chosen = arguments.x.scales ? operand.format.block_k : own_block;
     return {.values = view_of(operand.values),
             .scales = view_of(operand.scales),
             .columns = static_cast<int>(x.columns()),
             .block = chosen,
             .ue8m0 = arguments.ue8m0 || holds_words(arguments.x.scales) || chosen == kMxScaleBlock};
+}
+
+// Block scales of interleaved rows are spread by a kernel, which knows one form of them.
+void require_spreadable(const Argument& gate_up, const Operand& operand) {
+    const int rows = operand.format.block_rows;
+    if (rows > 1 && (rows != kScaleRows || bytes_of(operand.scales.dtype) == 1)) {
+        refuse(gate_up.call(), "w_gate_up is interleaved, and has ", operand.scales.dtype, " scales for blocks of ",
+               rows, " rows. Pass scales for each row, or float32 ones for blocks of ", kScaleRows, " rows.");
+    }
 }
 
 int expected_rows(const MoeArguments& arguments, const Routing& routing) {
@@ -209,10 +211,15 @@ void moe(const MoeArguments& arguments, const CallContext& context) {
     Outputs outputs;
     const TypedView out = checked_out({call, "out", arguments.out}, {{x.rows(), x.columns()}, 2}, x, outputs);
     const Routing routing = checked_routing(arguments, x, gate_up, outputs);
-    const Activations tokens = checked_tokens(arguments, x, outputs);
     const bool shuffled = arguments.shuffled_scales;
     const Operand w_gate_up = checked_weights(gate_up, arguments.w_gate_up.scales, shuffled, outputs, context);
     const Operand w_down = checked_weights(down, arguments.w_down.scales, shuffled, outputs, context, &w_gate_up);
+    const int block =
+        std::min(dispatch::input_format(w_gate_up.format).block_k, dispatch::input_format(w_down.format).block_k);
+    const Activations tokens = checked_tokens(arguments, x, block, outputs);
+    if (arguments.interleaved) {
+        require_spreadable(gate_up, w_gate_up);
+    }
     const dispatch::MoeProblem problem{.call = call,
                                        .device = x.tensor().device,
                                        .routing = routing,

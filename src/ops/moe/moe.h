@@ -28,7 +28,7 @@ struct MoeArguments {
     std::optional<Tensor> expert_map;
     std::optional<Tensor> counts;
     GateArguments gate;
-    std::int64_t scale_block = 0;  // of the activations; 0 for that of quantised tokens, or else 128
+    std::int64_t scale_block = 0;  // of the activations; 0 for that of quantised tokens, or else by the weights
     std::int64_t expected_m = 0;   // rows of an expert; only a hint, and 0 for none
     bool ue8m0 = false;
     bool interleaved = false;      // in runs of kInterleavedRun rows

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from deep_gemm._mega_buffer import INTERLEAVED_ROWS, check_activation
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag
-from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_tensor
+from gemmsmith._ops.formats import decode_ue8m0, with_full_rank
+from gemmsmith._ops.quantize import WEIGHT_BLOCK
+from gemmsmith._ops.weight_formats import weight_block
+from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_packed_ue8m0_tensor, get_mn_major_tma_aligned_tensor
 
 Weights = Tensor | Sequence[Tensor]
 
@@ -20,10 +23,11 @@ _SHUFFLE_RUN = 32
 def transform_weights_for_mega_moe(
     l1_weights: Weights, l2_weights: Weights, activation: str = "swiglu"
 ) -> tuple[Weights, Weights]:
-    """BF16 weights, or pairs of MXFP4 or MXFP8 data and scales, as `bf16_mega_moe` and `fp8_fp4_mega_moe` take them.
+    """BF16 weights, or pairs in any format but 128x128 blocks, as `bf16_mega_moe` and `fp8_fp4_mega_moe` take them.
 
     In L1, 8 gate rows alternate with 8 up rows, except for "relu2", which has no up. Then, in each 128 rows of either
-    layer's scales, row 32q + r moves to 4r + q. Shapes, dtypes and strides stay as they are. L2's data is not copied.
+    layer's scales, row 32q + r moves to 4r + q. L2's data is not copied. Scales of 32 bits for each row keep their
+    shape and strides. Others are first repeated for each row, and bytes are packed.
     """
     call = "transform_weights_for_mega_moe"
     check_activation(call, activation)
@@ -31,11 +35,9 @@ def transform_weights_for_mega_moe(
     if isinstance(l1_weights, Tensor):
         _check_matrices(call, "l2_weights", l2_weights)
         return in_order(call, "l1_weights", l1_weights), l2_weights
-    l1_data, l1_scales = split_pair(call, "l1_weights", l1_weights)
-    l2_data, l2_scales = split_pair(call, "l2_weights", l2_weights)
+    l1_data, l1_scales = _with_row_scales(call, "l1_weights", l1_weights, _SHUFFLED_ROWS)
+    l2_data, l2_scales = _with_row_scales(call, "l2_weights", l2_weights, _SHUFFLED_ROWS)
     for name, data, scales in [("l1_weights", l1_data, l1_scales), ("l2_weights", l2_data, l2_scales)]:
-        _check_matrices(call, f"{name}[0]", data, _SHUFFLED_ROWS)
-        _check_matrices(call, f"{name}[1]", scales)
         if scales.shape[:-1] != data.shape[:-1]:
             raise RuntimeError(
                 f"{call}: {name} has data of shape {list(data.shape)} and scales of shape {list(scales.shape)}, but "
@@ -46,11 +48,16 @@ def transform_weights_for_mega_moe(
 
 
 def transform_weights_for_mega_moe_sm90(l1_weights: Weights, l2_weights: Weights) -> tuple[Weights, Weights]:
-    """Pairs of FP8 data and 128x128 scales, as `fp8_mega_moe` takes them. Only the rows of L1's data move."""
+    """Pairs of FP8 data and scales, as `fp8_mega_moe` takes them.
+
+    Of 128x128 blocks only the rows of L1's data move. Other formats get FP32 scales for each row, which move with it.
+    """
     call = "transform_weights_for_mega_moe_sm90"
-    data, scales = split_pair(call, "l1_weights", l1_weights)
-    split_pair(call, "l2_weights", l2_weights)
-    return (_interleaved(call, "l1_weights[0]", data), scales), l2_weights
+    data, scales = _with_row_scales(call, "l1_weights", l1_weights, packs=False)
+    if scales.dtype == torch.float32 and scales.shape[:-1] == data.shape[:-1]:
+        scales = _interleaved(call, "l1_weights[1]", scales)
+    l2 = _with_row_scales(call, "l2_weights", l2_weights, packs=False)
+    return (_interleaved(call, "l1_weights[0]", data), scales), l2
 
 
 def transform_fp8_block_sf_for_sm90_mega_moe(w: Tensor, sf: Tensor, is_l1: bool) -> Tensor:
@@ -72,12 +79,6 @@ def with_gate_blocks_first(scales: Tensor) -> Tensor:
     return torch.unflatten(scales, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
-def unshuffled(scales: Tensor) -> Tensor:
-    """An MN-major copy of MX scales, [experts, rows, columns], with row 4r + q of each 128 back at 32q + r."""
-    runs = torch.unflatten(scales.mT, 2, (-1, _SHUFFLE_RUN, _SHUFFLED_ROWS // _SHUFFLE_RUN))
-    return runs.transpose(3, 4).flatten(2).mT
-
-
 # vLLM calls the next three to suit the kernel of its own fork. gemmsmith reads the MX formats as they are.
 
 
@@ -97,6 +98,39 @@ def requantize_fp8_weights_for_sm90_mega_moe(
     """The same data and scales, so no weight is rounded."""
     data, scales = split_pair("requantize_fp8_weights_for_sm90_mega_moe", "weights", weights)
     return data, scales
+
+
+def _with_row_scales(
+    call: str, name: str, weights: Weights, row_multiple: int = 1, *, packs: bool = True
+) -> tuple[Tensor, Tensor]:
+    """A checkpoint's pair with 32-bit scales: for blocks of 128x128, or else for each row. No value changes.
+
+    UE8M0 bytes for each row become words if it `packs`, and all others floats.
+    """
+    data, scales = split_pair(call, name, weights)
+    _check_matrices(call, f"{name}[0]", data, row_multiple)
+    check_torch_tensor(call, f"{name}[1]", scales)
+    scales = with_full_rank(data, scales)
+    _check_matrices(call, f"{name}[1]", scales)
+    if scales.shape[:-1] == data.shape[:-1] and scales.itemsize == 4:
+        return data, scales
+    block = weight_block(data, scales) if scales.shape[:-2] == data.shape[:-2] else None
+    if block is None:
+        raise RuntimeError(
+            f"{call}: {name} has data of shape {list(data.shape)} and scales of shape {list(scales.shape)}. Pass "
+            "MXFP4, or FP8 with scales for blocks of 32x32, 1x32 or 1x128, per channel or per tensor. For 128x128 "
+            "blocks use transform_weights_for_mega_moe_sm90."
+        )
+    if scales.itemsize == 1:
+        scales = scales.view(torch.uint8) if packs and block != WEIGHT_BLOCK else decode_ue8m0(scales)
+    elif scales.is_floating_point():
+        scales = scales.float()
+    if block == WEIGHT_BLOCK:
+        return data, scales
+    of_rows = scales.repeat_interleave(block[0], -2)[..., : data.shape[-2], :]
+    if of_rows.dtype == torch.uint8:
+        return data, get_mn_major_tma_aligned_packed_ue8m0_tensor(of_rows)
+    return data, get_mn_major_tma_aligned_tensor(of_rows) if of_rows.is_floating_point() else of_rows
 
 
 def _check_matrices(call: str, name: str, tensor: Any, row_multiple: int = 1) -> None:

@@ -27,7 +27,6 @@ from deep_gemm._mega_weights import (
     transform_fp8_block_sf_for_sm90_mega_moe,
     transform_weights_for_mega_moe,
     transform_weights_for_mega_moe_sm90,
-    unshuffled,
     with_gate_blocks_first,
 )
 from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
@@ -64,14 +63,14 @@ class _Form(NamedTuple):
     weight_dtypes: Sequence[torch.dtype]  # of the routed experts. A shared one has the last
     recipe: tuple[int, int, int] | None = None
     token_block: int | None = None  # 32 for packed UE8M0 scales, 128 for FP32 ones, and None for BF16
-    has_mx_weights: bool = False  # else they are BF16, or in 128x128 blocks
+    has_shuffled_scales: bool = False  # which each row of the weights then has
     alternates_blocks: bool = False  # see `transform_fp8_block_sf_for_sm90_mega_moe`
 
 
 _MX_DTYPES = (*_FP4_DTYPES, torch.float8_e4m3fn)
 _BF16 = _Form("bf16_mega_moe", [torch.bfloat16])
-_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 32, has_mx_weights=True)
-_VLLM_HOPPER_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 128, has_mx_weights=True)
+_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 32, has_shuffled_scales=True)
+_VLLM_HOPPER_MX = _Form("fp8_fp4_mega_moe", _MX_DTYPES, (1, 1, 32), 128, has_shuffled_scales=True)
 _VLLM_HOPPER_BLOCKS = _Form("fp8_fp4_mega_moe", [torch.float8_e4m3fn], (1, 1, 32), 128, alternates_blocks=True)
 _SGLANG_HOPPER = _Form("fp8_mega_moe", [torch.float8_e4m3fn], (128, 128, 128), 128)
 
@@ -105,9 +104,10 @@ def fp8_fp4_mega_moe(
 ) -> None:
     """Runs the first `len(y)` FP8 tokens of the buffer through quantised experts, together with the other ranks.
 
-    The tokens are MXFP8, and the experts MXFP4 or MXFP8. In vLLM's Hopper form the tokens have an FP32 scale for each
-    128 columns instead. Nothing in the buffer shows that, so the form is known by its call: the weights are in 128x128
-    blocks, or `num_tokens_for_block_m` is given without `recipe`, on any device but Blackwell.
+    The tokens are MXFP8, and the experts as `transform_weights_for_mega_moe` gives them. In vLLM's Hopper form the
+    tokens have an FP32 scale for each 128 columns instead. Nothing in the buffer shows that, so the form is known by
+    its call: the weights are in 128x128 blocks, or `num_tokens_for_block_m` is given without `recipe`, on any device
+    but Blackwell.
     """
     form = _MX
     if _is_in_blocks(l1_weights):
@@ -154,7 +154,7 @@ def fp8_mega_moe(
     num_tokens_bound: int | None = None,
     **hints: Any,
 ) -> None:
-    """SGLang's Hopper form: FP8 experts in 128x128 blocks, on the tokens that `mega_moe_pre_dispatch_sm90` wrote."""
+    """SGLang's Hopper form: FP8 experts, on the tokens that `mega_moe_pre_dispatch_sm90` wrote."""
     counts = cumulative_local_expert_recv_stats
     options = _Options(None, None, counts, recipe, activation, activation_clamp, fast_math, hints)
     _run(_SGLANG_HOPPER, y, l1_weights, l2_weights, sym_buffer, options)
@@ -272,18 +272,12 @@ def _checked_experts(form: _Form, prefix: str, l1: Any, l2: Any, buffer: SymmBuf
     l2 = _checked_layer(form, f"{prefix}l2_weights", l2, dtypes, [*experts, buffer.hidden, width])
     if form.alternates_blocks and has_up:
         l1 = l1[0], with_gate_blocks_first(l1[1])
-    is_shuffled = form.has_mx_weights
-    # Only the portable GEMM reads shuffled scales, and Hopper's MXFP4 kernel is several times faster, which pays for a
-    # copy of a sixteenth of the weights' bytes. The copy is not cached, since vLLM changes experts in place. Scales of
-    # one word a row stay shuffled, since only that flag tells the layer their block size.
-    if form.token_block == 128 and is_shuffled and l1[0].dtype in _FP4_DTYPES and min(buffer.hidden, width) > 128:
-        l1, l2, is_shuffled = (l1[0], unshuffled(l1[1])), (l2[0], unshuffled(l2[1])), False
     return Experts(
         l1,
         l2,
         options.activation_clamp,
         interleaved=has_up,
-        shuffled_scales=is_shuffled,
+        shuffled_scales=form.has_shuffled_scales,
         scale_block=form.token_block,
         counts=None if prefix else options.counts,
         **_gate_keywords(options),
@@ -323,11 +317,12 @@ def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.
             f"{call}: {name} is {data.dtype} of shape {list(data.shape)}, but sym_buffer needs {dtype} of shape "
             f"{stored} on this rank."
         )
-    rows = [*shape[:-2], shape[-2] // (1 if form.has_mx_weights else 128)]
-    if scales and list(scales[0].shape[:-1]) != rows:
+    rows = [*shape[:-2], shape[-2] // (1 if form.has_shuffled_scales else 128)]
+    has_float_rows = bool(scales) and scales[0].dtype == torch.float32 and list(scales[0].shape[:-1]) == shape[:-1]
+    if scales and list(scales[0].shape[:-1]) != rows and not (form is _SGLANG_HOPPER and has_float_rows):
         raise RuntimeError(
             f"{call}: {name} has scales of shape {list(scales[0].shape)}, but their first sizes must be {rows}. Pass "
-            f"scales for {'each row' if form.has_mx_weights else '128x128 blocks'}."
+            f"scales for {'each row' if form.has_shuffled_scales else '128x128 blocks'}."
         )
     stacked = [part[None] if part.dim() == 2 else part for part in (data, *scales)]
     return tuple(stacked) if scales else stacked[0]
