@@ -5,22 +5,15 @@ import importlib.util
 import inspect
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gemmsmith._ffi import tools
 from gemmsmith.plugins import DROPIN_FOLDER, SWITCH
 
 _TUNED_CAPABILITY = (9, 0)
 VLLM_LOGGER = "vllm.gemmsmith"  # below vLLM's own logger, whose handler and level it then has
-
-_GEMM = r"fp8_gemm_(skinny|wide)_\d+x\d+_to_"
-_LINEAR_KERNELS = re.compile(rf"quantize_rows|occupancy_probe|{_GEMM}bf16(_quantizing_bf16)?")
-_EXPERT_KERNELS = re.compile(rf"moe_\w+|activate\w*|occupancy_probe|(m_grouped|\w*slot)_{_GEMM}(bf16|swiglu)\w*")
-_compilers: dict[bool, ThreadPoolExecutor] = {}  # for linear layers, and for experts
+OTHER_FORMAT = "not in a format that the plug-in takes"
 
 
 def is_enabled() -> bool:
@@ -57,26 +50,6 @@ def hide_dropin() -> None:
 
 def _without_dropin(folders: Sequence[str]) -> list[str]:
     return [folder for folder in folders if Path(folder).absolute() != DROPIN_FOLDER]
-
-
-def compile_in_background(*, experts: bool) -> None:
-    """Starts compiling every kernel that this kind of layer may need, while the server loads weights.
-
-    Start-up would otherwise compile them one by one, and a rare batch size would stall a request for a second.
-    """
-    if experts in _compilers or not tools.gpus():
-        return
-    names = _EXPERT_KERNELS if experts else _LINEAR_KERNELS
-    target = tools.gpus()[0].target
-    pool = _compilers[experts] = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmsmith-compile")
-    for source in tools.kernel_sources(target, serving_only=True):
-        if names.fullmatch(source.name):
-            pool.submit(source.cache, target)  # a failure recurs at the launch
-
-
-def wait_for_compiles() -> None:
-    for pool in _compilers.values():
-        pool.shutdown()
 
 
 def moved_hooks(hooks: Mapping[str, Sequence[str]]) -> str | None:

@@ -1,7 +1,8 @@
 """SGLang's plug-in.
 
 It wraps the functions that SGLang has already chosen for a layer, and replaces no class, parameter or loader. So the
-weights stay as the checkpoint has them, updates in place are seen, and any call can be handed back to SGLang.
+weights stay as the checkpoint has them, updates in place are seen, and any call can be handed back to SGLang. MXFP4
+experts are the exception: they are packed, as SGLang's own kernels for them would do.
 """
 
 import inspect
@@ -27,6 +28,12 @@ _LINEARS = {
     f"{_FP8}:flashinfer_deepgemm_w8a8_block_fp8_linear_with_fallback": _OPERANDS,
     f"{_FP8}:triton_w8a8_block_fp8_linear": (*_OPERANDS, "act_scale_ue8m0", "weight_bf16"),
 }
+_MXFP8_LINEAR = f"{_FP8}:deepgemm_w8a8_mxfp8_linear_with_fallback"
+_WHOLE_LINEAR = f"{_FP8}:apply_fp8_linear"  # with a scale for each channel or tensor
+_MODEL_DEFAULTS = "sglang.srt.arg_groups.overrides:collect_model_override_declarations"
+_FINISH_FP8 = "sglang.srt.layers.quantization.fp8:Fp8MoEMethod.process_weights_after_loading"
+_FINISH_MXFP4 = "sglang.srt.layers.quantization.mxfp4:Mxfp4MoEMethod.process_weights_after_loading"
+_APPLY_MXFP4 = "sglang.srt.layers.quantization.mxfp4:Mxfp4MoEMethod.apply"
 _BUILD_EXPERTS = f"{_MOE}.moe_runner.runner:MoeRunner.__init__"
 _RUN_EXPERTS = f"{_MOE}.moe_runner.runner:MoeRunner.run"
 _BATCH_INVARIANCE = "sglang.srt.batch_invariant_ops.batch_invariant_ops:enable_batch_invariant_mode"
@@ -35,6 +42,15 @@ _MODEL_READY = "sglang.srt.model_executor.model_runner:ModelRunner.maybe_enable_
 
 HOOKS: dict[str, tuple[str, ...]] = {
     **_LINEARS,
+    _MXFP8_LINEAR: ("input", "weight", "weight_scale", "input_scale", "bias", "weight_scale_swizzled"),
+    _WHOLE_LINEAR: (
+        *("input", "weight", "weight_scale", "input_scale", "input_scale_ub", "bias", "cutlass_fp8_supported"),
+        *("use_per_token_if_dynamic", "pad_output", "compressed_tensor_quant", "pre_quant_output_dtype"),
+    ),
+    _MODEL_DEFAULTS: ("architecture", "server_args", "hf_config"),
+    _FINISH_FP8: ("self", "layer"),
+    _FINISH_MXFP4: ("self", "layer"),
+    _APPLY_MXFP4: ("self", "layer", "dispatch_output"),
     _BUILD_EXPERTS: ("self", "runner_backend", "config", "lora_enabled"),
     _RUN_EXPERTS: ("self", "dispatch_output", "quant_info", "lora_info"),
     _BATCH_INVARIANCE: (),
@@ -94,14 +110,20 @@ def _register() -> str | None:
     if refusal := _common.gpu_refusal(capability) or mismatch():
         return refusal
 
-    from gemmsmith.plugins.sglang import _experts, _linear, _start_up
+    from gemmsmith.plugins.sglang import _experts, _linear, _mxfp4, _start_up
 
     for target in _LINEARS:
         _wrap(target, _linear.run)
+    _wrap(_MXFP8_LINEAR, _linear.run_mxfp8)
+    _wrap(_WHOLE_LINEAR, _linear.run_whole_scales)
+    _wrap(_MODEL_DEFAULTS, _mxfp4.model_defaults)
+    _wrap(_FINISH_FP8, _mxfp4.finish_loading_beside_fp8)
+    _wrap(_FINISH_MXFP4, _mxfp4.finish_loading)
+    _wrap(_APPLY_MXFP4, _mxfp4.apply)
     _wrap(_BUILD_EXPERTS, _experts.build)
     _wrap(_RUN_EXPERTS, _experts.run)
     if moved := _common.moved_hooks({_MODEL_READY: ()}):
-        _logger.warning("gemmsmith runs block-FP8 layers, but cannot count them: %s.", moved)
+        _logger.warning("gemmsmith runs quantised layers, but cannot count them: %s.", moved)
     else:
         _wrap(_MODEL_READY, _start_up.finish)
     return None

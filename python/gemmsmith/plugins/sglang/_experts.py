@@ -1,4 +1,4 @@
-"""SGLang's block-FP8 experts, where it would run them on Triton. `torch.compile` traces `run`."""
+"""SGLang's FP8 and MXFP4 experts, where it would run them on Triton. `torch.compile` traces `run`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_back
 from sglang.srt.runtime_context import get_parallel
 
 from gemmsmith._ops.moe import local_moe
-from gemmsmith.plugins.sglang._weights import blocks, weight_refusal
+from gemmsmith.plugins.sglang._weights import SMALL_BLOCK, blocks, is_mxfp4, weight_refusal
 
 
 def _defaults(options: Any, *, but: str) -> dict[str, Any]:
@@ -30,8 +30,10 @@ _CONFIG_DEFAULTS = _defaults(
     num_fused_shared_experts params_dtype routing_method_type runner_backend inplace routed_scaling_factor swiglu_limit
     activation is_gated gate_up_interleaved gemm1_alpha gemm1_beta gemm1_clamp_limit layer""",
 )
+# A checkpoint's static scales for activations are not needed: `moe` finds one for each block of them.
 _WEIGHT_DEFAULTS = _defaults(
-    TritonMoeQuantInfo, but="w13_weight w2_weight w13_scale w2_scale use_fp8_w8a8 block_shape b13 b2"
+    TritonMoeQuantInfo,
+    but="w13_weight w2_weight w13_scale w2_scale use_fp8_w8a8 block_shape b13 b2 per_channel_quant a13_scale a2_scale",
 )
 _GEGLUS = {"gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
@@ -60,12 +62,20 @@ def refusal(runner: Any, weights: Any) -> str | None:
     if not runner.runner_backend.is_triton() or type(weights) is not TritonMoeQuantInfo:
         return f"SGLang chose {runner.runner_backend.value}"
     return (
-        weight_refusal(weights.w13_weight, weights.w13_scale, weights.block_shape)
-        or weight_refusal(weights.w2_weight, weights.w2_scale, weights.block_shape)
+        _format_refusal(weights)
         or _changed_option(weights, _WEIGHT_DEFAULTS)
         or _changed_option(runner.config, _CONFIG_DEFAULTS)
         or (_other_activation(runner.config) if _activation(runner.config) is None else None)
         or (None if runner.config.params_dtype == torch.bfloat16 else "the model is not BF16")
+    )
+
+
+def _format_refusal(weights: Any) -> str | None:
+    if is_mxfp4(weights.w13_weight) and weights.w13_scale is not None:
+        return None  # integer weights are refused by the option that names them
+    block = weights.block_shape
+    return weight_refusal(weights.w13_weight, weights.w13_scale, block) or weight_refusal(
+        weights.w2_weight, weights.w2_scale, block
     )
 
 
@@ -112,7 +122,14 @@ def _changed_option(options: Any, defaults: dict[str, Any]) -> str | None:
 
 
 def run(original: Callable[..., Any], runner: Any, dispatch_output: Any, quant_info: Any, lora_info: Any = None) -> Any:
-    tokens = None if refusal(runner, quant_info) else _tokens(dispatch_output)
+    if refusal(runner, quant_info):
+        return original(runner, dispatch_output, quant_info, lora_info)
+    tokens = _tokens(dispatch_output)
+    if tokens is None and is_mxfp4(quant_info.w13_weight):  # which Triton cannot read
+        raise RuntimeError(
+            "gemmsmith: this model gives its MXFP4 experts their tokens or routing in a form that gemmsmith.moe does "
+            "not take. Pass --moe-runner-backend marlin."
+        )
     if tokens is None:
         return original(runner, dispatch_output, quant_info, lora_info)
 
@@ -156,6 +173,8 @@ def _tokens(dispatched: Any) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]
         return tokens
     # Beside a quantised pair, the BF16 tokens may be uninitialised. The pair's rows may be padded.
     count, hidden = tokens.shape
-    if type(pair) is not tuple or pair[1].dtype != torch.float32 or pair[1].shape[1:] != (blocks(hidden),):
+    if type(pair) is not tuple or pair[1].dtype != torch.float32:
+        return None
+    if pair[1].shape[1:] not in ((blocks(hidden),), (blocks(hidden, SMALL_BLOCK),)):
         return None
     return pair[0][:count], pair[1][:count]

@@ -1,4 +1,4 @@
-"""vLLM's block-FP8 experts, on `gemmsmith.moe`."""
+"""vLLM's quantised experts, on `gemmsmith.moe`."""
 
 import sys
 from collections.abc import Callable
@@ -8,15 +8,26 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.config.quantization import user_activation_override
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
-from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kFp8Static128BlockSym
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
+    kFp8Static128BlockSym,
+    kFp8StaticChannelSym,
+    kFp8StaticTensorSym,
+    kMxfp4Static,
+    kMxfp8Dynamic,
+    kMxfp8Static,
+)
 
 import gemmsmith
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith.plugins._common import compile_in_background
+from gemmsmith._ops.weight_formats import SMALL_BLOCK, weight_block
+from gemmsmith.plugins._common import OTHER_FORMAT
+from gemmsmith.plugins._compiling import compile_experts, compile_in_background
 from gemmsmith.plugins._shards import align_shard
 from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 
@@ -25,6 +36,7 @@ REFUSAL_ATTRIBUTE = "gemmsmith_refusal"  # on a layer's FusedMoEConfig, once vLL
 
 # These models reach into vLLM's own expert kernels. vLLM imports a model's package only to serve it.
 _MODELS_WITH_OWN_EXPERT_STEPS = ("vllm.models.ergo", "vllm.models.glm5next", "vllm.models.muse_spark")
+_WHOLE_KEYS = (kFp8StaticChannelSym, kFp8StaticTensorSym)
 _DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_MOE_USE_DEEP_GEMM")
 
 # The keywords of `moe` for each activation, from the layer's ApplyMoEActivationConfig. They hold just those of its
@@ -55,17 +67,21 @@ _ACTIVATIONS: dict[Any, Callable[[Any], dict[str, Any]]] = {
 
 def _refusal(config: Any, weight_key: Any) -> str | None:
     """The reasons that vLLM's own questions to a kernel do not cover."""
-    if not _has_our_blocks(config, weight_key):
-        return "not FP8 in 128x128 blocks"
-    has_plain_halves = config.is_act_and_mul and config.activation != MoEActivation.SWIGLUOAI and not config.has_bias
-    if weight_key != kFp8Static128BlockSym and not has_plain_halves:  # which is all that `align_shard` reorders
-        return "its shard cuts a block, and it has biases, interleaved rows or no up"
+    if _is_unaligned_shard(config, weight_key):
+        if not config.is_act_and_mul or config.activation == MoEActivation.SWIGLUOAI or config.has_bias:
+            return "its shard cuts a block, and it has biases, interleaved rows or no up"  # see `align_shard`
+    elif not _has_our_format(weight_key):
+        return OTHER_FORMAT
     if config.in_dtype != torch.bfloat16:
         return "its activations are not BF16"
     if refusal := preload_refusal(get_current_vllm_config()):
         return refusal
     if config.moe_backend == BACKEND_NAME:
         return None
+    if weight_key == kMxfp4Static and user_activation_override("moe", get_current_vllm_config())[1]:
+        return "--quantization-config names a format for its activations"
+    if weight_key == kMxfp4Static and envs.VLLM_STRICT_QUANT_SCHEME:
+        return "VLLM_STRICT_QUANT_SCHEME is set"
     named = [name for name in _DEEP_GEMM_SWITCHES if envs.is_set(name)]
     if named and all(getattr(envs, name) for name in _DEEP_GEMM_SWITCHES):
         return f"{named[0]} names DeepGEMM"
@@ -74,13 +90,16 @@ def _refusal(config: Any, weight_key: Any) -> str | None:
     return None
 
 
-def _has_our_blocks(config: Any, weight_key: Any) -> bool:
+def _has_our_format(weight_key: Any) -> bool:
+    if weight_key in (*_WHOLE_KEYS, kMxfp8Static, kMxfp4Static):
+        return True
     if weight_key != kFp8Static128BlockSym:
-        return _is_unaligned_shard(config, weight_key)
+        stored = getattr(get_current_vllm_config().quant_config, "weight_block_size", None)
+        return weight_key is not None and tuple(weight_key.scale.group_shape) == tuple(stored or ()) == SMALL_BLOCK
     # For compressed-tensors, vLLM gives this key for blocks of any size, and does not say which scheme is the layer's.
     schemes = getattr(get_current_vllm_config().quant_config, "target_scheme_map", {})
     blocks = (getattr(scheme.get("weights"), "block_structure", None) for scheme in schemes.values())
-    return all(block is None or tuple(block) == WEIGHT_BLOCK for block in blocks)
+    return all(block is None or tuple(block) in (WEIGHT_BLOCK, SMALL_BLOCK) for block in blocks)
 
 
 def _is_unaligned_shard(config: Any, weight_key: Any) -> bool:
@@ -89,6 +108,13 @@ def _is_unaligned_shard(config: Any, weight_key: Any) -> bool:
     if weight_key is None or stored != list(WEIGHT_BLOCK):
         return False
     return bool(list(weight_key.scale.group_shape) == refine_fp8_moe_block_shape(config, stored))
+
+
+def _fastest_form(scales: Tensor) -> Tensor:
+    """Floats, or for MXFP8's bytes words, unless one word for each row would not show its block."""
+    if scales.dtype != torch.uint8:
+        return scales.float()
+    return gemmsmith.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales) if scales.shape[-1] > 4 else scales
 
 
 class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[misc]
@@ -124,7 +150,14 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
 
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
-        return bool(activation_key == kFp8Dynamic128Sym)  # `_refusal` judges the weights, which takes the layer's sizes
+        # `_refusal` judges the weights, which takes the layer's sizes.
+        return bool(activation_key in (kFp8Dynamic128Sym, kMxfp8Dynamic))
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        """If the checkpoint asks for another, vLLM warns, or under VLLM_STRICT_QUANT_SCHEME keeps the layer."""
+        is_finer = weight_key in _WHOLE_KEYS and activation_key is not None
+        return kFp8Dynamic128Sym if is_finer or weight_key == kMxfp4Static else activation_key
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:
@@ -142,10 +175,23 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
     def prepare_fp8_weights(
         layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, *input_scales: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        gate_up, down = (w13, w13_scale.float()), (w2, w2_scale.float())
+        gate_up, down = (w13, _fastest_form(w13_scale)), (w2, _fastest_form(w2_scale))
         if getattr(layer.quant_method, "weight_scale_refine", None) is not None:
             gate_up, down = align_shard(gate_up, down, layer.moe_config.tp_rank * w2.shape[2])
+        if weight_block(*down) != WEIGHT_BLOCK:
+            compile_experts(gate_up, down)
         return gate_up[0], down[0], gate_up[1], down[1]
+
+    @staticmethod
+    def prepare_mxfp4_weights(
+        layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, w13_bias: Any, w2_bias: Any, *_: Any
+    ) -> tuple[Any, ...]:
+        gate_up, down = (
+            gemmsmith.pack_weight((w13.data, w13_scale.data)),
+            gemmsmith.pack_weight((w2.data, w2_scale.data)),
+        )
+        compile_experts(gate_up, down)
+        return gate_up[0], down[0], gate_up[1], down[1], w13_bias, w2_bias
 
     @property
     def post_gemm2_hook(self) -> None:
@@ -163,7 +209,8 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
         """`moe` quantises tokens as it sorts them, but FP8 halves those that first travel between GPUs."""
         parallel = self.moe_config.moe_parallel_config
         tokens_travel = parallel.use_all2all_kernels or parallel.dp_size > 1
-        return not tokens_travel or self.block_shape != list(WEIGHT_BLOCK)
+        is_fp8 = self.quant_config.use_fp8_w8a8 and self.block_shape in (None, list(WEIGHT_BLOCK))
+        return not (tokens_travel and is_fp8)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -189,6 +236,8 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
+        if a1q_scale is not None and self.block_shape is None:  # one for each token, or for all
+            a1q_scale = a1q_scale.reshape(-1, 1).expand(len(output), -(-output.shape[1] // WEIGHT_BLOCK[1]))
         gemmsmith.moe(
             hidden_states if a1q_scale is None else (hidden_states, a1q_scale),
             (w1, self.w1_scale),

@@ -15,25 +15,29 @@ from vllm.utils import deep_gemm
 
 import gemmsmith
 from gemmsmith.plugins import SWITCH
-from gemmsmith.plugins._common import VLLM_LOGGER, is_dropin_first, wait_for_compiles
+from gemmsmith.plugins._common import VLLM_LOGGER, is_dropin_first
+from gemmsmith.plugins._compiling import wait_for_compiles
+from gemmsmith.plugins.vllm import _mx_experts
 from gemmsmith.plugins.vllm._experts import BACKEND_NAME, GemmsmithExperts
-from gemmsmith.plugins.vllm._linear import GemmsmithFp8BlockLinearKernel
+from gemmsmith.plugins.vllm._linear import KERNELS
 from gemmsmith.plugins.vllm._shared_weights import with_our_mark
 from gemmsmith.plugins.vllm._summary import summarize
 
 
 def install() -> None:
-    for kernel in (GemmsmithFp8BlockLinearKernel, GemmsmithExperts):
+    for kernel in (*KERNELS.values(), GemmsmithExperts):
         if kernel.__abstractmethods__:
             raise TypeError(f"{kernel.__name__} would need {', '.join(sorted(kernel.__abstractmethods__))}")
     follow_batch_invariance()
 
     # `register_linear_kernel` would append, and the first kernel that can run a layer gets it.
-    linear._POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA].insert(0, GemmsmithFp8BlockLinearKernel)
+    for choices, kernel in KERNELS.items():
+        getattr(linear, choices)[PlatformEnum.CUDA].insert(0, kernel)
     # A platform plug-in could do this too, but only one of those may be active.
     platform = type(current_platform)
     others = platform.get_moe_backends
     platform.get_moe_backends = staticmethod(lambda: {**others(), BACKEND_NAME: GemmsmithExperts})
+    _mx_experts.install()
     # vLLM hashes these into the key of its compiled graphs, which hold our operators, and copies them to Ray's workers.
     envs.environment_variables[SWITCH] = _graph_factors
     loading.finalize_model_weights = _with_summary(loading.finalize_model_weights)
@@ -44,7 +48,7 @@ def install() -> None:
 
 def _graph_factors() -> tuple[str | bool, ...]:
     """What vLLM's key for compiled graphs lacks: our version, and whether our kernels were chosen."""
-    return gemmsmith.__version__, GemmsmithFp8BlockLinearKernel.is_in_use, is_dropin_first()
+    return gemmsmith.__version__, *(kernel.is_in_use for kernel in KERNELS.values()), is_dropin_first()
 
 
 def follow_batch_invariance() -> None:
