@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as distributed
 
+import gemmsmith
 from gemmsmith.testing import assert_bitwise_equal
 from support import memory
 from support.data import BF16, FP8, each_part
@@ -15,6 +16,7 @@ from support.dropin import deep_gemm
 from support.dropin_experts import ExpertLayer
 from support.gates import GATES, GPT_OSS
 from support.opcheck import check_operators_of
+from support.published import E8M0, WHOLE, as_bytes, quantized
 from support.ranks import group_of, only_rank, own_weights
 from support.streams import capture
 
@@ -120,6 +122,42 @@ def test_one_rank_eagerly_and_in_a_graph(device, lone_group, form, shared):
     mega.fill()
     replay()
     mega.check()
+
+
+# The block, whether the data is FP4, and the pair as a checkpoint has it, from the data and FP32 scales.
+STORED = {
+    "128x128 in UE8M0": ((128, 128), False, lambda data, scales: (data, scales.to(E8M0))),
+    "32x32": ((32, 32), False, lambda data, scales: (data, scales * 1.1)),
+    "32x32 in UE8M0": ((32, 32), False, lambda data, scales: (data, scales.to(E8M0))),
+    "MXFP8": ((1, 32), False, lambda data, scales: (data, as_bytes(scales))),
+    "per channel": ((1, WHOLE), False, lambda data, scales: (data, scales[..., 0].bfloat16())),
+    "per tensor": ((WHOLE, WHOLE), False, lambda data, scales: (data, scales.flatten())),
+    "MXFP4": ((1, 32), True, lambda data, scales: (data, as_bytes(scales))),
+    "packed MXFP4": ((1, 32), True, lambda data, scales: gemmsmith.pack_weight((data, scales))),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("mxfp4", name) for name in STORED if "128" not in name]
+    + [("sglang", name) for name in STORED if "FP4" not in name],
+)
+def test_weights_as_checkpoints_store_them(device, lone_group, form, name):
+    torch.manual_seed(0)
+    block, fp4, spell = STORED[name]
+    shapes = (EXPERTS, 2 * INTERMEDIATE, HIDDEN), (EXPERTS, HIDDEN, INTERMEDIATE)
+    weights = [[part.to(device) for part in spell(*quantized(shape, block, fp4)[:2])] for shape in shapes]
+    transform = (
+        deep_gemm.transform_weights_for_mega_moe_sm90 if form == "sglang" else deep_gemm.transform_weights_for_mega_moe
+    )
+    mega = Mega(form, device, lone_group)
+    mega.layer.topk_idx[mega.layer.topk_idx == 1] = 0  # so that an expert has no rows
+    mega.fill()
+    mega.l1, mega.l2 = transform(*weights)
+    mega.run()
+    x = gemmsmith.quantize(mega.layer.x) if form == "sglang" else gemmsmith.quantize(mega.layer.x, (1, 32), ue8m0=True)
+    expected = gemmsmith.moe(x, *weights, mega.layer.topk_idx, mega.layer.topk_weights, activation_clamp=CLAMP).float()
+    assert (mega.y - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("form", ["mxfp4", "vllm mxfp4", "vllm blocks"])

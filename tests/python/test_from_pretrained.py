@@ -391,3 +391,22 @@ def test_a_models_own_code_runs_only_if_asked(tmp_path):
 def test_wrong_arguments_are_named(arguments, kind, message):
     with pytest.raises(kind, match=f"^nn.from_pretrained: {message}"):
         nn.from_pretrained(**{"name_or_folder": "."} | arguments)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "model.layers.0.self_attn.q_proj.weight",
+        "model.layers.0.input_layernorm.weight",
+        "model.layers.0.mlp.gate.weight",
+        "model.layers.0.mlp.experts.1.up_proj.weight",
+        "lm_head.weight",
+    ],
+)
+def test_an_unquantised_checkpoint_that_lacks_a_tensor_is_refused(tmp_path, key, trainable):
+    tiny("qwen3_moe", **ONE_LAYER, tie_word_embeddings=False).save_pretrained(tmp_path)
+    tensors, config = tensors_in(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    del tensors[key]
+    with pytest.raises(RuntimeError, match=f"^nn.from_pretrained: {tmp_path}.*{key}"):
+        nn.from_pretrained(write(tmp_path, tensors, config), trainable=trainable)

@@ -66,12 +66,12 @@ def server(*, tp=1, ep=1, rank=0, **server_arguments):
     placement = {"tp_size": tp, "tp_rank": rank, "attn_tp_size": tp, "attn_tp_rank": rank}
     placement |= {"moe_ep_size": ep, "moe_ep_rank": rank // moe_tp, "moe_tp_size": moe_tp, "moe_tp_rank": rank % moe_tp}
     with (
-        get_context().override_server_args(**server_arguments),
+        get_context().override_server_args(**server_arguments) as arguments,
         get_parallel().override(**placement, tp_group=Group(tp, rank)),
     ):
         initialize_moe_config()
         initialize_fp8_gemm_config()
-        yield
+        yield arguments
 
 
 class Group(NamedTuple):

@@ -15,6 +15,7 @@ from sglang_support import server
 
 # isort: split
 from sglang.srt import batch_invariant_ops, plugins
+from sglang.srt.arg_groups import model_override_base, overrides
 from sglang.srt.layers import deep_gemm_wrapper, linear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner import MoeRunner, MoeRunnerConfig
@@ -24,12 +25,15 @@ from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import hook_registry
 
 import gemmsmith
+from gemmsmith._ffi import tools
 from gemmsmith.plugins import sglang as plugin
+from support.published import WHOLE, as_bytes, quantized
 
 HIDDEN, EXPERTS, TOP_K = 256, 4, 2
 # As norms of the error. The references round nothing after the input. Rounding to BF16 gives 0.0017, and rounding
@@ -67,7 +71,7 @@ def plugins_loaded(switch="1"):
 @pytest.fixture(autouse=True)
 def without_sglangs_kernels(monkeypatch, device):
     """So any result is ours. DeepGEMM's warm-up over M starts from the first of its calls, and cannot run either."""
-    for name in ("per_token_group_quant_fp8", "sglang_per_token_group_quant_fp8"):
+    for name in ("per_token_group_quant_fp8", "sglang_per_token_group_quant_fp8", "scaled_fp8_quant"):
         monkeypatch.setattr(fp8_utils, name, sglangs_kernel)
     for name in ("w8a8_block_fp8_matmul_triton", "w8a8_block_fp8_matmul_deepgemm"):
         monkeypatch.setattr(fp8_utils, name, sglangs_kernel)
@@ -90,12 +94,12 @@ def fp8(block=128, **options):
     return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[block, block], **options)
 
 
-def compressed_tensors():
+def compressed_tensors(weights=None, inputs=None):
     number = {"num_bits": 8, "type": "float", "symmetric": True}
     group = {
         "targets": ["Linear"],
-        "weights": number | {"strategy": "block", "block_structure": [128, 128], "dynamic": False},
-        "input_activations": number | {"strategy": "group", "group_size": 128, "dynamic": True},
+        "weights": number | {"dynamic": False} | (weights or {"strategy": "block", "block_structure": [128, 128]}),
+        "input_activations": number | {"dynamic": True} | (inputs or {"strategy": "group", "group_size": 128}),
     }
     return CompressedTensorsConfig.from_config({"format": "float-quantized", "config_groups": {"all": group}})
 
@@ -213,7 +217,7 @@ def route(count, device):
 def start_up_line(caplog, *layers):
     caplog.clear()
     # Compiling every kernel would take longer than all these tests.
-    with caplog.at_level(logging.INFO, "gemmsmith"), mock.patch.object(plugin._common.tools, "gpus", list):
+    with caplog.at_level(logging.INFO, "gemmsmith"), mock.patch.object(tools, "gpus", list):
         ModelRunner.maybe_enable_batch_invariant_mode(types.SimpleNamespace(model=torch.nn.ModuleList(layers)))
     (line,) = (record.getMessage() for record in caplog.records if record.name.startswith("gemmsmith"))
     return line
@@ -355,10 +359,7 @@ class TestExperts:
                 scales_of(layer, key).copy_(scales)
             biases = [bias.normal_().cpu().double() for bias in (layer.w13_weight_bias, layer.w2_weight_bias)]
             y = ready(layer)(x.clone(), routing)
-        h = activate(torch.einsum("enh,th->ten", exact(weights[0]), as_quantised(x)) + biases[0])
-        results = torch.einsum("ehi,tei->teh", exact(weights[1]), h) + biases[1]
-        chosen = results[torch.arange(9)[:, None], routing.topk_ids.cpu().long()]
-        assert error(y, (chosen * routing.topk_weights.cpu()[..., None]).sum(1)) < EXPERT_ERROR
+        assert error(y, routed(as_quantised(x), routing, *map(exact, weights), activate, biases)) < EXPERT_ERROR
 
     @pytest.mark.parametrize("ep", [1, 2])
     def test_a_fused_shared_expert(self, device, ep):
@@ -443,6 +444,124 @@ class TestExperts:
         assert runner.gemmsmith_refusal == "--moe-a2a-backend is deepep"
 
 
+# For each kind of checkpoint: SGLang's configuration, the block, and how the scales are stored.
+FORMATS = {
+    "32x32": (lambda: fp8(32, scale_fmt="ue8m0"), (32, 32), torch.clone),
+    "channel": (lambda: compressed_tensors({"strategy": "channel"}, {"strategy": "token"}), (1, WHOLE), torch.clone),
+    "tensor": (lambda: Fp8Config(True), (WHOLE, WHOLE), torch.squeeze),
+    "static tensor": (lambda: Fp8Config(True, "static"), (WHOLE, WHOLE), torch.squeeze),
+    "MXFP8": (lambda: Fp8Config(True, weight_block_size=[1, 32], use_mxfp8=True), (1, 32), as_bytes),
+    "MXFP4": (lambda: fp8(is_fp4_experts=True), (1, 32), torch.clone),
+}
+QUANTIZED_ERROR = 0.06  # where the reference does not round the input either
+
+
+def stored_in(name, *shape):
+    data, scales, values = quantized(shape, FORMATS[name][1], fp4=name == "MXFP4")
+    return (data.view(torch.int8) if name == "MXFP4" else data, FORMATS[name][2](scales)), values.double()
+
+
+def with_static_scales(layer):
+    for name, parameter in layer.named_parameters():
+        if "input_scale" in name:
+            parameter.fill_(0.02)
+    return layer
+
+
+def routed(x, routing, gate_up, down, activate, biases=(0, 0)):
+    h = activate(torch.einsum("enh,th->ten", gate_up, x.cpu().double()) + biases[0])
+    results = torch.einsum("ehi,tei->teh", down, h) + biases[1]
+    chosen = results[torch.arange(len(x))[:, None], routing.topk_ids.cpu().long()]
+    return (chosen * routing.topk_weights.cpu()[..., None]).sum(1)
+
+
+@pytest.mark.usefixtures("plugged_in")
+class TestOtherFormats:
+    @pytest.mark.parametrize("name", [name for name in FORMATS if name != "MXFP4"])
+    def test_linear(self, device, caplog, monkeypatch, name):
+        monkeypatch.setattr("sglang.srt.layers.quantization.fp8.cutlass_fp8_supported", lambda: True)
+        pair, values = stored_in(name, 192, HIDDEN)
+        with server():
+            layer = build(linear.ColumnParallelLinear, HIDDEN, 192, device=device, quant_config=FORMATS[name][0]())
+            load_linear(layer, pair)
+            bias = layer.bias.normal_(std=0.3).cpu()
+            ready(with_static_scales(layer))
+            assert start_up_line(caplog, layer) == "gemmsmith runs 1 linear layer."
+            torch.compiler.reset()
+            compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+            for x in (tokens(5, HIDDEN, device=device), tokens(7, HIDDEN, device=device)):
+                assert error(layer(x)[0], x.cpu().double() @ values.T + bias) < EXPERT_ERROR
+                assert torch.equal(compiled(x)[0], layer(x)[0])
+            block = 1, min(FORMATS[name][1][1], HIDDEN)
+            rows = gemmsmith.quantize(x, block)
+            expected = gemmsmith.dequantize(rows, block).cpu().double() @ values.T + bias
+            assert error(layer(rows)[0], expected) < LINEAR_ERROR
+
+    @pytest.mark.parametrize("name", [name for name in FORMATS if name != "MXFP8"])
+    def test_experts(self, device, caplog, monkeypatch, name):
+        # It rounds a gate or an up weight to their common scale, which here is its own.
+        monkeypatch.setattr(
+            "sglang.srt.layers.quantization.fp8.scaled_fp8_quant",
+            lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale),
+        )
+        experts, x, routing, total = Experts(256), tokens(9, HIDDEN, device=device), route(9, device), 0
+        (experts.gate, gate), (experts.up, up), (experts.down, down) = (stored_in(name, 4, 256, 256) for _ in range(3))
+        for rank in range(2):
+            with server(tp=2, rank=rank):
+                layer = build(FusedMoE, EXPERTS, HIDDEN, 256, 0, TOP_K, device=device, quant_config=FORMATS[name][0]())
+                experts.load_into(layer)
+                total += ready(with_static_scales(layer))(x.clone(), routing).float()
+                assert rank or start_up_line(caplog, layer) == "gemmsmith runs 1 expert layer."
+        expected = routed(x, routing, torch.cat([gate, up], 1), down, gated(torch.nn.SiLU()))
+        assert error(total, expected) < QUANTIZED_ERROR
+
+    @pytest.mark.parametrize(
+        ("settings", "reason"),
+        [
+            ({}, None),
+            ({"moe_runner_backend": "triton"}, "--moe-runner-backend is triton"),
+            ({"enable_lora": True}, "LoRA"),
+        ],
+    )
+    def test_the_experts_of_gpt_oss(self, device, caplog, settings, reason):
+        x, routing = 4 * tokens(9, 192, device=device), route(9, device)
+        weights = [quantized((EXPERTS, rows, 192), (1, 32), fp4=True) for rows in (384, 192)]
+        options = {"quant_config": Mxfp4Config(is_checkpoint_mxfp4_serialized=True), "with_bias": True, **GPT_OSS}
+        with server(**settings):
+            layer = build(FusedMoE, EXPERTS, 192, 192, 0, TOP_K, device=device, **options)
+            for key, (data, scales, _) in zip(("w13_weight", "w2_weight"), weights, strict=True):
+                getattr(layer, key).copy_(data)
+                scales_of(layer, key).copy_(as_bytes(scales))
+            biases = [bias.normal_().cpu().double() for bias in (layer.w13_weight_bias, layer.w2_weight_bias)]
+            line = start_up_line(caplog, ready(layer))
+            if reason:
+                assert f"1 expert layer ({reason})" in line
+                with pytest.raises(LeftToSglangError):
+                    layer(x, routing)
+                return
+            y = layer(x.clone(), routing)
+        assert line == "gemmsmith runs 1 expert layer."
+        assert "cannot be updated" in layer._derived_weight_cache_error
+        values = (weight[2].double() for weight in weights)
+        assert error(y, routed(x, routing, *values, OTHER_ACTIVATIONS["gpt-oss"][1], biases)) < QUANTIZED_ERROR
+
+    @pytest.mark.parametrize(
+        ("architecture", "settings", "is_ours"),
+        [
+            ("GptOssForCausalLM", {}, True),
+            ("GptOssForCausalLM", {"lora_paths": ["adapter"]}, False),
+            ("DeepseekV4ForCausalLM", {"moe_a2a_backend": "deepep"}, False),
+            ("NemotronHForCausalLM", {}, False),
+        ],
+    )
+    def test_sglangs_own_choice_of_marlin_is_undone_for_our_layers(self, monkeypatch, architecture, settings, is_ours):
+        defaults = {"dtype": "bfloat16", "moe_runner_backend": "marlin"}
+        monkeypatch.setitem(model_override_base._MODEL_OVERRIDE_FNS, architecture, [lambda *_: defaults])
+        with server(**settings) as arguments:
+            declared = overrides.collect_model_override_declarations(architecture, arguments, None)
+        assert declared[-1][1] == ({"dtype": "bfloat16"} if is_ours else defaults)
+
+
 class Block(torch.nn.Module):
     def __init__(self, device, **options):
         super().__init__()
@@ -462,7 +581,8 @@ class TestModel:
             another = replicated(stored(128, HIDDEN), device, quant_config=compressed_tensors())
             line = start_up_line(caplog, Block(device), router, other, another)
         assert (
-            line == "gemmsmith runs 2 linear layers and 2 expert layers. SGLang keeps 1 linear layer (not block FP8)."
+            line == "gemmsmith runs 2 linear layers and 2 expert layers. SGLang keeps 1 linear layer "
+            "(not in a format that the plug-in takes)."
         )
 
     @pytest.mark.parametrize("scale_format", [None, "ue8m0"])

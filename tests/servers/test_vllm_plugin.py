@@ -26,6 +26,8 @@ from vllm.model_executor.layers.linear import (
     RowParallelLinear,
 )
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -38,6 +40,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 import gemmsmith
 from gemmsmith.plugins import vllm as plugin
+from support.published import WHOLE, as_bytes, quantized
 
 OURS = "Gemmsmith"
 BLOCK = (128, 128)
@@ -209,7 +212,7 @@ class Experts:
         self.ids = ids.int()
 
     def build(self, config, **options):
-        experts, hidden, intermediate = self.down[0].shape
+        experts, hidden, intermediate = self.down[2].shape
         config.compilation_config.static_forward_context.clear()
         if options.get("activation", "").endswith("_no_mul"):
             options["ckpt_names"] = "up_proj", "down_proj", None
@@ -444,22 +447,190 @@ def test_other_blocks_stay_with_vllm(config, monkeypatch):
     monkeypatch.setattr(config.quant_config, "weight_block_size", [64, 64])
     dense = ReplicatedLinear(256, 256, quant_config=config.quant_config)
     assert summary_of(dense, Experts(192).build(config)) == (
-        "gemmsmith runs no layer. vLLM keeps 1 linear layer (not FP8 in 128x128 blocks); "
-        "1 expert layer (not FP8 in 128x128 blocks)."
+        "gemmsmith runs no layer. vLLM keeps 1 linear layer (not in a format that the plug-in takes); "
+        "1 expert layer (not in a format that the plug-in takes)."
     )
 
 
-@pytest.mark.parametrize("block", [128, 64])
-def test_compressed_tensors_experts_are_judged_by_their_real_blocks(config, monkeypatch, block):
+def compressed(weights, inputs, kind="float-quantized"):
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": fp8 | {"strategy": "block", "block_structure": [block, block], "dynamic": False},
-        "input_activations": fp8 | {"strategy": "group", "group_size": block, "dynamic": True},
-    }
-    checkpoint = {"format": "float-quantized", "config_groups": {"group_0": group}}
-    monkeypatch.setattr(config, "quant_config", CompressedTensorsConfig.from_config(checkpoint))
-    assert Experts().build(config).quant_method.experts_cls.__name__.startswith(OURS) == (block == 128)
+    inputs = inputs and fp8 | {"dynamic": True} | inputs
+    group = {"targets": ["Linear"], "weights": fp8 | {"dynamic": False} | weights, "input_activations": inputs}
+    return CompressedTensorsConfig.from_config({"format": kind, "config_groups": {"group_0": group}})
+
+
+def compressed_blocks(block):
+    weights = {"strategy": "block", "block_structure": [block, block]}
+    return compressed(weights, {"strategy": "group", "group_size": block})
+
+
+@pytest.mark.parametrize("block", [128, 64, 32])
+def test_compressed_tensors_experts_are_judged_by_their_real_blocks(config, monkeypatch, block):
+    monkeypatch.setattr(config, "quant_config", compressed_blocks(block))
+    assert Experts().build(config).quant_method.experts_cls.__name__.startswith(OURS) == (block != 64)
+
+
+MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+# For each kind of checkpoint: vLLM's configuration, the block, and how the scales are stored.
+FORMATS = {
+    "32x32": (lambda: Fp8Config(True, weight_block_size=[32, 32]), (32, 32), torch.clone),
+    "compressed 32x32": (lambda: compressed_blocks(32), (32, 32), torch.clone),
+    "channel": (lambda: compressed({"strategy": "channel"}, {"strategy": "token"}), (1, WHOLE), torch.clone),
+    "tensor": (lambda: Fp8Config(True), (WHOLE, WHOLE), torch.squeeze),
+    "static tensor": (
+        lambda: Fp8Config(True, "static"),
+        (WHOLE, WHOLE),
+        torch.squeeze,
+    ),
+    "MXFP8": (lambda: compressed(MX, MX, "mxfp8-quantized"), (1, 32), as_bytes),
+    "MXFP4": (Mxfp4Config, (1, 32), as_bytes),
+    "compressed MXFP4": (lambda: compressed(MX | {"num_bits": 4}, None, "mxfp4-pack-quantized"), (1, 32), as_bytes),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_vllms_static_quantiser(monkeypatch):
+    """While it loads, it rounds the parts of a weight to their greatest scale, by a compiled kernel."""
+
+    def quantize(x, scale):
+        return (x.float() / scale).to(torch.float8_e4m3fn), scale
+
+    monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", quantize)
+
+
+def stored_in(name, *shape, block=None):
+    _, usual_block, spell = FORMATS[name]
+    with set_default_torch_dtype(torch.float32):
+        data, scales, values = quantized(shape, block or usual_block, fp4="MXFP4" in name)
+    if "tensor" in name:  # vLLM would round a gate and an up weight whose scales differ
+        scales = 0.011 + 0.003 * torch.arange(scales.numel(), dtype=torch.float32).view_as(scales)
+        values = data.float() * scales
+    return data, spell(scales), values.double()
+
+
+def fill_with(layer, name, pair, *place):
+    """By vLLM's loaders, whichever names the format gives the tensors. A static scale is that of 12 over 448."""
+    for key, parameter in list(layer.named_parameters()):
+        if key.startswith(name) and "bias" not in key:
+            tensor = torch.tensor(12 / 448) if "input_scale" in key else pair["scale" in key]
+            parameter.weight_loader(parameter, tensor, *((key, *place) if place else ()))
+
+
+@pytest.mark.parametrize(
+    ("name", "block"), [*((name, None) for name in FORMATS if "MXFP4" not in name), ("MXFP8", (32, 32))]
+)
+def test_linears_in_other_formats(config, monkeypatch, name, block):
+    monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
+    layer = ColumnParallelLinear(256, 160, quant_config=config.quant_config, return_bias=False)
+    data, scales, values = stored_in(name, 160, 256, block=block)
+    fill_with(layer, "", (data, scales.repeat_interleave(32, 0) if block else scales))  # as vLLM loads DeepSeek-V4.1
+    layer.bias.normal_(std=0.3)
+    finish_loading(config, layer)
+    assert summary_of(layer) == "gemmsmith runs 1 linear layer."
+    assert not block or layer.weight_scale.shape == scales.shape
+    for key, parameter in list(layer.named_parameters()):  # outside an engine, Dynamo does not trace vLLM's subclass
+        setattr(layer, key, torch.nn.Parameter(parameter.data, requires_grad=False))
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")
+    for x in (torch.randn(2, 5, 256), torch.randn(3, 7, 256)):
+        assert error(layer(x), x.double() @ values.T + layer.bias) < 0.035
+        assert torch.equal(compiled(x), layer(x))
+    torch.compiler.reset()
+
+
+class ExpertsIn(Experts):
+    def __init__(self, name):
+        super().__init__()
+        self.gate, self.up, self.down = (stored_in(name, 4, 256, 256) for _ in range(3))
+
+    def fill(self, layer):
+        for name, shard, parts in (("w13", "w1", self.gate), ("w13", "w3", self.up), ("w2", "w2", self.down)):
+            for expert, pair in enumerate(zip(*parts[:2], strict=True)):
+                fill_with(layer, name, pair, shard, expert)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_experts_in_other_formats_add_up_over_ranks_and_reload(config, monkeypatch, name):
+    monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
+    case, new, total = ExpertsIn(name), ExpertsIn(name), 0
+    for rank in range(2):
+        with as_rank(rank, 2):
+            layer = case.load(config, swiglu_limit=0.75)
+        total += case.run(layer).double()
+    assert summary_of(layer) == "gemmsmith runs 1 expert layer."
+    assert error(total, case.exact(limit=0.75)) < 0.06 < error(total, case.exact())
+
+    if name == "static tensor":  # vLLM counts the gate's and the up input scale as two, and so finishes too early
+        return
+    with as_rank(1, 2):
+        expected = new.run(new.load(config, swiglu_limit=0.75))
+        addresses = [parameter.data_ptr() for parameter in layer.parameters()]
+        reload.initialize_layerwise_reload(layer)
+        new.fill(layer)
+        reload.finalize_layerwise_reload(layer, config.model_config)
+    assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
+    assert torch.equal(new.run(layer), expected)
+
+
+@pytest.mark.parametrize("name", ["channel", "MXFP8", "MXFP4"])
+def test_load_balancing_moves_whole_experts_in_other_formats(config, monkeypatch, name):
+    monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
+    case = ExpertsIn(name)
+    layer = case.load(config)
+    expected = case.run(layer)
+    for tensor in layer.get_expert_weights():
+        tensor.view(torch.uint8).copy_(tensor.view(torch.uint8).flip(0))
+    case.ids = 3 - case.ids
+    assert torch.equal(case.run(layer), expected)
+
+
+def test_the_experts_of_gpt_oss(config, monkeypatch):
+    """Its loader copies whole stacks, whose rows alternate. Like its 2880, this size is no multiple of 128."""
+    monkeypatch.setattr(config, "quant_config", GptOssMxfp4Config())
+    case = Experts()
+    case.x, gate_up, case.down = torch.randn(9, 192) * 8, *(stored_in("MXFP4", 4, n, 192) for n in (384, 192))
+    config.compilation_config.static_forward_context.clear()
+    options = {"quant_config": config.quant_config, "activation": "swigluoai", "has_bias": True, "prefix": "experts"}
+    layer = FusedMoEFactory(4, 2, 192, 192, **options).routed_experts
+    for name, (data, scales, _) in (("w13_weight", gate_up), ("w2_weight", case.down)):
+        getattr(layer, name).copy_(data)
+        getattr(layer, f"{name}_scale").copy_(scales)
+    sums = torch.einsum("enh,th->ten", gate_up[2], case.x.double()) + layer.w13_bias.normal_()
+    results = (
+        torch.einsum("ehi,tei->teh", case.down[2], OTHER_ACTIVATIONS["gpt-oss"][1](sums)) + layer.w2_bias.normal_()
+    )
+    finish_loading(config, layer)
+    assert summary_of(layer) == "gemmsmith runs 1 expert layer."
+    chosen = results[torch.arange(9)[:, None], case.ids.long()]
+    assert error(case.run(layer), (chosen * case.weights[..., None]).sum(1)) < 0.06
+
+
+def test_experts_take_tokens_that_travelled_with_a_scale_each(config, monkeypatch):
+    monkeypatch.setattr(config, "quant_config", FORMATS["channel"][0]())
+    case = ExpertsIn("channel")
+    layer = case.load(config)
+    quantize = "vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep.moe_kernel_quantize_input"
+    with (
+        mock.patch.object(layer.moe_config.moe_parallel_config, "dp_size", 2),
+        mock.patch(quantize, side_effect=lambda x, *_, **__: gemmsmith.quantize(x, (1, 256))) as quantizer,
+    ):
+        assert error(case.run(layer), case.exact()) < 0.06
+    quantizer.assert_called_once()
+
+
+@pytest.mark.parametrize("name", ["MXFP8", "MXFP4"])
+def test_named_back_ends_win_for_the_mx_formats(config, monkeypatch, name):
+    monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
+    config.kernel_config = KernelConfig(moe_backend="marlin")
+    assert "1 expert layer (--moe-backend is marlin)" in summary_of(Experts().build(config))
+    config.kernel_config = KernelConfig(moe_backend="gemmsmith")
+    assert summary_of(Experts().build(config)) == "gemmsmith runs 1 expert layer."
+
+
+@pytest.mark.parametrize("name", ["channel", "MXFP4"])
+def test_experts_whose_activations_we_would_quantise_otherwise_stay_if_vllm_is_strict(config, monkeypatch, name):
+    monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    assert "VLLM_STRICT_QUANT_SCHEME" in summary_of(Experts().build(config))
 
 
 def test_preloaded_weights_stay_with_the_kernels_that_they_were_laid_out_for(config, monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith._ops.formats import SCALES_PER_WORD, holds_fp4
+from gemmsmith._ops.formats import SCALES_PER_WORD, columns_of, holds_fp4, is_prepacked
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK
 
 if TYPE_CHECKING:
@@ -17,14 +17,15 @@ def weight_block(data: torch.Tensor, scales: torch.Tensor) -> tuple[int, int] | 
     """The rows and columns that share a scale, in a pair that a layer takes. None if the scales fit no block."""
     import torch
 
-    is_fp4 = holds_fp4(data)
-    rows, columns = max(data.shape[-2], 1), max(data.shape[-1] * (2 if is_fp4 else 1), 1)
+    if is_prepacked(data):
+        return MX_BLOCK
+    rows, columns = max(data.shape[-2], 1), max(columns_of(data), 1)
     if scales.dim() < data.dim():
         return (1 if scales.shape == data.shape[:-1] else rows), columns
     whole = [(rows, columns), (1, columns)] if scales.is_floating_point() and scales.itemsize > 1 else []
     of_fp8 = [WEIGHT_BLOCK, *whole, TOKEN_BLOCK, MX_BLOCK, SMALL_BLOCK, (WEIGHT_BLOCK[0], MX_BLOCK[1])]
     per_element = SCALES_PER_WORD if scales.dtype == torch.int32 else 1
-    for height, width in [MX_BLOCK, TOKEN_BLOCK] if is_fp4 else of_fp8:
+    for height, width in [MX_BLOCK, TOKEN_BLOCK] if holds_fp4(data) else of_fp8:
         span = width * per_element
         if scales.shape[-2] == (rows + height - 1) // height and scales.shape[-1] == (columns + span - 1) // span:
             return height, width

@@ -152,7 +152,7 @@ class ConversionPlan:
         for twins in self._model.all_tied_weights_keys.items():
             found.update(twins if found.intersection(twins) else ())
         optional = self._model._keys_to_ignore_on_load_missing or ()
-        missing = [name for name, weight in self._model.named_parameters() if weight.dim() > 1 and name not in found]
+        missing = [name for name, _ in self._model.named_parameters() if name not in found]
         for name in sorted(missing, key=in_layer_order):
             if not any(re.search(pattern, name) for pattern in optional):
                 raise CheckpointError(

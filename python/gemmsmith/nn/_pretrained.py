@@ -69,7 +69,7 @@ def from_pretrained(
         if options.get(option) is not None:
             raise RuntimeError(f"{CALL}: {option} was given, but {reason}.")
 
-    from gemmsmith.nn._quantizer import GemmsmithConfig  # imports transformers
+    from gemmsmith.nn._quantizer import GemmsmithConfig, refuse_missing  # imports transformers
 
     name = os.path.expanduser(name_or_folder)  # noqa: PTH111 (a Path would drop the ./ that marks a folder)
     try:
@@ -87,7 +87,12 @@ def from_pretrained(
         )
         settings.ignore_mismatched_sizes = options.get("ignore_mismatched_sizes", False)
         options |= {"config": config, "quantization_config": settings, "use_safetensors": True}
-        return (model_class or class_for(config)).from_pretrained(name, trust_remote_code=trust_remote_code, **options)
+        wants_info = options.pop("output_loading_info", False)
+        model, info = (model_class or class_for(config)).from_pretrained(
+            name, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+        )
+        refuse_missing(model, info["missing_keys"], folder)
+        return (model, info) if wants_info else model
     except CheckpointError as error:
         raise CheckpointError(f"{CALL}: {error}") from None
 

@@ -9,6 +9,8 @@ quantiser checks the checkpoint's headers against the model, swaps in our layers
 
 import copy
 import functools
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -98,6 +100,23 @@ def layer_weights(model: Any) -> set[str]:
     }
 
 
+def refuse_missing(model: Any, names: Iterable[str], checkpoint: object) -> None:
+    """Raises for the first of these tensors that the checkpoint should have. transformers would make up its values.
+
+    A class other than the one that the config names may have a new head, outside the base model.
+    """
+    is_named = type(model).__name__ in (model.config.architectures or ())
+    base = f"{model.base_model_prefix}." if model.base_model is not model else ""
+    optional = (r"num_batches_tracked$", *(model._keys_to_ignore_on_load_missing or ()))
+    for name in sorted(names, key=in_layer_order):
+        is_head = not name.startswith(base) or ".pooler." in f".{name}"
+        if (is_named or not is_head) and not any(re.search(pattern, name) for pattern in optional):
+            raise CheckpointError(
+                f"{checkpoint}: no file has {name}, which a {type(model).__name__} needs. Download or copy the "
+                "checkpoint again."
+            )
+
+
 @register_quantizer(NAME)
 class GemmsmithQuantizer(HfQuantizer):
     """To transformers, the checkpoint is never quantised beforehand, so it loads one tensor at a time."""
@@ -118,7 +137,8 @@ class GemmsmithQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **others: Any) -> None:
         check_patterns(_CALL, model, self.quantization_config.skip)
-        self._model, self._shards = model, Shards([Path(file) for file in others["checkpoint_files"]])
+        files = [Path(file) for file in others["checkpoint_files"]]
+        self._model, self._shards, self._folder = model, Shards(files), files[0].parent
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """The first hook that knows how the checkpoint's names become the model's, so the layers are chosen here."""
@@ -152,16 +172,9 @@ class GemmsmithQuantizer(HfQuantizer):
             except CheckpointError:
                 if route.is_quantized or not self.quantization_config.ignore_mismatched_sizes:
                     raise
-        published = self._routes.published
-        if quantized := [weight.data for weight in published.weights.values() if weight.is_quantized]:
-            # transformers would fill it with random values. Only a new head, outside the base model, is meant to be so.
-            base = f"{self._model.base_model_prefix}." if self._model.base_model is not self._model else ""
-            for name in sorted(
-                weights.difference(self._model.all_tied_weights_keys, *results.values()), key=in_layer_order
-            ):
-                if name.startswith(base) and ".pooler." not in f".{name}":
-                    folder = self._shards.files[quantized[0]].parent
-                    raise CheckpointError(f"{folder}: no file has {name}. Download or copy the checkpoint again.")
+        # `from_pretrained` looks for the other tensors afterwards. These are most, and are missed before any is read.
+        absent = weights.difference(self._model.all_tied_weights_keys, self._routes, *results.values())
+        refuse_missing(self._model, absent, self._folder)
         return results
 
     def _swap_layers(self, headers: dict[str, Tensor | Pair]) -> None:

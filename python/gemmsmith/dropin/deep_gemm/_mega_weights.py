@@ -1,6 +1,6 @@
 """The order in which Mega MoE stores the rows of its weights, routed and shared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from deep_gemm._mega_buffer import INTERLEAVED_ROWS, check_activation
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag
-from gemmsmith._ops.formats import decode_ue8m0, with_full_rank
+from gemmsmith._ops.formats import decode_ue8m0, is_prepacked, with_full_rank
+from gemmsmith._ops.pack_weight import pack_weight, unpack_weight
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
 from gemmsmith._ops.weight_formats import weight_block
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_packed_ue8m0_tensor, get_mn_major_tma_aligned_tensor
@@ -27,7 +28,8 @@ def transform_weights_for_mega_moe(
 
     In L1, 8 gate rows alternate with 8 up rows, except for "relu2", which has no up. Then, in each 128 rows of either
     layer's scales, row 32q + r moves to 4r + q. L2's data is not copied. Scales of 32 bits for each row keep their
-    shape and strides. Others are first repeated for each row, and bytes are packed.
+    shape and strides. Others are first repeated for each row, and bytes are packed. A result of `pack_weight` stays
+    packed, and only its rows move.
     """
     call = "transform_weights_for_mega_moe"
     check_activation(call, activation)
@@ -35,16 +37,23 @@ def transform_weights_for_mega_moe(
     if isinstance(l1_weights, Tensor):
         _check_matrices(call, "l2_weights", l2_weights)
         return in_order(call, "l1_weights", l1_weights), l2_weights
-    l1_data, l1_scales = _with_row_scales(call, "l1_weights", l1_weights, _SHUFFLED_ROWS)
-    l2_data, l2_scales = _with_row_scales(call, "l2_weights", l2_weights, _SHUFFLED_ROWS)
-    for name, data, scales in [("l1_weights", l1_data, l1_scales), ("l2_weights", l2_data, l2_scales)]:
-        if scales.shape[:-1] != data.shape[:-1]:
-            raise RuntimeError(
-                f"{call}: {name} has data of shape {list(data.shape)} and scales of shape {list(scales.shape)}, but "
-                "each row needs its own scales. For 128x128 blocks use transform_weights_for_mega_moe_sm90."
-            )
-    l1 = in_order(call, "l1_weights[0]", l1_data), _shuffled(in_order(call, "l1_weights[1]", l1_scales))
-    return l1, (l2_data, _shuffled(l2_scales))
+    return _transformed(call, "l1_weights", l1_weights, in_order), _transformed(
+        call, "l2_weights", l2_weights, _unchanged
+    )
+
+
+def _transformed(call: str, name: str, weights: Weights, in_order: Callable[[str, str, Tensor], Tensor]) -> Weights:
+    data, scales = split_pair(call, name, weights)
+    _check_matrices(call, f"{name}[0]", data, _SHUFFLED_ROWS)
+    if is_prepacked(data):
+        return pack_weight([in_order(call, name, part) for part in unpack_weight((data, scales))])
+    data, scales = _with_row_scales(call, name, weights)
+    if scales.shape[:-1] != data.shape[:-1]:
+        raise RuntimeError(
+            f"{call}: {name} has data of shape {list(data.shape)} and scales of shape {list(scales.shape)}, but each "
+            "row needs its own scales. For 128x128 blocks use transform_weights_for_mega_moe_sm90."
+        )
+    return in_order(call, f"{name}[0]", data), _shuffled(in_order(call, f"{name}[1]", scales))
 
 
 def transform_weights_for_mega_moe_sm90(l1_weights: Weights, l2_weights: Weights) -> tuple[Weights, Weights]:
@@ -100,15 +109,13 @@ def requantize_fp8_weights_for_sm90_mega_moe(
     return data, scales
 
 
-def _with_row_scales(
-    call: str, name: str, weights: Weights, row_multiple: int = 1, *, packs: bool = True
-) -> tuple[Tensor, Tensor]:
+def _with_row_scales(call: str, name: str, weights: Weights, *, packs: bool = True) -> tuple[Tensor, Tensor]:
     """A checkpoint's pair with 32-bit scales: for blocks of 128x128, or else for each row. No value changes.
 
     UE8M0 bytes for each row become words if it `packs`, and all others floats.
     """
     data, scales = split_pair(call, name, weights)
-    _check_matrices(call, f"{name}[0]", data, row_multiple)
+    _check_matrices(call, f"{name}[0]", data)
     check_torch_tensor(call, f"{name}[1]", scales)
     scales = with_full_rank(data, scales)
     _check_matrices(call, f"{name}[1]", scales)

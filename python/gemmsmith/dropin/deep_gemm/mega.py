@@ -31,6 +31,7 @@ from deep_gemm._mega_weights import (
 )
 from gemmsmith._distributed.expert_parallel import Experts, moe_across_ranks
 from gemmsmith._ffi.arguments import split_pair, to_flag, wrong_type
+from gemmsmith._ops.formats import is_prepacked
 from gemmsmith._ops.moe import local_moe
 
 __all__ = [
@@ -50,7 +51,7 @@ __all__ = [
     "transform_weights_for_mega_moe_sm90",
 ]
 
-_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2)
+_FP4_DTYPES = (torch.int8, torch.uint8, torch.float4_e2m1fn_x2, torch.int32)  # the last is from `pack_weight`
 _HINTS = ("global_num_tokens", "num_tokens_bound", "num_tokens_for_block_m")
 _FACTORS = ("activation_alpha", "activation_beta")
 _GPT_OSS_ALPHA = 1.702
@@ -311,7 +312,7 @@ def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.
     # `localize` puts a dimension for its one domain in front.
     data, *scales = (part[0] if part.dim() == len(shape) + 1 and len(part) == 1 else part for part in parts)
     dtype = data.dtype if data.dtype in dtypes else dtypes[0]
-    stored = [*shape[:-1], shape[-1] // 2] if dtype in _FP4_DTYPES else shape
+    stored = [*shape[:-1], shape[-1] // (2 * dtype.itemsize)] if dtype in _FP4_DTYPES else shape
     if data.dtype != dtype or list(data.shape) != stored:
         raise RuntimeError(
             f"{call}: {name} is {data.dtype} of shape {list(data.shape)}, but sym_buffer needs {dtype} of shape "
@@ -319,7 +320,8 @@ def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.
         )
     rows = [*shape[:-2], shape[-2] // (1 if form.has_shuffled_scales else 128)]
     has_float_rows = bool(scales) and scales[0].dtype == torch.float32 and list(scales[0].shape[:-1]) == shape[:-1]
-    if scales and list(scales[0].shape[:-1]) != rows and not (form is _SGLANG_HOPPER and has_float_rows):
+    is_other_form = is_prepacked(data) or (form is _SGLANG_HOPPER and has_float_rows)  # which the layer checks
+    if scales and list(scales[0].shape[:-1]) != rows and not is_other_form:
         raise RuntimeError(
             f"{call}: {name} has scales of shape {list(scales[0].shape)}, but their first sizes must be {rows}. Pass "
             f"scales for {'each row' if form.has_shuffled_scales else '128x128 blocks'}."

@@ -31,7 +31,7 @@ def model_defaults(original: Callable[..., Any], architecture: str, server_args:
     """SGLang's defaults for a model, less its choice of a runner for experts that we take."""
     declarations = original(architecture, server_args, hf_config)
     settings = resolving_view(server_args)
-    is_plain = settings.moe_a2a_backend == "none" and settings.dtype in ("auto", "bfloat16")
+    is_plain = settings.moe_a2a_backend in (None, "none") and settings.dtype in ("auto", "bfloat16")
     if architecture not in _MODELS or not is_plain or settings.enable_lora or settings.lora_paths:
         return declarations
     for _, defaults in declarations:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from sglang.srt.runtime_context import get_parallel
 
 from gemmsmith._ops.quantize import WEIGHT_BLOCK
@@ -88,14 +89,15 @@ def _linear_refusal(layer: Any) -> str | None:
 
 def _expert_weights(layer: Any, method: Any) -> Any:
     """As the method gives them to the Triton runner. None if that is unknown."""
-    if hasattr(method, "get_triton_quant_info"):
-        return method.get_triton_quant_info(layer)
-    if hasattr(method, "gemmsmith_refusal"):
-        return _mxfp4.weights_of(method, layer)
+    if isinstance(method, Mxfp4MoEMethod):
+        return _mxfp4.weights_of(method, layer) if hasattr(method, "gemmsmith_refusal") else None
     if type(method).__name__ == "ModelOptFp8MoEMethod":
         scales = {"w13_scale": layer.w13_weight_scale, "w2_scale": layer.w2_weight_scale}
         return TritonMoeQuantInfo(layer.w13_weight, layer.w2_weight, **scales)
-    return None
+    try:
+        return method.get_triton_quant_info(layer)
+    except (AttributeError, NotImplementedError):
+        return None
 
 
 def _expert_refusal(layer: Any) -> str | None:

@@ -21,7 +21,9 @@ def install() -> None:
     mxfp8._SUPPORTED_BACKENDS = (Fp8MoeBackend.OOT, *mxfp8._SUPPORTED_BACKENDS)
     mxfp8._BACKEND_NAME_MAP[BACKEND_NAME] = Fp8MoeBackend.OOT
     others = mxfp8._mxfp8_backend_to_kernel_cls
-    mxfp8._mxfp8_backend_to_kernel_cls = lambda name: [GemmsmithExperts] if name == Fp8MoeBackend.OOT else others(name)
+    mxfp8._mxfp8_backend_to_kernel_cls = lambda backend: (
+        [GemmsmithExperts] if backend == Fp8MoeBackend.OOT else others(backend)
+    )
 
     # In the module of the methods that read checkpoints. Those that quantise a model as it loads are left alone.
     mxfp4.select_mxfp4_moe_backend = _with_us_first(mxfp4.select_mxfp4_moe_backend)
