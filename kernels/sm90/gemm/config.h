@@ -38,9 +38,10 @@ struct Tiling {
     int max_ctas_per_sm = 1;         // sets the register budget
     bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
+    int experiment = 0;
 
     GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
-                     max_ctas_per_sm, rotated, dequant_warpgroups)
+                     max_ctas_per_sm, rotated, dequant_warpgroups, experiment)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool swap_ab() const { return family == Family::kSwapAB; }
@@ -78,12 +79,16 @@ struct GemmConfig {
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
     [[nodiscard]] constexpr GemmConfig canonical() const {
         GemmConfig config = *this;
-        if (fp4()) {
+        if (has_step_scales()) {
+            config.a = {.element = a.element, .scale = ScaleType::kFP32, .block_k = kMxScaleBlock};
+            config.b = config.a.with_element(b.element);
+            config.b.block_rows = b.block_rows == 1 ? 1 : kMxScaleBlock;
+        } else if (fp4()) {
             config.b = kMxFp4.with_scale(b.scale);
         } else if (scaled() && !b.has_row_scales() && !b.has_channel_scales()) {
             config.b = kFp8Blocks.with_element(b.element);  // a scale that spans more is read with a stride of 0
         }
-        if (scaled()) {
+        if (scaled() && !has_step_scales()) {
             config.a = kFp8Rows.with_element(a.element);
         }
         if (epilogue.is_gated()) {
@@ -124,6 +129,14 @@ struct GemmConfig {
 
     [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
     [[nodiscard]] constexpr bool fp4() const { return b.is_fp4(); }
+    // Whether the mainloop is that of kernels/sm90/gemm/step_main_loop.cuh, which promotes every 32 of K.
+    [[nodiscard]] constexpr bool has_step_scales() const {
+        return scaled() && (a.has_mx_blocks() || (!fp4() && (b.has_mx_blocks() || b.block_rows == kMxScaleBlock)));
+    }
+    // Whether that mainloop has a faster path for moderate UE8M0 scales, which forms no product of two.
+    [[nodiscard]] constexpr bool applies_scales_in_turn() const {
+        return has_step_scales() && b.has_row_scales() && tiling.width >= 32 && !(tiling.experiment & 16);
+    }
     [[nodiscard]] constexpr bool swiglu() const { return epilogue.is_gated(); }
     [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
     // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
@@ -134,7 +147,9 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool always_applies_epilogue() const {
         return has_column_scale() || epilogue.activation != Activation::kNone;
     }
-    [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.swap_ab() && tiling.width > 16; }
+    [[nodiscard]] constexpr bool folds_in_registers() const {
+        return fp4() && tiling.swap_ab() && tiling.width > 16 && !has_step_scales();
+    }
     [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a.element); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.swap_ab() ? b_transposed : a_transposed; }
@@ -163,7 +178,7 @@ struct GemmConfig {
         // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
         const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2;
         return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && stores_vectors() && !swiglu() &&
-               (schedule == Schedule::kDense || plain_groups);
+               !has_step_scales() && (schedule == Schedule::kDense || plain_groups);
     }
     // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
     [[nodiscard]] constexpr bool tail_splits_b() const { return can_split_tail() && tiling.right_parts == 2; }
@@ -194,6 +209,9 @@ struct GemmConfig {
 
     // A *segment* is a run of a tile's columns that always share one scale of b, wherever the tile starts.
     [[nodiscard]] constexpr int segment_columns() const {
+        if (has_step_scales()) {
+            return smaller(tiling.n() & -tiling.n(), b.block_rows);
+        }
         if (fp4() || has_column_scale()) {
             return tiling.n();
         }

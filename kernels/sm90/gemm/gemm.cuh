@@ -5,7 +5,8 @@
 //     scheduler          works out the CTA's tiles and queues them
 //     tile loader        fills the pipeline's stages with a and b, by TMA
 //     scale loader       adds their scales to the stages, and gathers the rows of a where they are scattered
-//     spare              clears the padding between groups, or fences gathered rows. It is also the watchdog
+//     spare              clears the padding between groups, fences gathered rows or unpacks UE8M0 scales. It is
+//                        also the watchdog
 //     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
 //     consumers          run any prologue, multiply, reduce a split K across the cluster, and store
 //
@@ -25,6 +26,8 @@
 #include "kernels/sm90/gemm/scaled_main_loop.cuh"
 #include "kernels/sm90/gemm/scheduler.cuh"
 #include "kernels/sm90/gemm/split_k.cuh"
+#include "kernels/sm90/gemm/step_main_loop.cuh"
+#include "kernels/sm90/gemm/step_scale_loader.cuh"
 #include "kernels/sm90/gemm/symmetric_epilogue.cuh"
 #include "kernels/sm90/gemm/tile_loader.cuh"
 
@@ -63,7 +66,8 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         }
     } else if (warp >= kConsumerWarps) {
         const int readers = kConsumerWarps + config.finishing_warps() + (config.scaled() ? 2 : 1);
-        TileQueue(params).init_barriers(warp - kConsumerWarps, readers);
+        const int unpackers = config.has_step_scales() && params.unpacks_scales() ? 1 : 0;
+        TileQueue(params).init_barriers(warp - kConsumerWarps, readers + unpackers);
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
     }
@@ -109,7 +113,9 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         __syncwarp();
         watchdog_of(params).report_finished();
     } else if (role == kScaleLoader) {
-        if constexpr (config.scaled()) {
+        if constexpr (config.has_step_scales()) {
+            load_step_scales<config>(params);
+        } else if constexpr (config.scaled()) {
             load_scales<config>(params);
         }
     } else if (role == kScheduler) {
@@ -126,6 +132,10 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         }
         if constexpr (config.a_gathered) {
             fence_gathered_stages<config>(params, watchdog_of(params));
+        } else if constexpr (config.has_step_scales()) {
+            if (params.unpacks_scales()) {
+                unpack_step_scales<config>(params, watchdog_of(params));
+            }
         }
         watchdog_of(params).watch();
     }
@@ -144,7 +154,9 @@ DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
 
 template <const GemmConfig& config, typename Mma, typename Stages>
 DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int warp) {
-    if constexpr (config.folds_in_registers()) {
+    if constexpr (config.has_step_scales()) {
+        return StepMainLoop<config, Mma>(stages, params, warp);
+    } else if constexpr (config.folds_in_registers()) {
         return Fp4FoldingLoop<config, Mma>(stages, params, warp);
     } else if constexpr (config.fp4() && config.tiling.swap_ab()) {
         return Fp4StepwiseLoop<config, Mma>(stages, params, warp);

@@ -88,6 +88,8 @@ struct StageLayout {
     int a_scales;
     int fp4_scales;
     int header_bytes;
+    int moderate = 16;   // whether the stage's UE8M0 scales are all below 2^105
+    int step_bytes = 0;  // from the scales of one step of 32 to those of the next (step_scale_loader.cuh)
 
     constexpr explicit StageLayout(const GemmConfig& config)
         : a(config.tiling.swap_ab() ? config.tiling.n() * config.b_row_bytes() : 0),
@@ -102,6 +104,12 @@ struct StageLayout {
         if (config.a_gathered) {
             ready = header_bytes;
             header_bytes += 16;
+        }
+        if (config.has_step_scales()) {
+            a_scales = 32;
+            b_scales = a_scales + 4 * config.tiling.m();
+            step_bytes = 4 * config.tiling.m() + round_up(4 * config.segments(), 16);
+            header_bytes = a_scales + 4 * step_bytes;
         }
     }
 };

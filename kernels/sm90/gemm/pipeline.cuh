@@ -58,6 +58,8 @@ public:
     [[nodiscard]] DEVICE_INLINE ptx::Barrier ready() const {
         return {header_ + (config.finishing_warps() > 0 ? kLayout.ready : kLayout.full)};
     }
+    // Completes when scales that must still be unpacked have landed (step_scale_loader.cuh).
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier copied() const { return {header_ + kLayout.ready}; }
     [[nodiscard]] DEVICE_INLINE u32 parity() const { return parity_; }
 
     DEVICE_INLINE void wait_until_empty() const { empty().wait(parity_ ^ 1); }
@@ -87,6 +89,8 @@ public:
             ring.empty().init(readers);
             if constexpr (config.finishing_warps() > 0) {
                 ring.ready().init(config.finishing_warps());
+            } else if constexpr (config.has_step_scales()) {
+                ring.copied().init(32);
             }
         }
     }

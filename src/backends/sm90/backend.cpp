@@ -50,6 +50,11 @@ bool supports_gate(const GemmProblem& problem) {
            (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
 }
 
+// Whether a kernel can read the scales as they are. Only with blocks of 32 is a packed word one block of K.
+bool has_readable_scales(const OperandFormat& format) {
+    return !format.has_shuffled_scales() && (!format.has_packed_scales() || format.has_mx_blocks());
+}
+
 // What it costs to leave the work of a gather, a prologue or a gated epilogue to a small kernel.
 double small_kernel_us(const Request& request, const Gpu& gpu) {
     constexpr double kLaunchUs = 2;
@@ -104,14 +109,15 @@ public:
         if (problem.k == 0 || !a.is_fp8()) {
             return true;
         }
-        if (a.has_mx_blocks() || b.has_shuffled_scales()) {
+        if (!has_readable_scales(a) || !has_readable_scales(b)) {
             return false;
         }
-        if (!b.is_fp4()) {
-            return !b.has_mx_blocks() && b.block_rows != kMxScaleBlock;
+        if (!b.is_fp4() && !GemmConfig{.a = a, .b = b}.has_step_scales()) {
+            return true;
         }
         const Grouping grouping = problem.groups.kind;
-        return a.element == DType::kE4M3 && b.has_row_scales() && problem.epilogue.gaps.mid == 0 &&
+        const bool reads_b = b.is_fp4() ? b.has_row_scales() : b.element == DType::kE4M3;
+        return a.element == DType::kE4M3 && reads_b && problem.epilogue.gaps.mid == 0 &&
                (grouping == Grouping::kNone || groups_rows(grouping));
     }
 

@@ -1,4 +1,5 @@
 // Gives each launch of a plan its parameters, from the addresses of one call.
+#include <bit>
 #include <ostream>
 #include <random>
 
@@ -152,16 +153,27 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
     }
 }
 
-void bind_scales(GemmParams& gemm, const GemmProblem& problem, const generic::Inputs& inputs) {
+// Makes the view's columns whole blocks of K.
+StepScaleFormat step_format(const OperandFormat& format, MatrixView& scales) {
+    StepScaleFormat steps{.row_shift = std::countr_zero(static_cast<u32>(std::max(format.block_rows, 1))),
+                          .packed = format.has_packed_scales()};
+    if (format.has_mx_blocks() && !steps.packed) {
+        steps.step_stride = scales.column_stride;
+        scales.column_stride *= kScaleBlock / kMxScaleBlock;
+    }
+    return steps;
+}
+
+void bind_scales(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& problem, const generic::Inputs& inputs) {
     gemm.a_scales = generic::scale_view(problem.a, inputs.a.matrices);
     gemm.b_scales = generic::scale_view(problem.b, inputs.b.matrices);
     const OperandFormat& format = problem.b.format;
-    if (format.is_fp4()) {
-        gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);
-        if (format.has_mx_blocks() && !format.has_packed_scales()) {
-            gemm.b_step_stride = gemm.b_scales.column_stride;
-            gemm.b_scales.column_stride *= kScaleBlock / kMxScaleBlock;
-        }
+    gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);
+    if (plan.config.has_step_scales()) {
+        gemm.a_steps = step_format(problem.a.format, gemm.a_scales);
+        gemm.b_steps = step_format(format, gemm.b_scales);
+    } else if (format.is_fp4()) {
+        gemm.b_step_stride = step_format(format, gemm.b_scales).step_stride;
     }
 }
 
@@ -244,7 +256,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                               .watchdog_ms = plan.watchdog_ms});
     if (problem.k > 0) {
         bind_values(gemm, plan, inputs, binding.log);
-        bind_scales(gemm, problem, inputs);
+        bind_scales(gemm, plan, problem, inputs);
     }
     if (plan.lead_blocks > 0 && binding.optional_workspace != nullptr) {
         gemm.counter = reinterpret_cast<CounterState*>(binding.optional_workspace);

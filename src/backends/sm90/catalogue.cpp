@@ -3,6 +3,7 @@
 #include <span>
 
 #include "backends/sm90/plan.h"
+#include "backends/sm90/step_plan.h"
 #include "backends/sm90/tilings.h"
 
 namespace gemmsmith::sm90 {
@@ -17,6 +18,9 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     }
     if (variant.schedule == Schedule::kSummed) {
         return kSummedTilings;
+    }
+    if (variant.has_step_scales()) {
+        return step_tilings(variant);
     }
     if (variant.fp4()) {
         return kFp4Tilings;
@@ -84,7 +88,7 @@ bool exists(const GemmConfig& variant) {
     if (variant.has_column_scale() && variant.schedule == Schedule::kKGroups) {
         return false;
     }
-    if (variant.fp4()) {
+    if (variant.fp4() || variant.has_step_scales()) {
         return variant.schedule == Schedule::kDense || variant.schedule == Schedule::kRowGroups;
     }
     if (variant.epilogue.has_gaps) {
@@ -100,6 +104,9 @@ bool exists(const GemmConfig& variant) {
 // Every way to read the operands, and FP8 with gaps in d.
 std::vector<GemmConfig> input_variants() {
     std::vector<GemmConfig> variants = {{.a = {DType::kFP32}, .b = {DType::kFP32}}};
+    for (const OperandFormat& b : kStepWeights) {
+        variants.push_back({.a = kStepRows, .b = b});
+    }
     for (const bool first : {false, true}) {
         variants.push_back({.b = kMxFp4.with_scale(first ? ScaleType::kUE8M0 : ScaleType::kFP32)});
         for (const bool second : {false, true}) {

@@ -6,6 +6,7 @@
 #include "backends/sm90/correction.h"
 #include "backends/sm90/cost_constants.h"
 #include "backends/sm90/slot_plan.h"
+#include "backends/sm90/step_plan.h"
 
 namespace gemmsmith::sm90 {
 namespace {
@@ -176,6 +177,9 @@ Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     }
     const Workload work = workload_of(plan, gpu);
     const Estimate parts = uncorrected_estimate(plan, gpu, work, kFittedConstants);
+    if (plan.config.has_step_scales()) {
+        return step_estimate(plan, gpu, work, parts);
+    }
     Estimate corrected = scaled(parts, correction(plan, gpu, work, parts));
     corrected.fixed += prologue_time(plan, work);
     return corrected;

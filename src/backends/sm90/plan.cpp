@@ -40,7 +40,7 @@ bool is_possible(const Choice& choice, const GemmConfig& config, const Request& 
         return false;
     }
     // The FP4 mainloops round differently, so a deterministic call may use only one of them.
-    if (config.fp4() && request.deterministic && !config.folds_in_registers()) {
+    if (config.fp4() && request.deterministic && !config.folds_in_registers() && !config.has_step_scales()) {
         return false;
     }
     if (config.tiling.overlaps_epilogue && request.k == 0) {
@@ -179,6 +179,9 @@ void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
 
     // With so short a K, writing d is the limit. Clearing the padding meanwhile then costs 8% more on an H100.
     plan.clears_padding_last = plan.config.has_padding() && shape.k_blocks <= 4;
+    // The warp that would clear it meanwhile is needed for every stage.
+    plan.clears_padding_last |= plan.config.has_padding() && plan.config.has_step_scales() &&
+                                (request.a.has_packed_scales() || request.b.has_packed_scales());
 
     // Weights that are read once, and an output that cannot stay in L2, should not push out what is read again.
     const bool few_rows = plan.config.tiling.swap_ab() && request.expected_rows > 0;

@@ -21,6 +21,9 @@ MmaShape mma_shape(const GemmConfig& config) {
 // How often the FMAs of the promotion yield to other warps. On an H200, never yielding costs up to 20%, and yielding at
 // every second one up to 4%. Swap-AB tiles have too few FMAs for it to matter.
 int yield_period(const GemmConfig& config) {
+    if (config.tiling.experiment % 16 != 0) {
+        return config.tiling.experiment % 16 == 15 ? 0 : config.tiling.experiment % 16 == 14 ? 32 : config.tiling.experiment % 16;
+    }
     if (!config.scaled() || config.tiling.swap_ab()) {
         return 0;
     }
@@ -38,6 +41,7 @@ std::string name_of(const GemmConfig& config) {
     constexpr std::array kStores = {"", "_elements", "_with_c"};
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
                   config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
+                  config.has_step_scales() ? concat(config.b.block_rows, "x32_") : "",
                   tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
                   config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
                   kStores.at(static_cast<std::size_t>(config.store)),
