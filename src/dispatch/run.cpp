@@ -30,7 +30,6 @@ struct ChoiceKey {
 
 struct PlanKey : ChoiceKey {
     Conversions::Outline conversions;
-    bool keeps_ue8m0;
     std::string kernel_name;  // as in Tuning
 
     bool operator==(const PlanKey&) const = default;
@@ -74,14 +73,10 @@ bool has_only_ue8m0(const GemmProblem& problem) {
            !groups_k(problem.groups.kind);
 }
 
-// Whether the GEMM's kernel will read its UE8M0 scales as they are packed.
-bool keeps_ue8m0(const GemmProblem& problem, int device) {
-    if (!problem.a.format.has_packed_scales() && !problem.b.format.has_packed_scales()) {
-        return false;
-    }
-    const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
-    const Backend* backend = backend_for(Conversions(problem, nullptr, true).problem(), instructions);
-    return backend == &sm90::kBackend || (backend == &sm100::kBackend && has_only_ue8m0(problem));
+// Whether the GPU's tensor cores will apply such a problem's scales.
+bool applies_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instructions) {
+    return instructions.has_tcgen05 &&
+           backend_for(Conversions(problem, nullptr, true).problem(), instructions) == &sm100::kBackend;
 }
 
 jit::KernelSource renamed(jit::KernelSource source, const std::string& name) {
@@ -165,7 +160,7 @@ void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem
     launch::Binding binding(workspace.data(), log);
     binding.optional_workspace = optional.data();
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes),
-                                  key.keeps_ue8m0);
+                                  key.request.a.has_packed_scales());
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);
     for (std::size_t index = 0; index < plan.launches.size(); ++index) {
@@ -193,9 +188,10 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const GpuCall& call) {
         launch::Tuning& tuning = launch::thread_tuning();
-        const bool keeps = keeps_ue8m0(problem, call.device());
-        const Conversions conversions(problem, nullptr, keeps);
-        const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), keeps, tuning.kernel_name};
+        const bool keeps_ue8m0 =
+            has_only_ue8m0(problem) && applies_ue8m0(problem, cuda::instruction_set_of(call.device()));
+        const Conversions conversions(problem, nullptr, keeps_ue8m0);
+        const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
         if (key.backend == nullptr) {
             fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");
         }
