@@ -30,6 +30,7 @@ struct ChoiceKey {
 
 struct PlanKey : ChoiceKey {
     Conversions::Outline conversions;
+    bool keeps_ue8m0;
     std::string kernel_name;  // as in Tuning
 
     bool operator==(const PlanKey&) const = default;
@@ -73,20 +74,22 @@ bool has_only_ue8m0(const GemmProblem& problem) {
            !groups_k(problem.groups.kind);
 }
 
-// Whether the GPU's tensor cores will apply such a problem's scales.
-bool applies_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instructions) {
-    return instructions.has_tcgen05 &&
-           backend_for(Conversions(problem, nullptr, {.ue8m0 = true}).problem(), instructions) == &sm100::kBackend;
+// Whether the GEMM's kernel will read its UE8M0 scales as they are packed.
+bool reads_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instructions) {
+    const Backend* backend = backend_for(Conversions(problem, nullptr, {.ue8m0 = true}).problem(), instructions);
+    return backend == &sm90::kBackend || (backend == &sm100::kBackend && has_only_ue8m0(problem));
 }
 
 Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device) {
-    if (!problem.b.format.is_prepacked() && !has_only_ue8m0(problem)) [[likely]] {
+    if (!problem.a.format.has_packed_scales() && !problem.b.format.has_packed_scales()) [[likely]] {
         return {};
     }
     const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
-    return {.ue8m0 = has_only_ue8m0(problem) && applies_ue8m0(problem, instructions),
-            .prepacked = problem.b.format.is_prepacked() &&
-                         backend_for(Conversions(problem, nullptr, {.prepacked = true}).problem(), instructions)};
+    if (problem.b.format.is_prepacked() &&
+        backend_for(Conversions(problem, nullptr, {.prepacked = true}).problem(), instructions) != nullptr) {
+        return {.prepacked = true};
+    }
+    return {.ue8m0 = reads_ue8m0(problem, instructions)};
 }
 
 jit::KernelSource renamed(jit::KernelSource source, const std::string& name) {
@@ -170,7 +173,7 @@ void launch_plan(const LoadedPlan& loaded, const PlanKey& key, const GemmProblem
     launch::Binding binding(workspace.data(), log);
     binding.optional_workspace = optional.data();
     const Conversions conversions(problem, workspace.data() + (plan.workspace_bytes - key.conversions.workspace_bytes),
-                                  {key.request.a.has_packed_scales(), key.request.b.is_prepacked()});
+                                  {key.keeps_ue8m0, key.request.b.is_prepacked()});
     conversions.bind(binding, key.request.pdl_trigger(key.gpu->sms));
     key.backend->bind(plan, conversions.problem(), binding);
     for (std::size_t index = 0; index < plan.launches.size(); ++index) {
@@ -198,8 +201,10 @@ void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const GpuCall& call) {
         launch::Tuning& tuning = launch::thread_tuning();
-        const Conversions conversions(problem, nullptr, kept_by_gpu(problem, call.device()));
-        const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), tuning.kernel_name};
+        const Conversions::Kept kept = kept_by_gpu(problem, call.device());
+        const Conversions conversions(problem, nullptr, kept);
+        const PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), kept.ue8m0,
+                          tuning.kernel_name};
         if (key.backend == nullptr) {
             fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");
         }

@@ -9,9 +9,10 @@ import torch
 from gemmsmith._ffi import tuning
 from support.data import BF16, FP4_WEIGHTS, PER_ROW
 from support.dense import DenseGemm
+from support.far_scales import FORMATS_OF_32, FarScales
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.limits import each_sm_limit
-from support.memory import ODD_PITCH
+from support.memory import ALIGNED_COLUMNS, ODD_PITCH
 from support.operations import every_operation
 from support.picked_weights import PickedWeights, any_bytes
 
@@ -54,6 +55,18 @@ CALLS = {
             ("persistent", PERSISTENT, 416),
             ("rows", CONTIGUOUS, 416),
             ("masked", MASKED, 416),
+        ]
+    },
+    **{
+        f"{kind} {name}": partial(make, k=k, **operands, **options)
+        for kind, operands in FORMATS_OF_32.items()
+        for name, make, k, options in [
+            ("split with c", SPLIT, 1184, {"c": "separate"}),
+            ("one row", ONE_ROW, 1056, {}),
+            ("persistent", PERSISTENT, 416, {"layouts": {"a_scales": ALIGNED_COLUMNS}}),
+            ("with far scales", PERSISTENT, 544, {"data": FarScales}),
+            ("rows", CONTIGUOUS, 416, {}),
+            ("masked", MASKED, 416, {}),
         ]
     },
     # A deferred store is spread over the next tile's first two blocks of K, which may not both exist.

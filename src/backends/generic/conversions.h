@@ -23,7 +23,7 @@ public:
 
     // What only some backends read as it is.
     struct Kept {
-        bool ue8m0;      // their tensor cores apply such scales, which are then packed and never unpacked
+        bool ue8m0;      // their kernels read such scales, which are then packed and never unpacked
         bool prepacked;  // such a b
     };
 

@@ -10,6 +10,7 @@
 #include "backends/sm90/cost_constants.h"
 #include "backends/sm90/plan.h"
 #include "backends/sm90/source.h"
+#include "backends/sm90/step_plan.h"
 #include "dispatch/backends.h"
 #include "dispatch/inspect.h"
 #include "launch/fields.h"
@@ -60,6 +61,10 @@ void choose_operands(Request& request, Random& random) {
     if (takes_fp4) {
         request.b = kMxFp4.with_scale(random.one_of({ScaleType::kFP32, ScaleType::kUE8M0}));
         request.b_access = Access::kDirect;
+        if (random.between(0, 1) == 1) {
+            request.a = kStepRows.with_scale(request.b.scale);
+            request.b = random.one_of({request.b, kStepRows, kStepBlocks.with_scale(request.b.scale)});
+        }
     }
 }
 
@@ -219,10 +224,14 @@ TEST(Catalogue, EveryTilingIsPickedForSomeGemm) {
     const Request fp4{.b = kMxFp4};
     const Request plain{.a = {DType::kBF16}, .b = {DType::kBF16}};
     const Request gradient{.b = kFp8Rows, .epilogue = {DType::kFP32}};
-    const std::vector<std::pair<Request, Grouping>> kinds = {
+    std::vector<std::pair<Request, Grouping>> kinds = {
         {{}, Grouping::kNone},      {{}, Grouping::kMasked},       {fp4, Grouping::kNone},
         {fp4, Grouping::kMasked},   {plain, Grouping::kNone},      {plain, Grouping::kMasked},
         {plain, Grouping::kSummed}, {plain, Grouping::kSymmetric}, {gradient, Grouping::kNone}};
+    for (const OperandFormat& b : kStepWeights) {
+        kinds.emplace_back(Request{.a = kStepRows, .b = b}, Grouping::kNone);
+        kinds.emplace_back(Request{.a = kStepRows, .b = b}, Grouping::kMasked);
+    }
     const Gpu gpu = launch::known_gpu("h200");
     Random random(8);
     for (auto [request, grouping] : kinds) {
@@ -453,6 +462,8 @@ TEST(Backends, TheFirstThatSupportsAGemmGetsIt) {
     EXPECT_EQ(dispatch::backend_for(problem, ampere), nullptr);
     problem.epilogue = {};
     problem.a.format.block_k = kMxScaleBlock;
+    EXPECT_EQ(dispatch::backend_for(problem, hopper), &sm90::kBackend);
+    problem.a.format.element = DType::kE5M2;
     EXPECT_EQ(dispatch::backend_for(problem, hopper), &portable::kBackend);
 }
 

@@ -215,7 +215,7 @@ ISOLATED_TEST(Engine, AFirstCallKeepsACaptureValid) {
     EXPECT_TRUE(record().allocations[0].freed);
 }
 
-// FP4 activations and packed scales, which no GEMM kernel reads as they are. A row stride of 0 broadcasts b.
+// FP4 activations with packed scales for 128 of K, which no GEMM kernel reads. A row stride of 0 broadcasts b.
 void multiply_converted(std::int64_t b_row_stride) {
     const auto matrix = [](std::uintptr_t terabytes, DType dtype, std::int64_t row_stride) {
         return Matrix{reinterpret_cast<void*>(terabytes << 40), dtype, row_stride, 1};
@@ -225,7 +225,7 @@ void multiply_converted(std::int64_t b_row_stride) {
                    .m = 4,
                    .n = 256,
                    .k = 512,
-                   .a = {matrix(1, DType::kE2M1, 256), matrix(2, DType::kInt32, 4), kMxFp4},
+                   .a = {matrix(1, DType::kE2M1, 256), matrix(2, DType::kInt32, 4), {DType::kE2M1, ScaleType::kUE8M0}},
                    .b = {matrix(3, DType::kE2M1, b_row_stride), matrix(4, DType::kInt32, 4), kMxFp4},
                    .d = matrix(5, DType::kBF16, 256)},
                   {});
@@ -243,7 +243,7 @@ ISOLATED_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
         EXPECT_EQ(record().launches[expansions].kernel, "unpack_ue8m0_scales");
         EXPECT_NE(record().launches.back().kernel.find("gemm"), std::string::npos);
         ASSERT_EQ(record().allocations.size(), 1);
-        const std::size_t a_bytes = 4 * 512 + 8 * 16 * sizeof(float);
+        const std::size_t a_bytes = 4 * 512 + launch::kWorkspaceAlignment;
         EXPECT_EQ(record().allocations[0].bytes, a_bytes + (expansions - 1) * 256 * (512 + 16 * sizeof(float)));
     }
 }
