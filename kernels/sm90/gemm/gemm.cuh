@@ -66,7 +66,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         }
     } else if (warp >= kConsumerWarps) {
         const int readers = kConsumerWarps + config.finishing_warps() + (config.scaled() ? 2 : 1);
-        const int unpackers = config.has_step_scales() && params.unpacks_scales() ? 1 : 0;
+        const int unpackers = config.has_step_scales() && params.step_scales.has_packed() ? 1 : 0;
         TileQueue(params).init_barriers(warp - kConsumerWarps, readers + unpackers);
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
@@ -133,7 +133,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         if constexpr (config.a_gathered) {
             fence_gathered_stages<config>(params, watchdog_of(params));
         } else if constexpr (config.has_step_scales()) {
-            if (params.unpacks_scales()) {
+            if (params.step_scales.has_packed()) {
                 unpack_step_scales<config>(params, watchdog_of(params));
             }
         }

@@ -73,11 +73,13 @@ struct CounterState {
     u64 counts;   // the tiles taken, and in the high word the clusters that have left
 };
 
-// How an operand's scales lie within a block of K, for kernels/sm90/gemm/step_scale_loader.cuh.
-struct StepScaleFormat {
-    i64 step_stride;  // between four floats, in bytes; 0 if they are one
-    int row_shift;    // from a row to the row of its scales
-    bool packed;      // they are one word of UE8M0
+// For kernels/sm90/gemm/step_scale_loader.cuh.
+struct StepScaleFormats {
+    bool a_packed;  // a row's four scales in a block of K are one word of UE8M0
+    bool b_packed;
+    u8 b_row_shift;  // from a row to the row of its scales
+
+    [[nodiscard]] constexpr bool has_packed() const { return a_packed || b_packed; }
 };
 
 // Members that no kernel uses together are overlaid, since every byte of a parameter adds to the launch's latency.
@@ -109,7 +111,7 @@ struct GemmParams {
     SharedLayout layout;
     MatrixView a_scales;
     MatrixView b_scales;
-    i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
+    i64 b_step_stride;  // between the four FP32 scales of a block of K, in bytes; 0 if they are one
     int last_steps;     // how many steps of 32 elements the last block of K has
     OutputParams output;
     int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
@@ -120,15 +122,17 @@ struct GemmParams {
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;
-    int term_k;           // K of each summed group, rounded up to whole blocks
-    u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
+    union {
+        int term_k;  // K of each summed group, rounded up to whole blocks
+        StepScaleFormats step_scales;
+    };
+    union {
+        u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
+        i64 a_step_stride;    // as b_step_stride
+    };
     int prefetch_rows;    // rows of d to prefetch with each block of K, or 0
     bool pdl_trigger;     // whether the next kernel may start early
     int watchdog_ms;      // 0 for none
-    StepScaleFormat a_steps;
-    StepScaleFormat b_steps;
-
-    [[nodiscard]] constexpr bool unpacks_scales() const { return a_steps.packed || b_steps.packed; }
 
     // Which tensor maps have a matrix for each group. Operands in a batch always do.
     [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }

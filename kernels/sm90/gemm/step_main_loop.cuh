@@ -82,7 +82,7 @@ class StepMainLoop {
 public:
     DEVICE_INLINE StepMainLoop(StageReader<config>& stages, const GemmParams& params, int warp)
         : stages_(stages),
-          is_right_packed_(kTiling.swap_ab() ? params.a_steps.packed : params.b_steps.packed),
+          is_right_packed_(kTiling.swap_ab() ? params.step_scales.a_packed : params.step_scales.b_packed),
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
           offsets_(Scales::offsets_of(first_left_row(kTiling, warp))) {
         if constexpr (config.fp4()) {

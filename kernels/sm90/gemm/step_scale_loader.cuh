@@ -12,24 +12,26 @@
 
 namespace gemmsmith::sm90 {
 
-// One lane's position in the scales of an operand. A tile has kCount of them in each step, one for every kRows rows.
-template <const GemmConfig& config, bool kLeft, int kCount, int kRows>
+// One lane's position in the scales of a or of b.
+template <const GemmConfig& config, bool kOfA>
 class StepScaleStream {
 public:
-    DEVICE_INLINE StepScaleStream(const MatrixView& scales, const StepScaleFormat& format, const Tile& tile,
-                                  int first_row, int rows)
-        : scales_(scales), format_(format) {
-        const bool by_slot = format.packed || is_mn_major();
+    DEVICE_INLINE StepScaleStream(const GemmParams& params, const Tile& tile)
+        : scales_(kOfA ? params.a_scales : params.b_scales),
+          step_stride_(kOfA ? params.a_step_stride : params.b_step_stride),
+          is_packed_(kOfA ? params.step_scales.a_packed : params.step_scales.b_packed) {
+        const bool by_slot = is_packed_ || is_mn_major();
         const int index = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
-        const int row = (first_row + index * kRows) >> (kRows == 1 ? 0 : format.row_shift);
-        from_ = scales.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * format.step_stride;
+        const int row = ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
+        const int rows = smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column);
+        from_ = scales_.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * step_stride_;
         slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index ^ kSwap));
         left_ = ceil_div(rows, kRows) - index;
     }
 
     // `steps` of the block lie within K.
     DEVICE_INLINE void copy_block(u32 to, int steps) {
-        if (format_.packed) {
+        if (is_packed_) {
             copy_words(to + slot_, steps);
         } else if (is_mn_major()) {
             copy_mn_major_floats(to + slot_, steps);
@@ -42,6 +44,10 @@ public:
 private:
     static constexpr int kSteps = ptx::kMmasPerBlock;
     static constexpr int kStepBytes = StageLayout(config).step_bytes;
+    // A tile has kCount scales in each step, one for every kRows rows.
+    static constexpr int kCount = kOfA ? config.tiling.m() : config.segments();
+    static constexpr int kRows = kOfA ? 1 : config.segment_columns();
+    static constexpr bool kLeft = kOfA != config.tiling.swap_ab();
     // Neighbours on the right change places, which puts each into the other register bank than its partial sums.
     static constexpr int kSwap = kRows == 1 && !kLeft ? 1 : 0;
     static_assert(kRows == 1 || kCount <= 8);
@@ -84,7 +90,7 @@ private:
                     ptx::copy_word_or_zeros_async(to + step * kStepBytes + 4 * first, from + 4 * first, step < steps);
                 }
             }
-            from += format_.step_stride;
+            from += step_stride_;
         }
     }
 
@@ -102,7 +108,8 @@ private:
     }
 
     const MatrixView& scales_;
-    const StepScaleFormat& format_;
+    const i64& step_stride_;
+    const bool& is_packed_;
     const u8* from_;
     u32 slot_;  // the offset of this lane's first scale in a header
     int left_;  // scales of a step, from this lane's first on
@@ -111,23 +118,20 @@ private:
 template <const GemmConfig& config>
 DEVICE_INLINE void load_step_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
-    constexpr Tiling kTiling = config.tiling;
     TileQueue queue(params);
     StageRing<config> ring(params);
     const auto fill_stage = [&](const auto& copy) {
         ring.wait_until_empty();
         copy();
-        (params.unpacks_scales() ? ring.copied() : ring.full()).arrive_after_copies();
+        (params.step_scales.has_packed() ? ring.copied() : ring.full()).arrive_after_copies();
         ring.advance();
     };
 
     ptx::pdl_wait();
     for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
         queue.pop();
-        StepScaleStream<config, !kTiling.swap_ab(), kTiling.m(), 1> a(params.a_scales, params.a_steps, tile, tile.row,
-                                                                      smaller(kTiling.m(), tile.rows));
-        StepScaleStream<config, kTiling.swap_ab(), config.segments(), config.segment_columns()> b(
-            params.b_scales, params.b_steps, tile, tile.column, smaller(kTiling.n(), params.schedule.n - tile.column));
+        StepScaleStream<config, true> a(params, tile);
+        StepScaleStream<config, false> b(params, tile);
         const auto copy_block = [&](int steps) {
             fill_stage([&] {
                 b.copy_block(ring.header() + kLayout.b_scales, steps);
@@ -169,7 +173,7 @@ DEVICE_INLINE void unpack_step_scales(const GemmParams& params, const Watchdog& 
     constexpr int kRounds = ceil_div(kCount, 64);
     const auto is_packed = [&](int round) {
         const int slot = 64 * round + 2 * lane_index();
-        return !(config.tiling.experiment & 32) && (slot < kOfA ? params.a_steps.packed : params.b_steps.packed && slot < kCount);
+        return !(config.tiling.experiment & 32) && (slot < kOfA ? params.step_scales.a_packed : params.step_scales.b_packed && slot < kCount);
     };
     const auto is_on_right = [](int round) { return config.tiling.swap_ab() ? 64 * round < kOfA : 64 * round + 64 > kOfA; };
     TileQueue queue(params);

@@ -2,6 +2,7 @@
 #include <bit>
 #include <ostream>
 #include <random>
+#include <utility>
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/plan.h"
@@ -153,27 +154,23 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
     }
 }
 
-// Makes the view's columns whole blocks of K.
-StepScaleFormat step_format(const OperandFormat& format, MatrixView& scales) {
-    StepScaleFormat steps{.row_shift = std::countr_zero(static_cast<u32>(std::max(format.block_rows, 1))),
-                          .packed = format.has_packed_scales()};
-    if (format.has_mx_blocks() && !steps.packed) {
-        steps.step_stride = scales.column_stride;
-        scales.column_stride *= kScaleBlock / kMxScaleBlock;
-    }
-    return steps;
+// Makes each column of the view a whole block of K. Returns the stride between the floats of a block, if it has four.
+i64 merge_steps(MatrixView& scales, const OperandFormat& format) {
+    const bool has_four = format.has_mx_blocks() && !format.has_packed_scales();
+    return has_four ? std::exchange(scales.column_stride, scales.column_stride * (kScaleBlock / kMxScaleBlock)) : 0;
 }
 
 void bind_scales(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& problem, const generic::Inputs& inputs) {
     gemm.a_scales = generic::scale_view(problem.a, inputs.a.matrices);
     gemm.b_scales = generic::scale_view(problem.b, inputs.b.matrices);
-    const OperandFormat& format = problem.b.format;
+    gemm.b_step_stride = merge_steps(gemm.b_scales, problem.b.format);
     gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);
     if (plan.config.has_step_scales()) {
-        gemm.a_steps = step_format(problem.a.format, gemm.a_scales);
-        gemm.b_steps = step_format(format, gemm.b_scales);
-    } else if (format.is_fp4()) {
-        gemm.b_step_stride = step_format(format, gemm.b_scales).step_stride;
+        const u32 block_rows = std::max(problem.b.format.block_rows, 1);
+        gemm.a_step_stride = merge_steps(gemm.a_scales, problem.a.format);
+        gemm.step_scales = {.a_packed = problem.a.format.has_packed_scales(),
+                            .b_packed = problem.b.format.has_packed_scales(),
+                            .b_row_shift = static_cast<u8>(std::countr_zero(block_rows))};
     }
 }
 
