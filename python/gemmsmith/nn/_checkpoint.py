@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from gemmsmith._ffi.arguments import check_torch_tensor
-from gemmsmith._ops.formats import decode_ue8m0, encode_ue8m0, holds_fp4, with_full_rank
+from gemmsmith._ops.formats import decode_ue8m0, encode_ue8m0, holds_fp4, is_prepacked, with_full_rank
 from gemmsmith._ops.quantize import MX_BLOCK
 from gemmsmith.nn._formats import BYTES, FP8, Pair, blocks_for, grid_of, shape_of, spread
+from gemmsmith.nn._packing import plain
 
 # As most checkpoints name a weight's scales, and as DeepSeek-V4 does. Despite the first name, they multiply.
 SCALE_NAMES = ("weight_scale_inv", "scale")
@@ -26,7 +27,9 @@ def checked_pair(
     """
     check_torch_tensor(call, name, data)
     check_torch_tensor(call, scale_name, scales)
-    is_fp4 = holds_fp4(data)
+    if is_prepacked(data) and scales.dtype == BYTES:
+        data, scales = plain((data, scales))
+    is_fp4 = holds_fp4(data) and not is_prepacked(data)
     if not (is_fp4 or data.dtype == FP8) or data.dim() < 2:
         raise RuntimeError(
             f"{call}: {name} is {data.dtype} {list(data.shape)}, but {scale_name} is for a matrix in float8_e4m3fn or "

@@ -1,7 +1,8 @@
 """The formats in which a layer holds a weight. The shapes and dtypes of a pair say which one it is in.
 
 Data is E4M3 [..., N, K], or MXFP4 as uint8 [..., N, K / 2]. Scales have as many dimensions as the data. They are FP32,
-but those of the MX formats stay UE8M0 bytes, since floats would add a bit to every element.
+but those of the MX formats stay UE8M0 bytes, since floats would add a bit to every element. `_packing` has
+one more layout of MXFP4.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ Block = tuple[int, int]
 
 def shape_of(data: Tensor) -> torch.Size:
     """That of the values."""
-    return torch.Size((*data.shape[:-1], 2 * data.shape[-1])) if formats.holds_fp4(data) else data.shape
+    return torch.Size((*data.shape[:-1], formats.columns_of(data))) if formats.holds_fp4(data) else data.shape
 
 
 def grid_of(shape: Sequence[int], block: Sequence[int]) -> list[int]:
@@ -52,6 +53,9 @@ def block_of(pair: Sequence[Tensor]) -> Block:
 
 
 def have_one_format(pair: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
+    """In either layout of MXFP4."""
+    if formats.holds_fp4(pair[0]) and formats.holds_fp4(other[0]):
+        return shape_of(pair[0]) == shape_of(other[0])
     return all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(pair, other, strict=True))
 
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from gemmsmith._ffi.arguments import check_torch_tensor
+from gemmsmith._ops.formats import holds_fp4
 from gemmsmith._ops.grouped_mm import _grouped_mm, grouped_mm, multiply_row_groups
 from gemmsmith._ops.m_grouped import m_grouped_fp8_gemm_nt_contiguous
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK, quantize
 from gemmsmith._ops.weight_formats import takes_mxfp8_tokens
-from gemmsmith.nn._formats import BYTES, Pair, block_of, values_of
+from gemmsmith.nn._formats import Pair, block_of, values_of
 
 _CALL = "nn.Experts"
 
@@ -71,7 +72,7 @@ class _FrozenProduct(torch.autograd.Function):
         a_block = MX_BLOCK if takes_mxfp8_tokens(b) else TOKEN_BLOCK
         a = quantize(x, a_block, ue8m0=a_block == MX_BLOCK, aligned=True)
         result = x.new_empty((x.shape[0], data.shape[1]))
-        if block == WEIGHT_BLOCK or data.dtype == BYTES:  # the formats that need no recipe
+        if block == WEIGHT_BLOCK or holds_fp4(data):  # the formats that need no recipe
             multiply_row_groups(a, b, result, ends)
         else:
             layout = torch.where(groups < data.shape[0], groups, -1).int()

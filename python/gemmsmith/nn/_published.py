@@ -154,7 +154,7 @@ class Published:
         data = self.tensors[weight.data]
         if data.dtype == FP8 or (data.is_floating_point() and data.itemsize > 1):
             return None
-        if not holds_fp4(data):
+        if not holds_fp4(data) or data.itemsize > 1:
             return f"FP8 of the type {data.dtype}" if data.is_floating_point() else f"INT4 or INT8 ({data.dtype} words)"
         scales = self.tensors[weight.scales[0]] if weight.scales else None
         if not isinstance(scales, Tensor) or scales.dtype in (torch.uint8, torch.float8_e8m0fnu):

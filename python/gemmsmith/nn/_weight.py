@@ -10,6 +10,7 @@ from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.nn._formats import BYTES, FP8, block_of, have_one_format, shape_of, values_of
+from gemmsmith.nn._packing import laid_out_like, plain
 from gemmsmith.nn._rounding import requantize
 
 _CALL = "nn.QuantizedWeight"
@@ -65,7 +66,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def pair(self) -> tuple[Tensor, Tensor]:
-        """The plain `(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory."""
+        """`(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory, so MXFP4 may be packed."""
         if (pair := self._own_pair()) is None:
             raise RuntimeError(
                 f"{_CALL}: a view of shape {list(self.shape)} has no scales of its own. Slice the whole weight's pair."
@@ -224,7 +225,7 @@ class QuantizedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         view = tuple(self.shape), self.stride(), self.storage_offset()
-        return QuantizedWeight, (self._data, self._scales, self.dtype, view)
+        return QuantizedWeight, (*plain((self._data, self._scales)), self.dtype, view)
 
     # For torch.compile
 
@@ -287,7 +288,7 @@ def _copied_bits(weight: QuantizedWeight, source: Any) -> bool:
         ours, theirs = weight._own_pair(), source._own_pair()
         if ours is None or theirs is None or weight.shape != source.shape or not have_one_format(ours, theirs):
             return False
-        for target, new in zip(ours, theirs, strict=True):
+        for target, new in zip(ours, laid_out_like(ours[0], theirs), strict=True):
             target.copy_(new)
     elif not isinstance(source, Tensor) or source.dtype != FP8:
         return False
