@@ -517,7 +517,7 @@ def fill_with(layer, name, pair, *place):
 
 
 @pytest.mark.parametrize(
-    ("name", "block"), [*((name, None) for name in FORMATS if "MXFP4" not in name), ("MXFP8", (32, 32))]
+    ("name", "block"), [*((name, None) for name in FORMATS if name != "MXFP4"), ("MXFP8", (32, 32))]
 )
 def test_linears_in_other_formats(config, monkeypatch, name, block):
     monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())

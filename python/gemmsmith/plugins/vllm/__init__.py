@@ -15,6 +15,7 @@ _QUANTIZATION = "vllm.model_executor.layers.quantization"
 HOOKS: dict[str, tuple[str, ...]] = {
     f"{_LINEAR}:_POSSIBLE_FP8_BLOCK_KERNELS": (),
     f"{_LINEAR}:_POSSIBLE_FP8_KERNELS": (),
+    f"{_LINEAR}:_POSSIBLE_MXFP4_KERNELS": (),
     f"{_LINEAR}:_POSSIBLE_MXFP8_KERNELS": (),
     f"{_LINEAR}:_get_linear_backend": ("quantization",),
     f"{_LINEAR}.fp8.base:Fp8LinearLayerConfig": ("weight_quant_key", "out_dtype", "activation_scale_ue8m0"),
@@ -25,6 +26,7 @@ HOOKS: dict[str, tuple[str, ...]] = {
     f"{_LINEAR}.fp8.cutlass:CutlassFp8LinearKernel.apply_scaled_mm": (
         *("A", "B", "out_dtype", "As", "Bs", "bias", "output_shape"),
     ),
+    f"{_LINEAR}.mxfp4.base:MxFp4LinearLayerConfig": ("activation_quant_key",),
     f"{_LINEAR}.mxfp8.Mxfp8LinearKernel:Mxfp8LinearLayerConfig": ("activation_quant_key",),
     f"{_MOE}.activation:ApplyMoEActivationConfig": (
         *("clamp_limit", "alpha", "beta", "activation_situ_beta", "activation_situ_linear_beta"),

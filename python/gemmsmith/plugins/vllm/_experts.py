@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.config.quantization import user_activation_override
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
@@ -29,6 +28,7 @@ from gemmsmith._ops.weight_formats import SMALL_BLOCK, weight_block
 from gemmsmith.plugins._common import OTHER_FORMAT
 from gemmsmith.plugins._compiling import compile_experts, compile_in_background
 from gemmsmith.plugins._shards import align_shard
+from gemmsmith.plugins.vllm._linear import mxfp4_refusal
 from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 
 BACKEND_NAME = "gemmsmith"
@@ -78,10 +78,8 @@ def _refusal(config: Any, weight_key: Any) -> str | None:
         return refusal
     if config.moe_backend == BACKEND_NAME:
         return None
-    if weight_key == kMxfp4Static and user_activation_override("moe", get_current_vllm_config())[1]:
-        return "--quantization-config names a format for its activations"
-    if weight_key == kMxfp4Static and envs.VLLM_STRICT_QUANT_SCHEME:
-        return "VLLM_STRICT_QUANT_SCHEME is set"
+    if weight_key == kMxfp4Static and (refusal := mxfp4_refusal("moe")):
+        return refusal
     named = [name for name in _DEEP_GEMM_SWITCHES if envs.is_set(name)]
     if named and all(getattr(envs, name) for name in _DEEP_GEMM_SWITCHES):
         return f"{named[0]} names DeepGEMM"
@@ -151,7 +149,7 @@ class GemmsmithExperts(modular_kernel.FusedMoEExpertsModular):  # type: ignore[m
     @staticmethod
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
         # `_refusal` judges the weights, which takes the layer's sizes.
-        return bool(activation_key in (kFp8Dynamic128Sym, kMxfp8Dynamic))
+        return bool(activation_key == (kMxfp8Dynamic if weight_key == kMxfp8Static else kFp8Dynamic128Sym))
 
     @staticmethod
     def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:

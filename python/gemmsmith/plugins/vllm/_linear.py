@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
+from vllm.config.quantization import user_activation_override
 from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 from vllm.model_executor.kernels.linear.fp8.cutlass import CutlassFp8LinearKernel
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
 from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import Mxfp8LinearKernel
 from vllm.model_executor.layers.quantization.utils.fp8_utils import deepgemm_post_process_fp8_weight_block
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
@@ -24,6 +26,13 @@ from gemmsmith.plugins.vllm._shared_weights import preload_refusal
 
 _FLASHINFER_SWITCH = "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER"
 _NOT_BF16 = "its activations are not BF16"
+
+
+def mxfp4_refusal(kind: str) -> str | None:
+    """We give MXFP4 weights FP8 activations, whatever the checkpoint says. `kind` is "linear" or "moe"."""
+    if user_activation_override(kind, get_current_vllm_config_or_none())[1]:
+        return "--quantization-config names a format for its activations"
+    return "VLLM_STRICT_QUANT_SCHEME is set" if envs.VLLM_STRICT_QUANT_SCHEME else None
 
 
 class OurLinearKernel:
@@ -156,11 +165,31 @@ class GemmsmithMxfp8LinearKernel(OurLinearKernel, Mxfp8LinearKernel):  # type: i
         return gemmsmith.linear(x, (layer.weight, layer.weight_scale), bias, constant_weights=True)
 
 
+class GemmsmithMxfp4LinearKernel(OurLinearKernel, MxFp4LinearKernel):  # type: ignore[misc]
+    @staticmethod
+    def refusal(config: Any) -> str | None:
+        return mxfp4_refusal("linear")
+
+    @classmethod
+    def executed_activation_key(cls, activation_quant_key: Any) -> Any:
+        return kFp8Dynamic128Sym
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        data, scales = gemmsmith.pack_weight((layer.weight.data, layer.weight_scale.data))
+        replace_parameter(layer, "weight", data)
+        replace_parameter(layer, "weight_scale", scales)
+        compile_linear((layer.weight, layer.weight_scale))
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return gemmsmith.linear(x, (layer.weight, layer.weight_scale), bias, constant_weights=True)
+
+
 # Each of our kernels, by the name of vLLM's list that it joins.
 KERNELS: dict[str, Any] = {
     "_POSSIBLE_FP8_BLOCK_KERNELS": GemmsmithFp8BlockLinearKernel,
     "_POSSIBLE_FP8_KERNELS": GemmsmithFp8LinearKernel,
     "_POSSIBLE_MXFP8_KERNELS": GemmsmithMxfp8LinearKernel,
+    "_POSSIBLE_MXFP4_KERNELS": GemmsmithMxfp4LinearKernel,
 }
 
 

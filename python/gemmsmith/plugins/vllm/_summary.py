@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm.model_executor.kernels.linear import _get_linear_backend
 from vllm.model_executor.kernels.linear.fp8.base import Fp8LinearLayerConfig
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearLayerConfig
 from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import Mxfp8LinearLayerConfig
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -14,9 +15,12 @@ from gemmsmith.plugins.vllm._experts import BACKEND_NAME, REFUSAL_ATTRIBUTE, Gem
 from gemmsmith.plugins.vllm._linear import (
     GemmsmithFp8BlockLinearKernel,
     GemmsmithFp8LinearKernel,
+    GemmsmithMxfp4LinearKernel,
     GemmsmithMxfp8LinearKernel,
     OurLinearKernel,
 )
+
+_CONFIGS = (Fp8LinearLayerConfig, Mxfp8LinearLayerConfig, MxFp4LinearLayerConfig)
 
 
 def summarize(model: torch.nn.Module) -> Summary:
@@ -37,7 +41,7 @@ def _why_not_linear(layer: Any) -> str | None:
     for kernel in (value for holder in holders for value in getattr(holder, "__dict__", {}).values()):
         if isinstance(kernel, OurLinearKernel):
             return "the model runs it as an einsum" if getattr(layer, "is_bmm", False) else None
-        if isinstance(config := getattr(kernel, "config", None), Fp8LinearLayerConfig | Mxfp8LinearLayerConfig):
+        if isinstance(config := getattr(kernel, "config", None), _CONFIGS):
             ours, scheme = _our_kernel_for(config)
             return ours.can_implement(config)[1] or _named_backend(scheme) or f"vLLM chose {type(kernel).__name__}"
     return OTHER_FORMAT
@@ -47,6 +51,8 @@ def _our_kernel_for(config: Any) -> tuple[type[OurLinearKernel], str]:
     """With vLLM's name for that kind of format."""
     if isinstance(config, Mxfp8LinearLayerConfig):
         return GemmsmithMxfp8LinearKernel, "mxfp8"
+    if isinstance(config, MxFp4LinearLayerConfig):
+        return GemmsmithMxfp4LinearKernel, "mxfp4"
     if config.activation_quant_key.scale.group_shape.is_per_group():
         return GemmsmithFp8BlockLinearKernel, "fp8_block_w8a8"
     return GemmsmithFp8LinearKernel, "fp8_w8a8"
