@@ -393,6 +393,14 @@ def test_wrong_arguments_are_named(arguments, kind, message):
         nn.from_pretrained(**{"name_or_folder": "."} | arguments)
 
 
+def test_a_norm_of_the_wrong_size_is_named(tmp_path):
+    model = tiny("llama", **ONE_LAYER)
+    model.model.norm.weight.data = torch.ones(5)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"model.safetensors: .*model.norm.weight is \[128\]"):
+        nn.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("trainable", [False, True])
 @pytest.mark.parametrize(
     "key",

@@ -144,6 +144,12 @@ def test_unusable_weights_name_their_file(tmp_path, tensors, message):
         only_weight(save(tmp_path, tensors))
 
 
+def test_a_layer_that_would_not_be_timed_needs_its_scales_too(tmp_path):
+    tensors = {"0.fc.weight": FP8, "0.fc.weight_scale_inv": torch.ones(2, 3), "1.fc.weight": FP8.clone()}
+    with pytest.raises(CommandError, match=r"1\.fc\.weight_scale_inv is missing"):
+        distinct_layers(save(tmp_path, tensors))
+
+
 def test_a_model_with_no_linear_layer_is_refused(tmp_path):
     with pytest.raises(CommandError, match=r"(?s)no linear layer.*conv.weight: not a linear"):
         distinct_layers(save(tmp_path, {"conv.weight": randn(8, 1, 4), "a.weight": randn(0, 4)}))

@@ -49,7 +49,9 @@ def run(model: str, folder: Path, weight_format: str, text_file: Path | None, tr
         checkpoint = Checkpoint(model, whole=True)
         config, skeleton = _model_of(checkpoint, trust_remote_code)
         plan = ConversionPlan(checkpoint, skeleton, weight_format)
-        left_alone = list(map(printable, lines_by_kind(plan.report.left_alone)))
+        # A reason may end with advice on the arguments of `nn.convert`.
+        reasons = {name: reason.partition(": pass ")[0] for name, reason in plan.report.left_alone.items()}
+        left_alone = list(map(printable, lines_by_kind(reasons)))
         if not plan.report.converted:
             raise CommandError("\n".join([f"{printable(model)} has no layer that can be converted.", *left_alone]))
         if text is not None and not (checkpoint.folder / WEIGHTS).exists():

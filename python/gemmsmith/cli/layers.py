@@ -71,16 +71,18 @@ def distinct_layers(checkpoint: Checkpoint) -> list[Layer]:
     by_size: dict[tuple[int, ...], list[str]] = {}
     for name in names:
         by_size.setdefault(matrices[name][::-1] if name in stored_transposed else matrices[name], []).append(name)
+    with faults_reported():  # only one weight of each size is read, but all the headers are at hand
+        pairs = {
+            name: published.pair(weights[name], published.tensors, is_transposed=name in stored_transposed)
+            for name in names
+            if weights[name].is_quantized
+        }
     layers = []
     for (n, k), (first, *rest) in by_size.items():
         experts = shapes[first][0] if len(shapes[first]) == 3 else 0
         others = tuple(sorted(set(map(_role, rest)) - {_role(first)}))
-        stored_as, is_transposed = "", first in stored_transposed
-        if weights[first].is_quantized:
-            with faults_reported():
-                pair = published.pair(weights[first], published.tensors, is_transposed=is_transposed)
-            stored_as = "" if block_of(pair) == WEIGHT_BLOCK else format_name(pair)
-        layers.append(Layer(first, weights[first], experts, n, k, is_transposed, others, stored_as))
+        stored_as = format_name(pairs[first]) if first in pairs and block_of(pairs[first]) != WEIGHT_BLOCK else ""
+        layers.append(Layer(first, weights[first], experts, n, k, first in stored_transposed, others, stored_as))
     return layers
 
 

@@ -169,6 +169,8 @@ class GemmsmithQuantizer(HfQuantizer):
             try:
                 if route.is_quantized or route.target in weights:
                     results[route.target] = self._routes.assemble(route, self._shards.tensors)
+                elif route.is_direct and len(route.weights) == 1:  # transformers' own error would not name it
+                    self._routes.assemble(route, self._shards.tensors)
             except CheckpointError:
                 if route.is_quantized or not self.quantization_config.ignore_mismatched_sizes:
                     raise
