@@ -43,13 +43,15 @@ Tensor as_matrix(const Argument& argument) {
 }
 
 void require_quantised_matrix(const Argument& weight, const Argument& x) {
-    weight.require(2, "[N, K]", types_of_weight(weight, kQuantizedTypes), x, "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
+    weight.require(2, "[N, K]", types_of_weight(weight, kQuantizedTypes), x,
+                   "Quantise it with gemmsmith.quantize(weight, (128, 128)).");
 }
 
 Argument checked_weight(const Argument& given, const Argument& x) {
     require_quantised_matrix(given, x);
     const bool fp4 = holds_fp4(given);
-    if (const std::int64_t features = x.shape().values.back(); given.columns() * values_per_element(given) != features) {
+    if (const std::int64_t features = x.shape().values.back();
+        given.columns() * values_per_element(given) != features) {
         refuse(x.call(), "x is ", x.shape(), " and ", given.name(), " is ", given.shape(),
                ", but they must be [..., K] and ", fp4 ? "[N, K / 2]. " : "[N, K]. ",
                !fp4 && given.rows() == features
