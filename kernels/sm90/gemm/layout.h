@@ -101,10 +101,6 @@ struct StageLayout {
         if (config.fp4()) {
             header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
         }
-        if (config.a_gathered) {
-            ready = header_bytes;
-            header_bytes += 16;
-        }
         if (config.has_step_scales()) {
             a_scales = 32;
             b_scales = a_scales + 4 * config.tiling.m();

@@ -5,7 +5,7 @@
 #include "kernels/common/epilogue.h"
 #include "kernels/common/prepacked.h"
 #include "kernels/common/prologue.h"
-#include "kernels/common/schedule/tile.h"
+#include "kernels/common/schedule/schedule.h"
 #include "kernels/sm90/registers.h"
 
 namespace gemmsmith::sm90::packed {
@@ -25,17 +25,22 @@ struct Tiling {
     int warpgroups = 1;
     int max_ctas_per_sm = 1;
     int yield = 0;  // TEMPORARY
+    int variant = 0;
+    Multicast multicast = Multicast::kNone;
 
-    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield)
+    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant, multicast)
     constexpr bool operator==(const Tiling&) const = default;
 
+    [[nodiscard]] constexpr int paired_ctas() const { return multicast == Multicast::kNone ? 1 : 2; }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
     [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
-    [[nodiscard]] constexpr int widths() const { return width >= 64 ? kMostWidths : (width >= 32 ? 2 : 1); }
+    [[nodiscard]] constexpr int widths() const {
+        return width >= 64 && width % 32 == 0 ? kMostWidths : (width >= 32 ? 2 : 1);
+    }
     [[nodiscard]] constexpr int width_step() const { return width / widths(); }
     [[nodiscard]] constexpr int width_index(int rows) const { return larger(rows - 1, 0) / width_step(); }
 
@@ -61,10 +66,13 @@ struct Config {
     constexpr bool operator==(const Config&) const = default;
 
     [[nodiscard]] constexpr bool has_slots() const { return source == SourceOfA::kPrologue; }
-    [[nodiscard]] constexpr int threads() const { return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps)); }
+    [[nodiscard]] constexpr int threads() const {
+        return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
+    }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
-        return schedule == Schedule::kDense && tiling.subtiles == 1 && !epilogue.is_gated();
+        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 &&
+               !epilogue.is_gated();
     }
 };
 
@@ -115,10 +123,13 @@ struct SharedLayout {
     int bytes = 0;
 
     constexpr SharedLayout() = default;
-    constexpr SharedLayout(const Config& config, int stages, int split_k) : staging(stages * StageLayout(config).bytes) {
+    constexpr SharedLayout(const Config& config, int stages, int split_k)
+        : staging(stages * StageLayout(config).bytes) {
         const int warps = config.tiling.consumer_warps();
-        reduction_buffer = staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
-        row_sources = reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
+        reduction_buffer =
+            staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
+        row_sources =
+            reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
         control = row_sources + (config.source == SourceOfA::kGathered ? 4 * round_up(config.tiling.width, 32) : 0);
         bytes = control + static_cast<int>(sizeof(Control));
     }

@@ -24,7 +24,9 @@ struct Accumulator {
     float values[kCount];
 
     // Where accumulator i of a subtile's wgmma belongs.
-    DEVICE_INLINE float& of(int subtile, int i) { return values[(i / 4 * config.tiling.subtiles + subtile) * 4 + i % 4]; }
+    DEVICE_INLINE float& of(int subtile, int i) {
+        return values[(i / 4 * config.tiling.subtiles + subtile) * 4 + i % 4];
+    }
     // Which of the thread's rows of b a value belongs to. They are 8 apart.
     static constexpr int b_row_of(int index) { return index / 2 % (2 * config.tiling.subtiles); }
 };
@@ -80,7 +82,9 @@ private:
     static constexpr int kSlabStep = config.epilogue.gate == Gate::kSwiglu && kSubtiles > 1 ? kTiling.slabs() / 2 : 1;
     static constexpr int kToHeader = kLayout.headers - kLayout.records;
 
-    static constexpr int first_slab(int warp) { return kSlabStep == 1 ? warp * kSubtiles : warp; }
+    static constexpr int first_slab(int warp) {
+        return kSlabStep == 1 ? warp * kSubtiles : warp;
+    }
 
     DEVICE_INLINE void wait_for_stage() const {
         ring_.wait_until_full();
@@ -129,7 +133,8 @@ private:
                                       const float (&scales)[kCount / 2]) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-            accumulator.of(subtile, i) = fmaf(partial[i], scales[i / 4 * 2 + i % 2], accumulator.of(subtile, i));
+            float& sum = accumulator.of(subtile, i);
+            sum = fmaf(partial[i], scales[i / 4 * 2 + i % 2], sum);
         }
     }
 
@@ -141,7 +146,9 @@ private:
                 return;
             }
         }
-        if constexpr (config.a_block == kScaleBlock) {
+        if constexpr (config.a_block == kScaleBlock && kTiling.variant == 2) {
+            run_expanding_ahead<kWidth>(accumulator, blocks);
+        } else if constexpr (config.a_block == kScaleBlock) {
             run_by_block<kWidth>(accumulator, blocks);
         } else {
             run_by_step<kWidth>(accumulator, blocks);
@@ -153,25 +160,32 @@ private:
         // The scales are read while the wgmmas run, if there are registers for them beside four fragments.
         constexpr int kOtherRegisters = 44;
         constexpr bool kScalesEarly =
-            kSubtiles > 1 || Accumulator<config>::kCount + kWidth / 2 + kWidth / 4 + kOtherRegisters <= kTiling.registers().consumer;
+            kSubtiles > 1 ||
+            Accumulator<config>::kCount + kWidth / 2 + kWidth / 4 + kOtherRegisters <= kTiling.registers().consumer;
         SlabBlock weights;
         weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
 #pragma unroll 1
         do {
             const u32 stage = ring_.stage();
             const u32 scales_from = a_.scales(stage);
-            const ptx::Barrier empty = ring_.empty();
             float scales[kWidth / 4];
             --blocks;
             unrolled<kSubtiles>([&](auto subtile) {
                 constexpr bool kIsLast = subtile == kSubtiles - 1;
                 float partial[kWidth / 2];
-                unrolled<kSteps>([&](auto step) {
-                    u32 fragment[4];
-                    weights.expand_step<step>(fragment);
-                    ptx::pin(fragment);
+                constexpr int kBatch = kTiling.variant == 1 ? 4 : 1;
+                unrolled<kSteps / kBatch>([&](auto batch) {
+                    u32 fragments[kBatch][4];
+                    constexpr int kFirst = batch * kBatch;
+                    unrolled<kBatch>([&](auto i) {
+                        weights.expand_step<kFirst + i>(fragments[i]);
+                        ptx::pin(fragments[i]);
+                    });
                     ptx::wgmma_fence();
-                    Mma<kWidth>::template run<(step > 0)>(partial, fragment, a_.descriptor(stage, step));
+                    unrolled<kBatch>([&](auto i) {
+                        Mma<kWidth>::template run<(kFirst + i > 0)>(partial, fragments[i],
+                                                                    a_.descriptor(stage, kFirst + i));
+                    });
                 });
                 ptx::wgmma_commit();
                 if constexpr (kScalesEarly && subtile == 0) {
@@ -190,13 +204,66 @@ private:
                 ptx::wgmma_wait<0>();
                 ptx::pin(partial);
                 if constexpr (kScalesEarly) {
-                    empty.arrive_if(kIsLast && lane_index() == 0);
+                    if constexpr (kIsLast) {
+                        ring_.release(stage);
+                    }
                     promote(accumulator, subtile, partial, scales);
                 } else {
                     read_scales(scales, scales_from);
                     promote(accumulator, subtile, partial, scales);
-                    empty.arrive_once();
+                    __syncwarp();
+                    ring_.release(stage);
                 }
+            });
+        } while (blocks > 0);
+    }
+
+    DEVICE_INLINE void expand_block(u32 (&fragments)[kSteps][4], u32 stage, int subtile) const {
+        SlabBlock weights;
+        weights.read(codes_of(stage, subtile), record_of(stage, subtile));
+        unrolled<kSteps>([&](auto step) {
+            weights.expand_step<step>(fragments[step]);
+            ptx::pin(fragments[step]);
+        });
+    }
+
+    // Each of the two subtiles is expanded while the other's wgmmas run.
+    template <int kWidth>
+    DEVICE_INLINE void run_expanding_ahead(Accumulator<config>& accumulator, int blocks) {
+        u32 fragments[2][kSteps][4];
+        expand_block(fragments[0], ring_.stage(), 0);
+#pragma unroll 1
+        do {
+            const u32 stage = ring_.stage();
+            float scales[kWidth / 4];
+            --blocks;
+            unrolled<2>([&](auto subtile) {
+                constexpr int kSubtile = subtile;
+                float partial[kWidth / 2];
+                ptx::wgmma_fence();
+                unrolled<kSteps>([&](auto step) {
+                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[kSubtile][step],
+                                                          a_.descriptor(stage, step));
+                });
+                ptx::wgmma_commit();
+                if constexpr (kSubtile == 0) {
+                    if (warp_ >= 0) {
+                        expand_block(fragments[1], stage, 1);
+                        read_scales(scales, a_.scales(stage));
+                    }
+                } else {
+                    ring_.advance();
+                    if (blocks > 0) {
+                        wait_for_stage();
+                        expand_block(fragments[0], ring_.stage(), 0);
+                    }
+                }
+                ptx::wgmma_wait<0>();
+                ptx::pin(partial);
+                if constexpr (kSubtile == 1) {
+                    ring_.release(stage);
+                }
+                promote(accumulator, kSubtile, partial, scales);
             });
         } while (blocks > 0);
     }
@@ -206,6 +273,9 @@ private:
     DEVICE_INLINE void run_by_step(Accumulator<config>& accumulator, int blocks) {
         constexpr int kMmas = kSteps * kSubtiles;
         constexpr int kLag = kWidth <= 16 ? 3 : 1;
+        // If ptxas knew that no wgmma adds, it would give each new registers, put the promotions off, and spill.
+        const bool adds = warp_ < 0;
+        float partials[kLag + 1][kWidth / 2] = {};
 #pragma unroll 1
         while (true) {
             const u32 stage = ring_.stage();
@@ -214,7 +284,6 @@ private:
             for (int subtile = 0; subtile < kSubtiles; ++subtile) {
                 weights[subtile].read(codes_of(stage, subtile), record_of(stage, subtile));
             }
-            float partials[kLag + 1][kWidth / 2];
             float scales[kWidth / 4];
             unrolled<kMmas + kLag>([&](auto mma) {
                 constexpr int kDone = mma - kLag;
@@ -223,8 +292,7 @@ private:
                     weights[mma % kSubtiles].template expand_step<mma / kSubtiles>(fragment);
                     ptx::pin(fragment);
                     ptx::wgmma_fence();
-                    Mma<kWidth>::template run<false>(partials[mma % (kLag + 1)], fragment,
-                                                     a_.descriptor(stage, mma / kSubtiles));
+                    Mma<kWidth>::run(partials[mma % (kLag + 1)], fragment, a_.descriptor(stage, mma / kSubtiles), adds);
                     ptx::wgmma_commit();
                 }
                 if constexpr (kDone >= 0) {
@@ -254,7 +322,8 @@ private:
     // Rows of a past the tile's hold anything, and so do their results.
     DEVICE_INLINE void add_exact_step(Accumulator<config>& accumulator, int subtile, int step, u32 bases) const {
         const u32 stage = ring_.stage();
-        const uint2 codes = load_word_pair(codes_of(stage, subtile) + step / 2 * (prepacked::kBlockBytes / 2) + step % 2 * 8);
+        const uint2 codes =
+            load_word_pair(codes_of(stage, subtile) + step / 2 * (prepacked::kBlockBytes / 2) + step % 2 * 8);
         u32 fragment[4];
         float partial[kTiling.width / 2];
         expand(codes.x, kUnitShift, fragment[0], fragment[2]);
@@ -287,7 +356,8 @@ private:
 
     // Releases the stage, and waits for the next if the tile has one.
     DEVICE_INLINE bool next_stage(int blocks_left) {
-        ring_.empty().arrive_once();
+        __syncwarp();
+        ring_.release(ring_.stage());
         ring_.advance();
         a_.advance();
         if (blocks_left == 0) {
