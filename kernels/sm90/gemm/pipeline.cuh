@@ -3,6 +3,7 @@
 
 #include "kernels/ptx/control.cuh"
 #include "kernels/ptx/convert.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/gemm/params.h"
 #include "kernels/sm90/shared_memory.cuh"
@@ -78,8 +79,7 @@ public:
     // A warp initialises barriers one at a time even with several lanes, so the stages are divided among the warps.
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
         constexpr int kWarps = config.threads() / 32;
-        // One thread loads tiles, and a warp loads scales.
-        constexpr int kLoaders = config.scaled() && !config.has_slots() ? 1 + 32 : 1;
+        constexpr int kLoaders = 1 + 32 * config.copying_warps();  // one thread loads by TMA
         const int readers = config.tiling.consumer_warps() * (params.schedule.multicast == Multicast::kNone ? 1 : 2);
         StageRing ring(params);
 #pragma unroll 1
@@ -127,6 +127,7 @@ public:
     DEVICE_INLINE Stage acquire() {
         if (!landed_) [[unlikely]] {
             ring_.ready().wait(ring_.parity());
+            fence_gathered_rows();
         }
         const Stage stage{ring_.tiles(), ring_.header()};
         ring_.advance();
@@ -135,7 +136,10 @@ public:
     }
 
     // Tests the next stage's barrier while a wgmma runs, which takes that latency out of the next acquire().
-    DEVICE_INLINE void look_ahead() { landed_ = uniform(ring_.ready().test(ring_.parity())); }
+    DEVICE_INLINE void look_ahead() {
+        landed_ = uniform(ring_.ready().test(ring_.parity()));
+        fence_gathered_rows();
+    }
 
     DEVICE_INLINE void release(const Stage& stage, bool wholly = true) const {
         __syncwarp();
@@ -146,6 +150,13 @@ public:
     [[nodiscard]] DEVICE_INLINE static int progress() { return 1; }
 
 private:
+    // wgmma sees what cp.async wrote only after a proxy fence.
+    DEVICE_INLINE static void fence_gathered_rows() {
+        if constexpr (config.a_gathered) {
+            ptx::fence_proxy_async();
+        }
+    }
+
     StageRing<config> ring_;
     u32 to_empty_;
     bool releases_;

@@ -1,5 +1,5 @@
-// The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is the
-// operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
+// The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is
+// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
 //
 // A CTA is persistent and warp-specialised:
 //
@@ -28,6 +28,16 @@ DEVICE_INLINE bool splits(const GemmParams& params) {
     return config.can_split_k() && params.schedule.split_k > 1;
 }
 
+// CTAs that multicast use each other's barriers, from their start to their end.
+template <const Config& config>
+DEVICE_INLINE void sync_pair() {
+    if constexpr (config.tiling.paired_ctas() > 1) {
+        __syncwarp();
+        ptx::cluster_arrive();
+        ptx::cluster_wait();
+    }
+}
+
 template <const Config& config>
 DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     constexpr int kConsumerWarps = config.tiling.consumer_warps();
@@ -45,7 +55,8 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         barrier_at(control.tile_empty[lane]).init(kConsumerWarps + 3);
     }
     if (warp == kConsumerWarps + kScaleLoader && lane <= kConsumerWarps) {
-        barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished).init(lane < kConsumerWarps ? 1 : kConsumerWarps);
+        barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished)
+            .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
     }
     ptx::publish_barriers();
 }
@@ -63,7 +74,11 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             load_activations<config>(params);
         }
     } else if (role == kScaleLoader) {
-        load_activation_scales<config>(params);
+        if (config.a_block == kMxScaleBlock && params.a_scale_words) {
+            unpack_activation_scales<config>(params);
+        } else {
+            load_activation_scales<config>(params);
+        }
     } else {
         schedule_tiles<config>(params);
         watchdog_of(params).watch();
@@ -86,13 +101,16 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         Accumulator<config> accumulator;
         main_loop.run(accumulator, blocks, rows);
-        const Tile tile = queue.pop();
+        Tile tile = queue.pop();
+        tile.rows = rows;
+        tile.column = uniform(tile.column);
         if constexpr (config.epilogue.is_gated()) {
             GatedEpilogue<config>(params, tile, warp).store(accumulator, ~0U);
         } else {
             const u32 owned = splits<config>(params) ? reduce_split_k(params, accumulator, tile.rows, warp) : ~0U;
             Epilogue<config>(params, tile, warp).store(accumulator, owned);
         }
+        __syncwarp();
     }
     if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
         clear_padding<config>(params, warp);
@@ -110,9 +128,11 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (splits<config>(params)) {
         ptx::cluster_arrive();
     }
+    sync_pair<config>();
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
         consume<config, Mma>(params, warp);
+        sync_pair<config>();
         return;
     }
     ptx::shrink_registers<kTiling.registers().producer>();
@@ -120,6 +140,7 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (splits<config>(params)) {
         ptx::cluster_wait();
     }
+    sync_pair<config>();
 }
 
 }  // namespace gemmsmith::sm90::packed

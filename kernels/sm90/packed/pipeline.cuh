@@ -3,6 +3,7 @@
 
 #include "kernels/generic/watchdog.cuh"
 #include "kernels/ptx/memory.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/packed/params.h"
 #include "kernels/sm90/shared_memory.cuh"
 
@@ -24,11 +25,13 @@ public:
 
     DEVICE_INLINE explicit StageRing(const int& bytes) : bytes_(bytes) {}
 
-    // Each thread of the CTA takes one stage.
+    // A warp initialises barriers one at a time even with several lanes, so the stages are dealt to the warps.
     DEVICE_INLINE static void init_barriers(int bytes, int producer_arrivals) {
-        if (const int offset = static_cast<int>(threadIdx.x) * kLayout.bytes; offset < bytes) {
+        const int stage = static_cast<int>(threadIdx.x) / 32 + lane_index() * (config.threads() / 32);
+        if (const int offset = stage * kLayout.bytes; offset < bytes) {
             ptx::Barrier{shared_base() + offset + kLayout.full}.init(producer_arrivals);
-            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps());
+            ptx::Barrier{shared_base() + offset + kLayout.empty}.init(config.tiling.consumer_warps() *
+                                                                      config.tiling.paired_ctas());
         }
     }
 
@@ -39,6 +42,27 @@ public:
 
     DEVICE_INLINE void wait_until_full() const { full().wait(parity_); }
     DEVICE_INLINE void wait_until_empty() const { empty().wait(empty_parity()); }
+
+    // For a whole consumer warp. With multicast, lane i releases the stage in CTA i.
+    DEVICE_INLINE static void release(u32 stage) {
+        if constexpr (config.tiling.paired_ctas() == 1) {
+            ptx::Barrier{stage + kLayout.empty}.arrive_once();
+        } else {
+            ptx::Barrier{ptx::address_in_cta(stage + kLayout.empty, lane_index() % 2)}.arrive_in_cluster_if(
+                lane_index() < 2);
+        }
+    }
+
+    // Loads a box into this stage. The two CTAs that share an operand take turns, by the block of K, to load it for
+    // both.
+    template <Multicast kOperand>
+    DEVICE_INLINE void load(int offset, const TensorMap& map, ptx::BoxOrigin at, int block, CachePolicy policy) const {
+        if constexpr (config.tiling.multicast != kOperand) {
+            ptx::tma_load(stage() + offset, map, at, full(), policy);
+        } else if (block % 2 == ptx::cluster_rank()) {
+            ptx::tma_load_multicast(stage() + offset, map, at, full(), policy);
+        }
+    }
 
     DEVICE_INLINE void advance() {
         offset_ += kLayout.bytes;
@@ -96,7 +120,9 @@ private:
     [[nodiscard]] DEVICE_INLINE u32 slot() const { return count_ % kQueueDepth; }
     [[nodiscard]] DEVICE_INLINE u32 parity() const { return count_ / kQueueDepth % 2; }
     [[nodiscard]] DEVICE_INLINE ptx::Barrier full() const { return barrier_at(control_of(params_).tile_full[slot()]); }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const { return barrier_at(control_of(params_).tile_empty[slot()]); }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier empty() const {
+        return barrier_at(control_of(params_).tile_empty[slot()]);
+    }
 
     const GemmParams& params_;
     u32 count_ = 0;

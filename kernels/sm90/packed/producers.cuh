@@ -1,6 +1,7 @@
 // The four producer warps. Each operand has a warp of its own, so b runs ahead by itself while a awaits the PDL wait.
 #pragma once
 
+#include "kernels/common/ue8m0.h"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
@@ -8,13 +9,23 @@
 
 namespace gemmsmith::sm90::packed {
 
+// In a split tail wave, the two parts of a tile are the halves of its rows.
 DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
     TileQueue queue(params);
 #pragma unroll 1
     for (bool exists = true; exists;) {
-        const Tile tile = schedule.next();
-        queue.push(tile);
+        Tile tile = schedule.next();
+        const int half = params.schedule.tile_m / 2;
+        if (tile.part == Part::kFirstSubtile) {
+            tile.rows = smaller(tile.rows, half);
+        } else if (tile.part == Part::kSecondSubtile) {
+            tile.row += half;
+            tile.rows = larger(tile.rows - half, 0);
+        }
         exists = tile.exists();
+        if (!exists || tile.rows > 0 || params.schedule.multicast == Multicast::kB) {
+            queue.push(tile);
+        }
     }
 }
 
@@ -30,13 +41,14 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
-            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() &&
+            shape.grouping == Grouping::kRowIndices) {
+            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
             if (32 * lane_index() < shape.groups) {
                 ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
             }
-            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, 0));
+            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         }
     }
 }
@@ -65,16 +77,16 @@ public:
     DEVICE_INLINE void load(const StageRing<config>& ring, int block, bool with_header) const {
         constexpr int kRecords = config.tiling.slabs() * prepacked::kRecordBytes;
         constexpr int kCodes = config.tiling.slabs() * prepacked::kBlockBytes;
-        const u32 stage = ring.stage();
+        const auto load = [&](int offset, const TensorMap& map, ptx::BoxOrigin origin, CachePolicy policy) {
+            ring.template load<Multicast::kB>(offset, map, origin, block, policy);
+        };
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
-            ptx::tma_load(stage + kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), ring.full(),
-                          b_.policy);
-            ptx::tma_load(stage + kLayout.records + box * kRecords / 2, b_.scales,
-                          at((1 + block) * prepacked::kRecordBytes, box), ring.full(), CachePolicy::kNormal);
+            load(kLayout.codes + box * kCodes / 2, b_.codes, at(block * kBlockWords, box), b_.policy);
+            load(kLayout.records + box * kRecords / 2, b_.scales, at((1 + block) * prepacked::kRecordBytes, box),
+                 CachePolicy::kNormal);
             if (with_header) {
-                ptx::tma_load(stage + kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), ring.full(),
-                              CachePolicy::kNormal);
+                load(kLayout.headers + box * kRecords / 2, b_.scales, at(0, box), CachePolicy::kNormal);
             }
         }
         ring.full().arrive_expecting(kCodes + (with_header ? 2 : 1) * kRecords);
@@ -85,7 +97,9 @@ private:
     static constexpr int kBoxes = config.epilogue.gate == Gate::kSwiglu ? 2 : 1;
     static constexpr int kBlockWords = prepacked::kBlockBytes / 4;
 
-    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin at(int x, int box) const { return {x, slab_ + box * to_up_, group_}; }
+    [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin at(int x, int box) const {
+        return {x, slab_ + box * to_up_, group_};
+    }
 
     const WeightParams& b_;
     int slab_;
@@ -135,16 +149,17 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            ptx::tma_load(ring.stage(), params.a[index], {block * kScaleBlock, tile.row, tile.group * params.a_group_step},
-                          ring.full(), CachePolicy::kNormal);
+            ring.template load<Multicast::kA>(0, params.a[index],
+                                              {block * kScaleBlock, tile.row, tile.group * params.a_group_step}, block,
+                                              CachePolicy::kNormal);
             ring.full().arrive_expecting(bytes);
             ring.advance();
         }
     }
 }
 
-// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy a
-// row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
+// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy
+// a row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
 template <const Config& config>
 DEVICE_INLINE void gather_activations(const GemmParams& params) {
     TileQueue queue(params);
@@ -200,16 +215,17 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
             ring.wait_until_empty();
             const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
             const u8* from = block_start;
+#pragma unroll 1
+            for (int row = 0; row < own_rows; row += 32, from += 32 * scales.row_stride) {
 #pragma unroll
-            for (int row = 0; row < config.tiling.width; row += 32, from += 32 * scales.row_stride) {
-#pragma unroll
-                for (int column = 0; column < kColumns && row < own_rows; ++column) {
+                for (int column = 0; column < kColumns; ++column) {
                     const u32 slot = to + column * kLayout.a_scale_pitch + 4 * row;
                     if (column < 2) {
                         ptx::copy_word_async(slot, from + column * scales.column_stride);
                     } else {
                         const bool exists = block * kColumns + 2 < params.a_scale_columns;
-                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride, exists);
+                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride,
+                                                      exists);
                     }
                 }
             }
@@ -219,6 +235,55 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
         }
     }
     ptx::wait_for_all_copies();
+}
+
+// The same for MXFP8's packed scales, which the warp unpacks. It reads several blocks at once, to wait for L2 less
+// often.
+template <const Config& config>
+DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
+    constexpr StageLayout kLayout{config};
+    constexpr int kRows = ceil_div(config.tiling.width, 32);  // of a lane
+    constexpr int kBlocks = kRows > 2 ? 2 : 4;
+    TileQueue queue(params);
+    StageRing<config> ring(params.layout.staging);
+    ptx::pdl_wait();
+#pragma unroll 1
+    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
+        const u8* from = params.a_scales.at(tile.group, tile.row + lane_index(), tile.first_block);
+        const int own_rows = tile.rows - lane_index();
+        const int end = tile.first_block + tile.blocks;
+#pragma unroll 1
+        for (int first = tile.first_block; first < end; first += kBlocks) {
+            u32 words[kBlocks][kRows] = {};
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i, from += params.a_scales.column_stride) {
+#pragma unroll
+                for (int row = 0; row < kRows; ++row) {
+                    if (first + i < end && 32 * row < own_rows) {
+                        words[i][row] = ptx::load_global_32(from + 32 * row * params.a_scales.row_stride);
+                    }
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < kBlocks && first + i < end; ++i) {
+                // Past the end of K, the bytes may be NaN.
+                const u32 inside = (first + i) * kSteps + 2 < params.a_scale_columns ? ~0U : 0xffff;
+                ring.wait_until_empty();
+                const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
+#pragma unroll
+                for (int row = 0; row < kRows && 32 * row < own_rows; ++row) {
+#pragma unroll
+                    for (int step = 0; step < kSteps; ++step) {
+                        ptx::store_shared(to + step * kLayout.a_scale_pitch + 4 * 32 * row,
+                                          __uint_as_float(unpacked_scale(words[i][row] & inside, step)));
+                    }
+                }
+                __syncwarp();
+                ring.full().arrive_if(true);
+                ring.advance();
+            }
+        }
+    }
 }
 
 }  // namespace gemmsmith::sm90::packed

@@ -29,7 +29,7 @@ _PART_BYTES = 1 << 25  # that are reordered at once, which bounds the temporarie
 def _empty_packed(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     import torch
 
-    data, _ = _checked_pair("pack_weight", pair)
+    data, _ = checked_mxfp4("pack_weight", pair)
     *leading, rows, _ = data.shape
     k = formats.columns_of(data)
     if not _has_packed_layout(rows, k):
@@ -41,7 +41,7 @@ def _empty_packed(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Ten
 def _empty_plain(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     import torch
 
-    data, _ = _checked_pair("unpack_weight", pair)
+    data, _ = checked_mxfp4("unpack_weight", pair)
     k = formats.columns_of(data)
     scales = data.new_empty((*data.shape[:-1], (k + _MX_BLOCK - 1) // _MX_BLOCK), dtype=torch.uint8)
     return data.new_empty((*data.shape[:-1], k // 2), dtype=torch.uint8), scales
@@ -98,7 +98,8 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def _checked_pair(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+def checked_mxfp4(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The data and the scales of an MXFP4 weight, packed or plain."""
     import torch
 
     data, scales = split_pair(call, "pair", pair)
@@ -136,7 +137,7 @@ def _plain_bytes(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor,
     """The codes [..., N, K / 2] and the exponents [..., N, K / 32] as uint8. They may be views of the pair."""
     import torch
 
-    data, scales = _checked_pair(call, pair)
+    data, scales = checked_mxfp4(call, pair)
     k = formats.columns_of(data)
     blocks = -(-k // _MX_BLOCK)
     if formats.is_prepacked(data):
@@ -154,7 +155,9 @@ def _plain_bytes(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor,
     return data.view(torch.uint8), exponents
 
 
-def _by_slabs(convert: Callable[[torch.Tensor], torch.Tensor], source: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+def _by_slabs(
+    convert: Callable[[torch.Tensor], torch.Tensor], source: torch.Tensor, columns: int, dtype: torch.dtype
+) -> torch.Tensor:
     """A new [..., N, columns], filled with `convert` of a few contiguous slabs [slabs, 16, ...] at a time."""
     slabs = source.reshape(-1, SLAB_ROWS, source.shape[-1])
     result = source.new_empty((len(slabs), SLAB_ROWS, columns), dtype=dtype)
@@ -168,7 +171,7 @@ def _by_slabs(convert: Callable[[torch.Tensor], torch.Tensor], source: torch.Ten
 def _blocks_with_values(codes: torch.Tensor) -> torch.Tensor:
     import torch
 
-    return (codes.view(torch.int32) & _MAGNITUDES).unflatten(-1, (-1, 4)).ne(0).any(-1)
+    return torch.unflatten(codes.view(torch.int32) & _MAGNITUDES, -1, (-1, 4)).ne(0).any(-1)
 
 
 def _move_signs(words: torch.Tensor, sources: Sequence[int], targets: Sequence[int]) -> torch.Tensor:
@@ -204,12 +207,15 @@ def _pack_scales(exponents: torch.Tensor, has_values: torch.Tensor) -> torch.Ten
     bases = exponents.masked_fill(~matters, _NAN).amin(-1)
     is_empty = ~matters.any(-1)
     bases = bases.masked_fill(is_empty, 127)
-    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & (bases >= _FOLDED_BASES[0]) & (bases <= _FOLDED_BASES[1])
+    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & (bases >= _FOLDED_BASES[0]) & (
+        bases <= _FOLDED_BASES[1]
+    )
 
     rows = folds.shape[-1]
     runs = pad(~folds, (0, -rows % _ROWS_THAT_FOLD_TOGETHER)).unflatten(-1, (-1, _ROWS_THAT_FOLD_TOGETHER))
     flags = runs.any(-1, keepdim=True).expand_as(runs).flatten(-2)[..., :rows]
     header = pad(torch.stack((bases, flags.to(torch.uint8)), -1), (0, 2))
     differences = pad(exponents - bases[..., None], (0, -exponents.shape[-1] % 4))
-    records = torch.cat((header, differences), -1).unflatten(-1, (-1, 4)).unflatten(-3, (-1, 2, 8))
+    blocks = 1 + differences.shape[-1] // 4
+    records = torch.cat((header, differences), -1).reshape(*bases.shape[:-1], rows // SLAB_ROWS, 2, 8, blocks, 4)
     return records.transpose(-4, -2).flatten(-4).contiguous()

@@ -56,7 +56,8 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
     const auto layout_with = [&](int stages) {
         return SlotLayout(plan.config, stages, static_cast<int>(blocks), sums ? request.top_k : 0);
     };
-    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget, [&](int stages) { return layout_with(stages).bytes; });
+    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget,
+                          [&](int stages) { return layout_with(stages).bytes; });
     plan.slot_layout = layout_with(plan.stages);
     plan.schedule = {.m = request.m,
                      .n = request.n,
@@ -78,20 +79,25 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
 bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
     const auto& [request, choice] = std::tie(plan.request, plan.choice);
     const Tiling& tiling = choice.tiling;
-    if (choice.split_k > 1 && (!plan.config.can_split_k() || request.deterministic || choice.split_k > request.k_blocks())) {
+    if (choice.split_k > 1 &&
+        (!plan.config.can_split_k() || request.deterministic || choice.split_k > request.k_blocks())) {
         return false;
     }
     const std::optional<ScheduleShape> schedule =
         launch::schedule_for({.tile_m = tiling.width,
                               .tile_n = tiling.n(),
                               .split_k = choice.split_k,
-                              .split_reciprocal = ceil_div(1 << 16, choice.split_k)},
+                              .split_reciprocal = ceil_div(1 << 16, choice.split_k),
+                              .multicast = tiling.multicast},
                              choice.ctas_per_sm, request, gpu);
     if (!schedule) {
         return false;
     }
     plan.schedule = *schedule;
-    const bool one_tile = request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
+    plan.schedule.splits_tail = tiling.width >= 64 && choice.split_k == 1 && request.mean_rows() > tiling.width &&
+                                schedule->cluster_tiles > static_cast<u32>(schedule->clusters);
+    const bool one_tile =
+        request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
     // A short kernel leaves half of each SM to the next one, which then starts while this one runs.
     const bool leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
     const auto layout_with = [&](int stages) { return SharedLayout(plan.config, stages, choice.split_k); };
@@ -122,9 +128,9 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
         return std::nullopt;
     }
     plan.preparation = generic::preparation_for(request, gpu);
-    plan.launch.ctas = plan.schedule.clusters * choice.split_k;
+    plan.launch.ctas = plan.schedule.clusters * plan.schedule.cluster_size();
     plan.launch.threads = plan.config.threads();
-    plan.launch.cluster = choice.split_k;
+    plan.launch.cluster = plan.schedule.cluster_size();
     plan.launch.dependent = request.pdl;
     plan.estimated_us = estimate(plan, gpu).total();
     return plan;
