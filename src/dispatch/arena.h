@@ -52,12 +52,15 @@ struct Arena {
         return take(rows * pitch, {.dtype = type, .row_stride = pitch, .column_stride = 1});
     }
 
-    // E4M3 with a scale for each `block` columns. The scales lie column by column, as a GEMM reads them fastest.
-    OperandBuffer take_quantised(i64 rows, i64 columns, int block = kScaleBlock) {
+    // E4M3 with scales for each row, which lie column by column, as a GEMM reads them fastest. They are packed only if
+    // they fill their words, so that no byte is left unwritten.
+    OperandBuffer take_quantised(i64 rows, i64 columns, const OperandFormat& format = kFp8Rows) {
         const i64 pitch = round_up(rows, kFloatsPerSector);
+        const bool packs = format.has_packed_scales() && columns % (i64{kScalesPerWord} * format.block_k) == 0;
+        const Matrix scales{.dtype = packs ? DType::kInt32 : DType::kFP32, .row_stride = 1, .column_stride = pitch};
         return {.values = take_rows(rows, columns, DType::kE4M3),
-                .scales = take(pitch * ceil_div(columns, block), {.row_stride = 1, .column_stride = pitch}),
-                .format = {.scale = ScaleType::kFP32, .block_k = block}};
+                .scales = take(pitch * ceil_div(columns, format.block_k) / (packs ? kScalesPerWord : 1), scales),
+                .format = packs ? format : format.with_scale(ScaleType::kFP32)};
     }
 };
 

@@ -27,7 +27,7 @@ void run_linear(const GemmProblem& problem, bool overwrites_source, const CallCo
         return;
     }
     Arena arena;
-    const OperandBuffer a = arena.take_quantised(problem.m, problem.k, problem.a.format.block_k);
+    const OperandBuffer a = arena.take_quantised(problem.m, problem.k, problem.a.format);
     Workspace workspace(problem.call, "x in FP8", arena.bytes, problem.device, context);
     run_prologue_apart(problem, a.in(workspace.data()), context);
 }
@@ -57,6 +57,7 @@ void run_prologue_apart(GemmProblem problem, const Operand& a, const CallContext
                                 .columns = columns,
                                 .swiglu_limit = gate ? gate->clamp : 0,
                                 .ue8m0 = ue8m0,
+                                .packs_scales = a.format.has_packed_scales(),
                                 .pdl_trigger_early = true};
         run_step(problem.call, problem.device, step, context);
     }

@@ -67,8 +67,8 @@ Layout lay_out(const MlpProblem& problem, const CallContext& context) {
     const OperandFormat x = input_format(problem.w_gate_up.format);
     const OperandFormat h = input_format(problem.w_down.format);
     Arena arena;
-    Layout layout{.x = arena.take_quantised(problem.rows, problem.hidden, x.block_k),
-                  .h = arena.take_quantised(problem.rows, problem.intermediate, h.block_k),
+    Layout layout{.x = arena.take_quantised(problem.rows, problem.hidden, x),
+                  .h = arena.take_quantised(problem.rows, problem.intermediate, h),
                   .bytes = arena.bytes};
     GemmProblem gated = first_gemm(problem, layout, nullptr);
     gated.prologue.reset();
@@ -79,10 +79,10 @@ Layout lay_out(const MlpProblem& problem, const CallContext& context) {
     arena = {};
     layout = {.gate_up = arena.take_rows(problem.rows, gated.n, DType::kBF16)};
     if (x != kFp8Rows || !fuses(first_gemm(problem, layout, nullptr), context)) {
-        layout.x = arena.take_quantised(problem.rows, problem.hidden, x.block_k);
+        layout.x = arena.take_quantised(problem.rows, problem.hidden, x);
     }
     if (h != kFp8Rows || !fuses(second_gemm(problem, layout, nullptr), context)) {
-        layout.h = arena.take_quantised(problem.rows, problem.intermediate, h.block_k);
+        layout.h = arena.take_quantised(problem.rows, problem.intermediate, h);
     }
     layout.bytes = arena.bytes;
     return layout;

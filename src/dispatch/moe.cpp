@@ -4,6 +4,7 @@
 
 #include "backends/generic/gemm_params.h"
 #include "dispatch/arena.h"
+#include "dispatch/linear.h"
 #include "dispatch/moe_slots.h"
 #include "dispatch/operations.h"
 #include "dispatch/run.h"
@@ -14,12 +15,28 @@ namespace gemmsmith::dispatch {
 namespace {
 
 // Operand a of either GEMM, with a row for each slot. It is quantised if the weights are.
-OperandBuffer take_activations(Arena& arena, const MoeProblem& problem, i64 columns) {
+OperandBuffer take_activations(Arena& arena, const MoeProblem& problem, i64 columns, const Operand& weight, int block,
+                               bool has_powers_of_two) {
     const int rows = problem.routing.slots();
     if (!problem.w_gate_up.format.has_scales()) {
         return {.values = arena.take_rows(rows, columns, DType::kBF16), .format = {.element = DType::kBF16}};
     }
-    return arena.take_quantised(rows, columns, problem.x.block);
+    const bool packs = block == kMxScaleBlock && has_powers_of_two && wants_packed_input(weight.format);
+    return arena.take_quantised(rows, columns,
+                                {.scale = packs ? ScaleType::kUE8M0 : ScaleType::kFP32, .block_k = block});
+}
+
+OperandBuffer take_x(Arena& arena, const MoeProblem& problem) {
+    const Activations& x = problem.x;
+    const bool has_powers_of_two = x.is_quantised() ? x.scales.type == DType::kInt32 : x.ue8m0;
+    return take_activations(arena, problem, x.columns, problem.w_gate_up, x.block, has_powers_of_two);
+}
+
+// MXFP4 weights are 2.8 times as fast with 1x128 blocks as with 1x32, on an H200. With powers of two as scales, that
+// changes only values under 2^-13 of the largest in their block.
+OperandBuffer take_h(Arena& arena, const MoeProblem& problem) {
+    const int block = problem.w_down.format.is_fp4() ? kScaleBlock : problem.x.block;
+    return take_activations(arena, problem, problem.intermediate, problem.w_down, block, problem.x.ue8m0);
 }
 
 // The tuned GEMMs do not read shuffled scales. Those of 32 bits are copied into order, which for MXFP4 is a sixteenth
@@ -115,6 +132,7 @@ void run_unfused(const MoeProblem& problem, const GemmProblem& gated, const Layo
     }
     run(gemm, context);
     GatingStep step = generic::gating_step_of(gated, gemm.d);
+    step.h.block = layout.h.format.block_k;
     step.bias = view_of(problem.gate.gate_up_bias);
     step.interleaved_run = problem.gate.alternating_rows ? 1 : step.interleaved_run;
     run_step(gemm.call, gemm.device, step, context);
@@ -128,18 +146,18 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
                   .places = arena.take(slots),
                   .slot_rows = arena.take(slots),
                   .row_weights = arena.take(slots),
-                  .h = take_activations(arena, problem, problem.intermediate)};
+                  .h = take_h(arena, problem)};
     if (needs_unshuffling(problem.w_down)) {
         layout.down_scales = take_row_scales(arena, problem, problem.w_down, problem.x.columns, problem.intermediate);
     }
     Arena overlay = arena;
     layout.down = overlay.take_rows(slots, problem.x.columns, DType::kBF16);
-    layout.x = take_activations(arena, problem, problem.x.columns);
+    layout.x = take_x(arena, problem);
     Arena gathering = arena;
     Layout gathered = layout;
     gathered.row_tokens = gathering.take(slots);
     const bool can_gather = problem.routing.top_k > 1;
-    const bool gates = layout.h.format.has_scales() && problem.gate.fits_epilogue() &&
+    const bool gates = layout.h.format == kFp8Rows && layout.x.format == kFp8Rows && problem.gate.fits_epilogue() &&
                        fuses(gated_gemm(problem, layout, nullptr), context);
     if (can_gather && gates && fuses(gated_gemm(problem, gathered, nullptr), context)) {
         gathered.bytes = std::max(gathering.bytes, overlay.bytes);

@@ -12,7 +12,7 @@ struct MoeProblem {
     const char* call = "";
     Device device;
     Routing routing;  // without its buffers in the workspace
-    Activations x;    // h is quantised with the same block size and rounding
+    Activations x;    // h is quantised with the same rounding, and unless w_down is FP4, block size
     Operand w_gate_up;
     Operand w_down;
     TypedView out;

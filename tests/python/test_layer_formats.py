@@ -99,6 +99,22 @@ def test_moe(device, first, second, tokens):
     assert error(result, (rounded(h, width) @ down_values.mT).sum(0)) < 0.012
 
 
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_inputs_whose_scales_fill_packed_words(device, tokens):
+    shapes = [(2, 256, 256), (2, 256, 128)]
+    (gate_up, gate_up_values), (down, down_values) = (weight_in("MXFP8", device, *shape) for shape in shapes)
+    sizes = 2.0 ** torch.randint(-3, 3, (tokens, 8)).repeat_interleave(32, 1)
+    x, routing = (torch.randn(tokens, 256) * sizes).bfloat16(), (torch.ones(tokens, 1).int(), torch.ones(tokens, 1))
+    sums = rounded(x, 32) @ gate_up_values[1].T
+    exact = rounded(swiglu(sums), 32) @ down_values[1].T
+    x, routing = x.to(device), [part.to(device) for part in routing]
+    first, second = ((data[1], scales[1]) for data, scales in (gate_up, down))
+    assert error(gemmsmith.linear(x, first), sums) < 3e-3
+    assert error(gemmsmith.mlp(x, first, second), exact) < 0.012
+    for given in (x, gemmsmith.quantize(x, (1, 32), ue8m0=True, packed_scales=True)):
+        assert error(gemmsmith.moe(given, gate_up, down, *routing), exact) < 0.012
+
+
 def test_moe_takes_the_blocks_of_gpt_oss(device):
     weights = [weight_in("MXFP4", device, 2, *shape)[0] for shape in ((128, 96), (96, 64))]
     x, routing = torch.randn(4, 96).bfloat16().to(device), torch.rand(4, 2).to(device).topk(2)[::-1]

@@ -22,7 +22,7 @@ constexpr int kLaneColumns = 16;
 constexpr int kWarpColumns = 32 * kLaneColumns;  // a *chunk*: what a warp takes of a row at a time
 
 // The operand a of one of the GEMMs: BF16, or E4M3 with a scale for each `block` columns.
-// In the workspace, rows are padded to whole kLaneColumns and scales are FP32. A caller's scales may be packed.
+// In the workspace, rows are padded to whole kLaneColumns. Scales are FP32 or packed words.
 struct Activations {
     TypedView values;
     TypedView scales;
@@ -31,6 +31,11 @@ struct Activations {
     bool ue8m0 = false;  // new scales are rounded up to powers of two
 
     [[nodiscard]] constexpr bool is_quantised() const { return values.type == DType::kE4M3; }
+
+    // For packed scales.
+    [[nodiscard]] constexpr u8* scale_byte(int row, int index) const {
+        return scales.at(row, index / kScalesPerWord) + index % kScalesPerWord;
+    }
 };
 
 struct Routing {

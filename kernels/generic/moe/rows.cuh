@@ -115,7 +115,12 @@ DEVICE_INLINE void store_values(const LaneActivations& lane, const Activations& 
 
 DEVICE_INLINE void store_scale(const LaneActivations& lane, const Activations& target, int row, int column) {
     if (column < target.columns && target.is_quantised() && (column & (target.block - 1)) == 0) {
-        ptx::store_element<DType::kFP32>(target.scales.at(row, block_of(target, column)), lane.scale);
+        const int block = block_of(target, column);
+        if (target.scales.type == DType::kInt32) {
+            *target.scale_byte(row, block) = static_cast<u8>(__float_as_uint(lane.scale) >> 23);
+        } else {
+            ptx::store_element<DType::kFP32>(target.scales.at(row, block), lane.scale);
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 // The steps of an MoE layer around its two GEMMs.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -49,6 +50,14 @@ void store_floats(std::span<const float> values, const TypedView& target, int ro
     }
 }
 
+void store_scale(u32 bits, const Activations& target, int row, int block) {
+    if (target.scales.type == DType::kInt32) {
+        *target.scale_byte(row, block) = static_cast<u8>(bits >> 23);
+    } else {
+        write(target.scales.at(row, block), bits);
+    }
+}
+
 void store_activations(std::span<const float> values, const Activations& target, int row) {
     if (!target.is_quantised()) {
         store_floats(values, target.values, row);
@@ -57,7 +66,7 @@ void store_activations(std::span<const float> values, const Activations& target,
     for (int first = 0; first < target.columns; first += target.block) {
         const float scale = quantize_block(&values[first], 1, std::min(target.block, target.columns - first),
                                            target.values.at(row, first), target.values, target.ue8m0);
-        write(target.scales.at(row, first / target.block), scale);
+        store_scale(std::bit_cast<u32>(scale), target, row, first / target.block);
     }
 }
 
@@ -68,7 +77,7 @@ void copy_quantised(const Activations& source, int source_row, const Activations
     const bool packed = source.scales.type == DType::kInt32;
     for (int block = 0; block < ceil_div(source.columns, source.block); ++block) {
         const u32 word = read<u32>(source.scales.at(source_row, packed ? block / kScalesPerWord : block));
-        write(target.scales.at(row, block), packed ? unpacked_scale(word, block % kScalesPerWord) : word);
+        store_scale(packed ? unpacked_scale(word, block % kScalesPerWord) : word, target, row, block);
     }
 }
 
