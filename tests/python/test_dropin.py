@@ -24,6 +24,7 @@ from support.streams import capture
 CPU = torch.device("cpu")
 OURS_ALONE = {"are_deterministic_algorithms_enabled", "dequantize", "moe", "quantize", "stats"}
 OURS_ALONE |= {"__getattr__", "grouped_mm", "linear", "mlp", "quantize_with_transpose", "swiglu_quantize"}
+OURS_ALONE |= {"pack_weight", "unpack_weight"}
 
 
 def test_each_kind_of_call(device):

@@ -30,6 +30,7 @@ CPU = torch.device("cpu")
 FORMS = {
     "bf16": ("bf16_mega_moe", "bf16", "bf16"),
     "mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
+    "mxfp4 packed": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
     "mxfp8": ("fp8_fp4_mega_moe", "mxfp8", "mxfp8"),
     "vllm mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
     "vllm blocks": ("fp8_fp4_mega_moe", "fp8", "fp8"),
@@ -46,6 +47,13 @@ def transformed(form, l1, l2, activation="swiglu"):
         return (data, transform(*l1, True)), (l2[0], transform(*l2, False))
     if form != "bf16":
         l1, l2 = ((data, deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)) for data, scales in (l1, l2))
+    if form == "mxfp4 packed" and l1[0].dtype != FP8:
+        l1, l2 = map(gemmsmith.pack_weight, (l1, l2))
+    if form == "vllm mxfp4":  # it makes DeepGEMM's layout itself, so its weights are not packed
+        pairs = deep_gemm.transform_weights_for_mega_moe(
+            *(each_part(pair, torch.Tensor.cpu) for pair in (l1, l2)), activation
+        )
+        return tuple(tuple(part.to(l1[0].device) for part in pair) for pair in pairs)
     return deep_gemm.transform_weights_for_mega_moe(l1, l2, activation)
 
 
@@ -160,6 +168,15 @@ def test_weights_as_checkpoints_store_them(device, lone_group, form, name):
     assert (mega.y - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.parametrize("pays", [False, True])
+def test_mxfp4_is_packed_where_that_pays(device, lone_group, monkeypatch, pays):
+    monkeypatch.setattr(deep_gemm._mega_weights, "packing_pays", lambda device: pays)
+    mega = Mega("mxfp4", device, lone_group, shared=1)
+    assert (mega.l1[0].dtype == torch.int32) == (mega.l2[0].dtype == torch.int32) == pays
+    mega.verify()
+    Mega("mxfp4", device, lone_group, hidden=128).verify()  # whose L1 stays plain
+
+
 @pytest.mark.parametrize("form", ["mxfp4", "vllm mxfp4", "vllm blocks"])
 def test_rows_of_one_word_of_scales(device, lone_group, form):
     Mega(form, device, lone_group, shared=1, hidden=128, intermediate=128).verify()
@@ -235,7 +252,8 @@ def run_on_ranks(device, form, size):
 
 @pytest.mark.process
 @pytest.mark.parametrize(
-    ("form", "size"), [("bf16", 2), ("mxfp4", 4), ("vllm mxfp4", 2), ("vllm blocks", 4), ("sglang", 4)]
+    ("form", "size"),
+    [("bf16", 2), ("mxfp4", 4), ("mxfp4 packed", 2), ("vllm mxfp4", 2), ("vllm blocks", 4), ("sglang", 4)],
 )
 def test_several_ranks(device, ranks, form, size):
     routed, counted = map(torch.tensor, zip(*ranks.run(run_on_ranks, device, form, size), strict=True))

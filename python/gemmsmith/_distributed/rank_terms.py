@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gemmsmith._distributed.token_rows import RowFormat, Tokens
 from gemmsmith._ffi.arguments import split_pair, stored_pair, wrong_type
-from gemmsmith._ops.formats import SCALES_PER_WORD
+from gemmsmith._ops.formats import SCALES_PER_WORD, is_prepacked
 from gemmsmith._torch.eager import fault_of
 
 _SCALE_BLOCKS = (128, 32)
@@ -89,7 +89,7 @@ def terms_of(tokens: Tokens, block: int, w_down: Any, sum_dtype: torch.dtype) ->
     if weights.shape[1] != hidden or tokens.topk_weights.shape[1] != topk:
         return None
     is_quantized = weights is not w_down
-    if is_quantized != (weights.itemsize == 1):
+    if is_quantized != (weights.itemsize == 1 or is_prepacked(weights)):
         return None
 
     is_packed = tokens.scales is not None and tokens.scales.dtype == torch.int32

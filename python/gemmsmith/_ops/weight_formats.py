@@ -1,7 +1,8 @@
-"""Which format a layer's weight is in, by the rule of src/ops/args/weight_format.cpp. The compiler traces all this."""
+"""Which format a layer's weight is in, by the rule of src/ops/args/weight_format.cpp."""
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ops.formats import SCALES_PER_WORD, columns_of, holds_fp4, is_prepacked
@@ -11,10 +12,14 @@ if TYPE_CHECKING:
     import torch
 
 SMALL_BLOCK = (32, 32)
+_HOPPER = (9, 0)
 
 
 def weight_block(data: torch.Tensor, scales: torch.Tensor) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, in a pair that a layer takes. None if the scales fit no block."""
+    """The rows and columns that share a scale, in a pair that a layer takes. None if the scales fit no block.
+
+    The compiler traces this.
+    """
     import torch
 
     if is_prepacked(data):
@@ -43,3 +48,11 @@ def takes_mxfp8_tokens(weight: Any) -> bool:
         return False
     block = weight_block(data, scales)
     return block is not None and block[1] == MX_BLOCK[1] and data.shape[-1] > MX_BLOCK[1]
+
+
+def packing_pays(device: torch.device) -> bool:
+    """For MXFP4. Every GPU but Hopper, and the portable kernels, would unpack the weight in each call."""
+    import torch
+
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER
+    return is_hopper and not os.environ.get("GEMMSMITH_BACKEND")

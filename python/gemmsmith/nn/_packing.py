@@ -1,6 +1,5 @@
 """On Hopper a layer holds MXFP4 as `pack_weight` leaves it. Either layout works anywhere, and the plain is saved."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -8,15 +7,9 @@ from torch import Tensor
 
 from gemmsmith._ops.formats import holds_fp4, is_prepacked
 from gemmsmith._ops.pack_weight import pack_weight, unpack_weight
+from gemmsmith._ops.weight_formats import packing_pays
 
-_HOPPER = (9, 0)
 _SPARE_SHARE = 0.25  # of a GPU's memory, which the copies in a state dict leave free
-
-
-def packing_pays(device: torch.device) -> bool:
-    """Every other GPU, and the portable kernels, would unpack the weight in each call."""
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == _HOPPER
-    return is_hopper and not os.environ.get("GEMMSMITH_BACKEND")
 
 
 def plain(pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from deep_gemm._mega_buffer import INTERLEAVED_ROWS, check_activation
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair, to_flag
-from gemmsmith._ops.formats import decode_ue8m0, is_prepacked, with_full_rank
+from gemmsmith._ops.formats import columns_of, decode_ue8m0, holds_fp4, is_prepacked, with_full_rank
 from gemmsmith._ops.pack_weight import pack_weight, unpack_weight
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith._ops.weight_formats import weight_block
+from gemmsmith._ops.quantize import MX_BLOCK, WEIGHT_BLOCK
+from gemmsmith._ops.weight_formats import packing_pays, weight_block
 from gemmsmith.utils import ceil_div, get_mn_major_tma_aligned_packed_ue8m0_tensor, get_mn_major_tma_aligned_tensor
 
 Weights = Tensor | Sequence[Tensor]
@@ -19,6 +19,7 @@ Weights = Tensor | Sequence[Tensor]
 _SCALE_BLOCK = 128
 _SHUFFLED_ROWS = 128
 _SHUFFLE_RUN = 32
+_UE8M0_TYPES = (torch.int32, torch.uint8, torch.float8_e8m0fnu)
 
 
 def transform_weights_for_mega_moe(
@@ -28,8 +29,9 @@ def transform_weights_for_mega_moe(
 
     In L1, 8 gate rows alternate with 8 up rows, except for "relu2", which has no up. Then, in each 128 rows of either
     layer's scales, row 32q + r moves to 4r + q. L2's data is not copied. Scales of 32 bits for each row keep their
-    shape and strides. Others are first repeated for each row, and bytes are packed. A result of `pack_weight` stays
-    packed, and only its rows move.
+    shape and strides. Others are first repeated for each row, and bytes are packed.
+
+    MXFP4 on Hopper, and any result of `pack_weight`, instead comes back packed, with only L1's rows moved.
     """
     call = "transform_weights_for_mega_moe"
     check_activation(call, activation)
@@ -45,7 +47,7 @@ def transform_weights_for_mega_moe(
 def _transformed(call: str, name: str, weights: Weights, in_order: Callable[[str, str, Tensor], Tensor]) -> Weights:
     data, scales = split_pair(call, name, weights)
     _check_matrices(call, f"{name}[0]", data, _SHUFFLED_ROWS)
-    if is_prepacked(data):
+    if is_prepacked(data) or _gains_by_packing(data, scales):
         return pack_weight([in_order(call, name, part) for part in unpack_weight((data, scales))])
     data, scales = _with_row_scales(call, name, weights)
     if scales.shape[:-1] != data.shape[:-1]:
@@ -54,6 +56,15 @@ def _transformed(call: str, name: str, weights: Weights, in_order: Callable[[str
             "row needs its own scales. For 128x128 blocks use transform_weights_for_mega_moe_sm90."
         )
     return in_order(call, f"{name}[0]", data), _shuffled(in_order(call, f"{name}[1]", scales))
+
+
+def _gains_by_packing(data: Tensor, scales: Any) -> bool:
+    """Only sound MXFP4 does. With a K of 128, a word of scales might be for blocks of 128."""
+    if not holds_fp4(data) or not isinstance(scales, Tensor) or scales.dtype not in _UE8M0_TYPES:
+        return False
+    is_mxfp4 = scales.shape[:-1] == data.shape[:-1] and weight_block(data, scales) == MX_BLOCK
+    k = columns_of(data)
+    return is_mxfp4 and k > _SCALE_BLOCK and k % _SCALE_BLOCK == 0 and packing_pays(data.device)
 
 
 def transform_weights_for_mega_moe_sm90(l1_weights: Weights, l2_weights: Weights) -> tuple[Weights, Weights]:
