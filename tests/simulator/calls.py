@@ -8,7 +8,7 @@ import gemmsmith
 from support.batched import Einsum, SkipHeadMid, Syrk
 from support.data import A_BLOCK, BF16, E5M2, FP4, FP4_WEIGHTS, FP8, MX_BLOCK, PER_ROW, ExactData
 from support.dense import DenseGemm
-from support.far_scales import BLOCKS_32X32, MXFP8, FarScales
+from support.far_scales import BLOCKS_32X32, FORMATS_OF_32, MXFP8, FarScales
 from support.grouped import ContiguousGemm, KGroupedGemm, MaskedGemm
 from support.indexer import PagedIndexer, UnpagedIndexer
 from support.memory import ALIGNED_COLUMNS, ODD_PITCH
@@ -83,13 +83,10 @@ VARIANTS = {
     "fp4 with float scales": partial(_DENSE, m=9, **FP4_WEIGHTS | {"scales": "floats"}),
     "fp4 with any scales": partial(_DENSE, m=21, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "mxfp4 by mxfp8": partial(_DENSE, operands=(FP4, FP8), blocks=(MX_BLOCK, MX_BLOCK), scales=("words", "bytes")),
-<<<<<<< HEAD
     "32x32": partial(_DENSE, m=140, c="separate", layouts={"a_scales": ALIGNED_COLUMNS}, **BLOCKS_32X32),
     "mxfp8 with far scales": partial(_CONTIGUOUS, k=544, data=FarScales, **MXFP8),
-    "few rows of mxfp8 by mxfp4": partial(DenseGemm, **SPLIT, data=FarScales, **MXFP8_BY_MXFP4),
-=======
+    "few rows of mxfp8 by mxfp4": partial(DenseGemm, **SPLIT, data=FarScales, **FORMATS_OF_32["mxfp8 by mxfp4"]),
     "prepacked by e5m2": partial(PackedDense, m=9, n=48, k=192, operands=(E5M2, FP4)),
->>>>>>> w-packed
     "contiguous": _CONTIGUOUS,
     "psum": partial(_CONTIGUOUS, psum=True, operands=BF16),
     "masked": partial(MaskedGemm, counts=[20, 0, 3], capacity=24, n=136, k=288),

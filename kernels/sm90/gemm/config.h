@@ -73,8 +73,9 @@ struct GemmConfig {
     bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
     bool b_transposed = false;
     bool a_gathered = false;  // through an index for each row (kernels/sm90/gemm/row_gather.cuh)
+    bool guarded = false;     // flags on the GPU decide whether it has any tiles (kernels/sm90/gemm/widen.cuh)
 
-    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed, a_gathered)
+    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed, a_gathered, guarded)
     constexpr bool operator==(const GemmConfig&) const = default;
 
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.

@@ -88,7 +88,7 @@ struct StageLayout {
     int a_scales;
     int fp4_scales;
     int header_bytes;
-    int moderate = 16;   // whether the stage's UE8M0 scales are all below 2^105
+    int moderate = 16;   // whether the right operand's UE8M0 scales are far from both ends of their range
     int step_bytes = 0;  // from the scales of one step of 32 to those of the next (step_scale_loader.cuh)
 
     constexpr explicit StageLayout(const GemmConfig& config)

@@ -111,7 +111,10 @@ struct GemmParams {
     };
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
-    const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
+    union {
+        const KGroup* k_groups;  // for groups along K, in place of the maps of a and b
+        const u8* guard;         // the flags of a guarded GEMM
+    };
     CounterState* counter;    // null if the tiles are dealt in advance
     u64 workspace_key;        // random; a word of the workspace that holds it was written by this launch
     int lead_blocks;          // the tile loader asks for the next tile when this many blocks of K are left

@@ -4,6 +4,7 @@
 #include "kernels/common/schedule/stream_k.h"
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/sm90/gemm/tile_counter.cuh"
+#include "kernels/sm90/gemm/widen_params.h"
 
 namespace gemmsmith::sm90 {
 
@@ -28,8 +29,22 @@ DEVICE_INLINE void queue_tiles(const GemmParams& params, const auto& counter, au
     }
 }
 
+// Whether kernels/sm90/gemm/widen.cuh has found a value that BF16 cannot hold.
+DEVICE_INLINE bool is_flagged(const u8* flags) {
+    static_assert(WidenParams::kFlags == 32 * sizeof(uint4));
+    ptx::pdl_wait();
+    const uint4 words = ptx::load_global_128(flags + sizeof(uint4) * lane_index());
+    return !uniform((words.x | words.y | words.z | words.w) == 0);
+}
+
 template <const GemmConfig& config>
 DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
+    if constexpr (config.guarded) {
+        if (is_flagged(params.guard) != config.scaled()) {
+            TileQueue(params).push(Tile{});
+            return;
+        }
+    }
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();
     const int rank = ptx::cluster_rank();

@@ -125,12 +125,19 @@ private:
 
     static constexpr int first_step_of(int group) { return group % kBlockGroups / kSubtiles * kGroupSteps; }
 
+    [[nodiscard]] DEVICE_INLINE bool can_apply_in_turn(const Stage& stage) const {
+        if constexpr (config.applies_scales_in_turn()) {
+            const u32 is_moderate = ptx::load_shared_32(stage.header + kLayout.moderate);
+            return uniform(is_right_packed_ && is_moderate != 0);
+        }
+        return false;
+    }
+
     // The loop is not unrolled, so that each sum stays in one register. Otherwise ptxas moves them about, and puts
     // nearly half into the register bank of their partial.
     DEVICE_INLINE void add_block(Accumulator<config>& accumulator) {
         const Stage stage = stages_.acquire();
-        const u32 flag = config.applies_scales_in_turn() ? ptx::load_shared_32(stage.header + kLayout.moderate) : 0;
-        const bool in_turn = config.applies_scales_in_turn() && uniform(is_right_packed_ && flag != 0);
+        const bool in_turn = can_apply_in_turn(stage);
         const auto add_steps = [&](auto right_first) {
             constexpr bool kRightFirst = right_first != 0;
             u32 header = stage.header;
@@ -180,6 +187,7 @@ private:
         Stage stages[kBlocks];
         Set sets[kSets];
         Scales scales[kGroupSteps];
+        bool in_turn = false;
 
         const auto acquire = [&](auto group) {
             if constexpr (group % kBlockGroups == 0) {
@@ -210,6 +218,9 @@ private:
                 acquire(Index<group + 1>{});
                 start(Index<group + 1>{});
             }
+            if constexpr (group % kBlockGroups == 0) {
+                in_turn = can_apply_in_turn(stage);
+            }
             if constexpr (group + 1 == kGroups || (group + kSets < kGroups && (group + kSets) % kBlockGroups == 0)) {
                 stages_.look_ahead();
             }
@@ -224,7 +235,11 @@ private:
             if constexpr (kEndsBlock) {
                 stages_.release(stage);
             }
-            unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile>(sum, set[i]); });
+            if (in_turn) {
+                unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile, true>(sum, set[i]); });
+            } else {
+                unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile>(sum, set[i]); });
+            }
             ptx::pin(sum);  // or ptxas sinks the FMAs below the next wgmma, which keeps these partials live
         });
     }

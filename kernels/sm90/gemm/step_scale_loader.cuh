@@ -21,12 +21,13 @@ public:
           step_stride_(kOfA ? params.a_step_stride : params.b_step_stride),
           is_packed_(kOfA ? params.step_scales.a_packed : params.step_scales.b_packed) {
         const bool by_slot = is_packed_ || is_mn_major();
-        const int index = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
+        const int count = ceil_div(smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column), kRows);
+        const int own = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
+        const int index = is_packed_ && own >= count ? 0 : own;
         const int row = ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
-        const int rows = smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column);
         from_ = scales_.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * step_stride_;
         slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index ^ kSwap));
-        left_ = ceil_div(rows, kRows) - index;
+        left_ = count - index;
     }
 
     // `steps` of the block lie within K.
@@ -67,15 +68,17 @@ private:
         return kRows == 1 && kCount >= 32 && scales_.row_stride == sizeof(float);
     }
 
-    // Rows past the edge get zeros, so that nothing stale decides whether the scales are moderate.
+    // Rows past the edge repeat one before it, since stale words would make the unpacking take its slow path.
     DEVICE_INLINE void copy_words(u32 to, int steps) const {
         const u8* from = from_;
 #pragma unroll
         for (int first = 0; first < kCount; first += 32) {
-            if (first + 32 <= kCount || first + lane_index() < round_up(kCount, 2)) {
-                ptx::copy_bytes_async(to + 4 * first, from, first < left_ ? steps : 0);
+            if (first + lane_index() < kCount) {
+                ptx::copy_bytes_async(to + 4 * first, from, left_ > 0 ? steps : 0);
             }
-            from += 32 * scales_.row_stride;
+            if (first + 32 < left_) {
+                from += 32 * scales_.row_stride;
+            }
         }
     }
 
@@ -152,65 +155,89 @@ DEVICE_INLINE void load_step_scales(const GemmParams& params) {
     ptx::wait_for_all_copies();
 }
 
-// Gives the bits of unpacked_scale, but for those of NaN, in fewer instructions.
-DEVICE_INLINE float unpack_scale(u32 word, int step) {
-    const u32 exponent = (step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000;
-    const float power = __uint_as_float(max(exponent, unpacked_scale(0, 0)));
-    return fmaf(power, 0, power);  // turns byte 255 from infinity into NaN
-}
+// A lane's share of the kCount words that one operand has in a stage.
+template <const GemmConfig& config, int kCount>
+class PackedStepScales {
+public:
+    DEVICE_INLINE PackedStepScales(u32 first, bool is_packed) : first_(first + 4 * kVector * lane_index()) {
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+            for (float& word : words_[round]) {
+                word = __uint_as_float(kOnes);
+            }
+            if (is_packed && exists(round)) {
+                ptx::load_shared<kVector>(words_[round], first_ + kRoundBytes * round);
+            }
+        }
+    }
 
-// Sets the top bit of each byte from 232 on. A partial sum is below 2^23, so smaller scales keep it finite.
-constexpr u32 huge_scales(u32 word) {
-    return ((word & 0x7f7f7f7f) + 0x18181818) & word;
-}
+    // Returns whether the scales are *moderate*: from 2^-63 to 2^64. Those take half the instructions.
+    DEVICE_INLINE bool unpack() const {
+        u32 differing = ~0U;  // the two top bits of each byte
+#pragma unroll
+        for (const auto& round : words_) {
+#pragma unroll
+            for (const float word : round) {
+                differing &= __float_as_uint(word) ^ __float_as_uint(word) << 1;
+            }
+        }
+        const bool is_moderate = uniform((~differing & 0x80808080) == 0);
+        if (is_moderate) {
+            write([](u32 word, int step) { return (step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000; });
+        } else {
+            write([](u32 word, int step) { return unpacked_scale(word, step); });
+        }
+        return is_moderate;
+    }
+
+private:
+    static constexpr int kVector = kCount >= 64 ? 2 : 1;
+    static constexpr int kRounds = ceil_div(kCount, 32 * kVector);
+    static constexpr int kRoundBytes = 4 * 32 * kVector;
+    static constexpr int kStepBytes = StageLayout(config).step_bytes;
+    static constexpr u32 kOnes = 0x7f7f7f7f;
+
+    DEVICE_INLINE static bool exists(int round) { return kVector * (32 * round + lane_index()) < kCount; }
+
+    DEVICE_INLINE void write(const auto& bits_of) const {
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+            for (int step = 0; step < kScalesPerWord; ++step) {
+                const u32 to = first_ + kRoundBytes * round + kStepBytes * step;
+                const float first = __uint_as_float(bits_of(__float_as_uint(words_[round][0]), step));
+                const float last = __uint_as_float(bits_of(__float_as_uint(words_[round][kVector - 1]), step));
+                if (exists(round)) {
+                    kVector == 1 ? ptx::store_shared(to, first) : ptx::store_shared(to, first, last);
+                }
+            }
+        }
+    }
+
+    u32 first_;
+    float words_[kRounds][kVector];
+};
 
 // The spare warp is also the watchdog, so its waits here have the same deadline.
 template <const GemmConfig& config>
 DEVICE_INLINE void unpack_step_scales(const GemmParams& params, const Watchdog& watchdog) {
     constexpr StageLayout kLayout{config};
-    constexpr int kOfA = config.tiling.m();  // b's follow them
-    constexpr int kCount = kOfA + config.segments();
-    constexpr int kRounds = ceil_div(kCount, 64);
-    const auto is_packed = [&](int round) {
-        const int slot = 64 * round + 2 * lane_index();
-        return !(config.tiling.experiment & 32) && (slot < kOfA ? params.step_scales.a_packed : params.step_scales.b_packed && slot < kCount);
-    };
-    const auto is_on_right = [](int round) { return config.tiling.swap_ab() ? 64 * round < kOfA : 64 * round + 64 > kOfA; };
+    const StepScaleFormats formats = params.step_scales;
     TileQueue queue(params);
     StageRing<config> ring(params);
     for (int blocks = queue.peek().blocks; blocks >= 0; blocks = queue.peek().blocks) {
         queue.pop();
 #pragma unroll 1
-        for (blocks += config.c_stages(); blocks > 0; --blocks) {
+        for (blocks = uniform(blocks) + config.c_stages(); blocks > 0; --blocks) {
             watchdog.wait(ring.copied(), ring.parity());
-            const u32 first = ring.header() + kLayout.a_scales + 8 * lane_index();
-            float words[kRounds][2];
-            u32 huge = 0;
-#pragma unroll
-            for (int round = 0; round < kRounds; ++round) {
-                if (is_packed(round)) {
-                    ptx::load_shared<2>(words[round], first + 4 * 64 * round);
-                }
-            }
-#pragma unroll
-            for (int round = 0; round < kRounds; ++round) {
-                if (is_packed(round)) {
-                    if (is_on_right(round)) {
-                        huge |= huge_scales(__float_as_uint(words[round][0])) | huge_scales(__float_as_uint(words[round][1]));
-                    }
-#pragma unroll
-                    for (int step = 0; step < kScalesPerWord; ++step) {
-                        ptx::store_shared(first + 4 * 64 * round + step * kLayout.step_bytes,
-                                          unpack_scale(__float_as_uint(words[round][0]), step),
-                                          unpack_scale(__float_as_uint(words[round][1]), step));
-                    }
-                }
-            }
-            if constexpr (config.applies_scales_in_turn()) {
-                const bool is_moderate = uniform((huge & 0x80808080) == 0);
-                if (lane_index() == 0) {
-                    ptx::store_shared(ring.header() + kLayout.moderate, is_moderate ? 1.0F : 0.0F);
-                }
+            const PackedStepScales<config, config.tiling.m()> a(ring.header() + kLayout.a_scales, formats.a_packed);
+            const PackedStepScales<config, config.segments()> b(ring.header() + kLayout.b_scales, formats.b_packed);
+            const bool is_a_moderate = formats.a_packed && a.unpack();
+            const bool is_b_moderate = formats.b_packed && b.unpack();
+            if (config.applies_scales_in_turn() && lane_index() == 0) {
+                const bool is_right_moderate = config.tiling.swap_ab() ? is_a_moderate : is_b_moderate;
+                ptx::store_shared(ring.header() + kLayout.moderate, is_right_moderate ? 1.0F : 0.0F);
             }
             ring.full().arrive_if(true);
             ring.advance();

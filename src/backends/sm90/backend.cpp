@@ -1,12 +1,15 @@
 #include "backends/sm90/backend.h"
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/indexer.h"
 #include "backends/sm90/slot_plan.h"
 #include "backends/sm90/source.h"
 #include "backends/sm90/tilings.h"
+#include "backends/sm90/widening.h"
 #include "core/view_of.h"
 #include "launch/diagnostics.h"
 #include "launch/fields.h"
@@ -74,6 +77,9 @@ launch::Plan plan_of(GemmPlan gemm) {
     gemm.watchdog_ms = launch::watchdog_ms();
     launch::Plan plan = generic::plan_of(gemm, KTableConfig{});
     plan.optional_bytes = OptionalWorkspace(gemm).bytes;
+    if (gemm.widening) {
+        add_widening(plan, gemm);
+    }
     return plan;
 }
 
@@ -87,6 +93,7 @@ public:
         std::vector<jit::KernelSource> sources = indexer_kernels(catalogue.serving_only);
         if (!catalogue.serving_only) {
             sources.push_back(source_of(KTableConfig{}));
+            std::ranges::move(widening_kernels(), std::back_inserter(sources));
         }
         for (const GemmConfig& config : gemm_kernels(catalogue.serving_only)) {
             sources.push_back(source_of(config));
@@ -138,7 +145,7 @@ public:
         const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
         const Choice& choice = gemm.choice;
         return {.tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n(),
-                               choice.tiling.streams_k ? ", stream-K" : ""),
+                               choice.tiling.streams_k ? ", stream-K" : "", choice.widens ? ", in BF16" : ""),
                 .split_k = choice.split_k,
                 .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
                 .fields = launch::fields_text(choice.tiling, choice),
@@ -148,7 +155,12 @@ public:
     }
 
     void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const override {
-        sm90::bind(std::any_cast<const GemmPlan&>(plan.details), problem, binding);
+        const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
+        if (gemm.widening) {
+            bind_widened(gemm, problem, binding);
+        } else {
+            sm90::bind(gemm, problem, binding);
+        }
     }
 
     bool gains_by_fusing(const Request& request, const Gpu& gpu) const override {

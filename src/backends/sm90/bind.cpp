@@ -250,7 +250,7 @@ void bind_optional_workspace(GemmParams& gemm, const GemmPlan& plan, std::byte* 
 
 }  // namespace
 
-void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
+GemmParams& bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
     const generic::Inputs inputs = generic::bind(plan.preparation, plan.request, plan.pdl_trigger, problem, binding);
     GemmParams& gemm = binding.add(GemmParams{.schedule = plan.schedule,
                                               .group_layout = problem.groups.layout,
@@ -279,6 +279,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
         bind_prologue(gemm, plan, problem, *problem.prologue);
     }
     bind_output(gemm, plan, problem, binding.log);
+    return gemm;
 }
 
 }  // namespace gemmsmith::sm90

@@ -19,7 +19,7 @@ std::span<const Tiling> list_for(const GemmConfig& variant) {
     if (variant.schedule == Schedule::kSummed) {
         return kSummedTilings;
     }
-    if (variant.has_step_scales()) {
+    if (variant.has_step_scales() || variant.guarded) {
         return step_tilings(variant);
     }
     if (variant.fp4()) {
@@ -65,7 +65,7 @@ bool is_for_serving(const GemmConfig& variant) {
         return variant == GemmConfig{.store = Store::kVectorsWithC};
     }
     if (variant.epilogue != EpilogueConfig{} || variant.has_column_scale() || variant.a_transposed ||
-        variant.b_transposed) {
+        variant.b_transposed || variant.guarded) {
         return false;
     }
     if (variant.has_prologue()) {
@@ -87,6 +87,9 @@ bool is_for_serving(const GemmConfig& variant) {
 
 // Whether some call takes these operands with this schedule.
 bool exists(const GemmConfig& variant) {
+    if (variant.guarded && variant.schedule != Schedule::kDense) {
+        return false;
+    }
     if (variant.loads_c_by_tma()) {
         return variant.schedule == Schedule::kDense && variant.d_bytes() == 2 && !variant.fp4() &&
                !variant.epilogue.has_gaps;
@@ -112,7 +115,11 @@ std::vector<GemmConfig> input_variants() {
     std::vector<GemmConfig> variants = {{.a = {DType::kFP32}, .b = {DType::kFP32}}};
     for (const OperandFormat& b : kStepWeights) {
         variants.push_back({.a = kStepRows, .b = b});
+        if (b.has_row_scales()) {
+            variants.push_back({.a = kStepRows, .b = b, .guarded = true});
+        }
     }
+    variants.push_back({.a = {DType::kBF16}, .b = {DType::kBF16}, .guarded = true});
     for (const bool first : {false, true}) {
         variants.push_back({.b = kMxFp4.with_scale(first ? ScaleType::kUE8M0 : ScaleType::kFP32)});
         for (const bool second : {false, true}) {

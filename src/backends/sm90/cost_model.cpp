@@ -7,6 +7,7 @@
 #include "backends/sm90/cost_constants.h"
 #include "backends/sm90/slot_plan.h"
 #include "backends/sm90/step_plan.h"
+#include "backends/sm90/widening.h"
 
 namespace gemmsmith::sm90 {
 namespace {
@@ -185,6 +186,7 @@ Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
     }
     Estimate corrected = scaled(parts, correction(plan, gpu, work, parts));
     corrected.fixed += prologue_time(plan, work) + (plan.config.tiling.streams_k ? kStreamKUs : 0);
+    corrected.fixed += plan.widening ? plan.widening->us : 0;
     return corrected;
 }
 

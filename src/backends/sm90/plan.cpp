@@ -5,6 +5,7 @@
 
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/slot_plan.h"
+#include "backends/sm90/widening.h"
 #include "launch/fields.h"
 #include "launch/planning.h"
 
@@ -261,6 +262,9 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
     if (has_slots(request.grouping)) {
         return slot_plan(choice, request, gpu);
     }
+    if (choice.widens) {
+        return widened_plan(choice, request, gpu);
+    }
     const GemmConfig config = config_for(request, choice.tiling);
     if (!is_possible(choice, config, request)) {
         return std::nullopt;
@@ -330,6 +334,7 @@ std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
     if (request.prologue != PrologueKind::kNone && request.grouping == Grouping::kNone && !plans.empty()) {
         keep_split_of_plain_gemm(plans, request, gpu);
     }
+    add_widened_plans(plans, request, gpu);
     launch::rank(plans);
     return plans;
 }

@@ -1,6 +1,7 @@
 // The planner for Hopper's GEMM kernels (kernels/sm90/gemm/), and their catalogue.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -16,11 +17,14 @@ struct Choice {
     int ctas_per_sm = 1;  // with fewer than fit, the next kernel can run its prologue beside this one
     int split_k = 1;
     Multicast multicast = Multicast::kNone;
+    bool widens = false;  // backends/sm90/widening.h
 
-    GEMMSMITH_FIELDS(ctas_per_sm, split_k, multicast)  // in text they follow those of the tiling
+    GEMMSMITH_FIELDS(ctas_per_sm, split_k, multicast, widens)  // in text they follow those of the tiling
 
     bool operator==(const Choice&) const = default;
 };
+
+struct Widening;
 
 // The details of a launch::Plan. kernels/sm90/gemm/params.h explains the members that the kernel is given.
 struct GemmPlan {
@@ -43,6 +47,7 @@ struct GemmPlan {
     int watchdog_ms = 0;
     cuda::LaunchShape launch;
     double estimated_us = 0;
+    std::shared_ptr<const Widening> widening;  // null unless the choice widens
 };
 
 // What a plan keeps in launch::Plan::optional_bytes: the tile counter, and then stream-K's flags and partial sums.
@@ -84,7 +89,8 @@ std::vector<GemmPlan> ranked_plans(const launch::Request& request, const Gpu& gp
 GemmPlan plan_from_fields(std::string_view fields, const launch::Request& request, const Gpu& gpu);
 
 // Joins a plan with a problem's addresses, which gives each of the plan's launches its parameters (bind.cpp).
-void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding);
+// Returns those of the GEMM kernel.
+GemmParams& bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding);
 
 // The tilings that exist for a variant, which is a canonical config whose own tiling is ignored.
 std::vector<Tiling> tilings_for(const GemmConfig& variant);

@@ -46,6 +46,7 @@ std::string name_of(const GemmConfig& config) {
                   config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
                   kStores.at(static_cast<std::size_t>(config.store)),
                   kPrologues.at(static_cast<std::size_t>(config.prologue)), config.a_gathered ? "_gathering" : "",
+                  config.guarded ? "_guarded" : "",
                   tiling.streams_k ? "_stream_k" : "", config.has_column_scale() ? "_per_channel" : "",
                   generic::name_suffix(config.epilogue.activation));
 }
