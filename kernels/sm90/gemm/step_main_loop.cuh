@@ -279,8 +279,8 @@ private:
 
     DEVICE_INLINE void expand(u32 (&codes)[4]) const {
 #pragma unroll
-        for (u32& word : codes) {
-            word = table_.expand(word);
+        for (int i = 0; i < 4; ++i) {
+            codes[i] = table_.expand(codes[i]);
         }
         ptx::pin(codes);
     }

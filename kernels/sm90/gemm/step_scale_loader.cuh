@@ -162,10 +162,7 @@ public:
     DEVICE_INLINE PackedStepScales(u32 first, bool is_packed) : first_(first + 4 * kVector * lane_index()) {
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
-#pragma unroll
-            for (float& word : words_[round]) {
-                word = __uint_as_float(kOnes);
-            }
+            words_[round][0] = words_[round][kVector - 1] = __uint_as_float(kOnes);
             if (is_packed && exists(round)) {
                 ptx::load_shared<kVector>(words_[round], first_ + kRoundBytes * round);
             }
@@ -176,11 +173,9 @@ public:
     DEVICE_INLINE bool unpack() const {
         u32 differing = ~0U;  // the two top bits of each byte
 #pragma unroll
-        for (const auto& round : words_) {
-#pragma unroll
-            for (const float word : round) {
-                differing &= __float_as_uint(word) ^ __float_as_uint(word) << 1;
-            }
+        for (int i = 0; i < kRounds * kVector; ++i) {
+            const u32 word = __float_as_uint(words_[i / kVector][i % kVector]);
+            differing &= word ^ word << 1;
         }
         const bool is_moderate = uniform((~differing & 0x80808080) == 0);
         if (is_moderate) {
