@@ -9,9 +9,10 @@ import gemmsmith
 from gemmsmith._ffi import tuning
 from support.data import A_BLOCK, MX_BLOCK, RandomData
 from support.dense import DenseGemm
-from support.far_scales import FORMATS_OF_32, FarScales
+from support.far_scales import FORMATS_OF_32, MXFP8, MXFP8_BY_MXFP4, WIDENED, FarScales
 from support.grouped import ContiguousGemm, MaskedGemm
-from support.memory import SCALE_LAYOUTS
+from support.memory import SCALE_LAYOUTS, bits
+from support.picked_weights import assert_same_values
 
 CALLS = {
     "few rows": partial(DenseGemm, m=6),
@@ -60,3 +61,37 @@ def test_every_tiling_gives_the_same_bits(options, scales):
         with tuning.forced(plan.fields):
             gemm.verify()
         assert torch.equal(gemm.d, first), plan.fields
+
+
+def widened_plans(gemm):
+    plans = [plan for plan in tuning.candidates(gemm.run) if "widens=1" in plan.fields]
+    assert plans
+    return plans
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("options", [MXFP8, MXFP8_BY_MXFP4], ids=["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("make", WIDENED.values(), ids=WIDENED)
+def test_widening_changes_no_value(make, options):
+    gemm = make(torch.device("cuda"), m=1100, n=2312, k=1184, **options)
+    with tuning.forced(widened_plans(gemm)[0].fields):
+        gemm.verify()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_every_code_with_every_scale_is_exact_when_widened():
+    """Row i of `a` holds code i, and `b` holds ones. Some products are subnormal in FP32, and some overflow."""
+    gemm = DenseGemm(torch.device("cuda"), 256, 256, 128, dtype=torch.float32, **MXFP8 | {"scales": "bytes"})
+    bits(gemm.a[0]).fill_(0)
+    bits(gemm.b[0]).fill_(0)
+    gemm.a[0].view(torch.uint8)[:, 40] = torch.arange(256, device="cuda")
+    bits(gemm.b[0])[:, 40] = 0x38
+    with tuning.forced(widened_plans(gemm)[0].fields):
+        for byte in range(256):
+            gemm.a[1][:, 1] = byte
+            gemm.b[1][:, 1] = 117 + torch.arange(256, device="cuda") % 11
+            gemm.inputs_changed()
+            gemm.run()
+            assert_same_values(gemm.d, gemm.expected())

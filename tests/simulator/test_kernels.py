@@ -11,6 +11,7 @@ from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, PREPACKED, SMALL, SPLIT,
 import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.data import parts
+from support.far_scales import MXFP8, MXFP8_BY_MXFP4, WIDENED
 from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
 from support.prepacked import FUSION_CHECKS
@@ -79,6 +80,14 @@ def test_variants(name, target, pytestconfig):
     call = VARIANTS[name](CPU)
     plans = candidates(call, target)
     verify_each(call, target, plans if pytestconfig.getoption("wide") else plans[:1], list(VARIANTS).index(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "operands"), [("within bf16", MXFP8_BY_MXFP4), ("beyond bf16", MXFP8), ("a tiny row of a", MXFP8)]
+)
+def test_widening_to_bf16(name, operands):
+    call = WIDENED[name](CPU, m=260, n=264, k=288, **operands)
+    verify_each(call, "sm_90a", [next(plan for plan in candidates(call, "sm_90a") if "widens=1" in plan.fields)], 0)
 
 
 def test_a_split_tail_wave():
