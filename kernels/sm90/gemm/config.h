@@ -39,10 +39,9 @@ struct Tiling {
     bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
     bool streams_k = false;      // kernels/common/schedule/stream_k.h; needs overlaps_epilogue
-    int experiment = 0;
 
     GEMMSMITH_FIELDS(family, warpgroups, left_parts, right_parts, width, partials, unroll, overlaps_epilogue,
-                     max_ctas_per_sm, rotated, dequant_warpgroups, streams_k, experiment)
+                     max_ctas_per_sm, rotated, dequant_warpgroups, streams_k)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool swap_ab() const { return family == Family::kSwapAB; }
@@ -137,10 +136,6 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_step_scales() const {
         return scaled() && (a.has_mx_blocks() || (!fp4() && (b.has_mx_blocks() || b.block_rows == kMxScaleBlock)));
     }
-    // Whether that mainloop has a faster path for moderate UE8M0 scales, which forms no product of two.
-    [[nodiscard]] constexpr bool applies_scales_in_turn() const {
-        return has_step_scales() && b.has_row_scales() && tiling.width >= 32 && !(tiling.experiment & 16);
-    }
     [[nodiscard]] constexpr bool swiglu() const { return epilogue.is_gated(); }
     [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
     // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
@@ -182,7 +177,7 @@ struct GemmConfig {
         // SwiGLU needs both subtiles in one thread, and the other grouped kernels have no register to spare.
         const bool plain_groups = schedule == Schedule::kRowGroups && !b_row_scales() && d_bytes() == 2;
         return tiling.subtiles() == 2 && whole_epi_tiles && scaled() && !fp4() && stores_vectors() && !swiglu() &&
-               !tiling.streams_k && !has_step_scales() && (schedule == Schedule::kDense || plain_groups);
+               !tiling.streams_k && (schedule == Schedule::kDense || plain_groups);
     }
     // Whether a CTA with one subtile of a split tile loads only that half of b's tile.
     [[nodiscard]] constexpr bool tail_splits_b() const { return can_split_tail() && tiling.right_parts == 2; }

@@ -155,7 +155,7 @@ DEVICE_INLINE auto make_stage_reader(const GemmParams& params) {
 template <const GemmConfig& config, typename Mma, typename Stages>
 DEVICE_INLINE auto make_main_loop(Stages& stages, const GemmParams& params, int warp) {
     if constexpr (config.has_step_scales()) {
-        return StepMainLoop<config, Mma>(stages, params, warp);
+        return StepMainLoop<config, Mma>(stages, warp);
     } else if constexpr (config.folds_in_registers()) {
         return Fp4FoldingLoop<config, Mma>(stages, params, warp);
     } else if constexpr (config.fp4() && config.tiling.swap_ab()) {

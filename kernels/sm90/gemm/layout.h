@@ -76,6 +76,9 @@ struct ResidentA {
     }
 };
 
+// At the end of each step's scales, for the lanes that have no scale to unpack (step_scale_loader.cuh).
+constexpr int kSpareScaleBytes = 16;
+
 // Offsets within a stage's tiles (a, b) and within its header (the rest), and the sizes of both.
 struct StageLayout {
     int a;
@@ -88,7 +91,6 @@ struct StageLayout {
     int a_scales;
     int fp4_scales;
     int header_bytes;
-    int moderate = 16;   // whether the right operand's UE8M0 scales are far from both ends of their range
     int step_bytes = 0;  // from the scales of one step of 32 to those of the next (step_scale_loader.cuh)
 
     constexpr explicit StageLayout(const GemmConfig& config)
@@ -104,7 +106,7 @@ struct StageLayout {
         if (config.has_step_scales()) {
             a_scales = 32;
             b_scales = a_scales + 4 * config.tiling.m();
-            step_bytes = 4 * config.tiling.m() + round_up(4 * config.segments(), 16);
+            step_bytes = 4 * config.tiling.m() + round_up(4 * config.segments(), 16) + kSpareScaleBytes;
             header_bytes = a_scales + 4 * step_bytes;
         }
     }

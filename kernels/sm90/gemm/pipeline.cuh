@@ -85,7 +85,8 @@ public:
 #pragma unroll 1
         for (ring.header_ += warp * kLayout.header_bytes; ring.header_ < ring.end_header_;
              ring.header_ += kWarps * kLayout.header_bytes) {
-            ring.full().init(kLoaders);
+            // The warp that unpacks scales arrives once, in place of the scale loader's lanes.
+            ring.full().init(config.has_step_scales() && params.step_scales.has_packed() ? 2 : kLoaders);
             ring.empty().init(readers);
             if constexpr (config.finishing_warps() > 0) {
                 ring.ready().init(config.finishing_warps());

@@ -3,9 +3,11 @@
 //
 //     accumulator = fma(partial, scale_a * scale_b, accumulator)
 //
-// A step's FMAs take as long as its wgmma, and twice as long with a scale for each row of b. So it is the issue slots
-// that must never idle: one warpgroup promotes while another waits, or a second set of partials is in flight. Every
-// tiling adds the same terms in the same order. FP4 weights are expanded to E4M3 in the registers that wgmma reads.
+// A step's FMAs take as long as its wgmma, or twice as long with a scale for each row of b, and the two overlap little.
+// So the partials form two *sets*, of which one is in flight while the other is promoted. With one set, even three
+// warpgroups are 15% slower on an H200. Every tiling adds the same terms in the same order.
+//
+// FP4 weights are expanded to E4M3 in the registers that wgmma reads.
 #pragma once
 
 #include "kernels/ptx/fp4.cuh"
@@ -14,95 +16,85 @@
 
 namespace gemmsmith::sm90 {
 
-// A consumer thread's scales for one step. A side has a scale for each row, or for each segment of b.
+// A consumer thread's scales for one step. A side has one for each row, or one for each segment of b.
 template <const GemmConfig& config>
 class StepScales {
 public:
-    using Subtile = float[config.tiling.width / 2];
+    static constexpr int kAccumulators = config.tiling.width / 2;
 
-    // Where a thread's first scales lie in a step's set.
+    // Where a thread's first scales of the first step lie in a stage's header.
     struct Offsets {
         u32 left;
         u32 right;
     };
 
     DEVICE_INLINE static Offsets offsets_of(int warp_row) {
-        constexpr StageLayout kLayout{config};
         const int left = kLeftRows ? warp_row + lane_index() / 4 * 2 : warp_row / config.segment_columns();
-        const int right = kRightRows ? opaque(4 * kRightVector * (lane_index() % 4)) : 0;
+        const u32 right = kRightRows ? opaque(4 * kRightVector * (lane_index() % 4)) : 0;
         return {opaque(4 * left) + (kTiling.swap_ab() ? kLayout.b_scales : kLayout.a_scales),
-                static_cast<u32>(right + (kTiling.swap_ab() ? kLayout.a_scales : kLayout.b_scales))};
+                right + (kTiling.swap_ab() ? kLayout.a_scales : kLayout.b_scales)};
     }
 
-    // Loads what no earlier subtile has loaded.
-    template <int kSubtile>
-    DEVICE_INLINE void read(u32 step, Offsets offsets) {
-        if constexpr (kTiling.right_part(kSubtile) == 0) {
-            ptx::load_shared<kLeftRows ? 2 : 1>(left_, step + offsets.left + 4 * kMmaRows * kTiling.left_part(kSubtile));
-        }
-        if constexpr (kRightRows && kTiling.left_part(kSubtile) == 0) {
-            read_scales<kRightVector>(right_, step + offsets.right + 4 * kTiling.width * kTiling.right_part(kSubtile));
-        } else if constexpr (kSubtile == 0) {
-#pragma unroll
-            for (int i = 0; i < config.segments(); i += kRightVector) {
-                ptx::load_shared<kRightVector>(right_ + i, step + offsets.right + 4 * i);
-            }
+    DEVICE_INLINE void read(u32 header, int step, Offsets offsets) {
+        const u32 first = header + step * kLayout.step_bytes;
+        ptx::load_shared<kLeftRows ? 2 : 1>(left_, first + offsets.left);
+        if constexpr (kRightRows) {
+            read_scales<kRightVector>(right_, first + offsets.right);
+        } else {
+            ptx::load_shared<kRightVector>(right_, first + offsets.right);
         }
     }
 
-    // With a scale for each row on both sides, no two accumulators share a product of scales, and an FMA that reads
-    // three new registers takes two cycles. `kRightFirst` avoids that. It gives the same bits if the right scale is a
-    // power of two that cannot make the partial overflow. The multiplications are FMAs with zero, since only those are
-    // patched to yield to other warps (src/backends/sm90/cubin_patch.h).
-    template <int kSubtile, bool kRightFirst = false>
-    DEVICE_INLINE void promote(Subtile& sum, const Subtile& partial) const {
+    // The scales are multiplied first, so that a huge one and a tiny one cancel before either meets the partial sum.
+    // That is an FMA with zero, since only FMAs are patched to yield (src/backends/sm90/cubin_patch.h).
+    DEVICE_INLINE void promote(float (&sum)[kAccumulators], const float (&partial)[kAccumulators]) const {
 #pragma unroll
-        for (int i = 0; i < kTiling.width / 2; ++i) {
-            const int column = kTiling.right_part(kSubtile) * kTiling.width + i / 4 * 8;
+        for (int i = 0; i < kAccumulators; ++i) {
             const float left = left_[kLeftRows ? left_scale_of(i) : 0];
-            const float right = right_[kRightRows ? right_scale_of(i) ^ 1 : column / config.segment_columns()];
-            sum[i] = kRightFirst ? fmaf(fmaf(partial[i], right, 0.0F), left, sum[i])
-                                 : fmaf(partial[i], fmaf(left, right, 0.0F), sum[i]);
+            const float right = right_[kRightRows ? right_scale_of(i) : i / 4 * 8 / config.segment_columns()];
+            sum[i] = fmaf(partial[i], fmaf(left, right, 0.0F), sum[i]);
         }
     }
 
 private:
     static constexpr Tiling kTiling = config.tiling;
+    static constexpr StageLayout kLayout{config};
     static constexpr bool kLeftRows = config.b.has_row_scales() || !kTiling.swap_ab();
     static constexpr bool kRightRows = config.b.has_row_scales() || kTiling.swap_ab();
     static constexpr int kRightVector =
         kRightRows ? right_scale_vector(kTiling) : (config.segments() > 2 ? 4 : config.segments());
+    static_assert(kRightRows || config.segments() <= 4);
 
     float left_[2];
-    float right_[kRightRows ? kTiling.width / 4 : round_up(config.segments(), kRightVector)];
+    float right_[kRightRows ? kTiling.width / 4 : kRightVector];
 };
 
 template <const GemmConfig& config, typename Mma>
 class StepMainLoop {
 public:
-    DEVICE_INLINE StepMainLoop(StageReader<config>& stages, const GemmParams& params, int warp)
+    DEVICE_INLINE StepMainLoop(StageReader<config>& stages, int warp)
         : stages_(stages),
-          is_right_packed_(kTiling.swap_ab() ? params.step_scales.a_packed : params.step_scales.b_packed),
           first_row_(first_left_row(kTiling, warp / 4 * 4)),
           offsets_(Scales::offsets_of(first_left_row(kTiling, warp))) {
         if constexpr (config.fp4()) {
+            const int row = first_left_row(kTiling, warp) + lane_index() / 4;
             table_ = ptx::Fp4Table::unscaled();
-            codes_ = opaque(fp4_chunk_offset(first_left_row(kTiling, warp) + lane_index() / 4, 0) + lane_index() % 4 * 2);
+            codes_ = opaque(fp4_chunk_offset(row, 0) + lane_index() % 4 * 2);
         }
     }
 
     DEVICE_INLINE void run(Accumulator<config>& accumulator, int blocks, auto& /*epilogue*/,
                            const auto& /*near_the_end*/) {
         accumulator.clear();
+#pragma unroll 1
+        for (; blocks >= kTiling.unroll; blocks -= kTiling.unroll) {
+            add_blocks<kTiling.unroll>(accumulator.values[0]);
+        }
         if constexpr (kTiling.unroll > 1) {
 #pragma unroll 1
-            for (; blocks >= kTiling.unroll; blocks -= kTiling.unroll) {
-                add_blocks<kTiling.unroll>(accumulator);
+            for (; blocks > 0; --blocks) {
+                add_blocks<1>(accumulator.values[0]);
             }
-        }
-#pragma unroll 1
-        for (; blocks > 0; --blocks) {
-            add_block(accumulator);
         }
     }
 
@@ -111,140 +103,59 @@ private:
     using Scales = StepScales<config>;
     static constexpr Tiling kTiling = config.tiling;
     static constexpr StageLayout kLayout{config};
-    static constexpr int kSteps = ptx::kMmasPerBlock;
-    static constexpr int kSubtiles = kTiling.subtiles();
-    static constexpr int kAccumulators = kTiling.width / 2;
-    // The partials form up to two sets. A set's wgmmas are one *group*: they are committed and waited for together.
-    static constexpr int kSets = smaller(kTiling.unroll, 2);
-    static constexpr int kGroupSteps = kTiling.partials / kSets;
-    static constexpr int kBlockGroups = kSteps / kGroupSteps * kSubtiles;
-    static_assert(!kTiling.overlaps_epilogue && kSteps % kGroupSteps == 0);
-    static_assert(kSubtiles == 1 || (kGroupSteps == 1 && !kTiling.swap_ab()));
+    static constexpr int kAccumulators = Scales::kAccumulators;
+    // A set's wgmmas are one *group*: they are committed and waited for together.
+    static constexpr int kGroupSteps = kTiling.partials / 2;
+    static constexpr int kBlockGroups = ptx::kMmasPerBlock / kGroupSteps;
+    static_assert(kTiling.subtiles() == 1 && !kTiling.overlaps_epilogue && (kTiling.swap_ab() || !config.fp4()));
+    static_assert(kTiling.partials == 2 || kTiling.partials == 4 || kTiling.partials == 8);
 
     using Set = float[kGroupSteps][kAccumulators];
 
-    static constexpr int first_step_of(int group) { return group % kBlockGroups / kSubtiles * kGroupSteps; }
-
-    [[nodiscard]] DEVICE_INLINE bool can_apply_in_turn(const Stage& stage) const {
-        if constexpr (config.applies_scales_in_turn()) {
-            const u32 is_moderate = ptx::load_shared_32(stage.header + kLayout.moderate);
-            return uniform(is_right_packed_ && is_moderate != 0);
-        }
-        return false;
-    }
-
-    // The loop is not unrolled, so that each sum stays in one register. Otherwise ptxas moves them about, and puts
-    // nearly half into the register bank of their partial.
-    DEVICE_INLINE void add_block(Accumulator<config>& accumulator) {
-        const Stage stage = stages_.acquire();
-        const bool in_turn = can_apply_in_turn(stage);
-        const auto add_steps = [&](auto right_first) {
-            constexpr bool kRightFirst = right_first != 0;
-            u32 header = stage.header;
-#pragma unroll 1
-            for (int step = 0; step < kSteps; step += kGroupSteps, header += kGroupSteps * kLayout.step_bytes) {
-                Scales scales[kGroupSteps];
-                Set set;
-                unrolled<kSubtiles>([&](auto subtile) {
-                    auto& sum = accumulator.subtile(subtile);
-                    constexpr int kSubtile = subtile;
-                    unrolled<kGroupSteps>(
-                        [&](auto i) { scales[i].template read<kSubtile>(header + i * kLayout.step_bytes, offsets_); });
-                    multiply<kSubtile>(set, stage, step);
-                    if constexpr (kGroupSteps == kSteps) {
-                        stages_.look_ahead();
-                        if constexpr (config.fp4()) {
-                            ptx::fence_proxy_async();
-                        }
-                    }
-                    ptx::wgmma_wait<0>();
-                    unrolled<kGroupSteps>([&](auto i) { ptx::pin(set[i]); });
-                    if constexpr (kGroupSteps == kSteps) {
-                        stages_.release(stage);
-                    }
-                    unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile, kRightFirst>(sum, set[i]); });
-                    ptx::pin(sum);
-                });
-            }
-        };
-        if (in_turn) {
-            add_steps(Index<config.applies_scales_in_turn()>{});
-        } else {
-            add_steps(Index<0>{});
-        }
-        if constexpr (kGroupSteps < kSteps) {
-            if constexpr (config.fp4()) {
-                ptx::fence_proxy_async();
-            }
-            stages_.release(stage);
-        }
-    }
+    static constexpr int first_step_of(int group) { return group % kBlockGroups * kGroupSteps; }
 
     // It ends with no wgmma in flight, because ptxas serialises them all if one of two sets crosses a loop's back edge.
     template <int kBlocks>
-    DEVICE_INLINE void add_blocks(Accumulator<config>& accumulator) {
+    DEVICE_INLINE void add_blocks(float (&sum)[kAccumulators]) {
         constexpr int kGroups = kBlocks * kBlockGroups;
         Stage stages[kBlocks];
-        Set sets[kSets];
+        Set sets[2];
         Scales scales[kGroupSteps];
-        bool in_turn = false;
-
-        const auto acquire = [&](auto group) {
+        const auto start = [&](auto group) {
             if constexpr (group % kBlockGroups == 0) {
                 stages[group / kBlockGroups] = stages_.acquire();
             }
-        };
-        const auto start = [&](auto group) {
-            multiply<group % kSubtiles>(sets[group % kSets], stages[group / kBlockGroups], first_step_of(group));
+            multiply(sets[group % 2], stages[group / kBlockGroups], first_step_of(group));
         };
 
+        start(Index<0>{});
         unrolled<kGroups>([&](auto group) {
-            constexpr int kSubtile = group % kSubtiles;
-            constexpr bool kStartsItself = group == 0 || kSets == 1;
-            constexpr bool kOverlaps = kSets == 2 && group + 1 < kGroups;
+            constexpr bool kIsLast = group + 1 == kGroups;
             constexpr bool kEndsBlock = (group + 1) % kBlockGroups == 0;
             constexpr int kFirstStep = first_step_of(group);
             const Stage& stage = stages[group / kBlockGroups];
-            if constexpr (kStartsItself) {
-                acquire(group);
-            }
-            unrolled<kGroupSteps>([&](auto i) {
-                scales[i].template read<kSubtile>(stage.header + (kFirstStep + i) * kLayout.step_bytes, offsets_);
-            });
-            if constexpr (kStartsItself) {
-                start(group);
-            }
-            if constexpr (kOverlaps) {
-                acquire(Index<group + 1>{});
+            Set& set = sets[group % 2];
+            unrolled<kGroupSteps>([&](auto i) { scales[i].read(stage.header, kFirstStep + i, offsets_); });
+            if constexpr (!kIsLast) {
                 start(Index<group + 1>{});
             }
-            if constexpr (group % kBlockGroups == 0) {
-                in_turn = can_apply_in_turn(stage);
-            }
-            if constexpr (group + 1 == kGroups || (group + kSets < kGroups && (group + kSets) % kBlockGroups == 0)) {
+            if constexpr (kIsLast || (group + 2 < kGroups && (group + 2) % kBlockGroups == 0)) {
                 stages_.look_ahead();
             }
             if constexpr (kEndsBlock && config.fp4()) {
                 ptx::fence_proxy_async();  // TMA will overwrite the codes that were read
             }
 
-            Set& set = sets[group % kSets];
-            auto& sum = accumulator.subtile(kSubtile);
-            ptx::wgmma_wait<kOverlaps ? 1 : 0>();
+            ptx::wgmma_wait<kIsLast ? 0 : 1>();
             unrolled<kGroupSteps>([&](auto i) { ptx::pin(set[i]); });
             if constexpr (kEndsBlock) {
                 stages_.release(stage);
             }
-            if (in_turn) {
-                unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile, true>(sum, set[i]); });
-            } else {
-                unrolled<kGroupSteps>([&](auto i) { scales[i].template promote<kSubtile>(sum, set[i]); });
-            }
+            unrolled<kGroupSteps>([&](auto i) { scales[i].promote(sum, set[i]); });
             ptx::pin(sum);  // or ptxas sinks the FMAs below the next wgmma, which keeps these partials live
         });
     }
 
-    template <int kSubtile>
     DEVICE_INLINE void multiply(Set& set, const Stage& stage, int first_step) const {
         if constexpr (config.fp4()) {
             u32 weights[kGroupSteps][4];
@@ -255,9 +166,9 @@ private:
                 Mma::template run<false>(set[i], weights[i], ptx::descriptor(stage.handle + kLayout.a / 16, first_step + i));
             });
         } else {
-            const u32 left = ptx::handle_of_row(stage.handle, first_row_ + kTiling.left_part(kSubtile) * kMmaRows);
+            const u32 left = ptx::handle_of_row(stage.handle, first_row_);
             const u32 right =
-                ptx::handle_of_row(stage.handle, kTiling.left_rows() + kTiling.right_part(kSubtile) * kTiling.width);
+                ptx::handle_of_row(stage.handle, kTiling.left_rows());
             unrolled<kGroupSteps>([&](auto i) { ptx::pin(set[i]); });
             ptx::wgmma_fence();
             unrolled<kGroupSteps>([&](auto i) {
@@ -286,7 +197,6 @@ private:
     }
 
     StageReader<config>& stages_;
-    bool is_right_packed_;
     int first_row_;  // of the warpgroup
     typename Scales::Offsets offsets_;
     ptx::Fp4Table table_;

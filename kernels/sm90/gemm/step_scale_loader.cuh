@@ -26,7 +26,7 @@ public:
         const int index = is_packed_ && own >= count ? 0 : own;
         const int row = ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
         from_ = scales_.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * step_stride_;
-        slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index ^ kSwap));
+        slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index));
         left_ = count - index;
     }
 
@@ -49,12 +49,10 @@ private:
     static constexpr int kCount = kOfA ? config.tiling.m() : config.segments();
     static constexpr int kRows = kOfA ? 1 : config.segment_columns();
     static constexpr bool kLeft = kOfA != config.tiling.swap_ab();
-    // Neighbours on the right change places, which puts each into the other register bank than its partial sums.
-    static constexpr int kSwap = kRows == 1 && !kLeft ? 1 : 0;
     static_assert(kRows == 1 || kCount <= 8);
 
     DEVICE_INLINE static int index_in_slot(int slot) {
-        return kRows == 1 ? row_of_scale_slot(config.tiling, kLeft, slot ^ kSwap) : slot;
+        return kRows == 1 ? row_of_scale_slot(config.tiling, kLeft, slot) : slot;
     }
 
     static constexpr int slot_of(int index) {
@@ -155,86 +153,102 @@ DEVICE_INLINE void load_step_scales(const GemmParams& params) {
     ptx::wait_for_all_copies();
 }
 
-// A lane's share of the kCount words that one operand has in a stage.
-template <const GemmConfig& config, int kCount>
-class PackedStepScales {
+// Unpacks the words of a stage, in which b's follow a's. A lone warp beside the mainloop needs about four cycles for an
+// instruction and far more for a branch, so lanes that have no word unpack the spare one.
+template <const GemmConfig& config>
+class StepScaleUnpacker {
 public:
-    DEVICE_INLINE PackedStepScales(u32 first, bool is_packed) : first_(first + 4 * kVector * lane_index()) {
+    DEVICE_INLINE explicit StepScaleUnpacker(StepScaleFormats formats) {
+        const int first = formats.a_packed ? 0 : config.tiling.m();
+        const int end = formats.b_packed ? kCount : config.tiling.m();
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
-            words_[round][0] = words_[round][kVector - 1] = __uint_as_float(kOnes);
-            if (is_packed && exists(round)) {
-                ptx::load_shared<kVector>(words_[round], first_ + kRoundBytes * round);
-            }
+            const int slot = first + kVector * (32 * round + lane_index());
+            offsets_[round] = opaque(slot < end ? 4 * slot : kSpare);
         }
+        has_one_round_ = end - first <= 32 * kVector;
     }
 
-    // Returns whether the scales are *moderate*: from 2^-63 to 2^64. Those take half the instructions.
-    DEVICE_INLINE bool unpack() const {
-        u32 differing = ~0U;  // the two top bits of each byte
-#pragma unroll
-        for (int i = 0; i < kRounds * kVector; ++i) {
-            const u32 word = __float_as_uint(words_[i / kVector][i % kVector]);
-            differing &= word ^ word << 1;
-        }
-        const bool is_moderate = uniform((~differing & 0x80808080) == 0);
-        if (is_moderate) {
-            write([](u32 word, int step) { return (step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000; });
+    DEVICE_INLINE void unpack(u32 header) const {
+        if (kIsLarge && has_one_round_) {
+            unpack_rounds<1>(header + kLayout.a_scales);
         } else {
-            write([](u32 word, int step) { return unpacked_scale(word, step); });
+            unpack_rounds<kRounds>(header + kLayout.a_scales);
         }
-        return is_moderate;
     }
 
 private:
-    static constexpr int kVector = kCount >= 64 ? 2 : 1;
+    static constexpr StageLayout kLayout{config};
+    static constexpr int kCount = config.tiling.m() + config.segments();
+    static constexpr bool kIsLarge = kCount > 96;
+    static constexpr int kVector = kIsLarge ? 2 : 1;
     static constexpr int kRounds = ceil_div(kCount, 32 * kVector);
-    static constexpr int kRoundBytes = 4 * 32 * kVector;
-    static constexpr int kStepBytes = StageLayout(config).step_bytes;
-    static constexpr u32 kOnes = 0x7f7f7f7f;
+    static constexpr u32 kSpare = kLayout.step_bytes - kSpareScaleBytes;
 
-    DEVICE_INLINE static bool exists(int round) { return kVector * (32 * round + lane_index()) < kCount; }
-
-    DEVICE_INLINE void write(const auto& bits_of) const {
+    // Where there are many words, it pays to look for the usual case that all bytes are from 64 to 191.
+    template <int kUsed>
+    DEVICE_INLINE void unpack_rounds(u32 first) const {
+        float words[kUsed][kVector];
+        u32 differing = ~0U;  // the two top bits of each byte
+        unrolled<kUsed>([&](auto round) { ptx::load_shared<kVector>(words[round], first + offsets_[round]); });
 #pragma unroll
-        for (int round = 0; round < kRounds; ++round) {
+        for (int i = 0; i < kUsed * kVector; ++i) {
+            const u32 word = __float_as_uint(words[i / kVector][i % kVector]);
+            differing &= (word ^ word << 1) | (is_spare(i) ? ~0U : 0);
+        }
+        if (kIsLarge && uniform((~differing & 0x80808080) == 0)) {
+            write(words, first, [](float power) { return power; });
+        } else {
+            // Byte 0 is subnormal, and byte 255 is NaN and not infinity.
+            write(words, first, [](float power) { return fmaf(power, 0, fmaxf(power, 0x1p-127F)); });
+        }
+    }
+
+    // With an odd count, the last word of a vector is not one of b's.
+    [[nodiscard]] DEVICE_INLINE bool is_spare(int word) const {
+        return offsets_[word / kVector] + 4 * (word % kVector) >= 4 * kCount;
+    }
+
+    template <int kUsed>
+    DEVICE_INLINE void write(const float (&words)[kUsed][kVector], u32 first, const auto& correct) const {
+#pragma unroll
+        for (int round = 0; round < kUsed; ++round) {
 #pragma unroll
             for (int step = 0; step < kScalesPerWord; ++step) {
-                const u32 to = first_ + kRoundBytes * round + kStepBytes * step;
-                const float first = __uint_as_float(bits_of(__float_as_uint(words_[round][0]), step));
-                const float last = __uint_as_float(bits_of(__float_as_uint(words_[round][kVector - 1]), step));
-                if (exists(round)) {
-                    kVector == 1 ? ptx::store_shared(to, first) : ptx::store_shared(to, first, last);
+                const auto scale = [&](int i) {
+                    const u32 word = __float_as_uint(words[round][i]);
+                    return correct(__uint_as_float((step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000));
+                };
+                const u32 to = first + offsets_[round] + step * kLayout.step_bytes;
+                if constexpr (kVector == 1) {
+                    ptx::store_shared(to, scale(0));
+                } else {
+                    ptx::store_shared(to, scale(0), scale(1));
                 }
             }
         }
     }
 
-    u32 first_;
-    float words_[kRounds][kVector];
+    u32 offsets_[kRounds];  // of this lane's words, from a's first
+    bool has_one_round_;
 };
 
 // The spare warp is also the watchdog, so its waits here have the same deadline.
 template <const GemmConfig& config>
 DEVICE_INLINE void unpack_step_scales(const GemmParams& params, const Watchdog& watchdog) {
-    constexpr StageLayout kLayout{config};
-    const StepScaleFormats formats = params.step_scales;
+    const StepScaleUnpacker<config> unpacker(params.step_scales);
     TileQueue queue(params);
     StageRing<config> ring(params);
-    for (int blocks = queue.peek().blocks; blocks >= 0; blocks = queue.peek().blocks) {
+    for (int blocks = uniform(queue.peek().blocks); blocks >= 0; blocks = uniform(queue.peek().blocks)) {
         queue.pop();
 #pragma unroll 1
-        for (blocks = uniform(blocks) + config.c_stages(); blocks > 0; --blocks) {
-            watchdog.wait(ring.copied(), ring.parity());
-            const PackedStepScales<config, config.tiling.m()> a(ring.header() + kLayout.a_scales, formats.a_packed);
-            const PackedStepScales<config, config.segments()> b(ring.header() + kLayout.b_scales, formats.b_packed);
-            const bool is_a_moderate = formats.a_packed && a.unpack();
-            const bool is_b_moderate = formats.b_packed && b.unpack();
-            if (config.applies_scales_in_turn() && lane_index() == 0) {
-                const bool is_right_moderate = config.tiling.swap_ab() ? is_a_moderate : is_b_moderate;
-                ptx::store_shared(ring.header() + kLayout.moderate, is_right_moderate ? 1.0F : 0.0F);
+        for (blocks += config.c_stages(); blocks > 0; --blocks) {
+            if (!uniform(ring.copied().test(ring.parity()))) [[unlikely]] {
+                watchdog.wait(ring.copied(), ring.parity());
             }
-            ring.full().arrive_if(true);
+            unpacker.unpack(ring.header());
+            __syncwarp();
+            ring.full().arrive_once();
             ring.advance();
         }
     }

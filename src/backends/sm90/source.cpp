@@ -21,8 +21,8 @@ MmaShape mma_shape(const GemmConfig& config) {
 // How often the FMAs of the promotion yield to other warps. On an H200, never yielding costs up to 20%, and yielding at
 // every second one up to 4%. Swap-AB tiles have too few FMAs for it to matter.
 int yield_period(const GemmConfig& config) {
-    if (config.tiling.experiment % 16 != 0) {
-        return config.tiling.experiment % 16 == 15 ? 0 : config.tiling.experiment % 16 == 14 ? 32 : config.tiling.experiment % 16;
+    if (config.has_step_scales() && config.fp4() && config.tiling.width > 32) {
+        return 4;  // these tiles are swap-AB too, but have 16 times the FMAs. It gains them 6%
     }
     if (!config.scaled() || config.tiling.swap_ab()) {
         return 0;

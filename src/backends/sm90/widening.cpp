@@ -62,8 +62,8 @@ Request in_bf16(const Request& request) {
 // Null if the request cannot be widened.
 std::shared_ptr<const Widening> widening_for(const Request& request, const Gpu& gpu) {
     // From the MXFP8 GEMMs of 1024 to 4096 rows on an H200. It includes the guarded GEMM that finds nothing to do.
-    constexpr double kLaunchesUs = 5;
-    constexpr double kMemorySlowness = 1.15;
+    constexpr double kLaunchesUs = 4;
+    constexpr double kMemorySlowness = 1.5;
     if (!can_widen(request)) {
         return nullptr;
     }
@@ -109,6 +109,16 @@ bool can_widen(const Request& request) {
            request.grouping == Grouping::kNone && !request.deterministic && request.k % kMxScaleBlock == 0 &&
            std::min(request.m, request.n) >= kLeastExtent &&
            2.0 * request.k * (1.0 * request.m + request.n) <= kMostBytes;
+}
+
+// On an H200, the prepacked kernels take 3.3 to 3.5 fs for a product, and BF16 takes 2.3. The rule leaves a margin
+// for partial waves, and takes the H100's slower memory.
+bool outruns_prepacked(const Request& request) {
+    constexpr double kSavedUs = 0.85e-9;
+    constexpr double kLaunchesUs = 8;
+    constexpr double kBytesPerUs = 2.8e6;
+    const double bytes = request.k * (3.0 * request.m + 3.6 * request.n);  // b is first unpacked, too
+    return can_widen(request) && kSavedUs * request.m * request.n * request.k > kLaunchesUs + bytes / kBytesPerUs;
 }
 
 std::optional<GemmPlan> widened_plan(const Choice& choice, const Request& request, const Gpu& gpu) {

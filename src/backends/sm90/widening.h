@@ -17,6 +17,10 @@ struct Widening {
 // Whether the request has such plans at all.
 bool can_widen(const launch::Request& request);
 
+// For a request with plain MXFP4 weights: whether widening them beats the kernels for prepacked ones, so that those
+// are worth unpacking.
+bool outruns_prepacked(const launch::Request& request);
+
 // Nothing if the choice cannot run this request.
 std::optional<GemmPlan> widened_plan(const Choice& choice, const launch::Request& request, const Gpu& gpu);
 
