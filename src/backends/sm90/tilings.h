@@ -49,7 +49,8 @@ constexpr auto kScaledTilings = std::to_array<Tiling>({
     wide(64, 32).unroll_k(4).ctas_per_sm(2), wide(64, 48).unroll_k(4).ctas_per_sm(2),
     wide(64, 64).unroll_k(4).ctas_per_sm(2), wide(64, 96).unroll_k(2).ctas_per_sm(2),
     wide(128, 64).unroll_k(4), wide(128, 80).unroll_k(4), wide(128, 96).unroll_k(4), wide(128, 112).unroll_k(4),
-    wide(128, 128).unroll_k(4), wide(192, 96), wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
+    wide(128, 128).unroll_k(4), wide(192, 64).unroll_k(2), wide(192, 96),
+    wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
     wide(192, 96).overlap_epilogue(), wide(192, 112).overlap_epilogue(), wide(192, 128).overlap_epilogue(),
     wide(128, 224).two_subtiles().overlap_epilogue(), wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop(),
     wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop().stream_k(),
@@ -102,11 +103,8 @@ constexpr auto kSummedTilings = std::to_array<Tiling>({
     wide(64, 32).ctas_per_sm(2), wide(64, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2), wide(128, 128),
 });
 
-// With a prologue. Every CTA quantises all the rows, which soon costs more than a kernel that does it once.
-constexpr auto kPrologueTilings = std::to_array<Tiling>({
-    swap_ab(8, 64).unroll_k(2).ctas_per_sm(2), swap_ab(16, 64).unroll_k(2).ctas_per_sm(2),
-    swap_ab(32, 64).unroll_k(2).ctas_per_sm(2),
-});
+// With a prologue. Every CTA quantises all the rows, which beyond 8 costs more than a kernel that does it once.
+constexpr Tiling kPrologueTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(2);
 
 constexpr Tiling kSlotTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(4);
 
