@@ -139,7 +139,9 @@ private:
                 return;
             }
         }
-        if constexpr (config.a_block == kScaleBlock) {
+        if constexpr (config.a_block == kScaleBlock && kTiling.variant == 8) {
+            run_expanding_ahead<kWidth>(accumulator, blocks);
+        } else if constexpr (config.a_block == kScaleBlock) {
             run_by_block<kWidth>(accumulator, blocks);
         } else {
             run_by_step<kWidth>(accumulator, blocks);
@@ -211,6 +213,47 @@ private:
                 }
             });
         } while (blocks > 0);
+    }
+
+    DEVICE_INLINE void expand_block(u32 (&fragments)[kSteps][4]) const {
+        SlabBlock weights;
+        weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
+        unrolled<kSteps>([&](auto step) {
+            weights.expand_step<step>(fragments[step]);
+            ptx::pin(fragments[step]);
+        });
+    }
+
+    // Each block is expanded while the previous one's wgmmas run, for a warpgroup that may have its SM to itself.
+    template <int kWidth>
+    DEVICE_INLINE void run_expanding_ahead(Accumulator<config>& accumulator, int blocks) {
+        const auto add_block = [&](const u32(&fragments)[kSteps][4], u32(&next)[kSteps][4]) {
+            const u32 stage = ring_.stage();
+            float partial[kWidth / 2];
+            float scales[kWidth / 4];
+            ptx::wgmma_fence();
+            unrolled<kSteps>([&](auto step) {
+                Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
+            });
+            ptx::wgmma_commit();
+            read_scales(scales, a_.scales(stage));
+            ring_.advance();
+            a_.advance();
+            if (--blocks > 0) {
+                ring_.wait_until_full();
+                expand_block(next);
+            }
+            ptx::wgmma_wait<0>();
+            ptx::pin(partial);
+            ring_.release(stage);
+            promote(accumulator, 0, partial, scales);
+            return blocks > 0;
+        };
+        u32 fragments[2][kSteps][4];
+        expand_block(fragments[0]);
+#pragma unroll 1
+        while (add_block(fragments[0], fragments[1]) && add_block(fragments[1], fragments[0])) {
+        }
     }
 
     // A block's wgmmas go step by step through the subtiles, and each is promoted while kLag later ones run.

@@ -34,8 +34,7 @@ inline int values_per_element(const Argument& values) {
 }
 
 // The dtypes to require of a weight. A message that lists them leaves out that of pack_weight, which no user chooses.
-inline const std::initializer_list<DType>& types_of_weight(const Argument& weight,
-                                                           const std::initializer_list<DType>& plain) {
+inline std::initializer_list<DType> types_of_weight(const Argument& weight, std::initializer_list<DType> plain) {
     static constexpr auto kPrepackedType = {DType::kInt32};
     return is_prepacked(weight) ? kPrepackedType : plain;
 }

@@ -31,8 +31,8 @@ std::string mma_of_width(int width) {
     const std::string head =
         concat("    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right");
     return concat("template <>\nstruct Mma<", width, "> {\n    template <bool kAdds>\n", head, ") {\n",  //
-                  "        if constexpr (kAdds) ", statement(R"("n"(1))", "+f"),                         //
-                  "        else ", statement(R"("n"(0))", "=f"), "    }\n",                              //
+                  "        if constexpr (kAdds) {\n        ", statement(R"("n"(1))", "+f"),              //
+                  "        } else {\n        ", statement(R"("n"(0))", "=f"), "        }\n    }\n",      //
                   head, ", u32 adds) {\n        ", statement(R"("r"(adds))", "+f"), "    }\n};\n\n");
 }
 
