@@ -18,7 +18,7 @@ constexpr int kMostConsumerWarps = 16;
 constexpr int kEpiTileValues = 8;  // of a thread
 constexpr int kEpiTileBytes = 32 * kEpiTileValues * 4;
 
-// b takes the 64-row side of wgmma, and a its other side, the width.
+// b takes the 64-row side of wgmma, and a its other side, except in the one wide tiling.
 struct Tiling {
     int width = 8;     // rows of a
     int subtiles = 1;  // of 64 rows of b, for each warpgroup. They share the scales of a that a thread reads
@@ -31,11 +31,19 @@ struct Tiling {
     GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant, multicast)
     constexpr bool operator==(const Tiling&) const = default;
 
+    [[nodiscard]] constexpr bool is_wide() const { return width == 256; }
     [[nodiscard]] constexpr int paired_ctas() const { return multicast == Multicast::kNone ? 1 : 2; }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
-    [[nodiscard]] constexpr RegisterBudget registers() const { return {warpgroups, max_ctas_per_sm}; }
+
+    // If the scheduler of groups is short of registers, ptxas puts the wide tile's sums in the banks of their partials.
+    [[nodiscard]] constexpr RegisterBudget registers() const {
+        RegisterBudget budget{warpgroups, max_ctas_per_sm};
+        budget.producer += is_wide() ? 16 : 0;
+        budget.consumer -= is_wide() ? 8 : 0;
+        return budget;
+    }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
     [[nodiscard]] constexpr int widths() const {
@@ -51,27 +59,25 @@ struct Tiling {
 
 enum class Schedule : unsigned char { kDense, kRowGroups, kSlots, kSummedSlots };
 
-// How the values of a reach shared memory.
-enum class SourceOfA : unsigned char { kTma, kGathered, kPrologue };
-
 struct Config {
     Tiling tiling;
     Schedule schedule = Schedule::kDense;
-    SourceOfA source = SourceOfA::kTma;
     int a_block = kScaleBlock;  // elements of K that share a scale of a
     EpilogueConfig epilogue;
     Store store = Store::kVectors;
 
-    GEMMSMITH_FIELDS(tiling, schedule, source, a_block, epilogue, store)
+    GEMMSMITH_FIELDS(tiling, schedule, a_block, epilogue, store)
     constexpr bool operator==(const Config&) const = default;
 
-    [[nodiscard]] constexpr bool has_slots() const { return source == SourceOfA::kPrologue; }
+    [[nodiscard]] constexpr bool has_slots() const {
+        return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots;
+    }
     [[nodiscard]] constexpr int threads() const {
         return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
     }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
-        return schedule == Schedule::kDense && tiling.subtiles == 1 && tiling.paired_ctas() == 1 &&
+        return schedule == Schedule::kDense && tiling.subtiles == 1 && !tiling.is_wide() && tiling.paired_ctas() == 1 &&
                !epilogue.is_gated();
     }
 };
@@ -98,17 +104,24 @@ struct StageLayout {
           bytes(round_up(empty + 8, config.has_slots() ? 128 : 1024)) {}
 };
 
-// Where the scale of a row of a is, so that a thread's four of each 16 rows are adjacent.
-constexpr int a_scale_offset(int row) {
+// Where a row's float is in a table, in which the four of each 16 that a thread needs for wgmma's width are adjacent.
+constexpr int scale_offset(int row) {
     return 4 * (row / 16 * 16 + row % 8 / 2 * 4 + row % 16 / 8 * 2 + row % 2);
 }
+
+// Only in the wide tiling.
+constexpr int kExpandedBuffers = 3;
+constexpr int kExpandedBytes = 128 * kScaleBlock;
+constexpr int kColumnTables = 4;  // the warps may be a tile apart, and each both stores one and opens one ahead
+constexpr int kColumnTableBytes = 2 * 128 * 4;
 
 struct Control {
     alignas(16) Tile tiles[kQueueDepth];
     u64 tile_full[kQueueDepth];
     u64 tile_empty[kQueueDepth];
     u64 delivered[kMostConsumerWarps];  // split-K: the other CTAs' sums for a warp are in
-    u64 finished;                       // for the watchdog
+    u64 expanded[kExpandedBuffers];
+    u64 finished;  // for the watchdog
 };
 
 constexpr int kGatedRowsAtOnce = 32;
@@ -116,9 +129,8 @@ constexpr int kGatedColumns = 2 * kScaleBlock;  // of a tile: gate and up for on
 
 // The stages come first.
 struct SharedLayout {
-    int staging = 0;  // which is also where the stages end
+    int staging = 0;  // where the stages end: the epilogue's buffers, or the wide tiling's
     int reduction_buffer = 0;
-    int row_sources = 0;
     int control = 0;
     int bytes = 0;
 
@@ -126,11 +138,12 @@ struct SharedLayout {
     constexpr SharedLayout(const Config& config, int stages, int split_k)
         : staging(stages * StageLayout(config).bytes) {
         const int warps = config.tiling.consumer_warps();
-        reduction_buffer =
-            staging + (config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes);
-        row_sources =
+        const int wide_bytes = kExpandedBuffers * kExpandedBytes + kColumnTables * kColumnTableBytes;
+        const int store_bytes =
+            config.epilogue.is_gated() ? kGatedRowsAtOnce * kGatedColumns * 2 : warps * kEpiTileBytes;
+        reduction_buffer = staging + (config.tiling.is_wide() ? wide_bytes : store_bytes);
+        control =
             reduction_buffer + ceil_div(warps * config.tiling.epi_tiles(), split_k) * (split_k - 1) * kEpiTileBytes;
-        control = row_sources + (config.source == SourceOfA::kGathered ? 4 * round_up(config.tiling.width, 32) : 0);
         bytes = control + static_cast<int>(sizeof(Control));
     }
 };

@@ -1,11 +1,11 @@
 // The Hopper GEMM for prepacked MXFP4 weights (kernels/common/prepacked.h). It computes the transposed product: b is
-// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 160 rows of a.
+// the operand that wgmma takes from registers, where FP4 is expanded, and a tile has 8 to 96 rows of a.
 //
 // A CTA is persistent and warp-specialised:
 //
 //     scheduler       works out the CTA's tiles and queues them. It is also the watchdog
 //     weight loader   fills the stages with b's codes and scales, by TMA
-//     a loader        adds a, by TMA or by gathering its rows
+//     a loader        adds a, by TMA
 //     scale loader    adds the scales of a
 //     consumers       expand, multiply, reduce a split K across the cluster, and store
 //
@@ -49,7 +49,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
         ptx::prefetch_map(params.b.scales);
     }
     // A loader that uses TMA arrives once, and one that uses cp.async with every lane.
-    StageRing<config>::init_barriers(params.layout.staging, 1 + (config.source == SourceOfA::kTma ? 1 : 32) + 32);
+    StageRing<config>::init_barriers(params.layout.staging, 1 + 1 + 32);
     if (warp == kConsumerWarps + kScheduler && lane < kQueueDepth) {
         barrier_at(control.tile_full[lane]).init(1);
         barrier_at(control.tile_empty[lane]).init(kConsumerWarps + 3);
@@ -57,6 +57,9 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     if (warp == kConsumerWarps + kScaleLoader && lane <= kConsumerWarps) {
         barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished)
             .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
+    }
+    if (config.tiling.is_wide() && warp == kConsumerWarps + kActivationLoader && lane < kExpandedBuffers) {
+        barrier_at(control.expanded[lane]).init(kConsumerWarps);
     }
     ptx::publish_barriers();
 }
@@ -68,9 +71,7 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
             load_weights<config>(params);
         }
     } else if (role == kActivationLoader) {
-        if constexpr (config.source == SourceOfA::kGathered) {
-            gather_activations<config>(params);
-        } else if (ptx::elect_one()) {
+        if (ptx::elect_one()) {
             load_activations<config>(params);
         }
     } else if (role == kScaleLoader) {
@@ -91,13 +92,12 @@ template <const Config& config, template <int> typename Mma>
 DEVICE_INLINE void consume(const GemmParams& params, int warp) {
     TileQueue queue(params);
     MainLoop<config, Mma> main_loop(params.layout.staging, warp);
-    ptx::pdl_wait();
 #pragma unroll 1
     while (true) {
         const int blocks = uniform(queue.peek().blocks);
         const int rows = uniform(queue.front().rows);
         if (blocks < 0) {
-            break;
+            return;
         }
         Accumulator<config> accumulator;
         main_loop.run(accumulator, blocks, rows);
@@ -112,14 +112,11 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
         }
         __syncwarp();
     }
-    if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
-        clear_padding<config>(params, warp);
-    }
-    watchdog_of(params).report_finished();
 }
 
-template <const Config& config, template <int> typename Mma>
-DEVICE_INLINE void gemm(const GemmParams& params) {
+// consume_tiles(warp) multiplies and stores all the CTA's tiles.
+template <const Config& config>
+DEVICE_INLINE void run_warps(const GemmParams& params, const auto& consume_tiles) {
     constexpr Tiling kTiling = config.tiling;
     const int warp = warp_index();
     set_up<config>(params, warp);
@@ -131,7 +128,12 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     sync_pair<config>();
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
-        consume<config, Mma>(params, warp);
+        ptx::pdl_wait();
+        consume_tiles(warp);
+        if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
+            clear_padding<config>(params, warp_index());
+        }
+        watchdog_of(params).report_finished();
         sync_pair<config>();
         return;
     }
@@ -141,6 +143,11 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
         ptx::cluster_wait();
     }
     sync_pair<config>();
+}
+
+template <const Config& config, template <int> typename Mma>
+DEVICE_INLINE void gemm(const GemmParams& params) {
+    run_warps<config>(params, [&](int warp) { consume<config, Mma>(params, warp); });
 }
 
 }  // namespace gemmsmith::sm90::packed

@@ -41,8 +41,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
         } else {
             ptx::pdl_wait();
         }
-        if (config.source == SourceOfA::kTma && !config.epilogue.is_gated() &&
-            shape.grouping == Grouping::kRowIndices) {
+        if (!config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
             queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
             if (32 * lane_index() < shape.groups) {
@@ -158,45 +157,6 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
     }
 }
 
-// Hopper's TMA cannot gather, so a warp copies the rows with cp.async, in the swizzle that TMA gives. Eight lanes copy
-// a row's block of K, for four rows of every sixteen. Past the tile's last row they repeat that one.
-template <const Config& config>
-DEVICE_INLINE void gather_activations(const GemmParams& params) {
-    TileQueue queue(params);
-    StageRing<config> ring(params.layout.staging);
-    const u32 sources = shared_base() + params.layout.row_sources;
-    const int own_row = lane_index() / 8 * 4;
-    ptx::pdl_wait_then_trigger(params.pdl_trigger && !params.pdl_trigger_late);
-#pragma unroll 1
-    for (Tile tile = queue.pop(); tile.exists(); tile = queue.pop()) {
-#pragma unroll
-        for (int row = lane_index(); row < round_up(config.tiling.width, 32); row += 32) {
-            const int* source = params.gather.sources + tile.row + smaller(row, tile.rows - 1);
-            ptx::store_shared(sources + 4 * row, __uint_as_float(ptx::load_global_32(source)));
-        }
-        __syncwarp();
-        const u8* from = params.gather.values + 16 * (lane_index() % 8);
-#pragma unroll 1
-        for (int block = 0; block < tile.blocks; ++block, from += kScaleBlock) {
-            ring.wait_until_empty();
-            const u32 to = ring.stage() + own_row * kScaleBlock + 16 * (lane_index() % 8 ^ own_row % 8);
-#pragma unroll 2
-            for (int row = 0; row + own_row < tile.rows; row += 16) {
-                const uint4 four = ptx::load_shared_128(sources + 4 * (row + own_row));
-                const u32 rows[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    ptx::copy_vector_async((to ^ 16 * i) + (row + i) * kScaleBlock,
-                                           from + u64{rows[i]} * params.gather.row_stride);
-                }
-            }
-            ring.full().arrive_after_copies();
-            ring.advance();
-        }
-    }
-    ptx::wait_for_all_copies();
-}
-
 // A warp copies the scales of a with cp.async, since they may have any strides and a tile may start at any row.
 template <const Config& config>
 DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
@@ -213,19 +173,28 @@ DEVICE_INLINE void load_activation_scales(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
-            const u8* from = block_start;
+            const u32 to = ring.stage() + kLayout.a_scales + scale_offset(lane_index());
 #pragma unroll 1
-            for (int row = 0; row < own_rows; row += 32, from += 32 * scales.row_stride) {
+            for (int column = 0; column < kColumns; ++column) {
+                const u32 slots = to + column * kLayout.a_scale_pitch;
+                const u8* from = block_start + column * scales.column_stride;
+                if (kColumns > 1 && block * kColumns + column >= params.a_scale_columns) [[unlikely]] {
+#pragma unroll 1
+                    for (int row = 0; row < own_rows; row += 32) {
+                        ptx::copy_word_or_zeros_async(slots + 4 * row, block_start, false);
+                    }
+                } else if (config.tiling.width <= 32 || scales.row_stride == 4) {
+                    // This needs no arithmetic on addresses, which would take issue slots from the consumers.
 #pragma unroll
-                for (int column = 0; column < kColumns; ++column) {
-                    const u32 slot = to + column * kLayout.a_scale_pitch + 4 * row;
-                    if (column < 2) {
-                        ptx::copy_word_async(slot, from + column * scales.column_stride);
-                    } else {
-                        const bool exists = block * kColumns + 2 < params.a_scale_columns;
-                        ptx::copy_word_or_zeros_async(slot, from + (exists ? column : 0) * scales.column_stride,
-                                                      exists);
+                    for (int row = 0; row < config.tiling.width; row += 32) {
+                        if (row < own_rows) {
+                            ptx::copy_word_async(slots + 4 * row, from + 4 * row);
+                        }
+                    }
+                } else {
+#pragma unroll 1
+                    for (int row = 0; row < own_rows; row += 32) {
+                        ptx::copy_word_async(slots + 4 * row, from + row * scales.row_stride);
                     }
                 }
             }
@@ -243,7 +212,7 @@ template <const Config& config>
 DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
     constexpr StageLayout kLayout{config};
     constexpr int kRows = ceil_div(config.tiling.width, 32);  // of a lane
-    constexpr int kBlocks = kRows > 2 ? 2 : 4;
+    constexpr int kBlocks = larger(1, smaller(4, 8 / kRows));
     TileQueue queue(params);
     StageRing<config> ring(params.layout.staging);
     ptx::pdl_wait();
@@ -269,7 +238,7 @@ DEVICE_INLINE void unpack_activation_scales(const GemmParams& params) {
                 // Past the end of K, the bytes may be NaN.
                 const u32 inside = (first + i) * kSteps + 2 < params.a_scale_columns ? ~0U : 0xffff;
                 ring.wait_until_empty();
-                const u32 to = ring.stage() + kLayout.a_scales + a_scale_offset(lane_index());
+                const u32 to = ring.stage() + kLayout.a_scales + scale_offset(lane_index());
 #pragma unroll
                 for (int row = 0; row < kRows && 32 * row < own_rows; ++row) {
 #pragma unroll

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from gemmsmith._ops.formats import holds_fp4
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK
+from gemmsmith._ops.weight_formats import SMALL_BLOCK
 from gemmsmith.nn._checkpoint import checked_pair, refuse_non_finite
 from gemmsmith.nn._files import CheckpointError
-from gemmsmith.nn._formats import FP8, SMALL_BLOCK, Pair, grid_of, shape_of, transposed
+from gemmsmith.nn._formats import FP8, Pair, grid_of, shape_of, transposed
 
 # Each multiplies the weight, whatever its name. These follow the weight's name, and those below its layer's.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", "_scales", "_weight_scale")
@@ -153,7 +154,7 @@ class Published:
         data = self.tensors[weight.data]
         if data.dtype == FP8 or (data.is_floating_point() and data.itemsize > 1):
             return None
-        if not holds_fp4(data):
+        if not holds_fp4(data) or data.itemsize > 1:
             return f"FP8 of the type {data.dtype}" if data.is_floating_point() else f"INT4 or INT8 ({data.dtype} words)"
         scales = self.tensors[weight.scales[0]] if weight.scales else None
         if not isinstance(scales, Tensor) or scales.dtype in (torch.uint8, torch.float8_e8m0fnu):

@@ -3,6 +3,7 @@
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/cubin_patch.h"
+#include "backends/sm90/mma_source.h"
 #include "backends/sm90/packed/plan.h"
 #include "launch/entry_point.h"
 
@@ -30,12 +31,15 @@ std::string mma_of_width(int width) {
     const std::string head =
         concat("    static DEVICE_INLINE void run(float (&d)[", count, "], const u32 (&left)[4], u64 right");
     return concat("template <>\nstruct Mma<", width, "> {\n    template <bool kAdds>\n", head, ") {\n",  //
-                  "        if constexpr (kAdds) ", statement(R"("n"(1))", "+f"),                         //
-                  "        else ", statement(R"("n"(0))", "=f"), "    }\n",                              //
+                  "        if constexpr (kAdds) {\n        ", statement(R"("n"(1))", "+f"),              //
+                  "        } else {\n        ", statement(R"("n"(0))", "=f"), "        }\n    }\n",      //
                   head, ", u32 adds) {\n        ", statement(R"("r"(adds))", "+f"), "    }\n};\n\n");
 }
 
-std::string mma_of_each_width(const Tiling& tiling) {
+std::string mma_for(const Tiling& tiling) {
+    if (tiling.is_wide()) {
+        return mma_source({tiling.n(), DType::kE4M3, DType::kE4M3});
+    }
     std::string text = "template <int kWidth>\nstruct Mma;\n\n";
     for (int width = tiling.width_step(); width <= tiling.width; width += tiling.width_step()) {
         text += mma_of_width(width);
@@ -49,32 +53,77 @@ std::string name_of(const Config& config) {
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)), config.a_block == kMxScaleBlock ? "mx" : "",
                   "fp8_gemm_prepacked_fp4_", config.tiling.width, "x", config.tiling.n(), "_to_",
                   config.epilogue.is_gated() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  kStores.at(static_cast<std::size_t>(config.store)),
-                  config.source == SourceOfA::kGathered ? "_gathering" : "",
-                  generic::name_suffix(config.epilogue.activation));
+                  kStores.at(static_cast<std::size_t>(config.store)), generic::name_suffix(config.epilogue.activation));
 }
 
 }  // namespace
 
 std::vector<Tiling> tilings_for(const Config& kind) {
+    constexpr Tiling kWide{256, 1, 2, 1, 8};
     if (kind.has_slots()) {
         return {{8, 1, 1, 4}};
     }
     if (kind.epilogue.is_gated()) {
-        return {{32, 2, 2, 1}, {64, 2, 2, 1}};
+        return {{32, 2, 2, 1}, {64, 2, 2, 1}, {96, 2, 2, 1}};
     }
-    return {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 2, 2}, {64, 1, 2, 1}, {64, 2, 2, 1}};
+    // Small CTAs for a dense GEMM, which needs many to fill the SMs.
+    std::vector<Tiling> tilings = {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 1, 4}, {64, 1, 1, 2}};
+    if (kind.schedule == Schedule::kRowGroups) {
+        tilings = {{16, 1, 1, 4}, {32, 1, 2, 2}, {32, 2, 2, 1}};
+    }
+    tilings.insert(tilings.end(), {{64, 2, 2, 1}, kWide});
+    // A partial sum for each step takes the registers of a wider tile, or of a second CTA.
+    if (kind.a_block == kMxScaleBlock) {
+        tilings.push_back({64, 1, 2, 1});
+    } else {
+        tilings.insert(tilings.end(), {{64, 1, 2, 2}, {96, 2, 2, 1}});
+    }
+    return tilings;
 }
 
-std::vector<Config> gemm_kernels(bool /*serving_only*/) {
-    return {};
+// None counts as a serving kernel, as none for plain FP4 does.
+std::vector<Config> gemm_kernels(bool serving_only) {
+    std::vector<Config> kernels;
+    if (serving_only) {
+        return kernels;
+    }
+    const auto add = [&](Config kind) {
+        for (const Tiling& tiling : tilings_for(kind)) {
+            kind.tiling = tiling;
+            kernels.push_back(kind);
+        }
+    };
+    for (const DType d : {DType::kBF16, DType::kFP16, DType::kFP32}) {
+        for (const Store store : {Store::kVectors, Store::kElements, Store::kVectorsWithC}) {
+            const bool has_c = store == Store::kVectorsWithC;
+            if (has_c && d == DType::kFP32) {
+                continue;
+            }
+            for (const int a_block : {kScaleBlock, kMxScaleBlock}) {
+                add({.a_block = a_block, .epilogue = {.d = d}, .store = store});
+                if (!has_c) {
+                    add({.schedule = Schedule::kRowGroups, .a_block = a_block, .epilogue = {.d = d}, .store = store});
+                }
+            }
+            for (const Activation activation : kActivations) {
+                add({.epilogue = {.d = d, .activation = activation}, .store = store});
+            }
+        }
+    }
+    add({.epilogue = {.gate = Gate::kSwiglu}});
+    add({.schedule = Schedule::kRowGroups, .epilogue = {.gate = Gate::kSwiglu}});
+    add({.schedule = Schedule::kRowGroups, .epilogue = {.gate = Gate::kInterleavedSwiglu}});
+    add({.schedule = Schedule::kSlots, .store = Store::kElements});
+    add({.schedule = Schedule::kSummedSlots, .store = Store::kElements});
+    add({.schedule = Schedule::kSummedSlots, .epilogue = {.d = DType::kFP32}, .store = Store::kElements});
+    return kernels;
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function = config.has_slots() ? "slot_gemm" : "gemm";
+    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? "wide_gemm" : "gemm");
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
-                                 .definitions = launch::define_config(config) + mma_of_each_width(config.tiling),
+                                 .definitions = launch::define_config(config) + mma_for(config.tiling),
                                  .function = concat("sm90::packed::", function, "<kConfig, Mma>"),
                                  .params = config.has_slots() ? "sm90::packed::SlotParams" : "sm90::packed::GemmParams",
                                  .threads = config.threads(),
