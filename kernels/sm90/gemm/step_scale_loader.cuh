@@ -21,12 +21,13 @@ public:
           step_stride_(kOfA ? params.a_step_stride : params.b_step_stride),
           is_packed_(kOfA ? params.step_scales.a_packed : params.step_scales.b_packed) {
         const bool by_slot = is_packed_ || is_mn_major();
-        const int index = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
+        const int count = ceil_div(smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column), kRows);
+        const int own = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
+        const int index = is_packed_ && own >= count ? 0 : own;
         const int row = ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
-        const int rows = smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column);
         from_ = scales_.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * step_stride_;
-        slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index ^ kSwap));
-        left_ = ceil_div(rows, kRows) - index;
+        slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index));
+        left_ = count - index;
     }
 
     // `steps` of the block lie within K.
@@ -48,12 +49,10 @@ private:
     static constexpr int kCount = kOfA ? config.tiling.m() : config.segments();
     static constexpr int kRows = kOfA ? 1 : config.segment_columns();
     static constexpr bool kLeft = kOfA != config.tiling.swap_ab();
-    // Neighbours on the right change places, which puts each into the other register bank than its partial sums.
-    static constexpr int kSwap = kRows == 1 && !kLeft ? 1 : 0;
     static_assert(kRows == 1 || kCount <= 8);
 
     DEVICE_INLINE static int index_in_slot(int slot) {
-        return kRows == 1 ? row_of_scale_slot(config.tiling, kLeft, slot ^ kSwap) : slot;
+        return kRows == 1 ? row_of_scale_slot(config.tiling, kLeft, slot) : slot;
     }
 
     static constexpr int slot_of(int index) {
@@ -67,15 +66,17 @@ private:
         return kRows == 1 && kCount >= 32 && scales_.row_stride == sizeof(float);
     }
 
-    // Rows past the edge get zeros, so that nothing stale decides whether the scales are moderate.
+    // Rows past the edge repeat one before it, since stale words would make the unpacking take its slow path.
     DEVICE_INLINE void copy_words(u32 to, int steps) const {
         const u8* from = from_;
 #pragma unroll
         for (int first = 0; first < kCount; first += 32) {
-            if (first + 32 <= kCount || first + lane_index() < round_up(kCount, 2)) {
-                ptx::copy_bytes_async(to + 4 * first, from, first < left_ ? steps : 0);
+            if (first + lane_index() < kCount) {
+                ptx::copy_bytes_async(to + 4 * first, from, left_ > 0 ? steps : 0);
             }
-            from += 32 * scales_.row_stride;
+            if (first + 32 < left_) {
+                from += 32 * scales_.row_stride;
+            }
         }
     }
 
@@ -152,67 +153,102 @@ DEVICE_INLINE void load_step_scales(const GemmParams& params) {
     ptx::wait_for_all_copies();
 }
 
-// Gives the bits of unpacked_scale, but for those of NaN, in fewer instructions.
-DEVICE_INLINE float unpack_scale(u32 word, int step) {
-    const u32 exponent = (step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000;
-    const float power = __uint_as_float(max(exponent, unpacked_scale(0, 0)));
-    return fmaf(power, 0, power);  // turns byte 255 from infinity into NaN
-}
+// Unpacks the words of a stage, in which b's follow a's. A lone warp beside the mainloop needs about four cycles for an
+// instruction and far more for a branch, so lanes that have no word unpack the spare one.
+template <const GemmConfig& config>
+class StepScaleUnpacker {
+public:
+    DEVICE_INLINE explicit StepScaleUnpacker(StepScaleFormats formats) {
+        const int first = formats.a_packed ? 0 : config.tiling.m();
+        const int end = formats.b_packed ? kCount : config.tiling.m();
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+            const int slot = first + kVector * (32 * round + lane_index());
+            offsets_[round] = opaque(slot < end ? 4 * slot : kSpare);
+        }
+        has_one_round_ = end - first <= 32 * kVector;
+    }
 
-// Sets the top bit of each byte from 232 on. A partial sum is below 2^23, so smaller scales keep it finite.
-constexpr u32 huge_scales(u32 word) {
-    return ((word & 0x7f7f7f7f) + 0x18181818) & word;
-}
+    DEVICE_INLINE void unpack(u32 header) const {
+        if (kIsLarge && has_one_round_) {
+            unpack_rounds<1>(header + kLayout.a_scales);
+        } else {
+            unpack_rounds<kRounds>(header + kLayout.a_scales);
+        }
+    }
+
+private:
+    static constexpr StageLayout kLayout{config};
+    static constexpr int kCount = config.tiling.m() + config.segments();
+    static constexpr bool kIsLarge = kCount > 96;
+    static constexpr int kVector = kIsLarge ? 2 : 1;
+    static constexpr int kRounds = ceil_div(kCount, 32 * kVector);
+    static constexpr u32 kSpare = kLayout.step_bytes - kSpareScaleBytes;
+
+    // Where there are many words, it pays to look for the usual case that all bytes are from 64 to 191.
+    template <int kUsed>
+    DEVICE_INLINE void unpack_rounds(u32 first) const {
+        float words[kUsed][kVector];
+        u32 differing = ~0U;  // the two top bits of each byte
+        unrolled<kUsed>([&](auto round) { ptx::load_shared<kVector>(words[round], first + offsets_[round]); });
+#pragma unroll
+        for (int i = 0; i < kUsed * kVector; ++i) {
+            const u32 word = __float_as_uint(words[i / kVector][i % kVector]);
+            differing &= (word ^ word << 1) | (is_spare(i) ? ~0U : 0);
+        }
+        if (kIsLarge && uniform((~differing & 0x80808080) == 0)) {
+            write(words, first, [](float power) { return power; });
+        } else {
+            // Byte 0 is subnormal, and byte 255 is NaN and not infinity.
+            write(words, first, [](float power) { return fmaf(power, 0, fmaxf(power, 0x1p-127F)); });
+        }
+    }
+
+    // With an odd count, the last word of a vector is not one of b's.
+    [[nodiscard]] DEVICE_INLINE bool is_spare(int word) const {
+        return offsets_[word / kVector] + 4 * (word % kVector) >= 4 * kCount;
+    }
+
+    template <int kUsed>
+    DEVICE_INLINE void write(const float (&words)[kUsed][kVector], u32 first, const auto& correct) const {
+#pragma unroll
+        for (int round = 0; round < kUsed; ++round) {
+#pragma unroll
+            for (int step = 0; step < kScalesPerWord; ++step) {
+                const auto scale = [&](int i) {
+                    const u32 word = __float_as_uint(words[round][i]);
+                    return correct(__uint_as_float((step < 3 ? word << (23 - 8 * step) : word >> 1) & 0x7f800000));
+                };
+                const u32 to = first + offsets_[round] + step * kLayout.step_bytes;
+                if constexpr (kVector == 1) {
+                    ptx::store_shared(to, scale(0));
+                } else {
+                    ptx::store_shared(to, scale(0), scale(1));
+                }
+            }
+        }
+    }
+
+    u32 offsets_[kRounds];  // of this lane's words, from a's first
+    bool has_one_round_;
+};
 
 // The spare warp is also the watchdog, so its waits here have the same deadline.
 template <const GemmConfig& config>
 DEVICE_INLINE void unpack_step_scales(const GemmParams& params, const Watchdog& watchdog) {
-    constexpr StageLayout kLayout{config};
-    constexpr int kOfA = config.tiling.m();  // b's follow them
-    constexpr int kCount = kOfA + config.segments();
-    constexpr int kRounds = ceil_div(kCount, 64);
-    const auto is_packed = [&](int round) {
-        const int slot = 64 * round + 2 * lane_index();
-        return !(config.tiling.experiment & 32) && (slot < kOfA ? params.step_scales.a_packed : params.step_scales.b_packed && slot < kCount);
-    };
-    const auto is_on_right = [](int round) { return config.tiling.swap_ab() ? 64 * round < kOfA : 64 * round + 64 > kOfA; };
+    const StepScaleUnpacker<config> unpacker(params.step_scales);
     TileQueue queue(params);
     StageRing<config> ring(params);
-    for (int blocks = queue.peek().blocks; blocks >= 0; blocks = queue.peek().blocks) {
+    for (int blocks = uniform(queue.peek().blocks); blocks >= 0; blocks = uniform(queue.peek().blocks)) {
         queue.pop();
 #pragma unroll 1
         for (blocks += config.c_stages(); blocks > 0; --blocks) {
-            watchdog.wait(ring.copied(), ring.parity());
-            const u32 first = ring.header() + kLayout.a_scales + 8 * lane_index();
-            float words[kRounds][2];
-            u32 huge = 0;
-#pragma unroll
-            for (int round = 0; round < kRounds; ++round) {
-                if (is_packed(round)) {
-                    ptx::load_shared<2>(words[round], first + 4 * 64 * round);
-                }
+            if (!uniform(ring.copied().test(ring.parity()))) [[unlikely]] {
+                watchdog.wait(ring.copied(), ring.parity());
             }
-#pragma unroll
-            for (int round = 0; round < kRounds; ++round) {
-                if (is_packed(round)) {
-                    if (is_on_right(round)) {
-                        huge |= huge_scales(__float_as_uint(words[round][0])) | huge_scales(__float_as_uint(words[round][1]));
-                    }
-#pragma unroll
-                    for (int step = 0; step < kScalesPerWord; ++step) {
-                        ptx::store_shared(first + 4 * 64 * round + step * kLayout.step_bytes,
-                                          unpack_scale(__float_as_uint(words[round][0]), step),
-                                          unpack_scale(__float_as_uint(words[round][1]), step));
-                    }
-                }
-            }
-            if constexpr (config.applies_scales_in_turn()) {
-                const bool is_moderate = uniform((huge & 0x80808080) == 0);
-                if (lane_index() == 0) {
-                    ptx::store_shared(ring.header() + kLayout.moderate, is_moderate ? 1.0F : 0.0F);
-                }
-            }
-            ring.full().arrive_if(true);
+            unpacker.unpack(ring.header());
+            __syncwarp();
+            ring.full().arrive_once();
             ring.advance();
         }
     }
