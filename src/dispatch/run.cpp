@@ -4,6 +4,7 @@
 
 #include "backends/cpu/gemm.h"
 #include "backends/generic/conversions.h"
+#include "backends/sm90/widening.h"
 #include "core/memo.h"
 #include "cuda/workspace.h"
 #include "dispatch/backends.h"
@@ -80,12 +81,21 @@ bool reads_ue8m0(const GemmProblem& problem, const cuda::InstructionSet& instruc
     return backend == &sm90::kBackend || (backend == &sm100::kBackend && has_only_ue8m0(problem));
 }
 
+bool is_faster_widened(const GemmProblem& prepacked, const cuda::InstructionSet& instructions) {
+    if (!prepacked.a.format.has_packed_scales()) {
+        return false;
+    }
+    const Conversions plain(prepacked, nullptr, {.ue8m0 = true});
+    return backend_for(plain.problem(), instructions) == &sm90::kBackend &&
+           sm90::outruns_prepacked(launch::request_for(plain.problem()));
+}
+
 Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device) {
     if (!problem.a.format.has_packed_scales() && !problem.b.format.has_packed_scales()) [[likely]] {
         return {};
     }
     const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
-    if (problem.b.format.is_prepacked()) {
+    if (problem.b.format.is_prepacked() && !is_faster_widened(problem, instructions)) {
         const Conversions::Kept kept{.ue8m0 = problem.a.format.has_mx_blocks(), .prepacked = true};
         if (backend_for(Conversions(problem, nullptr, kept).problem(), instructions) != nullptr) {
             return kept;

@@ -71,6 +71,9 @@ bool is_for_serving(const GemmConfig& variant) {
     if (variant.has_prologue()) {
         return variant.prologue != PrologueKind::kQuantizeFP16;
     }
+    if (variant.has_step_scales()) {
+        return dense_or_row_groups && vectors && variant.b == kStepBlocks;
+    }
     if (variant.fp4()) {
         return dense_or_row_groups && vectors && variant.b.has_packed_scales();
     }

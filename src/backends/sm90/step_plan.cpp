@@ -47,35 +47,35 @@ constexpr Tiling kGuardedFp4Tiling = in_sets_of(1, swap_ab(64, 128));
 // In nanoseconds.
 struct StepCosts {
     // Of the issue slots, for one warpgroup's step.
-    double step = 6;
-    double column = 0.55;          // for each row of the right operand, with 32 x 32 blocks on the right
-    double swapped_column = 0.75;  // with them on the left
-    double row_column = 1.1;       // with a scale for each row on both sides
-    double fp4_step = 12;
+    double step = 9.73;
+    double column = 0.5;          // for each row of the right operand, with 32 x 32 blocks on the right
+    double swapped_column = 0.908;  // with them on the left
+    double row_column = 0.943;       // with a scale for each row on both sides
+    double fp4_step = 7.41;
     // The same for a block of K.
-    double block = 10;
-    double copied_scale = 0.2;  // for each row
-    double unpacked_scale = 0.3;
+    double block = 20.4;
+    double copied_scale = 0.0525;  // for each row
+    double unpacked_scale = 0.352;
 
     // A warpgroup's latency.
-    double alone = 1.1;  // over its share of the issue slots
-    double group = 10;   // for each wait
-    double loader = 100;  // the scale loader's, for a block of K
-    double loaded_scale = 0.5;
-    double unpacker = 100;
-    double unpacker_scale = 1;
-    double refill = 1000;  // from a stage's release until it is full again
+    double alone = 0.616;  // over its share of the issue slots
+    double group = 36.5;   // for each wait
+    double loader = 140;  // the scale loader's, for a block of K
+    double loaded_scale = 0.827;
+    double unpacker = 227;
+    double unpacker_scale = 0.304;
+    double refill = 651;  // from a stage's release until it is full again
 
-    double start = 100;
-    double unpacking_start = 100;
-    double tile = 400;
-    double stored_kilobyte = 12;
-    double swapped_kilobyte = 20;  // more, for a swap-AB tile
-    double crowded = 0.3;
-    double split_share = 1;
-    double second_cta = 100;
-    double memory_share = 1;
-    double multicast = 0.01;
+    double start = 378;
+    double unpacking_start = 618;
+    double tile = 135;
+    double stored_kilobyte = 26.9;
+    double swapped_kilobyte = 30.4;  // more, for a swap-AB tile
+    double crowded = 0.609;
+    double split_share = 1.01;
+    double second_cta = 285;
+    double memory_share = 1.02;
+    double multicast = 0.0187;
 };
 constexpr StepCosts kCosts;
 

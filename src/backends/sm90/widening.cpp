@@ -61,9 +61,9 @@ Request in_bf16(const Request& request) {
 
 // Null if the request cannot be widened.
 std::shared_ptr<const Widening> widening_for(const Request& request, const Gpu& gpu) {
-    // From the MXFP8 GEMMs of 1024 to 4096 rows on an H200. It includes the guarded GEMM that finds nothing to do.
-    constexpr double kLaunchesUs = 4;
-    constexpr double kMemorySlowness = 1.5;
+    // From GEMMs of 256 to 4096 rows on an H200. They include the guarded GEMM that finds nothing to do.
+    constexpr double kLaunchesUs = 2;
+    constexpr double kMemorySlowness = 1.35;
     if (!can_widen(request)) {
         return nullptr;
     }

@@ -153,7 +153,8 @@ std::set<std::string> catalogue_of(const char* target, bool serving_only) {
 bool is_for_serving(const Request& request) {
     const bool is_served = request.grouping == Grouping::kNone || groups_rows(request.grouping) ||
                            (request.grouping == Grouping::kBatch && request.store == Store::kVectors);
-    return is_served && (request.store != Store::kVectorsWithC || request.a.is_fp8()) &&
+    return is_served && (!request.a.has_mx_blocks() || request.store == Store::kVectors) &&
+           (request.store != Store::kVectorsWithC || request.a.is_fp8()) &&
            (request.a.element == DType::kE4M3 || request.a.element == DType::kBF16) &&
            request.b.element == request.a.element && request.epilogue.d == DType::kBF16 && !request.epilogue.has_gaps &&
            !request.b.has_row_scales() && request.a_access != Access::kTransposed &&
