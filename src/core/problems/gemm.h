@@ -40,7 +40,7 @@ struct Matrix {
 // The GEMM kernels read FP4 only as a b that is paired along K, with column stride 1, whose address and other strides
 // are multiples of 16 bytes, and not in groups along K. They read packed scales only for such a b in blocks of 1 x 32,
 // where a word covers 128 of K and its unused bytes mean nothing. A plan converts everything else first,
-// except that the sm100 backend reads any packed scales if both operands have them.
+// except that the sm100 backend reads any packed scales if both operands have them, and sm90 those for blocks of 32.
 //
 // Only a b can be prepacked. Its values then have the strides of contiguous rows, and a row of its scales is a slab's.
 //

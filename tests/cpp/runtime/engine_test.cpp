@@ -243,7 +243,7 @@ ISOLATED_TEST(Engine, ConversionsAreLaunchesOfThePlanAndShareItsWorkspace) {
         EXPECT_EQ(record().launches[expansions].kernel, "unpack_ue8m0_scales");
         EXPECT_NE(record().launches.back().kernel.find("gemm"), std::string::npos);
         ASSERT_EQ(record().allocations.size(), 1);
-        const std::size_t a_bytes = 4 * 512 + launch::kWorkspaceAlignment;
+        const std::size_t a_bytes = 4 * 512 + 256;  // its scales are rounded up to the workspace's alignment
         EXPECT_EQ(record().allocations[0].bytes, a_bytes + (expansions - 1) * 256 * (512 + 16 * sizeof(float)));
     }
 }
