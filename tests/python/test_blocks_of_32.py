@@ -13,6 +13,7 @@ from support.far_scales import FORMATS_OF_32, MXFP8, MXFP8_BY_MXFP4, WIDENED, Fa
 from support.grouped import ContiguousGemm, MaskedGemm
 from support.memory import SCALE_LAYOUTS, bits
 from support.picked_weights import assert_same_values
+from support.prepacked import PackedDense
 
 CALLS = {
     "few rows": partial(DenseGemm, m=6),
@@ -95,3 +96,12 @@ def test_every_code_with_every_scale_is_exact_when_widened():
             gemm.inputs_changed()
             gemm.run()
             assert_same_values(gemm.d, gemm.expected())
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_packed_weights_are_widened_only_for_many_rows():
+    for m, widens in [(300, False), (4000, True)]:
+        gemm = PackedDense(torch.device("cuda"), m=m, n=7168, k=2048, **MXFP8)
+        assert ("widens=1" in tuning.candidates(gemm.run)[0].fields) == widens
+        gemm.verify()

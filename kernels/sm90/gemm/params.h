@@ -115,9 +115,9 @@ struct GemmParams {
         const KGroup* k_groups;  // for groups along K, in place of the maps of a and b
         const u8* guard;         // the flags of a guarded GEMM
     };
-    CounterState* counter;    // null if the tiles are dealt in advance
-    u64 workspace_key;        // random; a word of the workspace that holds it was written by this launch
-    int lead_blocks;          // the tile loader asks for the next tile when this many blocks of K are left
+    CounterState* counter;  // null if the tiles are dealt in advance
+    u64 workspace_key;      // random; a word of the workspace that holds it was written by this launch
+    int lead_blocks;        // the tile loader asks for the next tile when this many blocks of K are left
     SharedLayout layout;
     MatrixView a_scales;
     MatrixView b_scales;
@@ -140,9 +140,9 @@ struct GemmParams {
         u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
         i64 a_step_stride;    // as b_step_stride
     };
-    int prefetch_rows;    // rows of d to prefetch with each block of K, or 0
-    bool pdl_trigger;     // whether the next kernel may start early
-    int watchdog_ms;      // 0 for none
+    int prefetch_rows;  // rows of d to prefetch with each block of K, or 0
+    bool pdl_trigger;   // whether the next kernel may start early
+    int watchdog_ms;    // 0 for none
 
     // Which tensor maps have a matrix for each group. Operands in a batch always do.
     [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }

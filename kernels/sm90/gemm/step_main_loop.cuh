@@ -112,7 +112,9 @@ private:
 
     using Set = float[kGroupSteps][kAccumulators];
 
-    static constexpr int first_step_of(int group) { return group % kBlockGroups * kGroupSteps; }
+    static constexpr int first_step_of(int group) {
+        return group % kBlockGroups * kGroupSteps;
+    }
 
     // It ends with no wgmma in flight, because ptxas serialises them all if one of two sets crosses a loop's back edge.
     template <int kBlocks>
@@ -163,12 +165,12 @@ private:
             unrolled<kGroupSteps>([&](auto i) { expand(weights[i]); });
             ptx::wgmma_fence();
             unrolled<kGroupSteps>([&](auto i) {
-                Mma::template run<false>(set[i], weights[i], ptx::descriptor(stage.handle + kLayout.a / 16, first_step + i));
+                Mma::template run<false>(set[i], weights[i],
+                                         ptx::descriptor(stage.handle + kLayout.a / 16, first_step + i));
             });
         } else {
             const u32 left = ptx::handle_of_row(stage.handle, first_row_);
-            const u32 right =
-                ptx::handle_of_row(stage.handle, kTiling.left_rows());
+            const u32 right = ptx::handle_of_row(stage.handle, kTiling.left_rows());
             unrolled<kGroupSteps>([&](auto i) { ptx::pin(set[i]); });
             ptx::wgmma_fence();
             unrolled<kGroupSteps>([&](auto i) {

@@ -24,7 +24,8 @@ public:
         const int count = ceil_div(smaller(kCount * kRows, kOfA ? tile.rows : params.schedule.n - tile.column), kRows);
         const int own = by_slot ? index_in_slot(lane_index()) : lane_index() / kSteps;
         const int index = is_packed_ && own >= count ? 0 : own;
-        const int row = ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
+        const int row =
+            ((kOfA ? tile.row : tile.column) + index * kRows) >> (kRows == 1 ? 0 : params.step_scales.b_row_shift);
         from_ = scales_.at(tile.group, row, tile.first_block) + (by_slot ? 0 : lane_index() % kSteps) * step_stride_;
         slot_ = opaque(by_slot ? 4 * lane_index() : lane_index() % kSteps * kStepBytes + 4 * slot_of(index));
         left_ = count - index;

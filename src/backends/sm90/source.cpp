@@ -39,16 +39,14 @@ std::string name_of(const GemmConfig& config) {
         "", "m_grouped_", "k_grouped_", "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_", "slot_", "summed_slot_"};
     constexpr std::array kPrologues = {"", "_quantizing_bf16", "_quantizing_f16", "_gating"};
     constexpr std::array kStores = {"", "_elements", "_with_c"};
-    return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
-                  config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
-                  config.has_step_scales() ? concat(config.b.block_rows, "x32_") : "",
-                  tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
-                  config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  kStores.at(static_cast<std::size_t>(config.store)),
-                  kPrologues.at(static_cast<std::size_t>(config.prologue)), config.a_gathered ? "_gathering" : "",
-                  config.guarded ? "_guarded" : "",
-                  tiling.streams_k ? "_stream_k" : "", config.has_column_scale() ? "_per_channel" : "",
-                  generic::name_suffix(config.epilogue.activation));
+    return concat(
+        kSchedules.at(static_cast<std::size_t>(config.schedule)),
+        config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
+        config.has_step_scales() ? concat(config.b.block_rows, "x32_") : "", tiling.swap_ab() ? "skinny_" : "wide_",
+        tiling.m(), "x", tiling.n(), "_to_", config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
+        kStores.at(static_cast<std::size_t>(config.store)), kPrologues.at(static_cast<std::size_t>(config.prologue)),
+        config.a_gathered ? "_gathering" : "", config.guarded ? "_guarded" : "", tiling.streams_k ? "_stream_k" : "",
+        config.has_column_scale() ? "_per_channel" : "", generic::name_suffix(config.epilogue.activation));
 }
 
 jit::KernelSource source_of(const GemmConfig& config) {

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
-#include "backends/sm90/cost_constants.h"
 #include "backends/sm90/tilings.h"
 
 namespace gemmsmith::sm90 {
 namespace {
 
-using launch::smooth_max;
+constexpr int kSteps = kScaleBlock / kMxScaleBlock;
 
 // Each of the two sets of partials is for this many steps.
 constexpr TilingBuilder in_sets_of(int steps, const TilingBuilder& tiling) {
@@ -22,7 +21,8 @@ constexpr TilingBuilder few_rows(int m) {
 // clang-format off
 constexpr auto kBlockTilings = std::to_array<Tiling>({
     few_rows(8), few_rows(16), few_rows(32), in_sets_of(1, wide(64, 64)).ctas_per_sm(2),
-    in_sets_of(2, wide(128, 64)), in_sets_of(1, wide(128, 96)), in_sets_of(1, wide(128, 128)), in_sets_of(1, wide(192, 64)),
+    in_sets_of(2, wide(128, 64)), in_sets_of(1, wide(128, 96)), in_sets_of(1, wide(128, 128)),
+    in_sets_of(1, wide(192, 64)),
 });
 
 // With a scale for each row of b, the registers for those rule out a width of 128.
@@ -32,7 +32,8 @@ constexpr auto kRowTilings = std::to_array<Tiling>({
 });
 
 constexpr auto kFp4StepTilings = std::to_array<Tiling>({
-    few_rows(8), few_rows(16), few_rows(32), few_rows(64), in_sets_of(1, swap_ab(64, 128)), in_sets_of(1, swap_ab(96, 128)),
+    few_rows(8), few_rows(16), few_rows(32), few_rows(64),
+    in_sets_of(1, swap_ab(64, 128)), in_sets_of(1, swap_ab(96, 128)),
 });
 
 constexpr auto kWidenedTilings = std::to_array<Tiling>({
@@ -44,13 +45,13 @@ constexpr auto kWidenedTilings = std::to_array<Tiling>({
 constexpr Tiling kGuardedTiling = in_sets_of(1, wide(128, 64));
 constexpr Tiling kGuardedFp4Tiling = in_sets_of(1, swap_ab(64, 128));
 
-// In nanoseconds.
+// In nanoseconds, or as a factor. They are a least-squares fit to the times of forced plans.
 struct StepCosts {
     // Of the issue slots, for one warpgroup's step.
     double step = 9.73;
-    double column = 0.5;          // for each row of the right operand, with 32 x 32 blocks on the right
+    double column = 0.5;            // for each row of the right operand, with 32 x 32 blocks on the right
     double swapped_column = 0.908;  // with them on the left
-    double row_column = 0.943;       // with a scale for each row on both sides
+    double row_column = 0.943;      // with a scale for each row on both sides
     double fp4_step = 7.41;
     // The same for a block of K.
     double block = 20.4;
@@ -60,30 +61,46 @@ struct StepCosts {
     // A warpgroup's latency.
     double alone = 0.616;  // over its share of the issue slots
     double group = 36.5;   // for each wait
-    double loader = 140;  // the scale loader's, for a block of K
+    double loader = 140;   // the scale loader's, for a block of K
     double loaded_scale = 0.827;
     double unpacker = 227;
     double unpacker_scale = 0.304;
     double refill = 651;  // from a stage's release until it is full again
 
+    // Once for a launch, beyond what the cost model has.
     double start = 378;
     double unpacking_start = 618;
+    double second_cta = 285;
+
+    // Between two tiles.
     double tile = 135;
     double stored_kilobyte = 26.9;
     double swapped_kilobyte = 30.4;  // more, for a swap-AB tile
-    double crowded = 0.609;
-    double split_share = 1.01;
-    double second_cta = 285;
-    double memory_share = 1.02;
+
+    // Shares by which the SM's time grows.
+    double crowded = 0.609;  // when clusters of three or more may double up on an SM
     double multicast = 0.0187;
 };
 constexpr StepCosts kCosts;
 
-double column_ns(const GemmConfig& config) {
-    if (config.b.has_row_scales()) {
-        return kCosts.row_column;
-    }
-    return config.tiling.swap_ab() ? kCosts.swapped_column : kCosts.column;
+// The issue slots that a warpgroup takes for a block of K.
+double warpgroup_ns(const GemmConfig& config) {
+    const double blocks_column = config.tiling.swap_ab() ? kCosts.swapped_column : kCosts.column;
+    const double column = config.b.has_row_scales() ? kCosts.row_column : blocks_column;
+    return kSteps * (kCosts.step + column * config.tiling.width + (config.fp4() ? kCosts.fp4_step : 0));
+}
+
+double stores_ns(const GemmConfig& config, const Workload& work) {
+    const double kilobytes = work.stored_rows * config.tiling.n() * config.d_bytes() / 1024;
+    const double kilobyte = kCosts.stored_kilobyte + (config.tiling.swap_ab() ? kCosts.swapped_kilobyte : 0);
+    return std::max(0.0, work.tiles_per_cta - 1) * (kCosts.tile + kilobytes * kilobyte);
+}
+
+double slowness_of(const GemmPlan& plan, const Gpu& gpu, const Workload& work) {
+    const ScheduleShape& shape = plan.schedule;
+    const bool is_crowded = shape.split_k > 2 && plan.config.tiling.max_ctas_per_sm > work.ctas_on_sm &&
+                            2 * shape.clusters > gpu.cluster_capacity.at(shape.split_k);
+    return 1 + (is_crowded ? kCosts.crowded : 0) + (shape.multicast != Multicast::kNone ? kCosts.multicast : 0);
 }
 
 }  // namespace
@@ -103,36 +120,25 @@ std::span<const Tiling> step_tilings(const GemmConfig& variant) {
 
 Estimate step_estimate(const GemmPlan& plan, const Gpu& gpu, const Workload& work, const Estimate& general) {
     const GemmConfig& config = plan.config;
-    const Tiling& tiling = config.tiling;
-    const ScheduleShape& shape = plan.schedule;
-    constexpr int kSteps = kScaleBlock / kMxScaleBlock;
-    const int groups = 2 * kSteps / tiling.partials;
-    const double scales = tiling.m() + config.segments();
-    const double packed = (plan.request.a.has_packed_scales() ? tiling.m() : 0) +
-                          (plan.request.b.has_packed_scales() ? config.segments() : 0);
+    const int stages = plan.layout.buffering.stages;
+    const int groups = 2 * kSteps / config.tiling.partials;
+    const int words = (plan.request.a.has_packed_scales() ? config.tiling.m() : 0) +
+                      (plan.request.b.has_packed_scales() ? config.segments() : 0);
+    const int floats = config.tiling.m() + config.segments() - words;
 
-    const double warpgroup = kSteps * (kCosts.step + column_ns(config) * tiling.width + (config.fp4() ? kCosts.fp4_step : 0));
-    const double sm_block = work.busy_warpgroups * warpgroup + kCosts.block + kCosts.copied_scale * (scales - packed) +
-                            kCosts.unpacked_scale * packed;
-    const bool refills = work.tiles_per_cta * work.k_blocks > plan.layout.buffering.stages;
-    const double cta_block =
-        smooth_max({kCosts.alone * warpgroup + groups * kCosts.group,
-                    kCosts.loader + kCosts.loaded_scale * (scales - packed),
-                    packed > 0 ? kCosts.unpacker + kCosts.unpacker_scale * packed : 0,
-                    refills ? (kCosts.refill + sm_block) / plan.layout.buffering.stages : 0});
-
-    const double kilobytes = work.stored_rows * tiling.n() * config.d_bytes() / 1024;
-    const double stores =
-        std::max(0.0, work.tiles_per_cta - 1) *
-        (kCosts.tile + kilobytes * (kCosts.stored_kilobyte + (tiling.swap_ab() ? kCosts.swapped_kilobyte : 0)));
-    const bool is_crowded = shape.split_k > 2 && tiling.max_ctas_per_sm > work.ctas_on_sm &&
-                            2 * shape.clusters > gpu.cluster_capacity.at(shape.split_k);
-    const double slowness = 1 + (is_crowded ? kCosts.crowded : 0) + (shape.multicast != Multicast::kNone ? kCosts.multicast : 0);
-    return {.fixed = kCosts.split_share * general.fixed +
-                     (kCosts.start + (packed > 0 ? kCosts.unpacking_start : 0) + (work.ctas_on_sm > 1 ? kCosts.second_cta : 0)) / 1000,
-            .sm = (slowness * work.tiles_on_sm * work.k_blocks * sm_block + stores) / 1000,
+    const double sm_block = work.busy_warpgroups * warpgroup_ns(config) + kCosts.block + kCosts.copied_scale * floats +
+                            kCosts.unpacked_scale * words;
+    const double cta_block = launch::smooth_max(
+        {kCosts.alone * warpgroup_ns(config) + groups * kCosts.group, kCosts.loader + kCosts.loaded_scale * floats,
+         words > 0 ? kCosts.unpacker + kCosts.unpacker_scale * words : 0,
+         work.tiles_per_cta * work.k_blocks > stages ? (kCosts.refill + sm_block) / stages : 0});
+    const double start =
+        kCosts.start + (words > 0 ? kCosts.unpacking_start : 0) + (work.ctas_on_sm > 1 ? kCosts.second_cta : 0);
+    const double stores = stores_ns(config, work);
+    return {.fixed = general.fixed + start / 1000,
+            .sm = (slowness_of(plan, gpu, work) * work.tiles_on_sm * work.k_blocks * sm_block + stores) / 1000,
             .latency = (work.tiles_per_cta * work.k_blocks * cta_block + stores) / 1000,
-            .memory = kCosts.memory_share * general.memory,
+            .memory = general.memory,
             .l2 = general.l2};
 }
 

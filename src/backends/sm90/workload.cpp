@@ -118,8 +118,7 @@ Workload workload_of(const GemmPlan& plan, const Gpu& gpu) {
     work.multicast_a = shape.may_multicast_a() ? 1 - stacked : 0;
     work.multicast_b = shape.multicast == Multicast::kB ? 1 : stacked;
     const double fetched_a = column.loaded_rows / row_tiles * (1 - work.multicast_a / 2);
-    work.b_share =
-        plan.config.fp4() ? (kFp4RowBytes + (request.b.has_packed_scales() ? 4.0 : 16.0)) / kBlockBytes : 1;
+    work.b_share = plan.config.fp4() ? (kFp4RowBytes + (request.b.has_packed_scales() ? 4.0 : 16.0)) / kBlockBytes : 1;
     const double fetched_b = work.b_share * shape.tile_n * (1 - work.multicast_b / 2);
     work.fetched_rows = fetched_a + fetched_b;
 
