@@ -156,7 +156,9 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     Arena gathering = arena;
     Layout gathered = layout;
     gathered.row_tokens = gathering.take(slots);
-    const bool can_gather = problem.routing.top_k > 1;
+    // Interleaved weights always take the gated epilogue, so `fuses` would not weigh the gather. With 4096 tokens that
+    // loses a tenth on an H200.
+    const bool can_gather = problem.routing.top_k > 1 && !problem.interleaved;
     const bool gates = layout.h.format == kFp8Rows && layout.x.format == kFp8Rows && problem.gate.fits_epilogue() &&
                        fuses(gated_gemm(problem, layout, nullptr), context);
     if (can_gather && gates && fuses(gated_gemm(problem, gathered, nullptr), context)) {
@@ -165,8 +167,7 @@ Layout lay_out(const MoeProblem& problem, const CallContext& context) {
     }
     gathered.gate_up = gathering.take_rows(slots, n, DType::kBF16);
     // Short tiles have no gated epilogue. Where they gather, that saves at least as much.
-    if (can_gather && !problem.interleaved &&
-        fuses(ungated(gated_gemm(problem, gathered, nullptr), gathered, nullptr), context)) {
+    if (can_gather && fuses(ungated(gated_gemm(problem, gathered, nullptr), gathered, nullptr), context)) {
         layout = gathered;
         arena = gathering;
     } else if (!gates) {
