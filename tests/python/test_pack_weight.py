@@ -12,7 +12,7 @@ from support.fusions import normal
 from support.limits import each_sm_limit
 from support.memory import COLUMN_MAJOR, MISALIGNED, ODD_PITCH
 from support.picked_weights import PickedWeights, any_bytes, assert_same_values, every_byte, rows_of_one_byte, spread_by
-from support.prepacked import FUSION_CHECKS, MXFP8_BY_MXFP4, PackedContiguous, PackedDense, PackedMasked, packed_layer
+from support.prepacked import FUSION_CHECKS, BY_MXFP8, PackedContiguous, PackedDense, PackedMasked, packed_layer
 from support.refusals import assert_call_refused, assert_refused
 from support.ue8m0 import SCALE_FORMS
 
@@ -84,7 +84,7 @@ def test_only_runs_of_rows_with_far_scales_take_the_exact_path():
 
 @each_call
 @pytest.mark.parametrize(
-    "activations", [{}, *(MXFP8_BY_MXFP4 | {"scales": s} for s in SCALE_FORMS)], ids=["fp8", *SCALE_FORMS]
+    "activations", [{}, *(BY_MXFP8 | {"scales": s} for s in SCALE_FORMS)], ids=["fp8", *SCALE_FORMS]
 )
 def test_gemms(device, call, activations):
     for n, k in [(16, 64), (144, 704), (32, 256)]:
@@ -108,7 +108,7 @@ OPTIONS = {
     "into odd rows of fp16": {"dtype": torch.float16, "c": "separate", "layouts": {"d": ODD_PITCH}},
     "a strided": {"layouts": {"a": MISALIGNED, "a_scales": COLUMN_MAJOR}},
     "a in e5m2": {"operands": (E5M2, FP4)},
-    "a in fp4": {"operands": (FP4, FP4), **MXFP8_BY_MXFP4},
+    "a in fp4": {"operands": (FP4, FP4), **BY_MXFP8},
     "a with a scale for each row": {"blocks": ((1, 320), MX_BLOCK)},
     "a with packed scales": {"scales": "words"},
 }
@@ -201,8 +201,8 @@ PLANNED = {
     "any scales": partial(PackedDense, m=300, n=1040, k=448, data=partial(PickedWeights, bytes_for=any_bytes)),
     "rows": partial(PackedContiguous, sizes=[300, 0, 9, 128, 70, 33], n=4496, k=448, alignment=48),
     "masked": partial(PackedMasked, counts=[260, 0, 3, 17, 64, 129] * 3, capacity=260, n=1616, k=448),
-    "mxfp8 split": partial(PackedDense, m=70, n=336, k=1216, **MXFP8_BY_MXFP4),
-    "mxfp8 rows": partial(PackedContiguous, sizes=[300, 0, 9, 70], n=4496, k=448, psum=True, **MXFP8_BY_MXFP4),
+    "mxfp8 split": partial(PackedDense, m=70, n=336, k=1216, **BY_MXFP8),
+    "mxfp8 rows": partial(PackedContiguous, sizes=[300, 0, 9, 70], n=4496, k=448, psum=True, **BY_MXFP8),
 }
 
 

@@ -14,7 +14,7 @@ from support.indexer import PagedIndexer, UnpagedIndexer
 from support.memory import ALIGNED_COLUMNS, ODD_PITCH
 from support.moe import make_tokens
 from support.picked_weights import PickedWeights, any_bytes
-from support.prepacked import MXFP8_BY_MXFP4, PackedContiguous, PackedDense, PackedMasked
+from support.prepacked import BY_MXFP8, PackedContiguous, PackedDense, PackedMasked
 from support.sparse_indexer import SparseIndexer
 from support.whole_scales import assert_near
 
@@ -83,13 +83,10 @@ VARIANTS = {
     "fp4 with float scales": partial(_DENSE, m=9, **FP4_WEIGHTS | {"scales": "floats"}),
     "fp4 with any scales": partial(_DENSE, m=21, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "mxfp4 by mxfp8": partial(_DENSE, operands=(FP4, FP8), blocks=(MX_BLOCK, MX_BLOCK), scales=("words", "bytes")),
-<<<<<<< HEAD
     "32x32": partial(_DENSE, m=140, c="separate", layouts={"a_scales": ALIGNED_COLUMNS}, **BLOCKS_32X32),
     "mxfp8 with far scales": partial(_CONTIGUOUS, k=544, data=FarScales, **MXFP8),
     "few rows of mxfp8 by mxfp4": partial(DenseGemm, **SPLIT, data=FarScales, **MXFP8_BY_MXFP4),
-=======
     "prepacked by e5m2": partial(PackedDense, m=9, n=48, k=192, operands=(E5M2, FP4)),
->>>>>>> w-packed
     "contiguous": _CONTIGUOUS,
     "psum": partial(_CONTIGUOUS, psum=True, operands=BF16),
     "masked": partial(MaskedGemm, counts=[20, 0, 3], capacity=24, n=136, k=288),
@@ -110,8 +107,8 @@ PREPACKED = {
     "wide with any scales": (partial(PackedDense, m=70, n=144, k=64, data=_ANY_SCALES, dtype=FP32), "width=256"),
     "split k with c": (partial(PackedDense, m=21, n=80, k=576, c="separate"), "split_k=3"),
     "any scales": (partial(PackedDense, m=21, n=144, k=192, data=_ANY_SCALES, dtype=FP32), "subtiles=2"),
-    "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **MXFP8_BY_MXFP4), ""),
-    "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **MXFP8_BY_MXFP4), ""),
+    "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **BY_MXFP8), ""),
+    "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **BY_MXFP8), ""),
     "masked": (partial(PackedMasked, counts=[20, 0, 3], capacity=24, n=144, k=192), ""),
 }
 

@@ -37,11 +37,15 @@ struct Tiling {
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
 
-    // If the scheduler of groups is short of registers, ptxas puts the wide tile's sums in the banks of their partials.
+    [[nodiscard]] constexpr int expander_warps() const { return is_wide() && variant == 0 ? 4 : 0; }
+
+    // The expander has as many registers as the producers.
     [[nodiscard]] constexpr RegisterBudget registers() const {
-        RegisterBudget budget{warpgroups, max_ctas_per_sm};
-        budget.producer += is_wide() ? 16 : 0;
-        budget.consumer -= is_wide() ? 8 : 0;
+        RegisterBudget budget{warpgroups, max_ctas_per_sm, expander_warps() / 4};
+        if (is_wide()) {
+            budget.consumer = variant == 0 ? 216 : 224;
+            budget.producer = variant == 0 ? 40 : 56;
+        }
         return budget;
     }
 
@@ -73,7 +77,7 @@ struct Config {
         return schedule == Schedule::kSlots || schedule == Schedule::kSummedSlots;
     }
     [[nodiscard]] constexpr int threads() const {
-        return 32 * (tiling.consumer_warps() + (has_slots() ? 1 : kProducerWarps));
+        return 32 * (tiling.consumer_warps() + tiling.expander_warps() + (has_slots() ? 1 : kProducerWarps));
     }
     [[nodiscard]] constexpr int a_scales_in_block() const { return kScaleBlock / a_block; }
     [[nodiscard]] constexpr bool can_split_k() const {
@@ -112,7 +116,7 @@ constexpr int scale_offset(int row) {
 // Only in the wide tiling.
 constexpr int kExpandedBuffers = 3;
 constexpr int kExpandedBytes = 128 * kScaleBlock;
-constexpr int kColumnTables = 4;  // the warps may be a tile apart, and each both stores one and opens one ahead
+constexpr int kColumnTables = 4;  // the expander may be three tiles ahead of the one that is being stored
 constexpr int kColumnTableBytes = 2 * 128 * 4;
 
 struct Control {

@@ -9,6 +9,11 @@ namespace gemmsmith::sm90::packed {
 // The shift at which the E4M3 values are those of the codes. At 0, the least of them is E4M3's least normal number.
 constexpr u32 kUnitShift = 5;
 
+// What a folded row's sum is to be multiplied by.
+DEVICE_INLINE float factor_of_base(u32 base) {
+    return __uint_as_float((base + kUnitShift) << 23);
+}
+
 // Expands a word of codes, times 2^(shift - kUnitShift). The eight magnitudes are a table in two registers, which
 // `prmt` indexes with the codes. Zeros come out as zeros with any shift.
 DEVICE_INLINE void expand(u32 codes, u32 shift, u32& first, u32& second) {
@@ -40,44 +45,9 @@ struct SlabBlock {
         codes[1] = ptx::load_shared_128(from_codes + prepacked::kBlockBytes / 2);
     }
 
-    template <int kStep, int kVariant = 0>
+    template <int kStep>
     DEVICE_INLINE void expand_step(u32 (&fragment)[4]) const {
         const uint4& words = codes[kStep / 2];
-        if constexpr (kVariant == 3) {  // TEMPORARY
-            fragment[0] = words.x;
-            fragment[1] = words.y;
-            fragment[2] = words.z;
-            fragment[3] = words.w;
-            return;
-        }
-        if constexpr (kVariant >= 6) {  // TEMPORARY
-            for (int r = 0; r < 2; ++r) {
-                const u32 c = kStep % 2 == 0 ? (r ? words.y : words.x) : (r ? words.w : words.z);
-                const u32 e = r ? shifts.y : shifts.x;
-                u32 low, high, upper;
-                const u32 m = c & 0x77777777;
-                if constexpr (kVariant == 6) {
-                    const u32 shift = ptx::permute_bytes(e, 0, 0x4440 + kStep);
-                    low = 0x14100800 + shift * 0x08080800;
-                    high = 0x24201C18 + shift * 0x08080808;
-                    upper = m >> 16;
-                } else {
-                    if constexpr (kStep < 2)
-                        asm("dp2a.lo.u32.u32 %0, %1, %2, %3;"
-                            : "=r"(low)
-                            : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
-                    else
-                        asm("dp2a.hi.u32.u32 %0, %1, %2, %3;"
-                            : "=r"(low)
-                            : "r"(40488U << 16 * (kStep % 2)), "r"(e), "r"(0x141008U));
-                    high = low * 0x01ff0001 + 0x10101010;
-                    asm("dp2a.lo.u32.u32 %0, %1, %2, %3;" : "=r"(upper) : "r"(m), "r"(0x0100U), "r"(0U));
-                }
-                fragment[r] = ptx::permute_bytes(low, high, m) | (c & 0x80808080);
-                fragment[r + 2] = ptx::permute_bytes(low, high, upper) | (c * 16 & 0x80808080);
-            }
-            return;
-        }
         expand(kStep % 2 == 0 ? words.x : words.z, byte_of<kStep>(shifts.x), fragment[0], fragment[2]);
         expand(kStep % 2 == 0 ? words.y : words.w, byte_of<kStep>(shifts.y), fragment[1], fragment[3]);
     }

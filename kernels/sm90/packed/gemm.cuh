@@ -15,6 +15,7 @@
 #pragma once
 
 #include "kernels/sm90/packed/epilogue.cuh"
+#include "kernels/sm90/packed/expander.cuh"
 #include "kernels/sm90/packed/gated_epilogue.cuh"
 #include "kernels/sm90/packed/producers.cuh"
 #include "kernels/sm90/packed/split_k.cuh"
@@ -52,14 +53,14 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     StageRing<config>::init_barriers(params.layout.staging, 1 + 1 + 32);
     if (warp == kConsumerWarps + kScheduler && lane < kQueueDepth) {
         barrier_at(control.tile_full[lane]).init(1);
-        barrier_at(control.tile_empty[lane]).init(kConsumerWarps + 3);
+        barrier_at(control.tile_empty[lane]).init(kConsumerWarps + config.tiling.expander_warps() + 3);
     }
     if (warp == kConsumerWarps + kScaleLoader && lane <= kConsumerWarps) {
         barrier_at(lane < kConsumerWarps ? control.delivered[lane] : control.finished)
             .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
     }
     if (config.tiling.is_wide() && warp == kConsumerWarps + kActivationLoader && lane < kExpandedBuffers) {
-        barrier_at(control.expanded[lane]).init(kConsumerWarps);
+        barrier_at(control.expanded[lane]).init(config.tiling.variant == 0 ? config.tiling.expander_warps() : kConsumerWarps);
     }
     ptx::publish_barriers();
 }
@@ -80,9 +81,11 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
         } else {
             load_activation_scales<config>(params);
         }
-    } else {
+    } else if (config.tiling.expander_warps() == 0 || role == kScheduler) {
         schedule_tiles<config>(params);
         watchdog_of(params).watch();
+    } else if constexpr (config.tiling.expander_warps() > 0) {
+        Expander<config>(params, role - kProducerWarps).run();
     }
     __syncwarp();
 }

@@ -1,5 +1,5 @@
-// The mainloops for prepacked weights. A warp expands its own slabs in registers, one step ahead of the wgmma that
-// reads them, and promotes the partial sums with the scales of a. There are three:
+// The mainloops for prepacked weights. A warp expands its own slabs in registers, where wgmma reads them,
+// and promotes the partial sums with the scales of a. There are three:
 //
 //     by block  rows that fold, and a in blocks of 128. Four wgmmas share a partial sum
 //     by step   rows that fold, and a in blocks of 32. Each wgmma has its own
@@ -70,7 +70,7 @@ public:
 #pragma unroll
         for (int i = 0; i < Accumulator<config>::kCount; ++i) {
             const u32 base = bases >> 8 * accumulator.b_row_of(i) & 0xff;
-            accumulator.values[i] *= __uint_as_float((base + kUnitShift) << 23);
+            accumulator.values[i] *= factor_of_base(base);
         }
     }
 
@@ -113,7 +113,7 @@ private:
     template <int kCount>
     DEVICE_INLINE static void read_scales(float (&scales)[kCount], u32 from) {
 #pragma unroll
-        for (int i = 0; i + 4 <= (kTiling.variant == 4 ? 4 : kCount); i += 4) {
+        for (int i = 0; i + 4 <= kCount; i += 4) {
             ptx::load_shared<4>(scales + i, from + 16 * i);
         }
         if constexpr (kCount % 4 != 0) {
@@ -125,7 +125,7 @@ private:
     DEVICE_INLINE static void promote(Accumulator<config>& accumulator, int subtile, float (&partial)[kCount],
                                       const float (&scales)[kCount / 2]) {
 #pragma unroll
-        for (int i = 0; i < (kTiling.variant == 4 ? 1 : kCount); ++i) {
+        for (int i = 0; i < kCount; ++i) {
             float& sum = accumulator.of(subtile, i);
             sum = fmaf(partial[i], scales[i / 4 * 2 + i % 2], sum);
         }
@@ -139,9 +139,7 @@ private:
                 return;
             }
         }
-        if constexpr (config.a_block == kScaleBlock && kTiling.variant == 8) {
-            run_expanding_ahead<kWidth>(accumulator, blocks);
-        } else if constexpr (config.a_block == kScaleBlock) {
+        if constexpr (config.a_block == kScaleBlock) {
             run_by_block<kWidth>(accumulator, blocks);
         } else {
             run_by_step<kWidth>(accumulator, blocks);
@@ -150,11 +148,6 @@ private:
 
     template <int kWidth>
     DEVICE_INLINE void run_by_block(Accumulator<config>& accumulator, int blocks) {
-        // The scales are read while the wgmmas run, if there are registers for them beside four fragments.
-        constexpr int kOtherRegisters = 44;
-        constexpr bool kScalesEarly =
-            kSubtiles > 1 ||
-            Accumulator<config>::kCount + kWidth / 2 + kWidth / 4 + kOtherRegisters <= kTiling.registers().consumer;
         SlabBlock weights;
         weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
 #pragma unroll 1
@@ -168,24 +161,15 @@ private:
                 float partial[kWidth / 2];
                 u32 fragments[kSteps][4];
                 unrolled<kSteps>([&](auto step) {
-                    weights.expand_step<step, kTiling.variant>(fragments[step]);
+                    weights.expand_step<step>(fragments[step]);
                     ptx::pin(fragments[step]);
                 });
                 ptx::wgmma_fence();
                 unrolled<kSteps>([&](auto step) {
-                    if constexpr (kTiling.variant == 5) {  // TEMPORARY
-                        for (int i = 0; i < kWidth / 2; ++i) {
-                            if (step == 0)
-                                partial[i] = __uint_as_float(fragments[0][i % 4]);
-                        }
-                        if (step > 0)
-                            partial[step] = __uint_as_float(fragments[step][0] ^ fragments[step][1] ^
-                                                            fragments[step][2] ^ fragments[step][3]);
-                    } else
-                        Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
+Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
                 });
                 ptx::wgmma_commit();
-                if constexpr (kScalesEarly && subtile == 0) {
+                if constexpr (subtile == 0) {
                     read_scales(scales, scales_from);
                 }
                 if constexpr (kIsLast) {
@@ -200,60 +184,12 @@ private:
                 }
                 ptx::wgmma_wait<0>();
                 ptx::pin(partial);
-                if constexpr (kScalesEarly) {
-                    if constexpr (kIsLast) {
-                        ring_.release(stage);
-                    }
-                    promote(accumulator, subtile, partial, scales);
-                } else {
-                    read_scales(scales, scales_from);
-                    promote(accumulator, subtile, partial, scales);
-                    __syncwarp();
+                if constexpr (kIsLast) {
                     ring_.release(stage);
                 }
+                promote(accumulator, subtile, partial, scales);
             });
         } while (blocks > 0);
-    }
-
-    DEVICE_INLINE void expand_block(u32 (&fragments)[kSteps][4]) const {
-        SlabBlock weights;
-        weights.read(codes_of(ring_.stage(), 0), record_of(ring_.stage(), 0));
-        unrolled<kSteps>([&](auto step) {
-            weights.expand_step<step>(fragments[step]);
-            ptx::pin(fragments[step]);
-        });
-    }
-
-    // Each block is expanded while the previous one's wgmmas run, for a warpgroup that may have its SM to itself.
-    template <int kWidth>
-    DEVICE_INLINE void run_expanding_ahead(Accumulator<config>& accumulator, int blocks) {
-        const auto add_block = [&](const u32(&fragments)[kSteps][4], u32(&next)[kSteps][4]) {
-            const u32 stage = ring_.stage();
-            float partial[kWidth / 2];
-            float scales[kWidth / 4];
-            ptx::wgmma_fence();
-            unrolled<kSteps>([&](auto step) {
-                Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
-            });
-            ptx::wgmma_commit();
-            read_scales(scales, a_.scales(stage));
-            ring_.advance();
-            a_.advance();
-            if (--blocks > 0) {
-                ring_.wait_until_full();
-                expand_block(next);
-            }
-            ptx::wgmma_wait<0>();
-            ptx::pin(partial);
-            ring_.release(stage);
-            promote(accumulator, 0, partial, scales);
-            return blocks > 0;
-        };
-        u32 fragments[2][kSteps][4];
-        expand_block(fragments[0]);
-#pragma unroll 1
-        while (add_block(fragments[0], fragments[1]) && add_block(fragments[1], fragments[0])) {
-        }
     }
 
     // A block's wgmmas go step by step through the subtiles, and each is promoted while kLag later ones run.

@@ -42,6 +42,8 @@ public:
 
     DEVICE_INLINE void wait_until_full() const { full().wait(parity_); }
     DEVICE_INLINE void wait_until_empty() const { empty().wait(empty_parity()); }
+    // By the consumers, in this round and not the last.
+    DEVICE_INLINE void wait_until_released() const { empty().wait(parity_); }
 
     // For a whole consumer warp. With multicast, lane i releases the stage in CTA i.
     DEVICE_INLINE static void release(u32 stage) {
@@ -50,17 +52,6 @@ public:
         } else {
             ptx::Barrier{ptx::address_in_cta(stage + kLayout.empty, lane_index() % 2)}.arrive_in_cluster_if(
                 lane_index() < 2);
-        }
-    }
-
-    // Loads a box into this stage. The two CTAs that share an operand take turns, by the block of K, to load it for
-    // both.
-    template <Multicast kOperand>
-    DEVICE_INLINE void load(int offset, const TensorMap& map, ptx::BoxOrigin at, int block, CachePolicy policy) const {
-        if constexpr (config.tiling.multicast != kOperand) {
-            ptx::tma_load(stage() + offset, map, at, full(), policy);
-        } else if (block % 2 == ptx::cluster_rank()) {
-            ptx::tma_load_multicast(stage() + offset, map, at, full(), policy);
         }
     }
 
@@ -91,6 +82,8 @@ public:
         full().arrive_once();
         ++count_;
     }
+
+    [[nodiscard]] DEVICE_INLINE u32 count() const { return count_; }  // of the tiles that have passed
 
     // Waits for the next tile, which stays in the queue.
     [[nodiscard]] DEVICE_INLINE const Tile& peek() const {

@@ -5,6 +5,7 @@
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
+#include "kernels/sm90/packed/group_schedule.cuh"
 #include "kernels/sm90/packed/pipeline.cuh"
 
 namespace gemmsmith::sm90::packed {
@@ -20,10 +21,10 @@ DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
             tile.rows = smaller(tile.rows, half);
         } else if (tile.part == Part::kSecondSubtile) {
             tile.row += half;
-            tile.rows = larger(tile.rows - half, 0);
+            tile.rows -= half;
         }
         exists = tile.exists();
-        if (!exists || tile.rows > 0 || params.schedule.multicast == Multicast::kB) {
+        if (!exists || tile.rows > 0) {
             queue.push(tile);
         }
     }
@@ -47,7 +48,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
             if (32 * lane_index() < shape.groups) {
                 ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
             }
-            queue_tiles(params, RowSpanSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
+            queue_tiles(params, GroupWindowSchedule(shape, params.group_layout, cluster, ptx::cluster_rank()));
         }
     }
 }
@@ -77,7 +78,7 @@ public:
         constexpr int kRecords = config.tiling.slabs() * prepacked::kRecordBytes;
         constexpr int kCodes = config.tiling.slabs() * prepacked::kBlockBytes;
         const auto load = [&](int offset, const TensorMap& map, ptx::BoxOrigin origin, CachePolicy policy) {
-            ring.template load<Multicast::kB>(offset, map, origin, block, policy);
+            ptx::tma_load(ring.stage() + offset, map, origin, ring.full(), policy);
         };
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
@@ -126,6 +127,9 @@ DEVICE_INLINE void load_weights(const GemmParams& params) {
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {
             ring.wait_until_empty();
+            if constexpr (config.tiling.is_wide()) {
+                ptx::fence_proxy_async();  // the consumers stage their results where the codes were
+            }
             weights.load(ring, tile.first_block + block, block == 0);
             ring.advance();
         }
@@ -148,9 +152,12 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
 #pragma unroll 1
         for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
             ring.wait_until_empty();
-            ring.template load<Multicast::kA>(0, params.a[index],
-                                              {block * kScaleBlock, tile.row, tile.group * params.a_group_step}, block,
-                                              CachePolicy::kNormal);
+            const ptx::BoxOrigin at{block * kScaleBlock, tile.row, tile.group * params.a_group_step};
+            if constexpr (config.tiling.paired_ctas() == 1) {
+                ptx::tma_load(ring.stage(), params.a[index], at, ring.full(), CachePolicy::kNormal);
+            } else if (block % 2 == ptx::cluster_rank()) {  // the two CTAs take turns to load a for both
+                ptx::tma_load_multicast(ring.stage(), params.a[index], at, ring.full(), CachePolicy::kNormal);
+            }
             ring.full().arrive_expecting(bytes);
             ring.advance();
         }

@@ -52,19 +52,13 @@ private:
     DEVICE_INLINE void finish(float (&values)[8], const float* sums, int first_column, int lane) const {
         const u32 from = columns_ + 4 * first_column + 16 * (lane & 3);
         float factors[4];
+        float biases[4];
         ptx::load_shared<4>(factors, from);
+        ptx::load_shared<4>(biases, from + kColumnTableBytes / 2);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            values[i] = sums[i] * factors[i / 4 * 2 + i % 2];
-        }
-        if (config.epilogue.activation != Activation::kNone || params_.output.affine) {
-            float biases[4];
-            ptx::load_shared<4>(biases, from + kColumnTableBytes / 2);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                values[i] = epilogue_value(values[i], params_.output.alpha, biases[i / 4 * 2 + i % 2],
-                                           config.epilogue.activation);
-            }
+            const int column = i / 4 * 2 + i % 2;
+            values[i] = epilogue_value(sums[i], factors[column], biases[column], config.epilogue.activation);
         }
     }
 

@@ -2,9 +2,7 @@
 // from shared memory, so a weight is expanded once for 256 rows, and a thread needs only two scales of a for each
 // wgmma.
 //
-// Each of the eight consumer warps expands one slab of the next block of K while its own wgmmas run. The E4M3 goes into
-// a ring of three buffers, whose `expanded` barriers count the warps. None is needed for reuse: a warp that has passed
-// block k's barrier knows that all have begun block k - 1, and so have finished with the buffer that k + 1 gets.
+// A fourth warpgroup expands b (expander.cuh). The consumers wait only for its buffers, each of which implies a stage.
 #pragma once
 
 #include "kernels/sm90/packed/gemm.cuh"
@@ -19,27 +17,21 @@ public:
         : params_(params),
           queue_(params),
           ring_(params.layout.staging),
+          buffers_(params),
           epilogue_(params, warp),
           warp_(warp),
-          codes_(opaque(kLayout.codes + warp * prepacked::kBlockBytes + 16 * lane_index())),
-          record_(opaque(kLayout.records + warp * prepacked::kRecordBytes + lane_index() / 4 * 8)),
-          a_scale_(opaque(kLayout.a_scales + scale_offset(first_row_of(warp, 0) + lane_index() / 4))),
-          matrix_row_(
-              opaque((16 * warp + lane_index() % 16) * kScaleBlock + 16 * (lane_index() / 16 ^ lane_index() % 8))) {}
+          a_scale_(opaque(kLayout.a_scales + scale_offset(first_row_of(warp, 0) + lane_index() / 4))) {}
 
     DEVICE_INLINE void run() {
-        if (uniform(queue_.peek().blocks) >= 0) {
-            ring_.wait_until_full();
-            open_tile(ring_.stage(), queue_.front());
-            expand_slab(ring_.stage(), 0);
-            publish(0);
-        }
 #pragma unroll 1
         while (true) {
-            blocks_ = uniform(queue_.front().blocks);
+            blocks_ = uniform(queue_.peek().blocks);
             const int rows = uniform(queue_.front().rows) - first_row_of(warp_ / 4 * 4, 0);
-            const u32 exact_slabs = exact_slabs_;
-            const u32 columns = column_table();
+            u32 exact_slabs = 0;
+            if (blocks_ > 0) {
+                buffers_.wait_until_expanded();
+                exact_slabs = exact_slabs_in(ring_.stage() + kLayout.headers);
+            }
             const bool defers = kDefersStores && blocks_ > 0 && rows > first_row_of(0, 1) && exact_slabs == 0;
             if (!defers) {
                 store<0>();
@@ -60,6 +52,7 @@ public:
             } else {
                 add_blocks<0>();
             }
+            const u32 columns = column_table(params_, queue_.count());
             epilogue_.aim_at(queue_.pop(), columns);
         }
     }
@@ -79,93 +72,15 @@ private:
         }
     }
 
-    // The warp's own codes in the current stage have been expanded, so their place can stage its results.
+    // The codes in the current stage have been expanded, so each slab's place can stage a warp's results.
     template <int kPart>
     DEVICE_INLINE void store() const {
         epilogue_.store(sums_[kPart], kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
-        if constexpr (kPart == 1) {
-            ptx::fence_proxy_async();  // TMA will refill that place
-        }
-    }
-
-    [[nodiscard]] DEVICE_INLINE u32 buffer_at(int index) const {
-        return shared_base() + params_.layout.staging + index * kExpandedBytes;
-    }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded(int index) const {
-        return barrier_at(control_of(params_).expanded[index]);
-    }
-    [[nodiscard]] DEVICE_INLINE u32 column_table() const {
-        return buffer_at(kExpandedBuffers) + opened_tiles_ % kColumnTables * kColumnTableBytes;
-    }
-
-    // Reads the headers in a tile's first stage, and puts the factors and biases of the warp's slab in a table.
-    DEVICE_INLINE void open_tile(u32 stage, const Tile& tile) {
-        using namespace prepacked;
-        const int lane = static_cast<int>(opaque(lane_index()) % 32);  // as in the epilogue, to save registers
-        const u32 headers = stage + kLayout.headers;
-        exact_slabs_ = __ballot_sync(kAllLanes, ptx::load_shared_8(headers + lane % 8 * kRecordBytes + 1) != 0);
-        const int row = lane % kSlabRows;
-        const u32 base = ptx::load_shared_8(headers + warp_ * kRecordBytes + record_offset(row));
-        float value = (exact_slabs_ >> warp_ & 1) != 0 ? 1 : __uint_as_float((base + kUnitShift) << 23);
-        if (lane >= kSlabRows) {
-            const OutputParams& output = params_.output;
-            const int column = tile.column + kSlabRows * warp_ + row;
-            const bool has_bias = output.bias != nullptr && column < params_.schedule.n;
-            value = has_bias
-                        ? ptx::to_float(ptx::load_bits(output.bias + column * output.bias_stride, output.bias_type),
-                                        output.bias_type)
-                        : 0;
-        }
-        ++opened_tiles_;
-        ptx::store_shared(
-            column_table() + lane / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
-        __syncwarp();
-    }
-
-    DEVICE_INLINE void expand_slab(u32 stage, int buffer) const {
-        SlabBlock weights;
-        weights.read(stage + codes_, stage + record_);
-        if ((exact_slabs_ >> warp_ & 1) != 0) {
-            weights.shifts = {kUnitShift * 0x01010101, kUnitShift * 0x01010101};
-        }
-        const u32 to = buffer_at(buffer) + matrix_row_;
-        unrolled<kSteps>([&](auto step) {
-            u32 fragment[4];
-            weights.expand_step<step>(fragment);
-            ptx::store_matrices(to ^ 32 * step, fragment);
-        });
-    }
-
-    DEVICE_INLINE void publish(int buffer) const {
-        ptx::fence_proxy_async();
-        __syncwarp();
-        expanded(buffer).arrive_once();
-    }
-
-    [[nodiscard]] DEVICE_INLINE int next_buffer() const {
-        return buffer_ == kExpandedBuffers - 1 ? 0 : buffer_ + 1;
-    }
-
-    // That block may be the next tile's first.
-    DEVICE_INLINE void expand_next_block() {
-        StageRing<config> ahead = ring_;
-        ahead.advance();
-        if (blocks_ == 1) [[unlikely]] {
-            const Tile& next = queue_.peek_second();
-            if (uniform(next.blocks) < 0) {
-                return;
-            }
-            ahead.wait_until_full();
-            open_tile(ahead.stage(), next);
-        } else {
-            ahead.wait_until_full();
-        }
-        expand_slab(ahead.stage(), next_buffer());
     }
 
     DEVICE_INLINE void multiply(float (&partial)[kWideAccumulators], int part, int first_step, int steps) const {
         const u32 left = ptx::handle_of_row(ptx::tile_handle(ring_.stage()), first_row_of(warp_ / 4 * 4, part));
-        const u32 right = ptx::tile_handle(buffer_at(buffer_));
+        const u32 right = ptx::tile_handle(buffers_.buffer());
         ptx::pin(partial);
         ptx::wgmma_fence();
 #pragma unroll
@@ -182,12 +97,15 @@ private:
         ptx::load_shared<1>(scales + 1, from + scale_offset(8));
     }
 
-    DEVICE_INLINE void close_block() {
-        ring_.release(ring_.stage());
+    // Returns the stage that is left, which is still to be released.
+    DEVICE_INLINE u32 wait_for_next_block() {
+        const u32 stage = ring_.stage();
         ring_.advance();
-        buffer_ = next_buffer();
-        parity_ ^= buffer_ == 0 ? 1 : 0;
-        --blocks_;
+        buffers_.advance();
+        if (--blocks_ > 0) {
+            buffers_.wait_until_expanded();
+        }
+        return stage;
     }
 
     template <bool kOverwrites = false>
@@ -203,25 +121,20 @@ private:
     // With kOpensTile the sums are still the previous tile's, and each part is stored while its first wgmmas run.
     template <int kParts, bool kOpensTile>
     DEVICE_INLINE void add_block() {
-        expanded(buffer_).wait(parity_);
         unrolled<kParts>([&](auto part) {
             float partial[kWideAccumulators];
             float scales[2];
             read_a_scales(scales, part, 0);
             multiply(partial, part, 0, kSteps);
-            if constexpr (part == (config.tiling.variant == 2 ? kParts - 1 : 0)) {
-                expand_next_block();
-            }
-            if constexpr (part == (config.tiling.variant == 0 ? 0 : kParts - 1)) {
-                publish(next_buffer());
-            }
             if constexpr (kOpensTile) {
                 store<part>();
             }
+            constexpr bool kIsLast = part == kParts - 1;
+            const u32 stage = kIsLast ? wait_for_next_block() : 0;
             ptx::wgmma_wait<0>();
             ptx::pin(partial);
-            if constexpr (part == kParts - 1) {
-                close_block();
+            if constexpr (kIsLast) {
+                ring_.release(stage);
             }
             promote<kOpensTile>(sums_[part], partial, scales);
         });
@@ -230,9 +143,6 @@ private:
     // Each wgmma has its own partial sum. Unrolled, the loop would have sums and partials in the same register banks.
     template <int kParts>
     DEVICE_INLINE void add_block_by_steps(const auto& add_step) {
-        expanded(buffer_).wait(parity_);
-        expand_next_block();
-        publish(next_buffer());
 #pragma unroll 1
         for (int step = 0; step < kSteps; ++step) {
             unrolled<kParts>([&](auto part) {
@@ -246,7 +156,7 @@ private:
             });
         }
         __syncwarp();
-        close_block();
+        ring_.release(wait_for_next_block());
     }
 
     template <int kParts>
@@ -297,17 +207,11 @@ private:
     const GemmParams& params_;
     TileQueue queue_;
     StageRing<config> ring_;
+    BufferRing buffers_;
     WideEpilogue<config> epilogue_;
     int warp_;
-    u32 codes_;  // this thread's offsets in a stage
-    u32 record_;
-    u32 a_scale_;
-    u32 matrix_row_;  // and in a buffer
-    int buffer_ = 0;
-    u32 parity_ = 0;  // of its barrier
+    u32 a_scale_;     // this thread's offset in a stage
     int blocks_ = 0;  // that the tile has left
-    u32 opened_tiles_ = 0;
-    u32 exact_slabs_ = 0;  // of the last opened tile: a bit for each that does not fold
     float sums_[2][kWideAccumulators] = {};
 };
 

@@ -12,7 +12,7 @@ from support.gates import GATES
 from support.grouped import ContiguousGemm, MaskedGemm
 from support.moe import Layer
 
-MXFP8_BY_MXFP4 = {"blocks": (MX_BLOCK, MX_BLOCK), "scales": "bytes"}
+BY_MXFP8 = {"blocks": (MX_BLOCK, MX_BLOCK), "scales": "bytes"}
 
 
 class Prepacked:

@@ -1,5 +1,7 @@
 #include "backends/sm90/packed/backend.h"
 
+#include <cmath>
+
 #include "backends/sm90/packed/plan.h"
 #include "core/view_of.h"
 #include "launch/fields.h"
@@ -46,6 +48,10 @@ public:
         // One coordinate of the tensor maps chooses the group for both.
         const bool groups_match = (b.values.group_stride == 0) == (b.scales.group_stride == 0);
         if (!b.format.is_prepacked() || !groups_match || problem.k == 0 || problem.a.format.element != DType::kE4M3) {
+            return false;
+        }
+        // The wide tiling multiplies alpha by a row's base first, and that product must be a normal number.
+        if (const float alpha = std::abs(problem.epilogue.alpha); alpha != 0 && (alpha < 0x1p-80F || alpha > 0x1p80F)) {
             return false;
         }
         if (problem.prologue) {

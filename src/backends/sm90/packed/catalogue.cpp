@@ -64,19 +64,18 @@ std::vector<Tiling> tilings_for(const Config& kind) {
         return {{8, 1, 1, 4}};
     }
     if (kind.epilogue.is_gated()) {
-        return {{32, 2, 2, 1}, {64, 2, 2, 1}, {96, 2, 2, 1}};
+        return {{32, 2, 2, 2}, {64, 2, 2, 1}, {96, 2, 2, 1}};
     }
     // Small CTAs for a dense GEMM, which needs many to fill the SMs.
-    std::vector<Tiling> tilings = {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 1, 4}, {64, 1, 1, 2}};
+    std::vector<Tiling> tilings = {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 1, 4}};
+    // A partial sum for each step takes the registers of a second subtile, or of a wider tile.
+    const bool by_step = kind.a_block == kMxScaleBlock;
     if (kind.schedule == Schedule::kRowGroups) {
-        tilings = {{16, 1, 1, 4}, {32, 1, 2, 2}, {32, 2, 2, 1}};
+        tilings = {{16, 1, 1, 4}, {32, by_step ? 1 : 2, 2, 2}};
     }
-    tilings.insert(tilings.end(), {{64, 2, 2, 1}, kWide});
-    // A partial sum for each step takes the registers of a wider tile, or of a second CTA.
-    if (kind.a_block == kMxScaleBlock) {
-        tilings.push_back({64, 1, 2, 1});
-    } else {
-        tilings.insert(tilings.end(), {{64, 1, 2, 2}, {96, 2, 2, 1}});
+    tilings.insert(tilings.end(), {{64, 1, 1, 2}, {64, 2, 2, 1}, kWide});
+    if (!by_step) {
+        tilings.push_back({96, 2, 2, 1});
     }
     return tilings;
 }
@@ -120,7 +119,7 @@ std::vector<Config> gemm_kernels(bool serving_only) {
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? "wide_gemm" : "gemm");
+    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? (config.tiling.variant == 0 ? "wide_gemm" : "wide_old") : "gemm");
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_for(config.tiling),

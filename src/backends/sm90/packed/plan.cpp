@@ -10,6 +10,7 @@ namespace {
 
 using launch::Request;
 
+constexpr int kLeastStages = kExpandedBuffers;  // the expander watches the stage that many behind its own
 constexpr int kMostStages = 32;
 
 int or_rule(int chosen, int by_rule) {
@@ -32,7 +33,7 @@ Config config_for(const Request& request, const Tiling& tiling) {
 // The most stages, up to `useful`, with which bytes_with(stages) is within the budget. It may be 0.
 template <typename BytesWith>
 int deepest(int useful, int budget, const BytesWith& bytes_with) {
-    int stages = std::clamp(useful, 2, kMostStages);
+    int stages = std::clamp(useful, kLeastStages, kMostStages);
     while (stages > 0 && bytes_with(stages) > budget) {
         --stages;
     }
@@ -124,7 +125,7 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, 
                   .watchdog_ms = launch::watchdog_ms()};
     if (choice.split_k < 1 || choice.split_k > kMaxClusterSize || choice.ctas_per_sm < 1 ||
         choice.ctas_per_sm > choice.tiling.max_ctas_per_sm ||
-        !(plan.config.has_slots() ? add_slot_launch : add_persistent_launch)(plan, gpu) || plan.stages < 2) {
+        !(plan.config.has_slots() ? add_slot_launch : add_persistent_launch)(plan, gpu) || plan.stages < kLeastStages) {
         return std::nullopt;
     }
     plan.preparation = generic::preparation_for(request, gpu);
