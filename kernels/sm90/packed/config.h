@@ -37,14 +37,14 @@ struct Tiling {
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
 
-    [[nodiscard]] constexpr int expander_warps() const { return is_wide() && variant == 0 ? 4 : 0; }
+    [[nodiscard]] constexpr int expander_warps() const { return is_wide() && variant % 3 == 0 ? 4 : 0; }
 
     // The expander has as many registers as the producers.
     [[nodiscard]] constexpr RegisterBudget registers() const {
         RegisterBudget budget{warpgroups, max_ctas_per_sm, expander_warps() / 4};
         if (is_wide()) {
-            budget.consumer = variant == 0 ? 216 : 224;
-            budget.producer = variant == 0 ? 40 : 56;
+            budget.consumer = variant % 3 == 0 ? 216 : 224;
+            budget.producer = variant % 3 == 0 ? 40 : 56;
         }
         return budget;
     }

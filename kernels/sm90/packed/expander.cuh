@@ -28,7 +28,7 @@ private:
     u32 parity_ = 0;
 };
 
-// For the CTA's tile of this number: each column's factor, which is alpha times the base, and then each one's bias.
+// For the CTA's tile of this number: for each pair of columns their factors, alpha times the base, and their biases.
 DEVICE_INLINE u32 column_table(const GemmParams& params, u32 tile) {
     return shared_base() + params.layout.staging + kExpandedBuffers * kExpandedBytes + tile % kColumnTables * kColumnTableBytes;
 }
@@ -57,6 +57,9 @@ public:
             int blocks = uniform(tile.blocks);
             if (blocks < 0) {
                 return;
+            }
+            if constexpr (config.store == Store::kVectorsWithC) {
+                prefetch_c(tile);
             }
             u32 exact_slabs = 0;
 #pragma unroll 1
@@ -90,6 +93,18 @@ private:
     static constexpr StageLayout kLayout{config};
     static constexpr int kSlabs = 2;
 
+    // Into L2, so that the epilogue does not wait for memory.
+    DEVICE_INLINE void prefetch_c(const Tile& tile) const {
+        const int bytes = 2 * smaller(config.tiling.n(), params_.schedule.n - tile.column);
+#pragma unroll 1
+        for (int row = first_slab_ / kSlabs * 32 + lane_index(); row < tile.rows && bytes > 0; row += 128) {
+            const u8* from = params_.output.c_row(0, tile.row + row) + 2 * i64{tile.column};
+            ptx::prefetch_line(from);
+            ptx::prefetch_line(from + bytes - 1);
+        }
+        __syncwarp();
+    }
+
     // A lane for each of the warp's columns. A bias of -0 changes no sum.
     DEVICE_INLINE void write_columns(u32 table, int first_column, u32 exact_slabs) const {
         using namespace prepacked;
@@ -101,8 +116,9 @@ private:
         if (output.bias != nullptr && first_column + column < params_.schedule.n) {
             bias = ptx::to_float(ptx::load_bits(output.bias + (first_column + column) * output.bias_stride, output.bias_type), output.bias_type);
         }
-        ptx::store_shared(table + scale_offset(column), output.alpha * (folds ? factor_of_base(base) : 1));
-        ptx::store_shared(table + kColumnTableBytes / 2 + scale_offset(column), bias);
+        const u32 entry = table + column / 2 * 16 + column % 2 * 4;
+        ptx::store_shared(entry, output.alpha * (folds ? factor_of_base(base) : 1));
+        ptx::store_shared(entry + 8, bias);
         __syncwarp();
     }
 

@@ -13,158 +13,128 @@ constexpr int first_row_of(int warp, int part) {
     return 128 * part + 16 * warp;
 }
 
-// A finished tile. It may be stored while the next one is multiplied.
+// Aligned 16-bit results are rounded when the tile ends, and wait in half the registers until send() takes them. So they
+// can leave while the next tile's first wgmmas run. Any others are stored at once.
 template <const Config& config>
 class WideEpilogue {
 public:
-    // Other stores need the registers of a partial sum, so they cannot run beside a wgmma.
-    static constexpr bool kCanDefer = bytes_of(config.epilogue.d) == 2 && config.store == Store::kVectors;
+    static constexpr bool kKeepsResults = bytes_of(config.epilogue.d) == 2 && config.store != Store::kElements;
 
     DEVICE_INLINE WideEpilogue(const GemmParams& params, int warp) : params_(params), warp_(warp) {}
 
-    // `columns` is the address of the tile's factors, which its biases follow.
-    DEVICE_INLINE void aim_at(const Tile& tile, u32 columns) {
-        row_ = tile.row;
-        d_ = params_.output.d_row(tile.group, tile.row);
-        column_ = uniform(tile.column);
-        rows_ = column_ < params_.schedule.n ? uniform(tile.rows) : 0;
-        columns_ = columns;
-    }
-
-    // `buffer` is 1024 bytes of shared memory that only this warp uses.
-    DEVICE_INLINE void store(const float (&sums)[kWideAccumulators], int part, u32 buffer) const {
-        const int first_row = first_row_of(warp_, part);
-        if (first_row >= rows_) {
-            return;
-        }
-        if constexpr (kBytes == 2 && config.store != Store::kElements) {
-            store_vectors(sums, first_row, buffer);
-        } else {
-            store_pairs(sums, first_row);
-        }
-    }
-
-private:
-    static constexpr DType kType = config.epilogue.d;
-    static constexpr int kBytes = bytes_of(kType);
-
-    // The thread's eight values among 16 columns.
-    DEVICE_INLINE void finish(float (&values)[8], const float* sums, int first_column, int lane) const {
-        const u32 from = columns_ + 4 * first_column + 16 * (lane & 3);
-        float factors[4];
-        float biases[4];
-        ptx::load_shared<4>(factors, from);
-        ptx::load_shared<4>(biases, from + kColumnTableBytes / 2);
+    // `table` is the tile's column_table().
+    DEVICE_INLINE void finish(const float (&sums)[2][kWideAccumulators], const Tile& tile, u32 table) {
+        d_ = params_.output.d_row(tile.group, tile.row) + i64{tile.column} * kBytes;
+        columns_ = uniform(params_.schedule.n - tile.column);
+        rows_ = columns_ > 0 ? uniform(tile.rows) : 0;
+        const u8* c = params_.output.c_row(0, tile.row) + i64{tile.column} * kBytes;
+        unrolled<2>([&](auto part) {
+            u32 addends[kPairs] = {};
+            // The branch also keeps ptxas from loading both parts at once, for which it has no registers.
+            if (config.store == Store::kVectorsWithC && first_row_of(warp_, part) < rows_) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const int column = i / 4 * 2 + i % 2;
-            values[i] = epilogue_value(sums[i], factors[column], biases[column], config.epilogue.activation);
-        }
-    }
-
-    // Pair i of a thread is in this row and column of its warp.
-    [[nodiscard]] DEVICE_INLINE static int row_of(int pair) {
-        return lane_index() / 4 + pair % 2 * 8;
-    }
-    [[nodiscard]] DEVICE_INLINE static int column_of(int pair) {
-        return pair / 2 * 8 + lane_index() % 4 * 2;
-    }
-
-    [[nodiscard]] DEVICE_INLINE bool has(int first_row, int pair) const {
-        return first_row + row_of(pair) < rows_ && column_ + pair / 2 * 8 < params_.schedule.n;
-    }
-    [[nodiscard]] DEVICE_INLINE const u8* c_of(int first_row, int pair) const {
-        return params_.output.c_row(0, row_ + first_row + row_of(pair)) + i64{column_ + column_of(pair)} * kBytes;
-    }
-
-    // The buffer holds 16 rows of 32 columns, swizzled so that neither side has bank conflicts.
-    [[nodiscard]] DEVICE_INLINE static u32 chunk_offset(int row, int chunk) {
-        return 64 * row + 16 * (chunk ^ row / 2 % 4);
-    }
-
-    DEVICE_INLINE void store_vectors(const float (&sums)[kWideAccumulators], int first_row, u32 buffer) const {
-        const OutputParams& output = params_.output;
-        const int lane =
-            static_cast<int>(opaque(lane_index()) % 32);  // or what follows from it stays live in the mainloop
-        u32 c[kWideAccumulators / 2] = {};
-        if constexpr (config.store == Store::kVectorsWithC) {
-#pragma unroll
-            for (int pair = 0; pair < kWideAccumulators / 2; ++pair) {
-                c[pair] = has(first_row, pair) ? ptx::load_global_32(c_of(first_row, pair)) : 0;
-            }
-        }
-        const int own_rows = rows_ - first_row - lane / 4;
-        const int own_columns = params_.schedule.n - column_ - lane % 4 * 8;
-        u8* to = d_ + (first_row + lane / 4) * output.d_stride + i64{column_ + lane % 4 * 8} * kBytes;
-        unrolled<4>([&](auto quarter) {
-            __syncwarp();
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const int sixteenth = 2 * quarter + half;
-                float values[8];
-                finish(values, sums + 8 * sixteenth, 16 * sixteenth, lane);
-                u32 matrices[4];
-#pragma unroll
-                for (int i = 0; i < 4; ++i) {
-                    if constexpr (config.store == Store::kVectorsWithC) {
-                        const u32 pair = c[4 * sixteenth + i];
-                        values[2 * i] = with_residual(values[2 * i], ptx::to_float(pair, kType), output.beta);
-                        values[2 * i + 1] =
-                            with_residual(values[2 * i + 1], ptx::to_float(pair >> 16, kType), output.beta);
+                for (int pair = 0; pair < kPairs; ++pair) {
+                    if (has(part, pair)) {
+                        addends[pair] = ptx::load_global_32(c + offset_of(part, pair, params_.output.c_stride));
                     }
-                    matrices[i] = ptx::pack_pair<kType>(values[2 * i], values[2 * i + 1]);
                 }
-                ptx::store_matrices(buffer + (chunk_offset(lane % 16, lane / 16) ^ 32 * half), matrices);
             }
-            __syncwarp();
-            const u32 from = buffer + chunk_offset(lane / 4, lane % 4);
-            const uint4 vectors[2] = {ptx::load_shared_128(from), ptx::load_shared_128(from + 64 * 8)};
 #pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                if (8 * half < own_rows && 32 * quarter < own_columns) {
-                    ptx::store_global_128(to + 8 * half * output.d_stride + 32 * quarter * kBytes, vectors[half]);
+            for (int run = 0; run < kPairs / 2; ++run) {
+                float terms[4];
+                ptx::load_shared<4>(terms, table + 64 * run + 16 * (lane_index() % 4));
+#pragma unroll
+                for (int pair = 2 * run; pair < 2 * run + 2; ++pair) {
+                    float values[2];
+#pragma unroll
+                    for (int i = 0; i < 2; ++i) {
+                        values[i] = epilogue_value(sums[part][2 * pair + i], terms[i], terms[2 + i], config.epilogue.activation);
+                        if constexpr (config.store == Store::kVectorsWithC) {
+                            values[i] = with_residual(values[i], ptx::to_float(addends[pair] >> 16 * i, kType), params_.output.beta);
+                        }
+                    }
+                    if constexpr (kKeepsResults) {
+                        results_[part][pair] = ptx::pack_pair<kType>(values[0], values[1]);
+                    } else {
+                        store_pair(values, c, part, pair);
+                    }
                 }
             }
         });
         __syncwarp();
     }
 
-    DEVICE_INLINE void store_pairs(const float (&sums)[kWideAccumulators], int first_row) const {
-        const OutputParams& output = params_.output;
-        unrolled<kWideAccumulators / 8>([&](auto sixteenth) {
-            u32 c[8] = {};
+    // `buffer` is 1024 bytes of shared memory that only this warp uses. It takes 16 rows of 32 columns at a time.
+    DEVICE_INLINE void send(int part, u32 buffer) const {
+        const int first_row = first_row_of(warp_, part);
+        if (!kKeepsResults || first_row >= rows_) {
+            return;
+        }
+        const int lane = static_cast<int>(opaque(lane_index()) % 32);  // or what follows stays live in the mainloop
+        const int own_rows = rows_ - first_row - lane / 4;
+        const int own_columns = columns_ - lane % 4 * 8;
+        u8* upper = d_ + (first_row + lane / 4) * params_.output.d_stride + lane % 4 * 16;
+        u8* const rows[2] = {upper, upper + 8 * params_.output.d_stride};
 #pragma unroll
-            for (int i = 0; i < 8; ++i) {
-                if (output.c != nullptr && has(first_row, 4 * sixteenth + i / 2)) {
-                    c[i] = ptx::load_bits(c_of(first_row, 4 * sixteenth + i / 2) + i % 2 * kBytes, kType);
-                }
-            }
-            float values[8];
-            finish(values, sums + 8 * sixteenth, 16 * sixteenth, lane_index());
+        for (int quarter = 0; quarter < 4; ++quarter) {
+            __syncwarp();
 #pragma unroll
-            for (int i = 0; i < 8; i += 2) {
-                const int pair = 4 * sixteenth + i / 2;
-                u8* to = d_ + (first_row + row_of(pair)) * output.d_stride + i64{column_ + column_of(pair)} * kBytes;
-                const float first = with_residual(values[i], ptx::to_float(c[i], kType), output.beta);
-                const float second = with_residual(values[i + 1], ptx::to_float(c[i + 1], kType), output.beta);
-                if constexpr (config.store == Store::kElements) {
-                    ptx::store_element_if<kType>(has(first_row, pair), to, first);
-                    ptx::store_element_if<kType>(has(first_row, pair), to + kBytes, second);
-                } else if (has(first_row, pair)) {
-                    ptx::store_global_64(to, {__float_as_uint(first), __float_as_uint(second)});
-                }
+            for (int half = 0; half < 2; ++half) {
+                const u32* pairs = results_[part] + 8 * quarter + 4 * half;
+                ptx::store_matrices(buffer + (chunk_offset(lane % 16, lane / 16) ^ 32 * half), {pairs[0], pairs[1], pairs[2], pairs[3]});
             }
             __syncwarp();
-        });
+            const u32 from = buffer + chunk_offset(lane / 4, lane % 4);
+            const uint4 vectors[2] = {ptx::load_shared_128(from), ptx::load_shared_128(from + chunk_offset(8, 0))};
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                if (8 * half < own_rows && 32 * quarter < own_columns) {
+                    ptx::store_global_128(rows[half] + 64 * quarter, vectors[half]);
+                }
+            }
+        }
+        __syncwarp();
+    }
+
+private:
+    static constexpr DType kType = config.epilogue.d;
+    static constexpr int kBytes = bytes_of(kType);
+    static constexpr int kPairs = kWideAccumulators / 2;
+
+    // The swizzle keeps both sides of the buffer free of bank conflicts.
+    static constexpr u32 chunk_offset(int row, int chunk) { return 64 * row + 16 * (chunk ^ row / 2 % 4); }
+
+    [[nodiscard]] DEVICE_INLINE int row_of(int part, int pair) const { return first_row_of(warp_, part) + lane_index() / 4 + pair % 2 * 8; }
+    [[nodiscard]] DEVICE_INLINE bool has(int part, int pair) const { return row_of(part, pair) < rows_ && pair / 2 * 8 < columns_; }
+    [[nodiscard]] DEVICE_INLINE i64 offset_of(int part, int pair, i64 row_stride) const {
+        return row_of(part, pair) * row_stride + lane_index() % 4 * 2 * kBytes + pair / 2 * 8 * kBytes;
+    }
+
+    DEVICE_INLINE void store_pair(float (&values)[2], const u8* c, int part, int pair) const {
+        const OutputParams& output = params_.output;
+        if (!has(part, pair)) {
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < 2 && output.c != nullptr; ++i) {
+            const u32 bits = ptx::load_bits(c + offset_of(part, pair, output.c_stride) + i * kBytes, kType);
+            values[i] = with_residual(values[i], ptx::to_float(bits, kType), output.beta);
+        }
+        u8* to = d_ + offset_of(part, pair, output.d_stride);
+        if constexpr (config.store == Store::kElements) {
+            ptx::store_element<kType>(to, values[0]);
+            ptx::store_element<kType>(to + kBytes, values[1]);
+        } else {
+            ptx::store_global_64(to, {__float_as_uint(values[0]), __float_as_uint(values[1])});
+        }
     }
 
     const GemmParams& params_;
     int warp_;
-    int row_ = 0;
-    int column_ = 0;
-    u8* d_ = nullptr;  // the start of that row
-    int rows_ = 0;     // 0 if there is nothing to store
-    u32 columns_ = 0;
+    u8* d_ = nullptr;  // the last finished tile's corner
+    int rows_ = 0;     // 0 if there is nothing to send
+    int columns_ = 0;  // from there to the edge
+    u32 results_[2][kPairs] = {};
 };
 
 }  // namespace gemmsmith::sm90::packed

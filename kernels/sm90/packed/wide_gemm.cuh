@@ -53,13 +53,13 @@ public:
                 add_blocks<0>();
             }
             const u32 columns = column_table(params_, queue_.count());
-            epilogue_.aim_at(queue_.pop(), columns);
+            epilogue_.finish(sums_, queue_.pop(), columns);
         }
     }
 
 private:
     static constexpr StageLayout kLayout{config};
-    static constexpr bool kDefersStores = WideEpilogue<config>::kCanDefer && config.a_block == kScaleBlock;
+    static constexpr bool kDefersStores = config.tiling.variant != 3 && WideEpilogue<config>::kKeepsResults && config.a_block == kScaleBlock;
     static constexpr int kPartScaleBytes = 4 * first_row_of(0, 1);
 
     DEVICE_INLINE void clear() {
@@ -75,7 +75,7 @@ private:
     // The codes in the current stage have been expanded, so each slab's place can stage a warp's results.
     template <int kPart>
     DEVICE_INLINE void store() const {
-        epilogue_.store(sums_[kPart], kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
+        epilogue_.send(kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
     }
 
     DEVICE_INLINE void multiply(float (&partial)[kWideAccumulators], int part, int first_step, int steps) const {
@@ -118,7 +118,7 @@ private:
         ptx::pin(sums);  // or the FMAs sink below the next wgmma, which keeps this partial live
     }
 
-    // With kOpensTile the sums are still the previous tile's, and each part is stored while its first wgmmas run.
+    // With kOpensTile each part of the previous tile is stored while the same part's first wgmmas run.
     template <int kParts, bool kOpensTile>
     DEVICE_INLINE void add_block() {
         unrolled<kParts>([&](auto part) {
@@ -212,7 +212,7 @@ private:
     int warp_;
     u32 a_scale_;     // this thread's offset in a stage
     int blocks_ = 0;  // that the tile has left
-    float sums_[2][kWideAccumulators] = {};
+    float sums_[2][kWideAccumulators];
 };
 
 template <const Config& config, typename Mma>

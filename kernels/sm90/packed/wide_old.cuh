@@ -60,13 +60,13 @@ public:
             } else {
                 add_blocks<0>();
             }
-            epilogue_.aim_at(queue_.pop(), columns);
+            epilogue_.finish(sums_, queue_.pop(), columns);
         }
     }
 
 private:
     static constexpr StageLayout kLayout{config};
-    static constexpr bool kDefersStores = WideEpilogue<config>::kCanDefer && config.a_block == kScaleBlock;
+    static constexpr bool kDefersStores = WideEpilogue<config>::kKeepsResults && config.a_block == kScaleBlock;
     static constexpr int kPartScaleBytes = 4 * first_row_of(0, 1);
 
     DEVICE_INLINE void clear() {
@@ -82,7 +82,7 @@ private:
     // The warp's own codes in the current stage have been expanded, so their place can stage its results.
     template <int kPart>
     DEVICE_INLINE void store() const {
-        epilogue_.store(sums_[kPart], kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
+        epilogue_.send(kPart, ring_.stage() + kLayout.codes + warp_ * prepacked::kBlockBytes);
     }
 
     [[nodiscard]] DEVICE_INLINE u32 buffer_at(int index) const {
@@ -115,7 +115,7 @@ private:
         }
         ++opened_tiles_;
         ptx::store_shared(
-            column_table() + lane / kSlabRows * (kColumnTableBytes / 2) + scale_offset(kSlabRows * warp_ + row), value);
+            column_table() + lane / kSlabRows * 8 + (kSlabRows * warp_ + row) / 2 * 16 + row % 2 * 4, value);
         __syncwarp();
     }
 

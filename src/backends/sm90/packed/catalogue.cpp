@@ -64,7 +64,7 @@ std::vector<Tiling> tilings_for(const Config& kind) {
         return {{8, 1, 1, 4}};
     }
     if (kind.epilogue.is_gated()) {
-        return {{32, 2, 2, 2}, {64, 2, 2, 1}, {96, 2, 2, 1}};
+        return {{32, 2, 2, 1}, {64, 2, 2, 1}, {96, 2, 2, 1}};
     }
     // Small CTAs for a dense GEMM, which needs many to fill the SMs.
     std::vector<Tiling> tilings = {{8, 1, 1, 4}, {16, 1, 1, 4}, {32, 1, 1, 4}};
@@ -119,7 +119,7 @@ std::vector<Config> gemm_kernels(bool serving_only) {
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? (config.tiling.variant == 0 ? "wide_gemm" : "wide_old") : "gemm");
+    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? (config.tiling.variant % 3 == 0 ? "wide_gemm" : "wide_old") : "gemm");
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_for(config.tiling),

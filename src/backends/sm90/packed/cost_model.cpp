@@ -13,7 +13,7 @@ using launch::Request;
 
 constexpr double kWeightBytes = 17.0 / 32;
 constexpr double kLeastSubtileUs = 0.123;  // of an SM, to expand 64 x 128 weights for however few rows
-constexpr double kBlockLatencyUs = 0.048;  // more for each block of K, unless another warpgroup covers it
+constexpr double kBlockLatencyUs = 0.04;  // more for each block of K, unless another warpgroup covers it
 
 double memory_us(double bytes, const Gpu& gpu) {
     constexpr double kMostBytesPerUs = 3.7e6;  // 77% of an H200's peak
@@ -34,13 +34,13 @@ TileTimes times_of_tile(const GemmPlan& plan, int rows) {
     const double blocks = ceil_div(plan.schedule.k_blocks, plan.schedule.split_k);
     if (tiling.is_wide()) {
         const int parts = ceil_div(rows, 64);
-        const double part_us = by_step ? 0.37 : 0.175;
-        const double us = blocks * (0.15 + part_us * std::max<double>(parts, 1.6)) + 0.25 * parts;
+        const double part_us = by_step ? 0.345 : 0.175;
+        const double us = blocks * (0.19 + part_us * std::max<double>(parts, 2)) + 0.6 + 0.3 * parts;
         return {1, us, us};
     }
     const int width = round_up(rows, tiling.width_step());
     const bool shares_scales = tiling.subtiles > 1;
-    const double by_block_us = shares_scales ? 0.085 + 0.00122 * width : 0.06 + 0.0018 * width;
+    const double by_block_us = shares_scales ? 0.085 + 0.00122 * width : 0.105 + 0.0011 * width;
     const double by_step_us = 0.131 + (shares_scales ? 0.00168 : 0.0023) * width;
     const double subtile_us = by_step ? by_step_us : std::max(kLeastSubtileUs, by_block_us);
     const double store_us = (plan.config.epilogue.is_gated() ? 0.007 : 0.004) * width;
@@ -111,13 +111,14 @@ launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu) {
     const TileTimes all = times_of_all_tiles(plan);
     const double rows = std::min<double>(1.0 * request.groups * request.mean_rows(),
                                          request.m * launch::a_matrices(request.grouping, request.groups));
-    const double bytes =
-        busy_groups(request) * kWeightBytes * request.n * request.k + rows * (request.k + 2.0 * request.n);
+    // Each column of tiles reads a again. That comes from L2, and slows the weights by a tenth of as many bytes.
+    const double reads_of_a = 1 + 0.1 * request.n / plan.schedule.tile_n;
+    const double bytes = busy_groups(request) * kWeightBytes * request.n * request.k + rows * (reads_of_a * request.k + 2.0 * request.n);
     const int sms = std::min(request.usable_sms(gpu.sms), plan.launch.ctas);
     const double reduction_us =
-        0.12 + 0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
+        0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
     return {.fixed = kStartUs + (plan.leaves_room ? 0 : kNoRoomUs) +
-                     (plan.schedule.split_k > 1 ? reduction_us + 0.02 * plan.schedule.split_k : 0),
+                     (plan.schedule.split_k > 1 ? reduction_us + 0.1 * plan.schedule.split_k : 0),
             .sm = most_tiles(plan, all.tiles, sms) * all.sm / all.tiles,
             .latency = most_tiles(plan, all.tiles, plan.launch.ctas) * all.latency / all.tiles,
             .memory = memory_us(bytes, gpu)};
@@ -142,17 +143,17 @@ launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
     // Room for more CTAs than an SM needs makes each shallower, and lets them crowd onto few SMs.
     const double crowding_us = 0.3 * (plan.choice.ctas_per_sm - resident);
     return {.fixed = kStartUs + crowding_us + kCtaUs * plan.launch.ctas * (plan.schedule.split_k > 1 ? 1.6 : 1),
-            .sm = ctas_of_sm * blocks * kLeastSubtileUs * (1 + 0.3 / resident),
+            .sm = ctas_of_sm * blocks * kLeastSubtileUs * (1 + 0.5 / resident),
             .latency = std::ceil(ctas_of_sm / resident) * (kPrologueUs + blocks * (kLeastSubtileUs + kBlockLatencyUs)),
             .memory = memory_us(local_slots(request) * kWeightBytes * request.n * request.k, gpu)};
 }
 
 // Slots expand an expert again for each of its tokens, where sorting costs four more kernels.
 bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
-    constexpr double kSortingUs = 10;
-    constexpr double kLayoutUs = 0.025;  // more for each expert, since the grouped GEMMs search the layout
-    constexpr double kBothGemms = 1.5;
-    constexpr double kCtaUs = 0.006;
+    constexpr double kSortingUs = 13;
+    constexpr double kLayoutUs = 0.015;  // more for each expert, since the grouped GEMMs search the layout
+    constexpr double kBothGemms = 1.25;  // the second is half as large, and both find those weights in L2
+    constexpr double kCtaUs = 0.001;
     const Request& request = first.request;
     const double chance = std::min(1.0, 1.0 * request.top_k / request.expert_numbers);  // that a token takes an expert
     const double experts = request.groups * (1 - std::pow(1 - chance, 1.0 * request.m / request.top_k));
