@@ -12,7 +12,7 @@ from support.fusions import normal
 from support.limits import each_sm_limit
 from support.memory import COLUMN_MAJOR, MISALIGNED, ODD_PITCH
 from support.picked_weights import PickedWeights, any_bytes, assert_same_values, every_byte, rows_of_one_byte, spread_by
-from support.prepacked import FUSION_CHECKS, BY_MXFP8, PackedContiguous, PackedDense, PackedMasked, packed_layer
+from support.prepacked import BY_MXFP8, FUSION_CHECKS, PackedContiguous, PackedDense, PackedMasked, packed_layer
 from support.refusals import assert_call_refused, assert_refused
 from support.ue8m0 import SCALE_FORMS
 
@@ -110,6 +110,7 @@ OPTIONS = {
     "a in e5m2": {"operands": (E5M2, FP4)},
     "a in fp4": {"operands": (FP4, FP4), **BY_MXFP8},
     "a with a scale for each row": {"blocks": ((1, 320), MX_BLOCK)},
+    "a tiny alpha": {"alpha": 2.0**-110, "dtype": FP32},
     "a with packed scales": {"scales": "words"},
 }
 
@@ -118,6 +119,17 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options_of_a_dense_gemm(device, m, options):
     PackedDense(device, m=m, n=80, k=320, **options).verify(constant_weights=m == 5)
+
+
+def test_many_groups_and_layouts_out_of_range(device):
+    masked = PackedMasked(device, counts=[20, 0, 3] + [0] * 66 + [24, 1], capacity=24, n=16, k=64)
+    masked.verify()
+    masked.set_layout([-5, 2**31 - 1, 25] + [-(2**31), 2] * 34)
+    masked.verify()
+    ends = PackedContiguous(device, sizes=[0] * 33 + [5, 0, 70] * 12, psum=True, alignment=1, n=16, k=64)
+    ends.verify()
+    ends.set_layout([-3] * 60 + [7] + [2**31 - 1] * 8)
+    ends.verify()
 
 
 def test_experts_and_whole_slabs_can_be_sliced(device):

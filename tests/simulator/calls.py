@@ -109,7 +109,7 @@ PREPACKED = {
     "any scales": (partial(PackedDense, m=21, n=144, k=192, data=_ANY_SCALES, dtype=FP32), "subtiles=2"),
     "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **BY_MXFP8), ""),
     "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **BY_MXFP8), ""),
-    "masked": (partial(PackedMasked, counts=[20, 0, 3], capacity=24, n=144, k=192), ""),
+    "masked": (partial(PackedMasked, counts=[20, 0, 3] + [0] * 64 + [9], capacity=24, n=144, k=192), ""),
 }
 
 _UNPAGED = partial(UnpagedIndexer, starts=[0, 15, 70, 7, 130], ends=[1, 17, 270, 7, 999], keys=300)

@@ -12,8 +12,12 @@ class BufferRing {
 public:
     DEVICE_INLINE explicit BufferRing(const GemmParams& params) : params_(params) {}
 
-    [[nodiscard]] DEVICE_INLINE u32 buffer() const { return shared_base() + params_.layout.staging + index_ * kExpandedBytes; }
-    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded() const { return barrier_at(control_of(params_).expanded[index_]); }
+    [[nodiscard]] DEVICE_INLINE u32 buffer() const {
+        return shared_base() + params_.layout.staging + index_ * kExpandedBytes;
+    }
+    [[nodiscard]] DEVICE_INLINE ptx::Barrier expanded() const {
+        return barrier_at(control_of(params_).expanded[index_]);
+    }
     DEVICE_INLINE void wait_until_expanded() const { expanded().wait(parity_); }
 
     DEVICE_INLINE void advance() {
@@ -30,7 +34,8 @@ private:
 
 // For the CTA's tile of this number: for each pair of columns their factors, alpha times the base, and their biases.
 DEVICE_INLINE u32 column_table(const GemmParams& params, u32 tile) {
-    return shared_base() + params.layout.staging + kExpandedBuffers * kExpandedBytes + tile % kColumnTables * kColumnTableBytes;
+    return shared_base() + params.layout.staging + kExpandedBuffers * kExpandedBytes +
+           tile % kColumnTables * kColumnTableBytes;
 }
 
 // A bit for each of a wide tile's eight slabs that does not fold. The whole warp calls it.
@@ -42,13 +47,18 @@ template <const Config& config>
 class Expander {
 public:
     DEVICE_INLINE Expander(const GemmParams& params, int warp)
-        : params_(params), ring_(params.layout.staging), consumed_(params.layout.staging), buffers_(params), first_slab_(kSlabs * warp) {}
+        : params_(params),
+          ring_(params.layout.staging),
+          consumed_(params.layout.staging),
+          buffers_(params),
+          first_slab_(kSlabs * warp) {}
 
     DEVICE_INLINE void run() {
         const int lane = lane_index();
         const u32 codes = opaque(kLayout.codes + first_slab_ * prepacked::kBlockBytes + 16 * lane);
         const u32 record = opaque(kLayout.records + first_slab_ * prepacked::kRecordBytes + lane / 4 * 8);
-        const u32 matrix_row = opaque((prepacked::kSlabRows * first_slab_ + lane % 16) * kScaleBlock + 16 * (lane / 16 ^ lane % 8));
+        const u32 matrix_row =
+            opaque((prepacked::kSlabRows * first_slab_ + lane % 16) * kScaleBlock + 16 * (lane / 16 ^ lane % 8));
         TileQueue queue(params_);
         ptx::pdl_wait();
 #pragma unroll 1
@@ -77,8 +87,10 @@ public:
                     write_columns(column_table(params_, queue.count() - 1), tile.column, exact_slabs);
                 }
                 unrolled<kSlabs>([&](auto slab) {
-                    expand_slab(ring_.stage() + codes + slab * prepacked::kBlockBytes, ring_.stage() + record + slab * prepacked::kRecordBytes,
-                                buffers_.buffer() + matrix_row + slab * prepacked::kSlabRows * kScaleBlock, (exact_slabs >> slab & 1) == 0);
+                    expand_slab(ring_.stage() + codes + slab * prepacked::kBlockBytes,
+                                ring_.stage() + record + slab * prepacked::kRecordBytes,
+                                buffers_.buffer() + matrix_row + slab * prepacked::kSlabRows * kScaleBlock,
+                                (exact_slabs >> slab & 1) == 0);
                 });
                 ptx::fence_proxy_async();
                 __syncwarp();
@@ -110,11 +122,14 @@ private:
         using namespace prepacked;
         const OutputParams& output = params_.output;
         const int column = kSlabRows * first_slab_ + lane_index();
-        const u32 base = ptx::load_shared_8(ring_.stage() + kLayout.headers + column / kSlabRows * kRecordBytes + record_offset(column));
+        const u32 base = ptx::load_shared_8(ring_.stage() + kLayout.headers + column / kSlabRows * kRecordBytes +
+                                            record_offset(column));
         const bool folds = (exact_slabs >> lane_index() / kSlabRows & 1) == 0;
         float bias = -0.0F;
         if (output.bias != nullptr && first_column + column < params_.schedule.n) {
-            bias = ptx::to_float(ptx::load_bits(output.bias + (first_column + column) * output.bias_stride, output.bias_type), output.bias_type);
+            bias = ptx::to_float(
+                ptx::load_bits(output.bias + (first_column + column) * output.bias_stride, output.bias_type),
+                output.bias_type);
         }
         const u32 entry = table + column / 2 * 16 + column % 2 * 4;
         ptx::store_shared(entry, output.alpha * (folds ? factor_of_base(base) : 1));

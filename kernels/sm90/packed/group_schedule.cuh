@@ -1,7 +1,7 @@
 // The tiles of RowSpanSchedule (kernels/common/schedule/group_schedules.h), in the same order, found faster.
 //
-// That one scans the layout for each tile, which takes 2 us on a busy H200: longer than a tile with a short K. Here each
-// lane keeps one of 32 groups with the running sum of their tiles, so that most tiles need only a vote.
+// That one scans the layout for each tile, which takes 2 us on a busy H200: longer than a tile with a short K. Here
+// each lane keeps one of 32 groups with the running sum of their tiles, so that most tiles need only a vote.
 #pragma once
 
 #include "kernels/ptx/lanes.cuh"
@@ -11,7 +11,10 @@ namespace gemmsmith::sm90::packed {
 class GroupWindowSchedule {
 public:
     DEVICE_INLINE GroupWindowSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
-        : shape_(shape), layout_(layout), cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, {}), rank_(rank) {}
+        : shape_(shape),
+          layout_(layout),
+          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, {}),
+          rank_(rank) {}
 
     DEVICE_INLINE Tile next() {
         const u32 index = cursor_.next(shape_);
@@ -56,7 +59,8 @@ private:
     }
 
     [[nodiscard]] DEVICE_INLINE i64 count_cluster_tiles() const {
-        return WarpLanes::sum(shape_.groups, [&](int group) { return tile_rows_of(rows_of(group)) * shape_.cluster_tile_columns; });
+        return WarpLanes::sum(shape_.groups,
+                              [&](int group) { return tile_rows_of(rows_of(group)) * shape_.cluster_tile_columns; });
     }
 
     const ScheduleShape& shape_;

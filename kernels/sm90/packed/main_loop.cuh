@@ -166,7 +166,7 @@ private:
                 });
                 ptx::wgmma_fence();
                 unrolled<kSteps>([&](auto step) {
-Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
+                    Mma<kWidth>::template run<(step > 0)>(partial, fragments[step], a_.descriptor(stage, step));
                 });
                 ptx::wgmma_commit();
                 if constexpr (subtile == 0) {

@@ -13,8 +13,8 @@ constexpr int first_row_of(int warp, int part) {
     return 128 * part + 16 * warp;
 }
 
-// Aligned 16-bit results are rounded when the tile ends, and wait in half the registers until send() takes them. So they
-// can leave while the next tile's first wgmmas run. Any others are stored at once.
+// Aligned 16-bit results are rounded when the tile ends, and wait in half the registers until send() takes them. So
+// they can leave while the next tile's first wgmmas run. Any others are stored at once.
 template <const Config& config>
 class WideEpilogue {
 public:
@@ -48,9 +48,11 @@ public:
                     float values[2];
 #pragma unroll
                     for (int i = 0; i < 2; ++i) {
-                        values[i] = epilogue_value(sums[part][2 * pair + i], terms[i], terms[2 + i], config.epilogue.activation);
+                        values[i] = epilogue_value(sums[part][2 * pair + i], terms[i], terms[2 + i],
+                                                   config.epilogue.activation);
                         if constexpr (config.store == Store::kVectorsWithC) {
-                            values[i] = with_residual(values[i], ptx::to_float(addends[pair] >> 16 * i, kType), params_.output.beta);
+                            values[i] = with_residual(values[i], ptx::to_float(addends[pair] >> 16 * i, kType),
+                                                      params_.output.beta);
                         }
                     }
                     if constexpr (kKeepsResults) {
@@ -81,7 +83,8 @@ public:
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const u32* pairs = results_[part] + 8 * quarter + 4 * half;
-                ptx::store_matrices(buffer + (chunk_offset(lane % 16, lane / 16) ^ 32 * half), {pairs[0], pairs[1], pairs[2], pairs[3]});
+                ptx::store_matrices(buffer + (chunk_offset(lane % 16, lane / 16) ^ 32 * half),
+                                    {pairs[0], pairs[1], pairs[2], pairs[3]});
             }
             __syncwarp();
             const u32 from = buffer + chunk_offset(lane / 4, lane % 4);
@@ -102,10 +105,16 @@ private:
     static constexpr int kPairs = kWideAccumulators / 2;
 
     // The swizzle keeps both sides of the buffer free of bank conflicts.
-    static constexpr u32 chunk_offset(int row, int chunk) { return 64 * row + 16 * (chunk ^ row / 2 % 4); }
+    static constexpr u32 chunk_offset(int row, int chunk) {
+        return 64 * row + 16 * (chunk ^ row / 2 % 4);
+    }
 
-    [[nodiscard]] DEVICE_INLINE int row_of(int part, int pair) const { return first_row_of(warp_, part) + lane_index() / 4 + pair % 2 * 8; }
-    [[nodiscard]] DEVICE_INLINE bool has(int part, int pair) const { return row_of(part, pair) < rows_ && pair / 2 * 8 < columns_; }
+    [[nodiscard]] DEVICE_INLINE int row_of(int part, int pair) const {
+        return first_row_of(warp_, part) + lane_index() / 4 + pair % 2 * 8;
+    }
+    [[nodiscard]] DEVICE_INLINE bool has(int part, int pair) const {
+        return row_of(part, pair) < rows_ && pair / 2 * 8 < columns_;
+    }
     [[nodiscard]] DEVICE_INLINE i64 offset_of(int part, int pair, i64 row_stride) const {
         return row_of(part, pair) * row_stride + lane_index() % 4 * 2 * kBytes + pair / 2 * 8 * kBytes;
     }

@@ -114,8 +114,8 @@ private:
                         : 0;
         }
         ++opened_tiles_;
-        ptx::store_shared(
-            column_table() + lane / kSlabRows * 8 + (kSlabRows * warp_ + row) / 2 * 16 + row % 2 * 4, value);
+        ptx::store_shared(column_table() + lane / kSlabRows * 8 + (kSlabRows * warp_ + row) / 2 * 16 + row % 2 * 4,
+                          value);
         __syncwarp();
     }
 
@@ -123,8 +123,10 @@ private:
     DEVICE_INLINE void expand_slab(u32 stage, int buffer) const {
         SlabBlock weights;
         weights.shifts = load_word_pair(stage + record_);
-        if (kFirst == 0) weights.codes[0] = ptx::load_shared_128(stage + codes_);
-        if (kFirst + kCount == 4) weights.codes[1] = ptx::load_shared_128(stage + codes_ + 512);
+        if (kFirst == 0)
+            weights.codes[0] = ptx::load_shared_128(stage + codes_);
+        if (kFirst + kCount == 4)
+            weights.codes[1] = ptx::load_shared_128(stage + codes_ + 512);
         if ((exact_slabs_ >> warp_ & 1) != 0) {
             weights.shifts = {kUnitShift * 0x01010101, kUnitShift * 0x01010101};
         }

@@ -119,7 +119,10 @@ std::vector<Config> gemm_kernels(bool serving_only) {
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? (config.tiling.variant % 3 == 0 ? "wide_gemm" : "wide_old") : "gemm");
+    const std::string function =
+        config.has_slots()
+            ? "slot_gemm"
+            : (config.tiling.is_wide() ? (config.tiling.variant % 3 == 0 ? "wide_gemm" : "wide_old") : "gemm");
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_for(config.tiling),

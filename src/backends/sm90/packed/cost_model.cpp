@@ -13,7 +13,7 @@ using launch::Request;
 
 constexpr double kWeightBytes = 17.0 / 32;
 constexpr double kLeastSubtileUs = 0.123;  // of an SM, to expand 64 x 128 weights for however few rows
-constexpr double kBlockLatencyUs = 0.04;  // more for each block of K, unless another warpgroup covers it
+constexpr double kBlockLatencyUs = 0.04;   // more for each block of K, unless another warpgroup covers it
 
 double memory_us(double bytes, const Gpu& gpu) {
     constexpr double kMostBytesPerUs = 3.7e6;  // 77% of an H200's peak
@@ -110,13 +110,13 @@ launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const TileTimes all = times_of_all_tiles(plan);
     const double rows = std::min<double>(1.0 * request.groups * request.mean_rows(),
-                                         request.m * launch::a_matrices(request.grouping, request.groups));
+                                         1.0 * request.m * launch::a_matrices(request.grouping, request.groups));
     // Each column of tiles reads a again. That comes from L2, and slows the weights by a tenth of as many bytes.
     const double reads_of_a = 1 + 0.1 * request.n / plan.schedule.tile_n;
-    const double bytes = busy_groups(request) * kWeightBytes * request.n * request.k + rows * (reads_of_a * request.k + 2.0 * request.n);
+    const double bytes =
+        busy_groups(request) * kWeightBytes * request.n * request.k + rows * (reads_of_a * request.k + 2.0 * request.n);
     const int sms = std::min(request.usable_sms(gpu.sms), plan.launch.ctas);
-    const double reduction_us =
-        0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
+    const double reduction_us = 0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
     return {.fixed = kStartUs + (plan.leaves_room ? 0 : kNoRoomUs) +
                      (plan.schedule.split_k > 1 ? reduction_us + 0.1 * plan.schedule.split_k : 0),
             .sm = most_tiles(plan, all.tiles, sms) * all.sm / all.tiles,
