@@ -14,7 +14,7 @@ from support.indexer import PagedIndexer, UnpagedIndexer
 from support.memory import ALIGNED_COLUMNS, ODD_PITCH
 from support.moe import make_tokens
 from support.picked_weights import PickedWeights, any_bytes
-from support.prepacked import MXFP8_BY_MXFP4, PackedContiguous, PackedDense, PackedMasked
+from support.prepacked import BY_MXFP8, PackedContiguous, PackedDense, PackedMasked
 from support.sparse_indexer import SparseIndexer
 from support.whole_scales import assert_near
 
@@ -107,9 +107,9 @@ PREPACKED = {
     "wide with any scales": (partial(PackedDense, m=70, n=144, k=64, data=_ANY_SCALES, dtype=FP32), "width=256"),
     "split k with c": (partial(PackedDense, m=21, n=80, k=576, c="separate"), "split_k=3"),
     "any scales": (partial(PackedDense, m=21, n=144, k=192, data=_ANY_SCALES, dtype=FP32), "subtiles=2"),
-    "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **MXFP8_BY_MXFP4), ""),
-    "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **MXFP8_BY_MXFP4), ""),
-    "masked": (partial(PackedMasked, counts=[20, 0, 3], capacity=24, n=144, k=192), ""),
+    "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **BY_MXFP8), ""),
+    "contiguous": (partial(PackedContiguous, sizes=[140, 0, 9], n=144, k=192, alignment=48, **BY_MXFP8), ""),
+    "masked": (partial(PackedMasked, counts=[20, 0, 3] + [0] * 64 + [9], capacity=24, n=144, k=192), ""),
 }
 
 _UNPAGED = partial(UnpagedIndexer, starts=[0, 15, 70, 7, 130], ends=[1, 17, 270, 7, 999], keys=300)

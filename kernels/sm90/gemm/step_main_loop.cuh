@@ -4,8 +4,8 @@
 //     accumulator = fma(partial, scale_a * scale_b, accumulator)
 //
 // A step's FMAs take as long as its wgmma, or twice as long with a scale for each row of b, and the two overlap little.
-// So the partials form two *sets*, of which one is in flight while the other is promoted. With one set, even three
-// warpgroups are 15% slower on an H200. Every tiling adds the same terms in the same order.
+// So the partials form two *sets*, of which one is in flight while the other is promoted. With one set, a tile of
+// 128 x 128 is 20% slower on an H200. Every tiling adds the same terms in the same order.
 //
 // FP4 weights are expanded to E4M3 in the registers that wgmma reads.
 #pragma once
