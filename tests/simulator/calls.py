@@ -83,6 +83,7 @@ VARIANTS = {
     "fp4 with float scales": partial(_DENSE, m=9, **FP4_WEIGHTS | {"scales": "floats"}),
     "fp4 with any scales": partial(_DENSE, m=21, data=partial(PickedWeights, bytes_for=any_bytes), **FP4_WEIGHTS),
     "mxfp4 by mxfp8": partial(_DENSE, operands=(FP4, FP8), blocks=(MX_BLOCK, MX_BLOCK), scales=("words", "bytes")),
+    "mxfp8 in e5m2": partial(_DENSE, operands=E5M2, **MXFP8),
     "32x32": partial(_DENSE, m=140, c="separate", layouts={"a_scales": ALIGNED_COLUMNS}, **BLOCKS_32X32),
     "mxfp8 with far scales": partial(_CONTIGUOUS, k=544, data=FarScales, **MXFP8),
     "few rows of mxfp8 by mxfp4": partial(DenseGemm, **SPLIT, data=FarScales, **FORMATS_OF_32["mxfp8 by mxfp4"]),
