@@ -22,7 +22,7 @@ MmaShape mma_shape(const GemmConfig& config) {
 // every second one up to 4%. Swap-AB tiles have too few FMAs for it to matter.
 int yield_period(const GemmConfig& config) {
     if (config.has_step_scales() && config.fp4() && config.tiling.width > 32) {
-        return 4;  // these tiles are swap-AB too, but have 16 times the FMAs. It gains them 6%
+        return 4;  // these swap-AB tiles have enough FMAs: one of 128 rows gains 6%
     }
     if (!config.scaled() || config.tiling.swap_ab()) {
         return 0;

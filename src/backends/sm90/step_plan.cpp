@@ -25,10 +25,10 @@ constexpr auto kBlockTilings = std::to_array<Tiling>({
     in_sets_of(1, wide(192, 64)),
 });
 
-// With a scale for each row of b, the registers for those rule out a width of 128.
+// With a scale for each row of b, a width of 128 has too few registers, and one of 96 gains nothing.
 constexpr auto kRowTilings = std::to_array<Tiling>({
     few_rows(8), few_rows(16), few_rows(32), in_sets_of(1, wide(64, 64)).ctas_per_sm(2),
-    in_sets_of(1, wide(128, 64)), in_sets_of(1, wide(128, 96)), in_sets_of(1, wide(192, 64)),
+    in_sets_of(1, wide(128, 64)), in_sets_of(1, wide(192, 64)),
 });
 
 constexpr auto kFp4StepTilings = std::to_array<Tiling>({
@@ -45,41 +45,42 @@ constexpr auto kWidenedTilings = std::to_array<Tiling>({
 constexpr Tiling kGuardedTiling = in_sets_of(1, wide(128, 64));
 constexpr Tiling kGuardedFp4Tiling = in_sets_of(1, swap_ab(64, 128));
 
-// In nanoseconds, or as a factor. They are a least-squares fit to the times of forced plans.
+// In nanoseconds, or as a factor. They are a least-squares fit to 1035 forced plans of 136 dense and masked GEMMs on an
+// H200. Among those plans the pick is 1% slower than the best on average, and 13% at worst.
 struct StepCosts {
     // Of the issue slots, for one warpgroup's step.
-    double step = 9.73;
-    double column = 0.5;            // for each row of the right operand, with 32 x 32 blocks on the right
-    double swapped_column = 0.908;  // with them on the left
+    double step = 8.17;
+    double column = 0.473;          // for each row of the right operand, with 32 x 32 blocks on the right
+    double swapped_column = 0.776;  // with them on the left
     double row_column = 0.943;      // with a scale for each row on both sides
-    double fp4_step = 7.41;
+    double fp4_step = 17;
     // The same for a block of K.
-    double block = 20.4;
-    double copied_scale = 0.0525;  // for each row
-    double unpacked_scale = 0.352;
+    double block = 34;
+    double copied_scale = 0.14;  // for each row
+    double unpacked_scale = 0.0461;
 
     // A warpgroup's latency.
-    double alone = 0.616;  // over its share of the issue slots
-    double group = 36.5;   // for each wait
-    double loader = 140;   // the scale loader's, for a block of K
-    double loaded_scale = 0.827;
-    double unpacker = 227;
-    double unpacker_scale = 0.304;
-    double refill = 651;  // from a stage's release until it is full again
+    double alone = 1.44;  // over its share of the issue slots
+    double group = 2.68;  // for each wait
+    double loader = 129;  // the scale loader's, for a block of K
+    double loaded_scale = 0.65;
+    double unpacker = 160;
+    double unpacker_scale = 0.201;
+    double refill = 1030;  // from a stage's release until it is full again
 
     // Once for a launch, beyond what the cost model has.
-    double start = 378;
-    double unpacking_start = 618;
-    double second_cta = 285;
+    double start = 480;
+    double unpacking_start = 405;
+    double second_cta = 161;
 
     // Between two tiles.
-    double tile = 135;
-    double stored_kilobyte = 26.9;
-    double swapped_kilobyte = 30.4;  // more, for a swap-AB tile
+    double tile = 267;
+    double stored_kilobyte = 28.2;
+    double swapped_kilobyte = 14.2;  // more, for a swap-AB tile
 
     // Shares by which the SM's time grows.
-    double crowded = 0.609;  // when clusters of three or more may double up on an SM
-    double multicast = 0.0187;
+    double crowded = 0.658;  // when clusters of three or more may double up on an SM
+    double multicast = 0.016;
 };
 constexpr StepCosts kCosts;
 

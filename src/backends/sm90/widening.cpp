@@ -111,10 +111,10 @@ bool can_widen(const Request& request) {
            2.0 * request.k * (1.0 * request.m + request.n) <= kMostBytes;
 }
 
-// On an H200, the prepacked kernels take 3.3 to 3.5 fs for a product, and BF16 takes 2.3. The rule leaves a margin
+// On an H200, the prepacked kernels take 3.2 to 3.3 fs for a product, and BF16 takes 2.3. The rule leaves a margin
 // for partial waves, and takes the H100's slower memory.
 bool outruns_prepacked(const Request& request) {
-    constexpr double kSavedUs = 0.85e-9;
+    constexpr double kSavedUs = 0.8e-9;
     constexpr double kLaunchesUs = 8;
     constexpr double kBytesPerUs = 2.8e6;
     const double bytes = request.k * (3.0 * request.m + 3.6 * request.n);  // b is first unpacked, too
