@@ -209,6 +209,8 @@ PLANNED = {
     "split": partial(PackedDense, m=70, n=336, k=1216, alpha=2.0, bias=BF16),
     "one row": partial(PackedDense, m=1, n=208, k=1088),
     "persistent": partial(PackedDense, m=1100, n=7440, k=448),
+    "with c": partial(PackedDense, m=600, n=1424, k=448, c="separate"),
+    "into odd rows": partial(PackedDense, m=600, n=1424, k=192, layouts={"d": ODD_PITCH}),
     "one block of k": partial(PackedDense, m=300, n=17008, k=64),
     "any scales": partial(PackedDense, m=300, n=1040, k=448, data=partial(PickedWeights, bytes_for=any_bytes)),
     "rows": partial(PackedContiguous, sizes=[300, 0, 9, 128, 70, 33], n=4496, k=448, alignment=48),

@@ -103,8 +103,9 @@ _ANY_SCALES = partial(PickedWeights, bytes_for=any_bytes)
 # Each runs by the best plan that has these fields.
 PREPACKED = {
     "a split tail wave": (partial(PackedDense, m=300, n=528, k=192, alpha=2.0, bias=BF16), "subtiles=2"),
-    "wide tiles": (partial(PackedDense, m=390, n=656, k=192, alpha=2.0, bias=BF16), "width=256 tile_m=-1"),
+    "wide tiles": (partial(PackedDense, m=390, n=656, k=192, alpha=2.0, bias=BF16), "tile_m=256 multicast=1"),
     "wide with any scales": (partial(PackedDense, m=70, n=144, k=64, data=_ANY_SCALES, dtype=FP32), "width=256"),
+    "wide with c": (partial(PackedDense, m=140, n=144, k=128, c="in-place"), "width=256 multicast=0"),
     "split k with c": (partial(PackedDense, m=21, n=80, k=576, c="separate"), "split_k=3"),
     "any scales": (partial(PackedDense, m=21, n=144, k=192, data=_ANY_SCALES, dtype=FP32), "subtiles=2"),
     "mxfp8 into odd rows": (partial(PackedDense, m=9, n=80, k=320, layouts={"d": ODD_PITCH}, **BY_MXFP8), ""),

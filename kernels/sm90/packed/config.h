@@ -14,7 +14,7 @@ constexpr int kSteps = kScaleBlock / kMxScaleBlock;  // wgmmas in a block of K
 constexpr int kProducerWarps = 4;
 constexpr int kQueueDepth = 4;
 constexpr int kMostWidths = 4;
-constexpr int kMostConsumerWarps = 16;
+constexpr int kMostConsumerWarps = 8;
 constexpr int kEpiTileValues = 8;  // of a thread
 constexpr int kEpiTileBytes = 32 * kEpiTileValues * 4;
 
@@ -24,11 +24,9 @@ struct Tiling {
     int subtiles = 1;  // of 64 rows of b, for each warpgroup. They share the scales of a that a thread reads
     int warpgroups = 1;
     int max_ctas_per_sm = 1;
-    int yield = 0;  // TEMPORARY
-    int variant = 0;
-    Multicast multicast = Multicast::kNone;
+    Multicast multicast = Multicast::kNone;  // or kA
 
-    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, yield, variant, multicast)
+    GEMMSMITH_FIELDS(width, subtiles, warpgroups, max_ctas_per_sm, multicast)
     constexpr bool operator==(const Tiling&) const = default;
 
     [[nodiscard]] constexpr bool is_wide() const { return width == 256; }
@@ -37,22 +35,20 @@ struct Tiling {
     [[nodiscard]] constexpr int slabs() const { return consumer_warps() * subtiles; }
     [[nodiscard]] constexpr int n() const { return prepacked::kSlabRows * slabs(); }
 
-    [[nodiscard]] constexpr int expander_warps() const { return is_wide() && variant % 3 == 0 ? 4 : 0; }
+    [[nodiscard]] constexpr int expander_warps() const { return is_wide() ? 4 : 0; }
 
-    // The expander has as many registers as the producers.
+    // A wide tile's sums and partial sum take 192 registers. The expander gets as many as the producers.
     [[nodiscard]] constexpr RegisterBudget registers() const {
         RegisterBudget budget{warpgroups, max_ctas_per_sm, expander_warps() / 4};
         if (is_wide()) {
-            budget.consumer = variant % 3 == 0 ? 216 : 224;
-            budget.producer = variant % 3 == 0 ? 40 : 56;
+            budget.consumer = 216;
+            budget.producer = 40;
         }
         return budget;
     }
 
     // A tile with fewer rows takes a narrower wgmma: the first multiple of width_step() that holds them.
-    [[nodiscard]] constexpr int widths() const {
-        return width >= 64 && width % 32 == 0 ? kMostWidths : (width >= 32 ? 2 : 1);
-    }
+    [[nodiscard]] constexpr int widths() const { return width >= 64 ? kMostWidths : (width >= 32 ? 2 : 1); }
     [[nodiscard]] constexpr int width_step() const { return width / widths(); }
     [[nodiscard]] constexpr int width_index(int rows) const { return larger(rows - 1, 0) / width_step(); }
 

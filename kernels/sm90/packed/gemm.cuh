@@ -60,8 +60,7 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
             .init(lane < kConsumerWarps ? 1 : kConsumerWarps);
     }
     if (config.tiling.is_wide() && warp == kConsumerWarps + kActivationLoader && lane < kExpandedBuffers) {
-        barrier_at(control.expanded[lane])
-            .init(config.tiling.variant % 3 == 0 ? config.tiling.expander_warps() : kConsumerWarps);
+        barrier_at(control.expanded[lane]).init(config.tiling.expander_warps());
     }
     ptx::publish_barriers();
 }

@@ -38,7 +38,6 @@ struct GemmParams {
     bool constant_weights;  // b may be loaded before that wait
     bool constant_layout;   // and so may group_layout
     bool pdl_trigger;       // whether the next kernel may start early
-    bool pdl_trigger_late;  // only after the last load
     int watchdog_ms;        // 0 for none
 };
 

@@ -92,13 +92,6 @@ public:
     }
     [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_of(params_).tiles[slot()]; }
 
-    // The same for the tile after that, which must not be past the last.
-    [[nodiscard]] DEVICE_INLINE const Tile& peek_second() const {
-        TileQueue ahead = *this;
-        ++ahead.count_;
-        return ahead.peek();
-    }
-
     // For a whole warp.
     DEVICE_INLINE Tile pop() {
         const Tile tile = peek();

@@ -134,7 +134,6 @@ DEVICE_INLINE void load_weights(const GemmParams& params) {
             ring.advance();
         }
     }
-    ptx::pdl_wait_then_trigger(params.pdl_trigger && params.pdl_trigger_late);
 }
 
 // One thread runs this. It loads only the rows that the tile's wgmma reads.
@@ -144,7 +143,7 @@ DEVICE_INLINE void load_activations(const GemmParams& params) {
     StageRing<config> ring(params.layout.staging);
     const Tile first = queue.peek();
     ptx::prefetch_map(params.a[config.tiling.width_index(first.rows)]);
-    ptx::pdl_wait_then_trigger(params.pdl_trigger && !params.pdl_trigger_late);
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
 #pragma unroll 1
     for (Tile tile = queue.pop_alone(); tile.exists(); tile = queue.pop_alone()) {
         const int index = config.tiling.width_index(tile.rows);

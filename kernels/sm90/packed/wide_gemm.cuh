@@ -59,8 +59,7 @@ public:
 
 private:
     static constexpr StageLayout kLayout{config};
-    static constexpr bool kDefersStores =
-        config.tiling.variant != 3 && WideEpilogue<config>::kKeepsResults && config.a_block == kScaleBlock;
+    static constexpr bool kDefersStores = WideEpilogue<config>::kKeepsResults && config.a_block == kScaleBlock;
     static constexpr int kPartScaleBytes = 4 * first_row_of(0, 1);
 
     DEVICE_INLINE void clear() {

@@ -73,7 +73,8 @@ public:
     launch::Plan forced_plan(std::string_view fields, const Request& request, const Gpu& gpu) const override {
         Choice choice;
         launch::read_fields(fields, choice.tiling, choice);
-        const std::optional<GemmPlan> gemm = plan_with(choice, request, gpu);
+        const std::optional<GemmPlan> gemm =
+            has_tiling(choice.tiling, request) ? plan_with(choice, request, gpu) : std::nullopt;
         if (!gemm) {
             launch::refuse_fields(fields, request);
         }
@@ -85,6 +86,7 @@ public:
         const Choice& choice = gemm.choice;
         return {.tile = concat("prepacked ", gemm.schedule.tile_m, "x", choice.tiling.n()),
                 .split_k = choice.split_k,
+                .multicast = choice.tiling.paired_ctas() > 1 ? ", pairs share a" : "",
                 .fields = launch::fields_text(choice.tiling, choice),
                 .schedule = gemm.schedule,
                 .stages = gemm.stages,

@@ -94,7 +94,6 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                               .constant_weights = request.constant_weights,
                                               .constant_layout = request.constant_layout,
                                               .pdl_trigger = plan.pdl_trigger,
-                                              .pdl_trigger_late = plan.pdl_trigger_late,
                                               .watchdog_ms = plan.watchdog_ms});
     if (const auto& swiglu = problem.epilogue.swiglu) {
         gemm.gate = {view_of(swiglu->d_scales), swiglu->row_weights, swiglu->function, swiglu->ue8m0};

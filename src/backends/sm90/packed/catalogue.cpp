@@ -53,13 +53,14 @@ std::string name_of(const Config& config) {
     return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)), config.a_block == kMxScaleBlock ? "mx" : "",
                   "fp8_gemm_prepacked_fp4_", config.tiling.width, "x", config.tiling.n(), "_to_",
                   config.epilogue.is_gated() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  kStores.at(static_cast<std::size_t>(config.store)), generic::name_suffix(config.epilogue.activation));
+                  kStores.at(static_cast<std::size_t>(config.store)),
+                  config.tiling.paired_ctas() > 1 ? "_in_pairs" : "", generic::name_suffix(config.epilogue.activation));
 }
 
 }  // namespace
 
 std::vector<Tiling> tilings_for(const Config& kind) {
-    constexpr Tiling kWide{256, 1, 2, 1, 8};
+    constexpr Tiling kWide{256, 1, 2, 1};
     if (kind.has_slots()) {
         return {{8, 1, 1, 4}};
     }
@@ -75,7 +76,7 @@ std::vector<Tiling> tilings_for(const Config& kind) {
     }
     tilings.insert(tilings.end(), {{64, 1, 1, 2}, {64, 2, 2, 1}, kWide});
     if (!by_step) {
-        tilings.push_back({96, 2, 2, 1});
+        tilings.insert(tilings.end(), {{96, 2, 2, 1}, {256, 1, 2, 1, Multicast::kA}});
     }
     return tilings;
 }
@@ -119,10 +120,8 @@ std::vector<Config> gemm_kernels(bool serving_only) {
 }
 
 jit::KernelSource source_of(const Config& config) {
-    const std::string function =
-        config.has_slots()
-            ? "slot_gemm"
-            : (config.tiling.is_wide() ? (config.tiling.variant % 3 == 0 ? "wide_gemm" : "wide_old") : "gemm");
+    const std::string function = config.has_slots() ? "slot_gemm" : (config.tiling.is_wide() ? "wide_gemm" : "gemm");
+    const int yield_period = config.tiling.is_wide() ? 8 : 0;  // on an H200 it gains 1%, and nothing in the others
     return launch::write_source({.name = name_of(config),
                                  .header = concat("kernels/sm90/packed/", function, ".cuh"),
                                  .definitions = launch::define_config(config) + mma_for(config.tiling),
@@ -132,7 +131,7 @@ jit::KernelSource source_of(const Config& config) {
                                  .ctas_per_sm = config.tiling.max_ctas_per_sm,
                                  .has_dynamic_shared_memory = true,
                                  .entry_registers = config.has_slots() ? 0 : config.tiling.registers().entry,
-                                 .patch = yield_patch(config.tiling.yield)});
+                                 .patch = yield_patch(yield_period)});
 }
 
 }  // namespace gemmsmith::sm90::packed

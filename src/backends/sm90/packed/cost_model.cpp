@@ -34,8 +34,8 @@ TileTimes times_of_tile(const GemmPlan& plan, int rows) {
     const double blocks = ceil_div(plan.schedule.k_blocks, plan.schedule.split_k);
     if (tiling.is_wide()) {
         const int parts = ceil_div(rows, 64);
-        const double part_us = by_step ? 0.345 : 0.175;
-        const double us = blocks * (0.19 + part_us * std::max<double>(parts, 2)) + 0.6 + 0.3 * parts;
+        const double block_us = by_step ? 0.19 + 0.345 * std::max(parts, 2) : 0.45 + 0.105 * std::max(parts, 2);
+        const double us = (tiling.paired_ctas() > 1 ? 0.985 : 1) * blocks * block_us + 0.4 * parts;
         return {1, us, us};
     }
     const int width = round_up(rows, tiling.width_step());
@@ -46,7 +46,9 @@ TileTimes times_of_tile(const GemmPlan& plan, int rows) {
     const double store_us = (plan.config.epilogue.is_gated() ? 0.007 : 0.004) * width;
     const double own_us = tiling.subtiles * (blocks * subtile_us + store_us);
     constexpr double kTileLatencyUs = 0.38;
-    return {1, tiling.warpgroups * own_us, own_us + tiling.subtiles * blocks * kBlockLatencyUs + kTileLatencyUs};
+    const double latency_us = own_us + tiling.subtiles * blocks * kBlockLatencyUs + kTileLatencyUs;
+    const double least_us = plan.request.grouping == Grouping::kNone ? 0 : 1.7;  // that a CTA takes for a group's tile
+    return {1, tiling.warpgroups * own_us, std::max(latency_us, least_us)};
 }
 
 // For one column of tiles, whose first has at most `first_rows`.
@@ -73,7 +75,7 @@ double busy_groups(const Request& request) {
 TileTimes times_of_all_tiles(const GemmPlan& plan) {
     const Request& request = plan.request;
     const int tile_m = plan.schedule.tile_m;
-    const double columns = 1.0 * ceil_div(request.n, plan.schedule.tile_n) * plan.schedule.split_k;
+    const double columns = 1.0 * plan.schedule.cluster_tile_columns * plan.schedule.cluster_size();
     TileTimes sum;
     if (request.grouping == Grouping::kNone) {
         add_column(sum, plan, request.m, tile_m, columns);
@@ -86,9 +88,10 @@ TileTimes times_of_all_tiles(const GemmPlan& plan) {
     const double weight = columns * busy_groups(request) / kDeviations.size();
     // With a group number in each row, tiles start at multiples of their height and not where a group does.
     const bool cuts_tiles = request.grouping == Grouping::kRowIndices;
+    const i64 pitch = round_up(static_cast<i64>(mean), request.alignment);
     for (int index = 0; const double deviation : kDeviations) {
         const double rows = std::clamp<double>(mean + deviation * std::max(std::sqrt(mean), 0.1 * mean), 1, request.m);
-        const auto start = static_cast<int>(cuts_tiles ? i64{request.alignment} * index++ % tile_m : 0);
+        const auto start = static_cast<int>(cuts_tiles ? pitch * index++ % tile_m : 0);
         add_column(sum, plan, static_cast<int>(rows), tile_m - start, weight);
     }
     return sum;

@@ -13,10 +13,6 @@ using launch::Request;
 constexpr int kLeastStages = kExpandedBuffers;  // the expander watches the stage that many behind its own
 constexpr int kMostStages = 32;
 
-int or_rule(int chosen, int by_rule) {
-    return chosen == kByRule ? by_rule : chosen;
-}
-
 Config config_for(const Request& request, const Tiling& tiling) {
     Config config{.tiling = tiling,
                   .schedule = groups_rows(request.grouping) ? Schedule::kRowGroups : Schedule::kDense,
@@ -55,8 +51,7 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
     const auto layout_with = [&](int stages) {
         return SlotLayout(plan.config, stages, static_cast<int>(blocks), sums ? request.top_k : 0);
     };
-    plan.stages = deepest(or_rule(choice.stages, static_cast<int>(blocks)), budget,
-                          [&](int stages) { return layout_with(stages).bytes; });
+    plan.stages = deepest(static_cast<int>(blocks), budget, [&](int stages) { return layout_with(stages).bytes; });
     plan.slot_layout = layout_with(plan.stages);
     plan.schedule = {.m = request.m,
                      .n = request.n,
@@ -71,7 +66,7 @@ bool add_slot_launch(GemmPlan& plan, const Gpu& gpu) {
     plan.launch.shared_bytes = plan.slot_layout.bytes;
     // Another token may want the same weights from L2.
     const bool one_token = request.m == (sums ? 1 : request.top_k);
-    plan.b_policy = or_rule(choice.evict_first, one_token) != 0 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    plan.b_policy = one_token ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     return true;
 }
 
@@ -83,7 +78,7 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
         return false;
     }
     const std::optional<ScheduleShape> schedule =
-        launch::schedule_for({.tile_m = std::clamp(or_rule(choice.tile_m, tiling.width), 8, tiling.width),
+        launch::schedule_for({.tile_m = std::clamp(choice.tile_m, 8, tiling.width),
                               .tile_n = tiling.n(),
                               .split_k = choice.split_k,
                               .split_reciprocal = ceil_div(1 << 16, choice.split_k),
@@ -98,24 +93,27 @@ bool add_persistent_launch(GemmPlan& plan, const Gpu& gpu) {
     const bool one_tile =
         request.grouping == Grouping::kNone && schedule->cluster_tiles == static_cast<u32>(schedule->clusters);
     // That gains 1 us on an H200, more than deeper stages would.
-    plan.leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm && choice.stages == kByRule;
+    plan.leaves_room = one_tile && 2 * choice.ctas_per_sm <= tiling.max_ctas_per_sm;
     const auto layout_with = [&](int stages) { return SharedLayout(plan.config, stages, choice.split_k); };
-    plan.stages = deepest(or_rule(choice.stages, one_tile ? ceil_div(request.k_blocks(), choice.split_k) : kMostStages),
+    plan.stages = deepest(one_tile ? ceil_div(request.k_blocks(), choice.split_k) : kMostStages,
                           shared_budget((plan.leaves_room ? 2 : 1) * choice.ctas_per_sm, gpu),
                           [&](int stages) { return layout_with(stages).bytes; });
     plan.layout = layout_with(plan.stages);
     plan.launch.shared_bytes = plan.layout.bytes;
     // Prefetching more than fills the gap between two kernels delays the first loads: 8 blocks cost an H200 up to 1.5
     // us.
-    plan.prefetch_blocks = or_rule(choice.prefetch_blocks, choice.ctas_per_sm > 2 ? 0 : 2);
-    plan.pdl_trigger_late = or_rule(choice.pdl_trigger_late, 0) != 0;
+    plan.prefetch_blocks = choice.ctas_per_sm > 2 ? 0 : 2;
     // Weights that are read once should not push out what is read again.
     const bool read_once = request.mean_rows() <= schedule->tile_m;
-    plan.b_policy = or_rule(choice.evict_first, read_once) != 0 ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
+    plan.b_policy = read_once ? CachePolicy::kEvictFirst : CachePolicy::kNormal;
     return true;
 }
 
 }  // namespace
+
+bool has_tiling(const Tiling& tiling, const Request& request) {
+    return std::ranges::count(tilings_for(config_for(request, {})), tiling) > 0;
+}
 
 std::optional<GemmPlan> plan_with(const Choice& choice, const Request& request, const Gpu& gpu) {
     GemmPlan plan{.request = request,
@@ -151,7 +149,6 @@ std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
             }
         }
         if (tiling.is_wide()) {
-            add({.tiling = tiling, .tile_m = 192});
             add({.tiling = tiling, .tile_m = 128});
         }
     }

@@ -10,22 +10,14 @@
 
 namespace gemmsmith::sm90::packed {
 
-constexpr int kByRule = -1;
-
 // What the cost model chooses between. The rest of a plan follows from it.
 struct Choice {
     Tiling tiling;
     int split_k = 1;
     int ctas_per_sm = 1;
-    int tile_m = kByRule;  // the wide tiling may leave some of its rows unused, to make more tiles
-    // Only the tuning tools set these.
-    int stages = kByRule;
-    int prefetch_blocks = kByRule;
-    int pdl_trigger_late = kByRule;
-    int evict_first = kByRule;
+    int tile_m = tiling.width;  // the wide tiling may leave some of its rows unused, to make more tiles
 
-    // In text they follow the fields of the tiling.
-    GEMMSMITH_FIELDS(split_k, ctas_per_sm, tile_m, stages, prefetch_blocks, pdl_trigger_late, evict_first)
+    GEMMSMITH_FIELDS(split_k, ctas_per_sm, tile_m)  // in text they follow the fields of the tiling
 };
 
 // The details of a launch::Plan.
@@ -43,10 +35,12 @@ struct GemmPlan {
     int prefetch_blocks = 0;  // these are as in GemmParams
     CachePolicy b_policy = CachePolicy::kNormal;
     bool pdl_trigger = true;
-    bool pdl_trigger_late = false;
     int watchdog_ms = 0;
     double estimated_us = 0;
 };
+
+// Whether the catalogue has a kernel of this tiling for the request.
+bool has_tiling(const Tiling& tiling, const launch::Request& request);
 
 // Nothing if the choice cannot run this request.
 std::optional<GemmPlan> plan_with(const Choice& choice, const launch::Request& request, const Gpu& gpu);
