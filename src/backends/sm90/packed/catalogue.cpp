@@ -74,8 +74,12 @@ std::vector<Tiling> tilings_for(const Config& kind) {
     if (kind.schedule == Schedule::kRowGroups) {
         tilings = {{16, 1, 1, 4}, {32, by_step ? 1 : 2, 2, 2}};
     }
-    tilings.insert(tilings.end(), {{64, 1, 1, 2}, {64, 2, 2, 1}, kWide});
-    if (!by_step) {
+    tilings.insert(tilings.end(), {{64, 1, 1, 2}, {64, 2, 2, 1}});
+    // The largest tiles have no registers to spare, and would spill with the rarer epilogues.
+    if (!by_step || kind.store != Store::kVectorsWithC) {
+        tilings.push_back(kWide);
+    }
+    if (!by_step && kind.store == Store::kVectors && kind.epilogue == EpilogueConfig{}) {
         tilings.insert(tilings.end(), {{96, 2, 2, 1}, {256, 1, 2, 1, Multicast::kA}});
     }
     return tilings;
