@@ -65,6 +65,9 @@ template void run_step(const char*, Device, const Gather&, const CallContext&);
 template void run_step(const char*, Device, const ScaleSpreading&, const CallContext&);
 template void run_step(const char*, Device, const GatingStep&, const CallContext&);
 template void run_step(const char*, Device, const Combination&, const CallContext&);
+template void run_step(const char*, Device, const SlotSorting&, const CallContext&);
+template void run_step(const char*, Device, const SlotQuantization&, const CallContext&);
+template void run_step(const char*, Device, const SwigluBackward&, const CallContext&);
 
 void run(const PrenormProblem& problem, const CallContext& context) {
     run_on_device(problem.call, problem.device, problem, context);

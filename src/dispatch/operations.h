@@ -5,16 +5,18 @@
 #include "core/problems/prenorm.h"
 #include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
+#include "kernels/generic/moe_training/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
 
 namespace gemmsmith::dispatch {
 
 // `Step` is one of these, and has elements to write. `call` names the public function in errors.
-//   quantize/params.h  Quantization, TailClearing
-//   cast/params.h      Fp8Cast, StochasticRounding
-//   scales/params.h    ScaleConversion, GroupPacking
-//   moe/params.h       Gather, ScaleSpreading, GatingStep, Combination
+//   quantize/params.h      Quantization, TailClearing
+//   cast/params.h          Fp8Cast, StochasticRounding
+//   scales/params.h        ScaleConversion, GroupPacking
+//   moe/params.h           Gather, ScaleSpreading, GatingStep, Combination
+//   moe_training/params.h  SlotSorting, SlotQuantization, SwigluBackward
 template <typename Step>
 void run_step(const char* call, Device device, const Step& step, const CallContext& context);
 

@@ -14,6 +14,7 @@ from support.data import parts
 from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
 from support.samples import Samples
+from support.slot_kernels import SLOT_CHECKS
 
 TARGETS = ("sm_90a", "sm_80")  # between them they have every backend but that of test_blackwell.py
 OTHER_TARGETS = [pytest.param(name, marks=pytest.mark.wide) for name in simulator.TARGETS if name not in TARGETS]
@@ -98,6 +99,13 @@ def test_an_expert_layer(target):
     with simulator.gpu(target):
         result = layer.run()
     layer.check(result)
+
+
+@each_target
+@pytest.mark.parametrize("name", SLOT_CHECKS)
+def test_steps_of_an_expert_layer_in_training(name, target):
+    with simulator.gpu(target, seed=simulator.SEED + len(name)), framework_allocator():
+        SLOT_CHECKS[name](CPU)
 
 
 def test_an_expert_layer_with_swiglu_in_the_epilogue():

@@ -7,17 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from gemmsmith._ops.moe import _moe
-from gemmsmith._ops.moe_training import (
-    GATE_DEFAULTS,
-    Kept,
-    Layer,
-    Needs,
-    gate_option,
-    layer_gradients,
-    moe_keeping_gate_up,
-    trainable_moe,
-)
-from gemmsmith._ops.slot_gemms import Slots, Weights
+from gemmsmith._ops.moe_training import GATE_DEFAULTS, Layer, Needs, layer_gradients, trainable_moe
+from gemmsmith._ops.slot_gemms import Weights
+from gemmsmith._ops.swiglu_training import moe_keeping_gate_up
 from gemmsmith._torch.autograd import has_own_derivative, is_tracked
 from gemmsmith._torch.declaration import DECLARED
 from gemmsmith._torch.eager import without_autograd
@@ -90,7 +82,7 @@ def unknown_option(options: Mapping[str, Any]) -> str | None:
 
 
 class _Moe(MoeFunction):
-    """Its outputs are the result, and the tensors of a `Kept` if the backward pass is not to compute them again.
+    """Its outputs are the result, and the first product if the backward pass is not to compute it again.
 
     The kept product is a differentiable output only so that the refusal of a second derivative is linked to `x`.
     """
@@ -99,7 +91,9 @@ class _Moe(MoeFunction):
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
         layer = layer_of(inputs)
         if _can_keep(layer):
-            return moe_keeping_gate_up(*inputs[: len(DECLARED["moe_keeping_gate_up"].names)])
+            weights = *layer.w_gate_up.or_its_copy(), *layer.w_down.or_its_copy()
+            routing = layer.topk_idx, layer.topk_weights
+            return moe_keeping_gate_up(layer.x, *weights, *routing, layer.activation_clamp, layer.expert_map)
         arguments = layer.x, layer.w_gate_up.operand(), layer.w_down.operand(), layer.topk_idx, layer.topk_weights
         if layer.quantizes:
             return (trainable_moe(*arguments),)
@@ -117,7 +111,7 @@ class _Moe(MoeFunction):
             return (None,) * len(ctx.needs_input_grad)
 
         def compute(layer: Layer, needs: Needs, kept: Sequence[Tensor]) -> Sequence[Tensor | None]:
-            return layer_gradients(gradient, layer, needs, Kept(kept[0], Slots(*kept[1:])) if kept else None)
+            return layer_gradients(gradient, layer, needs, kept[0] if kept else None)
 
         return input_gradients(ctx, gradient, compute)
 
@@ -128,7 +122,7 @@ def _can_keep(layer: Layer) -> bool:
     if not all(isinstance(tensor, Tensor) and tensor.dim() == 2 for tensor in tensors):
         return False
     has_same_tokens = all(tensor.shape[0] == layer.x.shape[0] for tensor in tensors)
-    return has_same_tokens and layer.trains_in_fp8() and not layer.is_empty() and not gate_option(layer._asdict())
+    return has_same_tokens and layer.is_fp8_swiglu() and not layer.is_empty()
 
 
 def _moe_rule(*values: Any) -> Any:

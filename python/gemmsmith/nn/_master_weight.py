@@ -25,7 +25,7 @@ _COPY = ("_data", "_scales", "_transposed_data", "_transposed_scales")
 _aten = torch.ops.aten
 
 # The operators that get a master weight as it is, and read its copy through `weight_pair`.
-_READ_THE_COPY = ("linear_keeping_input", "grouped_mm_keeping_input", "trainable_moe", "moe_keeping_gate_up")
+_READ_THE_COPY = ("linear_keeping_input", "grouped_mm_keeping_input", "trainable_moe")
 
 
 class MasterWeight(Tensor):

@@ -4,6 +4,7 @@
 #include "core/problems/prenorm.h"
 #include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
+#include "kernels/generic/moe_training/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
 
@@ -22,6 +23,10 @@ void run(const Gather& step);
 void run(const ScaleSpreading& step);
 void run(const GatingStep& step);
 void run(const Combination& step);
+
+void run(const SlotSorting& step);
+void run(const SlotQuantization& step);
+void run(const SwigluBackward& step);
 
 void run(const PrenormProblem& problem);
 void run_nvfp4_gemm(GemmProblem problem);

@@ -7,6 +7,7 @@
 #include "jit/jit.h"
 #include "kernels/generic/cast/params.h"
 #include "kernels/generic/moe/params.h"
+#include "kernels/generic/moe_training/params.h"
 #include "kernels/generic/quantize/params.h"
 #include "kernels/generic/scales/params.h"
 #include "launch/launch.h"
@@ -27,19 +28,24 @@ void run(const ScaleSpreading& step, const launch::GpuCall& call);
 void run(const GatingStep& step, const launch::GpuCall& call);
 void run(const Combination& step, const launch::GpuCall& call);
 
+void run(const SlotSorting& step, const launch::GpuCall& call);
+void run(const SlotQuantization& step, const launch::GpuCall& call);
+void run(const SwigluBackward& step, const launch::GpuCall& call);
+
 void run(const PrenormProblem& problem, const launch::GpuCall& call);
 
 // The kernels that warm-up compiles: all of them, but only the usual forms of the quantiser.
 std::vector<jit::KernelSource> scale_sources();
 std::vector<jit::KernelSource> moe_sources();
+std::vector<jit::KernelSource> moe_training_sources();
 std::vector<jit::KernelSource> quantize_sources();
 std::vector<jit::KernelSource> cast_sources();
 std::vector<jit::KernelSource> prenorm_sources(bool has_clusters);
 
 inline std::vector<jit::KernelSource> kernel_sources(bool has_clusters) {
     std::vector<jit::KernelSource> sources;
-    for (const auto& part :
-         {scale_sources(), moe_sources(), quantize_sources(), cast_sources(), prenorm_sources(has_clusters)}) {
+    for (const auto& part : {scale_sources(), moe_sources(), moe_training_sources(), quantize_sources(), cast_sources(),
+                             prenorm_sources(has_clusters)}) {
         sources.insert(sources.end(), part.begin(), part.end());
     }
     return sources;
