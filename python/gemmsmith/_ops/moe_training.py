@@ -4,7 +4,7 @@ For a slot with token x and routing weight w, the layer computes `h = activation
 `w_down @ (w h)` to the token's result. With `dh = w_down.T @ dy`, the gradient of w is the dot product of dh and h. So
 the down product's output is not kept, and of all that has a row for each slot, only `w_gate_up @ x` is.
 
-SwiGLU in FP8 has kernels of its own, in `swiglu_training`. Any other layer takes the activation's derivative in PyTorch.
+SwiGLU in FP8 has kernels of its own, in `swiglu_training`. Other layers differentiate the activation in PyTorch.
 """
 
 from collections.abc import Mapping
