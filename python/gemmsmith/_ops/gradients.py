@@ -29,8 +29,9 @@ from gemmsmith._ops.grouped_mm import (
 )
 from gemmsmith._ops.linear import linear, trainable_linear
 from gemmsmith._ops.moe_gradients import MOE_RULES
-from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, dequantize, quantize, quantize_with_transpose
+from gemmsmith._ops.quantize import TOKEN_BLOCK, WEIGHT_BLOCK, dequantize, quantize, quantize_with_transpose
 from gemmsmith._ops.quantize_kernels import empty_pair
+from gemmsmith._ops.weight_formats import weight_block
 from gemmsmith._ops.weight_pair import weight_pair
 from gemmsmith._torch.autograd import has_own_derivative, is_tracked
 from gemmsmith._torch.decorator import operator
@@ -115,10 +116,13 @@ def _times_fp8_weight(gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
 
 def times_weight(gradient: Tensor, data: Tensor, scales: Tensor) -> Tensor:
     """`gradient @ weight`, for any weight that `linear` takes."""
-    if not holds_fp4(data) and scales.is_floating_point():
+    block = weight_block(data, scales)
+    spans_k = scales.dim() < 2 or scales.shape[1] == 1
+    is_transposable = block == WEIGHT_BLOCK or (spans_k and block is not None and block[0] in (1, len(data)))
+    if not holds_fp4(data) and scales.is_floating_point() and scales.itemsize > 1 and is_transposable:
         return _times_fp8_weight(gradient, data, scales)
     # Scales of one-row blocks do not fit the transposed weight.
-    return gradient @ dequantize((data, scales), MX_BLOCK if holds_fp4(data) else TOKEN_BLOCK).to(gradient.dtype)
+    return gradient @ dequantize((data, scales), block).to(gradient.dtype)
 
 
 class _FrozenLinear(Function):
