@@ -12,32 +12,36 @@ from gemmsmith._ops.mlp import mlp
 from gemmsmith._ops.quantize import quantize, swiglu_quantize
 from gemmsmith._torch.decorator import operator
 
-# The tensor that `adjacent_copies` cut in two, by its first half's storage. So it lives no longer than that half.
+# The tensor that `adjacent_copies` cut up, by its first part's storage. So it lives no longer than that part.
 _WHOLES: "weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]" = weakref.WeakKeyDictionary()
 
 
-def adjacent_copies(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies of two matrices of one shape, which are the halves of one allocation.
+def adjacent_copies(*matrices: Tensor) -> list[Tensor]:
+    """Copies of matrices of one width, which follow each other in one allocation.
 
     They are no views. Each has a storage of its own, since safetensors refuses a tensor that covers only a part of one,
     and `torch.save` would write all of it.
     """
-    whole = first.new_empty((2 * len(first), first.shape[1]))
-    whole[: len(first)], whole[len(first) :] = first, second
-    memory, size = whole.untyped_storage(), first.nbytes
-    halves = [first.new_empty(0).set_(memory[at : at + size], 0, first.shape, whole.stride()) for at in (0, size)]
-    _WHOLES[halves[0].untyped_storage()] = whole
-    return halves[0], halves[1]
+    whole = matrices[0].new_empty((sum(map(len, matrices)), matrices[0].shape[1]))
+    memory, parts = whole.untyped_storage(), []
+    for matrix, rows in zip(matrices, whole.split_with_sizes(list(map(len, matrices))), strict=True):
+        start = rows.copy_(matrix).data_ptr() - whole.data_ptr()
+        parts.append(whole.new_empty(0).set_(memory[start : start + rows.nbytes], 0, rows.shape, whole.stride()))
+    _WHOLES[parts[0].untyped_storage()] = whole
+    return parts
 
 
-def joined(first: Tensor, second: Tensor) -> Tensor | None:
-    """The tensor that they are the halves of, if `adjacent_copies` made them."""
-    whole = _WHOLES.get(first.untyped_storage())
-    if whole is None or first.shape != second.shape or not (first.is_contiguous() and second.is_contiguous()):
+def joined(*parts: Tensor) -> Tensor | None:
+    """The tensor that they are all the parts of, if `adjacent_copies` made them."""
+    whole = _WHOLES.get(parts[0].untyped_storage())
+    if whole is None:
         return None
-    has_form = (2 * len(first), *first.shape[1:]) == whole.shape and first.dtype == second.dtype == whole.dtype
-    start = whole.data_ptr()
-    return whole if has_form and (first.data_ptr(), second.data_ptr()) == (start, start + first.nbytes) else None
+    address, form = whole.data_ptr(), (whole.dtype, whole.shape[1:], True)
+    for part in parts:
+        if (part.dtype, part.shape[1:], part.is_contiguous()) != form or part.data_ptr() != address:
+            return None
+        address += part.nbytes
+    return whole if address == whole.data_ptr() + whole.nbytes else None
 
 
 @operator(fake=lambda x, w_down, **_: empty_result(x, w_down), public_name="mlp")

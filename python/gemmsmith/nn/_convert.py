@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from gemmsmith._ffi.arguments import to_flag, wrong_type
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
+from gemmsmith.nn._attention import fuse_projections
 from gemmsmith.nn._checkpoint import checked_pair
 from gemmsmith.nn._eligibility import is_experts, is_plain_swiglu, obstacle, weights_of
 from gemmsmith.nn._experts import Experts
@@ -115,6 +116,7 @@ def check_patterns(call: str, model: Module, skip: Sequence[str]) -> None:
 def finish(call: str, model: Module, report: ConversionReport) -> None:
     """For a model whose new layers have their weights."""
     fuse_mlps(model)
+    fuse_projections(model)
     model.__dict__["conversion_report"] = report
     logging.getLogger("gemmsmith").info("%s", report)
     if not report.converted:

@@ -1,33 +1,22 @@
-"""Runs the gated MLPs of a converted transformers model on `mlp`, for inference.
+"""Runs the gated MLPs of a converted transformers model on `mlp`, for inference."""
 
-Such a module keeps its layers, its state dict and its class's name, and gets a subclass with another `forward`. That
-hands every call in which its layers could be observed, trained or changed to the class's own `forward`.
-"""
-
-# `Module`'s own methods have no types, and mypy does not know them for PyTorch's when called through super().
 # mypy: allow-untyped-calls
 
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as all_modules
 
 from gemmsmith._ops.gate_slopes import Gate
 from gemmsmith._ops.mlp import mlp
-from gemmsmith._ops.quantize import WEIGHT_BLOCK
-from gemmsmith._ops.split_mlp import adjacent_copies, split_mlp
-from gemmsmith._torch.autograd import is_tracked
-from gemmsmith.nn._linear import Linear
+from gemmsmith._ops.split_mlp import split_mlp
+from gemmsmith.nn._fused import FusedModule, is_fusable, is_wrapped, make_adjacent
 
 # The linear layers in each kind of MLP, with the down projection last.
 _LAYER_NAMES = (("gate_proj", "up_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("up_proj", "down_proj"))
-_BUFFERS = ("weight", "weight_scale_inv")
-_SUBCLASSES: dict[tuple[type, Any], type] = {}
 
 
 class _Form(NamedTuple):
@@ -43,23 +32,19 @@ def fuse_mlps(model: Module) -> None:
     """Fuses each module of transformers' that computes what `mlp` does, with frozen layers."""
     for module in model.modules():
         if form := _form_of(module):
-            vars(module)["_mlp_form"] = form
-            module.__class__ = _subclass_of(type(module))
-            _make_adjacent(module)
+            _FusedMlp.adopt(module, form)
 
 
-class _FusedMlp(Module):
-    _mlp_form: _Form  # which an instance lacks if the program has made it from the subclass
-    _original: Any  # the class in transformers
-    _original_forward: Any  # as it was when it ran on samples, since libraries patch such classes
+class _FusedMlp(FusedModule):
+    _form: _Form
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords or len(arguments) != 1 or not self._is_plain_inference(arguments[0]):
             return super().forward(*arguments, **keywords)
-        layers: list[Any] = [self._modules[name] for name in self._mlp_form.layers]
+        layers: list[Any] = [self._modules[name] for name in self._form.layers]
         weights = [(layer._buffers["weight"], layer._buffers["weight_scale_inv"]) for layer in layers]
         first_bias, down_bias = layers[0]._parameters["bias"], layers[-1]._parameters["bias"]
-        activation = self._mlp_form.activation
+        activation = self._form.activation
         if len(layers) == 3:
             return split_mlp(arguments[0], weights[0], weights[1], weights[2], down_bias, activation)
         return mlp(
@@ -68,89 +53,32 @@ class _FusedMlp(Module):
 
     def _is_plain_inference(self, x: Any) -> bool:
         """The compiler traces this."""
-        if not isinstance(x, Tensor) or x.dtype != torch.bfloat16 or x.is_meta or _has_derivative(x):
+        if not super()._is_plain_inference(x):
             return False
-        kind = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != torch.bfloat16:
-            return False
-        if "_mlp_form" not in self.__dict__ or self._original.forward is not type(self)._original_forward:
-            return False
-        for name, number in self._mlp_form.numbers.items():
+        for name, number in self._form.numbers.items():
             if self.__dict__.get(name) != number:
                 return False
-        if self.training or all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
-            return False
-        for name, child_type in self._mlp_form.child_types.items():
+        for name, child_type in self._form.child_types.items():
             child = self._modules.get(name)
-            if child is None or type(child) is not child_type or child.training or _is_wrapped(child):
+            if child is None or type(child) is not child_type or child.training or is_wrapped(child):
                 return False
-        return _are_fusable([self._modules[name] for name in self._mlp_form.layers])
+        return _are_fusable([self._modules[name] for name in self._form.layers])
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A move to another device copies each weight by itself."""
-        devices = [buffer.device for buffer in self.buffers()]
-        super()._apply(fn, recurse)
-        if "_mlp_form" in vars(self) and devices != [buffer.device for buffer in self.buffers()]:
-            _make_adjacent(self)
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """The subclass cannot be found by its name."""
-        if "_original" not in vars(type(self)):  # a further subclass, such as FSDP's
-            return super().__reduce_ex__(protocol)
-        is_patched = self._original.forward is not type(self)._original_forward
-        state = {name: value for name, value in self.__getstate__().items() if name != "_mlp_form" or not is_patched}
-        return _new_instance, (self._original,), state
-
-
-def _subclass_of(original: Any) -> type:
-    key = original, original.forward
-    if key not in _SUBCLASSES:
-        members = {"__module__": original.__module__, "_original": original, "_original_forward": original.forward}
-        _SUBCLASSES[key] = type(original.__name__, (_FusedMlp, original), members)
-    return _SUBCLASSES[key]
-
-
-def _new_instance(original: type) -> Any:
-    return object.__new__(_subclass_of(original))
-
-
-def _has_derivative(tensor: Tensor | None) -> bool:
-    if torch.compiler.is_compiling():
-        return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-    return is_tracked(tensor)
-
-
-def _is_wrapped(module: Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+    def _make_adjacent(self) -> None:
+        """The gate's and the up weight become the halves of one, as `mlp` takes it."""
+        layers: list[Any] = [self._modules.get(name) for name in self._form.layers]
+        if len(layers) == 3 and _are_fusable(layers) and layers[0].out_features == layers[1].out_features:
+            make_adjacent(layers[:2])
 
 
 def _are_fusable(layers: list[Any]) -> bool:
-    """Whether all are frozen in 128x128 blocks, with no bias that learns, and none on a gate that is apart from up."""
+    """Whether each is, with no bias on a gate or an up that lie apart."""
     for layer in layers:
-        if type(layer) is not Linear or "weight_scale_inv" not in layer._buffers or "bias" not in layer._parameters:
+        if not is_fusable(layer):
             return False
-        data, scales = layer._buffers["weight"], layer._buffers["weight_scale_inv"]
-        blocks = (-(-data.shape[0] // WEIGHT_BLOCK[0]), -(-data.shape[1] // WEIGHT_BLOCK[1]))
-        bias = layer._parameters["bias"]
-        if data.dtype != torch.float8_e4m3fn or scales.shape != blocks or _has_derivative(bias):
-            return False
-        if bias is not None and len(layers) == 3 and layer is not layers[2]:
+        if layer._parameters["bias"] is not None and len(layers) == 3 and layer is not layers[2]:
             return False
     return True
-
-
-def _make_adjacent(module: Any) -> None:
-    """Makes the gate's and the up weight the halves of one, as `mlp` takes it, unless a block would span both."""
-    layers = [module._modules.get(name) for name in module._mlp_form.layers]
-    if len(layers) != 3 or not _are_fusable(layers):
-        return
-    gate, up = layers[0]._buffers, layers[1]._buffers
-    devices = {buffers[name].device for buffers in (gate, up) for name in _BUFFERS}
-    is_in_memory = len(devices) == 1 and not gate["weight"].is_meta and type(gate["weight"]) is Tensor
-    if is_in_memory and gate["weight"].shape == up["weight"].shape and len(gate["weight"]) % WEIGHT_BLOCK[0] == 0:
-        for name in _BUFFERS:
-            gate[name], up[name] = adjacent_copies(gate[name], up[name])
 
 
 def _form_of(module: Module) -> _Form | None:
@@ -165,7 +93,7 @@ def _form_of(module: Module) -> _Form | None:
     has_more_state = (
         module._parameters or module._buffers or any(child.state_dict() or child._modules for child in others)
     )
-    if has_more_state or any(map(_is_wrapped, others)) or not _are_fusable([children[name] for name in names]):
+    if has_more_state or any(map(is_wrapped, others)) or not _are_fusable([children[name] for name in names]):
         return None
     activation = _activation_of(module, names)
     if activation is None:
