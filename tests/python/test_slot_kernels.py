@@ -28,8 +28,9 @@ def test_sorting(device, sizes):
 
 
 @pytest.mark.parametrize("form", ["plain", "transposed"])
-def test_one_form_alone(device, form):
-    check_quantizing(device, 256, **{form: False})
+@pytest.mark.parametrize("top_k", [1, 8])
+def test_one_form_alone(device, form, top_k):
+    check_quantizing(device, 256, top_k=top_k, **{form: False})
 
 
 @pytest.mark.parametrize("sms", [0, 2])

@@ -163,16 +163,15 @@ private:
     }
 };
 
-// A grid-stride loop of CTAs over the tiles that have rows. It ends one strip of columns before it starts the next, so
-// that a token stays in L2 for all its experts.
-template <bool kVectors, typename Visit>
+// A grid-stride loop of CTAs over the tiles that have rows. It ends one strip, kStrip tiles wide, before the next.
+template <bool kVectors, u32 kStrip, typename Visit>
 DEVICE_INLINE void visit_tiles(const SlotTiling& tiling, const Visit& visit) {
     const auto across = static_cast<u32>(tiling.across());
-    const auto strip_tiles = static_cast<u32>(tiling.strip * tiling.down);
+    const auto strip_tiles = kStrip * tiling.down;
 #pragma unroll 1
     for (u32 index = blockIdx.x; index < across * tiling.down; index += gridDim.x) {
-        const u32 first = index / strip_tiles * tiling.strip;
-        const u32 width = smaller<u32>(across - first, tiling.strip);
+        const u32 first = index / strip_tiles * kStrip;
+        const u32 width = smaller<u32>(across - first, kStrip);
         const auto tile_down = static_cast<int>(index % strip_tiles / width);
         const auto tile_across = static_cast<int>(first + index % strip_tiles % width);
         const Span& span = tiling.tiles[tile_down];

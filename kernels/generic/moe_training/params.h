@@ -48,7 +48,6 @@ struct SlotTiling {
     const Span* tiles = nullptr;  // from SlotSorting
     int down = 0;
     int columns = 0;
-    int strip = 4;
 
     [[nodiscard]] constexpr int across() const { return ceil_div(columns, kQuantizeTile); }
 };
@@ -65,6 +64,10 @@ struct SlotQuantization {
     TypedView source;                  // BF16
     const int* source_rows = nullptr;  // null, or the source's row for each row: its token
     SlotForms target;
+    // With source_rows, their inverse: each slot's row, or -1.
+    const int* slot_rows = nullptr;
+    int tokens = 0;
+    int top_k = 0;
 };
 
 // From gate, up and dh, the gradient of h before the routing weight w is applied, where h = swiglu(gate, up).

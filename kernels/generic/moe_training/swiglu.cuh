@@ -153,8 +153,9 @@ DEVICE_INLINE void swiglu_backward_tile(const SwigluBackward& step, const SlotTi
 template <bool kVectors>
 DEVICE_INLINE void swiglu_backward(const StepParams<SwigluBackward>& params) {
     ptx::pdl_wait_then_trigger(params.pdl_trigger);
-    visit_tiles<kVectors>(params.step.tiling,
-                          [&](const SlotTile<kVectors>& tile) { swiglu_backward_tile(params.step, tile); });
+    constexpr u32 kStrip = 16;  // nothing is read twice, and on an H200 that is 3% faster than 2
+    visit_tiles<kVectors, kStrip>(params.step.tiling,
+                                  [&](const SlotTile<kVectors>& tile) { swiglu_backward_tile(params.step, tile); });
 }
 
 }  // namespace gemmsmith::generic::moe

@@ -121,12 +121,17 @@ void quantize_slots(const Tensor& source, bool of_tokens, const SortedSlots& sor
                     const CallContext& context) {
     const Forms forms(sorted);
     const std::int64_t columns = columns_of("source", source);
-    const SlotQuantization step{
+    SlotQuantization step{
         .tiling = forms.tiling(sorted, columns),
         .source = forms.view("source", source, {DType::kBF16}, {of_tokens ? forms.tokens() : forms.slots(), columns}),
-        .source_rows = of_tokens ? forms.array<int>("tokens", sorted.tokens, {forms.slots()}) : nullptr,
         .target = forms.targets(pairs, columns)};
-    if (forms.tiles() > 0 && columns > 0) {
+    if (of_tokens) {
+        step.source_rows = forms.array<int>("tokens", sorted.tokens, {forms.slots()});
+        step.slot_rows = forms.array<int>("rows", sorted.rows, {forms.tokens(), forms.top_k()});
+        step.tokens = static_cast<int>(forms.tokens());
+        step.top_k = static_cast<int>(forms.top_k());
+    }
+    if (forms.tiles() > 0 && columns > 0 && (pairs.plain || pairs.transposed)) {
         dispatch::run_step(kMoeName, source.device, step, context);
     }
 }

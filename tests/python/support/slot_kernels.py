@@ -74,9 +74,9 @@ def random_matrix(device, rows, columns, seed):
     return (values * sizes[0].exp() * sizes[1].exp()).to(device, BF16)
 
 
-def check_quantizing(device, columns, *, tokens=110, experts=3, of_tokens=True, plain=True, transposed=True):
-    slots = Slots(*sort_slots(*random_routing(device, tokens, 2, experts), None, experts))
-    source = random_matrix(device, tokens if of_tokens else 2 * tokens, columns, 0)
+def check_quantizing(device, columns, *, tokens=110, top_k=2, experts=3, of_tokens=True, plain=True, transposed=True):
+    slots = Slots(*sort_slots(*random_routing(device, tokens, top_k, experts), None, experts))
+    source = random_matrix(device, tokens if of_tokens else top_k * tokens, columns, 0)
     forms = quantize_slots(source, slots, of_tokens=of_tokens, plain=plain, transposed=transposed)
     assert [pair[0] is not None for pair in forms] == [plain, transposed]
     assert_forms(forms, source[slots.tokens] if of_tokens else source, slots)
@@ -108,6 +108,7 @@ SLOT_CHECKS = {
     "sorting": partial(check_sorting, tokens=700, top_k=3, experts=9),
     "sorting through a map": partial(check_sorting, tokens=40, top_k=2, experts=1100, is_mapped=True),
     "quantising tokens": partial(check_quantizing, columns=136),
+    "scattering tokens": partial(check_quantizing, columns=528, tokens=5, top_k=35, transposed=False),
     "quantising odd rows": partial(check_quantizing, columns=21, of_tokens=False),
     "swiglu": partial(check_swiglu, columns=128),
     "clamped swiglu in a partial tile": partial(check_swiglu, columns=24, clamp=1.5),
