@@ -95,11 +95,12 @@ def stopwatch(step: Callable[[], object], device: torch.device) -> Stopwatch:
     return record_graph([step], device) if device.type == "cuda" else on_host
 
 
-def compare(sizes: list[int], tokens: int, top_k: int, device: torch.device) -> None:
+def compare(sizes: list[int], tokens: int, top_k: int, skew: float, device: torch.device) -> None:
     torch.compiler.reset()
     experts, hidden, intermediate = sizes
     x, gradient = torch.randn(2, tokens, hidden, dtype=torch.bfloat16, device=device)
-    topk_weights, topk_idx = torch.randn(tokens, experts, device=device).softmax(-1).topk(top_k)
+    bias = -skew * torch.arange(1, experts + 1, device=device).log()
+    topk_weights, topk_idx = (torch.randn(tokens, experts, device=device) + bias).softmax(-1).topk(top_k)
     layers, kept, steps = contenders(experts, hidden, intermediate, device), {}, {}
     for name, layer in layers.items():
         inputs = [x.clone().requires_grad_(), topk_weights.clone().requires_grad_()]
@@ -124,6 +125,7 @@ def main() -> None:
     parser.add_argument("--layer", type=int, nargs=3, action="append", metavar=("EXPERTS", "HIDDEN", "INTERMEDIATE"))
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--top-k", type=int, default=8)
+    parser.add_argument("--skew", type=float, default=0, help="lowers the i-th expert's logit by SKEW * log(i)")
     options = parser.parse_args()
     has_gpu = torch.cuda.is_available()
     if not has_gpu and not options.layer:
@@ -131,7 +133,7 @@ def main() -> None:
     print(torch.cuda.get_device_name() if has_gpu else "The CPU, whose times say nothing about a GPU's")
     torch.manual_seed(0)
     for sizes in options.layer or LAYERS:
-        compare(sizes, options.tokens, options.top_k, torch.device("cuda" if has_gpu else "cpu"))
+        compare(sizes, options.tokens, options.top_k, options.skew, torch.device("cuda" if has_gpu else "cpu"))
 
 
 if __name__ == "__main__":
