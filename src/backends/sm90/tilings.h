@@ -27,6 +27,7 @@ struct TilingBuilder : Tiling {
     [[nodiscard]] constexpr TilingBuilder ctas_per_sm(int ctas) const { return with(&Tiling::max_ctas_per_sm, ctas); }
     [[nodiscard]] constexpr TilingBuilder overlap_epilogue() const { return with(&Tiling::overlaps_epilogue, true); }
     [[nodiscard]] constexpr TilingBuilder rotate_loop() const { return with(&Tiling::rotated, true); }
+    [[nodiscard]] constexpr TilingBuilder stream_k() const { return with(&Tiling::streams_k, true); }
     [[nodiscard]] constexpr TilingBuilder dequant_warpgroup() const { return with(&Tiling::dequant_warpgroups, 1); }
 };
 
@@ -48,9 +49,11 @@ constexpr auto kScaledTilings = std::to_array<Tiling>({
     wide(64, 32).unroll_k(4).ctas_per_sm(2), wide(64, 48).unroll_k(4).ctas_per_sm(2),
     wide(64, 64).unroll_k(4).ctas_per_sm(2), wide(64, 96).unroll_k(2).ctas_per_sm(2),
     wide(128, 64).unroll_k(4), wide(128, 80).unroll_k(4), wide(128, 96).unroll_k(4), wide(128, 112).unroll_k(4),
-    wide(128, 128).unroll_k(4), wide(192, 96), wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
+    wide(128, 128).unroll_k(4), wide(192, 64).unroll_k(2), wide(192, 96),
+    wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),
     wide(192, 96).overlap_epilogue(), wide(192, 112).overlap_epilogue(), wide(192, 128).overlap_epilogue(),
     wide(128, 224).two_subtiles().overlap_epilogue(), wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop(),
+    wide(128, 256).two_subtiles().overlap_epilogue().rotate_loop().stream_k(),
 });
 
 constexpr auto kScaledGroupTilings = std::to_array<Tiling>({
@@ -86,6 +89,7 @@ constexpr auto kPlainTilings = std::to_array<Tiling>({
     wide(128, 48), wide(128, 64), wide(128, 96), wide(128, 112), wide(128, 128), wide(128, 144), wide(128, 176),
     wide(128, 192), wide(128, 224), wide(192, 128), wide(192, 192),
     wide(128, 192).overlap_epilogue(), wide(128, 256).overlap_epilogue(), wide(192, 176).overlap_epilogue(),
+    wide(128, 256).overlap_epilogue().stream_k(),
 });
 
 constexpr auto kPlainGroupTilings = std::to_array<Tiling>({
@@ -99,11 +103,8 @@ constexpr auto kSummedTilings = std::to_array<Tiling>({
     wide(64, 32).ctas_per_sm(2), wide(64, 64).ctas_per_sm(2), wide(64, 128).ctas_per_sm(2), wide(128, 128),
 });
 
-// With a prologue. Every CTA quantises all the rows, which soon costs more than a kernel that does it once.
-constexpr auto kPrologueTilings = std::to_array<Tiling>({
-    swap_ab(8, 64).unroll_k(2).ctas_per_sm(2), swap_ab(16, 64).unroll_k(2).ctas_per_sm(2),
-    swap_ab(32, 64).unroll_k(2).ctas_per_sm(2),
-});
+// With a prologue. Every CTA quantises all the rows, which beyond 8 costs more than a kernel that does it once.
+constexpr Tiling kPrologueTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(2);
 
 constexpr Tiling kSlotTiling = swap_ab(8, 64).unroll_k(2).ctas_per_sm(4);
 

@@ -1,11 +1,13 @@
-// What must hold of the plans of GEMMs that do a small kernel's work too, and of tiles that come from a counter.
+// What must hold of the plans of GEMMs that do a small kernel's work too, of the tile counter, and of stream-K.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "backends/sm90/backend.h"
 #include "backends/sm90/plan.h"
+#include "kernels/common/schedule/stream_k.h"
 #include "launch/fields.h"
 #include "tests/cpp/plan/support.h"
 
@@ -30,7 +32,7 @@ Request slots_request(Grouping grouping, int tokens, int top_k, int experts, int
 Request random_request(Random& random) {
     const int n = random.size(1 << 20);
     const int k = kPrologueLaneElements * random.size(1 << 14);
-    Request request{.m = random.size(32),
+    Request request{.m = random.size(8),
                     .n = n,
                     .k = k,
                     .prologue = random.one_of({PrologueKind::kQuantizeBF16, PrologueKind::kGate}),
@@ -73,7 +75,7 @@ TEST(Prologues, SplitKAsThePlainGemmDoes) {
     Random random(2);
     std::set<int> splits;
     for (int index = 0; index < 200; ++index) {
-        Request request{.m = random.size(32), .n = 64 * random.size(256), .k = 128 * random.size(64)};
+        Request request{.m = random.size(8), .n = 64 * random.size(256), .k = 128 * random.size(64)};
         const int split_k = ranked_plans(request, gpu).front().choice.split_k;
         request.prologue = PrologueKind::kQuantizeBF16;
         for (const GemmPlan& plan : ranked_plans(request, gpu)) {
@@ -90,7 +92,7 @@ TEST(Prologues, AreChosenOnlyForFewRows) {
         return kBackend.gains_by_fusing({.m = m, .n = 7168, .k = 2048, .prologue = PrologueKind::kQuantizeBF16}, gpu);
     };
     EXPECT_TRUE(fuses(1));
-    EXPECT_FALSE(fuses(32));
+    EXPECT_FALSE(fuses(8));
 }
 
 TEST(Slots, AreChosenWhileFewShareAnExpertAndNoSmIsReserved) {
@@ -149,6 +151,62 @@ TEST(Counter, GivesEachTileToOneClusterInAnyOrder) {
         }
         EXPECT_EQ(subtiles.size(), 2 * shape.cluster_tiles) << request;
     }
+}
+
+// Runs the clusters side by side, a block of K at a time. Returns when each ends, and checks that they cover every
+// block.
+std::vector<int> end_times_of_stream_k(const ScheduleShape& shape, auto counter) {
+    std::vector<StreamKSchedule<decltype(counter)>> schedules;
+    std::set<std::pair<int, int>> running;  // when a cluster is next free, and its number
+    for (int cluster = 0; cluster < shape.clusters; ++cluster) {
+        schedules.emplace_back(shape, cluster, 0, counter);
+        running.emplace(0, cluster);
+    }
+    std::set<std::tuple<int, int, int>> blocks;
+    std::map<int, std::pair<int, int>> cut_tiles;
+    std::vector<int> ends;
+    while (!running.empty()) {
+        const auto [time, cluster] = running.extract(running.begin()).value();
+        const Tile tile = schedules[cluster].next();
+        if (!tile.exists()) {
+            ends.push_back(time);
+            continue;
+        }
+        EXPECT_GT(tile.blocks, 0);
+        for (int block = tile.first_block; block < tile.first_block + tile.blocks; ++block) {
+            EXPECT_TRUE(block < shape.k_blocks && blocks.emplace(tile.row, tile.column, block).second);
+        }
+        if (const std::pair place(tile.row, tile.column); tile.part != Part::kWhole) {
+            EXPECT_EQ(cut_tiles.emplace(tile.cut, place).first->second, place);
+        }
+        running.emplace(time + tile.blocks, cluster);
+    }
+    EXPECT_EQ(blocks.size(), shape.cluster_tiles * shape.k_blocks);
+    EXPECT_EQ(cut_tiles.size(), shape.clusters);
+    return ends;
+}
+
+TEST(StreamK, CoversEveryBlockOnceAndEndsEvenly) {
+    const Tiling tiling{.warpgroups = 2, .width = 128, .overlaps_epilogue = true, .streams_k = true};
+    Random random(4);
+    int planned = 0;
+    for (int index = 0; index < 100; ++index) {
+        const Request request{.m = random.between(1, 1500),
+                              .n = random.between(1, 1500),
+                              .k = random.between(1, 6000),
+                              .sm_limit = random.between(2, 20)};
+        const auto plan = plan_with({.tiling = tiling}, request, testing::gpu_with(132));
+        if (!plan) {
+            continue;
+        }
+        ++planned;
+        u32 taken = 0;
+        for (const auto& ends : {end_times_of_stream_k(plan->schedule, NoCounter{}),
+                                 end_times_of_stream_k(plan->schedule, SharedCounter{&taken})}) {
+            EXPECT_LE(ends.back() - ends.front(), 2) << request;
+        }
+    }
+    EXPECT_GT(planned, 10);
 }
 
 }  // namespace
