@@ -49,7 +49,7 @@ std::ostream& operator<<(std::ostream& out, const LaunchShape& shape) {
                << shape.shared_bytes << " bytes of shared memory" << (shape.dependent ? ", dependent launch" : "");
 }
 
-Kernel::Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes)
+Kernel::Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes, bool needs_l1)
     : device_(device), has_pdl_(instruction_set_of(device).has_pdl()), name_(name) {
     const PrimaryScope primary(device);
     const RelaxedCapture relaxed;
@@ -58,8 +58,10 @@ Kernel::Kernel(int device, const std::string& cubin, const std::string& name, in
         check(driver().cuModuleGetFunction(&function_, module, name.c_str()), "find ", name, " in its cubin");
         check(driver().cuFuncSetAttribute(function_, api::kMaxDynamicSharedBytes, max_shared_bytes), "give ", name, ' ',
               max_shared_bytes, " bytes of shared memory on cuda:", device);
-        // With one carve-out for all kernels, an SM need not drain before it starts the next.
-        check(driver().cuFuncSetAttribute(function_, api::kSharedCarveoutPercent, 100),
+        // With one carve-out for all kernels, an SM need not drain before it starts the next. But the largest
+        // leaves little L1: on an H200, quantising 800 MB of weights takes 302 us with it, and 279 with the default.
+        constexpr int kDriversChoice = -1;
+        check(driver().cuFuncSetAttribute(function_, api::kSharedCarveoutPercent, needs_l1 ? kDriversChoice : 100),
               "set the shared memory carve-out of ", name);
     } catch (const Error&) {
         driver().cuModuleUnload(module);

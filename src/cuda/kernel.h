@@ -21,7 +21,8 @@ std::ostream& operator<<(std::ostream& out, const LaunchShape& shape);
 class Kernel {
 public:
     // Allows launches with up to `max_shared_bytes`. Works during graph capture.
-    Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes);
+    // `needs_l1` is for a long kernel that streams through registers, whose loads in flight take room in L1.
+    Kernel(int device, const std::string& cubin, const std::string& name, int max_shared_bytes, bool needs_l1 = false);
 
     // The kernel has one parameter, a struct, which is copied from `parameters`.
     void launch(const LaunchShape& shape, const void* parameters, void* stream) const;

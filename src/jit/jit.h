@@ -21,6 +21,7 @@ struct KernelSource {
     bool has_dynamic_shared_memory = false;  // and no static, so a launch may ask for all that a CTA can have
     int entry_registers = 0;  // for `setmaxnreg`: a cubin whose threads start with another number is refused
     CubinPatch patch;
+    bool needs_l1 = false;  // as for cuda::Kernel
 };
 
 struct Binary {

@@ -74,7 +74,7 @@ const LoadedKernel& loaded_kernel(const jit::KernelSource& source, int device) {
     if (const auto found = table.by_source.find(source.text); found != table.by_source.end()) {
         return found->second;
     }
-    LoadedKernel loaded{cuda::Kernel(device, binary.cubin, source.name, shared_bytes), binary.file};
+    LoadedKernel loaded{cuda::Kernel(device, binary.cubin, source.name, shared_bytes, source.needs_l1), binary.file};
     return table.by_source.emplace(source.text, std::move(loaded)).first->second;
 }
 

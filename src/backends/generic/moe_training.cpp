@@ -38,6 +38,7 @@ constexpr TileKernel kSwigluStrided = swiglu("moe_swiglu_backward_strided", "moe
 jit::KernelSource source_of(const TileKernel& what) {
     jit::KernelSource source = generic::source_of(what.kernel);
     source.has_dynamic_shared_memory = what.shared_bytes > 0;
+    source.needs_l1 = what.shared_bytes == 0;
     return source;
 }
 

@@ -10,7 +10,7 @@ namespace gemmsmith {
 // In the config's namespace, where launch::kernel_for looks for it.
 static jit::KernelSource source_of(const QuantizeConfig& config) {
     const char* family = config.stays_in_rows() ? "rows" : "tiles";
-    return launch::write_source(
+    jit::KernelSource source = launch::write_source(
         {.name = concat(config.swiglu ? "swiglu_" : "", "quantize_", config.is_fp4() ? "fp4_" : "", family),
          .header = concat("kernels/generic/quantize/", family, ".cuh"),
          .definitions = launch::define_config(config),
@@ -18,6 +18,8 @@ static jit::KernelSource source_of(const QuantizeConfig& config) {
          .params = "QuantizeParams",
          .threads = config.threads(),
          .ctas_per_sm = config.max_ctas_per_sm()});
+    source.needs_l1 = !config.stays_in_rows();
+    return source;
 }
 
 }  // namespace gemmsmith
