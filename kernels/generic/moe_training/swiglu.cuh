@@ -28,10 +28,8 @@ struct StagedTile {
     template <bool kVectors>
     DEVICE_INLINE void copy(const SlotTile<kVectors>& tile, const MatrixView& source, int first_column, int row) {
         const int column = first_column + tile.first_column();
-        if constexpr (kVectors) {
-            const bool exists = tile.count_in(row) > 0;
-            const u8* from = exists ? source.at(tile.first_row() + row, 0) + 2 * i64{column} : source.data;
-            ptx::copy_vector_async_if(true, address(row), from, !exists);
+        if (kVectors && tile.count_in(row) > 0) {
+            ptx::copy_vector_async(address(row), source.at(tile.first_row() + row, 0) + 2 * i64{column});
         } else {
             Bf16Run run;
             tile.load(run, source, tile.first_row() + row, column, row);
