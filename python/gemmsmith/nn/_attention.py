@@ -15,8 +15,8 @@ from gemmsmith._torch.eager import is_watched
 from gemmsmith.nn._fused import BUFFERS, FusedModule, is_fusable, is_wrapped, make_adjacent
 
 _LAYER_NAMES = ("q_proj", "k_proj", "v_proj")
-# What is saved is the latency of two small GEMMs. With many rows that is little, and the results would keep each other
-# alive and be slower to read.
+# What is saved is the latency of two small GEMMs: 9.5 us a layer for Qwen3-8B on an H200, with 1 or 16 rows. Beside
+# many rows that is little, and the results would keep each other alive.
 _MOST_ROWS = 128
 # Their `forward` calls each projection once, on its input as it came, and does not need a contiguous result. Unlike
 # an MLP, an attention module cannot be run on samples to find that out.
