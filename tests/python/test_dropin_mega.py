@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as distributed
 
+import gemmsmith
 from gemmsmith.testing import assert_bitwise_equal
 from support import memory
 from support.data import BF16, FP8, each_part
@@ -15,6 +16,7 @@ from support.dropin import deep_gemm
 from support.dropin_experts import ExpertLayer
 from support.gates import GATES, GPT_OSS
 from support.opcheck import check_operators_of
+from support.published import E8M0, WHOLE, as_bytes, quantized
 from support.ranks import group_of, only_rank, own_weights
 from support.streams import capture
 
@@ -28,6 +30,7 @@ CPU = torch.device("cpu")
 FORMS = {
     "bf16": ("bf16_mega_moe", "bf16", "bf16"),
     "mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
+    "mxfp4 packed": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
     "mxfp8": ("fp8_fp4_mega_moe", "mxfp8", "mxfp8"),
     "vllm mxfp4": ("fp8_fp4_mega_moe", "fp4", "mxfp8"),
     "vllm blocks": ("fp8_fp4_mega_moe", "fp8", "fp8"),
@@ -44,6 +47,13 @@ def transformed(form, l1, l2, activation="swiglu"):
         return (data, transform(*l1, True)), (l2[0], transform(*l2, False))
     if form != "bf16":
         l1, l2 = ((data, deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)) for data, scales in (l1, l2))
+    if form == "mxfp4 packed" and l1[0].dtype != FP8:
+        l1, l2 = map(gemmsmith.pack_weight, (l1, l2))
+    if form == "vllm mxfp4":  # it makes DeepGEMM's layout itself, so its weights are not packed
+        pairs = deep_gemm.transform_weights_for_mega_moe(
+            *(each_part(pair, torch.Tensor.cpu) for pair in (l1, l2)), activation
+        )
+        return tuple(tuple(part.to(l1[0].device) for part in pair) for pair in pairs)
     return deep_gemm.transform_weights_for_mega_moe(l1, l2, activation)
 
 
@@ -122,6 +132,51 @@ def test_one_rank_eagerly_and_in_a_graph(device, lone_group, form, shared):
     mega.check()
 
 
+# The block, whether the data is FP4, and the pair as a checkpoint has it, from the data and FP32 scales.
+STORED = {
+    "128x128 in UE8M0": ((128, 128), False, lambda data, scales: (data, scales.to(E8M0))),
+    "32x32": ((32, 32), False, lambda data, scales: (data, scales * 1.1)),
+    "32x32 in UE8M0": ((32, 32), False, lambda data, scales: (data, scales.to(E8M0))),
+    "MXFP8": ((1, 32), False, lambda data, scales: (data, as_bytes(scales))),
+    "per channel": ((1, WHOLE), False, lambda data, scales: (data, scales[..., 0].bfloat16())),
+    "per tensor": ((WHOLE, WHOLE), False, lambda data, scales: (data, scales.flatten())),
+    "MXFP4": ((1, 32), True, lambda data, scales: (data, as_bytes(scales))),
+    "packed MXFP4": ((1, 32), True, lambda data, scales: gemmsmith.pack_weight((data, scales))),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("mxfp4", name) for name in STORED if "128" not in name]
+    + [("sglang", name) for name in STORED if "FP4" not in name],
+)
+def test_weights_as_checkpoints_store_them(device, lone_group, form, name):
+    torch.manual_seed(0)
+    block, fp4, spell = STORED[name]
+    shapes = (EXPERTS, 2 * INTERMEDIATE, HIDDEN), (EXPERTS, HIDDEN, INTERMEDIATE)
+    weights = [[part.to(device) for part in spell(*quantized(shape, block, fp4)[:2])] for shape in shapes]
+    transform = (
+        deep_gemm.transform_weights_for_mega_moe_sm90 if form == "sglang" else deep_gemm.transform_weights_for_mega_moe
+    )
+    mega = Mega(form, device, lone_group)
+    mega.layer.topk_idx[mega.layer.topk_idx == 1] = 0  # so that an expert has no rows
+    mega.fill()
+    mega.l1, mega.l2 = transform(*weights)
+    mega.run()
+    x = gemmsmith.quantize(mega.layer.x) if form == "sglang" else gemmsmith.quantize(mega.layer.x, (1, 32), ue8m0=True)
+    expected = gemmsmith.moe(x, *weights, mega.layer.topk_idx, mega.layer.topk_weights, activation_clamp=CLAMP).float()
+    assert (mega.y - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_mxfp4_is_packed_where_that_pays(device, lone_group, monkeypatch, pays):
+    monkeypatch.setattr(deep_gemm._mega_weights, "packing_pays", lambda device: pays)
+    mega = Mega("mxfp4", device, lone_group, shared=1)
+    assert (mega.l1[0].dtype == torch.int32) == (mega.l2[0].dtype == torch.int32) == pays
+    mega.verify()
+    Mega("mxfp4", device, lone_group, hidden=128).verify()  # whose L1 stays plain
+
+
 @pytest.mark.parametrize("form", ["mxfp4", "vllm mxfp4", "vllm blocks"])
 def test_rows_of_one_word_of_scales(device, lone_group, form):
     Mega(form, device, lone_group, shared=1, hidden=128, intermediate=128).verify()
@@ -197,7 +252,8 @@ def run_on_ranks(device, form, size):
 
 @pytest.mark.process
 @pytest.mark.parametrize(
-    ("form", "size"), [("bf16", 2), ("mxfp4", 4), ("vllm mxfp4", 2), ("vllm blocks", 4), ("sglang", 4)]
+    ("form", "size"),
+    [("bf16", 2), ("mxfp4", 4), ("mxfp4 packed", 2), ("vllm mxfp4", 2), ("vllm blocks", 4), ("sglang", 4)],
 )
 def test_several_ranks(device, ranks, form, size):
     routed, counted = map(torch.tensor, zip(*ranks.run(run_on_ranks, device, form, size), strict=True))

@@ -6,14 +6,17 @@ import pytest
 import simulator
 import torch
 from allocator import framework_allocator
-from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, SMALL, SPLIT, VARIANTS
+from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, PREPACKED, SMALL, SPLIT, VARIANTS
 
 import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.data import parts
+from support.far_scales import MXFP8, MXFP8_BY_MXFP4, WIDENED
 from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
+from support.prepacked import FUSION_CHECKS
 from support.samples import Samples
+from support.slot_kernels import SLOT_CHECKS
 
 TARGETS = ("sm_90a", "sm_80")  # between them they have every backend but that of test_blackwell.py
 OTHER_TARGETS = [pytest.param(name, marks=pytest.mark.wide) for name in simulator.TARGETS if name not in TARGETS]
@@ -80,6 +83,14 @@ def test_variants(name, target, pytestconfig):
     verify_each(call, target, plans if pytestconfig.getoption("wide") else plans[:1], list(VARIANTS).index(name))
 
 
+@pytest.mark.parametrize(
+    ("name", "operands"), [("within bf16", MXFP8_BY_MXFP4), ("beyond bf16", MXFP8), ("a tiny row of a", MXFP8)]
+)
+def test_widening_to_bf16(name, operands):
+    call = WIDENED[name](CPU, m=260, n=264, k=288, **operands)
+    verify_each(call, "sm_90a", [next(plan for plan in candidates(call, "sm_90a") if "widens=1" in plan.fields)], 0)
+
+
 def test_a_split_tail_wave():
     call = MAINLOOPS["fp8"](CPU, m=300, n=584, k=1040)
     plan = next(plan for plan in candidates(call, "sm_90a") if "rotated=1" in plan.fields)
@@ -98,6 +109,13 @@ def test_an_expert_layer(target):
     with simulator.gpu(target):
         result = layer.run()
     layer.check(result)
+
+
+@each_target
+@pytest.mark.parametrize("name", SLOT_CHECKS)
+def test_steps_of_an_expert_layer_in_training(name, target):
+    with simulator.gpu(target, seed=simulator.SEED + len(name)), framework_allocator():
+        SLOT_CHECKS[name](CPU)
 
 
 def test_an_expert_layer_with_swiglu_in_the_epilogue():
@@ -132,6 +150,23 @@ def test_fusions(name, pytestconfig):
     with simulator.gpu("sm_90a", seed=simulator.SEED + len(name)), framework_allocator():
         most_plans = None if pytestconfig.getoption("wide") else 2
         plans = CHECKS[name](CPU) if name in CHECKS else PLAN_CHECKS[name](CPU, most_plans)
+    fields_run.update(*(fields_of(plan.kernel.text) for plan in plans))
+
+
+@pytest.mark.parametrize("name", PREPACKED)
+def test_prepacked_weights(name, pytestconfig):
+    make, fields = PREPACKED[name]
+    call = make(CPU)
+    plans = candidates(call, "sm_90a")
+    if not pytestconfig.getoption("wide"):
+        plans = [next(plan for plan in plans if set(fields.split()) <= set(plan.fields.split()))]
+    verify_each(call, "sm_90a", plans, list(PREPACKED).index(name))
+
+
+@pytest.mark.parametrize("name", FUSION_CHECKS)
+def test_fusions_with_prepacked_weights(name):
+    with simulator.gpu("sm_90a", seed=simulator.SEED + len(name)):
+        plans = FUSION_CHECKS[name](CPU)
     fields_run.update(*(fields_of(plan.kernel.text) for plan in plans))
 
 

@@ -72,19 +72,24 @@ struct GemmConfig {
     bool a_transposed = false;  // MN-major, which only the 16-bit wgmma can read
     bool b_transposed = false;
     bool a_gathered = false;  // through an index for each row (kernels/sm90/gemm/row_gather.cuh)
+    bool guarded = false;     // flags on the GPU decide whether it has any tiles (kernels/sm90/gemm/widen.cuh)
 
-    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed, a_gathered)
+    GEMMSMITH_FIELDS(tiling, a, b, prologue, epilogue, store, schedule, a_transposed, b_transposed, a_gathered, guarded)
     constexpr bool operator==(const GemmConfig&) const = default;
 
     // Drops the distinctions that the kernel reads from its parameters, so that such GEMMs share one kernel.
     [[nodiscard]] constexpr GemmConfig canonical() const {
         GemmConfig config = *this;
-        if (fp4()) {
+        if (has_step_scales()) {
+            config.a = {.element = a.element, .scale = ScaleType::kFP32, .block_k = kMxScaleBlock};
+            config.b = config.a.with_element(b.element);
+            config.b.block_rows = b.block_rows == 1 ? 1 : kMxScaleBlock;
+        } else if (fp4()) {
             config.b = kMxFp4.with_scale(b.scale);
         } else if (scaled() && !b.has_row_scales() && !b.has_channel_scales()) {
             config.b = kFp8Blocks.with_element(b.element);  // a scale that spans more is read with a stride of 0
         }
-        if (scaled()) {
+        if (scaled() && !has_step_scales()) {
             config.a = kFp8Rows.with_element(a.element);
         }
         if (epilogue.is_gated()) {
@@ -127,6 +132,10 @@ struct GemmConfig {
 
     [[nodiscard]] constexpr bool scaled() const { return a.is_fp8(); }
     [[nodiscard]] constexpr bool fp4() const { return b.is_fp4(); }
+    // Whether the mainloop is that of kernels/sm90/gemm/step_main_loop.cuh, which promotes every 32 of K.
+    [[nodiscard]] constexpr bool has_step_scales() const {
+        return scaled() && (a.has_mx_blocks() || (!fp4() && (b.has_mx_blocks() || b.block_rows == kMxScaleBlock)));
+    }
     [[nodiscard]] constexpr bool swiglu() const { return epilogue.is_gated(); }
     [[nodiscard]] constexpr int d_bytes() const { return bytes_of(epilogue.d); }
     // An FP8 b has a scale for each row, as in a weight gradient. FP4 has mainloops of its own.
@@ -137,7 +146,9 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool always_applies_epilogue() const {
         return has_column_scale() || epilogue.activation != Activation::kNone;
     }
-    [[nodiscard]] constexpr bool folds_in_registers() const { return fp4() && tiling.swap_ab() && tiling.width > 16; }
+    [[nodiscard]] constexpr bool folds_in_registers() const {
+        return fp4() && tiling.swap_ab() && tiling.width > 16 && !has_step_scales();
+    }
     [[nodiscard]] constexpr int b_row_bytes() const { return fp4() ? kFp4RowBytes : kBlockBytes; }
     [[nodiscard]] constexpr int block_elements() const { return kBlockBytes / bytes_of(a.element); }
     [[nodiscard]] constexpr bool left_transposed() const { return tiling.swap_ab() ? b_transposed : a_transposed; }
@@ -197,6 +208,9 @@ struct GemmConfig {
 
     // A *segment* is a run of a tile's columns that always share one scale of b, wherever the tile starts.
     [[nodiscard]] constexpr int segment_columns() const {
+        if (has_step_scales()) {
+            return smaller(tiling.n() & -tiling.n(), b.block_rows);
+        }
         if (fp4() || has_column_scale()) {
             return tiling.n();
         }

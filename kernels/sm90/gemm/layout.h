@@ -76,6 +76,9 @@ struct ResidentA {
     }
 };
 
+// At the end of each step's scales, for the lanes that have no scale to unpack (step_scale_loader.cuh).
+constexpr int kSpareScaleBytes = 16;
+
 // Offsets within a stage's tiles (a, b) and within its header (the rest), and the sizes of both.
 struct StageLayout {
     int a;
@@ -88,6 +91,7 @@ struct StageLayout {
     int a_scales;
     int fp4_scales;
     int header_bytes;
+    int step_bytes = 0;  // from the scales of one step of 32 to those of the next (step_scale_loader.cuh)
 
     constexpr explicit StageLayout(const GemmConfig& config)
         : a(config.tiling.swap_ab() ? config.tiling.n() * config.b_row_bytes() : 0),
@@ -98,6 +102,12 @@ struct StageLayout {
           header_bytes(config.scaled() ? fp4_scales : b_scales) {
         if (config.fp4()) {
             header_bytes += config.tiling.n() * (config.b.has_packed_scales() ? 4 : 16);
+        }
+        if (config.has_step_scales()) {
+            a_scales = 32;
+            b_scales = a_scales + 4 * config.tiling.m();
+            step_bytes = 4 * config.tiling.m() + round_up(4 * config.segments(), 16) + kSpareScaleBytes;
+            header_bytes = a_scales + 4 * step_bytes;
         }
     }
 };

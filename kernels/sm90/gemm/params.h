@@ -73,6 +73,15 @@ struct CounterState {
     u64 counts;   // the tiles taken, and in the high word the clusters that have left
 };
 
+// For kernels/sm90/gemm/step_scale_loader.cuh.
+struct StepScaleFormats {
+    bool a_packed;  // a row's four scales in a block of K are one word of UE8M0
+    bool b_packed;
+    u8 b_row_shift;  // from a row to the row of its scales
+
+    [[nodiscard]] constexpr bool has_packed() const { return a_packed || b_packed; }
+};
+
 // See kernels/sm90/gemm/stream_k.cuh. It may hold anything before a launch.
 struct StreamKWorkspace {
     u64* flags;  // one for each consumer warp of each cut tile
@@ -102,15 +111,18 @@ struct GemmParams {
     };
     ScheduleShape schedule;
     const int* group_layout;  // for groups of rows
-    const KGroup* k_groups;   // for groups along K, in place of the maps of a and b
-    CounterState* counter;    // null if the tiles are dealt in advance
-    u64 workspace_key;        // random; a word of the workspace that holds it was written by this launch
-    int lead_blocks;          // the tile loader asks for the next tile when this many blocks of K are left
+    union {
+        const KGroup* k_groups;  // for groups along K, in place of the maps of a and b
+        const u8* guard;         // the flags of a guarded GEMM
+    };
+    CounterState* counter;  // null if the tiles are dealt in advance
+    u64 workspace_key;      // random; a word of the workspace that holds it was written by this launch
+    int lead_blocks;        // the tile loader asks for the next tile when this many blocks of K are left
     SharedLayout layout;
     MatrixView a_scales;
     MatrixView b_scales;
-    i64 b_step_stride;  // between the four FP32 scales of a block of FP4, in bytes; 0 if they are one
-    int last_steps;     // FP4: how many steps of 32 elements the last block of K has
+    i64 b_step_stride;  // between the four FP32 scales of a block of K, in bytes; 0 if they are one
+    int last_steps;     // how many steps of 32 elements the last block of K has
     OutputParams output;
     int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
     int prefetch_blocks;       // of b, prefetched into L2 before the PDL wait, which is always safe
@@ -120,11 +132,17 @@ struct GemmParams {
     CachePolicy b_policy = CachePolicy::kNormal;
     Edge a_edge;
     Edge b_edge;
-    int term_k;           // K of each summed group, rounded up to whole blocks
-    u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
-    int prefetch_rows;    // rows of d to prefetch with each block of K, or 0
-    bool pdl_trigger;     // whether the next kernel may start early
-    int watchdog_ms;      // 0 for none
+    union {
+        int term_k;  // K of each summed group, rounded up to whole blocks
+        StepScaleFormats step_scales;
+    };
+    union {
+        u64 term_reciprocal;  // (2^64 - 1) / term_k, to divide by multiplying
+        i64 a_step_stride;    // as b_step_stride
+    };
+    int prefetch_rows;  // rows of d to prefetch with each block of K, or 0
+    bool pdl_trigger;   // whether the next kernel may start early
+    int watchdog_ms;    // 0 for none
 
     // Which tensor maps have a matrix for each group. Operands in a batch always do.
     [[nodiscard]] constexpr bool a_is_grouped() const { return schedule.grouping == Grouping::kMasked; }

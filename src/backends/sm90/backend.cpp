@@ -1,12 +1,15 @@
 #include "backends/sm90/backend.h"
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "backends/sm90/cost_model.h"
 #include "backends/sm90/indexer.h"
 #include "backends/sm90/slot_plan.h"
 #include "backends/sm90/source.h"
 #include "backends/sm90/tilings.h"
+#include "backends/sm90/widening.h"
 #include "core/view_of.h"
 #include "launch/diagnostics.h"
 #include "launch/fields.h"
@@ -50,6 +53,11 @@ bool supports_gate(const GemmProblem& problem) {
            (request.epilogue.gate == Gate::kSwiglu || has_even_runs);
 }
 
+// Whether a kernel can read the scales as they are. Only with blocks of 32 is a packed word one block of K.
+bool has_readable_scales(const OperandFormat& format) {
+    return !format.has_shuffled_scales() && (!format.has_packed_scales() || format.has_mx_blocks());
+}
+
 // What it costs to leave the work of a gather, a prologue or a gated epilogue to a small kernel.
 double small_kernel_us(const Request& request, const Gpu& gpu) {
     constexpr double kLaunchUs = 2;
@@ -68,6 +76,9 @@ launch::Plan plan_of(GemmPlan gemm) {
     gemm.watchdog_ms = launch::watchdog_ms();
     launch::Plan plan = generic::plan_of(gemm, KTableConfig{});
     plan.optional_bytes = OptionalWorkspace(gemm).bytes;
+    if (gemm.widening) {
+        add_widening(plan, gemm);
+    }
     return plan;
 }
 
@@ -81,6 +92,7 @@ public:
         std::vector<jit::KernelSource> sources = indexer_kernels(catalogue.serving_only);
         if (!catalogue.serving_only) {
             sources.push_back(source_of(KTableConfig{}));
+            std::ranges::move(widening_kernels(), std::back_inserter(sources));
         }
         for (const GemmConfig& config : gemm_kernels(catalogue.serving_only)) {
             sources.push_back(source_of(config));
@@ -103,14 +115,15 @@ public:
         if (problem.k == 0 || !a.is_fp8()) {
             return true;
         }
-        if (a.has_mx_blocks() || b.has_shuffled_scales()) {
+        if (!has_readable_scales(a) || !has_readable_scales(b)) {
             return false;
         }
-        if (!b.is_fp4()) {
-            return !b.has_mx_blocks() && b.block_rows != kMxScaleBlock;
+        if (!b.is_fp4() && !GemmConfig{.a = a, .b = b}.has_step_scales()) {
+            return true;
         }
         const Grouping grouping = problem.groups.kind;
-        return a.element == DType::kE4M3 && b.has_row_scales() && problem.epilogue.gaps.mid == 0 &&
+        const bool reads_b = b.is_fp4() ? b.has_row_scales() : b.element == DType::kE4M3;
+        return a.element == DType::kE4M3 && reads_b && problem.epilogue.gaps.mid == 0 &&
                (grouping == Grouping::kNone || groups_rows(grouping));
     }
 
@@ -131,7 +144,7 @@ public:
         const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
         const Choice& choice = gemm.choice;
         return {.tile = concat(choice.tiling.swap_ab() ? "skinny " : "wide ", choice.tiling.m(), "x", choice.tiling.n(),
-                               choice.tiling.streams_k ? ", stream-K" : ""),
+                               choice.tiling.streams_k ? ", stream-K" : "", choice.widens ? ", in BF16" : ""),
                 .split_k = choice.split_k,
                 .multicast = kMulticast.at(static_cast<std::size_t>(choice.multicast)),
                 .fields = launch::fields_text(choice.tiling, choice),
@@ -141,7 +154,12 @@ public:
     }
 
     void bind(const launch::Plan& plan, const GemmProblem& problem, launch::Binding& binding) const override {
-        sm90::bind(std::any_cast<const GemmPlan&>(plan.details), problem, binding);
+        const auto& gemm = std::any_cast<const GemmPlan&>(plan.details);
+        if (gemm.widening) {
+            bind_widened(gemm, problem, binding);
+        } else {
+            sm90::bind(gemm, problem, binding);
+        }
     }
 
     bool gains_by_fusing(const Request& request, const Gpu& gpu) const override {

@@ -1,6 +1,8 @@
 // Gives each launch of a plan its parameters, from the addresses of one call.
+#include <bit>
 #include <ostream>
 #include <random>
+#include <utility>
 
 #include "backends/generic/gemm_params.h"
 #include "backends/sm90/plan.h"
@@ -152,16 +154,23 @@ void bind_values(GemmParams& gemm, const GemmPlan& plan, const generic::Inputs& 
     }
 }
 
-void bind_scales(GemmParams& gemm, const GemmProblem& problem, const generic::Inputs& inputs) {
+// Makes each column of the view a whole block of K. Returns the stride between the floats of a block, if it has four.
+i64 merge_steps(MatrixView& scales, const OperandFormat& format) {
+    const bool has_four = format.has_mx_blocks() && !format.has_packed_scales();
+    return has_four ? std::exchange(scales.column_stride, scales.column_stride * (kScaleBlock / kMxScaleBlock)) : 0;
+}
+
+void bind_scales(GemmParams& gemm, const GemmPlan& plan, const GemmProblem& problem, const generic::Inputs& inputs) {
     gemm.a_scales = generic::scale_view(problem.a, inputs.a.matrices);
     gemm.b_scales = generic::scale_view(problem.b, inputs.b.matrices);
-    const OperandFormat& format = problem.b.format;
-    if (format.is_fp4()) {
-        gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);
-        if (format.has_mx_blocks() && !format.has_packed_scales()) {
-            gemm.b_step_stride = gemm.b_scales.column_stride;
-            gemm.b_scales.column_stride *= kScaleBlock / kMxScaleBlock;
-        }
+    gemm.b_step_stride = merge_steps(gemm.b_scales, problem.b.format);
+    gemm.last_steps = static_cast<int>((problem.k - 1) % kScaleBlock / kMxScaleBlock + 1);
+    if (plan.config.has_step_scales()) {
+        const u32 block_rows = std::max(problem.b.format.block_rows, 1);
+        gemm.a_step_stride = merge_steps(gemm.a_scales, problem.a.format);
+        gemm.step_scales = {.a_packed = problem.a.format.has_packed_scales(),
+                            .b_packed = problem.b.format.has_packed_scales(),
+                            .b_row_shift = static_cast<u8>(std::countr_zero(block_rows))};
     }
 }
 
@@ -241,7 +250,7 @@ void bind_optional_workspace(GemmParams& gemm, const GemmPlan& plan, std::byte* 
 
 }  // namespace
 
-void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
+GemmParams& bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
     const generic::Inputs inputs = generic::bind(plan.preparation, plan.request, plan.pdl_trigger, problem, binding);
     GemmParams& gemm = binding.add(GemmParams{.schedule = plan.schedule,
                                               .group_layout = problem.groups.layout,
@@ -257,7 +266,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                               .watchdog_ms = plan.watchdog_ms});
     if (problem.k > 0) {
         bind_values(gemm, plan, inputs, binding.log);
-        bind_scales(gemm, problem, inputs);
+        bind_scales(gemm, plan, problem, inputs);
     }
     if (binding.optional_workspace != nullptr) {
         bind_optional_workspace(gemm, plan, binding.optional_workspace);
@@ -270,6 +279,7 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
         bind_prologue(gemm, plan, problem, *problem.prologue);
     }
     bind_output(gemm, plan, problem, binding.log);
+    return gemm;
 }
 
 }  // namespace gemmsmith::sm90
