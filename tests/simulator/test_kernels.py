@@ -16,6 +16,7 @@ from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
 from support.prepacked import FUSION_CHECKS
 from support.samples import Samples
+from support.slot_kernels import SLOT_CHECKS
 
 TARGETS = ("sm_90a", "sm_80")  # between them they have every backend but that of test_blackwell.py
 OTHER_TARGETS = [pytest.param(name, marks=pytest.mark.wide) for name in simulator.TARGETS if name not in TARGETS]
@@ -108,6 +109,13 @@ def test_an_expert_layer(target):
     with simulator.gpu(target):
         result = layer.run()
     layer.check(result)
+
+
+@each_target
+@pytest.mark.parametrize("name", SLOT_CHECKS)
+def test_steps_of_an_expert_layer_in_training(name, target):
+    with simulator.gpu(target, seed=simulator.SEED + len(name)), framework_allocator():
+        SLOT_CHECKS[name](CPU)
 
 
 def test_an_expert_layer_with_swiglu_in_the_epilogue():

@@ -4,8 +4,8 @@
 //     accumulator = fma(partial, scale_a * scale_b, accumulator)
 //
 // A step's FMAs take as long as its wgmma, or twice as long with a scale for each row of b, and the two overlap little.
-// So the partials form two *sets*, of which one is in flight while the other is promoted. With one set, even three
-// warpgroups are 15% slower on an H200. Every tiling adds the same terms in the same order.
+// So the partials form two *sets*, of which one is in flight while the other is promoted. With one set, a tile of
+// 128 x 128 is 20% slower on an H200. Every tiling adds the same terms in the same order.
 //
 // FP4 weights are expanded to E4M3 in the registers that wgmma reads.
 #pragma once
@@ -112,7 +112,9 @@ private:
 
     using Set = float[kGroupSteps][kAccumulators];
 
-    static constexpr int first_step_of(int group) { return group % kBlockGroups * kGroupSteps; }
+    static constexpr int first_step_of(int group) {
+        return group % kBlockGroups * kGroupSteps;
+    }
 
     // It ends with no wgmma in flight, because ptxas serialises them all if one of two sets crosses a loop's back edge.
     template <int kBlocks>
@@ -163,12 +165,12 @@ private:
             unrolled<kGroupSteps>([&](auto i) { expand(weights[i]); });
             ptx::wgmma_fence();
             unrolled<kGroupSteps>([&](auto i) {
-                Mma::template run<false>(set[i], weights[i], ptx::descriptor(stage.handle + kLayout.a / 16, first_step + i));
+                Mma::template run<false>(set[i], weights[i],
+                                         ptx::descriptor(stage.handle + kLayout.a / 16, first_step + i));
             });
         } else {
             const u32 left = ptx::handle_of_row(stage.handle, first_row_);
-            const u32 right =
-                ptx::handle_of_row(stage.handle, kTiling.left_rows());
+            const u32 right = ptx::handle_of_row(stage.handle, kTiling.left_rows());
             unrolled<kGroupSteps>([&](auto i) { ptx::pin(set[i]); });
             ptx::wgmma_fence();
             unrolled<kGroupSteps>([&](auto i) {

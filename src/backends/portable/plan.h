@@ -14,7 +14,7 @@ namespace gemmsmith::portable {
 struct Choice {
     PortableTiling tiling;
     int ctas_per_sm = 1;  // they divide the SM's shared memory between them
-    int stages = 0;       // 0 for as many as fit
+    int stages = 0;       // 0 for as many as fit and are of use
 
     GEMMSMITH_FIELDS(ctas_per_sm, stages)  // in text they follow those of the tiling
 };
@@ -27,6 +27,7 @@ struct GemmPlan {
     PortableConfig config;
     ScheduleShape schedule;
     cuda::LaunchShape launch;
+    int early_stages = 0;  // as in PortableGemmParams
     bool pdl_trigger = true;
     double estimated_us = 0;
 };

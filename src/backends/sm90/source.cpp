@@ -22,7 +22,7 @@ MmaShape mma_shape(const GemmConfig& config) {
 // every second one up to 4%. Swap-AB tiles have too few FMAs for it to matter.
 int yield_period(const GemmConfig& config) {
     if (config.has_step_scales() && config.fp4() && config.tiling.width > 32) {
-        return 4;  // these tiles are swap-AB too, but have 16 times the FMAs. It gains them 6%
+        return 4;  // these swap-AB tiles have enough FMAs: one of 128 rows gains 6%
     }
     if (!config.scaled() || config.tiling.swap_ab()) {
         return 0;
@@ -39,16 +39,14 @@ std::string name_of(const GemmConfig& config) {
         "", "m_grouped_", "k_grouped_", "batched_", "symmetric_", "bmn_bnk_mn_gemm_impl_", "slot_", "summed_slot_"};
     constexpr std::array kPrologues = {"", "_quantizing_bf16", "_quantizing_f16", "_gating"};
     constexpr std::array kStores = {"", "_elements", "_with_c"};
-    return concat(kSchedules.at(static_cast<std::size_t>(config.schedule)),
-                  config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
-                  config.has_step_scales() ? concat(config.b.block_rows, "x32_") : "",
-                  tiling.swap_ab() ? "skinny_" : "wide_", tiling.m(), "x", tiling.n(), "_to_",
-                  config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
-                  kStores.at(static_cast<std::size_t>(config.store)),
-                  kPrologues.at(static_cast<std::size_t>(config.prologue)), config.a_gathered ? "_gathering" : "",
-                  config.guarded ? "_guarded" : "",
-                  tiling.streams_k ? "_stream_k" : "", config.has_column_scale() ? "_per_channel" : "",
-                  generic::name_suffix(config.epilogue.activation));
+    return concat(
+        kSchedules.at(static_cast<std::size_t>(config.schedule)),
+        config.scaled() ? "fp8" : launch::ptx_name(config.a.element), "_gemm_", config.fp4() ? "fp4_" : "",
+        config.has_step_scales() ? concat(config.b.block_rows, "x32_") : "", tiling.swap_ab() ? "skinny_" : "wide_",
+        tiling.m(), "x", tiling.n(), "_to_", config.swiglu() ? "swiglu" : launch::ptx_name(config.epilogue.d),
+        kStores.at(static_cast<std::size_t>(config.store)), kPrologues.at(static_cast<std::size_t>(config.prologue)),
+        config.a_gathered ? "_gathering" : "", config.guarded ? "_guarded" : "", tiling.streams_k ? "_stream_k" : "",
+        config.has_column_scale() ? "_per_channel" : "", generic::name_suffix(config.epilogue.activation));
 }
 
 jit::KernelSource source_of(const GemmConfig& config) {

@@ -61,9 +61,9 @@ Request in_bf16(const Request& request) {
 
 // Null if the request cannot be widened.
 std::shared_ptr<const Widening> widening_for(const Request& request, const Gpu& gpu) {
-    // From the MXFP8 GEMMs of 1024 to 4096 rows on an H200. It includes the guarded GEMM that finds nothing to do.
-    constexpr double kLaunchesUs = 4;
-    constexpr double kMemorySlowness = 1.5;
+    // From GEMMs of 256 to 4096 rows on an H200. They include the guarded GEMM that finds nothing to do.
+    constexpr double kLaunchesUs = 2;
+    constexpr double kMemorySlowness = 1.35;
     if (!can_widen(request)) {
         return nullptr;
     }
@@ -111,10 +111,10 @@ bool can_widen(const Request& request) {
            2.0 * request.k * (1.0 * request.m + request.n) <= kMostBytes;
 }
 
-// On an H200, the prepacked kernels take 3.3 to 3.5 fs for a product, and BF16 takes 2.3. The rule leaves a margin
+// On an H200, the prepacked kernels take 3.2 to 3.3 fs for a product, and BF16 takes 2.3. The rule leaves a margin
 // for partial waves, and takes the H100's slower memory.
 bool outruns_prepacked(const Request& request) {
-    constexpr double kSavedUs = 0.85e-9;
+    constexpr double kSavedUs = 0.8e-9;
     constexpr double kLaunchesUs = 8;
     constexpr double kBytesPerUs = 2.8e6;
     const double bytes = request.k * (3.0 * request.m + 3.6 * request.n);  // b is first unpacked, too
