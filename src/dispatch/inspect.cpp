@@ -54,7 +54,7 @@ std::string plan_text(const launch::Plan& plan, const launch::Summary& summary) 
         out << "  last      a round that fills at most half the blocks has its tiles halved\n";
     }
     if (plan.optional_bytes > 0) {
-        out << "  balance   " << plan.optional_bytes << " bytes for a tile counter or stream-K, given an allocator\n";
+        out << "  optional  " << plan.optional_bytes << " bytes for a tile counter, stream-K or BF16 copies\n";
     }
     out << "  stages    " << summary.stages << "\n"
         << "  launch    " << gemm.shape << "\n"

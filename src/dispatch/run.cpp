@@ -90,12 +90,12 @@ bool is_faster_widened(const GemmProblem& prepacked, const cuda::InstructionSet&
            sm90::outruns_prepacked(launch::request_for(plain.problem()));
 }
 
-Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device) {
+Conversions::Kept kept_by_gpu(const GemmProblem& problem, int device, bool may_widen) {
     if (!problem.a.format.has_packed_scales() && !problem.b.format.has_packed_scales()) [[likely]] {
         return {};
     }
     const cuda::InstructionSet instructions = cuda::instruction_set_of(device);
-    if (problem.b.format.is_prepacked() && !is_faster_widened(problem, instructions)) {
+    if (problem.b.format.is_prepacked() && !(may_widen && is_faster_widened(problem, instructions))) {
         const Conversions::Kept kept{.ue8m0 = problem.a.format.has_mx_blocks(), .prepacked = true};
         if (backend_for(Conversions(problem, nullptr, kept).problem(), instructions) != nullptr) {
             return kept;
@@ -205,35 +205,44 @@ void run_plan(LoadedPlan& loaded, const PlanKey& key, const GemmProblem& problem
     std::fputs(log.str().c_str(), stderr);
 }
 
+// Returns false, with nothing launched, if the plan wants optional workspace and the caller's allocator gives none.
+bool try_to_run(const GemmProblem& problem, const CallContext& context, const GpuCall& call,
+                bool has_optional_workspace) {
+    launch::Tuning& tuning = launch::thread_tuning();
+    const Conversions::Kept kept = kept_by_gpu(problem, call.device(), has_optional_workspace);
+    const Conversions conversions(problem, nullptr, kept);
+    PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), kept.ue8m0, tuning.kernel_name};
+    key.request.has_optional_workspace = has_optional_workspace;
+    if (key.backend == nullptr) {
+        fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");
+    }
+    if (tuning.lists) [[unlikely]] {
+        list_candidates(key, tuning);
+    } else if (tuning.steers_plans()) [[unlikely]] {
+        const Plan plan = key.backend->forced_plan(steered_fields(key, tuning), key.request, *key.gpu);
+        LoadedPlan forced = load(plan, key, conversions, call.device());
+        const cuda::Workspace optional(plan.optional_bytes, call.device(), context);
+        run_plan(forced, key, problem, context, call, optional.data());
+    } else {
+        LoadedPlan& loaded = cached_plan(key, conversions, call.device());
+        const cuda::Workspace optional(loaded.plan.optional_bytes, call.device(), context,
+                                       cuda::Workspace::Need::kOptional);
+        if (loaded.plan.optional_bytes > 0 && optional.data() == nullptr) {
+            return false;
+        }
+        run_plan(loaded, key, problem, context, call, optional.data());
+    }
+    return true;
+}
+
 void run_on_its_device(const GemmProblem& problem, const CallContext& context) {
     if (problem.device.kind == Device::Kind::kCpu) {
         cpu::run_gemm(problem);
         return;
     }
     launch::on_gpu(problem.call, problem.device.ordinal, context.stream, [&](const GpuCall& call) {
-        launch::Tuning& tuning = launch::thread_tuning();
-        const Conversions::Kept kept = kept_by_gpu(problem, call.device());
-        const Conversions conversions(problem, nullptr, kept);
-        PlanKey key{choice_key(conversions.problem(), call), conversions.outline(), kept.ue8m0, tuning.kernel_name};
-        if (key.backend == nullptr) {
-            fail(ErrorKind::kInternal, "no kernel of this GPU runs ", key.request, ". Please report this.");
-        }
-        if (tuning.lists) [[unlikely]] {
-            list_candidates(key, tuning);
-        } else if (tuning.steers_plans()) [[unlikely]] {
-            const Plan plan = key.backend->forced_plan(steered_fields(key, tuning), key.request, *key.gpu);
-            LoadedPlan forced = load(plan, key, conversions, call.device());
-            const cuda::Workspace optional(plan.optional_bytes, call.device(), context);
-            run_plan(forced, key, problem, context, call, optional.data());
-        } else {
-            LoadedPlan* loaded = &cached_plan(key, conversions, call.device());
-            const cuda::Workspace optional(loaded->plan.optional_bytes, call.device(), context,
-                                           cuda::Workspace::Need::kOptional);
-            if (loaded->plan.optional_bytes > 0 && optional.data() == nullptr) {
-                key.request.has_optional_workspace = false;
-                loaded = &cached_plan(key, conversions, call.device());
-            }
-            run_plan(*loaded, key, problem, context, call, optional.data());
+        if (!try_to_run(problem, context, call, true) && !try_to_run(problem, context, call, false)) {
+            fail(ErrorKind::kInternal, "every plan asks for optional workspace. Please report this.");
         }
     });
 }

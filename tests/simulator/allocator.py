@@ -1,4 +1,4 @@
-"""A framework's allocator for the simulated GPU. Without one, a GEMM does without its tile counter."""
+"""A framework's allocator for the simulated GPU. Without one, a GEMM does without its optional workspace."""
 
 import contextlib
 import ctypes

@@ -11,6 +11,7 @@ from calls import CPU, INDEXERS, MAINLOOPS, PERSISTENT, PREPACKED, SMALL, SPLIT,
 import gemmsmith
 from gemmsmith._ffi import tools, tuning
 from support.data import parts
+from support.dense import DenseGemm
 from support.far_scales import MXFP8, MXFP8_BY_MXFP4, WIDENED
 from support.fusions import CHECKS, PLAN_CHECKS
 from support.moe import Layer
@@ -89,6 +90,20 @@ def test_variants(name, target, pytestconfig):
 def test_widening_to_bf16(name, operands):
     call = WIDENED[name](CPU, m=260, n=264, k=288, **operands)
     verify_each(call, "sm_90a", [next(plan for plan in candidates(call, "sm_90a") if "widens=1" in plan.fields)], 0)
+
+
+def test_only_an_allocator_gives_the_workspace_for_widening():
+    gemm = DenseGemm(CPU, m=512, n=512, k=256, **MXFP8)
+
+    def scratch_bytes():
+        before = gemmsmith.stats()["scratch_bytes"]
+        gemm.verify()
+        return gemmsmith.stats()["scratch_bytes"] - before
+
+    with simulator.gpu("sm_90a"):
+        assert scratch_bytes() == 0
+        with framework_allocator():
+            assert scratch_bytes() >= 2 * (512 + 512) * 256
 
 
 def test_a_split_tail_wave():

@@ -28,9 +28,10 @@ jit::KernelSource source_of(const WidenConfig& config) {
                                  .ctas_per_sm = WidenParams::kCtasPerSm});
 }
 
-// The workspace holds the flags, then a, then b.
+// The optional workspace holds the BF16 GEMM's tile counter, then the flags, a and b.
 struct Offsets {
-    std::size_t a = WidenParams::kFlags;
+    std::size_t flags = round_up(sizeof(CounterState), std::size_t{launch::kWorkspaceAlignment});
+    std::size_t a = flags + WidenParams::kFlags;
     std::size_t b;
     std::size_t end;
 
@@ -107,7 +108,7 @@ bool can_widen(const Request& request) {
     };
     return is_mx(request.a, request.a_access) && is_mx(request.b, request.b_access) &&
            request.grouping == Grouping::kNone && !request.deterministic && request.k % kMxScaleBlock == 0 &&
-           std::min(request.m, request.n) >= kLeastExtent &&
+           request.has_optional_workspace && std::min(request.m, request.n) >= kLeastExtent &&
            2.0 * request.k * (1.0 * request.m + request.n) <= kMostBytes;
 }
 
@@ -144,12 +145,12 @@ void add_widening(launch::Plan& plan, const GemmPlan& gemm) {
     plan.launches.insert(plan.launches.begin(),
                          {{WidenConfig{exact.config.fp4()}, gemm.widening->launch, "multiplies by the scales"},
                           {exact.config, exact.launch, "does the work if BF16 cannot hold a value"}});
-    plan.workspace_bytes = Offsets(gemm.request).end;
+    plan.optional_bytes = Offsets(gemm.request).end;
 }
 
 void bind_widened(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& binding) {
     const Offsets offsets(plan.request);
-    u8* workspace = reinterpret_cast<u8*>(binding.workspace);
+    u8* workspace = reinterpret_cast<u8*>(binding.optional_workspace);
     GemmProblem widened = problem;
     const auto widen = [&](Operand& operand, i64 rows, std::size_t offset) {
         const WidenedOperand source{view_of(operand.values), view_of(operand.scales), workspace + offset,
@@ -160,11 +161,11 @@ void bind_widened(const GemmPlan& plan, const GemmProblem& problem, launch::Bind
     binding.add(WidenParams{.a = widen(widened.a, problem.m, offsets.a),
                             .b = widen(widened.b, problem.n, offsets.b),
                             .k = plan.request.k,
-                            .flags = workspace,
+                            .flags = workspace + offsets.flags,
                             .pdl_trigger = plan.pdl_trigger});
     GemmParams& exact = bind(plan.widening->exact, problem, binding);
     exact.watchdog_ms = plan.watchdog_ms;
-    exact.guard = bind(plan, widened, binding).guard = workspace;
+    exact.guard = bind(plan, widened, binding).guard = workspace + offsets.flags;
 }
 
 std::vector<jit::KernelSource> widening_kernels() {
