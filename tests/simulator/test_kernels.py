@@ -106,6 +106,12 @@ def test_only_an_allocator_gives_the_workspace_for_widening():
             assert scratch_bytes() >= 2 * (512 + 512) * 256
 
 
+def test_stream_k_with_multicast_and_a_counter():
+    gemm = DenseGemm(CPU, m=1100, n=264, k=272)
+    plan = next(plan for plan in candidates(gemm, "sm_90a") if {"streams_k=1", "multicast=2"} <= {*plan.fields.split()})
+    verify_each(gemm, "sm_90a", [plan._replace(fields=f"{plan.fields} lead_blocks=2")], 0)
+
+
 def test_a_split_tail_wave():
     call = MAINLOOPS["fp8"](CPU, m=300, n=584, k=1040)
     plan = next(plan for plan in candidates(call, "sm_90a") if "rotated=1" in plan.fields)
