@@ -294,6 +294,7 @@ def ones(*shape, dtype):
         ({"weight_scale_inv": None}, "weight_scale_inv is missing"),
         ({"weight_scale_inv": torch.ones(1, 2)}, r"weight_scale_inv has shape \[1, 2\].*transposed"),
         ({"weight_scale_inv": torch.full((2, 1), torch.nan)}, "weight_scale_inv holds nan"),
+        ({"weight_scale_inv": torch.tensor([[0.0], [-0.5]])}, "weight_scale_inv holds -0.5"),
         ({"weight_scale": torch.ones(2, 1)}, "weight has both"),
         ({"weight": ones(256, 128, dtype=torch.bfloat16)}, "weight is torch.bfloat16"),
         ({"weight": ones(256, 64, dtype=FP8)}, r"weight has shape \[256, 64\].*\[256, 128\]"),

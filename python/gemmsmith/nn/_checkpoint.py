@@ -63,12 +63,13 @@ def checked_pair(
     return data.detach().view(BYTES), exponents
 
 
-def refuse_non_finite(call: str, name: str, scales: Tensor) -> None:
+def refuse_damaged_scales(call: str, name: str, scales: Tensor) -> None:
+    """No quantiser writes a scale that is negative or not finite. Some give a block of zeros the scale 0."""
     if scales.is_meta:
         return
-    if not (finite := scales != 255 if scales.dtype == BYTES else scales.isfinite()).all():
+    if not (sound := scales != 255 if scales.dtype == BYTES else scales.isfinite() & (scales >= 0)).all():
         raise RuntimeError(
-            f"{call}: {name} holds {in_fp32(scales[~finite][:1]).item()}, which would spoil the layer's results. "
+            f"{call}: {name} holds {in_fp32(scales[~sound][:1]).item()}, which would spoil the layer's results. "
             "Load an undamaged checkpoint."
         )
 

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from gemmsmith._ffi.arguments import to_flag, wrong_type
-from gemmsmith.nn._checkpoint import SCALE_NAMES, refuse_non_finite
+from gemmsmith.nn._checkpoint import SCALE_NAMES, refuse_damaged_scales
 from gemmsmith.nn._formats import Pair, have_one_format
 from gemmsmith.nn._linear import Linear
 from gemmsmith.nn._translation import as_state_dict
@@ -53,7 +53,7 @@ def _weights_in_new_formats(model: Module, entries: dict[str, Any]) -> list[tupl
         as_held = collections.ChainMap(module._turned(entries, prefix), entries)
         for short, pair in module._quantized_entries(as_held, prefix).items():
             scale_name = SCALE_NAMES[1] if prefix + SCALE_NAMES[1] in entries else f"{short}_scale_inv"
-            refuse_non_finite(_CALL, prefix + scale_name, pair[1])
+            refuse_damaged_scales(_CALL, prefix + scale_name, pair[1])
             if isinstance(module, Linear) and not module.frozen:
                 module._require_freezable(prefix + short)
                 found.append((module, short, pair))

@@ -14,7 +14,7 @@ from torch import Tensor
 from gemmsmith._ops.formats import holds_fp4
 from gemmsmith._ops.quantize import MX_BLOCK, TOKEN_BLOCK, WEIGHT_BLOCK
 from gemmsmith._ops.weight_formats import SMALL_BLOCK
-from gemmsmith.nn._checkpoint import checked_pair, refuse_non_finite
+from gemmsmith.nn._checkpoint import checked_pair, refuse_damaged_scales
 from gemmsmith.nn._files import CheckpointError
 from gemmsmith.nn._formats import FP8, Pair, grid_of, shape_of, transposed
 
@@ -119,7 +119,7 @@ class Published:
         origin = str(self.origins.get(key, self.origin))
         try:
             pair = checked_pair(weight.data, data, key, scales, origin)
-            refuse_non_finite(origin, key, pair[1])
+            refuse_damaged_scales(origin, key, pair[1])
         except RuntimeError as error:
             raise CheckpointError(str(error)) from None
         return pair
