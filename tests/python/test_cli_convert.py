@@ -150,6 +150,12 @@ def quantize_it(source):
     model.save_pretrained(source)
 
 
+def make_it_gpt2(source):
+    shutil.rmtree(source)
+    config = transformers.GPT2Config(n_layer=1, n_embd=128, n_head=2, vocab_size=64, n_positions=16)
+    transformers.GPT2LMHeadModel(config).save_pretrained(source)
+
+
 def ask_for_its_own_code(source):
     (source / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     (source / "own.py").write_text(f"open({str(source.parent / 'new')!r}, 'w')")
@@ -163,6 +169,7 @@ def ask_for_its_own_code(source):
         (lose_a_shard_and_the_index, r"no file has \S+weight, which a LlamaForCausalLM needs"),
         (name_other_weights, "has its weights in ema.safetensors"),
         (quantize_it, "quantised already"),
+        (make_it_gpt2, r"(?s)no layer that can be converted.*c_attn: .*nn\.from_pretrained"),
         (ask_for_its_own_code, "--trust-remote-code"),
         (lambda source: (source / "config.json").unlink(), "config.json"),
     ],

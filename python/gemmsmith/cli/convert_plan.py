@@ -186,7 +186,7 @@ class ConversionPlan:
             )
             return None if fits else "this family's MXFP4 is only for experts, in whole blocks"
         if not is_experts(module) and stores_transposed(module):
-            return "transformers and vLLM have no quantised layer for it"
+            return "transformers and vLLM have no quantised layer for it, but nn.from_pretrained can quantise it"
         if not is_experts(module) and self._reader.reads_weight(name):
             return "the model reads its weight, which in transformers' quantised layers has no scales"
         for weight, tensor in weights_of(module).items():
