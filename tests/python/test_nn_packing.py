@@ -84,6 +84,26 @@ def test_plain_tensors_may_be_put_in_one_at_a_time(order):
     assert_computes(layer, values)
 
 
+def test_a_layer_takes_the_packed_tensors_of_another():
+    pair, values = mxfp4(N, K)
+    source, first, second = (nn.Linear.from_pair(each) for each in (pair, mxfp4(N, K)[0], mxfp4(N, K)[0]))
+    first.weight, first.weight_scale_inv = source.weight.pair
+    second.weight_scale_inv, second.weight = source.weight_scale_inv.clone(), source.weight.pair[0]
+    for layer in (first, second):
+        assert_computes(layer, values)
+        assert_saves(layer, pair)
+
+
+def test_packed_bytes_are_not_taken_for_plain_ones():
+    weight = nn.Linear.from_pair(mxfp4(N, 256)[0]).weight
+    with pytest.raises(RuntimeError, match=r"is packed.*unpack_weight"):
+        weight.view(torch.uint8)
+    data, scales = weight.pair
+    for read in (gemmsmith.dequantize, gemmsmith.unpack_weight, nn.Linear.from_pair):
+        with pytest.raises(RuntimeError, match="sliced along K"):
+            read((data[:, :16], scales[:, :128]))
+
+
 def test_files_and_other_devices_get_the_plain_layout(monkeypatch):
     pair, _ = mxfp4(N, K)
     layer, file = nn.Linear.from_pair(pair), io.BytesIO()

@@ -121,6 +121,11 @@ def checked_mxfp4(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor
                 f"{call}: the data is int32 {list(data.shape)}, as only pack_weight makes it, but its {scales.dtype} "
                 f"scales {list(scales.shape)} do not belong to that. Pass both tensors that it returned."
             )
+        if data.stride()[-2:] != (data.shape[-1], 1):
+            raise RuntimeError(
+                f"{call}: the data comes from pack_weight, but has strides {list(data.stride())}, as if it was sliced "
+                "along K. Slice the plain weight, and pack that."
+            )
         return data, scales
     span = _MX_BLOCK * (formats.SCALES_PER_WORD if scales.dtype == torch.int32 else 1)
     needed = [*leading, rows, (k + span - 1) // span]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gemmsmith._ops.formats import is_prepacked
 from gemmsmith.nn._formats import BYTES, FP8, block_of, have_one_format, shape_of, values_of
 from gemmsmith.nn._packing import laid_out_like, plain
 from gemmsmith.nn._rounding import requantize
@@ -266,6 +267,11 @@ def _view(operator: Any, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> 
     if operator is _aten.view.dtype and args[0] != weight.dtype:
         if args[0].itemsize != 1:
             raise RuntimeError(f"{_CALL}: its bytes are quantised, and cannot be viewed as {args[0]}. View a clone().")
+        if is_prepacked(weight._data):  # its bytes have the shape of the plain ones, in another order
+            raise RuntimeError(
+                f"{_CALL}: its MXFP4 is packed, and cannot be viewed as {args[0]}. Take the bytes from "
+                "gemmsmith.unpack_weight(weight.pair)."
+            )
         return weight.pair[0].view(args[0])
     whole = torch.empty(shape_of(weight._data), dtype=weight.dtype, device="meta")
     layouts = operator(whole.as_strided(weight.shape, weight.stride(), weight.storage_offset()), *args, **kwargs)

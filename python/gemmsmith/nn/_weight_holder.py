@@ -214,7 +214,10 @@ class WeightHolder(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         weight = name.removesuffix("_scale_inv")
         if weight in self._WEIGHTS and self._holds(weight) and getattr(value, "itemsize", 0) == 1:
-            self._set_pair(weight, plain(self._pair(weight)))  # for bytes that replace one of its two tensors
+            # Bytes that replace one of its two tensors are plain, unless they are shaped like the scales that it holds.
+            pair = self._pair(weight)
+            if name == weight or value.shape != pair[1].shape:
+                self._set_pair(weight, plain(pair))
         if name in self._WEIGHTS and self._holds(name):
             self._replace(name, value)
         else:
