@@ -155,7 +155,7 @@ def test_deepseek_v4_mixes_formats_under_its_own_names(device, tmp_path):
     folder = publish(source, tmp_path, layout_for, LAYOUTS["DeepSeek FP4"].settings)
     exact = plain(tmp_path / "plain", dtype=torch.float32)  # transformers 5.17 cannot run this family in BF16
     model = nn.from_pretrained(folder, device_map=device, dtype=torch.float32)
-    assert model.model.layers[0].mlp.experts.state_dict()["down_proj"].dtype == torch.uint8
+    assert model.model.layers[0].mlp.experts.down_proj.pair[0].dtype == torch.uint8
     assert "unquantised" in model.conversion_report.left_alone["model.layers.0.self_attn.kv_proj"]
     assert_same_values(model, exact)
     model.save_pretrained(tmp_path / "again")

@@ -258,3 +258,11 @@ def test_in_deterministic_mode_no_row_depends_on_the_others():
     whole = gemmsmith.linear(x, weight)
     for rows in (1, 20, 70, 300):
         assert torch.equal(gemmsmith.linear(x[:rows], weight), whole[:rows])
+
+
+def test_a_layer_unpacks_so_that_its_state_dict_shares_its_memory(device):
+    plain = gemmsmith.quantize(torch.randn(32, 128, device=device), (1, 32), ue8m0=True, fp4=True)
+    layer = gemmsmith.nn.Linear.from_pair(gemmsmith.pack_weight(plain))
+    assert torch.equal(layer.state_dict()["weight"].view(torch.int8), plain[0])
+    layer.state_dict()["weight"].zero_()
+    assert not layer(torch.ones(2, 128, dtype=torch.bfloat16, device=device)).any()

@@ -53,7 +53,7 @@ def test_every_check_passes(device, selftest):
 
 
 def test_every_operation_has_a_check():
-    others = re.compile(r"[gs]et_(?!.*_tensor$)|.*deterministic|(de)?quantize$|stats|testing|utils")
+    others = re.compile(r"[gs]et_(?!.*_tensor$)|.*deterministic|(de)?quantize$|unpack_weight|stats|testing|utils")
     operations = {getattr(gemmsmith, name) for name in gemmsmith.__all__ if not others.match(name)}
     assert {getattr(gemmsmith, operation_of(name)) for name in NAMES} == operations
 

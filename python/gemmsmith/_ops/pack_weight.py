@@ -119,7 +119,8 @@ def checked_mxfp4(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor
         if not _has_packed_layout(rows, k) or scales.dtype != torch.uint8 or list(scales.shape) != needed:
             raise RuntimeError(
                 f"{call}: the data is int32 {list(data.shape)}, as only pack_weight makes it, but its {scales.dtype} "
-                f"scales {list(scales.shape)} do not belong to that. Pass both tensors that it returned."
+                f"scales {list(scales.shape)} do not belong to that. Pass both tensors that it returned, or plain "
+                "FP4 as torch.int8 or torch.uint8."
             )
         if data.stride()[-2:] != (data.shape[-1], 1):
             raise RuntimeError(

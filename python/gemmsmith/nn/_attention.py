@@ -81,5 +81,5 @@ class _FusedAttention(FusedModule):
                 make_adjacent(layers)
 
 
-def _project(layer: Module, known: Tensor, result: Tensor, x: Tensor) -> Any:
+def _project(layer: Any, known: object, result: Tensor, x: Tensor) -> Any:
     return result if x is known else layer(x)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gemmsmith._ffi.arguments import check_torch_tensor
 from gemmsmith._ops.formats import decode_ue8m0, encode_ue8m0, holds_fp4, is_prepacked, with_full_rank
+from gemmsmith._ops.pack_weight import unpack_weight
 from gemmsmith._ops.quantize import MX_BLOCK
 from gemmsmith.nn._formats import BYTES, FP8, Pair, blocks_for, grid_of, shape_of, spread
-from gemmsmith.nn._packing import plain
 
 # As most checkpoints name a weight's scales, and as DeepSeek-V4 does. Despite the first name, they multiply.
 SCALE_NAMES = ("weight_scale_inv", "scale")
@@ -28,7 +28,7 @@ def checked_pair(
     check_torch_tensor(call, name, data)
     check_torch_tensor(call, scale_name, scales)
     if is_prepacked(data) and scales.dtype == BYTES:
-        data, scales = plain((data, scales))
+        data, scales = unpack_weight((data, scales))  # a state dict shares a layer's memory, and must be plain
     is_fp4 = holds_fp4(data) and not is_prepacked(data)
     if not (is_fp4 or data.dtype == FP8) or data.dim() < 2:
         raise RuntimeError(

@@ -1,8 +1,7 @@
 """The formats in which a layer holds a weight. The shapes and dtypes of a pair say which one it is in.
 
 Data is E4M3 [..., N, K], or MXFP4 as uint8 [..., N, K / 2]. Scales have as many dimensions as the data. They are FP32,
-but those of the MX formats stay UE8M0 bytes, since floats would add a bit to every element. `_packing` has
-one more layout of MXFP4.
+but those of the MX formats stay UE8M0 bytes, since floats would add a bit to every element.
 """
 
 from collections.abc import Sequence
@@ -53,9 +52,6 @@ def block_of(pair: Sequence[Tensor]) -> Block:
 
 
 def have_one_format(pair: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
-    """In either layout of MXFP4."""
-    if formats.holds_fp4(pair[0]) and formats.holds_fp4(other[0]):
-        return shape_of(pair[0]) == shape_of(other[0])
     return all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(pair, other, strict=True))
 
 

@@ -250,10 +250,10 @@ class Linear(WeightHolder, torch.nn.Linear):
         elif self.frozen and name in entries:
             weight = _Quantized(*quantize_like(entries[name], self._pair("weight")))
         if weight is not None and self.frozen:
-            entries[name], entries[f"{name}_scale_inv"] = self._make_room_for("weight", weight[:2])
-            self._scale_format, self._loaded_in_fp8 = weight.scale_format, is_fp8
+            self._make_room_for("weight", weight[:2])
+            entries[name], entries[f"{name}_scale_inv"], self._scale_format = weight
+            self._loaded_in_fp8 = is_fp8
         elif weight is not None:
             values = values_of((weight.data, weight.scales.to(weight.data.device)))
             entries[name] = values.to(self.weight.dtype)
         super()._load_from_state_dict(entries, prefix, local_metadata, *others, **named)
-        self._lay_out()  # with assign=True, the weight may have come to another device

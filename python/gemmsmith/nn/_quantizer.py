@@ -237,8 +237,6 @@ class GemmsmithQuantizer(HfQuantizer):
             del model.config.quantization_config
         else:
             finish(_CALL, model, self._report)
-            for name in self._report.converted:  # transformers has set each tensor by itself
-                model.get_submodule(name)._lay_out()
             vars(model)["_published_form"] = form_of(self._routes, self._shards, settings.published)
         if settings.published.get("quant_method") == "fp8" and not settings.trainable:
             model.config.quantization_config = settings.published

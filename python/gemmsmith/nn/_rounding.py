@@ -9,7 +9,6 @@ from gemmsmith._ops import formats
 from gemmsmith._ops.quantize import split_blocks
 from gemmsmith.nn._checkpoint import in_fp32
 from gemmsmith.nn._formats import BYTES, FP8, block_of, quantize_like, spread, values_of
-from gemmsmith.nn._packing import packed, plain
 
 _TOLERATED_BIAS = 0.1  # the share of a block's change that rounding to nearest may drop or add
 
@@ -33,12 +32,6 @@ def requantize(values: Tensor, data: Tensor, scales: Tensor) -> None:
     the size of a trained adapter's. Such a block is rounded stochastically, which keeps the change on average.
     """
     if values.numel() == 0:
-        return
-    if formats.is_prepacked(data):
-        pair = plain((data, scales))
-        requantize(values, *pair)
-        for held, new in zip((data, scales), packed(pair), strict=True):
-            held.copy_(new)
         return
     is_fp4, block = formats.holds_fp4(data), block_of((data, scales))
     grid = _E2M1 if is_fp4 else _E4M3

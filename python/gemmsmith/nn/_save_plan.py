@@ -16,7 +16,6 @@ from gemmsmith.nn._experts import EXPERT_WEIGHTS
 from gemmsmith.nn._families import stores_transposed
 from gemmsmith.nn._formats import FP8, Pair, block_of, format_name, shape_of, transposed
 from gemmsmith.nn._kept import exclusions_in, quantization_settings
-from gemmsmith.nn._packing import plain
 from gemmsmith.nn._reader import Reader, has_whole_blocks
 from gemmsmith.nn._save_names import CheckpointNames
 from gemmsmith.nn._weight import QuantizedWeight
@@ -246,7 +245,7 @@ def _stored_layers(model: Module, entries: dict[str, Any]) -> dict[str, StoredLa
             if f"{key}_scale_inv" not in entries:
                 entries[key] = data.dequantize()
                 continue
-            data, entries[f"{key}_scale_inv"] = plain(data.pair)
+            data, entries[f"{key}_scale_inv"] = data.pair
             entries[key] = data
         if not isinstance(data, Tensor) or weight not in ("weight", "up_proj", *EXPERT_WEIGHTS):
             continue

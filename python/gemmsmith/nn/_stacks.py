@@ -39,12 +39,12 @@ class StackHolder(WeightHolder):
             name = prefix + short
             if self._holds(short):
                 pair = pairs.get(short) or quantize_like(entries[name], self._pair(short))
-                entries[name], entries[f"{name}_scale_inv"] = self._make_room_for(short, pair)
+                self._make_room_for(short, pair)
+                entries[name], entries[f"{name}_scale_inv"] = pair
             elif short in pairs:
                 data, scales = pairs[short]
                 entries[name] = values_of((data, scales.to(data.device))).to(getattr(self, short).dtype)
                 del entries[f"{name}_scale_inv"]
         super()._load_from_state_dict(entries, prefix, *others, **named)
-        self._lay_out()  # with assign=True, the weights may have come to another device
         if given and self._holds(given[0]) and len(pairs) in (0, len(self._WEIGHTS)):
             self._loaded_in_fp8 = bool(pairs)

@@ -9,9 +9,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gemmsmith._ops.formats import is_prepacked
 from gemmsmith.nn._formats import BYTES, FP8, block_of, have_one_format, shape_of, values_of
-from gemmsmith.nn._packing import laid_out_like, plain
 from gemmsmith.nn._rounding import requantize
 
 _CALL = "nn.QuantizedWeight"
@@ -67,7 +65,7 @@ class QuantizedWeight(Tensor):
 
     @property
     def pair(self) -> tuple[Tensor, Tensor]:
-        """`(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory, so MXFP4 may be packed."""
+        """The plain `(data, scales)`, as `gemmsmith.linear` takes them. They share the layer's memory."""
         if (pair := self._own_pair()) is None:
             raise RuntimeError(
                 f"{_CALL}: a view of shape {list(self.shape)} has no scales of its own. Slice the whole weight's pair."
@@ -226,7 +224,7 @@ class QuantizedWeight(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         view = tuple(self.shape), self.stride(), self.storage_offset()
-        return QuantizedWeight, (*plain((self._data, self._scales)), self.dtype, view)
+        return QuantizedWeight, (self._data, self._scales, self.dtype, view)
 
     # For torch.compile
 
@@ -267,11 +265,6 @@ def _view(operator: Any, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> 
     if operator is _aten.view.dtype and args[0] != weight.dtype:
         if args[0].itemsize != 1:
             raise RuntimeError(f"{_CALL}: its bytes are quantised, and cannot be viewed as {args[0]}. View a clone().")
-        if is_prepacked(weight._data):  # its bytes have the shape of the plain ones, in another order
-            raise RuntimeError(
-                f"{_CALL}: its MXFP4 is packed, and cannot be viewed as {args[0]}. Take the bytes from "
-                "gemmsmith.unpack_weight(weight.pair)."
-            )
         return weight.pair[0].view(args[0])
     whole = torch.empty(shape_of(weight._data), dtype=weight.dtype, device="meta")
     layouts = operator(whole.as_strided(weight.shape, weight.stride(), weight.storage_offset()), *args, **kwargs)
@@ -294,7 +287,7 @@ def _copied_bits(weight: QuantizedWeight, source: Any) -> bool:
         ours, theirs = weight._own_pair(), source._own_pair()
         if ours is None or theirs is None or weight.shape != source.shape or not have_one_format(ours, theirs):
             return False
-        for target, new in zip(ours, laid_out_like(ours[0], theirs), strict=True):
+        for target, new in zip(ours, theirs, strict=True):
             target.copy_(new)
     elif not isinstance(source, Tensor) or source.dtype != FP8:
         return False

@@ -15,10 +15,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith._ffi.arguments import wrong_type
-from gemmsmith._ops.formats import holds_fp4, is_prepacked
 from gemmsmith.nn._checkpoint import SCALE_NAMES
 from gemmsmith.nn._formats import FP8, have_one_format, quantize_like, shape_of, transposed
-from gemmsmith.nn._packing import laid_out_for, laid_out_like, plain, plain_for_saving
 from gemmsmith.nn._weight import Origin, QuantizedWeight
 
 WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -49,8 +47,6 @@ class _Buffers(dict[str, Any]):
             raise sharding_refusal(self.call, name)
         if isinstance(tensor, Tensor) and not isinstance(tensor, QuantizedWeight):
             if tensor.dtype == (self[name].dtype if name in self else FP8):
-                return tensor
-            if name in self and holds_fp4(self[name]) and holds_fp4(tensor):  # in the other layout
                 return tensor
             # accelerate brings offloaded data back cast to the weight's dtype.
             if name in self and self[name].dtype == FP8 and self[name].is_meta and not tensor.is_meta:
@@ -137,36 +133,12 @@ class WeightHolder(torch.nn.Module):
             buffers |= {name: data, f"{name}_scale_inv": scales}
         self._weight_dtype, self._origin = dtype, Origin(loaded_in_fp8)
         self._buffers = _Buffers(self, buffers)
-        self._lay_out()
 
-    def _lay_out(self) -> None:
-        """Gives MXFP4 weights the layout that is fastest on their device."""
-        for name in filter(self._holds, self._WEIGHTS):
-            data, scales = self._pair(name)
-            if holds_fp4(data) and data.device == scales.device:
-                self._set_pair(name, laid_out_for(data.device, (data, scales)))
-
-    def _make_room_for(self, name: str, pair: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Gives a held weight the format of `pair`, and returns that as it is to be loaded. Buffers that fit stay."""
-        held = self._pair(name)
-        if have_one_format(held, pair):
-            return laid_out_like(held[0], pair)
-        pair = laid_out_for(held[0].device, pair)
-        data, scales = (held[0].new_empty(part.shape, dtype=part.dtype) for part in pair)
-        self._set_pair(name, (data, scales))
-        return pair
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: tensor for name, tensor in self._unpacked_buffers().items()})
-
-    def _unpacked_buffers(self) -> dict[str, Tensor]:
-        """Plain copies of those that are packed."""
-        buffers: dict[str, Tensor] = {}
-        for name in filter(self._holds, self._WEIGHTS):
-            if is_prepacked(self._buffers[name]):
-                buffers[name], buffers[f"{name}_scale_inv"] = plain_for_saving(self._pair(name))
-        return buffers
+    def _make_room_for(self, name: str, pair: Sequence[Tensor]) -> None:
+        """Gives a held weight the format of `pair`, which is then to be loaded. Buffers that have it stay."""
+        if not have_one_format(held := self._pair(name), pair):
+            data, scales = (held[0].new_empty(part.shape, dtype=part.dtype) for part in pair)
+            self._set_pair(name, (data, scales))
 
     def _quantized_entries(self, entries: Mapping[str, Any], prefix: str) -> dict[str, tuple[Tensor, Tensor]]:
         """Raises unless this layer's entries, with weights [..., N, K], can be loaded. Gives the quantised weights."""
@@ -212,12 +184,6 @@ class WeightHolder(torch.nn.Module):
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        weight = name.removesuffix("_scale_inv")
-        if weight in self._WEIGHTS and self._holds(weight) and getattr(value, "itemsize", 0) == 1:
-            # Bytes that replace one of its two tensors are plain, unless they are shaped like the scales that it holds.
-            pair = self._pair(weight)
-            if name == weight or value.shape != pair[1].shape:
-                self._set_pair(weight, plain(pair))
         if name in self._WEIGHTS and self._holds(name):
             self._replace(name, value)
         else:
@@ -251,7 +217,7 @@ class WeightHolder(torch.nn.Module):
         else:
             pair = quantize_like(value, self._pair(name))
             self._loaded_in_fp8 = False
-        self._set_pair(name, laid_out_for(pair[0].device, pair))
+        self._set_pair(name, pair)
         self._weight_dtype = value.dtype
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
@@ -262,7 +228,6 @@ class WeightHolder(torch.nn.Module):
     def _apply(self: _Holder, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Holder:
         held = [tensor for name in self._WEIGHTS if self._holds(name) for tensor in self._pair(name)]
         super()._apply(_sparing(held, fn), recurse)
-        self._lay_out()
         for parameter in self.parameters(recurse=False):
             rearm_hooks(parameter)
         if held and (dtype := fn(held[0].new_empty(0, dtype=self._weight_dtype)).dtype) in WEIGHT_DTYPES:
@@ -271,7 +236,7 @@ class WeightHolder(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return state | {"_buffers": self._buffers | self._unpacked_buffers()}
+        return state | {"_buffers": dict(self._buffers)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -55,7 +55,7 @@ Operand prepacked_operand(const Argument& values, const Argument& scales, const 
         !scales.has_shape(needed)) {
         refuse(values.call(), values.name(), " is int32 ", values.shape(), ", as only pack_weight makes it, but its ",
                scales.dtype(), " scales ", scales.shape(),
-               " do not belong to that. Pass both tensors that it returned.");
+               " do not belong to that. Pass both tensors that it returned, or plain FP4 as int8 or uint8.");
     }
     if (std::ranges::find(rule.blocks, ScaleBlock{1, kMxScaleBlock}) == rule.blocks.end()) {
         refuse(values.call(), values.name(),

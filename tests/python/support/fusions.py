@@ -4,6 +4,7 @@ Each returns the plans that it ran.
 """
 
 import random
+import re
 from functools import partial
 
 import torch
@@ -132,7 +133,9 @@ def check_plans(device, most=None, *, make, kernel="", fields="", sms=0):
         kinds = {}
         for plan in tuning.candidates(gemm.run):
             if kernel in plan.kernel_name and can_force(gemm.run, f"{plan.fields} {fields}"):
-                kinds.setdefault((plan.kernel.text, "split_k=1 " in plan.fields, plan.fields.split()[-1]), plan)
+                kinds.setdefault(
+                    (plan.kernel.text, "split_k=1 " in plan.fields, re.search(r"multicast=\d", plan.fields)[0]), plan
+                )
         plans = some_of(list(kinds.values()), most)
         for plan in plans:
             with tuning.forced(f"{plan.fields} {fields}"):

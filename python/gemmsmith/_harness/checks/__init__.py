@@ -54,6 +54,7 @@ def every_check() -> list[Check]:
         add(f"fp8_gemm_nt_skip_head_mid {shape}", gemms.skip_head_mid, shape)
     for shape in FP4_SHAPES:
         add(f"fp8_fp4_gemm_nt {shape}, MXFP4 weights", gemms.bench_case, partial(cases.mxfp4_dense, shape))
+        add(f"pack_weight, in a GEMM of {shape.m} rows", gemms.packed_weight, shape.m)
     add(f"fp8_fp4_gemm_nt {ALIGNED}, both MXFP4, scale bytes", gemms.mx, True)
     add(f"fp8_gemm_nt {ALIGNED}, both MXFP8, scale bytes", gemms.mx, False)
     for operation in OPERATIONS.values():

@@ -84,6 +84,16 @@ def mx(fp4: bool, device: torch.device) -> Result:
     return compare(d, values[:m] @ values[m:].T)
 
 
+def packed_weight(rows: int, device: torch.device) -> Result:
+    n, k, block = 336, 1088, cases.MX_ROW_BLOCK
+    data = RandomData(device, fp8=False)
+    a = gemmsmith.quantize(data.addend((rows, k)))
+    b = gemmsmith.quantize(data.addend((n, k)), block, ue8m0=True, fp4=True)
+    d = nan_output(device, rows, n)
+    gemmsmith.fp8_fp4_gemm_nt(a, gemmsmith.pack_weight(b), d)
+    return compare(d, gemmsmith.dequantize(a).double() @ gemmsmith.dequantize(b, block).double().T)
+
+
 def skip_head_mid(shape: Shape, device: torch.device) -> Result:
     m, n, k = shape
     heads, left, mid = 2, 64, 24
