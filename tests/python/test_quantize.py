@@ -240,7 +240,7 @@ DATA = X.to(FP8)
         ("dequantize", [(DATA, None)], TypeError, "not None"),
         ("dequantize", [(DATA, X[:1, :2])], RuntimeError, r"\[1, 2\].*1x128.*\[4, 2\]"),
         ("dequantize", [(DATA, X[:, :2].to("meta"))], RuntimeError, "meta.*cpu"),
-        ("dequantize", [(X.int(), X[:, :2])], RuntimeError, "the data has dtype torch.int32.*torch.int8"),
+        ("dequantize", [(X.int(), X[:, :2])], RuntimeError, "the data is int32.*torch.int8"),
         ("dequantize", [(DATA, X[:, :2].long())], RuntimeError, "scale tensor has dtype torch.int64.*torch.int32"),
         ("dequantize", [(X.char(), X[:, :8]), MX], RuntimeError, r"FP4 \[4, 512\] in 1x32 blocks.*\[4, 16\]"),
         ("dequantize", [(DATA, X[:, :2].int())], RuntimeError, r"packed scales have shape \[4, 2\].*\[4, 1\]"),
