@@ -16,7 +16,8 @@ function(gemmsmith_test name)
     add_executable(${name} ${ARGN})
     target_link_libraries(${name} PRIVATE gemmsmith_internal GTest::gtest_main)
     gemmsmith_reuse_precompiled(${name} test_headers)
-    gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60)
+    # LeakSanitizer guesses the size of a loaded library's thread-local storage, and crashes where it guesses wrong.
+    gtest_discover_tests(${name} DISCOVERY_TIMEOUT 60 PROPERTIES ENVIRONMENT ASAN_OPTIONS=intercept_tls_get_addr=0)
 endfunction()
 
 foreach(folder calls runtime plan operations cublaslt)

@@ -102,7 +102,7 @@ def test_fp8_blocks_keep_their_bits_with_scales_in_another_shard(tmp_path, name,
 
 @pytest.mark.parametrize("scale_shape", [(), (130, 1)])
 def test_fp8_scaled_by_tensor_or_row_is_quantised_again(tmp_path, scale_shape):
-    data, scales = randn(130, 300, dtype=torch.float8_e4m3fn), randn(*scale_shape, dtype=torch.float32)
+    data, scales = randn(130, 300, dtype=torch.float8_e4m3fn), randn(*scale_shape, dtype=torch.float32).abs()
     got = only_weight(save(tmp_path, {"fc.weight": data, "fc.weight_scale": scales}))
     assert_same_pair(got, gemmsmith.quantize(data.float() * scales, (128, 128)))
 

@@ -217,7 +217,7 @@ def route(count, device):
 def start_up_line(caplog, *layers):
     caplog.clear()
     # Compiling every kernel would take longer than all these tests.
-    with caplog.at_level(logging.INFO, "gemmsmith"), mock.patch.object(tools, "gpus", list):
+    with caplog.at_level(logging.INFO, "gemmsmith"), mock.patch("gemmsmith.plugins._compiling._start"):
         ModelRunner.maybe_enable_batch_invariant_mode(types.SimpleNamespace(model=torch.nn.ModuleList(layers)))
     (line,) = (record.getMessage() for record in caplog.records if record.name.startswith("gemmsmith"))
     return line

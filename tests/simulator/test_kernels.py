@@ -202,7 +202,9 @@ def steps():
     """The calls that have no planner."""
     samples = Samples(CPU)
     prenorm = [call for call in samples.dense() if "prenorm" in call[0]]
-    return [*prenorm, *samples.scale_layouts(), *samples.quantizers()]
+    # The GEMM of prepacked weights applies their scales in another order than the CPU does. It has tests of its own.
+    others = [call for call in samples.quantizers() if call[0] != "linear" or call[1][1][0].dtype != torch.int32]
+    return [*prenorm, *samples.scale_layouts(), *others]
 
 
 @each_target

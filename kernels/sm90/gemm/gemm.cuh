@@ -248,13 +248,15 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             StreamKPiece<config> piece;
             main_loop.run(accumulator, work.blocks, epilogue, [&] {
                 epilogue.aim_at(queue.front());
-                piece.aim_at(queue.front(), warp);
+                if constexpr (config.tiling.streams_k) {
+                    piece.aim_at(queue.front(), warp);
+                }
                 take_next_tile();
             });
             if constexpr (config.loads_c_by_tma()) {
                 epilogue.add_residual(accumulator, stages);
             }
-            if (piece.complete(params, accumulator)) {
+            if (!kTiling.streams_k || piece.complete(params, accumulator)) {
                 epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
             } else {
                 epilogue.store_nothing();

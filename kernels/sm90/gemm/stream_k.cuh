@@ -17,10 +17,8 @@ template <const GemmConfig& config>
 class StreamKPiece {
 public:
     DEVICE_INLINE void aim_at(const Tile& tile, int warp) {
-        if constexpr (config.tiling.streams_k) {
-            const int slot = 2 * (tile.cut * config.tiling.consumer_warps() + warp) + (tile.part == Part::kTail);
-            slot_ = uniform(tile.part == Part::kWhole ? -1 : slot);
-        }
+        const int slot = 2 * (tile.cut * config.tiling.consumer_warps() + warp) + (tile.part == Part::kTail);
+        slot_ = uniform(tile.part == Part::kWhole ? -1 : slot);
     }
 
     // Returns whether the accumulator holds the whole sum, and so is this warp's to store.

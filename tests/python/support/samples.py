@@ -120,7 +120,6 @@ class Samples:
         yield "quantize", (self.plain(M, 200),), {}
         yield "quantize", (self.plain(2, 130, 200), B_BLOCK), {"ue8m0": True}
         yield "quantize", (self.plain(M, 200), (1, 32)), {"ue8m0": True, "fp4": True, "packed_scales": True}
-        yield "dequantize", ((self.plain(M, 64, dtype=torch.int8), self.rows(M, 512)[1]), (1, 32)), {}
         yield "quantize_with_transpose", (self.plain(M, 200),), {"aligned": True}
         yield "swiglu_quantize", (self.plain(M, 400),), {"activation_clamp": 3.0}
         yield "linear", (self.plain(2, M, K), self.blocks(N, K), self.plain(N)), {}
@@ -138,3 +137,4 @@ class Samples:
         yield "linear", (self.plain(M, K), gemmsmith.pack_weight(mxfp4)), {}
         yield "grouped_mm", (self.plain(M, K), self.plain(GROUPS, K, N), self.integers(2, 5)), {}
         yield "dequantize", (self.rows(M, 200),), {}
+        yield "dequantize", ((self.plain(M, 64, dtype=torch.int8), self.rows(M, 512)[1]), (1, 32)), {}

@@ -319,7 +319,7 @@ def _checked_layer(form: _Form, name: str, weights: Any, dtypes: Sequence[torch.
             f"{stored} on this rank."
         )
     rows = [*shape[:-2], shape[-2] // (1 if form.has_shuffled_scales else 128)]
-    has_float_rows = bool(scales) and scales[0].dtype == torch.float32 and list(scales[0].shape[:-1]) == shape[:-1]
+    has_float_rows = len(scales) > 0 and scales[0].dtype == torch.float32 and list(scales[0].shape[:-1]) == shape[:-1]
     is_other_form = is_prepacked(data) or (form is _SGLANG_HOPPER and has_float_rows)  # which the layer checks
     if scales and list(scales[0].shape[:-1]) != rows and not is_other_form:
         raise RuntimeError(
