@@ -123,7 +123,11 @@ def test_halved_last_rounds(make):
     """
     gemm = make(torch.device("cuda"))
     for _ in each_sm_limit(torch.device("cuda"), (4, 6, 8, 10, 14, 18, 22, 26)):
-        plans = [plan for plan in tuning.candidates(gemm.run) if re.search("(rotated=1|left_parts=2).*streams_k=0", plan.fields)]
+        plans = [
+            plan
+            for plan in tuning.candidates(gemm.run)
+            if re.search("(rotated=1|left_parts=2).*streams_k=0", plan.fields)
+        ]
         assert plans
         verify_each(gemm, [plan._replace(fields=f"{plan.fields} splits_tail=1") for plan in plans])
 
