@@ -31,7 +31,6 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins import hook_registry
 
 import gemmsmith
-from gemmsmith._ffi import tools
 from gemmsmith.plugins import sglang as plugin
 from support.published import WHOLE, as_bytes, quantized
 
