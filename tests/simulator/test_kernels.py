@@ -202,9 +202,11 @@ def steps():
     """The calls that have no planner."""
     samples = Samples(CPU)
     prenorm = [call for call in samples.dense() if "prenorm" in call[0]]
-    # The GEMM of prepacked weights applies their scales in another order than the CPU does. It has tests of its own.
-    others = [call for call in samples.quantizers() if call[0] != "linear" or call[1][1][0].dtype != torch.int32]
-    return [*prenorm, *samples.scale_layouts(), *others]
+    quantizers = list(samples.quantizers())
+    for name, (x, *_), _ in quantizers:
+        if name == "linear":
+            x[..., ::128] = 448 / 64  # makes its scales powers of two, so that sums are exact in any order
+    return [*prenorm, *samples.scale_layouts(), *quantizers]
 
 
 @each_target
