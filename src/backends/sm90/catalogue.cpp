@@ -57,6 +57,11 @@ bool can_stream_k(const GemmConfig& variant) {
            variant.epilogue == EpilogueConfig{.d = variant.epilogue.d};
 }
 
+// The plain mainloop holds a deferred tile beside the accumulator. With 256 columns, adding c as well would spill.
+bool has_registers_for_c(const GemmConfig& variant, const Tiling& tiling) {
+    return variant.scaled() || !variant.loads_c_by_tma() || tiling.n() < 256;
+}
+
 bool is_for_serving(const GemmConfig& variant) {
     const bool vectors = variant.store == Store::kVectors;
     const bool row_groups = variant.schedule == Schedule::kRowGroups;
@@ -179,8 +184,9 @@ std::vector<Tiling> tilings_for(const GemmConfig& variant) {
                                  (!variant.b_transposed || tiling.n() % kMmaRows == 0);
         const bool fits_gaps =
             !variant.epilogue.has_gaps || variant.store == Store::kElements || tiling.n() % kGapColumns == 0;
-        const bool fits_registers =
-            tiling.m() * tiling.n() <= most_accumulators(variant) && has_registers_for_activation(variant, tiling);
+        const bool fits_registers = tiling.m() * tiling.n() <= most_accumulators(variant) &&
+                                    has_registers_for_activation(variant, tiling) &&
+                                    has_registers_for_c(variant, tiling);
         const bool fits_scales = tiling.dequant_warpgroups == 0 || variant.b.has_packed_scales();
         const bool fits_gate = !variant.swiglu() || (tiling.right_parts == 2 && tiling.n() == kSwigluTileColumns &&
                                                      !variant.has_column_scale());
