@@ -44,11 +44,16 @@ int most_accumulators(const GemmConfig& variant) {
 }
 
 // An activation makes tilings with two MMA subtiles spill, or have register bank conflicts, unless their epilogue is
-// pipelined and so takes one subtile at a time.
+// pipelined and so takes one subtile at a time. The largest unscaled tiles spill too.
 bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
     variant.tiling = tiling;
-    return variant.epilogue.activation == Activation::kNone || tiling.subtiles() == 1 ||
-           (variant.pipelines_epilogue() && !variant.loads_c_by_tma());
+    if (variant.epilogue.activation == Activation::kNone) {
+        return true;
+    }
+    if (!variant.scaled()) {
+        return tiling.m() * tiling.n() <= 128 * (variant.d_bytes() == 2 ? 256 : 176);
+    }
+    return tiling.subtiles() == 1 || (variant.pipelines_epilogue() && !variant.loads_c_by_tma());
 }
 
 // Stream-K is a kernel of its own, so only the plainest GEMMs have it.
