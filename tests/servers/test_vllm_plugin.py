@@ -340,16 +340,20 @@ def test_a_reload_writes_where_captured_graphs_read(config, intermediate, ranks)
     assert torch.equal(new.run(layer), expected)
 
 
-@pytest.mark.parametrize(("intermediate", "ranks"), [(512, 2), (384, 2)])
-def test_load_balancing_moves_whole_experts(config, intermediate, ranks):
-    case = Experts(intermediate)
-    with as_rank(1, ranks):
-        layer = case.load(config)
+def assert_experts_can_be_reversed(case, layer):
     expected = case.run(layer)
     for tensor in layer.get_expert_weights():
         tensor.view(torch.uint8).copy_(tensor.view(torch.uint8).flip(0))
     case.ids = 3 - case.ids
     assert torch.equal(case.run(layer), expected)
+
+
+@pytest.mark.parametrize(("intermediate", "ranks"), [(512, 2), (384, 2)])
+def test_load_balancing_moves_whole_experts(config, intermediate, ranks):
+    case = Experts(intermediate)
+    with as_rank(1, ranks):
+        layer = case.load(config)
+    assert_experts_can_be_reversed(case, layer)
 
 
 def test_expert_parallel_ranks_add_up_to_the_whole(config):
@@ -576,11 +580,7 @@ def test_load_balancing_moves_whole_experts_in_other_formats(config, monkeypatch
     monkeypatch.setattr(config, "quant_config", FORMATS[name][0]())
     case = ExpertsIn(name)
     layer = case.load(config)
-    expected = case.run(layer)
-    for tensor in layer.get_expert_weights():
-        tensor.view(torch.uint8).copy_(tensor.view(torch.uint8).flip(0))
-    case.ids = 3 - case.ids
-    assert torch.equal(case.run(layer), expected)
+    assert_experts_can_be_reversed(case, layer)
 
 
 def test_the_experts_of_gpt_oss(config, monkeypatch):
