@@ -82,6 +82,23 @@ def test_only_runs_of_rows_with_far_scales_take_the_exact_path():
     assert as_gate_and_up.tolist() == ([0] * 8 + [1] * 8) * 2
 
 
+def test_dead_rows_fold_only_in_a_matrix_with_ordinary_ones():
+    data = torch.full((2, 32, 32), 0x21, dtype=torch.uint8)
+    scales = torch.full((2, 32, 2), 127 - 30, dtype=torch.uint8)
+    scales[0, 20] = 127 - 16
+    assert gemmsmith.pack_weight((data, scales))[1][..., 1].tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("m", [3, 60, 300])
+def test_small_weights_bring_huge_activations_back(device, m):
+    a = torch.full((m, 256), 448.0, device=device).to(FP8), torch.full((m, 2), 2.0**119, device=device)
+    sixes = torch.full((128, 128), 0x77, dtype=torch.uint8, device=device)
+    b = gemmsmith.pack_weight((sixes, torch.full((128, 8), 127 - 35, dtype=torch.uint8, device=device)))
+    d = torch.empty(m, 128, device=device)
+    gemmsmith.fp8_gemm_nt(a, b, d)
+    assert d.unique().tolist() == [256 * 448 * 6 * 2.0 ** (119 - 35)]
+
+
 @each_call
 @pytest.mark.parametrize(
     "activations", [{}, *(BY_MXFP8 | {"scales": s} for s in SCALE_FORMS)], ids=["fp8", *SCALE_FORMS]

@@ -20,6 +20,9 @@ _NAN = 255
 _MOST_FOLDED_SHIFT = 11
 # A folded row's base multiplies the finished sum. A far one could make that sum overflow where the result does not.
 _FOLDED_BASES = 127 - 40, 127 + 16
+# Rows below this fold only beside one that is not, as the dead rows of a trained matrix do. Where all weights are so
+# small, huge activations give ordinary results.
+_SMALL_BASE = 127 - 16
 # The most that a warpgroup multiplies at once. They fold together or not at all, so that no bit depends on the tile.
 _ROWS_THAT_FOLD_TOGETHER = 128
 _SIGN_NIBBLES = (1, 3, 5, 7, 0, 2, 4, 6)  # where the sign of each nibble goes
@@ -213,9 +216,9 @@ def _pack_scales(exponents: torch.Tensor, has_values: torch.Tensor) -> torch.Ten
     bases = exponents.masked_fill(~matters, _NAN).amin(-1)
     is_empty = ~matters.any(-1)
     bases = bases.masked_fill(is_empty, 127)
-    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & (bases >= _FOLDED_BASES[0]) & (
-        bases <= _FOLDED_BASES[1]
-    )
+    is_near = (bases >= _FOLDED_BASES[0]) & (bases <= _FOLDED_BASES[1])
+    has_ordinary_row = (~is_empty & (bases >= _SMALL_BASE)).any(-1, keepdim=True)
+    folds = is_empty | (highest - bases <= _MOST_FOLDED_SHIFT) & is_near & has_ordinary_row
 
     rows = folds.shape[-1]
     runs = pad(~folds, (0, -rows % _ROWS_THAT_FOLD_TOGETHER)).unflatten(-1, (-1, _ROWS_THAT_FOLD_TOGETHER))
