@@ -45,7 +45,7 @@ struct QuantizeConfig {
     [[nodiscard]] constexpr int max_ctas_per_sm() const {
         const bool is_heavy = bytes_of(type) == 4 || !vectors;  // needs more registers
         if (stays_in_rows()) {
-            return is_heavy ? 4 : 8;
+            return is_heavy ? 4 : (is_fp4() ? 12 : 8);  // more CTAs gain FP4 4% on an H200, and slow FP8 down
         }
         if (is_heavy) {
             return 2;

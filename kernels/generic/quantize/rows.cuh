@@ -1,6 +1,6 @@
 // Quantises in blocks along a row, after SwiGLU if asked. In each pass, sixteen lanes hold 128 columns of a row and
 // find their largest magnitude by shuffles. Lane i then computes the scale of pass i, so that the divisions run in
-// parallel. With few registers and no shared memory, a CTA fits on an SM beside the GEMMs before and after it.
+// parallel. With few registers and no shared memory, a CTA of short tiles fits on an SM beside the GEMMs around it.
 #pragma once
 
 #include "kernels/common/gating.h"

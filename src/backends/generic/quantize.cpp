@@ -18,7 +18,7 @@ static jit::KernelSource source_of(const QuantizeConfig& config) {
          .params = "QuantizeParams",
          .threads = config.threads(),
          .ctas_per_sm = config.max_ctas_per_sm()});
-    source.needs_l1 = !config.stays_in_rows();
+    source.needs_l1 = !config.short_tiles;
     return source;
 }
 
