@@ -225,7 +225,8 @@ void run(const MoeProblem& problem, const CallContext& context) {
                                   .rows = routing.slots(),
                                   .columns = hidden,
                                   .bias = view_of(problem.gate.down_bias),
-                                  .routed = {routing.ends, routing.row_weights, routing.experts}};
+                                  .routed = {routing.ends, routing.row_weights, routing.experts},
+                                  .constant_slot_rows = true};
     run_step(problem.call, problem.device, combination, context);
 }
 

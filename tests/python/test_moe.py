@@ -78,7 +78,7 @@ def test_clamp(device, kind):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts"), [(32, 8, 70), (257, 1, 3), (3, 40, 5), (9, 33, 5), (1100, 8, 40)]
+    ("tokens", "top_k", "experts"), [(32, 8, 70), (257, 1, 3), (3, 40, 5), (9, 33, 5), (1100, 8, 40), (130, 8, 2100)]
 )
 def test_routing_of_any_size(device, tokens, top_k, experts):
     layer = Layer.make(device, "bf16", tokens, top_k, experts, hidden=32, intermediate=16)

@@ -15,12 +15,20 @@ namespace gemmsmith::generic::moe {
 template <int kCount>
 DEVICE_INLINE void load_experts(const Routing& routing, u32 first, u32 step, int (&experts)[kCount]) {
     const u32 last = routing.slots() - 1;
+    const TypedView& indices = routing.indices;
+    // With one CTA at work, the divisions would take longer than the loads.
+    const bool is_one_row = indices.row_stride == routing.top_k * indices.column_stride;
     i64 numbers[kCount];
+    const auto load_numbers = [&](const auto& address_of) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-        const u32 slot = smaller(first + i * step, last);
-        numbers[i] =
-            ptx::load_integer(routing.indices.at(slot / routing.top_k, slot % routing.top_k), routing.indices.type);
+        for (int i = 0; i < kCount; ++i) {
+            numbers[i] = ptx::load_integer(address_of(smaller(first + i * step, last)), indices.type);
+        }
+    };
+    if (is_one_row) [[likely]] {
+        load_numbers([&](u32 slot) { return indices.at(0, slot); });
+    } else {
+        load_numbers([&](u32 slot) { return indices.at(slot / routing.top_k, slot % routing.top_k); });
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -46,16 +54,8 @@ DEVICE_INLINE void record_expert(const Routing& routing, int expert, int rows, i
     }
 }
 
-DEVICE_INLINE void route(const StepParams<Routing>& params) {
-    constexpr int kInFlight = 8;
-    __shared__ int counts[kMaxExperts];
-    const Routing& routing = params.step;
-    for (int expert = static_cast<int>(threadIdx.x); expert < routing.experts; expert += kRouteThreads) {
-        counts[expert] = 0;
-    }
-    __syncthreads();
-    ptx::pdl_wait_then_trigger(params.pdl_trigger);
-
+template <int kInFlight>
+DEVICE_INLINE void place_slots(const Routing& routing, int* counts) {
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < static_cast<u32>(routing.slots()); first += kInFlight * kRouteThreads) {
         int experts[kInFlight];
@@ -67,18 +67,37 @@ DEVICE_INLINE void route(const StepParams<Routing>& params) {
             }
         }
     }
+}
+
+DEVICE_INLINE void route(const StepParams<Routing>& params) {
+    __shared__ int counts[kMaxExperts];
+    const Routing& routing = params.step;
+    for (int expert = static_cast<int>(threadIdx.x); expert < routing.experts; expert += kRouteThreads) {
+        counts[expert] = 0;
+    }
+    __syncthreads();
+    ptx::pdl_wait_then_trigger(params.pdl_trigger);
+
+    if (routing.slots() <= kRouteThreads) {
+        place_slots<1>(routing, counts);
+    } else {
+        place_slots<8>(routing, counts);
+    }
     __syncthreads();
 
-    if (warp_index() == 0) {
-        int earlier = 0;
+    // Each warp adds up the experts before its own, so that none waits for another.
+    int earlier = 0;
 #pragma unroll 1
-        for (int expert = lane_index(); expert < round_up(routing.experts, 32); expert += 32) {
-            const int rows = expert < routing.experts ? counts[expert] : 0;
-            const int end = earlier + running_sum(rows);
-            if (expert < routing.experts) {
-                record_expert(routing, expert, rows, end);
-            }
-            earlier = __shfl_sync(kAllLanes, end, 31);
+    for (int first = 32 * warp_index(); first < routing.experts; first += kRouteThreads) {
+#pragma unroll 4
+        for (int expert = larger(first - kRouteThreads, 0) + lane_index(); expert < first; expert += 32) {
+            earlier += counts[expert];
+        }
+        const int expert = first + lane_index();
+        const int rows = expert < routing.experts ? counts[expert] : 0;
+        const int end = __reduce_add_sync(kAllLanes, earlier) + running_sum(rows);
+        if (expert < routing.experts) {
+            record_expert(routing, expert, rows, end);
         }
     }
 }

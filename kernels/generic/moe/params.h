@@ -21,6 +21,11 @@ constexpr int kMoeThreads = 256;
 constexpr int kLaneColumns = 16;
 constexpr int kWarpColumns = 32 * kLaneColumns;  // a *chunk*: what a warp takes of a row at a time
 
+// The chunk of a Combination, in which a lane takes 16 bytes.
+constexpr int combined_columns(DType source) {
+    return 32 * 16 / bytes_of(source);
+}
+
 // The operand a of one of the GEMMs: BF16, or E4M3 with a scale for each `block` columns.
 // In the workspace, rows are padded to whole kLaneColumns. Scales are FP32 or packed words.
 struct Activations {
@@ -121,8 +126,9 @@ struct Combination {
     int top_k = 0;
     int rows = 0;
     int columns = 0;
-    TypedView bias;     // absent, or with a BF16 source [experts, columns]: BF16, FP16 or FP32
-    ExpertRows routed;  // read only with a bias
+    TypedView bias;                   // absent, or with a BF16 source [experts, columns]: BF16, FP16 or FP32
+    ExpertRows routed;                // read only with a bias
+    bool constant_slot_rows = false;  // they are complete before the previous kernel triggers PDL
 };
 
 // Where a row of interleaved weights was before: among all gate rows followed by all up rows, `rows` in total.

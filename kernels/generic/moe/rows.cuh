@@ -10,19 +10,19 @@ namespace gemmsmith::generic::moe {
 
 constexpr int kVectorBytes = 16;
 
-// A grid-stride loop of warps over chunks of kWarpColumns. Calls visit(row, the chunk's first column).
-template <typename Visit>
+// A grid-stride loop of warps over chunks of kColumns. Calls visit(row, the chunk's first column).
+template <int kColumns = kWarpColumns, typename Visit>
 DEVICE_INLINE void visit_chunks(int rows, int columns, const Visit& visit) {
     const int warps = static_cast<int>(gridDim.x) * (kMoeThreads / 32);
     const int warp = static_cast<int>(blockIdx.x) * (kMoeThreads / 32) + warp_index();
-    const int across = ceil_div(columns, kWarpColumns);
+    const int across = ceil_div(columns, kColumns);
     const int row_step = warps / across;
     const int step = warps % across;
     i64 row = warp / across;
     int chunk = warp % across;
 #pragma unroll 1
     while (row < rows) {
-        visit(static_cast<int>(row), chunk * kWarpColumns);
+        visit(static_cast<int>(row), chunk * kColumns);
         chunk += step;
         row += row_step + (chunk >= across ? 1 : 0);
         chunk -= chunk >= across ? across : 0;

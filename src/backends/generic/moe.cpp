@@ -12,15 +12,15 @@ constexpr StepKernel kActivate{"activate", "moe/activate.cuh", "moe::activate<fa
 constexpr StepKernel kActivateGeneral{"activate_general", "moe/activate.cuh", "moe::activate<true>",
                                       "GatingStep",       kMoeThreads,        3};
 constexpr StepKernel kCombine{"moe_combine", "moe/combine.cuh", "moe::combine<DType::kBF16>",
-                              "Combination", kMoeThreads,       3};
+                              "Combination", kMoeThreads,       4};
 constexpr StepKernel kCombineFloats{"moe_combine_f32", "moe/combine.cuh", "moe::combine<DType::kFP32>",
-                                    "Combination",     kMoeThreads,       3};
+                                    "Combination",     kMoeThreads,       4};
 constexpr StepKernel kCombineBiased{"moe_combine_bias", "moe/combine.cuh", "moe::combine<DType::kBF16, true>",
                                     "Combination",      kMoeThreads,       3};
 
 // A warp for each chunk of each row.
-i64 chunk_threads(int rows, int columns) {
-    return i64{32} * rows * ceil_div(columns, kWarpColumns);
+i64 chunk_threads(int rows, int columns, int chunk_columns = kWarpColumns) {
+    return i64{32} * rows * ceil_div(columns, chunk_columns);
 }
 
 }  // namespace
@@ -44,7 +44,9 @@ void run(const GatingStep& step, const launch::GpuCall& call) {
 void run(const Combination& step, const launch::GpuCall& call) {
     const bool reads_floats = step.rows > 0 && step.source.type == DType::kFP32;
     const StepKernel& of_bf16 = step.bias.data != nullptr ? kCombineBiased : kCombine;
-    launch_step({reads_floats ? kCombineFloats : of_bf16, chunk_threads(step.tokens, step.columns)}, step, call);
+    const i64 threads =
+        chunk_threads(step.tokens, step.columns, combined_columns(reads_floats ? DType::kFP32 : DType::kBF16));
+    launch_step({reads_floats ? kCombineFloats : of_bf16, threads}, step, call);
 }
 
 std::vector<jit::KernelSource> moe_sources() {
