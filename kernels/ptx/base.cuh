@@ -54,6 +54,13 @@ DEVICE_INLINE u32 opaque(u32 value) {
     return __shfl_sync(kAllLanes, value, lane_index());
 }
 
+// A copy of an accumulator for a vector store. Storing the accumulators themselves would tie each to the register bank
+// of its partial sum, and every FFMA of the mainloop would stall on that bank: 5% of a large GEMM on an H200. Adding
+// zero is the cheapest copy that ptxas keeps.
+DEVICE_INLINE float detached(float sum) {
+    return sum + 0.0F;
+}
+
 DEVICE_INLINE int warp_index() {
     return uniform(static_cast<int>(threadIdx.x / 32));
 }

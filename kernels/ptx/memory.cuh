@@ -56,9 +56,14 @@ DEVICE_INLINE void prefetch_line_to_l1(const void* from) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
 }
 
-// Later loads of this thread miss whatever stale lines the SM's L1 holds.
-DEVICE_INLINE void fence_gpu() {
+// Later loads of this thread miss whatever stale lines the SM's L1 holds. Only from SM90 on. The fence of older NVRTCs
+// also releases, which takes microseconds while memory is busy.
+DEVICE_INLINE void fence_acquire() {
+#if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
 }
 
 // Loads an int, or a struct of four.

@@ -109,6 +109,26 @@ struct Skipped {
     u32 sum;
 };
 
+// For end offsets and masks.
+template <typename Lanes>
+constexpr Span rows_of_group(const ScheduleShape& shape, const int* layout, int group) {
+    const int value = Lanes::load(layout[group]);
+    if (shape.grouping == Grouping::kMasked) {
+        return {0, clamp_to(value, shape.m)};
+    }
+    return span_to_end(group == 0 ? 0 : Lanes::load(layout[group - 1]), value, shape.alignment, shape.m);
+}
+
+// The tile that CTA `rank` computes of a cluster tile, in a group that is `height` cluster tiles high.
+constexpr Tile tile_in_span(const ScheduleShape& shape, Span rows, int height, ClusterTilePosition cluster_tile,
+                            int rank) {
+    const bool stacks = shape.multicast == Multicast::kEither && (cluster_tile.row | 1) < height;
+    Tile tile = stacks ? stacked_tile(shape, rows.length, cluster_tile, cluster_tile.row % 2, rank)
+                       : tile_at(shape, rows.length, cluster_tile, rank);
+    tile.row += rows.first;
+    return tile;
+}
+
 // For end offsets and masks. The groups' cluster tiles form one list, which the clusters take in turn.
 template <typename Lanes, typename Counter = NoCounter>
 class RowSpanSchedule {
@@ -143,22 +163,13 @@ private:
         const int cluster_tile_rows = ceil_div(rows.length, shape_.cluster_tile_m());
         const ClusterTilePosition cluster_tile = locate_cluster_tile(index - earlier_cluster_tiles_, cluster_tile_rows,
                                                                      shape_.cluster_tile_columns, shape_.raster_group);
-        const bool stacks = shape_.multicast == Multicast::kEither && (cluster_tile.row | 1) < cluster_tile_rows;
-        Tile tile = stacks ? stacked_tile(shape_, rows.length, cluster_tile, cluster_tile.row % 2, rank_)
-                           : tile_at(shape_, rows.length, cluster_tile, rank_);
-        tile.row += rows.first;
+        Tile tile = tile_in_span(shape_, rows, cluster_tile_rows, cluster_tile, rank_);
         tile.group = group_;
         tile.part = cursor_.part();
         return tile;
     }
 
-    [[nodiscard]] constexpr Span rows_of(int group) const {
-        const int value = Lanes::load(layout_[group]);
-        if (shape_.grouping == Grouping::kMasked) {
-            return {0, clamp_to(value, shape_.m)};
-        }
-        return span_to_end(group == 0 ? 0 : Lanes::load(layout_[group - 1]), value, shape_.alignment, shape_.m);
-    }
+    [[nodiscard]] constexpr Span rows_of(int group) const { return rows_of_group<Lanes>(shape_, layout_, group); }
 
     [[nodiscard]] constexpr u32 cluster_tiles_of(int group) const {
         return static_cast<u32>(ceil_div(rows_of(group).length, shape_.cluster_tile_m())) * shape_.cluster_tile_columns;

@@ -22,4 +22,17 @@ struct alignas(8) Tile {
     [[nodiscard]] constexpr bool exists() const { return blocks >= 0; }
 };
 
+// For shared memory. NVRTC would copy the whole struct a byte at a time.
+constexpr void copy_tile(Tile& to, const Tile& from) {
+    to.row = from.row;
+    to.column = from.column;
+    to.group = from.group;
+    to.rows = from.rows;
+    to.first_block = from.first_block;
+    to.blocks = from.blocks;
+    to.part = from.part;
+    to.stacked = from.stacked;
+    to.cut = from.cut;
+}
+
 }  // namespace gemmsmith

@@ -2,6 +2,7 @@
 // type of d, alpha, the bias, c and the gaps are run-time values.
 #pragma once
 
+#include "kernels/generic/padding.cuh"
 #include "kernels/portable/gemm/main_loop.cuh"
 #include "kernels/ptx/convert.cuh"
 
@@ -180,27 +181,17 @@ DEVICE_INLINE void store_tile(const PortableGemmParams& params,
     }
 }
 
-// Writes the zeros of a contiguous layout's padding, which no tile covers. A warp takes whole rows.
 DEVICE_INLINE void clear_padding(const PortableGemmParams& params) {
-    const ScheduleShape& shape = params.schedule;
-    const u32 warps = gridDim.x * (blockDim.x / 32);
     const int step = params.stores_vectors ? 8 : 2;
+    const int warp = static_cast<int>(threadIdx.x / 32);
+    visit_padding_rows(params.schedule, params.group_layout, warp, static_cast<int>(blockDim.x / 32), [&](int row) {
+        u8* start = params.output.d_row(0, row);
+        const u8* end = start + i64{params.schedule.n} * bytes_of(params.d_type);
 #pragma unroll 1
-    for (u32 first = threadIdx.x / 32 * gridDim.x + blockIdx.x; first < static_cast<u32>(shape.m);
-         first += 32 * warps) {
-        const u32 row = first + lane_index() * warps;
-        const bool padding =
-            row < static_cast<u32>(shape.m) && is_padding<WarpLanes>(shape, params.group_layout, static_cast<int>(row));
-#pragma unroll 1
-        for (u32 lanes = __ballot_sync(kAllLanes, padding); lanes != 0; lanes &= lanes - 1) {
-            u8* start = params.output.d_row(0, static_cast<int>(first + WarpLanes::lowest_bit(lanes) * warps));
-            const u8* end = start + i64{shape.n} * bytes_of(params.d_type);
-#pragma unroll 1
-            for (u8* to = start + step * lane_index(); to < end; to += 32 * step) {
-                params.stores_vectors ? ptx::store_global_64(to, {0, 0}) : ptx::store_global_16(to, 0);
-            }
+        for (u8* to = start + step * lane_index(); to < end; to += 32 * step) {
+            params.stores_vectors ? ptx::store_global_64(to, {0, 0}) : ptx::store_global_16(to, 0);
         }
-    }
+    });
 }
 
 }  // namespace gemmsmith::portable

@@ -49,9 +49,7 @@ DEVICE_INLINE void gemm(const PortableGemmParams& params) {
             __syncthreads();
         }
     }
-    if (params.schedule.grouping == Grouping::kRowIndices || params.schedule.grouping == Grouping::kRowEnds) {
-        clear_padding(params);
-    }
+    clear_padding(params);
 }
 
 }  // namespace gemmsmith::portable

@@ -2,8 +2,8 @@
 // may have any alignment, and a thread needs one bias.
 #pragma once
 
+#include "kernels/generic/padding.cuh"
 #include "kernels/ptx/convert.cuh"
-#include "kernels/ptx/lanes.cuh"
 #include "kernels/sm100/gemm/main_loop.cuh"
 
 namespace gemmsmith::sm100 {
@@ -76,26 +76,17 @@ DEVICE_INLINE void store_sums(const GemmParams& params, const Tile& tile, Sums<c
     }
 }
 
-// One warp of each CTA writes the zeros of a contiguous layout's padding rows, which no tile covers.
+// For one warp of each CTA.
 DEVICE_INLINE void clear_padding(const GemmParams& params) {
-    const ScheduleShape& shape = params.schedule;
     const int step = params.clears_vectors ? 16 : 2;
-    ptx::pdl_wait();
+    visit_padding_rows(params.schedule, params.group_layout, 0, 1, [&](int row) {
+        u8* start = params.output.d_row(0, row);
+        const u8* end = start + i64{params.schedule.n} * bytes_of(params.d_type);
 #pragma unroll 1
-    for (u32 first = blockIdx.x; first < static_cast<u32>(shape.m); first += 32 * gridDim.x) {
-        const u32 row = first + lane_index() * gridDim.x;
-        const bool padding =
-            row < static_cast<u32>(shape.m) && is_padding<WarpLanes>(shape, params.group_layout, static_cast<int>(row));
-#pragma unroll 1
-        for (u32 lanes = __ballot_sync(kAllLanes, padding); lanes != 0; lanes &= lanes - 1) {
-            u8* start = params.output.d_row(0, static_cast<int>(first + WarpLanes::lowest_bit(lanes) * gridDim.x));
-            const u8* end = start + i64{shape.n} * bytes_of(params.d_type);
-#pragma unroll 1
-            for (u8* to = start + step * lane_index(); to < end; to += 32 * step) {
-                params.clears_vectors ? ptx::store_global_128(to, {0, 0, 0, 0}) : ptx::store_global_16(to, 0);
-            }
+        for (u8* to = start + step * lane_index(); to < end; to += 32 * step) {
+            params.clears_vectors ? ptx::store_global_128(to, {0, 0, 0, 0}) : ptx::store_global_16(to, 0);
         }
-    }
+    });
 }
 
 }  // namespace gemmsmith::sm100

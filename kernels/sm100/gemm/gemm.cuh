@@ -62,9 +62,7 @@ DEVICE_INLINE void produce(const GemmParams& params, u32 tmem, int role) {
     } else if (role == kScheduler) {
         schedule_tiles<config>(params);
     } else if (role == kSpare) {
-        if (params.schedule.grouping == Grouping::kRowIndices || params.schedule.grouping == Grouping::kRowEnds) {
-            clear_padding(params);
-        }
+        clear_padding(params);
         watchdog_of<config>(params).watch();
     } else if constexpr (config.scaled()) {
         if (role == kScaleLoader) {

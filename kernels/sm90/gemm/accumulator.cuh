@@ -32,13 +32,6 @@ struct Accumulator {
     }
 };
 
-// A copy of an accumulator for a vector store. Storing the accumulators themselves would tie each to the register bank
-// of its partial sum, and every FFMA of the mainloop would stall on that bank: 5% of a large GEMM on an H200. Adding
-// zero is the cheapest copy that ptxas keeps.
-DEVICE_INLINE float detached(float sum) {
-    return sum + 0.0F;
-}
-
 // The first row of the left operand that a consumer warp holds. Each further left part is 64 rows on.
 constexpr int first_left_row(const Tiling& tiling, int warp) {
     return warp / 4 * tiling.left_parts * kMmaRows + warp % 4 * kWarpRows;

@@ -35,7 +35,7 @@ struct Tiling {
     int partials = 1;                // with 2, a subtile is multiplied while the one before it is promoted
     int unroll = 1;                  // K blocks between two points at which no wgmma of the warpgroup is in flight
     bool overlaps_epilogue = false;  // a tile is stored while the next one's first wgmmas run
-    int max_ctas_per_sm = 1;         // sets the register budget
+    int max_ctas_per_sm = 1;         // sets the budgets of registers and of shared memory
     bool rotated = false;  // the mainloop branches with a wgmma in flight; needs one partial and overlaps_epilogue
     int dequant_warpgroups = 0;  // 1 for FP4 weights in the wide family
     bool streams_k = false;      // kernels/common/schedule/stream_k.h; needs overlaps_epilogue
@@ -54,8 +54,10 @@ struct Tiling {
     [[nodiscard]] constexpr int n() const { return swap_ab() ? left_rows() : right_rows(); }
     [[nodiscard]] constexpr int consumer_warps() const { return 4 * warpgroups; }
     [[nodiscard]] constexpr int threads() const { return 128 * (warpgroups + 1 + dequant_warpgroups); }
+    // The CTAs that an SM has registers for. A lone warpgroup could not address all that one CTA would get.
+    [[nodiscard]] constexpr int register_shares() const { return larger(max_ctas_per_sm, warpgroups == 1 ? 2 : 1); }
     [[nodiscard]] constexpr RegisterBudget registers() const {
-        return {warpgroups, max_ctas_per_sm, dequant_warpgroups};
+        return {warpgroups, register_shares(), dequant_warpgroups};
     }
 };
 
@@ -161,6 +163,8 @@ struct GemmConfig {
     [[nodiscard]] constexpr bool has_one_output() const {
         return schedule == Schedule::kDense || schedule == Schedule::kSummed;
     }
+    // Whether a CTA's first tile comes from kernels/common/schedule/first_wave.h, while its barriers are set up.
+    [[nodiscard]] constexpr bool uses_first_wave() const { return has_one_output() && !tiling.streams_k && !guarded; }
     [[nodiscard]] constexpr bool has_padding() const {
         return schedule == Schedule::kRowGroups && !swiglu() && !a_gathered;
     }

@@ -5,7 +5,7 @@
 //     scheduler          works out the CTA's tiles and queues them
 //     tile loader        fills the pipeline's stages with a and b, by TMA
 //     scale loader       adds their scales to the stages, and gathers the rows of a where they are scattered
-//     spare              clears the padding between groups, helps to gather or unpacks scales. It is also the watchdog
+//     spare              finds the first tile. It then clears padding, gathers or unpacks scales, and is the watchdog
 //     dequant warpgroup  only for wide tiles of FP4, which it turns into FP8
 //     consumers          run any prologue, multiply, reduce a split K across the cluster, and store
 //
@@ -18,7 +18,6 @@
 #include "kernels/sm90/gemm/fp4_dequantizer.cuh"
 #include "kernels/sm90/gemm/fp4_folding_loop.cuh"
 #include "kernels/sm90/gemm/fp4_stepwise_loop.cuh"
-#include "kernels/sm90/gemm/padding.cuh"
 #include "kernels/sm90/gemm/pipelined_epilogue.cuh"
 #include "kernels/sm90/gemm/plain_main_loop.cuh"
 #include "kernels/sm90/gemm/prologue.cuh"
@@ -30,6 +29,7 @@
 #include "kernels/sm90/gemm/stream_k.cuh"
 #include "kernels/sm90/gemm/symmetric_epilogue.cuh"
 #include "kernels/sm90/gemm/tile_loader.cuh"
+#include "kernels/sm90/padding.cuh"
 
 namespace gemmsmith::sm90 {
 
@@ -58,7 +58,11 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
             ptx::prefetch_map(params.a_edge.first_row == 0 ? params.a_short : params.a);
         }
     }
-    StageRing<config>::init_barriers(params, warp);
+    // The last warp may have the first tile to find, which takes longer than any other's share.
+    constexpr int kRingWarps = config.threads() / 32 - 1;
+    if (warp < kRingWarps) {
+        StageRing<config>::template init_barriers<kRingWarps>(params, warp);
+    }
     if (config.tiling.dequant_warpgroups > 0 && warp >= kConsumerWarps + kProducerWarps) {
         if (warp == kConsumerWarps + kProducerWarps) {
             barrier_at(control.pass_read).init(kConsumerWarps);
@@ -67,7 +71,11 @@ DEVICE_INLINE void set_up(const GemmParams& params, int warp) {
     } else if (warp >= kConsumerWarps) {
         const int readers = kConsumerWarps + config.finishing_warps() + config.copying_warps() + 1;
         const int unpackers = config.has_step_scales() && params.step_scales.has_packed() ? 1 : 0;
-        TileQueue(params).init_barriers(warp - kConsumerWarps, readers + unpackers);
+        TileQueue(params).init_barriers(kSpare - (warp - kConsumerWarps), readers + unpackers);
+        if (config.uses_first_wave() && warp == kConsumerWarps + kSpare) {
+            TileQueue(params).push_first(
+                params.first_wave.tile_of(params.schedule, ptx::cluster_index(), ptx::cluster_rank()));
+        }
     } else if (splits<config>(params)) {
         barrier_at(control.delivered[warp]).init(1);
     }
@@ -256,11 +264,13 @@ DEVICE_INLINE void consume(const GemmParams& params, int warp) {
             if constexpr (config.loads_c_by_tma()) {
                 epilogue.add_residual(accumulator, stages);
             }
-            if (!kTiling.streams_k || piece.complete(params, accumulator)) {
-                epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
-            } else {
-                epilogue.store_nothing();
+            if constexpr (config.tiling.streams_k) {
+                if (!piece.complete(params, accumulator)) {
+                    epilogue.store_nothing();
+                    continue;
+                }
             }
+            epilogue.store_or_defer(accumulator, work.has_work && work.part == Part::kWhole);
         } else {
             if constexpr (kTiling.swap_ab() && !config.stores_vectors()) {
                 epilogue.prefetch_c(queue.front());
@@ -297,15 +307,15 @@ DEVICE_INLINE void gemm(const GemmParams& params) {
     if (ptx::elect_one()) {
         set_up<config>(params, warp);
     }
-    __syncthreads();
+    __syncwarp();
 
-    // CTAs that multicast need each other's barriers at once. With split-K they are needed only at the end, so the wait
-    // is there. Every warp both arrives and waits, because the cluster barrier hangs if some warps exit without
-    // arriving.
+    // CTAs that multicast need each other's barriers at once. With split-K the producers never do, so they wait last.
+    // Every warp both arrives and waits, because the cluster barrier hangs if some warps exit without arriving.
     if (params.schedule.cluster_size() > 1) {
         ptx::cluster_arrive();
     }
-    if (params.schedule.multicast != Multicast::kNone) {
+    __syncthreads();
+    if (params.schedule.multicast != Multicast::kNone || (consumer && splits<config>(params))) {
         ptx::cluster_wait();
     }
 

@@ -13,6 +13,7 @@
 #include "kernels/common/integers.h"
 #include "kernels/common/schedule/tile.h"
 #include "kernels/sm90/gemm/config.h"
+#include "kernels/sm90/slot_list.h"
 
 namespace gemmsmith::sm90 {
 
@@ -39,24 +40,6 @@ struct Control {
     u64 pass_written;
     int exponent_ranges[4][2];
 };
-
-struct ListedSlot {
-    int expert;
-    int source_row;
-    float weight;
-};
-
-// Takes the place of Control in kernels/sm90/gemm/slot_gemm.cuh. It lists the slots that name a local expert.
-struct SlotList {
-    u64 delivered;
-    u64 finished;
-    int count;
-    int first;  // of this CTA's share
-    int end;
-    ListedSlot slots[kMostSlotsOfToken];
-};
-
-constexpr int kSlotResultBytes = 2 * kMmaRows;  // a slot's tile in BF16
 
 // What a prologue leaves of a: its codes, and then for each block of K its scales, ordered as in a stage's header.
 //

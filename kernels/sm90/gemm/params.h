@@ -3,6 +3,7 @@
 
 #include "kernels/common/gating.h"
 #include "kernels/common/matrix_view.h"
+#include "kernels/common/schedule/first_wave.h"
 #include "kernels/common/schedule/k_groups.h"
 #include "kernels/common/schedule/schedule.h"
 #include "kernels/common/tensor_map.h"
@@ -33,17 +34,6 @@ struct SwigluOutput {
 
     [[nodiscard]] constexpr u8* scale_at(i64 row, i64 block) const {
         return scales + row * scale_row_stride + block * scale_column_stride;
-    }
-};
-
-// Divides by multiplying. It is exact while the dividend times the divisor is below 2^31.
-struct Divisor {
-    u32 reciprocal;
-
-    static constexpr Divisor of(int divisor) { return {static_cast<u32>(ceil_div(i64{1} << 31, divisor))}; }
-    [[nodiscard]] constexpr int divide(int dividend) const {
-        const u32 doubled = 2U * dividend;
-        return static_cast<int>(u64{doubled} * reciprocal >> 32);
     }
 };
 
@@ -109,29 +99,34 @@ struct GemmParams {
         SwigluOutput swiglu;
         StreamKWorkspace stream_k;
     };
+    // What a CTA needs before its first load comes first, in few lines of the constant cache.
     ScheduleShape schedule;
-    const int* group_layout;  // for groups of rows
     union {
-        const KGroup* k_groups;  // for groups along K, in place of the maps of a and b
-        const u8* guard;         // the flags of a guarded GEMM
+        const int* group_layout;  // for groups of rows
+        FirstWave first_wave;
     };
-    CounterState* counter;  // null if the tiles are dealt in advance
-    u64 workspace_key;      // random; a word of the workspace that holds it was written by this launch
-    int lead_blocks;        // the tile loader asks for the next tile when this many blocks of K are left
     SharedLayout layout;
+    Edge a_edge;
+    Edge b_edge;
+    int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
+    int prefetch_blocks;       // of b, prefetched into L2 before the PDL wait, which is always safe
+    int lead_blocks;           // the tile loader asks for the next tile when this many blocks of K are left
+    bool pdl_trigger;          // whether the next kernel may start early
+    bool pdl_trigger_late;     // after the last load, so that the next kernel prefetches while memory is idle
+    bool constant_layout;      // group_layout may be read before the PDL wait
+    bool clears_padding_last;  // by the consumers at the end, and not by the spare warp meanwhile
+    CachePolicy b_policy = CachePolicy::kNormal;
+    CounterState* counter;  // null if the tiles are dealt in advance
     MatrixView a_scales;
     MatrixView b_scales;
     i64 b_step_stride;  // between the four FP32 scales of a block of K, in bytes; 0 if they are one
     int last_steps;     // how many steps of 32 elements the last block of K has
     OutputParams output;
-    int preload_blocks;        // of b, loaded before the PDL wait; needs constant weights
-    int prefetch_blocks;       // of b, prefetched into L2 before the PDL wait, which is always safe
-    bool pdl_trigger_late;     // after the last load, so that the next kernel prefetches while memory is idle
-    bool constant_layout;      // group_layout may be read before the PDL wait
-    bool clears_padding_last;  // by the consumers at the end, and not by the spare warp meanwhile
-    CachePolicy b_policy = CachePolicy::kNormal;
-    Edge a_edge;
-    Edge b_edge;
+    union {
+        const KGroup* k_groups;  // for groups along K, in place of the maps of a and b
+        const u8* guard;         // the flags of a guarded GEMM
+    };
+    u64 workspace_key;  // random; a word of the workspace that holds it was written by this launch
     union {
         int term_k;  // K of each summed group, rounded up to whole blocks
         StepScaleFormats step_scales;
@@ -141,7 +136,6 @@ struct GemmParams {
         i64 a_step_stride;    // as b_step_stride
     };
     int prefetch_rows;  // rows of d to prefetch with each block of K, or 0
-    bool pdl_trigger;   // whether the next kernel may start early
     int watchdog_ms;    // 0 for none
 
     // Which tensor maps have a matrix for each group. Operands in a batch always do.

@@ -77,8 +77,8 @@ public:
     }
 
     // A warp initialises barriers one at a time even with several lanes, so the stages are divided among the warps.
+    template <int kWarps = config.threads() / 32>
     DEVICE_INLINE static void init_barriers(const GemmParams& params, int warp) {
-        constexpr int kWarps = config.threads() / 32;
         constexpr int kLoaders = 1 + 32 * config.copying_warps();  // one thread loads by TMA
         const int readers = config.tiling.consumer_warps() * (params.schedule.multicast == Multicast::kNone ? 1 : 2);
         StageRing ring(params);
@@ -174,10 +174,17 @@ public:
         barrier_at(control_.tile_empty[slot]).init(reading_warps);
     }
 
+    // For the thread that has initialised slot 0. The scheduler must then skip() that tile.
+    DEVICE_INLINE void push_first(const Tile& tile) const {
+        copy_tile(control_.tiles[0], tile);
+        barrier_at(control_.tile_full[0]).arrive_if(true);
+    }
+    DEVICE_INLINE void skip() { ++count_; }
+
     DEVICE_INLINE void push(const Tile& tile) {
         barrier_at(control_.tile_empty[slot()]).wait(parity() ^ 1);
         if (lane_index() == 0) {
-            control_.tiles[slot()] = tile;
+            copy_tile(control_.tiles[slot()], tile);
         }
         __syncwarp();
         barrier_at(control_.tile_full[slot()]).arrive_once();
@@ -196,10 +203,11 @@ public:
     // Only after peek().
     [[nodiscard]] DEVICE_INLINE const Tile& front() const { return control_.tiles[slot()]; }
 
-    // Like peek(). It copies field by field, since NVRTC would copy the whole struct a byte at a time.
+    // Like peek().
     [[nodiscard]] DEVICE_INLINE Tile copy_front() const {
-        const Tile& tile = peek();
-        return {tile.row, tile.column, tile.group, tile.rows, tile.first_block, tile.blocks, tile.part, tile.stacked};
+        Tile tile;
+        copy_tile(tile, peek());
+        return tile;
     }
 
     DEVICE_INLINE void pop() {

@@ -42,6 +42,12 @@ public:
                 tile.first_block * scales.column_stride),
           rows_left_(rows_left) {}
 
+    DEVICE_INLINE void prefetch() const {
+        if (rows_left_ > 0) {
+            ptx::prefetch_line(from_);
+        }
+    }
+
     DEVICE_INLINE void copy_block(u32 to) {
         const u8* from = from_;
 #pragma unroll
@@ -131,15 +137,27 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
     TileQueue queue(params);
     StageRing<config> ring(params);
 
-    if (config.has_prologue() && params.preload_blocks > 0) {
-        ptx::fence_gpu();  // b's scales are constant, but L1 may hold what an earlier call kept at their address
-    } else {
+    const bool preloads = config.has_prologue() && params.preload_blocks > 0;
+    constexpr bool kWaitsLate = config.schedule == Schedule::kDense && !config.fp4() && !config.has_column_scale();
+    if (preloads) {
+        ptx::fence_acquire();  // b's scales are constant, but L1 may hold what an earlier call kept at their address
+    } else if (!kWaitsLate) {
         ptx::pdl_wait();
     }
     for (Tile tile = queue.copy_front(); tile.exists(); tile = queue.copy_front()) {
         queue.pop();
         [[maybe_unused]] ScaleStream<config.tiling.m()> a(params.a_scales, tile, tile.row + row, tile.rows - row);
         [[maybe_unused]] auto b = stream_b_scales<config>(params, tile);
+        if constexpr (kWaitsLate) {
+            if (queue.count() == 1 && !preloads) {
+                // The prefetches also keep ptxas from sinking the address arithmetic below the PDL wait.
+                b.prefetch();
+                if constexpr (!config.has_prologue()) {
+                    a.prefetch();
+                }
+                ptx::pdl_wait();
+            }
+        }
         [[maybe_unused]] auto rows = gather_rows<config>(params, tile);
 #pragma unroll 1
         for (int block = 0; block < tile.blocks; ++block) {

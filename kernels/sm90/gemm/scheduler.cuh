@@ -5,16 +5,22 @@
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/sm90/gemm/tile_counter.cuh"
 #include "kernels/sm90/gemm/widen_params.h"
+#include "kernels/sm90/group_schedule.cuh"
 
 namespace gemmsmith::sm90 {
 
 // With a counter, a tile is taken only when the tile loader is about to need it.
+template <bool kFirstIsQueued = false>
 DEVICE_INLINE void queue_tiles(const GemmParams& params, const auto& counter, auto schedule) {
     TileQueue queue(params);
 #pragma unroll 1
     while (true) {
         const Tile tile = schedule.next();
-        queue.push(tile);
+        if (kFirstIsQueued && queue.count() == 0) {
+            queue.skip();
+        } else {
+            queue.push(tile);
+        }
         if (counter.is_used()) {
             counter.join();
             if (tile.exists()) {
@@ -53,7 +59,7 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     if constexpr (config.tiling.streams_k) {
         queue_tiles(params, counter, StreamKSchedule<Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.has_one_output()) {
-        queue_tiles(params, counter, DenseSchedule<Counter>(shape, cluster, rank, counter));
+        queue_tiles<config.uses_first_wave()>(params, counter, DenseSchedule<Counter>(shape, cluster, rank, counter));
     } else if constexpr (config.has_known_tiles()) {
         queue_tiles(params, counter,
                     BatchSchedule<config.schedule == Schedule::kSymmetric, Counter>(shape, cluster, rank, counter));
@@ -64,23 +70,15 @@ DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
                     KGroupSchedule<WarpLanes, Counter>(shape, params.k_groups, config.block_elements(), in_place,
                                                        cluster, rank, counter));
     } else {
-        if (params.constant_layout) {
-            ptx::fence_gpu();  // L1 may hold what an earlier call kept at this address
-        } else {
-            ptx::pdl_wait();
-        }
+        wait_for_layout(shape, params.group_layout, params.constant_layout);
         if (config.has_padding() && shape.grouping == Grouping::kRowIndices) {
             using IndexCounter = TileCounter<config, Grouping::kRowIndices>;
             queue_tiles(params, IndexCounter(params),
                         RowIndexSchedule<WarpLanes, IndexCounter>(shape, params.group_layout, cluster, rank,
                                                                   IndexCounter(params)));
         } else {
-            // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 at each step.
-            if (32 * lane_index() < shape.groups) {
-                ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
-            }
             queue_tiles(params, counter,
-                        RowSpanSchedule<WarpLanes, Counter>(shape, params.group_layout, cluster, rank, counter));
+                        GroupWindowSchedule<Counter>(shape, params.group_layout, cluster, rank, counter));
         }
     }
 }

@@ -23,10 +23,7 @@ public:
 
     // Returns whether the accumulator holds the whole sum, and so is this warp's to store.
     DEVICE_INLINE bool complete(const GemmParams& params, Accumulator<config>& accumulator) const {
-        if constexpr (config.tiling.streams_k) {
-            return slot_ < 0 || meet(params, accumulator);
-        }
-        return true;
+        return slot_ < 0 || meet(params, accumulator);
     }
 
 private:

@@ -25,9 +25,12 @@ struct GateUpSource {
         }
     }
 
-    DEVICE_INLINE void prefetch(int k) const {
-        ptx::tma_prefetch(params_.b, {k, row_, matrix_}, params_.b_policy);
-        ptx::tma_prefetch(params_.b, {k, row_ + up_rows_, matrix_}, params_.b_policy);
+    DEVICE_INLINE void prefetch(int k, bool multicasts) const {
+        const int half = multicasts ? ptx::cluster_rank() : 0;
+        ptx::tma_prefetch(params_.b, {k, row_ + half * up_rows_, matrix_}, params_.b_policy);
+        if (!multicasts) {
+            ptx::tma_prefetch(params_.b, {k, row_ + up_rows_, matrix_}, params_.b_policy);
+        }
     }
 
     template <bool kMulticast>

@@ -47,8 +47,13 @@ struct TileSource {
         }
     }
 
-    // Prefetches the first box into L2. That is the whole tile, unless the tile is transposed or has two boxes.
-    DEVICE_INLINE void prefetch(int k) const { ptx::tma_prefetch(*map, origin(row, {k}), policy); }
+    // Prefetches into L2 what the CTA will load, or only the first box of a transposed tile.
+    DEVICE_INLINE void prefetch(int k, bool multicasts) const {
+        ptx::tma_prefetch(*map, origin(row + (multicasts ? ptx::cluster_rank() * (kRows / 2) : 0), {k}), policy);
+        if (!multicasts && !kTransposed && has_two_boxes) {
+            ptx::tma_prefetch(*map, origin(row + kRows / 2, {k}), policy);
+        }
+    }
 
     [[nodiscard]] DEVICE_INLINE ptx::BoxOrigin origin(int first_row, KPosition from) const {
         const int k = kRowBytes == kBlockBytes ? from.k : from.k >> 1;  // the map of FP4 counts bytes
@@ -95,8 +100,8 @@ public:
         Tile tile = queue.copy_front();
         if constexpr (config.schedule == Schedule::kDense || (kRowGroups && !config.swiglu())) {
             start_early(tile);
-        } else {
-            ptx::pdl_wait_then_trigger(params_.pdl_trigger);
+        } else if constexpr (kKGroups) {
+            ptx::pdl_wait();  // for the groups' maps
         }
         [[maybe_unused]] int acquired_group = -1;
 #pragma unroll 1
@@ -116,9 +121,7 @@ public:
             tile = queue.copy_front();
         }
 
-        if (params_.pdl_trigger_late) {
-            ptx::launch_dependents();
-        }
+        ptx::pdl_wait_then_trigger(params_.pdl_trigger);  // for a late trigger, and for a CTA that had no tile
 
         // With multicast the other CTA arrives on this one's barriers, so this CTA must outlive its last release.
         if (params_.schedule.multicast != Multicast::kNone) {
@@ -189,10 +192,18 @@ private:
         return b;
     }
 
-    // Loads b into the first stages before the PDL wait, and takes those blocks of K off the tile. Unless the weights
-    // are promised to be constant, it only prefetches them into L2, which is coherent. Memory would otherwise idle
-    // between two small GEMMs, which costs 5% to 11%.
+    // Memory would otherwise idle between two small GEMMs, which costs 5% to 11%.
     DEVICE_INLINE void start_early(Tile& tile) {
+        if (params_.preload_blocks > 0) {
+            preload(tile);
+        } else if (params_.prefetch_blocks > 0) {
+            prefetch(tile);
+        }
+    }
+
+    // For weights that are promised to be constant. Loads b into the first stages before the PDL wait, and takes those
+    // blocks of K off the tile.
+    DEVICE_INLINE void preload(Tile& tile) {
         const auto a = a_of(tile);
         const auto b = b_of(tile);
         const int blocks = smaller(params_.preload_blocks, tile.blocks);
@@ -203,11 +214,7 @@ private:
             b.template load<false>(16 * early.tiles(), KPosition{(tile.first_block + block) * kStep}, early.full());
             early.advance();
         }
-#pragma unroll 1
-        for (int block = blocks; block < smaller(params_.prefetch_blocks, tile.blocks); ++block) {
-            b.prefetch((tile.first_block + block) * kStep);
-        }
-        ptx::pdl_wait_then_trigger(params_.pdl_trigger && !params_.pdl_trigger_late);
+        wait_for_previous_kernel();
 #pragma unroll 1
         for (int block = 0; block < blocks; ++block) {
             a.template load<false>(16 * ring_.tiles(), {tile.first_block * kStep}, ring_.full());
@@ -215,6 +222,20 @@ private:
             ++tile.first_block;
             --tile.blocks;
         }
+    }
+
+    // Any weights may be prefetched into L2, which is coherent.
+    DEVICE_INLINE void prefetch(const Tile& tile) const {
+        const auto b = b_of(tile);
+        const bool multicasts = config.can_multicast_b() && multicast_of(tile) == Multicast::kB && !b.is_edge;
+#pragma unroll 1
+        for (int block = 0; block < smaller(params_.prefetch_blocks, tile.blocks); ++block) {
+            b.prefetch((tile.first_block + block) * kStep, multicasts);
+        }
+    }
+
+    DEVICE_INLINE void wait_for_previous_kernel() const {
+        ptx::pdl_wait_then_trigger(params_.pdl_trigger && !params_.pdl_trigger_late);
     }
 
     // Only whole tiles are multicast. Both CTAs see the same rows of that operand, so they agree on which are whole.
@@ -277,6 +298,7 @@ private:
             tile_wanted.arrive_if(true);
         }
         const int asks_at = counts ? end - params_.lead_blocks * kStep : -1;
+        wait_for_previous_kernel();  // as late as can be, so that all the work above overlaps that kernel
 #pragma unroll 1
         for (int k = first; k < end; k += kStep) {
             if constexpr (config.can_count_tiles()) {

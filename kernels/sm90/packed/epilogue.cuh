@@ -201,34 +201,4 @@ private:
     u32 buffer_;
 };
 
-// Writes the zeros of a contiguous layout's padding rows, which no tile covers. The grid's consumer warps share them.
-template <const Config& config>
-DEVICE_INLINE void clear_padding(const GemmParams& params, int warp) {
-    constexpr int kBytes = bytes_of(config.epilogue.d);
-    constexpr int kStep = config.store == Store::kElements ? kBytes : 16;
-    const ScheduleShape& shape = params.schedule;
-    if (shape.grouping == Grouping::kMasked || (shape.grouping == Grouping::kRowEnds && shape.alignment == 1)) {
-        return;
-    }
-    const u32 all_warps = gridDim.x * config.tiling.consumer_warps();
-#pragma unroll 1
-    for (u32 first = blockIdx.x + gridDim.x * warp; first < static_cast<u32>(shape.m); first += 32 * all_warps) {
-        const u32 row = first + lane_index() * all_warps;
-        const bool padding =
-            row < static_cast<u32>(shape.m) && is_padding<WarpLanes>(shape, params.group_layout, static_cast<int>(row));
-#pragma unroll 1
-        for (u32 lanes = __ballot_sync(kAllLanes, padding); lanes != 0; lanes &= lanes - 1) {
-            u8* start = params.output.d_row(0, static_cast<int>(first + WarpLanes::lowest_bit(lanes) * all_warps));
-#pragma unroll 4
-            for (u8* to = start + kStep * lane_index(); to < start + i64{shape.n} * kBytes; to += 32 * kStep) {
-                if constexpr (kStep == 16) {
-                    ptx::clear_global_128(to, CachePolicy::kEvictFirst);
-                } else {
-                    ptx::store_element<config.epilogue.d>(to, 0);
-                }
-            }
-        }
-    }
-}
-
 }  // namespace gemmsmith::sm90::packed

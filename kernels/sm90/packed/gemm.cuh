@@ -14,11 +14,12 @@
 // constant. The PDL trigger comes after that wait.
 #pragma once
 
+#include "kernels/sm90/cluster_sum.cuh"
 #include "kernels/sm90/packed/epilogue.cuh"
 #include "kernels/sm90/packed/expander.cuh"
 #include "kernels/sm90/packed/gated_epilogue.cuh"
 #include "kernels/sm90/packed/producers.cuh"
-#include "kernels/sm90/packed/split_k.cuh"
+#include "kernels/sm90/padding.cuh"
 
 namespace gemmsmith::sm90::packed {
 
@@ -90,6 +91,17 @@ DEVICE_INLINE void produce(const GemmParams& params, int role) {
     __syncwarp();
 }
 
+// Returns a mask of this warp's epilogue subtiles that now hold complete sums.
+template <const Config& config>
+DEVICE_INLINE u32 reduce_split_k(const GemmParams& params, Accumulator<config>& accumulator, int rows, int warp) {
+    return sum_across_cluster<config.tiling.epi_tiles(), kEpiTileBytes>(
+        params.schedule, shared_base() + params.layout.reduction_buffer, barrier_at(control_of(params).delivered[warp]),
+        warp, [&](int epi_tile) {
+            return EpiTileSums<kEpiTileValues>{accumulator.values + epi_tile * kEpiTileValues,
+                                               epi_tile * config.tiling.epi_tile_rows() < rows};
+        });
+}
+
 // Every branch around the mainloop goes through uniform(), or ptxas keeps wgmma's descriptors out of uniform registers.
 template <const Config& config, template <int> typename Mma>
 DEVICE_INLINE void consume(const GemmParams& params, int warp) {
@@ -131,10 +143,13 @@ DEVICE_INLINE void run_warps(const GemmParams& params, const auto& consume_tiles
     sync_pair<config>();
     if (warp < kTiling.consumer_warps()) {
         ptx::grow_registers<kTiling.registers().consumer>();
+        if (splits<config>(params)) {
+            ptx::cluster_wait();
+        }
         ptx::pdl_wait();
         consume_tiles(warp);
         if constexpr (config.schedule == Schedule::kRowGroups && !config.epilogue.is_gated()) {
-            clear_padding<config>(params, warp_index());
+            clear_padding<config>(params, warp_index(), kTiling.consumer_warps());
         }
         watchdog_of(params).report_finished();
         sync_pair<config>();

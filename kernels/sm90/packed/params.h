@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/common/gating.h"
-#include "kernels/common/schedule/schedule.h"
+#include "kernels/common/schedule/first_wave.h"
 #include "kernels/sm90/packed/config.h"
 
 namespace gemmsmith::sm90::packed {
@@ -30,7 +30,10 @@ struct GemmParams {
     bool a_scale_words;   // they are packed UE8M0, and else FP32
     int a_group_step;
     ScheduleShape schedule;
-    const int* group_layout;
+    union {
+        const int* group_layout;  // for groups of rows
+        FirstWave first_wave;
+    };
     SharedLayout layout;
     OutputParams output;
     GateParams gate;

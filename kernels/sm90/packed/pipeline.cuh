@@ -76,7 +76,7 @@ public:
     DEVICE_INLINE void push(const Tile& tile) {
         watchdog_of(params_).wait(empty(), parity() ^ 1);
         if (lane_index() == 0) {
-            control_of(params_).tiles[slot()] = tile;
+            copy_tile(control_of(params_).tiles[slot()], tile);
         }
         __syncwarp();
         full().arrive_once();

@@ -5,14 +5,13 @@
 #include "kernels/ptx/lanes.cuh"
 #include "kernels/ptx/staging.cuh"
 #include "kernels/ptx/tma.cuh"
-#include "kernels/sm90/packed/group_schedule.cuh"
+#include "kernels/sm90/group_schedule.cuh"
 #include "kernels/sm90/packed/pipeline.cuh"
 
 namespace gemmsmith::sm90::packed {
 
 // In a split tail wave, the two parts of a tile are the halves of its rows.
-DEVICE_INLINE void queue_tiles(const GemmParams& params, auto schedule) {
-    TileQueue queue(params);
+DEVICE_INLINE void queue_tiles(TileQueue& queue, const GemmParams& params, auto schedule) {
 #pragma unroll 1
     for (bool exists = true; exists;) {
         Tile tile = schedule.next();
@@ -34,21 +33,19 @@ template <const Config& config>
 DEVICE_INLINE void schedule_tiles(const GemmParams& params) {
     const ScheduleShape& shape = params.schedule;
     const int cluster = ptx::cluster_index();
+    TileQueue queue(params);
     if constexpr (config.schedule == Schedule::kDense) {
-        queue_tiles(params, DenseSchedule<>(shape, cluster, ptx::cluster_rank()));
+        queue.push(params.first_wave.tile_of(shape, cluster, ptx::cluster_rank()));
+        DenseSchedule<> schedule(shape, cluster, ptx::cluster_rank());
+        schedule.next();
+        queue_tiles(queue, params, schedule);
     } else {
-        if (params.constant_layout) {
-            ptx::fence_gpu();  // L1 may hold what an earlier call kept at this address
-        } else {
-            ptx::pdl_wait();
-        }
+        wait_for_layout(shape, params.group_layout, params.constant_layout);
         if (!config.epilogue.is_gated() && shape.grouping == Grouping::kRowIndices) {
-            queue_tiles(params, RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
+            queue_tiles(queue, params,
+                        RowIndexSchedule<WarpLanes>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         } else {
-            if (32 * lane_index() < shape.groups) {
-                ptx::prefetch_line_to_l1(params.group_layout + 32 * lane_index());
-            }
-            queue_tiles(params, GroupWindowSchedule(shape, params.group_layout, cluster, ptx::cluster_rank()));
+            queue_tiles(queue, params, GroupWindowSchedule<>(shape, params.group_layout, cluster, ptx::cluster_rank()));
         }
     }
 }

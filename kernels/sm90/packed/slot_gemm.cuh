@@ -11,6 +11,7 @@
 #include "kernels/sm90/packed/main_loop.cuh"
 #include "kernels/sm90/packed/producers.cuh"
 #include "kernels/sm90/packed/slot_params.h"
+#include "kernels/sm90/slot_cta.cuh"
 
 namespace gemmsmith::sm90::packed {
 
@@ -32,12 +33,8 @@ struct ResidentRow {
 template <const Config& config, template <int> typename Mma>
 class SlotGemm {
 public:
-    // Rows come first in the grid. If two slots do share an expert, their CTAs then read it from L2 together.
     DEVICE_INLINE explicit SlotGemm(const SlotParams& params)
-        : params_(params),
-          list_(*reinterpret_cast<SlotList*>(shared_memory + params.layout.list)),
-          row_(static_cast<int>(static_cast<u32>(ptx::cluster_index()) % params.m)),
-          column_(static_cast<int>(static_cast<u32>(ptx::cluster_index()) / params.m) * kTiling.n()) {}
+        : params_(params), cta_(params.layout.list, params.layout.results, params.m, params.split) {}
 
     DEVICE_INLINE void run() const {
         const int warp = warp_index();
@@ -46,23 +43,19 @@ public:
             if (lane_index() == 0) {
                 ptx::prefetch_map(params_.b.codes);
                 ptx::prefetch_map(params_.b.scales);
-                barrier_at(list_.delivered).init(1);
-                barrier_at(list_.finished).init(kTiling.consumer_warps());
+                cta_.init_barriers();
             }
             __syncwarp();
-            list_slots();
+            cta_.list_slots(params_.slots, params_.experts, params_.constant_routing, params_.pdl_trigger);
         }
         ptx::publish_barriers();
-        __syncthreads();
-        if (splits()) {
-            ptx::cluster_arrive();
-        }
+        cta_.end_set_up();
         if (warp == kLoader) {
             if (ptx::elect_one()) {
                 load_weights();
             }
             __syncwarp();
-            wait_for_cluster();
+            cta_.wait_for_cluster();
             watchdog().watch();
         } else {
             consume(warp);
@@ -75,70 +68,17 @@ private:
     static constexpr bool kSums = config.schedule == Schedule::kSummedSlots;
     static constexpr int kLoader = kTiling.consumer_warps();
     static constexpr int kThreads = 32 * kTiling.consumer_warps();
-    static_assert(kTiling.width == 8 && kTiling.subtiles == 1);
+    static_assert(kTiling.width == 8 && kTiling.n() == kSlotTileColumns);
 
-    [[nodiscard]] DEVICE_INLINE bool splits() const { return kSums && params_.split > 1; }
     [[nodiscard]] DEVICE_INLINE int k_blocks() const { return ceil_div(static_cast<u32>(params_.k), u32{kScaleBlock}); }
-    [[nodiscard]] DEVICE_INLINE Watchdog watchdog() const { return {barrier_at(list_.finished), params_.watchdog_ms}; }
-
-    // Returns once the first CTA's barrier is initialised. Every warp must call it, or the cluster barrier hangs.
-    DEVICE_INLINE void wait_for_cluster() const {
-        if (splits()) {
-            ptx::cluster_wait();
-        }
-    }
-
-    // The local expert of one of a token's choices, or -1.
-    [[nodiscard]] DEVICE_INLINE int expert_of(int token, int choice) const {
-        const Slots& slots = params_.slots;
-        i64 number = ptx::load_integer(slots.indices.at(token, choice), slots.indices.type);
-        if (number < 0 || number >= slots.numbers) {
-            return -1;
-        }
-        if (slots.expert_map.data != nullptr) {
-            number = ptx::load_integer(slots.expert_map.at(0, number), slots.expert_map.type);
-        }
-        return number >= 0 && number < params_.experts ? static_cast<int>(number) : -1;
-    }
-
-    // The second GEMM starts only after the first has passed its PDL wait, when the routing and the weights are
-    // complete. So it fills its stages while the first still runs.
-    DEVICE_INLINE void list_slots() const {
-        const Slots& slots = params_.slots;
-        if (params_.constant_routing) {
-            ptx::fence_gpu();  // L1 may hold what an earlier call kept at these addresses
-        } else {
-            ptx::pdl_wait_then_trigger(params_.pdl_trigger);
-        }
-        const int token = kSums ? row_ : row_ / slots.top_k;
-        const int choice = kSums ? lane_index() : row_ - token * slots.top_k;
-        int expert = -1;
-        u32 weight = 0;
-        if (lane_index() < (kSums ? slots.top_k : 1)) {
-            weight = kSums ? ptx::load_bits(slots.weights.at(token, choice), slots.weights.type) : 0;
-            expert = expert_of(token, choice);
-        }
-        const u32 local = __ballot_sync(kAllLanes, expert >= 0);
-        if (expert >= 0) {
-            list_.slots[__popc(local & ((1U << lane_index()) - 1))] = {
-                .expert = expert,
-                .source_row = kSums ? token * slots.top_k + choice : token,
-                .weight = ptx::to_float(weight, slots.weights.type)};
-        }
-        if (lane_index() == 0) {
-            const int split = kSums ? params_.split : 1;
-            list_.count = __popc(local);
-            list_.first = ceil_div(list_.count * ptx::cluster_rank(), split);
-            list_.end = ceil_div(list_.count * (ptx::cluster_rank() + 1), split);
-        }
-    }
+    [[nodiscard]] DEVICE_INLINE Watchdog watchdog() const { return cta_.watchdog(params_.watchdog_ms); }
 
     DEVICE_INLINE void load_weights() const {
         StageRing<config> ring(params_.layout.a_codes);
-        const int end = list_.end;
+        const int end = cta_.list().end;
 #pragma unroll 1
-        for (int slot = list_.first; slot < end; ++slot) {
-            const WeightTile<config> weights(params_.b, column_, params_.n, list_.slots[slot].expert);
+        for (int slot = cta_.list().first; slot < end; ++slot) {
+            const WeightTile<config> weights(params_.b, cta_.column(), params_.n, cta_.list().slots[slot].expert);
 #pragma unroll 1
             for (int block = 0; block < k_blocks(); ++block) {
                 watchdog().wait(ring.empty(), ring.empty_parity());
@@ -159,7 +99,7 @@ private:
         const int column = (index - earlier * k_blocks()) * kScaleBlock + lane_index() % kBlockLanes * kLaneValues;
         Loaded loaded;
         if (exists) {
-            const ListedSlot& slot = list_.slots[first_slot + earlier];
+            const ListedSlot& slot = cta_.list().slots[first_slot + earlier];
             const u8* from = params_.source.at(slot.source_row, column);
             loaded.weight = slot.weight;
 #pragma unroll
@@ -218,84 +158,29 @@ private:
     }
 
     DEVICE_INLINE void consume(int warp) const {
-        const int first = uniform(list_.first);
-        const int end = uniform(list_.end);
+        const int first = uniform(cta_.list().first);
+        const int end = uniform(cta_.list().end);
         ptx::pdl_wait_then_trigger(params_.pdl_trigger);
         quantize_rows(first, end - first);
-        wait_for_cluster();
+        cta_.wait_for_cluster();
 
         const ResidentRow a{ptx::tile_handle(shared_base() + params_.layout.a_codes),
                             shared_base() + params_.layout.a_scales};
         MainLoop<config, Mma, ResidentRow> main_loop(params_.layout.a_codes, warp, a);
-#pragma unroll 1
-        for (int slot = first; slot < end; ++slot) {
+        const auto multiply = [&](int /*slot*/) {
             Accumulator<config> accumulator;
             main_loop.run(accumulator, k_blocks(), 1);
-            // The tile's one row is in every fourth lane, which has two of its columns.
-            const float low = accumulator.values[0];
-            const float high = accumulator.values[2];
-            if (lane_index() % 4 == 0) {
-                if constexpr (kSums) {
-                    deliver(slot, ptx::pack_pair<DType::kBF16>(low, high));
-                } else {
-                    store(low, high);
-                }
-            }
-            __syncwarp();
-        }
-        if (kSums && ptx::cluster_rank() == 0) {
-            add_up(end);
-        }
-    }
-
-    [[nodiscard]] DEVICE_INLINE u32 result_of(int slot) const {
-        return shared_base() + params_.layout.results + slot * kThreads + threadIdx.x;
-    }
-
-    // In the first CTA, the thread that reads a result back is the one that would have computed it.
-    DEVICE_INLINE void deliver(int slot, u32 pair) const {
-        if (ptx::cluster_rank() == 0) {
-            ptx::store_shared(result_of(slot), __uint_as_float(pair));
-        } else {
-            ptx::send_to_cta(ptx::address_in_cta(result_of(slot), 0), pair,
-                             ptx::address_in_cta(barrier_at(list_.delivered).address, 0));
-        }
-    }
-
-    DEVICE_INLINE void add_up(int own_slots) const {
-        const int count = list_.count;
-        if (count > own_slots) {
-            const ptx::Barrier delivered = barrier_at(list_.delivered);
-            if (threadIdx.x == 0) {
-                delivered.arrive_expecting((count - own_slots) * kThreads);
-            }
-            __syncwarp();
-            delivered.wait_for_cluster(0);
-        }
-        if (lane_index() % 4 == 0) {
-            float low = 0;
-            float high = 0;
-#pragma unroll 4
-            for (int slot = 0; slot < count; ++slot) {
-                const u32 pair = ptx::load_shared_32(result_of(slot));
-                low += __uint_as_float(pair << 16);
-                high += __uint_as_float(pair & 0xffff0000);
-            }
-            store(low, high);
-        }
-        __syncwarp();
-    }
-
-    DEVICE_INLINE void store(float low, float high) const {
-        const int column = column_ + static_cast<int>(threadIdx.x / 32) * prepacked::kSlabRows + lane_index() / 4;
-        ptx::store_element_if<config.epilogue.d>(column < params_.n, params_.d.at(row_, column), low);
-        ptx::store_element_if<config.epilogue.d>(column < params_.n, params_.d.at(row_, column + 8), high);
+            return float2{accumulator.values[0], accumulator.values[2]};
+        };
+        cta_.compute(first, end, multiply, [&](int column, float2 values) {
+            ptx::store_element_if<config.epilogue.d>(column < params_.n, params_.d.at(cta_.row(), column), values.x);
+            ptx::store_element_if<config.epilogue.d>(column < params_.n, params_.d.at(cta_.row(), column + 8),
+                                                     values.y);
+        });
     }
 
     const SlotParams& params_;
-    SlotList& list_;
-    int row_;  // of d: a slot, or with kSums a token
-    int column_;
+    SlotCta<kSums> cta_;
 };
 
 template <const Config& config, template <int> typename Mma>

@@ -1,24 +1,9 @@
 #pragma once
 
 #include "kernels/sm90/packed/params.h"
+#include "kernels/sm90/slot_list.h"
 
 namespace gemmsmith::sm90::packed {
-
-struct ListedSlot {
-    int expert;
-    int source_row;
-    float weight;
-};
-
-// A token's slots that name a local expert. This CTA takes those from `first` up to `end`.
-struct SlotList {
-    ListedSlot slots[kMostSlotsOfToken];
-    int count;
-    int first;
-    int end;
-    u64 delivered;  // the other CTAs' results are in
-    u64 finished;   // for the watchdog
-};
 
 // The stages come first. The quantised a is one row: those of the CTA's slots, one after another.
 struct SlotLayout {
@@ -34,7 +19,7 @@ struct SlotLayout {
         : a_codes(stages * StageLayout(config).bytes),
           a_scales(a_codes + (blocks + 1) * kScaleBlock),
           results(a_scales + 8 * blocks),
-          list(results + summed_slots * 2 * config.tiling.n()),
+          list(results + summed_slots * kSlotResultBytes),
           bytes(list + static_cast<int>(sizeof(SlotList))) {}
 };
 

@@ -28,41 +28,12 @@ public:
         columns_ = uniform(params_.schedule.n - tile.column);
         rows_ = columns_ > 0 ? uniform(tile.rows) : 0;
         const u8* c = params_.output.c_row(0, tile.row) + i64{tile.column} * kBytes;
-        unrolled<2>([&](auto part) {
-            u32 addends[kPairs] = {};
-            // The branch also keeps ptxas from loading both parts at once, for which it has no registers.
-            if (config.store == Store::kVectorsWithC && first_row_of(warp_, part) < rows_) {
-#pragma unroll
-                for (int pair = 0; pair < kPairs; ++pair) {
-                    if (has(part, pair)) {
-                        addends[pair] = ptx::load_global_32(c + offset_of(part, pair, params_.output.c_stride));
-                    }
-                }
-            }
-#pragma unroll
-            for (int run = 0; run < kPairs / 2; ++run) {
-                float terms[4];
-                ptx::load_shared<4>(terms, table + 64 * run + 16 * (lane_index() % 4));
-#pragma unroll
-                for (int pair = 2 * run; pair < 2 * run + 2; ++pair) {
-                    float values[2];
-#pragma unroll
-                    for (int i = 0; i < 2; ++i) {
-                        values[i] = epilogue_value(sums[part][2 * pair + i], terms[i], terms[2 + i],
-                                                   config.epilogue.activation);
-                        if constexpr (config.store == Store::kVectorsWithC) {
-                            values[i] = with_residual(values[i], ptx::to_float(addends[pair] >> 16 * i, kType),
-                                                      params_.output.beta);
-                        }
-                    }
-                    if constexpr (kKeepsResults) {
-                        results_[part][pair] = ptx::pack_pair<kType>(values[0], values[1]);
-                    } else {
-                        store_pair(values, c, part, pair);
-                    }
-                }
-            }
-        });
+        if constexpr (config.store == Store::kVectorsWithC || config.epilogue.activation != Activation::kNone) {
+            finish_parts<0, 1>(sums, c, table);
+            finish_parts<1, 1>(sums, c, table);
+        } else {
+            finish_parts<0, 2>(sums, c, table);  // the tensor cores idle meanwhile, so the table is read only once
+        }
         __syncwarp();
     }
 
@@ -117,6 +88,45 @@ private:
     }
     [[nodiscard]] DEVICE_INLINE i64 offset_of(int part, int pair, i64 row_stride) const {
         return row_of(part, pair) * row_stride + lane_index() % 4 * 2 * kBytes + pair / 2 * 8 * kBytes;
+    }
+
+    template <int kFirstPart, int kParts>
+    DEVICE_INLINE void finish_parts(const float (&sums)[2][kWideAccumulators], const u8* c, u32 table) {
+        u32 addends[kPairs] = {};
+        // The branch also keeps ptxas from loading both parts at once, for which it has no registers.
+        if (config.store == Store::kVectorsWithC && first_row_of(warp_, kFirstPart) < rows_) {
+#pragma unroll
+            for (int pair = 0; pair < kPairs; ++pair) {
+                if (has(kFirstPart, pair)) {
+                    addends[pair] = ptx::load_global_32(c + offset_of(kFirstPart, pair, params_.output.c_stride));
+                }
+            }
+        }
+#pragma unroll
+        for (int run = 0; run < kPairs / 2; ++run) {
+            float terms[4];
+            ptx::load_shared<4>(terms, table + 64 * run + 16 * (lane_index() % 4));
+#pragma unroll
+            for (int index = 0; index < 2 * kParts; ++index) {
+                const int part = kFirstPart + index / 2;
+                const int pair = 2 * run + index % 2;
+                float values[2];
+#pragma unroll
+                for (int i = 0; i < 2; ++i) {
+                    values[i] =
+                        epilogue_value(sums[part][2 * pair + i], terms[i], terms[2 + i], config.epilogue.activation);
+                    if constexpr (config.store == Store::kVectorsWithC) {
+                        values[i] = with_residual(values[i], ptx::to_float(addends[pair] >> 16 * i, kType),
+                                                  params_.output.beta);
+                    }
+                }
+                if constexpr (kKeepsResults) {
+                    results_[part][pair] = ptx::pack_pair<kType>(values[0], values[1]);
+                } else {
+                    store_pair(values, c, part, pair);
+                }
+            }
+        }
     }
 
     DEVICE_INLINE void store_pair(float (&values)[2], const u8* c, int part, int pair) const {

@@ -254,16 +254,19 @@ GemmParams& bind(const GemmPlan& plan, const GemmProblem& problem, launch::Bindi
     const generic::Inputs inputs = generic::bind(plan.preparation, plan.request, plan.pdl_trigger, problem, binding);
     GemmParams& gemm = binding.add(GemmParams{.schedule = plan.schedule,
                                               .group_layout = problem.groups.layout,
-                                              .k_groups = inputs.k_table != nullptr ? inputs.k_table->table : nullptr,
                                               .layout = plan.layout,
                                               .preload_blocks = plan.preload_blocks,
                                               .prefetch_blocks = plan.launch.dependent ? plan.prefetch_blocks : 0,
+                                              .pdl_trigger = plan.pdl_trigger,
                                               .pdl_trigger_late = plan.pdl_trigger_late,
                                               .constant_layout = plan.request.constant_layout,
                                               .clears_padding_last = plan.clears_padding_last,
                                               .b_policy = plan.b_policy,
-                                              .pdl_trigger = plan.pdl_trigger,
+                                              .k_groups = inputs.k_table != nullptr ? inputs.k_table->table : nullptr,
                                               .watchdog_ms = plan.watchdog_ms});
+    if (plan.config.uses_first_wave()) {
+        gemm.first_wave = FirstWave::of(plan.schedule);
+    }
     if (problem.k > 0) {
         bind_values(gemm, plan, inputs, binding.log);
         bind_scales(gemm, plan, problem, inputs);

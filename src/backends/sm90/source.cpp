@@ -57,7 +57,7 @@ jit::KernelSource source_of(const GemmConfig& config) {
                                  .function = concat("sm90::", function, "<kConfig, Mma>"),
                                  .params = "sm90::GemmParams",
                                  .threads = config.threads(),
-                                 .ctas_per_sm = config.tiling.max_ctas_per_sm,
+                                 .ctas_per_sm = config.tiling.register_shares(),
                                  .has_dynamic_shared_memory = true,
                                  .entry_registers = config.has_slots() ? 0 : config.tiling.registers().entry,
                                  .patch = yield_patch(yield_period(config))});

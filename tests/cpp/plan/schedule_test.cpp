@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <climits>
+#include <cstdlib>
 #include <map>
 #include <set>
 #include <vector>
@@ -115,6 +116,24 @@ TEST(Schedule, DenseSumsEveryBlockOfEveryTileOnce) {
         add_rows(expected, 0, {0, shape.m}, shape.k_blocks, shape);
         const auto tiles = walk(shape, [&](int cluster, int rank) { return DenseSchedule(shape, cluster, rank); });
         EXPECT_EQ(coverage_of(tiles, shape), expected);
+    });
+}
+
+TEST(Schedule, TheFirstWaveIsThatOfTheDenseSchedule) {
+    const auto fields = [](const Tile& tile) {
+        return std::tuple(tile.row, tile.column, tile.rows, tile.first_block, tile.blocks, tile.part);
+    };
+    for_random_plans(Grouping::kNone, [&](ScheduleShape shape, Random& random) {
+        for (const int raster_group : {shape.raster_group, random.size(kMaxRasterGroup)}) {
+            shape.raster_group = raster_group;
+            shape.k_blocks = random.size(1 << 24);
+            const FirstWave first_wave = FirstWave::of(shape);
+            for (int cta = 0; cta < shape.clusters * shape.cluster_size(); ++cta) {
+                const auto [cluster, rank] = std::div(cta, shape.cluster_size());
+                ASSERT_EQ(fields(first_wave.tile_of(shape, cluster, rank)),
+                          fields(DenseSchedule(shape, cluster, rank).next()));
+            }
+        }
     });
 }
 

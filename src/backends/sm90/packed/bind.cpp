@@ -95,6 +95,9 @@ void bind(const GemmPlan& plan, const GemmProblem& problem, launch::Binding& bin
                                               .constant_layout = request.constant_layout,
                                               .pdl_trigger = plan.pdl_trigger,
                                               .watchdog_ms = plan.watchdog_ms});
+    if (plan.config.schedule == Schedule::kDense) {
+        gemm.first_wave = FirstWave::of(plan.schedule);
+    }
     if (const auto& swiglu = problem.epilogue.swiglu) {
         gemm.gate = {view_of(swiglu->d_scales), swiglu->row_weights, swiglu->function, swiglu->ue8m0};
     }

@@ -5,19 +5,45 @@
 // with 256 groups of 4 x 7168 x 256.
 #pragma once
 
+#include "kernels/ptx/control.cuh"
 #include "kernels/ptx/lanes.cuh"
 
-namespace gemmsmith::sm90::packed {
+namespace gemmsmith::sm90 {
 
+// Returns once a warp may read a layout of groups of rows. A constant one is complete before the kernel starts.
+DEVICE_INLINE void wait_for_layout(const ScheduleShape& shape, const int* layout, bool is_constant) {
+    if (is_constant) {
+        ptx::fence_acquire();  // L1 may hold what an earlier call kept at this address
+    } else {
+        ptx::pdl_wait();
+    }
+    // The search for a tile reads 32 groups at a time, and would otherwise wait for L2 at each step.
+    if (shape.grouping != Grouping::kRowIndices && 32 * lane_index() < shape.groups) {
+        ptx::prefetch_line_to_l1(layout + 32 * lane_index());
+    }
+}
+
+template <typename Counter = NoCounter>
 class GroupWindowSchedule {
 public:
-    DEVICE_INLINE GroupWindowSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
+    DEVICE_INLINE GroupWindowSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank,
+                                      Counter counter = {})
         : shape_(shape),
           layout_(layout),
-          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, {}),
+          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, counter),
           rank_(rank) {}
 
     DEVICE_INLINE Tile next() {
+        while (true) {
+            const Tile tile = next_of_list();
+            if (!is_needless(tile, shape_)) {
+                return tile;
+            }
+        }
+    }
+
+private:
+    DEVICE_INLINE Tile next_of_list() {
         const u32 index = cursor_.next(shape_);
         u32 later_groups = 0;
 #pragma unroll 1
@@ -26,7 +52,9 @@ public:
             if (first_group_ >= shape_.groups) {
                 return {};
             }
-            rows_ = first_group_ + lane_index() < shape_.groups ? rows_of(first_group_ + lane_index()) : Span{};
+            rows_ = first_group_ + lane_index() < shape_.groups
+                        ? rows_of_group<WarpLanes>(shape_, layout_, first_group_ + lane_index())
+                        : Span{};
             tile_rows_ = tile_rows_of(rows_);
             end_ = __shfl_sync(kAllLanes, end_, 31) + running_sum(tile_rows_ * shape_.cluster_tile_columns);
         }
@@ -39,20 +67,11 @@ public:
         } else if (tile_rows > 1) {
             position = {static_cast<int>(within % tile_rows), static_cast<int>(within / tile_rows)};
         }
-        Tile tile = tile_at(shape_, __shfl_sync(kAllLanes, rows_.length, lane), position, rank_);
-        tile.row += __shfl_sync(kAllLanes, rows_.first, lane);
+        const Span rows{__shfl_sync(kAllLanes, rows_.first, lane), __shfl_sync(kAllLanes, rows_.length, lane)};
+        Tile tile = tile_in_span(shape_, rows, static_cast<int>(tile_rows), position, rank_);
         tile.group = first_group_ + lane;
         tile.part = cursor_.part();
         return tile;
-    }
-
-private:
-    [[nodiscard]] DEVICE_INLINE Span rows_of(int group) const {
-        const int value = WarpLanes::load(layout_[group]);
-        if (shape_.grouping == Grouping::kMasked) {
-            return {0, clamp_to(value, shape_.m)};
-        }
-        return span_to_end(group == 0 ? 0 : WarpLanes::load(layout_[group - 1]), value, shape_.alignment, shape_.m);
     }
 
     [[nodiscard]] DEVICE_INLINE u32 tile_rows_of(Span rows) const {
@@ -60,13 +79,14 @@ private:
     }
 
     [[nodiscard]] DEVICE_INLINE i64 count_cluster_tiles() const {
-        return WarpLanes::sum(shape_.groups,
-                              [&](int group) { return tile_rows_of(rows_of(group)) * shape_.cluster_tile_columns; });
+        return WarpLanes::sum(shape_.groups, [&](int group) {
+            return tile_rows_of(rows_of_group<WarpLanes>(shape_, layout_, group)) * shape_.cluster_tile_columns;
+        });
     }
 
     const ScheduleShape& shape_;
     const int* layout_;
-    ListCursor<NoCounter> cursor_;
+    ListCursor<Counter> cursor_;
     int rank_;
     int first_group_ = -32;
     // Of this lane's group.
@@ -75,4 +95,4 @@ private:
     u32 end_ = 0;  // of its cluster tiles in the list
 };
 
-}  // namespace gemmsmith::sm90::packed
+}  // namespace gemmsmith::sm90
