@@ -29,7 +29,7 @@ def known_gpu(gpu_name: str) -> str | None:
 
 
 def load(paths: list[Path]) -> list[Gemm]:
-    """Also hands the plans to the model. Plans that the planner no longer offers are left out."""
+    """Also hands the plans to the model. Stream-K and plans that the planner no longer offers are left out."""
     gemms = []
     count = 0
     for path in paths:

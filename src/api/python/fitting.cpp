@@ -35,7 +35,7 @@ tvm::ffi::Array<Constant> cost_constants() {
     return values;
 }
 
-// Returns whether the planner offers that plan for the request.
+// Returns whether the planner offers that plan for the request, and its costs are fitted ones, unlike stream-K's.
 bool add_cost_sample(const std::string& gpu_name, const std::string& request_fields, const std::string& choice_fields) {
     const Gpu gpu = launch::known_gpu(gpu_name);
     launch::Request request;
@@ -43,7 +43,7 @@ bool add_cost_sample(const std::string& gpu_name, const std::string& request_fie
     launch::read_fields(request_fields, request);
     launch::read_fields(choice_fields, choice.tiling, choice);
     const std::optional<sm90::GemmPlan> plan = sm90::plan_with(choice, request, gpu);
-    if (!plan || std::ranges::count(sm90::tilings_for(plan->config), choice.tiling) == 0) {
+    if (!plan || choice.tiling.streams_k || std::ranges::count(sm90::tilings_for(plan->config), choice.tiling) == 0) {
         return false;
     }
     samples.push_back({*plan, gpu, sm90::workload_of(*plan, gpu)});

@@ -180,6 +180,10 @@ public:
         plain.prologue = PrologueKind::kNone;
         plain.epilogue.gate = gathers ? request.epilogue.gate : Gate::kNone;
         const GemmPlan unfused = ranked_plans(plain, gpu).front();
+        // Swap-AB tiles read a's copy once for every 64 columns. The factor is from nine expert layers on an H200.
+        if (gathers && unfused.choice.tiling.swap_ab()) {
+            return fused.front().estimated_us <= unfused.estimated_us + 4 * small_kernel_us(request, gpu);
+        }
         // On an H200, a gather that needs another tiling loses about 3% more than the estimates show.
         const double doubt = gathers && unfused.choice.tiling != fused.front().choice.tiling ? 1.03 : 1;
         return doubt * fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);

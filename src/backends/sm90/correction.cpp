@@ -69,7 +69,7 @@ Features features_of(const GemmPlan& plan, const Gpu& gpu, const Workload& work,
         work.multicast_a,
         work.multicast_b,
         1.0 / plan.layout.buffering.stages,
-        flag(plan.prefetch_blocks > 0),
+        flag(plan.prefetch_fills_gap),
         flag(plan.b_policy == CachePolicy::kEvictFirst),
         // How the plan fits the GEMM.
         log_within(1.0 * request.mean_rows() / tiling.m(), 1.0 / 128, 128),

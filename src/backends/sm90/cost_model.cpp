@@ -54,7 +54,7 @@ double fixed_time(const GemmPlan& plan, const Workload& work, const Gpu& gpu, co
                   constants.first_kilobyte * (work.loaded_rows + work.b_share * shape.tile_n) * kBlockBytes / 1024 +
                   constants.dequant_start * plan.config.tiling.dequant_warpgroups;
     time += plan.config.has_known_tiles() ? 0 : constants.layout_lookup;
-    time -= plan.prefetch_blocks > 0 ? constants.prefetch_gain : 0;
+    time -= plan.prefetch_fills_gap ? constants.prefetch_gain : 0;
     time += work.ctas_on_sm > 1 ? constants.second_cta : 0;
     if (shape.split_k > 1) {
         time += constants.split_k + constants.split_rank * shape.split_k +

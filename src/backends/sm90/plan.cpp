@@ -142,7 +142,7 @@ bool can_trigger_late(const GemmPlan& plan) {
 }
 
 // Memory idles for about a microsecond between two kernels. Prefetching more than fills that gap delays the first
-// loads, and so does any prefetch where the SMs are the limit, as with many rows.
+// loads, and so does as long a prefetch where the SMs are the limit, as with many rows.
 void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     constexpr int kPrefetchedRowBytes = 512;
     constexpr double kGapUs = 1.5;
@@ -162,6 +162,7 @@ void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
     if (plan.config.fp4() && request.m <= kFewRows && plan.config.tiling.max_ctas_per_sm > 1) {
         plan.prefetch_blocks = fits_gap || plan.choice.ctas_per_sm > 1 ? 2 : 4;
     }
+    plan.prefetch_fills_gap = plan.prefetch_blocks > 0;
     plan.pdl_trigger_late = late && plan.pdl_trigger && request.pdl && !preloads;
 }
 
@@ -169,8 +170,14 @@ void add_early_loads(GemmPlan& plan, const Gpu& gpu) {
 void add_memory_hints(GemmPlan& plan, const Gpu& gpu) {
     const Request& request = plan.request;
     const ScheduleShape& shape = plan.schedule;
-    if (!plan.preparation.repack_b && shape.grouping == Grouping::kNone && shape.multicast == Multicast::kNone) {
-        add_early_loads(plan, gpu);
+    if (!plan.preparation.repack_b && shape.grouping == Grouping::kNone) {
+        if (shape.multicast == Multicast::kNone) {
+            add_early_loads(plan, gpu);
+        }
+        // Two blocks still bring the first stage sooner: by up to 6% of a GEMM with 256 rows, on an H100.
+        if (!plan.prefetch_fills_gap && !plan.config.fp4()) {
+            plan.prefetch_blocks = 2;
+        }
     }
     // With a constant layout, groups too know their first tile before the previous kernel has ended.
     if (!plan.preparation.repack_b && request.constant_layout && request.constant_weights &&
@@ -220,17 +227,26 @@ int lead_blocks_for(const GemmPlan& plan, const Gpu& gpu) {
     return static_cast<int>(std::ceil(work.k_blocks * lead_us / tile_us));
 }
 
-// The cost model is fitted to GEMMs that follow each other, where one CTA per SM leaves room for the next GEMM to set
-// up. Inside an expert layer a small kernel comes next, and two CTAs per SM stream the weights faster. On an H200 that
-// gains about 3% on layers of 16 to 512 experts, and up to 10% with skewed routing.
-void favour_two_ctas_per_sm(std::vector<GemmPlan>& plans) {
-    constexpr double kTimeRatio = 0.97;
+// Corrects the estimates of swap-AB plans inside an expert layer, from layers of 8 to 512 experts on an H200.
+void adjust_to_expert_layer(std::vector<GemmPlan>& plans) {
+    // The cost model is fitted to GEMMs that follow each other, where one CTA per SM leaves room for the next GEMM to
+    // set up. Here a small kernel comes next, and two CTAs per SM stream the weights faster.
+    constexpr double kTwoCtasRatio = 0.97;
+    // A router's counts scatter more widely than the model's. Once the mean fills half a tile, many experts need a
+    // second one, which reads their weights again.
+    constexpr double kOverflowSlowness = 0.3;
     for (GemmPlan& plan : plans) {
         Choice single = plan.choice;
         single.ctas_per_sm = 1;
         const auto twin = std::ranges::find(plans, single, &GemmPlan::choice);
         if (plan.choice.ctas_per_sm == 2 && plan.config.tiling.swap_ab() && twin != plans.end()) {
-            plan.estimated_us = std::min(plan.estimated_us, kTimeRatio * twin->estimated_us);
+            plan.estimated_us = std::min(plan.estimated_us, kTwoCtasRatio * twin->estimated_us);
+        }
+    }
+    for (GemmPlan& plan : plans) {
+        if (plan.config.tiling.swap_ab()) {
+            const double fill = std::clamp(1.0 * plan.request.mean_rows() / plan.schedule.tile_m, 0.5, 1.0);
+            plan.estimated_us *= 1 + kOverflowSlowness * (fill - 0.5);
         }
     }
 }
@@ -329,7 +345,7 @@ std::vector<GemmPlan> ranked_plans(const Request& request, const Gpu& gpu) {
         }
     }
     if (request.constant_layout && request.b.is_fp8()) {
-        favour_two_ctas_per_sm(plans);
+        adjust_to_expert_layer(plans);
     }
     if (request.prologue != PrologueKind::kNone && request.grouping == Grouping::kNone && !plans.empty()) {
         keep_split_of_plain_gemm(plans, request, gpu);
@@ -372,8 +388,9 @@ GemmPlan plan_from_fields(std::string_view fields, const Request& request, const
     read("b_policy", plan->b_policy);
     read("d_policy", plan->d_policy);
     read.require_all_read();
-    if (buffering.store_buffers < plan->config.least_store_buffers() || shape.wave_rotation < 0 ||
-        shape.wave_rotation > shape.clusters || (shape.splits_tail && !plan->config.can_split_tail()) ||
+    if (buffering.store_buffers < plan->config.least_store_buffers() || shape.raster_group < 1 ||
+        shape.wave_rotation < 0 || shape.wave_rotation > shape.clusters ||
+        (shape.splits_tail && !plan->config.can_split_tail()) ||
         (buffering.reduction_aliases_tiles && plan->config.loads_c_by_tma()) || plan->lead_blocks < 0 ||
         plan->lead_blocks > shape.k_blocks ||
         (plan->lead_blocks > 0 && (!plan->config.can_count_tiles(request.grouping) || choice.split_k > 1))) {

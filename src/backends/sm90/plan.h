@@ -37,6 +37,7 @@ struct GemmPlan {
     SharedLayout layout;
     int preload_blocks = 0;
     int prefetch_blocks = 0;
+    bool prefetch_fills_gap = false;  // it is long enough to keep memory busy between two kernels
     bool pdl_trigger = true;
     bool pdl_trigger_late = false;
     bool clears_padding_last = false;

@@ -43,11 +43,13 @@ constexpr TilingBuilder swap_ab(int m, int n) {
 
 // clang-format off
 // FP8 with 128 x 128 blocks of b. A tiling that overlaps its epilogue cannot split K, so some are here in both forms.
+// With a whole SM's stages, tiles of 64 rows hide enough latency to do without split-K.
 constexpr auto kScaledTilings = std::to_array<Tiling>({
     swap_ab(8, 64).unroll_k(2).ctas_per_sm(2), swap_ab(16, 64).unroll_k(2).ctas_per_sm(2),
     swap_ab(32, 64).unroll_k(2).ctas_per_sm(2), swap_ab(48, 64).unroll_k(2).ctas_per_sm(2),
     wide(64, 32).unroll_k(4).ctas_per_sm(2), wide(64, 48).unroll_k(4).ctas_per_sm(2),
     wide(64, 64).unroll_k(4).ctas_per_sm(2), wide(64, 96).unroll_k(2).ctas_per_sm(2),
+    wide(64, 64).unroll_k(4), wide(64, 80).unroll_k(4),
     wide(128, 64).unroll_k(4), wide(128, 80).unroll_k(4), wide(128, 96).unroll_k(4), wide(128, 112).unroll_k(4),
     wide(128, 128).unroll_k(4), wide(192, 64).unroll_k(2), wide(192, 96),
     wide(128, 160).overlap_epilogue(), wide(128, 192).overlap_epilogue(),

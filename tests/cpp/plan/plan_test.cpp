@@ -189,6 +189,18 @@ TEST(Plans, AnExpertLayerStreamsItsWeightsWithTwoCtasPerSm) {
     EXPECT_EQ(choice.ctas_per_sm, 2);
 }
 
+// On an H100, a tile of 32 rows for experts of about 32 made such a layer a sixth slower.
+TEST(Plans, AnExpertLayersTilesHoldMoreThanItsMeanExpert) {
+    for (const char* gpu : {"h100", "h200"}) {
+        for (const int rows : {16, 32}) {
+            Request request{.m = 32 * rows, .n = 4096, .k = 7168, .grouping = Grouping::kRowEnds, .groups = 32};
+            request.expected_rows = rows;
+            request.constant_layout = true;
+            EXPECT_GT(ranked_plans(request, launch::known_gpu(gpu)).front().schedule.tile_m, rows) << gpu;
+        }
+    }
+}
+
 TEST(PortablePlans, FitEachGpuAndComeFromTheCatalogue) {
     const std::vector<portable::PortableConfig> catalogue = portable::gemm_kernels(false);
     Random random(5);
@@ -260,7 +272,7 @@ TEST(Catalogue, RegisterBudgetsAddUp) {
         for (const int registers : {entry, producer, consumer}) {
             ASSERT_TRUE(registers >= 24 && registers <= 256 && registers % 8 == 0) << registers;
         }
-        ASSERT_LE(entry * tiling.threads() * tiling.max_ctas_per_sm, 65536);
+        ASSERT_LE(entry * tiling.threads() * tiling.register_shares(), 65536);
         ASSERT_LE(producer, entry);
         ASSERT_GE(consumer, entry);
         ASSERT_LE(128 * (producer + tiling.warpgroups * consumer), tiling.threads() * entry);
