@@ -61,12 +61,15 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
     float own_magnitude = 0;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-#pragma unroll
-        for (int i = 0; i < kQuantizeRun; ++i) {
-            values[pass][i] =
-                config.swiglu ? clamped_swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit) : runs[pass][i];
+        float magnitude = 0;
+        if constexpr (config.swiglu) {
+            unrolled<kQuantizeRun>(
+                [&](auto i) { values[pass][i] = clamped_swiglu(runs[pass][i], ups[pass][i], step.swiglu_limit); });
+            magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
+        } else {
+            // Pairs of 16 bits take fewer instructions and registers than floats, so they are widened last.
+            magnitude = ptx::max_across_lanes<kLanesPerBlock>(runs[pass].magnitudes().largest());
         }
-        const float magnitude = ptx::block_magnitude<kLanesPerBlock>(values[pass]);
         own_magnitude = pass == 0 || pass == own_pass ? magnitude : own_magnitude;
     }
     const float scale = block_scale(own_magnitude, step.ue8m0, config.largest_code());
@@ -75,6 +78,9 @@ DEVICE_INLINE void quantize_row_tile(const QuantizeParams& params, const TilePla
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
         const float factor = kPasses == 1 ? own_factor : __shfl_sync(kAllLanes, own_factor, pass, kLanesPerBlock);
+        if constexpr (!config.swiglu) {
+            unrolled<kQuantizeRun>([&](auto i) { values[pass][i] = runs[pass][i]; });
+        }
         if constexpr (config.is_fp4()) {
             store_fp4_run<config.vectors>(to, values[pass], factor, count_at(pass));
         } else {
