@@ -14,6 +14,7 @@ from support.data import parts
 from support.dense import DenseGemm
 from support.far_scales import MXFP8, MXFP8_BY_MXFP4, WIDENED
 from support.fusions import CHECKS, PLAN_CHECKS
+from support.grouped import ContiguousGemm
 from support.moe import Layer
 from support.prepacked import FUSION_CHECKS
 from support.samples import Samples
@@ -116,6 +117,14 @@ def test_a_split_tail_wave():
     call = MAINLOOPS["fp8"](CPU, m=300, n=584, k=1040)
     plan = next(plan for plan in candidates(call, "sm_90a") if "rotated=1" in plan.fields)
     verify_each(call, "sm_90a", [plan._replace(fields=f"{plan.fields} splits_tail=1")], 0)
+
+
+@pytest.mark.parametrize("fields", ["splits_tail=1", "splits_tail=0 lead_blocks=1"])
+def test_more_groups_than_lanes_in_pairs_of_ctas(fields):
+    sizes = [3, *[0] * 30, 140, 9, *[0] * 34, 5]
+    call = ContiguousGemm(CPU, sizes=sizes, n=520, k=256, psum=True, alignment=1)
+    plan = next(plan for plan in candidates(call, "sm_90a") if {"rotated=1", "multicast=3"} <= {*plan.fields.split()})
+    verify_each(call, "sm_90a", [plan._replace(fields=f"{plan.fields} {fields}")], 0)
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_120a"])

@@ -94,7 +94,7 @@ RELEASE, ACQUIRE = store("st.release.gpu"), spin("acquire.gpu")
     ("send", "receive"),
     [
         (RELEASE, ACQUIRE),
-        (store("red.release.gpu.add"), spin("relaxed.gpu") + "ptx::fence_gpu();"),
+        (store("red.release.gpu.add"), spin("relaxed.gpu") + "ptx::fence_acquire();"),
         ("__threadfence(); atomicExch(data, 1);", "while (!*(volatile int*)data) __nanosleep(9); __threadfence();"),
     ],
 )

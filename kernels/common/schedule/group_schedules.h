@@ -130,14 +130,13 @@ constexpr Tile tile_in_span(const ScheduleShape& shape, Span rows, int height, C
 }
 
 // For end offsets and masks. The groups' cluster tiles form one list, which the clusters take in turn.
-template <typename Lanes, typename Counter = NoCounter>
+template <typename Lanes>
 class RowSpanSchedule {
 public:
-    constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank,
-                              Counter counter = {})
+    constexpr RowSpanSchedule(const ScheduleShape& shape, const int* layout, int cluster, int rank)
         : shape_(shape),
           layout_(layout),
-          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, counter),
+          cursor_(shape, shape.splits_tail ? count_cluster_tiles() : 0, cluster, {}),
           rank_(rank) {}
 
     constexpr Tile next() {
@@ -181,7 +180,7 @@ private:
 
     const ScheduleShape& shape_;
     const int* layout_;
-    ListCursor<Counter> cursor_;
+    ListCursor<NoCounter> cursor_;
     int group_ = 0;
     u32 earlier_cluster_tiles_ = 0;  // of the groups before group_. It may wrap around, like the cursor
     int rank_;

@@ -151,9 +151,11 @@ DEVICE_INLINE void load_scales(const GemmParams& params) {
         if constexpr (kWaitsLate) {
             if (queue.count() == 1 && !preloads) {
                 // The prefetches also keep ptxas from sinking the address arithmetic below the PDL wait.
-                b.prefetch();
-                if constexpr (!config.has_prologue()) {
-                    a.prefetch();
+                if (tile.blocks > 0) {
+                    b.prefetch();
+                    if constexpr (!config.has_prologue()) {
+                        a.prefetch();
+                    }
                 }
                 ptx::pdl_wait();
             }

@@ -196,7 +196,7 @@ private:
     DEVICE_INLINE void start_early(Tile& tile) {
         if (params_.preload_blocks > 0) {
             preload(tile);
-        } else if (params_.prefetch_blocks > 0) {
+        } else if (!config.guarded && params_.prefetch_blocks > 0) {  // a guard is read after the PDL wait
             prefetch(tile);
         }
     }

@@ -2,7 +2,6 @@
 // after which a lane holds eight adjacent columns of one row of d.
 #pragma once
 
-#include "kernels/ptx/lanes.cuh"
 #include "kernels/sm90/packed/main_loop.cuh"
 
 namespace gemmsmith::sm90::packed {
