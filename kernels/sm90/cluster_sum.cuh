@@ -27,17 +27,16 @@ DEVICE_INLINE u32 sum_across_cluster(const ScheduleShape& shape, u32 buffer, ptx
     constexpr int kVectorBytes = 32 * 16;  // four floats from each lane
     const int split_k = shape.split_k;
     const int rank = ptx::cluster_rank();
-    const auto index_of = [&](int epi_tile) { return (warp * kEpiTiles + epi_tile) * shape.split_reciprocal >> 16; };
-    const auto slot_of = [&](int epi_tile, int sender) {
-        return buffer + 16 * lane_index() + (index_of(epi_tile) * (split_k - 1) + sender) * kSlotBytes;
-    };
-
+    u32 slots[kEpiTiles];
     u32 owned = 0;
     int expected_bytes = 0;
     unrolled<kEpiTiles>([&](auto epi_tile) {
         const auto sums = sums_of(epi_tile);
         constexpr int kVectors = decltype(sums)::kCount / 4;
-        const int owner = warp * kEpiTiles + epi_tile - index_of(epi_tile) * split_k;
+        const int number = warp * kEpiTiles + epi_tile;
+        const int index = number * shape.split_reciprocal >> 16;
+        const int owner = number - index * split_k;
+        slots[epi_tile] = buffer + 16 * lane_index() + index * (split_k - 1) * kSlotBytes;
         if (!sums.is_needed) {
             return;
         }
@@ -46,7 +45,7 @@ DEVICE_INLINE u32 sum_across_cluster(const ScheduleShape& shape, u32 buffer, ptx
             expected_bytes += (split_k - 1) * kVectors * kVectorBytes;
             return;
         }
-        const u32 to = ptx::address_in_cta(slot_of(epi_tile, rank < owner ? rank : rank - 1), owner);
+        const u32 to = ptx::address_in_cta(slots[epi_tile] + (rank < owner ? rank : rank - 1) * kSlotBytes, owner);
         const u32 barrier = ptx::address_in_cta(delivered.address, owner);
 #pragma unroll
         for (int i = 0; i < kVectors; ++i) {
@@ -76,7 +75,7 @@ DEVICE_INLINE u32 sum_across_cluster(const ScheduleShape& shape, u32 buffer, ptx
 #pragma unroll
                 for (int i = 0; i < kValues; i += 4) {
                     float values[4];
-                    ptx::load_shared<4>(values, slot_of(epi_tile, sender) + i / 4 * kVectorBytes);
+                    ptx::load_shared<4>(values, slots[epi_tile] + sender * kSlotBytes + i / 4 * kVectorBytes);
                     unrolled<4>([&](auto j) { total[i + j] += values[j]; });
                 }
             }

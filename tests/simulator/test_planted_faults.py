@@ -58,7 +58,13 @@ def test_it_is_reported(victim, edit, report):
     call = make(CPU)
     with simulator.gpu(target):
         plan = next(plan for plan in tuning.candidates(call.run) if set(fields) <= set(plan.fields.split()))
-    with simulator.gpu(target, edit=edit), tuning.forced(plan.fields), pytest.raises(RuntimeError) as failure:
-        call.run()
+
+    def run_in_several_orders():  # a missing cluster barrier shows only if one CTA gets far enough ahead
+        for seed in range(simulator.SEED, simulator.SEED + 4):
+            with simulator.gpu(target, edit=edit, seed=seed), tuning.forced(plan.fields):
+                call.run()
+
+    with pytest.raises(RuntimeError) as failure:
+        run_in_several_orders()
     failure.match(f"(?s){report}")
     failure.match(r"at kernels/\S+\.cuh:\d+")

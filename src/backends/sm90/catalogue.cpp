@@ -44,7 +44,7 @@ int most_accumulators(const GemmConfig& variant) {
 }
 
 // An activation makes tilings with two MMA subtiles spill, or have register bank conflicts, unless their epilogue is
-// pipelined and so takes one subtile at a time. The largest unscaled tiles spill too.
+// pipelined and so takes one subtile at a time, with no c and no column scale. The largest unscaled tiles spill too.
 bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
     variant.tiling = tiling;
     if (variant.epilogue.activation == Activation::kNone) {
@@ -53,18 +53,20 @@ bool has_registers_for_activation(GemmConfig variant, const Tiling& tiling) {
     if (!variant.scaled()) {
         return tiling.m() * tiling.n() <= 128 * (variant.d_bytes() == 2 ? 256 : 176);
     }
-    return tiling.subtiles() == 1 || (variant.pipelines_epilogue() && !variant.loads_c_by_tma());
+    return tiling.subtiles() == 1 ||
+           (variant.pipelines_epilogue() && !variant.loads_c_by_tma() && !variant.has_column_scale());
 }
 
 // Stream-K is a kernel of its own, so only the plainest GEMMs have it.
 bool can_stream_k(const GemmConfig& variant) {
     return variant.schedule == Schedule::kDense && variant.store == Store::kVectors && variant.d_bytes() == 2 &&
-           variant.epilogue == EpilogueConfig{.d = variant.epilogue.d};
+           variant.epilogue == EpilogueConfig{.d = variant.epilogue.d} && !variant.has_column_scale();
 }
 
-// The plain mainloop holds a deferred tile beside the accumulator. With 256 columns, adding c as well would spill.
+// The plain mainloop holds a deferred tile beside the accumulator. With 256 columns, adding c as well would spill, and
+// so it would in the largest tile of three warpgroups.
 bool has_registers_for_c(const GemmConfig& variant, const Tiling& tiling) {
-    return variant.scaled() || !variant.loads_c_by_tma() || tiling.n() < 256;
+    return variant.scaled() || !variant.loads_c_by_tma() || (tiling.n() < 256 && tiling.m() * tiling.n() < 192 * 192);
 }
 
 bool is_for_serving(const GemmConfig& variant) {
