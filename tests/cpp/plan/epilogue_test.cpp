@@ -80,7 +80,10 @@ TEST(SpanningScales, NeedANewKernelOnlyForHoppersColumnScale) {
 
     const sm90::GemmConfig per_channel = sm90::GemmConfig{.a = kFp8Channels, .b = kFp8Channels}.canonical();
     EXPECT_TRUE(per_channel.has_column_scale());
-    EXPECT_EQ(sm90::tilings_for(per_channel), sm90::tilings_for({}));
+    // A column scale leaves no registers for stream-K.
+    auto tilings = sm90::tilings_for({});
+    EXPECT_GT(std::erase_if(tilings, [](const sm90::Tiling& tiling) { return tiling.streams_k; }), 0U);
+    EXPECT_EQ(sm90::tilings_for(per_channel), tilings);
 }
 
 TEST(Catalogue, HoldsActivationsAndColumnScalesButDoesNotServeThem) {

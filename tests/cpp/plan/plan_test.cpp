@@ -485,11 +485,14 @@ TEST(Planner, ScalesThatSpanKArePlannedLikeBlocks) {
     const OperandFormat per_tensor{.scale = ScaleType::kFP32, .block_rows = kWholeExtent, .block_k = kWholeExtent};
     for (const int m : {1, 64, 300, 4096}) {
         Request request{.m = m, .n = 4096, .k = 7168};
-        const std::vector<std::string> choices = choices_of(ranked_plans(request, gpu));
-        for (const OperandFormat& format : {kFp8Channels, per_tensor}) {
-            request.a = request.b = format;
-            EXPECT_EQ(choices_of(ranked_plans(request, gpu)), choices) << request;
-        }
+        std::vector<GemmPlan> plans = ranked_plans(request, gpu);
+        request.a = request.b = per_tensor;
+        EXPECT_EQ(choices_of(ranked_plans(request, gpu)), choices_of(plans)) << request;
+
+        // A column scale leaves no registers for stream-K.
+        std::erase_if(plans, [](const GemmPlan& plan) { return plan.choice.tiling.streams_k; });
+        request.a = request.b = kFp8Channels;
+        EXPECT_EQ(choices_of(ranked_plans(request, gpu)), choices_of(plans)) << request;
     }
 }
 
