@@ -41,9 +41,10 @@ def linear_in_fp64(x, weight_values, bias=None):
 
 def assert_near(result, expected, magnitude=None):
     """Allows for the output's rounding, and for tensor cores' short sums in terms of the given typical magnitude."""
+    expected = expected.to(result.device)  # on the CPU, comparing every plan's result takes minutes
     magnitude = expected.square().mean().sqrt().item() if magnitude is None else magnitude
     tolerances = {"rtol": _ROUNDING[result.dtype], "atol": 4e-3 * magnitude}
-    torch.testing.assert_close(result.detach().cpu().double(), expected, **tolerances)
+    torch.testing.assert_close(result.detach().double(), expected, **tolerances)
 
 
 def check_every_plan(run, check):
