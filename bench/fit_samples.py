@@ -1,4 +1,4 @@
-"""The timed plans that bench/fit.py fits to, and the planner's C++ model of them."""
+"""The timed plans that the cost models are fitted to, and the planner's C++ model of them."""
 
 import json
 import lzma
@@ -28,8 +28,9 @@ def known_gpu(gpu_name: str) -> str | None:
     return next((name for name in ("h100", "h200") if name in gpu_name.lower()), None)
 
 
-def load(paths: list[Path]) -> list[Gemm]:
+def load(paths: list[Path], *, packed: bool) -> list[Gemm]:
     """Also hands the plans to the model. Stream-K and plans that the planner no longer offers are left out."""
+    add_sample = native.add_packed_cost_sample if packed else native.add_cost_sample
     gemms = []
     count = 0
     for path in paths:
@@ -38,7 +39,9 @@ def load(paths: list[Path]) -> list[Gemm]:
         if gpu is None:
             raise SystemExit(f"{path} is from the card {sweep['card']}. Give sweeps from an H100 or an H200.")
         for row in sweep["rows"]:
-            times = [us for plan, us in row["times"].items() if native.add_cost_sample(gpu, row["request"], plan)]
+            if row["product"].get("packed", False) != packed:
+                raise SystemExit(f"{path} is for the other cost model. Run bench/fit{'' if packed else '_packed'}.py.")
+            times = [us for plan, us in row["times"].items() if add_sample(gpu, row["request"], plan)]
             if times:
                 gemms.append(Gemm(row["product"], np.array(times), slice(count, count + len(times))))
                 count += len(times)

@@ -1,6 +1,7 @@
-"""Times the planner's candidates on many GEMMs, for bench/fit.py. Needs a Hopper GPU.
+"""Times the planner's candidates on many GEMMs. Needs a Hopper GPU.
 
-python bench/sweep.py sweep.json.xz --seconds 120
+python bench/sweep.py sweep.json.xz --seconds 120            # for bench/fit.py
+python bench/sweep.py sweep.json.xz --seconds 60 --packed    # for bench/fit_packed.py
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 from fit_samples import known_gpu
-from sweep_cases import SHARES, Gemm, gemms, group_sizes
+from sweep_cases import PACKED_OPERATIONS, SHARES, Gemm, gemms, group_sizes, packed_gemms
 from torch import Tensor
 
 import gemmsmith
@@ -61,17 +62,27 @@ def pool(kind: str) -> Pool:
     return Pool(values.view(torch.uint8).repeat(24).view(values.dtype))
 
 
+@functools.cache
+def packed_slab_scales(k: int) -> Tensor:
+    """Those of 16 rows. Only `pack_weight` knows their layout, and any codes go with them."""
+    codes = pool("fp8").take(16, k // 2).view(torch.int8)
+    return gemmsmith.pack_weight((codes, pool("exponents").take(16, math.ceil(k / 128))))[1]
+
+
 def operand(gemm: Gemm, *shape: int, block_rows: int = 1) -> Any:
     *groups, rows, k = shape
     if gemm.bf16:
         return pool("bf16").take(*shape)
     blocks = math.ceil(k / 128)
+    if block_rows > 1 and gemm.packed:
+        codes = pool("fp8").take(*groups, rows, k // 2).view(torch.int32)
+        return codes, packed_slab_scales(k).repeat(*groups, rows // 16, 1)
     if block_rows > 1 and gemm.fp4:
         codes = pool("fp8").take(*groups, rows, k // 2).view(torch.int8)
         return codes, pool("exponents").take(*groups, blocks, rows).mT
     if block_rows > 1:
         return pool("fp8").take(*shape), pool("scales").take(*groups, math.ceil(rows / block_rows), blocks)
-    return pool("fp8").take(*shape), pool("scales").take(*groups, blocks, rows).mT
+    return pool("fp8").take(*shape), pool("exponents" if gemm.mx_input else "scales").take(*groups, blocks, rows).mT
 
 
 def accumulator(*shape: int) -> Tensor:
@@ -82,7 +93,7 @@ def call_maker(gemm: Gemm) -> Callable[[], functools.partial[None]]:
     """Each call that it makes has operands of its own."""
     operation, m, n, k, groups = gemm[:5]
     kind = "bf16" if gemm.bf16 else "fp8"
-    recipes = {"recipe_a": (1, 128), "recipe_b": (1, 32)} if gemm.fp4 else {}
+    recipes = {"recipe_a": (1, 32 if gemm.mx_input else 128), "recipe_b": (1, 32)} if gemm.fp4 else {}
     sizes = group_sizes(gemm)
     padded = [math.ceil(size / 128) * 128 for size in sizes]
     values = padded if operation == "k_grouped" else sizes
@@ -152,7 +163,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--operations", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--random-only", action="store_true", help="leave out DeepSeek-V3's layers")
+    parser.add_argument("--packed", action="store_true", help="random GEMMs with packed MXFP4 weights")
     arguments = parser.parse_args()
+    if arguments.packed and not set(arguments.operations) & set(PACKED_OPERATIONS):
+        parser.error(f"packed weights are only for these operations: {', '.join(PACKED_OPERATIONS)}.")
     if arguments.output.exists():
         parser.error(f"{arguments.output} exists, and a run that is cut short would replace it. Name another file.")
     gpu_name = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
@@ -160,16 +174,20 @@ def main() -> None:
         parser.error(f"PyTorch finds {gpu_name}. Run this on an H100 or an H200.")
 
     deadline = time.monotonic() + arguments.seconds
+    seed, operations = arguments.seed, arguments.operations
     rows = []
     try:
-        for gemm in gemms(arguments.seed, arguments.operations, arguments.random_only):
+        for gemm in (
+            packed_gemms(seed, operations) if arguments.packed else gemms(seed, operations, arguments.random_only)
+        ):
             if time.monotonic() > deadline:
                 break
             rows.append(sweep(gemm))
+            torch.cuda.empty_cache()  # which alone frees the workspace of graphs that are gone
     finally:
         text = json.dumps({"card": gpu_name, "rows": rows})
         arguments.output.write_bytes(lzma.compress(text.encode()))
-        print(f"{len(rows)} products, {sum(len(row['times']) for row in rows)} plans")
+        print(f"{len(rows)} GEMMs, {sum(len(row['times']) for row in rows)} plans")
 
 
 if __name__ == "__main__":

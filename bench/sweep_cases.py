@@ -18,6 +18,8 @@ class Gemm(NamedTuple):
     skewed: bool = False
     bf16: bool = False
     fp4: bool = False  # MXFP4 weights
+    packed: bool = False  # those, from `pack_weight`
+    mx_input: bool = False  # and a in MXFP8
 
 
 DEEPSEEK_LAYERS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
@@ -34,6 +36,7 @@ DENSE_MODELS = {
 EXPERTS = [(7168, 2048), (4096, 1536), (2048, 768), (5120, 1536), (2880, 2880)]
 # How often each operation is drawn.
 SHARES = {"dense": 10, "wgrad": 1.5, "masked": 3, "contiguous": 2, "k_grouped": 1, "batch": 1}
+PACKED_OPERATIONS = ("dense", "masked", "contiguous")
 _MOST_OPERATIONS = 1.2e12  # which keeps a call near a millisecond
 _MOST_ELEMENTS = 1.2e9  # of one tensor
 
@@ -116,9 +119,17 @@ def gemms(seed: int, operations: Sequence[str], random_only: bool) -> Iterator[G
             yield gemm
 
 
+def packed_gemms(seed: int, operations: Sequence[str]) -> Iterator[Gemm]:
+    """Random GEMMs with packed weights, without end."""
+    generator = random.Random(seed)
+    for gemm in gemms(seed, [name for name in operations if name in PACKED_OPERATIONS], random_only=True):
+        n, k = -(-gemm.n // 16) * 16, -(-gemm.k // 64) * 64
+        yield gemm._replace(n=n, k=k, bf16=False, fp4=True, packed=True, mx_input=generator.random() < 0.2)
+
+
 def group_sizes(gemm: Gemm) -> list[int]:
     """Even routing varies by 30%. In skewed routing the i-th most popular group gets a share of 1 / i."""
-    generator = random.Random(str(gemm).replace("Gemm", "Product"))  # the seed that bench/sweeps/ was timed with
+    generator = random.Random(str(gemm))
     mean = gemm.k if gemm.operation == "k_grouped" else gemm.m
     if not gemm.skewed:
         return [max(1, round(mean * generator.uniform(0.7, 1.3))) for _ in range(gemm.groups)]

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "backends/sm90/packed/plan.h"
+#include "backends/sm90/packed/cost_model.h"
 #include "core/view_of.h"
 #include "launch/fields.h"
 

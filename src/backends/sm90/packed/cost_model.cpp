@@ -1,23 +1,23 @@
-// Estimates a plan's time from what it asks of the SMs and of memory. The constants are fitted to an H200's times for
-// dense GEMMs of 1 to 4096 rows, and for groups of 1 to 1024.
+#include "backends/sm90/packed/cost_model.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "backends/sm90/packed/plan.h"
+#include "backends/sm90/packed/cost_constants.h"
+#include "backends/sm90/packed/slot_costs.h"
 
 namespace gemmsmith::sm90::packed {
 namespace {
 
 using launch::Request;
 
-constexpr double kWeightBytes = 17.0 / 32;
-constexpr double kLeastSubtileUs = 0.123;  // of an SM, to expand 64 x 128 weights for however few rows
-constexpr double kBlockLatencyUs = 0.04;   // more for each block of K, unless another warpgroup covers it
+// The sizes of groups are in GPU memory. They are taken to have this deviation, as a share of their mean. Of 0.1 to 0.6
+// it gives the best picks for a mix of even and skewed routing.
+constexpr double kGroupSpread = 0.3;
 
-double memory_us(double bytes, const Gpu& gpu) {
-    constexpr double kMostBytesPerUs = 3.7e6;  // 77% of an H200's peak
-    return bytes / std::min(0.9 * gpu.memory_bytes_per_us, kMostBytesPerUs);
+double memory_us(double bytes, const Gpu& gpu, const CostConstants& constants) {
+    return bytes / std::min(gpu.memory_bytes_per_us / constants.memory_slowness, 1e6 * constants.most_megabytes);
 }
 
 // Times for a tile, or summed over several.
@@ -27,35 +27,46 @@ struct TileTimes {
     double latency = 0;  // that they take if each has an SM to itself
 };
 
-// wgmma and the other instructions overlap very little, so their times add up.
-TileTimes times_of_tile(const GemmPlan& plan, int rows) {
+double subtile_us(const Config& config, int width, const CostConstants& constants) {
+    const bool is_paired = config.tiling.subtiles > 1;
+    if (config.a_block == kMxScaleBlock) {
+        return constants.step_subtile + (is_paired ? constants.paired_step_row : constants.step_row) * width;
+    }
+    return std::max(constants.least_subtile, is_paired ? constants.paired_subtile + constants.paired_row * width
+                                                       : constants.subtile + constants.row * width);
+}
+
+TileTimes times_of_tile(const GemmPlan& plan, int rows, const CostConstants& constants) {
     const Tiling& tiling = plan.choice.tiling;
-    const bool by_step = plan.config.a_block == kMxScaleBlock;
     const double blocks = ceil_div(plan.schedule.k_blocks, plan.schedule.split_k);
     if (tiling.is_wide()) {
         const int parts = ceil_div(rows, 64);
-        const double block_us = by_step ? 0.19 + 0.345 * std::max(parts, 2) : 0.45 + 0.105 * std::max(parts, 2);
-        const double us = (tiling.paired_ctas() > 1 ? 0.985 : 1) * blocks * block_us + 0.4 * parts;
+        const double block_us = plan.config.a_block == kMxScaleBlock
+                                    ? constants.wide_step_block + constants.wide_step_part * std::max(parts, 2)
+                                    : constants.wide_block + constants.wide_part * std::max(parts, 2);
+        const double us = (tiling.paired_ctas() > 1 ? constants.multicast_slowness : 1) * blocks * block_us +
+                          constants.wide_stored_part * parts;
         return {1, us, us};
     }
+    constexpr double kGatedRowUs = 0.003;  // more than a plain epilogue's, on an H200
     const int width = round_up(rows, tiling.width_step());
-    const bool shares_scales = tiling.subtiles > 1;
-    const double by_block_us = shares_scales ? 0.085 + 0.00122 * width : 0.105 + 0.0011 * width;
-    const double by_step_us = 0.131 + (shares_scales ? 0.00168 : 0.0023) * width;
-    const double subtile_us = by_step ? by_step_us : std::max(kLeastSubtileUs, by_block_us);
-    const double store_us = (plan.config.epilogue.is_gated() ? 0.007 : 0.004) * width;
-    const double own_us = tiling.subtiles * (blocks * subtile_us + store_us);
-    constexpr double kTileLatencyUs = 0.38;
-    const double latency_us = own_us + tiling.subtiles * blocks * kBlockLatencyUs + kTileLatencyUs;
-    const double least_us = plan.request.grouping == Grouping::kNone ? 0 : 1.7;  // that a CTA takes for a group's tile
+    const double store_us = (constants.stored_row + (plan.config.epilogue.is_gated() ? kGatedRowUs : 0)) * width;
+    const double block_us = tiling.subtiles * subtile_us(plan.config, width, constants);
+    const double own_us = blocks * block_us + tiling.subtiles * store_us;
+    const double refill_us = blocks > plan.stages ? (constants.load + block_us) / plan.stages : 0;
+    const double latency_us =
+        blocks * launch::smooth_max({block_us + tiling.subtiles * constants.subtile_latency, refill_us}) +
+        tiling.subtiles * store_us + constants.tile;
+    const double least_us = plan.request.grouping == Grouping::kNone ? 0 : constants.group_tile;
     return {1, tiling.warpgroups * own_us, std::max(latency_us, least_us)};
 }
 
 // For one column of tiles, whose first has at most `first_rows`.
-void add_column(TileTimes& sum, const GemmPlan& plan, int rows, int first_rows, double weight) {
+void add_column(TileTimes& sum, const GemmPlan& plan, int rows, int first_rows, double weight,
+                const CostConstants& constants) {
     const auto add = [&](int tile_rows, int count) {
         if (tile_rows > 0 && count > 0) {
-            const TileTimes tile = times_of_tile(plan, tile_rows);
+            const TileTimes tile = times_of_tile(plan, tile_rows, constants);
             sum = {sum.tiles + weight * count, sum.sm + weight * count * tile.sm,
                    sum.latency + weight * count * tile.latency};
         }
@@ -71,14 +82,13 @@ double busy_groups(const Request& request) {
     return request.groups * (shares_rows ? 1 - std::exp(-1.0 * request.m / request.groups) : 1);
 }
 
-// The sizes of groups are in GPU memory. They are taken to be spread around their mean, as a router's are.
-TileTimes times_of_all_tiles(const GemmPlan& plan) {
+TileTimes times_of_all_tiles(const GemmPlan& plan, const CostConstants& constants) {
     const Request& request = plan.request;
     const int tile_m = plan.schedule.tile_m;
     const double columns = 1.0 * plan.schedule.cluster_tile_columns * plan.schedule.cluster_size();
     TileTimes sum;
     if (request.grouping == Grouping::kNone) {
-        add_column(sum, plan, request.m, tile_m, columns);
+        add_column(sum, plan, request.m, tile_m, columns, constants);
         return sum;
     }
     constexpr std::array kDeviations = {-1.4, -0.7, -0.2, 0.2, 0.7, 1.4};
@@ -90,85 +100,114 @@ TileTimes times_of_all_tiles(const GemmPlan& plan) {
     const bool cuts_tiles = request.grouping == Grouping::kRowIndices;
     const i64 pitch = round_up(static_cast<i64>(mean), request.alignment);
     for (int index = 0; const double deviation : kDeviations) {
-        const double rows = std::clamp<double>(mean + deviation * std::max(std::sqrt(mean), 0.1 * mean), 1, request.m);
+        const double rows =
+            std::clamp<double>(mean + deviation * std::max(std::sqrt(mean), kGroupSpread * mean), 1, request.m);
         const auto start = static_cast<int>(cuts_tiles ? pitch * index++ % tile_m : 0);
-        add_column(sum, plan, static_cast<int>(rows), tile_m - start, weight);
+        add_column(sum, plan, static_cast<int>(rows), tile_m - start, weight, constants);
     }
     return sum;
 }
 
-// How many tiles the busiest of `workers` gets.
-double most_tiles(const GemmPlan& plan, double tiles, int workers) {
-    const double share = tiles / workers;
-    if (plan.request.grouping != Grouping::kNone && share > 1) {
-        return share + 0.5;
-    }
-    const double last = share - std::floor(share);
-    return plan.schedule.splits_tail && last > 0 && last <= 0.5 ? std::floor(share) + 0.65 : std::ceil(share - 1e-6);
-}
-
-launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu) {
-    constexpr double kStartUs = 2;
-    constexpr double kNoRoomUs = 1;  // when the next kernel cannot start beside this one
+double memory_bytes(const GemmPlan& plan, const CostConstants& constants) {
     const Request& request = plan.request;
-    const TileTimes all = times_of_all_tiles(plan);
     const double rows = std::min<double>(1.0 * request.groups * request.mean_rows(),
                                          1.0 * request.m * launch::a_matrices(request.grouping, request.groups));
-    // Each column of tiles reads a again. That comes from L2, and slows the weights by a tenth of as many bytes.
-    const double reads_of_a = 1 + 0.1 * request.n / plan.schedule.tile_n;
-    const double bytes =
-        busy_groups(request) * kWeightBytes * request.n * request.k + rows * (reads_of_a * request.k + 2.0 * request.n);
-    const int sms = std::min(request.usable_sms(gpu.sms), plan.launch.ctas);
-    const double reduction_us = 0.0078 * plan.choice.tiling.warpgroups * std::min(request.m, plan.schedule.tile_m);
-    return {.fixed = kStartUs + (plan.leaves_room ? 0 : kNoRoomUs) +
-                     (plan.schedule.split_k > 1 ? reduction_us + 0.1 * plan.schedule.split_k : 0),
-            .sm = most_tiles(plan, all.tiles, sms) * all.sm / all.tiles,
-            .latency = most_tiles(plan, all.tiles, plan.launch.ctas) * all.latency / all.tiles,
-            .memory = memory_us(bytes, gpu)};
+    const double reads_of_a = 1 + constants.reread_slowness * request.n / plan.schedule.tile_n;
+    return busy_groups(request) * kWeightBytes * request.n * request.k +
+           rows * (reads_of_a * request.k + constants.written_slowness * 2 * request.n);
 }
 
-// Those that name a local expert, if all experts are equally popular.
-double local_slots(const Request& request) {
-    const double slots = request.grouping == Grouping::kSlots ? request.m : 1.0 * request.m * request.top_k;
-    return std::max(1.0, slots * std::min(1.0, 1.0 * request.groups / request.expert_numbers));
-}
+// Full waves, and then a tail wave. Each is limited by its busiest SM, by one CTA's latency or by memory.
+class Waves {
+public:
+    Waves(const GemmPlan& plan, const Gpu& gpu, int sms, const CostConstants& constants)
+        : plan_(plan), constants_(constants), sms_(sms) {
+        const TileTimes all = times_of_all_tiles(plan, constants);
+        const int rows = std::min(plan.request.mean_rows(), plan.schedule.tile_m);
+        const TileTimes fullest = times_of_tile(plan, rows, constants);
+        // The fewer the waves, the less do partial tiles even out.
+        const double share = std::min(1.0, constants.fullest_share / std::max(1.0, all.tiles / plan.launch.ctas));
+        const auto typical = [&](double sum, double most) {
+            return std::lerp(sum / all.tiles, std::max(most, sum / all.tiles), share);
+        };
+        tiles_ = all.tiles;
+        tile_ = {1, typical(all.sm, fullest.sm), typical(all.latency, fullest.latency)};
+        half_tile_ = times_of_tile(plan, std::min(rows, plan.schedule.tile_m / 2), constants);
+        tile_memory_us_ = memory_us(memory_bytes(plan, constants), gpu, constants) / all.tiles;
+    }
 
-launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
-    constexpr double kStartUs = 2.5;
-    constexpr double kPrologueUs = 1;
-    constexpr double kCtaUs = 0.003;  // to launch one, and a little more in a cluster
-    const Request& request = plan.request;
-    const double slot_tiles = local_slots(request) * ceil_div(request.n, plan.schedule.tile_n);
-    const double busy_ctas = std::min<double>(plan.launch.ctas, slot_tiles);
-    const double blocks = std::ceil(slot_tiles / busy_ctas - 1e-6) * plan.schedule.k_blocks;
-    const double ctas_of_sm = std::ceil(busy_ctas / gpu.sms);
-    const double resident = std::min<double>(ctas_of_sm, plan.choice.ctas_per_sm);
-    // Room for more CTAs than an SM needs makes each shallower, and lets them crowd onto few SMs.
-    const double crowding_us = 0.3 * (plan.choice.ctas_per_sm - resident);
-    return {.fixed = kStartUs + crowding_us + kCtaUs * plan.launch.ctas * (plan.schedule.split_k > 1 ? 1.6 : 1),
-            .sm = ctas_of_sm * blocks * kLeastSubtileUs * (1 + 0.5 / resident),
-            .latency = std::ceil(ctas_of_sm / resident) * (kPrologueUs + blocks * (kLeastSubtileUs + kBlockLatencyUs)),
-            .memory = memory_us(local_slots(request) * kWeightBytes * request.n * request.k, gpu)};
-}
+    [[nodiscard]] double total_us() const {
+        if (plan_.request.grouping == Grouping::kNone) {
+            return us_for(tiles_);
+        }
+        // Only the GPU knows how many tiles groups have, so this is a mean over some likely counts.
+        constexpr int kCounts = 8;
+        const double spread = 0.1 + kGroupSpread / std::sqrt(plan_.request.groups);  // many groups even each other out
+        double us = 0;
+        for (int index = 0; index < kCounts; ++index) {
+            us += us_for(tiles_ * std::exp(spread * ((2.0 * index + 1) / kCounts - 1))) / kCounts;
+        }
+        return us;
+    }
 
-// Slots expand an expert again for each of its tokens, where sorting costs four more kernels.
-bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
-    constexpr double kSortingUs = 13;
-    constexpr double kLayoutUs = 0.015;  // more for each expert, since the grouped GEMMs search the layout
-    constexpr double kBothGemms = 1.25;  // the second is half as large, and both find those weights in L2
-    constexpr double kCtaUs = 0.001;
-    const Request& request = first.request;
-    const double chance = std::min(1.0, 1.0 * request.top_k / request.expert_numbers);  // that a token takes an expert
-    const double experts = request.groups * (1 - std::pow(1 - chance, 1.0 * request.m / request.top_k));
-    const double slot_us = kBothGemms * kLeastSubtileUs * request.n / 64 * request.k_blocks() / gpu.sms;
-    return (local_slots(request) - experts) * slot_us + kCtaUs * first.launch.ctas <
-           kSortingUs + kLayoutUs * request.groups;
+private:
+    [[nodiscard]] double us_for(double tiles) const {
+        const int ctas = plan_.launch.ctas;
+        const double full_waves = std::floor(tiles / ctas + kTolerance);
+        const double rest = tiles - full_waves * ctas;
+        const double us = full_waves * wave_us(tile_, ctas, 1);
+        if (rest < kTolerance) {
+            return us;
+        }
+        const bool splits = plan_.schedule.splits_tail && full_waves > 0 && 2 * rest <= ctas;
+        return us + (splits ? wave_us(half_tile_, rest, 2) : wave_us(tile_, rest, 1));
+    }
+
+    [[nodiscard]] double wave_us(const TileTimes& piece, double tiles, int pieces_of_tile) const {
+        const double ctas_on_sm = std::ceil(pieces_of_tile * tiles / sms_ - kTolerance);
+        const Tiling& tiling = plan_.choice.tiling;
+        const double stalls = tiling.is_wide() ? 0 : constants_.stall_slowness / (ctas_on_sm * tiling.warpgroups);
+        return launch::smooth_max({(1 + stalls) * ctas_on_sm * piece.sm, piece.latency, tiles * tile_memory_us_});
+    }
+
+    static constexpr double kTolerance = 1e-6;  // of a count that is a sum of fractions
+
+    const GemmPlan& plan_;
+    const CostConstants& constants_;
+    int sms_;
+    double tiles_;
+    TileTimes tile_;
+    TileTimes half_tile_;
+    double tile_memory_us_;
+};
+
+double fixed_us(const GemmPlan& plan, int ctas_on_sm, const CostConstants& constants) {
+    const ScheduleShape& shape = plan.schedule;
+    double us = constants.launch + (plan.leaves_room ? 0 : constants.cold_start) +
+                constants.second_cta * (ctas_on_sm - 1) + (plan.choice.tiling.is_wide() ? constants.wide_start : 0) +
+                (shape.grouping == Grouping::kNone ? 0 : constants.layout_lookup);
+    if (shape.split_k > 1) {
+        us += constants.split_k + constants.split_rank * shape.split_k +
+              constants.split_row * plan.choice.tiling.warpgroups * std::min(shape.m, shape.tile_m);
+    }
+    return us;
 }
 
 }  // namespace
 
+launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu, const CostConstants& constants) {
+    const Request& request = plan.request;
+    const ScheduleShape& shape = plan.schedule;
+    // A cluster lies within one GPC, so large ones leave some SMs unused.
+    const int capacity = launch::resident_clusters(shape.cluster_size(), 1, request, gpu);
+    const int sms = std::min(capacity * shape.cluster_size(), plan.launch.ctas);
+    const bool is_crowded = shape.split_k > 2 && plan.leaves_room && 2 * shape.clusters > capacity;
+    return {.fixed = fixed_us(plan, ceil_div(shape.clusters, capacity), constants),
+            .sm = (1 + (is_crowded ? constants.crowded_slowness : 0)) * Waves(plan, gpu, sms, constants).total_us()};
+}
+
 launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu) {
-    return plan.config.has_slots() ? slot_estimate(plan, gpu) : persistent_estimate(plan, gpu);
+    return plan.config.has_slots() ? slot_estimate(plan, gpu) : persistent_estimate(plan, gpu, kFittedConstants);
 }
 
 bool gains_by_fusing(const Request& request, const Gpu& gpu) {
@@ -184,8 +223,8 @@ bool gains_by_fusing(const Request& request, const Gpu& gpu) {
     Request plain = request;
     plain.epilogue.gate = Gate::kNone;
     const double rows = std::min<double>(request.m, 1.0 * request.groups * request.mean_rows());
-    return fused.front().estimated_us <=
-           ranked_plans(plain, gpu).front().estimated_us + kLaunchUs + memory_us(2.5 * rows * request.n, gpu);
+    return fused.front().estimated_us <= ranked_plans(plain, gpu).front().estimated_us + kLaunchUs +
+                                             memory_us(2.5 * rows * request.n, gpu, kFittedConstants);
 }
 
 }  // namespace gemmsmith::sm90::packed

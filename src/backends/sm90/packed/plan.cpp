@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/sm90/packed/cost_model.h"
 #include "backends/sm90/plan.h"
 #include "launch/diagnostics.h"
 

@@ -48,10 +48,6 @@ std::optional<GemmPlan> plan_with(const Choice& choice, const launch::Request& r
 // The fastest by the estimate first. There is at least one, unless the request has a fusion.
 std::vector<GemmPlan> ranked_plans(const launch::Request& request, const Gpu& gpu);
 
-// In cost_model.cpp.
-launch::Estimate estimate(const GemmPlan& plan, const Gpu& gpu);
-bool gains_by_fusing(const launch::Request& request, const Gpu& gpu);
-
 // In catalogue.cpp.
 std::vector<Tiling> tilings_for(const Config& kind);
 std::vector<Config> gemm_kernels(bool serving_only);
