@@ -11,7 +11,7 @@ namespace {
 
 using launch::Request;
 
-constexpr int kBestCtasPerSm = 2;
+constexpr int kLeastCtasPerSm = 2;  // with more stages than theirs, the next GEMM finds no room
 
 int slot_count(const Request& request) {
     return request.grouping == Grouping::kSlots ? request.m : request.m * request.top_k;
@@ -32,7 +32,17 @@ double busy_ctas(const GemmPlan& plan) {
 
 // Of CTAs that only find that they have no slot.
 double idle_waves(const GemmPlan& plan, const Gpu& gpu) {
-    return (plan.launch.ctas - busy_ctas(plan)) / (kBestCtasPerSm * gpu.sms);
+    return (plan.launch.ctas - busy_ctas(plan)) / (kLeastCtasPerSm * gpu.sms);
+}
+
+// Where two CTAs for each SM are too few for one wave, it is the count whose last wave is fullest. That gains a layer
+// 3% to 8% on an H200.
+int best_ctas_per_sm(const GemmPlan& plan, const Gpu& gpu) {
+    const auto ctas_of_sm = static_cast<int>(std::ceil(busy_ctas(plan) / gpu.sms));
+    if (ctas_of_sm <= kLeastCtasPerSm) {
+        return kLeastCtasPerSm;
+    }
+    return round_up(ctas_of_sm, 3) < round_up(ctas_of_sm, 4) ? 3 : 4;
 }
 
 double weight_bytes(const Request& request) {
@@ -95,29 +105,35 @@ launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kCtaBytesPerUs = 40e3;  // what one CTA streams, beside others
     constexpr double kClusterUs = 0.12;      // for each CTA of a cluster
     constexpr double kIdleWaveUs = 2;
-    constexpr double kOtherDepthUs = 0.3;  // with more stages the next GEMM finds no room, and fewer starve a CTA
+    constexpr double kOtherDepthUs = 0.3;  // for each CTA per SM beside the best count
     const Request& request = plan.request;
-    const double waves = std::max(1.0, busy_ctas(plan) / (kBestCtasPerSm * gpu.sms));
+    const double waves = std::max(1.0, busy_ctas(plan) / (kLeastCtasPerSm * gpu.sms));
     // Where only some experts are local, the CTA with the most slots has more than its share.
     const double cta_blocks =
         std::max<double>(request.k_blocks(), plan.resident_a.blocks * std::sqrt(local_share(request)));
     return {.fixed = kStartUs + kIdleWaveUs * idle_waves(plan, gpu) + kClusterUs * plan.choice.split_k * waves +
-                     kOtherDepthUs * std::abs(plan.choice.ctas_per_sm - kBestCtasPerSm),
+                     kOtherDepthUs * std::abs(plan.choice.ctas_per_sm - best_ctas_per_sm(plan, gpu)),
             .latency = waves * cta_blocks * kSlotTiling.n() * kBlockBytes / kCtaBytesPerUs,
             .memory = local_slots(request) * weight_bytes(request) / gpu.memory_bytes_per_us};
 }
 
 bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
-    constexpr double kSortingUs = 8;        // what routing, gathering, activating and combining add as kernels
-    constexpr double kLayoutUs = 0.02;      // more for each expert, since the grouped GEMMs search the layout
-    constexpr double kRereadFactor = 0.75;  // both GEMMs read half as much again as the first, but mostly from L2
+    constexpr double kSortingUs = 8;    // what routing, gathering, activating and combining add as kernels
+    constexpr double kLayoutUs = 0.01;  // more for each expert, since the grouped GEMMs search the layout
+    // An expert's second read comes mostly from L2, but skewed routing has up to three times as many as are counted
+    // here.
+    constexpr double kRereadFactor = 0.5;
+    constexpr double kReadSlowness = 0.1;  // short-lived CTAs stream more slowly than persistent ones
     constexpr double kIdleWaveUs = 0.7;
     const Request& request = first.request;
     const double tokens = 1.0 * request.m / request.top_k;
     const double chance = std::min(1.0, 1.0 * request.top_k / request.expert_numbers);  // that a token takes an expert
     const double experts = request.groups * (1 - std::pow(1 - chance, tokens));
-    const double reread_us = (local_slots(request) - experts) * weight_bytes(request) / gpu.memory_bytes_per_us;
-    return kRereadFactor * reread_us + kIdleWaveUs * idle_waves(first, gpu) < kSortingUs + kLayoutUs * request.groups;
+    const double expert_us = weight_bytes(request) / gpu.memory_bytes_per_us;
+    const double slots = local_slots(request);
+    return (kRereadFactor * (slots - experts) + kReadSlowness * slots) * expert_us +
+               kIdleWaveUs * idle_waves(first, gpu) <
+           kSortingUs + kLayoutUs * request.groups;
 }
 
 }  // namespace gemmsmith::sm90

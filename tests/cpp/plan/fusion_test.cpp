@@ -95,6 +95,15 @@ TEST(Prologues, AreChosenOnlyForFewRows) {
     EXPECT_FALSE(fuses(8));
 }
 
+TEST(Slots, ShareSmsWhereThatSavesAWave) {
+    const Gpu gpu = launch::known_gpu("h200");
+    for (const auto& [tokens, ctas_per_sm] : {std::pair{2, 2}, {3, 3}, {5, 4}}) {
+        const GemmPlan plan = ranked_plans(slots_request(Grouping::kSlots, tokens, 8, 128, 768, 2048), gpu).front();
+        EXPECT_EQ(plan.choice.ctas_per_sm, ctas_per_sm);
+        EXPECT_LE(plan.launch.ctas, ctas_per_sm * gpu.sms);
+    }
+}
+
 TEST(Slots, AreChosenWhileFewShareAnExpertAndNoSmIsReserved) {
     const Gpu gpu = launch::known_gpu("h200");
     Request request = slots_request(Grouping::kSlots, 4, 8, 128, 1536, 2048);
