@@ -1,5 +1,7 @@
 """A workspace is taken only for what the GPU cannot address, and then from PyTorch."""
 
+import gc
+
 import pytest
 import torch
 
@@ -25,6 +27,7 @@ def test_aligned_inputs_need_none(device, shape, layout):
 @pytest.mark.gpu
 def test_it_comes_from_pytorch_and_goes_back():
     gemm = DenseGemm(torch.device("cuda"), 300, 2048, 200)
+    gc.collect()  # or an earlier test's tensors may be freed meanwhile
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
 

@@ -6,6 +6,11 @@
 
 namespace gemmsmith::sm90 {
 
+// How many slots name a local expert, if all experts are equally popular.
+double local_slots(const launch::Request& request);
+// Of those, how many name one that another slot has named already. It takes a layer's first GEMM.
+double repeating_slots(const launch::Request& first);
+
 // Nothing if the choice cannot run the request. Its split_k is how many CTAs divide a token's slots.
 std::optional<GemmPlan> slot_plan(const Choice& choice, const launch::Request& request, const Gpu& gpu);
 

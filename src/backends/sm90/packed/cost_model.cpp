@@ -16,10 +16,6 @@ using launch::Request;
 // it gives the best picks for a mix of even and skewed routing.
 constexpr double kGroupSpread = 0.3;
 
-double memory_us(double bytes, const Gpu& gpu, const CostConstants& constants) {
-    return bytes / std::min(gpu.memory_bytes_per_us / constants.memory_slowness, 1e6 * constants.most_megabytes);
-}
-
 // Times for a tile, or summed over several.
 struct TileTimes {
     double tiles = 0;
@@ -194,6 +190,10 @@ double fixed_us(const GemmPlan& plan, int ctas_on_sm, const CostConstants& const
 }
 
 }  // namespace
+
+double memory_us(double bytes, const Gpu& gpu, const CostConstants& constants) {
+    return bytes / std::min(gpu.memory_bytes_per_us / constants.memory_slowness, 1e6 * constants.most_megabytes);
+}
 
 launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu, const CostConstants& constants) {
     const Request& request = plan.request;

@@ -62,6 +62,8 @@ struct CostConstants {
                      multicast_slowness, memory_slowness, most_megabytes, reread_slowness, written_slowness)
 };
 
+double memory_us(double bytes, const Gpu& gpu, const CostConstants& constants);
+
 // For a plan without slots.
 launch::Estimate persistent_estimate(const GemmPlan& plan, const Gpu& gpu, const CostConstants& constants);
 

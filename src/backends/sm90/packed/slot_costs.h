@@ -1,4 +1,4 @@
-// The costs of the GEMMs of kernels/sm90/packed/slot_gemm.cuh, from expert layers on an H200.
+// The costs of the GEMMs of kernels/sm90/packed/slot_gemm.cuh, from expert layers on an H100 and an H200.
 #pragma once
 
 #include "backends/sm90/packed/plan.h"
