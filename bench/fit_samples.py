@@ -34,6 +34,8 @@ def load(paths: list[Path], *, packed: bool) -> list[Gemm]:
     gemms = []
     count = 0
     for path in paths:
+        if not path.is_file():
+            raise SystemExit(f"{path} is no file. Give the .json.xz files that bench/sweep.py writes.")
         sweep = json.loads(lzma.decompress(path.read_bytes()))
         gpu = known_gpu(sweep["card"])
         if gpu is None:

@@ -12,6 +12,7 @@ import lzma
 import os
 import random
 import struct
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,15 +44,23 @@ def print_kernels(target: str, others: int) -> None:
             print(target, source.name, digest(code), flush=True)
 
 
+def count_samples(add_sample: Callable[[str, str, str], bool], folder: Path) -> int:
+    count = 0
+    for path in sorted(folder.glob("*.json.xz")):
+        gpu = path.name.removesuffix(".json.xz")
+        for row in json.loads(lzma.decompress(path.read_bytes()))["rows"]:
+            count += sum(add_sample(gpu, row["request"], plan) for plan in row["times"])
+    return count
+
+
 def print_plans() -> None:
     """The planner takes the lowest estimate, so equal estimates mean equal plans."""
-    count = 0
-    for gpu in ("h100", "h200"):
-        for row in json.loads(lzma.decompress((SWEEPS / f"{gpu}.json.xz").read_bytes()))["rows"]:
-            count += sum(native.add_cost_sample(gpu, row["request"], plan) for plan in row["times"])
-    estimates = np.empty(count)
+    estimates = np.empty(count_samples(native.add_cost_sample, SWEEPS))
     native.planned_cost_samples(estimates)
-    print(count, "plans", digest(estimates.tobytes()), flush=True)
+    print(len(estimates), "plans", digest(estimates.tobytes()))
+    estimates = np.empty(count_samples(native.add_packed_cost_sample, SWEEPS / "packed"))
+    native.estimate_packed_cost_samples([value for _, value in native.packed_cost_constants()], estimates)
+    print(len(estimates), "packed plans", digest(estimates.tobytes()), flush=True)
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ BAD_VALUES = {
     "float64 scales": (lambda g: {"b": (g.b[0], g.b[1].double())}, ["b's", "float64", "float32"]),
     "float64 d": (lambda g: {"d": g.d.double()}, ["d", "float64", "bfloat16"]),
     "complex d": (lambda g: {"d": g.d.new_empty(M, N, dtype=torch.complex64)}, ["d", "complex64"]),
-    "float8 d": (lambda g: {"d": g.d.new_empty(M, N, dtype=FP8)}, ["d", "float8_e4m3fn", "bfloat16"]),
+    "float8 d": (lambda g: {"d": g.d.new_empty(M, N, dtype=FP8)}, ["d", "float8_e4m3fn", "bfloat16", "pair"]),
     "c unlike d": (lambda g: {"c": g.d.float()}, ["c", "float32", "bfloat16"]),
     "integer bias": (lambda g: {"bias": g.d.new_zeros(N, dtype=torch.int32)}, ["bias", "int32"]),
     "column-major d": (lambda g: {"d": g.d.view(N, M).t()}, ["d", "[1, 6]"]),

@@ -51,6 +51,13 @@ def test_unpacking_gives_the_same_bytes(device, shape):
     assert_same_values(gemmsmith.dequantize(packed, MX_BLOCK), gemmsmith.dequantize(pair, MX_BLOCK))
 
 
+def test_data_may_be_in_blocks_as_gpt_oss_stores_it(device):
+    pair = any_weight(device, 2, 32, 192)
+    stored = pair[0].unflatten(-1, (-1, 16)), pair[1]
+    torch.testing.assert_close(gemmsmith.pack_weight(stored), gemmsmith.pack_weight(pair), rtol=0, atol=0)
+    assert_same_values(gemmsmith.dequantize(stored), gemmsmith.dequantize(pair, MX_BLOCK))
+
+
 @pytest.mark.parametrize("form", SCALE_FORMS)
 def test_each_form_of_scales_and_any_strides(device, form):
     codes, scales = ExactData(device).quantized((2, 32, 192), MX_BLOCK, FP4)

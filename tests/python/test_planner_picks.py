@@ -30,7 +30,11 @@ def losses(path, gpu, packed):
 
 @pytest.mark.parametrize(
     ("name", "gpu", "packed", "most"),
-    [("h100", "h100", False, 0.012), ("unseen/h200", "h200", False, 0.018), ("packed/h200", "h200", True, 0.022)],
+    [
+        ("h100", "h100", False, 0.012),
+        ("unseen/h200", "h200", False, 0.018),
+        ("packed/unseen/h100", "h100", True, 0.022),
+    ],
 )
 def test_picks_are_near_the_best(name, gpu, packed, most):
     with ThreadPoolExecutor(1) as pool:  # each thread has its own list of samples

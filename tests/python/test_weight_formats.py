@@ -245,3 +245,17 @@ def test_the_linear_layers_of_gpt2_and_falcon_convert(device, family, trainable)
     for entries in (model.state_dict(), original.state_dict()):  # square weights would load either way round
         nn.load_checkpoint(model, entries)
         assert torch.equal(model(tokens.to(device)).logits, logits)
+
+
+def test_experts_take_mxfp4_in_blocks():
+    pairs = [gemmsmith.quantize(torch.randn(2, n, 64), (1, 32), ue8m0=True, fp4=True) for n in (128, 64)]
+    layer = nn.Experts(*((data.unflatten(-1, (-1, 16)), scales) for data, scales in pairs))
+    torch.testing.assert_close(layer.state_dict(), nn.Experts(*pairs).state_dict(), rtol=0, atol=0)
+
+
+def test_int8_weights_are_refused_with_the_formats():
+    x, weight = torch.randn(2, 256).bfloat16(), (torch.ones(1, 512, 256, dtype=torch.int8), torch.ones(1, 512, 1))
+    with pytest.raises(RuntimeError, match=r"^linear: .*no INT8 format.*MXFP8"):
+        gemmsmith.linear(x, (weight[0][0], weight[1][0]))
+    with pytest.raises(RuntimeError, match=r"^moe: .*no INT8 format.*MXFP8"):
+        gemmsmith.moe(x, weight, weight, torch.zeros(2, 1, dtype=torch.int32), torch.ones(2, 1))

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith._ffi.arguments import Pair, Tensor
-from gemmsmith._ops.formats import holds_fp4
+from gemmsmith._ops.formats import with_flat_blocks
 from gemmsmith._ops.moe import _moe, local_moe
 
 if TYPE_CHECKING:
     import torch
 
-_BYTES_OF_MXFP4_BLOCK = 16
 _MAP_WITH_GROUP = (
     "moe: expert_map was given together with group, whose ranks hold the experts in order. Map topk_idx instead."
 )
@@ -74,7 +73,7 @@ def moe(
         RuntimeError: A shape, dtype or device is wrong, or `out` overlaps another tensor. Nothing is written.
         TypeError: An argument is not of the type shown.
     """
-    w_gate_up, w_down = _with_flat_blocks(w_gate_up), _with_flat_blocks(w_down)
+    w_gate_up, w_down = with_flat_blocks(w_gate_up), with_flat_blocks(w_down)
     options: dict[str, Any] = {
         "activation_clamp": activation_clamp,
         "activation": activation,
@@ -101,12 +100,3 @@ def moe(
         return _moe(*layer, expert_map=expert_map, **options)
     local_moe(out, *layer, expert_map=expert_map, **options)
     return out
-
-
-def _with_flat_blocks(weights: Any) -> Any:
-    """MXFP4 data [E, N, K / 32, 16] as [E, N, K / 2]. Anything else is returned as it is."""
-    if not isinstance(weights, (tuple, list)) or len(weights) != 2 or getattr(weights[0], "ndim", 3) != 4:
-        return weights
-    data, scales = weights
-    is_in_blocks = hasattr(data, "is_floating_point") and holds_fp4(data) and data.shape[3] == _BYTES_OF_MXFP4_BLOCK
-    return (data.flatten(2), scales) if is_in_blocks else weights

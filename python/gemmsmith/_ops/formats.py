@@ -15,6 +15,7 @@ EXPONENT_MASK = 0xFF << MANTISSA_BITS
 SCALES_PER_WORD = 4
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)  # between 0, 0.5, 1, 1.5, 2, 3, 4 and 6
 _E2M1_SIGN = 8
+_BYTES_OF_MXFP4_BLOCK = 16
 
 
 def holds_fp4(data: torch.Tensor) -> bool:
@@ -34,6 +35,16 @@ def is_prepacked(data: torch.Tensor) -> bool:
 def columns_of(data: torch.Tensor) -> int:
     """How many values a row of quantised data holds."""
     return data.shape[-1] * (2 * data.itemsize if holds_fp4(data) else 1)
+
+
+def with_flat_blocks(pair: Any) -> Any:
+    """A pair with MXFP4 data [..., N, K / 32, 16], as gpt-oss stores it, with [..., N, K / 2]. Others stay as they are."""
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not hasattr(pair[0], "is_floating_point"):
+        return pair
+    data, scales = pair
+    if data.ndim < 3 or data.ndim != getattr(scales, "ndim", 0) + 1 or not holds_fp4(data) or is_prepacked(data):
+        return pair
+    return (data.flatten(-2), scales) if data.shape[-1] == _BYTES_OF_MXFP4_BLOCK else pair
 
 
 def widen_whole_scales(data: Any, scales: Any) -> Any:

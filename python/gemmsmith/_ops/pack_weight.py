@@ -59,7 +59,7 @@ def pack_weight(pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tenso
 
     Args:
         pair: `(data, scales)` for [..., N, K] in blocks of (1, 32). The scales are UE8M0 bytes or words, or powers of
-            two in float32.
+            two in float32. The data may also be [..., N, K / 32, 16].
 
     Returns:
         int32 [..., N, K / 8] and uint8 [..., N / 16, 64 + 64 * ceil(K / 128)]. If N is no multiple of 16, or K none of
@@ -105,7 +105,7 @@ def checked_mxfp4(call: str, pair: Sequence[torch.Tensor]) -> tuple[torch.Tensor
     """The data and the scales of an MXFP4 weight, packed or plain."""
     import torch
 
-    data, scales = split_pair(call, "pair", pair)
+    data, scales = formats.with_flat_blocks(split_pair(call, "pair", pair))
     check_torch_tensor(call, "the data", data)
     check_torch_tensor(call, "the scale tensor", scales)
     if not formats.holds_fp4(data) or data.dim() < 2:

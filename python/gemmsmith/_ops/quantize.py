@@ -199,8 +199,9 @@ def dequantize(pair: Sequence[torch.Tensor], block: Sequence[int] | None = None)
             uint8 or float4_e2m1fn_x2 is FP4, paired along its last dimension. Scales in int32 are packed UE8M0, and
             those in uint8 are plain UE8M0 bytes.
         block: The block that the pair was quantised with, which is (1, 32) for MXFP8 and MXFP4. The default is
-            (1, 128), unless FP8 has floating-point scales per channel ([..., N, 1] or [..., N]) or per tensor. There is
-            none for packed scales of 33 to 128 columns, whose one word fits either block.
+            (1, 128), unless the scales are a byte for each 32 columns, or FP8 has floating-point scales per channel
+            ([..., N, 1] or [..., N]) or per tensor. There is none for packed scales of 33 to 128 columns, whose one
+            word fits either block.
 
     Returns:
         A contiguous float32 tensor in the data's shape, with twice the columns for FP4.
@@ -225,7 +226,7 @@ def _checked_pair(
     import torch
 
     call = "dequantize"
-    data, scales = split_pair(call, "pair", pair)
+    data, scales = formats.with_flat_blocks(split_pair(call, "pair", pair))
     if isinstance(data, torch.Tensor) and formats.is_prepacked(data):
         data, scales = unpack_weight(checked_mxfp4(call, pair))
         block = MX_BLOCK if block is None else block
@@ -240,7 +241,8 @@ def _checked_pair(
     is_packed = scales.dtype == torch.int32
     shape = _shape_of_values(data)
     if block is None:
-        block = TOKEN_BLOCK
+        are_bytes = scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
+        block = MX_BLOCK if are_bytes and scales.shape[-1] == _block_counts(shape, MX_BLOCK)[1] else TOKEN_BLOCK
         if is_packed and MX_BLOCK[1] < shape[-1] <= TOKEN_BLOCK[1]:
             raise RuntimeError(
                 f"{call}: the scales are packed, and one word for {shape[-1]} columns fits blocks of {MX_BLOCK} and "

@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from gemmsmith._distributed.moe import moe
 from gemmsmith._ffi.arguments import check_torch_tensor, split_pair
+from gemmsmith._ops.formats import with_flat_blocks
 from gemmsmith._ops.moe_training import trainable_moe
 from gemmsmith._ops.quantize import WEIGHT_BLOCK, quantize
 from gemmsmith.nn._checkpoint import checked_pair
@@ -55,7 +56,7 @@ class Experts(StackHolder):
         else:
             pairs = split_pair(_CALL, "gate_up", gate_up), split_pair(_CALL, "down", down)
             held = {}
-            for name, (data, scales) in zip(EXPERT_WEIGHTS, pairs, strict=True):
+            for name, (data, scales) in zip(EXPERT_WEIGHTS, map(with_flat_blocks, pairs), strict=True):
                 data, scales = checked_pair(name, data, f"{name}_scale_inv", scales, _CALL)
                 held[name] = data, scales.to(data.device)
             self._hold(held, checked_dtype(_CALL, dtype))

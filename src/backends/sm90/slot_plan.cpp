@@ -11,7 +11,7 @@ namespace {
 
 using launch::Request;
 
-constexpr int kLeastCtasPerSm = 2;  // with more stages than theirs, the next GEMM finds no room
+constexpr int kUsualCtasPerSm = 2;  // with more stages than theirs, the next GEMM finds no room
 
 int slot_count(const Request& request) {
     return request.grouping == Grouping::kSlots ? request.m : request.m * request.top_k;
@@ -28,15 +28,15 @@ double busy_ctas(const GemmPlan& plan) {
 
 // Of CTAs that only find that they have no slot.
 double idle_waves(const GemmPlan& plan, const Gpu& gpu) {
-    return (plan.launch.ctas - busy_ctas(plan)) / (kLeastCtasPerSm * gpu.sms);
+    return (plan.launch.ctas - busy_ctas(plan)) / (kUsualCtasPerSm * gpu.sms);
 }
 
 // Where two CTAs for each SM are too few for one wave, it is the count whose last wave is fullest. That gains a layer
 // 3% to 8% on an H200.
 int best_ctas_per_sm(const GemmPlan& plan, const Gpu& gpu) {
     const auto ctas_of_sm = static_cast<int>(std::ceil(busy_ctas(plan) / gpu.sms));
-    if (ctas_of_sm <= kLeastCtasPerSm) {
-        return kLeastCtasPerSm;
+    if (ctas_of_sm <= kUsualCtasPerSm) {
+        return kUsualCtasPerSm;
     }
     return round_up(ctas_of_sm, 3) < round_up(ctas_of_sm, 4) ? 3 : 4;
 }
@@ -105,7 +105,8 @@ std::optional<GemmPlan> slot_plan(const Choice& choice, const Request& request, 
     return plan;
 }
 
-// The constants here and below are from bench/fusions.py on an H200.
+// The constants are from bench/fusions.py on an H200. More CTAs on an SM each stream more slowly, so waves are counted
+// at the usual number.
 launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kStartUs = 2.5;
     constexpr double kCtaBytesPerUs = 40e3;  // what one CTA streams, beside others
@@ -113,7 +114,7 @@ launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
     constexpr double kIdleWaveUs = 2;
     constexpr double kOtherDepthUs = 0.3;  // for each CTA per SM beside the best count
     const Request& request = plan.request;
-    const double waves = std::max(1.0, busy_ctas(plan) / (kLeastCtasPerSm * gpu.sms));
+    const double waves = std::max(1.0, busy_ctas(plan) / (kUsualCtasPerSm * gpu.sms));
     // Where only some experts are local, the CTA with the most slots has more than its share.
     const double cta_blocks =
         std::max<double>(request.k_blocks(), plan.resident_a.blocks * std::sqrt(local_share(request)));

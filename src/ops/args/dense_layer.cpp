@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/args/packed_block.h"
+#include "ops/args/weight_format.h"
 
 namespace gemmsmith::ops {
 
@@ -56,7 +57,7 @@ Argument checked_weight(const Argument& given, const Argument& x) {
                ", but they must be [..., K] and ", fp4 ? "[N, K / 2]. " : "[N, K]. ",
                !fp4 && given.rows() == features
                    ? concat(given.name(), " looks transposed: pass ", given.name(), ".t() and scales.t().")
-                   : "Pass operands with the same K.");
+                   : advice_on_columns(given, features, "Pass operands with the same K."));
     }
     return paired_along_k(given);
 }

@@ -19,6 +19,13 @@ constexpr const char* kFormats =
 
 }  // namespace
 
+std::string advice_on_columns(const Argument& weight, std::int64_t features, std::string otherwise) {
+    if (holds_fp4(weight) && weight.columns() == features) {
+        return concat("Integer data is read as FP4, and there is no INT8 format. ", kFormats);
+    }
+    return otherwise;
+}
+
 Operand weight_operand(const Argument& weight, const std::optional<Tensor>& scales, const Outputs& outputs) {
     const std::optional<Tensor> full = with_full_rank(scales, weight);
     std::span<const ScaleBlock> blocks = kFp8WeightBlocks;

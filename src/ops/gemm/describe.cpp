@@ -100,7 +100,8 @@ GemmTensors checked_tensors(const GemmCall& call, const GemmArguments& arguments
     require_rank(b, ranks.b, kBForms);
     require_rank(d, ranks.d, kDForms);
     require_input_types(call, arguments, a, b);
-    d.require_dtype(kFloatTypes);
+    d.require_dtype(kFloatTypes, d.dtype() == DType::kE4M3 ? "For FP8 output, pass d with its scales, as a pair."
+                                                           : "Convert it first.");
     b.require_device_of(a);
     d.require_device_of(a);
     require_output_within_limit(d);

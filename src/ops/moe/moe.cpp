@@ -88,7 +88,7 @@ void require_layer(const Argument& x, const Argument& gate_up, const Argument& d
                " a positive multiple of ", row_multiple, ". ",
                gate_up.rows() == x.columns() && length_of(gate_up) != x.columns()
                    ? "It looks transposed: pass w_gate_up.mT."
-                   : "Pass each expert's gate rows and up rows together.");
+                   : advice_on_columns(gate_up, x.columns(), "Pass each expert's gate rows and up rows together."));
     }
     if (down.groups() != gate_up.groups() || down.rows() != x.columns() || inputs * length_of(down) != gate_up.rows()) {
         refuse(call, "w_down has shape ", down.shape(), ", but must be ",

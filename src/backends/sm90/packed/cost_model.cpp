@@ -160,7 +160,7 @@ private:
     }
 
     [[nodiscard]] double wave_us(const TileTimes& piece, double tiles, int pieces_of_tile) const {
-        const double ctas_on_sm = std::ceil(pieces_of_tile * tiles / sms_ - kTolerance);
+        const double ctas_on_sm = std::max(1.0, std::ceil(pieces_of_tile * tiles / sms_ - kTolerance));
         const Tiling& tiling = plan_.choice.tiling;
         const double stalls = tiling.is_wide() ? 0 : constants_.stall_slowness / (ctas_on_sm * tiling.warpgroups);
         return launch::smooth_max({(1 + stalls) * ctas_on_sm * piece.sm, piece.latency, tiles * tile_memory_us_});

@@ -9,8 +9,8 @@
 namespace gemmsmith::sm90::packed {
 namespace {
 
-constexpr double kLeastSubtileUs = 0.123;  // of an SM, to expand 64 x 128 weights
-constexpr double kBlockLatencyUs = 0.04;   // more for each block of K, unless another warpgroup covers it
+constexpr double kSubtileUs = 0.123;      // of an SM, to expand 64 x 128 weights
+constexpr double kBlockLatencyUs = 0.04;  // more for each block of K, unless another warpgroup covers it
 
 // Room for more CTAs than an SM needs makes each shallower, and lets them crowd onto few SMs. A first GEMM of one wave
 // gains more than that by leaving shared memory to the second, unless it has just one CTA for every SM.
@@ -40,8 +40,8 @@ launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
     const double bytes = local_slots(request) * kWeightBytes * request.n * request.k;
     return {.fixed = kStartUs + depth_us(plan, busy_ctas, resident, gpu) +
                      kCtaUs * plan.launch.ctas * (cluster > 1 ? 1.6 : 1),
-            .sm = ctas_of_sm * blocks * kLeastSubtileUs * (1 + 0.5 / resident),
-            .latency = waves * (kPrologueUs + blocks * (kLeastSubtileUs + kBlockLatencyUs)),
+            .sm = ctas_of_sm * blocks * kSubtileUs * (1 + 0.5 / resident),
+            .latency = waves * (kPrologueUs + blocks * (kSubtileUs + kBlockLatencyUs)),
             .memory = memory_us(bytes, gpu, kFittedConstants)};
 }
 
@@ -51,7 +51,7 @@ bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
     constexpr double kRepeatFactor = 2;  // for the second GEMM, and for the further repeats of skewed routing
     constexpr double kCtaUs = 0.001;
     const launch::Request& request = first.request;
-    const double slot_us = kLeastSubtileUs * request.n / 64 * request.k_blocks() / gpu.sms;
+    const double slot_us = kSubtileUs * request.n / 64 * request.k_blocks() / gpu.sms;
     return kRepeatFactor * repeating_slots(request) * slot_us + kCtaUs * first.launch.ctas <
            kSortingUs + kLayoutUs * request.groups;
 }
