@@ -150,10 +150,11 @@ def test_steps_of_an_expert_layer_in_training(name, target):
 
 def test_an_expert_layer_with_swiglu_in_the_epilogue():
     layer = Layer.make(CPU, tokens=700, top_k=2, experts=2, hidden=128, intermediate=256)
-    plan = candidates(layer, "sm_90a")[0]
-    assert "swiglu" in plan.kernel_name
-    with simulator.gpu("sm_90a"):
-        result = layer.run()
+    with tuning.steered(fusions={"gating d": True, "gathering a": False}):
+        plan = candidates(layer, "sm_90a")[0]
+        assert "swiglu" in plan.kernel_name
+        with simulator.gpu("sm_90a"):
+            result = layer.run()
     layer.check(result)
     fields_run.update(fields_of(plan.kernel.text))
 

@@ -38,7 +38,7 @@ def columns_of(data: torch.Tensor) -> int:
 
 
 def with_flat_blocks(pair: Any) -> Any:
-    """A pair with MXFP4 data [..., N, K / 32, 16], as gpt-oss stores it, with [..., N, K / 2]. Others stay as they are."""
+    """Gives MXFP4 data [..., N, K / 32, 16], as gpt-oss stores it, the shape [..., N, K / 2]. Other pairs stay."""
     if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not hasattr(pair[0], "is_floating_point"):
         return pair
     data, scales = pair
