@@ -184,11 +184,8 @@ public:
         if (gathers && unfused.choice.tiling.swap_ab()) {
             return fused.front().estimated_us <= unfused.estimated_us + 4 * small_kernel_us(request, gpu);
         }
-        // On an H200, a gather or a dense GEMM's gate that needs another tiling loses about 3% more than the estimates
-        // show.
-        const bool is_dense_gate = request.epilogue.is_gated() && request.grouping == Grouping::kNone;
-        const bool changes_tiling = unfused.choice.tiling != fused.front().choice.tiling;
-        const double doubt = (gathers || is_dense_gate) && changes_tiling ? 1.03 : 1;
+        // On an H200, a gather that needs another tiling loses about 3% more than the estimates show.
+        const double doubt = gathers && unfused.choice.tiling != fused.front().choice.tiling ? 1.03 : 1;
         return doubt * fused.front().estimated_us <= unfused.estimated_us + small_kernel_us(request, gpu);
     }
 

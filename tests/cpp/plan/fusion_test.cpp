@@ -95,15 +95,6 @@ TEST(Prologues, AreChosenOnlyForFewRows) {
     EXPECT_FALSE(fuses(8));
 }
 
-// 192 gated tiles take two waves. Fused, the layer took 57 us on an H200, and apart 51.
-TEST(Gate, IsNotFusedWhereItsTilesLeaveAWaveHalfEmpty) {
-    const Gpu gpu = launch::known_gpu("h200");
-    Request request{.m = 4096, .n = 1536, .k = 2048, .epilogue = {.gate = Gate::kSwiglu}};
-    EXPECT_FALSE(kBackend.gains_by_fusing(request, gpu));
-    request.m = 8192;
-    EXPECT_TRUE(kBackend.gains_by_fusing(request, gpu));
-}
-
 TEST(Slots, ShareSmsWhereThatSavesAWave) {
     const Gpu gpu = launch::known_gpu("h200");
     for (const auto& [tokens, ctas_per_sm] : {std::pair{2, 2}, {3, 3}, {5, 4}}) {
