@@ -124,7 +124,7 @@ launch::Estimate slot_estimate(const GemmPlan& plan, const Gpu& gpu) {
             .memory = local_slots(request) * weight_bytes(request) / gpu.memory_bytes_per_us};
 }
 
-// Over 196 layers of 8 to 512 experts on an H100 and an H200, this choice loses 0.1% on average.
+// Over 196 layers of 8 to 512 experts on an H100 and an H200, this choice loses 0.2% on average.
 bool slots_beat_sorting(const GemmPlan& first, const Gpu& gpu) {
     constexpr double kSortingUs = 11;      // what routing, gathering, activating and combining add as kernels
     constexpr double kLayoutUs = 0.01;     // more for each expert, since the grouped GEMMs search the layout
