@@ -7,26 +7,17 @@ It fits the constants and then their correction to each half of the GEMMs, and r
 It needs no GPU, and evaluates the planner's own C++ model.
 """
 
-import argparse
-from pathlib import Path
-
 import fit_correction
 import numpy as np
-from fit_constants import Constants, halves, report, require, write_header
-from fit_samples import Batch, Gemm, Vector, load, regrets
+from fit_constants import Constants, halves, load_and_report, report, write_header
+from fit_samples import Batch, Gemm, Vector, regrets
 
 from gemmsmith._ffi import native
 
-LEAST_TO_REPORT = 2  # GEMMs: one for each half
 LEAST_TO_WRITE = 800  # the correction has over two thousand weights, and would learn fewer by heart
 
 
 class Model(Constants):
-    def present_estimates(self) -> Vector:
-        times = np.empty(self.sample_count)
-        native.planned_cost_samples(times)
-        return times
-
     def features(self, logs: Vector) -> Vector:
         features = np.empty(self.sample_count * native.correction_shape()[0])
         native.describe_cost_samples(np.exp(logs).tolist(), features)
@@ -39,15 +30,8 @@ class Model(Constants):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sweeps", type=Path, nargs="+")
-    parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-
-    gemms = load(arguments.sweeps, packed=False)
-    require(gemms, LEAST_TO_WRITE if arguments.write else LEAST_TO_REPORT)
+    gemms, writes = load_and_report(__doc__, packed=False, least_to_write=LEAST_TO_WRITE)
     model = Model(native.cost_constants(), native.estimate_cost_samples, gemms)
-    report("This build", gemms, regrets(model.present_estimates(), gemms))
 
     first, second = halves(gemms)
     uncorrected, corrected = [], []
@@ -59,7 +43,7 @@ def main() -> None:
     report("Held out, with no correction", first + second, np.concatenate(uncorrected))
     report("Held out", first + second, np.concatenate(corrected))
 
-    if arguments.write:
+    if writes:
         logs, correction = model.fit_with_correction(gemms)
         estimates = model.estimates(logs) * correction.factors(model.features(logs))
         report("Fitted to all", gemms, regrets(estimates, gemms))

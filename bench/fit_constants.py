@@ -1,15 +1,17 @@
-"""What the fits of both cost models share: fitting constants, reporting the picks, and writing a header."""
+"""What the fits of both cost models share: the command line, fitting constants, reports, and writing a header."""
 
+import argparse
 import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from fit_samples import DOUBT, Batch, Gemm, Vector
+from fit_samples import DOUBT, Batch, Gemm, Vector, load, present_estimates, regrets
 from scipy.optimize import least_squares
 
 SOURCES = Path(__file__).parent.parent / "src"
+LEAST_TO_REPORT = 2  # GEMMs: one for each half
 PULL_TO_START = 0.1  # keeps a constant that the data says little about near its present value
 REGRET_WEIGHT = 3  # of a slow pick, beside the errors of a GEMM's estimates
 
@@ -19,7 +21,7 @@ class Constants:
 
     def __init__(self, present: list[tuple[str, float]], estimate: Callable[..., None], gemms: list[Gemm]) -> None:
         self._names = [str(name) for name, _ in present]
-        self.start = np.log([value for _, value in present])
+        self._start = np.log([value for _, value in present])
         self._estimate = estimate
         self.sample_count = gemms[-1].samples.stop
 
@@ -36,23 +38,33 @@ class Constants:
             odds = (batch.least(estimates) / estimates) ** (1 / DOUBT)
             return np.concatenate(
                 [
-                    PULL_TO_START * (logs - self.start),
+                    PULL_TO_START * (logs - self._start),
                     batch.rivalry * (errors - offsets[batch.owners]),
                     0.5 * offsets,
                     REGRET_WEIGHT * batch.means(batch.slowness - 1, odds),
                 ]
             )
 
-        logs: Vector = least_squares(residuals, self.start, loss="soft_l1", f_scale=0.02, ftol=1e-5, max_nfev=60).x
+        logs: Vector = least_squares(residuals, self._start, loss="soft_l1", f_scale=0.02, ftol=1e-5, max_nfev=60).x
         return logs
 
     def initialiser(self, logs: Vector) -> str:
         return "".join(f"    .{name} = {value:.4g},\n" for name, value in zip(self._names, np.exp(logs), strict=True))
 
 
-def require(gemms: list[Gemm], least: int) -> None:
+def load_and_report(description: str, *, packed: bool, least_to_write: int) -> tuple[list[Gemm], bool]:
+    """Reports on this build's picks for the command line's sweeps. Returns their GEMMs, and whether to write a fit."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sweeps", type=Path, nargs="+")
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+
+    gemms = load(arguments.sweeps, packed=packed)
+    least = least_to_write if arguments.write else LEAST_TO_REPORT
     if (count := len({str(gemm.description) for gemm in gemms})) < least:
-        sys.exit(f"The sweeps hold {count} different GEMMs, and this needs {least}. Give more or longer ones.")
+        parser.error(f"the sweeps hold {count} different GEMMs, and this needs {least}. Give more or longer ones.")
+    report("This build", gemms, regrets(present_estimates(gemms, packed=packed), gemms))
+    return gemms, arguments.write
 
 
 def halves(gemms: list[Gemm]) -> list[list[Gemm]]:

@@ -6,29 +6,18 @@ It fits the constants to each half of the GEMMs, and reports on the other half. 
 them, and rewrites a header in src/backends/sm90/packed, for `make format install`.
 """
 
-import argparse
-from pathlib import Path
-
 import numpy as np
-from fit_constants import Constants, halves, report, require, write_header
-from fit_samples import Batch, load, regrets
+from fit_constants import Constants, halves, load_and_report, report, write_header
+from fit_samples import Batch, regrets
 
 from gemmsmith._ffi import native
 
-LEAST_TO_REPORT = 2  # GEMMs: one for each half
-LEAST_TO_WRITE = 300
+LEAST_TO_WRITE = 300  # GEMMs
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("sweeps", type=Path, nargs="+")
-    parser.add_argument("--write", action="store_true")
-    arguments = parser.parse_args()
-
-    gemms = load(arguments.sweeps, packed=True)
-    require(gemms, LEAST_TO_WRITE if arguments.write else LEAST_TO_REPORT)
+    gemms, writes = load_and_report(__doc__, packed=True, least_to_write=LEAST_TO_WRITE)
     model = Constants(native.packed_cost_constants(), native.estimate_packed_cost_samples, gemms)
-    report("This build", gemms, regrets(model.estimates(model.start), gemms))
 
     first, second = halves(gemms)
     losses = [
@@ -37,7 +26,7 @@ def main() -> None:
     ]
     report("Held out", first + second, np.concatenate(losses))
 
-    if arguments.write:
+    if writes:
         logs = model.fit(Batch(gemms))
         report("Fitted to all", gemms, regrets(model.estimates(logs), gemms))
         fields = model.initialiser(logs)

@@ -50,6 +50,16 @@ def load(paths: list[Path], *, packed: bool) -> list[Gemm]:
     return gemms
 
 
+def present_estimates(gemms: list[Gemm], *, packed: bool) -> Vector:
+    """As the planner in this build estimates the plans that `load` gave."""
+    times = np.empty(gemms[-1].samples.stop)
+    if packed:
+        native.estimate_packed_cost_samples([value for _, value in native.packed_cost_constants()], times)
+    else:
+        native.planned_cost_samples(times)
+    return times
+
+
 def regrets(estimates: Vector, gemms: list[Gemm]) -> Vector:
     """How much slower each GEMM's pick is than its best plan."""
     return np.array([p.times[estimates[p.samples].argmin()] / p.times.min() - 1 for p in gemms])
