@@ -7,18 +7,17 @@ A change that only moves or renames code must leave the output as it was.
 
 import argparse
 import hashlib
-import json
-import lzma
 import os
 import random
 import struct
-from collections.abc import Callable
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
+from gemmsmith._ffi import tools
 
-from gemmsmith._ffi import native, tools
+sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
+from fit_samples import load, present_estimates
 
 SWEEPS = Path(__file__).parent.parent / "bench/sweeps"
 EXECUTABLE = 4  # SHF_EXECINSTR
@@ -44,23 +43,12 @@ def print_kernels(target: str, others: int) -> None:
             print(target, source.name, digest(code), flush=True)
 
 
-def count_samples(add_sample: Callable[[str, str, str], bool], folder: Path) -> int:
-    count = 0
-    for path in sorted(folder.glob("*.json.xz")):
-        gpu = path.name.removesuffix(".json.xz")
-        for row in json.loads(lzma.decompress(path.read_bytes()))["rows"]:
-            count += sum(add_sample(gpu, row["request"], plan) for plan in row["times"])
-    return count
-
-
 def print_plans() -> None:
     """The planner takes the lowest estimate, so equal estimates mean equal plans."""
-    estimates = np.empty(count_samples(native.add_cost_sample, SWEEPS))
-    native.planned_cost_samples(estimates)
-    print(len(estimates), "plans", digest(estimates.tobytes()))
-    estimates = np.empty(count_samples(native.add_packed_cost_sample, SWEEPS / "packed"))
-    native.estimate_packed_cost_samples([value for _, value in native.packed_cost_constants()], estimates)
-    print(len(estimates), "packed plans", digest(estimates.tobytes()), flush=True)
+    for folder, packed in ((SWEEPS, False), (SWEEPS / "packed", True)):
+        gemms = load(sorted(folder.glob("*.json.xz")), packed=packed)
+        estimates = present_estimates(gemms, packed=packed)
+        print(len(estimates), "packed plans" if packed else "plans", digest(estimates.tobytes()), flush=True)
 
 
 def main() -> None:
