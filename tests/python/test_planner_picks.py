@@ -17,7 +17,12 @@ def losses(name, packed):
 
 @pytest.mark.parametrize(
     ("name", "packed", "most"),
-    [("h100", False, 0.012), ("unseen/h200", False, 0.018), ("packed/unseen/h100", True, 0.022)],
+    [
+        ("h100", False, 0.012),
+        ("unseen/h200", False, 0.018),
+        ("packed/h200", True, 0.022),
+        ("packed/unseen/h100", True, 0.022),
+    ],
 )
 def test_picks_are_near_the_best(monkeypatch, name, packed, most):
     monkeypatch.syspath_prepend(BENCH)
